@@ -1,0 +1,5 @@
+import sys
+
+from erniekit.cli.main import main
+
+sys.exit(main())

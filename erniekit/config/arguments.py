@@ -1,0 +1,211 @@
+"""Every setting, with its default and meaning. docs/settings.md is generated from this file."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+from erniekit.config import values
+from erniekit.config.values import Amount, Count, Name, Positive, Share, Whole, one_of
+
+_STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
+
+
+def _setting(default: Any, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"meaning": meaning})
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class DataArguments:
+    """What is read, and how it becomes packs."""
+
+    train_dataset_path: values.Paths = _setting(
+        (), "Files, folders or globs, as a list or separated by commas. Each is one source."
+    )
+    train_dataset_prob: values.Weights = _setting(
+        (), "A weight for each source; 0 drops it. Without weights, an epoch has every row once."
+    )
+    train_dataset_type: values.RowFormats = _setting(
+        (),
+        "Forces a row format, for all sources or for each: `auto`, `erniekit`, `messages` "
+        "(`chatml`), `alpaca`, `sharegpt`, `pairs` or `text`.",
+    )
+    eval_dataset_path: values.Paths = _setting((), "Evaluation sources.")
+    eval_dataset_prob: values.Weights = _setting(
+        (), "0 drops an evaluation source. Every row of the others counts once."
+    )
+    eval_dataset_type: values.RowFormats = _setting((), "As `train_dataset_type`.")
+    eval_split: Share = _setting(
+        0.0, "The share of each training source to hold out, where there is no evaluation file."
+    )
+    mix_strategy: Annotated[
+        str, one_of("random", "concat", "interleave_under", "interleave_over")
+    ] = _setting("random", "`random`, `concat`, `interleave_under` or `interleave_over`.")
+    columns: values.Columns = _setting(
+        (), "Your names for known fields, as in `{prompt: Message, completion: Reply}`."
+    )
+    encoding: values.Encoding = _setting(
+        "utf-8", "The encoding of text files that have no byte-order mark."
+    )
+    reader: Name | None = _setting(None, "Your own reader, as `file.py:Class`.")
+    chat_template: Name | None = _setting(
+        None, "A Jinja file, or `chatml` for the built-in one. By default, the model's own."
+    )
+    train_turns: Annotated[str, one_of("all", "last")] = _setting(
+        "all", "Train `all` assistant turns, or the `last` only."
+    )
+    max_seq_len: Annotated[int, Field(ge=2, le=1 << 20)] = _setting(2048, "Tokens in a pack.")
+    too_long: Annotated[str, one_of("trim", "trim_oldest", "drop", "error")] = _setting(
+        "trim", "For a row beyond `max_seq_len`: `trim`, `trim_oldest`, `drop` or `error`."
+    )
+    on_error: Annotated[str, one_of("raise", "skip")] = _setting(
+        "raise", "For faulty rows: `raise` stops the run; `skip` lists them in a file and goes on."
+    )
+    packing: bool = _setting(True, "Put several samples in a pack. They never see each other.")
+    share_prefixes: bool = _setting(True, "Compute a prefix once for all its samples in a pack.")
+    shuffle: bool = _setting(True, "Draw a new order for each epoch.")
+    cache_dir: Name | None = _setting(
+        None, "Where indices live. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`."
+    )
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class ModelArguments:
+    """Which model is tuned, and which of its weights."""
+
+    model_name_or_path: str = _setting("", "A Hugging Face hub name, or a folder.")
+    fine_tuning: Annotated[str, one_of("Full", "LoRA")] = _setting("LoRA", "`Full` or `LoRA`.")
+    lora_rank: Count = _setting(8, "The rank of the adapters on all attention and MLP projections.")
+    lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = _setting(
+        -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`."
+    )
+    lora_dropout: Share = _setting(0.0, "Dropout on the adapters' input.")
+    rslora: bool = _setting(False, "Divide alpha by the root of the rank instead of the rank.")
+    lora_plus_scale: Positive = _setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class FinetuningArguments:
+    """How and where the training runs."""
+
+    stage: Annotated[str, one_of("SFT", "DPO", "PT")] = _setting(
+        "SFT", "`SFT` for conversations, `DPO` for preferences, `PT` for plain text."
+    )
+    device: values.Device = _setting(
+        "auto", "`auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as `npu`."
+    )
+    output_dir: Name = _setting("output", "Receives metrics, checkpoints and the result.")
+    overwrite_output_dir: bool = _setting(False, "Delete the run in `output_dir` and start anew.")
+    seed: Annotated[int, Field(ge=0, lt=1 << 31)] = _setting(
+        0, "Decides the data's order and the adapters' first values."
+    )
+    do_train: bool = _setting(True, "With false, `train` only evaluates.")
+    do_eval: bool = _setting(True, "Evaluate before and after training, given evaluation data.")
+
+    num_train_epochs: Positive = _setting(1.0, "The run's length. May be a fraction.")
+    max_steps: Annotated[int, Field(ge=-1)] = _setting(
+        -1, "Wins over `num_train_epochs` unless it is -1. Data repeats to fill it."
+    )
+    batch_size: Count = _setting(
+        1, "Packs per device at a time. Also spelled `per_device_train_batch_size`."
+    )
+    gradient_accumulation_steps: Count | None = _setting(
+        None, "Batches per device in a step. By default 1, or what `global_batch_size` needs."
+    )
+    global_batch_size: Count | None = _setting(None, "Packs in a step, over all ranks.")
+
+    learning_rate: Amount = _setting(5e-5, "AdamW's peak rate.")
+    lr_scheduler_type: Annotated[
+        str, one_of("linear", "cosine", "constant", "constant_with_warmup")
+    ] = _setting("linear", "`linear`, `cosine`, `constant` or `constant_with_warmup`.")
+    warmup_steps: Whole = _setting(0, "Steps over which the rate climbs from 0.")
+    warmup_ratio: Share = _setting(0.0, "The same as a share of the run, if `warmup_steps` is 0.")
+    min_lr: Amount = _setting(0.0, "The rate at which `linear` and `cosine` end.")
+    layerwise_lr_decay_bound: Annotated[float, Field(gt=0, le=1)] = _setting(
+        1.0, "The embeddings' rate as a share of the head's. Layers between rise evenly."
+    )
+    weight_decay: Amount = _setting(0.0, "Not applied to biases and norms.")
+    adam_beta1: Share = _setting(0.9, "AdamW's first decay.")
+    adam_beta2: Share = _setting(0.999, "AdamW's second decay.")
+    adam_epsilon: Positive = _setting(1e-8, "AdamW's epsilon.")
+    max_grad_norm: Amount = _setting(1.0, "Clips the gradient's global norm; 0 turns that off.")
+
+    loss_type: Annotated[str, one_of("sigmoid", "ipo", "simpo")] = _setting(
+        "sigmoid", "DPO: `sigmoid`, `ipo` or `simpo`."
+    )
+    beta: Positive = _setting(0.1, "DPO: scales the rewards.")
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = _setting(
+        0.0, "DPO: the share of preferences taken to be wrong. Not for `ipo`."
+    )
+    simpo_gamma: Amount = _setting(0.5, "DPO: the reward margin that `simpo` aims for.")
+    sft_loss_ratio: Amount = _setting(0.0, "DPO: the weight of an SFT loss on the chosen answers.")
+    normalize_logps: bool | None = _setting(
+        None, "DPO: rescale both answers to their mean length, for `sigmoid`. Off unless set."
+    )
+
+    logging_steps: Count = _setting(1, "Steps between lines of `metrics.jsonl`.")
+    logging_strategy: values.Strategy = _setting("steps", "`steps`, `epoch` or `no`.")
+    logging_dir: Name | None = _setting(None, "For VisualDL. By default `output_dir/visualdl`.")
+    disable_tqdm: bool = _setting(False, "Print a line per logged step instead of a bar.")
+    eval_steps: Count | None = _setting(None, "Steps between evaluations during training.")
+    evaluation_strategy: values.Strategy = _setting(
+        "steps", "`steps`, `epoch` or `no`. Also spelled `eval_strategy`."
+    )
+    max_evaluate_steps: Annotated[int, Field(ge=-1)] = _setting(
+        -1, "Batches per device at most in an evaluation. -1 means all."
+    )
+    save_steps: Count = _setting(200, "Steps between checkpoints.")
+    save_strategy: values.Strategy = _setting("steps", "`steps`, `epoch` or `no`.")
+    save_total_limit: Count = _setting(2, "How many checkpoints are kept.")
+
+    nproc_per_node: values.Processes = _setting(
+        1, "Ranks on this node. `auto` is one per visible accelerator, and one on CPU."
+    )
+    nnodes: Count = _setting(1, "Machines in the job.")
+    node_rank: Whole = _setting(0, "This machine's number, from 0.")
+    master: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = _setting(
+        None, "`host:port` of node 0."
+    )
+
+    recompute: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")
+    compute_type: Annotated[
+        str,
+        one_of("auto", "fp32", "bf16", "fp16", float32="fp32", bfloat16="bf16", float16="fp16"),
+    ] = _setting(
+        "auto",
+        "`fp32`, `bf16` or `fp16`. `auto` is `bf16` on a GPU that has it, else `fp32`. "
+        "The CPU always computes in `fp32`. Quantised types are not built.",
+    )
+    fp16_opt_level: Annotated[str, one_of("O1", "O2")] = _setting(
+        "O2", "Accelerators: `O2` holds the weights in half precision too; `O1` does not."
+    )
+    amp_master_grad: bool = _setting(False, "Accelerators: accumulate gradients in float32.")
+    amp_custom_white_list: values.Words = _setting((), "Accelerators: more half-precision ops.")
+    amp_custom_black_list: values.Words = _setting((), "Accelerators: more float32 ops.")
+    scale_loss: Positive = _setting(32768.0, "Accelerators: the first loss scale for `fp16`.")
+    sharding: Annotated[str, one_of("none", "stage1", "stage2", false="none")] = _setting(
+        "none", "Accelerators: `stage1` shards the optimizer; `stage2` the gradients too."
+    )
+    sharding_parallel_degree: Annotated[int, Field(ge=-1)] = _setting(
+        -1, "Accelerators: ranks in a sharding group. -1 means all, and 1 turns sharding off."
+    )
+    offload_optim: bool = _setting(
+        False, "Accelerators: keep the optimizer's state in host memory between steps."
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    data: DataArguments
+    model: ModelArguments
+    finetuning: FinetuningArguments
+    #: ERNIEKit keys that were given and have no effect on results.
+    inert_keys: tuple[str, ...] = ()
+
+    def flat(self) -> dict[str, Any]:
+        """All settings under their YAML keys, as JSON values."""
+        sections = (self.data, self.model, self.finetuning)
+        settings = {key: value for part in sections for key, value in vars(part).items()}
+        settings["columns"] = dict(self.data.columns)
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}

@@ -1,0 +1,83 @@
+"""ERNIEKit and PaddleFormers keys that are not settings here: renamed, inert or refused."""
+
+from fnmatch import fnmatchcase
+
+ALIASES = {
+    "per_device_train_batch_size": "batch_size",
+    "eval_strategy": "evaluation_strategy",
+}
+
+#: Hints on speed, memory and file layout. None of them changes a result.
+INERT = (
+    "num_samples_each_epoch",
+    "fuse_*",
+    "use_fused_*",
+    "use_sparse_head_and_loss_fn",
+    "use_flash_attention",
+    "use_sparse_flash_attn",
+    "use_attn_mask_start*_row_indices",
+    "greedy_intokens",
+    "release_grads",
+    "distributed_dataloader",
+    "dataloader_num_workers",
+    "per_device_eval_batch_size",
+    "recompute_use_reentrant",
+    "recompute_granularity",
+    "unified_checkpoint*",
+    "disable_ckpt_quant",
+    "use_sp_callback",
+    # These matter only together with a value that the table below refuses.
+    "sequence_parallel",
+    "tensor_parallel_config",
+    "pipeline_parallel_config",
+    "dropout_warmup_steps",
+)
+
+_DATA_PARALLEL = "Set it to 1, and spread the work with nproc_per_node, sharding or LoRA."
+
+#: Key pattern -> the values that ask for nothing, and what to do about any other.
+REFUSED = {
+    "tensor_parallel_degree": (("1", "-1"), f"Tensor parallelism is not built. {_DATA_PARALLEL}"),
+    "*pipeline_parallel_degree": (
+        ("1", "-1"),
+        f"Pipeline parallelism is not built. {_DATA_PARALLEL}",
+    ),
+    "*_parallel_degree": (("1", "-1"), f"This parallelism is not built. {_DATA_PARALLEL}"),
+    "*_dropout_prob": (("0",), "Dropout in the decoder is not built. Set it to 0."),
+    "offset_alpha": (("0",), "DPO with a score offset is not built. Set it to 0."),
+    "optim": (("adamw", "adamw_custom", "adamw_torch"), "Only AdamW is built. Set it to adamw."),
+    "continue_training": (("true",), "Training from random weights is not built. Remove the key."),
+    "weight_quantize_algo": ((), "Quantised training is not built. Remove the key and use LoRA."),
+    "*moe*": ((), "Mixture-of-experts models are not built. Use a dense model; remove the key."),
+    "*expert*": (("false",), "Mixture-of-experts models are not built. Remove the key."),
+    **dict.fromkeys(
+        ("*vision*", "*video*", "*image*", "*vit_*", "*multimodal*", "freeze_config"),
+        ((), "Vision models are not built. Use a text model and remove the key."),
+    ),
+}
+
+#: Settings of ours for which ERNIEKit knows more values: key -> value pattern -> remedy.
+REFUSED_VALUES = {
+    "stage": {"*vl*": "Vision models are not built. Use SFT, DPO or PT with a text model."},
+    "compute_type": dict.fromkeys(
+        ("*int[48]*", "*fp[48]*", "nf4"),
+        "Quantised types are not built. Use bf16, with fine_tuning: LoRA to save memory.",
+    ),
+    "sharding": {"*stage3*": "Sharded weights are not built. Use stage1 or stage2."},
+}
+
+
+def is_foreign(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in (*INERT, *REFUSED))
+
+
+def refusal(key: str, value: object, is_ours: bool) -> str | None:
+    """Why this value cannot be honoured, or None if nothing speaks against it."""
+    spelled = str(value).lower()
+    if is_ours:
+        remedies = REFUSED_VALUES.get(key, {})
+        return next((remedies[p] for p in remedies if fnmatchcase(spelled, p)), None)
+    if value is None or any(fnmatchcase(key, pattern) for pattern in INERT):
+        return None
+    harmless, remedy = next(REFUSED[p] for p in REFUSED if fnmatchcase(key, p))
+    return None if spelled.rstrip("0").rstrip(".") in harmless or spelled in harmless else remedy

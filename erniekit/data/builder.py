@@ -1,0 +1,167 @@
+"""Building an index: records stream through worker processes into the tables."""
+
+import json
+import multiprocessing
+import os
+import signal
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import xxhash
+
+from erniekit.data.index import INDEX_VERSION, MANIFEST, REJECTS, TABLES
+from erniekit.data.recipe import Chunk, Recipe
+from erniekit.data.record import Record
+from erniekit.data.records import read_records
+from erniekit.data.stand_in import StandInDisagrees
+from erniekit.errors import ErnieKitError
+from erniekit.files import write_json
+from erniekit.processes import exit_with, usable_cores
+
+#: Below this, starting workers takes longer than the work.
+PARALLEL_FROM_BYTES = 1 << 20
+_MAX_WORKERS = 16
+_CHUNK_RECORDS = 512
+_CHUNK_CHARS = 1 << 20
+_OFFSET_COLUMNS = {
+    "first_token": "tokens",
+    "first_span": "spans",
+    "first_branch": "branches",
+    "first_piece": "pieces",
+}
+
+#: Told how many bytes of the source have been read.
+Progress = Callable[[int], None]
+_Task = tuple[list[Record], int, str]
+_worker_recipe: Recipe
+
+
+def build_index(
+    folder: Path, files: list[Path], row_format: str, recipe: Recipe, progress: Progress
+) -> None:
+    encoder = recipe.maker.encoder  # A wrong tokenizer or template fails here, not in a worker.
+    encoder.encode("Loads the vocabulary before the workers are forked.")
+
+    def build(stand_in: bool) -> None:
+        tasks = _tasks(files, row_format, recipe, progress)
+        if sum(file.stat().st_size for file in files) < PARALLEL_FROM_BYTES:
+            chunks = ((task[1], recipe.process(*task)) for task in tasks)
+        else:
+            chunks = _in_workers(tasks, recipe, stand_in)
+        with closing(chunks):
+            _write(folder, files, recipe, chunks)
+
+    try:
+        build(stand_in=True)
+    except StandInDisagrees:
+        build(stand_in=False)
+
+
+def _tasks(
+    files: list[Path], row_format: str, recipe: Recipe, progress: Progress
+) -> Iterator[_Task]:
+    bytes_before = 0
+    for number, path in enumerate(files):
+        records: list[Record] = []
+        chars = 0
+        with path.open("rb") as file:
+            for record in read_records(file, path, recipe.settings.encoding, recipe.is_header):
+                records.append(record)
+                chars += len(record.json_text or str(record.value))
+                if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
+                    yield records, number, row_format
+                    records, chars = [], 0
+                    progress(bytes_before + file.tell())
+        yield records, number, row_format
+        bytes_before += path.stat().st_size
+        progress(bytes_before)
+
+
+def _in_workers(
+    tasks: Iterator[_Task], recipe: Recipe, stand_in: bool
+) -> Generator[tuple[int, Chunk], None, None]:
+    """Process tasks in order, with few enough in flight that memory stays flat."""
+    workers = min(usable_cores(), _MAX_WORKERS)
+    # Forking needs no import guard in the user's script, and no pickling of their reader.
+    pool = ProcessPoolExecutor(
+        workers, multiprocessing.get_context("fork"), _start_worker, (recipe, stand_in, os.getpid())
+    )
+    pending: deque[tuple[int, Future[Chunk]]] = deque()
+    try:
+        for task in tasks:
+            pending.append((task[1], pool.submit(_process, task)))
+            if len(pending) > 3 * workers:
+                file_number, result = pending.popleft()
+                yield file_number, result.result()
+        for file_number, result in pending:
+            yield file_number, result.result()
+    except BrokenProcessPool:
+        raise ErnieKitError("An indexing process was killed. Is memory short? Run again.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(recipe: Recipe, stand_in: bool, parent: int) -> None:
+    global _worker_recipe
+    _worker_recipe = recipe
+    exit_with(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
+    if stand_in:
+        recipe.maker.encoder.use_stand_in()
+
+
+def _process(task: _Task) -> Chunk:
+    return _worker_recipe.process(*task)
+
+
+def _write(
+    folder: Path, files: list[Path], recipe: Recipe, chunks: Iterator[tuple[int, Chunk]]
+) -> None:
+    lengths = dict.fromkeys(TABLES, 0)
+    digests = {name: xxhash.xxh3_128() for name in ("tokens", "spans", "branches")}
+    reasons: Counter[str] = Counter()
+    unused_fields: Counter[str] = Counter()
+    records = largest_id = 0
+    with ExitStack() as stack:
+        outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES}
+        rejects = stack.enter_context((folder / REJECTS).open("w", encoding="utf-8"))
+        for file_number, chunk in chunks:
+            for name, table in chunk.tables.items():
+                for column in _OFFSET_COLUMNS.keys() & set(table.dtype.names or ()):
+                    table[column] += lengths[_OFFSET_COLUMNS[column]]
+                outputs[name].write(content := table.tobytes())
+                if name in digests:
+                    digests[name].update(content)
+            for name, table in chunk.tables.items():
+                lengths[name] += len(table)
+            for line, reason, message in chunk.rejects:
+                place = {"file": files[file_number].name, "file_number": file_number, "line": line}
+                rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
+                reasons[reason] += 1
+            records += chunk.records
+            largest_id = int(chunk.tables["tokens"].max(initial=largest_id))
+            if len(unused_fields) < 100:
+                unused_fields += chunk.unused_fields
+
+    tokenizer = recipe.maker.tokenizer
+    pad_id = tokenizer.named_id("pad_token")
+    manifest = {
+        "format_version": INDEX_VERSION,
+        "files": [file.name for file in files],
+        "tokenizer": tokenizer.name,
+        "ingredients": recipe.ingredients(),
+        "content_digest": xxhash.xxh3_128_hexdigest(b"".join(d.digest() for d in digests.values())),
+        "records": records,
+        "samples": lengths["samples"],
+        "rejects": dict(reasons),
+        "unused_fields": [name for name, _ in unused_fields.most_common(20)],
+        "largest_id": largest_id,
+        "pad_id": tokenizer.stop_ids[0] if pad_id is None else pad_id,
+        "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+    }
+    write_json(folder / MANIFEST, manifest)

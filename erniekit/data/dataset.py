@@ -1,0 +1,138 @@
+"""The indexed sources of one split, with the policies on faulty and long rows applied."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.data.cache import open_index
+from erniekit.data.index import Index, Reject
+from erniekit.data.recipe import Recipe
+from erniekit.data.sources import Source
+from erniekit.errors import ConfigError, DataError
+from erniekit.messages import counted, printable, some_of
+
+_LISTED_FAULTS = 20
+
+
+@dataclass(frozen=True, eq=False)
+class IndexedSource:
+    name: str
+    weight: float | None
+    index: Index
+    #: The samples of the index that belong to this split, or None for all.
+    selection: NDArray[np.int64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.index.samples if self.selection is None else self.selection)
+
+    @property
+    def samples(self) -> NDArray[Any]:
+        return self.index.samples if self.selection is None else self.index.samples[self.selection]
+
+
+class Dataset:
+    """Numbers the samples of all its indices in a row: a sample's id is its place in that row."""
+
+    def __init__(self, sources: Sequence[IndexedSource], recipe: Recipe) -> None:
+        self.sources = list(sources)
+        self.recipe = recipe
+        self.first_ids = np.cumsum([0, *(len(source.index.samples) for source in sources)])
+
+    @classmethod
+    def open(cls, sources: Sequence[Source], recipe: Recipe, split: str) -> "Dataset":
+        """With `eval_split` set, the `eval` split is the held-out part and `train` the rest."""
+        if split not in ("train", "eval"):
+            raise ConfigError(f"split: {split!r} is not one of train, eval.")
+        used = [source for source in sources if source.weight != 0]
+        if not used:
+            raise ConfigError(f"There is no data: set {split}_dataset_path, with a weight above 0.")
+        if len({source.weight is None for source in used}) > 1:
+            raise ConfigError("Some sources have a weight and some don't. Give all or none one.")
+        indexed = []
+        for source in used:
+            index = open_index(source, recipe)
+            share = recipe.settings.eval_split
+            held_out = _held_out(index, share) if share else None
+            chosen = None if held_out is None else np.flatnonzero(held_out == (split == "eval"))
+            indexed.append(IndexedSource(str(source.path), source.weight, index, chosen))
+        return cls(indexed, recipe)
+
+    def source_of(self, sample_ids: Any) -> Any:
+        return np.searchsorted(self.first_ids, sample_ids, side="right") - 1
+
+    def place(self, sample_id: int) -> str:
+        source = self.source_of(sample_id)
+        return self.sources[source].index.place(sample_id - self.first_ids[source])
+
+    def rejects(self) -> Iterator[Reject]:
+        return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
+
+    def count(self, reason: str) -> int:
+        return sum(source.index.manifest["rejects"].get(reason, 0) for source in self.sources)
+
+    @cached_property
+    def stopping_reasons(self) -> tuple[str, ...]:
+        settings = self.recipe.settings
+        faulty = ("faulty",) if settings.on_error == "raise" else ()
+        return faulty + (("too_long",) if settings.too_long == "error" else ())
+
+    def enforce_policies(self) -> None:
+        """Raise if a row must stop the run, or if no row is left."""
+        if total := sum(map(self.count, self.stopping_reasons)):
+            stopping = (r for r in self.rejects() if r.reason in self.stopping_reasons)
+            lines = [printable(str(r)) for r in itertools.islice(stopping, _LISTED_FAULTS)]
+            if total > len(lines):
+                lines.append(f"... and {total - len(lines):,} more. `erniekit check` lists all.")
+            can_skip = "faulty" in self.stopping_reasons and self.count("faulty")
+            remedy = "\nMend them, or set on_error: skip to go on without them." if can_skip else ""
+            raise DataError(f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + remedy)
+        if not any(map(len, self.sources)):
+            raise DataError(self.why_empty())
+
+    def why_empty(self) -> str:
+        names = some_of(source.name for source in self.sources)
+        if any(len(source.index.samples) for source in self.sources):
+            return f"{names} has too few different rows for eval_split. Add rows, or remove the key."
+        first = next(self.rejects(), None)
+        if first is None:
+            return f"{names} is empty: it has no rows."
+        dropped = sum(source.index.manifest["records"] for source in self.sources)
+        return f"No row of {names} is left: {dropped:,} dropped. The first, {printable(str(first))}"
+
+    def notes(self) -> Iterator[tuple[IndexedSource, str]]:
+        """One line for each source of which not everything is trained."""
+        limit = f"max_seq_len ({self.recipe.settings.max_seq_len})"
+        wording = {
+            "faulty": "skipped as faulty",
+            "too_long": f"dropped as longer than {limit}",
+            "trimmed": f"trimmed to {limit}",
+            "untrained": "dropped with nothing to train",
+        }
+        for source in self.sources:
+            counts = source.index.manifest["rejects"]
+            parts = [f"{counted(counts[r], 'row')} {wording[r]}" for r in wording if r in counts]
+            if not len(source):
+                parts.append("it is empty, and left out")
+            if parts:
+                yield source, f"{source.name}: {'; '.join(parts)}."
+
+    def identity(self) -> list[dict[str, Any]]:
+        """What each source contributes, whatever its path."""
+        return [
+            {"name": s.name, "content": s.index.manifest["content_digest"], "rows": len(s)}
+            for s in self.sources
+        ]
+
+
+def _held_out(index: Index, share: float) -> NDArray[np.bool_]:
+    """Choose by content, so that seeds agree and no duplicate lands on both sides."""
+    digests = index.samples["digest"]
+    if len(digests) < 2:
+        return np.zeros(len(digests), bool)
+    count = min(max(1, round(share * len(digests))), len(digests) - 1)
+    return digests <= np.partition(digests, count - 1)[count - 1]

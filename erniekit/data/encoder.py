@@ -1,0 +1,96 @@
+"""Rendered text to ids, such that only the template can write a control token."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from erniekit.data.stand_in import with_stand_in
+from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.vocabulary import Ids, JsonVocabulary, Place, PlainEncoder, as_ids
+
+#: Follows each character of a control token that a user's text quotes, which hides it from the
+#: template and from us. Half a surrogate pair: no valid record contains one.
+QUOTE_MARK = "\ud800"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+
+class _Memo(dict[str, Ids]):
+    def __init__(self, encode: Callable[[str], Ids]) -> None:
+        self._encode = encode
+
+    def __missing__(self, text: str) -> Ids:
+        self[text] = ids = self._encode(text)
+        return ids
+
+
+class TextEncoder:
+    """Encodes the text between control tokens piece by piece, as the tokenizer itself does.
+
+    Pieces are remembered, so each turn's rendering of the same history is tokenised once.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
+        """Control tokens are the special ones, and the added ones among `markers`."""
+        added = tokenizer.added_tokens
+        wanted = set(markers)
+        self.controls = {t: token for t, token in added.items() if token.special or t in wanted}
+        self._vocabulary = tokenizer.vocabulary
+        self._plain: dict[Place, PlainEncoder] = {}
+        self._memos = {place: _Memo(self._piece_encoder(place)) for place in Place}
+        self._inner = self._memos[Place.AFTER_CONTROL].__getitem__
+
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        hidden = [*longest_first, *({THINK_OPEN, THINK_CLOSE} & wanted)]
+        self._quotable = re.compile("|".join(map(re.escape, hidden)) or "(?!)")
+        spellings = [
+            r"(?:(?<!\s)\s+)?" * self.controls[text].lstrip
+            + re.escape(text)
+            + f"(?!{QUOTE_MARK})"
+            + r"\s*" * self.controls[text].rstrip
+            for text in longest_first
+        ]
+        self._split = re.compile(f"({'|'.join(spellings) or '(?!)'})").split
+
+    def quote(self, value: Any) -> Any:
+        """Mark the control tokens in a user's text, or in any JSON value, as plain text."""
+        if isinstance(value, str):
+            return self._quotable.sub(_marked, value)
+        if isinstance(value, dict):
+            return {self.quote(key): self.quote(item) for key, item in value.items()}
+        return [self.quote(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def encode(self, text: str, place: Place = Place.START) -> Ids:
+        first, *rest = self._split(text)
+        return (self._memos[place][first] if first else b"") + b"".join(map(self._inner, rest))
+
+    def controls_in(self, text: str) -> list[str]:
+        return [part if part in self.controls else part.strip() for part in self._split(text)[1::2]]
+
+    def forget(self) -> None:
+        for memo in self._memos.values():
+            memo.clear()
+
+    def use_stand_in(self) -> None:
+        if isinstance(self._vocabulary, JsonVocabulary):
+            definition = self._vocabulary.definition(self.controls, Place.START)
+            reference = self._plain_encoder(Place.START)
+            encode = with_stand_in(definition, reference)
+            if encode is not reference:  # Its kinds of tokenizer add no space in any place.
+                self._plain = dict.fromkeys(Place, encode)
+
+    def _piece_encoder(self, place: Place) -> PlainEncoder:
+        def encode(piece: str) -> Ids:
+            if control := self.controls.get(piece) or self.controls.get(piece.strip()):
+                return as_ids([control.id])
+            return self._plain_encoder(place)(piece.replace(QUOTE_MARK, "")) if piece else b""
+
+        return encode
+
+    def _plain_encoder(self, place: Place) -> PlainEncoder:
+        if place not in self._plain:
+            self._plain[place] = self._vocabulary.plain_encoder(self.controls, place)
+        return self._plain[place]
+
+
+def _marked(match: re.Match[str]) -> str:
+    return QUOTE_MARK.join(match[0]) + QUOTE_MARK

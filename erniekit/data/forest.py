@@ -1,0 +1,88 @@
+"""Packs to arrays. A pack is a forest of token sequences, laid out depth first.
+
+Two samples  s p q A E  and  s p r B E  that share `s p`, and one position of padding:
+
+    input_ids     s  p  q  A  E  r  B  E  _
+    position_ids  0  1  2  3  4  2  3  4  0
+    labels        -  -  A  E  -  B  E  -  -
+    visible_until 8  8  5  5  5  8  8  8  9     key j is seen by queries j <= i < visible_until[j]
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.data.dataset import Dataset
+from erniekit.data.index import Index
+from erniekit.data.plan import Entries
+
+IGNORE = -100
+
+
+class Forest(NamedTuple):
+    """Arrays of shape [packs, max_seq_len]. The last three are -1 where there is no label."""
+
+    input_ids: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    visible_until: NDArray[np.int32]
+    #: The sample's id in the dataset.
+    sample_ids: NDArray[np.int64]
+    #: The piece's number in this batch.
+    piece_ids: NDArray[np.int64]
+    sides: NDArray[np.int64]
+
+
+def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
+    """Rows beyond the given packs are padding, which is untrained and sees only itself."""
+    shape = (rows, dataset.recipe.settings.max_seq_len)
+    forest = Forest(
+        np.full(shape, dataset.sources[0].index.manifest["pad_id"], np.int64),
+        np.zeros(shape, np.int64),
+        np.full(shape, IGNORE, np.int64),
+        np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (rows, 1)),
+        *(np.full(shape, -1, np.int64) for _ in range(3)),
+    )
+    piece_number = 0
+    for row, entries in enumerate(packs):
+        cursor = 0
+        path = np.empty(0, np.int64)  # The positions from the root to the last token laid out.
+        for entry in entries:
+            index = dataset.sources[entry["source"]].index
+            branches = index.branches[entry["first_branch"] :][: entry["branch_count"]]
+            for number, branch in enumerate(branches):
+                shared = int(branch["shared"] if number else entry["shared"])
+                tokens, labels = branch_arrays(index, branch)
+                own = np.arange(cursor, cursor + len(tokens) - shared)
+                forest.visible_until[row, path[shared:]] = cursor
+                path = np.concatenate([path[:shared], own])
+                forest.input_ids[row, own] = tokens[shared:]
+                forest.position_ids[row, own] = np.arange(shared, len(tokens))
+                forest.labels[row, own] = labels[shared:]
+                trained = own[labels[shared:] != IGNORE]
+                forest.sample_ids[row, trained] = entry["sample"]
+                forest.piece_ids[row, trained] = piece_number
+                forest.sides[row, trained] = branch["side"]
+                cursor += len(own)
+            piece_number += 1
+        forest.visible_until[row, path] = cursor
+    return forest
+
+
+def branch_arrays(index: Index, branch: Any) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """A branch's tokens and labels."""
+    tokens = index.tokens[branch["first_token"] :][: branch["length"]]
+    labels = np.full(len(tokens), IGNORE, np.int64)
+    for start, end, stop in index.spans[branch["first_span"] :][: branch["span_count"]].tolist():
+        labels[start - 1 : end - 1] = tokens[start:end]
+        labels[end - 1] = stop
+    return tokens, labels
+
+
+def dense_mask(visible_until: NDArray[Any]) -> NDArray[np.bool_]:
+    """[B, L] to [B, 1, queries, keys], true where the query sees the key."""
+    positions = np.arange(visible_until.shape[-1], dtype=np.int32)
+    queries = positions[:, None]
+    return (positions <= queries) & (queries < visible_until[:, None, None, :])

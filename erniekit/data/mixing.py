@@ -1,0 +1,70 @@
+"""How many rows each source gives to an epoch, and in which order they come."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.errors import ConfigError
+
+MAX_EPOCH_SAMPLES = 1_000_000_000
+
+
+def random_state(*key: int) -> np.random.RandomState:
+    """A stream for each key. Unlike Generator's, RandomState's are frozen across NumPy releases."""
+    return np.random.RandomState(np.random.MT19937(np.random.SeedSequence([len(key), *key])))
+
+
+def quotas(sizes: Sequence[int], weights: Sequence[float | None], strategy: str) -> list[int]:
+    """Rows per epoch. Sources of 10 and 100 rows, weighted 1:3, give
+
+    concat 10, 100     random 28, 82     interleave_under 10, 30     interleave_over 33, 100
+    """
+    if strategy == "concat" or None in weights:
+        return list(sizes)
+    shares = [Fraction(str(weight)) if size else Fraction(0) for size, weight in zip(sizes, weights)]
+    if strategy == "random":
+        exact = [share * sum(sizes) / sum(shares) for share in shares]
+        counts = [math.floor(amount) for amount in exact]
+        by_remainder = sorted(range(len(exact)), key=lambda source: counts[source] - exact[source])
+        for source in by_remainder[: sum(sizes) - sum(counts)]:
+            counts[source] += 1
+        return counts
+    used_up = [size / share for size, share in zip(sizes, shares) if share]
+    scale = min(used_up) if strategy == "interleave_under" else max(used_up)
+    counts = [round(share * scale) for share in shares]
+    if sum(counts) > MAX_EPOCH_SAMPLES:
+        raise ConfigError(
+            f"These weights make an epoch of {sum(counts):,} rows, over the limit of "
+            f"{MAX_EPOCH_SAMPLES:,}. Bring them closer, or use mix_strategy: random."
+        )
+    return counts
+
+
+def epoch_order(
+    members: Sequence[NDArray[np.int64]],
+    counts: Sequence[int],
+    *,
+    seed: int,
+    epoch: int,
+    shuffle: bool,
+    interleave: bool,
+) -> NDArray[np.int64]:
+    """The epoch's sample ids. No row is repeated before all rows of its source are used."""
+    drawn = []
+    for source, (ids, count) in enumerate(zip(members, counts)):
+        rounds, rest = divmod(count, max(len(ids), 1))
+        if shuffle and rest:
+            extra = random_state(seed, epoch, 0, source).permutation(len(ids))[:rest]
+        else:
+            extra = (epoch * rest + np.arange(rest)) % max(len(ids), 1)
+        drawn.append(np.concatenate([np.tile(ids, rounds), ids[extra]]))
+    order = np.concatenate(drawn)
+    if shuffle:
+        random_state(seed, epoch).shuffle(order)
+    elif interleave:
+        progress = np.concatenate([(np.arange(len(ids)) + 0.5) / max(len(ids), 1) for ids in drawn])
+        order = order[np.argsort(progress, kind="stable")]
+    return order

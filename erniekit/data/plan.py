@@ -1,0 +1,157 @@
+"""The plan: every epoch's packs in order. It is the same on every rank, and sharded last."""
+
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.data import mixing, packing
+from erniekit.data.dataset import Dataset
+from erniekit.data.index import TABLES
+
+#: Samples that are packed together. Only the windows that are asked for are ever packed.
+WINDOW = 16384
+
+#: One piece in its pack.
+ENTRY = np.dtype(
+    [
+        ("sample", "<i8"),
+        ("source", "<i4"),
+        ("opens_sample", "?"),  # True for one piece of each sample, so that samples count once.
+        ("shared", "<i4"),  # Positions that it shares with the piece before it.
+        *TABLES["pieces"].descr,
+    ]
+)
+Entries = NDArray[Any]
+
+
+class Window(NamedTuple):
+    entries: Entries
+    #: Pack n is `entries[bounds[n]:bounds[n + 1]]`.
+    bounds: list[int]
+
+
+class Plan:
+    def __init__(self, dataset: Dataset, *, seed: int, split: str) -> None:
+        """Evaluation takes every row once and in order, whatever the settings say."""
+        self.dataset = dataset
+        self.settings = dataset.recipe.settings
+        self.seed = seed
+        self.shuffle = self.settings.shuffle and split == "train"
+        self._weights = [source.weight if split == "train" else None for source in dataset.sources]
+        sizes = [len(source) for source in dataset.sources]
+        self.quotas = mixing.quotas(sizes, self._weights, self.settings.mix_strategy)
+        self._window_count = math.ceil(sum(self.quotas) / WINDOW)
+        self._pack_counts: dict[tuple[int, int], int] = {}
+        self._lock = threading.RLock()  # Batches are prepared in a second thread.
+        self._order = lru_cache(1)(self._make_order)
+        self._window = lru_cache(2)(self._make_window)
+
+    def identity(self) -> dict[str, Any]:
+        """Besides the data, everything that decides which samples are in which pack."""
+        return {
+            "seed": self.seed if self.shuffle else None,
+            "shuffle": self.shuffle,
+            "packing": self.settings.packing,
+            "share_prefixes": self.settings.share_prefixes,
+            "max_seq_len": self.settings.max_seq_len,
+            "eval_split": self.settings.eval_split,
+            "the mix": [*self.quotas, self._interleaves and not self.shuffle],
+        }
+
+    def pack_count(self, epoch: int) -> int:
+        return sum(self._packs_in(epoch, number) for number in range(self._window_count))
+
+    def windows(self, epoch: int) -> Iterator[Window]:
+        return (self._locked_window(epoch, number) for number in range(self._window_count))
+
+    def packs(self, epoch: int, start: int = 0) -> Iterator[Entries]:
+        """The epoch's packs from number `start` on."""
+        for number in range(self._window_count):
+            count = self._packs_in(epoch, number)
+            if start < count:
+                entries, bounds = self._locked_window(epoch, number)
+                for first, end in itertools.pairwise(bounds[start:]):
+                    yield entries[first:end]
+            start = max(0, start - count)
+
+    @property
+    def _interleaves(self) -> bool:
+        return self.settings.mix_strategy != "concat" and None not in self._weights
+
+    def _packs_in(self, epoch: int, number: int) -> int:
+        if (epoch, number) not in self._pack_counts:
+            self._locked_window(epoch, number)
+        return self._pack_counts[epoch, number]
+
+    def _locked_window(self, epoch: int, number: int) -> Window:
+        with self._lock:
+            return self._window(epoch, number)
+
+    def _make_order(self, epoch: int) -> NDArray[np.int64]:
+        members = [
+            first + (np.arange(len(source)) if source.selection is None else source.selection)
+            for source, first in zip(self.dataset.sources, self.dataset.first_ids)
+        ]
+        return mixing.epoch_order(
+            members,
+            self.quotas,
+            seed=self.seed,
+            epoch=epoch,
+            shuffle=self.shuffle,
+            interleave=self._interleaves,
+        )
+
+    def _make_window(self, epoch: int, number: int) -> Window:
+        entries = self._entries(self._order(epoch)[number * WINDOW : (number + 1) * WINDOW])
+        if self.settings.packing:
+            prefixes = self._prefixes(entries) if self.settings.share_prefixes else None
+            packs, entries["shared"] = packing.pack(
+                entries["size"].tolist(), prefixes, self.settings.max_seq_len
+            )
+            packs.sort(key=min)
+            if self.shuffle:
+                shuffled = mixing.random_state(self.seed, epoch, number).permutation(len(packs))
+                packs = [packs[place] for place in shuffled]
+            entries = entries[list(itertools.chain.from_iterable(packs))]
+            bounds = [0, *itertools.accumulate(map(len, packs))]
+        else:
+            bounds = list(range(len(entries) + 1))
+        self._pack_counts[epoch, number] = len(bounds) - 1
+        return Window(entries, bounds)
+
+    def _entries(self, sample_ids: NDArray[np.int64]) -> Entries:
+        """One entry for each piece of each sample, in order."""
+        dataset = self.dataset
+        sources = dataset.source_of(sample_ids)
+        samples = np.empty(len(sample_ids), TABLES["samples"])
+        for source in np.unique(sources):
+            local_ids = sample_ids[sources == source] - dataset.first_ids[source]
+            samples[sources == source] = dataset.sources[source].index.samples[local_ids]
+        counts = samples["piece_count"]
+        nth = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+        piece_ids = np.repeat(samples["first_piece"], counts) + nth
+
+        entries = np.zeros(len(nth), ENTRY)
+        entries["sample"] = np.repeat(sample_ids, counts)
+        entries["source"] = np.repeat(sources, counts)
+        entries["opens_sample"] = nth == 0
+        for source in np.unique(sources):
+            own = entries["source"] == source
+            pieces = dataset.sources[source].index.pieces[piece_ids[own]]
+            for column in pieces.dtype.names:
+                entries[column][own] = pieces[column]
+        return entries
+
+    def _prefixes(self, entries: Entries) -> list[bytes]:
+        tokens = [source.index.tokens.data for source in self.dataset.sources]
+        columns = (entries[column].tolist() for column in ("source", "first_token", "prefix"))
+        return [
+            tokens[source][first : first + length].tobytes()
+            for source, first, length in zip(*columns)
+        ]

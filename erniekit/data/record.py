@@ -1,0 +1,68 @@
+"""One row of a file, and the limits on it."""
+
+import json
+from typing import Any, NamedTuple
+
+from erniekit.errors import DataError
+
+MAX_RECORD_CHARS = 16_000_000
+MAX_NESTING = 64
+
+TOO_LARGE = f"The row is over the limit of {MAX_RECORD_CHARS:,} characters. Split it."
+TOO_DEEP = f"The row nests deeper than the limit of {MAX_NESTING} levels. Flatten it."
+
+
+class Record(NamedTuple):
+    """Holds a value, JSON text that a worker will parse, or the reason why it holds neither."""
+
+    line: int
+    value: Any = None
+    json_text: str | None = None
+    fault: str | None = None
+
+    def load(self) -> Any:
+        if self.fault:
+            raise DataError(self.fault)
+        if self.json_text is not None:
+            return parse_json(self.json_text, "The row")
+        _check(self.value, 0)
+        return self.value
+
+
+def parse_json(text: str, what: str) -> Any:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise DataError(TOO_DEEP) from None
+    except ValueError as error:
+        _check(text, 0)
+        cause = f"{error.msg}, column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[attr-defined]
+        raise DataError(
+            f"{what} is not valid JSON ({cause}). Use double quotes, and keep a row on one line."
+        ) from None
+    _check(value, 0)
+    return value
+
+
+def _check(value: Any, depth: int) -> None:
+    if isinstance(value, str):
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(_not_text(ord(value[error.start]))) from None
+    elif isinstance(value, dict | list):
+        if depth >= MAX_NESTING:
+            raise DataError(TOO_DEEP)
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            if not (isinstance(item, str) and item.isascii()):
+                _check(item, depth + 1)
+
+
+def _not_text(surrogate: int) -> str:
+    if 0xDC80 <= surrogate <= 0xDCFF:
+        return (
+            f"The byte 0x{surrogate & 0xFF:02x} is not valid in this encoding, or is half a "
+            "surrogate pair. Save the file as UTF-8, or set encoding, as in encoding=gb18030 "
+            "or encoding=cp1252."
+        )
+    return f"\\u{surrogate:x} is half a surrogate pair, often a cut emoji. Remove or complete it."

@@ -1,0 +1,57 @@
+"""A sample: the tokens of one record, and which of them are trained."""
+
+from typing import NamedTuple
+
+from erniekit.data.vocabulary import ID_BYTES, Ids
+
+
+class Span(NamedTuple):
+    """Tokens `start` to `end` are trained, and then `stop`, whatever the input has next.
+
+    With tokens  a b c d S  and Span(2, 4, stop=E), the labels are  - c d E -
+    """
+
+    start: int
+    end: int
+    stop: int
+
+
+class Branch(NamedTuple):
+    """One sequence as the model sees it. A template that rewrites history makes several."""
+
+    ids: Ids
+    spans: list[Span]
+    #: Leading positions that it has in common with the branch before it in its piece.
+    shared: int = 0
+    #: In a preference pair, 0 for the chosen side and 1 for the rejected.
+    side: int = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+    @property
+    def prefix(self) -> Ids:
+        """The positions before its first label. A position holds one label, so only these share."""
+        return self.ids[: (self.spans[0].start - 1) * ID_BYTES]
+
+
+#: Branches that must go into one pack: one for SFT and text, both sides for a preference pair.
+Piece = list[Branch]
+
+
+class Sample(NamedTuple):
+    pieces: list[Piece]
+    #: Whether turns were left out to make it fit.
+    trimmed: bool = False
+
+
+class TooLong(Exception):
+    """The record does not fit in a pack."""
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    """How many leading ids the two have in common."""
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
+    return (size - (difference.bit_length() + 7) // 8) // ID_BYTES

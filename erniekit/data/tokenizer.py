@@ -1,0 +1,145 @@
+"""A model's tokenizer files: its vocabulary, named tokens, stop tokens and chat template."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from erniekit import hub
+from erniekit.data.vocabulary import AddedToken, JsonVocabulary, PieceVocabulary, Vocabulary
+from erniekit.errors import ConfigError
+from erniekit.files import file_digest, json_digest, read_json
+
+
+class Tokenizer:
+    """Loads the vocabulary only when asked, which a warm index never does."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.name = str(name)
+        self.folder = hub.tokenizer_folder(name)
+        self.settings = self._json("special_tokens_map.json") | {
+            key: value for key, value in self._json("tokenizer_config.json").items() if value
+        }
+        self._file = next(
+            self.folder / file for file in hub.VOCABULARY_FILES if (self.folder / file).is_file()
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers what decides ids, and nothing that saving a tuned model would change."""
+        switches = [self.settings.get(key) for key in ("legacy", "add_bos_token")]
+        declared = sorted(self._declared_tokens().items(), key=str)
+        stop = None if "eos_token" in self._named_in_settings() else self._configured_stop_ids()
+        return json_digest(
+            [file_digest(self._file), self._named_in_settings(), switches, declared, stop]
+        )
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        try:
+            if self._file.suffix == ".json":
+                return JsonVocabulary(self._file)
+            return PieceVocabulary(self._file, legacy=bool(self.settings.get("legacy")))
+        except Exception as error:  # `tokenizers` raises the bare class.
+            raise ConfigError(f"Cannot load {self._file}: {error}. Fetch the file again.") from None
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and their like, as templates use them."""
+        return self.vocabulary.named_tokens | self._named_in_settings()
+
+    @cached_property
+    def added_tokens(self) -> dict[str, AddedToken]:
+        added = dict(self.vocabulary.added_tokens)
+        for text, declared_id in self._declared_tokens().items():
+            token_id = self.vocabulary.token_id(text)
+            token_id = declared_id if token_id is None else token_id
+            if text not in added and token_id is not None:
+                added[text] = AddedToken(token_id, special=True)
+        for text in self.named_tokens.values():
+            if text in added:
+                added[text] = added[text]._replace(special=True)
+        return added
+
+    def named_id(self, name: str) -> int | None:
+        token = self.added_tokens.get(self.named_tokens.get(name, ""))
+        return token.id if token else None
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens on which the model's own files stop generation, the end token first."""
+        ids = [self.named_id("eos_token"), *self._configured_stop_ids()]
+        stop_ids = [token_id for token_id in dict.fromkeys(ids) if token_id is not None]
+        if not stop_ids:
+            raise ConfigError(
+                f"{self.name} names no end token, so the model could not learn to stop. "
+                "Set eos_token in its tokenizer_config.json."
+            )
+        return stop_ids
+
+    @cached_property
+    def document_start(self) -> list[int]:
+        """What the tokenizer puts in front of plain text, such as BOS."""
+        if self._file.suffix == ".json":
+            return self.vocabulary.start_ids
+        bos = self.named_id("bos_token")
+        refused = self._json("tokenizer_config.json").get("add_bos_token") is False
+        return [] if bos is None or refused else [bos]
+
+    def chat_templates(self) -> dict[str, str]:
+        """The model's templates by name. Most have only `default`; some add `tool_use`."""
+        if (file := self.folder / "chat_template.jinja").is_file():
+            return {"default": file.read_text(encoding="utf-8-sig")}
+        found = self._json("chat_template.json").get("chat_template")
+        found = found or self.settings.get("chat_template") or []
+        if isinstance(found, str):
+            return {"default": found}
+        return {entry["name"]: entry["template"] for entry in found}
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of `ids`, with control tokens spelled out."""
+        pieces, start = [], 0
+        for position, token_id in enumerate(ids):
+            if token_id in self._added_by_id:
+                pieces += [self.vocabulary.decode(ids[start:position]), self._added_by_id[token_id]]
+                start = position + 1
+        return "".join(pieces) + self.vocabulary.decode(ids[start:])
+
+    @cached_property
+    def _added_by_id(self) -> dict[int, str]:
+        return {token.id: text for text, token in self.added_tokens.items() if token.special}
+
+    def _named_in_settings(self) -> dict[str, str]:
+        return {
+            name: _content(token)
+            for name, token in self.settings.items()
+            if name.endswith("_token") and isinstance(token, str | dict)
+        }
+
+    def _declared_tokens(self) -> dict[str, int | None]:
+        """Tokens that the side files add to the vocabulary, with their ids where given."""
+        listed = [
+            _content(token)
+            for key in ("additional_special_tokens", "extra_special_tokens")
+            if isinstance(self.settings.get(key), list)
+            for token in self.settings[key]
+        ]
+        numbered = self.settings.get("added_tokens_decoder", {})
+        return {
+            **dict.fromkeys([*self._named_in_settings().values(), *listed]),
+            **self._json("added_tokens.json"),
+            **{token["content"]: int(number) for number, token in numbered.items()},
+        }
+
+    def _configured_stop_ids(self) -> list[int]:
+        ids = []
+        for file in ("generation_config.json", "config.json"):
+            value = self._json(file).get("eos_token_id")
+            ids += value if isinstance(value, list) else [value] * (value is not None)
+        return ids
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).is_file() else {}
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]

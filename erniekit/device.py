@@ -1,0 +1,117 @@
+"""The one place where a device is chosen, and where Paddle's CPU settings are made."""
+
+import contextlib
+import ctypes
+import io
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from erniekit.errors import DeviceError
+from erniekit.processes import usable_cores
+
+_PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
+
+
+def device_name(name: object) -> str:
+    """Return the name as Paddle spells it. Needs no Paddle."""
+    spelled = re.sub(r"^cuda\b", "gpu", str(name).strip().lower())
+    if not re.fullmatch(r"cpu|auto|(?!cpu:|auto:)[a-z]\w*(:\d{1,4})?", spelled):
+        raise DeviceError(
+            f"{name!r} is not a device name. Use auto, cpu, gpu, xpu, a card such as gpu:1, "
+            "or a plug-in type such as npu."
+        )
+    return spelled
+
+
+def select_device(name: str) -> Any:
+    """Make `name` Paddle's current device and return its place. Never falls back."""
+    name = device_name(name)
+    paddle = import_paddle()
+    if name == "auto":
+        name = paddle.get_device()
+    kind, _, card = name.partition(":")
+    cards = accelerator_counts()
+    # Paddle aborts the process on a card that it cannot open, so count first.
+    if kind in cards and int(card or 0) >= cards[kind]:
+        raise _refusal(name, "Check the card's number, its driver and *_VISIBLE_DEVICES.")
+    try:
+        return paddle.set_device(name)
+    except ValueError:
+        remedy = (
+            f"This Paddle build has no {kind.upper()} support: install {_PACKAGES[kind]} in its "
+            "place, by PaddlePaddle's installation guide."
+            if kind in _PACKAGES
+            else f"Check the spelling, or install the PaddleCustomDevice plug-in for '{kind}'."
+        )
+        raise _refusal(name, remedy) from None
+
+
+def accelerator_counts() -> dict[str, int]:
+    """Visible cards, for each kind of accelerator that this build supports. Never the CPU."""
+    paddle = import_paddle()
+    counts = {}
+    if paddle.is_compiled_with_cuda():
+        counts["gpu"] = paddle.device.cuda.device_count()
+    if paddle.is_compiled_with_xpu():
+        counts["xpu"] = paddle.device.xpu.device_count()
+    for kind in paddle.device.get_all_custom_device_type() or ():
+        counts[kind] = paddle.base.core.get_custom_device_count(kind)
+    return counts
+
+
+def available_devices() -> list[str]:
+    counts = accelerator_counts()
+    return ["cpu", *(f"{kind}:{card}" for kind in counts for card in range(counts[kind]))]
+
+
+def import_paddle() -> Any:
+    """Import Paddle, tuned for this CPU and without its start-up chatter."""
+    if sys.modules.get("paddle") is None:
+        for variable, value in cpu_environment(int(os.getenv("PADDLE_LOCAL_SIZE", "1"))).items():
+            os.environ.setdefault(variable, value)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            import paddle
+    except ModuleNotFoundError as error:
+        if error.name != "paddle":
+            raise
+        raise DeviceError(
+            "PaddlePaddle is not installed. Choose one package: paddlepaddle for the CPU (pip "
+            "install paddlepaddle==3.3.1), paddlepaddle-gpu for NVIDIA cards, or paddlepaddle-xpu "
+            "for Kunlunxin cards. PaddlePaddle's installation guide has the last two."
+        ) from None
+    return paddle
+
+
+def cpu_environment(processes: int) -> dict[str, str]:
+    """Thread and MKL settings for one of `processes` that share this machine.
+
+    Paddle starts with one thread, and its MKL takes a slow generic path on AMD processors.
+    """
+    environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
+    description = Path("/proc/cpuinfo")
+    words = set(description.read_text().split()) if description.exists() else set()
+    if "AuthenticAMD" in words:
+        if {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"} <= words:
+            environment["MKL_DEBUG_CPU_TYPE"] = "7"
+        elif {"avx2", "fma"} <= words:
+            environment["MKL_DEBUG_CPU_TYPE"] = "5"
+    return environment
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        trim_threshold, mmap_max = -1, -4
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def _refusal(name: str, remedy: str) -> DeviceError:
+    devices = ", ".join(available_devices())
+    return DeviceError(f"The device '{name}' is not available. Devices here: {devices}. {remedy}")

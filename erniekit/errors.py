@@ -1,0 +1,21 @@
+"""The exception tree. The command line prints these without a traceback."""
+
+
+class ErnieKitError(Exception):
+    """A failure that the message explains in full."""
+
+    exit_code = 1
+
+
+class DataError(ErnieKitError, ValueError):
+    """Faulty data. Raised from `parse`, it marks one record; the reader adds file and line."""
+
+
+class ConfigError(ErnieKitError, ValueError):
+    """A wrong setting."""
+
+    exit_code = 2
+
+
+class DeviceError(ConfigError):
+    """A device that this Paddle build or this machine lacks."""

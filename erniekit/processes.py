@@ -1,0 +1,31 @@
+"""What helper processes need to know about this machine and their parent."""
+
+import math
+import os
+import threading
+import time
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
+    return min(cores or 1, 1 << 20 if quota == "max" else math.ceil(int(quota) / int(period)))
+
+
+def exit_with(pid: int) -> None:
+    """End this process when that one ends, so that a `kill -9` leaves no orphan holding a lock."""
+    import psutil
+
+    def watch() -> None:
+        try:
+            watched = psutil.Process(pid)
+            while watched.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.1)
+        except psutil.NoSuchProcess:
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,8 @@
+"""The readers. They import Paddle only when one is constructed."""
+
+from erniekit.readers.base import BaseReader
+from erniekit.readers.dpo import DPOReader
+from erniekit.readers.sft import SFTReader
+from erniekit.readers.text import TextReader
+
+__all__ = ["BaseReader", "DPOReader", "SFTReader", "TextReader"]
