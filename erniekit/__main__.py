@@ -1,5 +1,8 @@
 import sys
 
 from erniekit.cli.main import main
+from erniekit.processes import leave_status
 
-sys.exit(main())
+exit_code = main()
+leave_status(exit_code)
+sys.exit(exit_code)

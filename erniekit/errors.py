@@ -19,3 +19,11 @@ class ConfigError(ErnieKitError, ValueError):
 
 class DeviceError(ConfigError):
     """A device that this Paddle build or this machine lacks."""
+
+
+class Interrupted(ErnieKitError):
+    """A run that saved and stopped on a signal. It exits as a shell reports that signal."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number

@@ -28,6 +28,13 @@ def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
     return _locate(str(name), downloads, _has_vocabulary, " or ".join(VOCABULARY_FILES))
 
 
+def config_folder(name: str) -> Path:
+    def has_config(folder: Path) -> bool:
+        return (folder / "config.json").is_file()
+
+    return _locate(name, [list(MODEL_SIDE_FILES)], has_config, "config.json")
+
+
 def model_folder(name: str) -> Path:
     downloads = [[*MODEL_SIDE_FILES, SHARD_INDEX], ["model*.safetensors"]]
     return _locate(name, downloads, _has_weights, "config.json with all its .safetensors weights")

@@ -6,6 +6,9 @@ import threading
 import time
 from pathlib import Path
 
+#: Our launcher names a folder here, in which each rank leaves its exit code.
+STATUS_VARIABLE = "ERNIEKIT_STATUS_DIR"
+
 
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
@@ -13,6 +16,12 @@ def usable_cores() -> int:
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
     return min(cores or 1, 1 << 20 if quota == "max" else math.ceil(int(quota) / int(period)))
+
+
+def leave_status(exit_code: int) -> None:
+    """Paddle's launcher does not say which rank failed, nor how."""
+    if (folder := os.getenv(STATUS_VARIABLE)) and os.path.isdir(folder):
+        Path(folder, f"status.{os.environ['PADDLE_LOCAL_RANK']}").write_text(str(exit_code))
 
 
 def exit_with(pid: int) -> None:

@@ -69,6 +69,10 @@ class DataArguments:
         None, "Where indices live. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`."
     )
 
+    @property
+    def has_eval_data(self) -> bool:
+        return bool(self.eval_dataset_path or self.eval_split)
+
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class ModelArguments:

@@ -19,6 +19,7 @@ _SECTIONS = (DataArguments, ModelArguments, FinetuningArguments)
 _KEYS = {field.name: section for section in _SECTIONS for field in dataclasses.fields(section)}
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
 
+Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
 Section = TypeVar("Section")
 
 
@@ -32,9 +33,7 @@ class _Fault(NamedTuple):
     problem: str
 
 
-def load_config(
-    path: str | os.PathLike[str] | None, overrides: Mapping[str, Any] | Sequence[str] = ()
-) -> Config:
+def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> Config:
     """Read the YAML file at `path`. Overrides, a mapping or `key=value` strings, win over it."""
     entries: dict[str, _Entry] = {}
     faults: list[_Fault] = []
@@ -153,12 +152,15 @@ def _file_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
         yield _canonical(str(_value(key, origin))), _Entry(_value(node, origin), origin)
 
 
-def _override_entries(overrides: Mapping[str, Any] | Sequence[str]) -> dict[str, _Entry]:
+def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
     origin = "override"
-    if isinstance(overrides, Mapping):
-        return {_canonical(key): _Entry(value, origin) for key, value in overrides.items()}
     entries = {}
-    for override in overrides:
+    for override in overrides.items() if isinstance(overrides, Mapping) else overrides:
+        if not isinstance(override, str):
+            key, value = override
+            is_path = isinstance(value, os.PathLike)
+            entries[_canonical(key)] = _Entry(os.fspath(value) if is_path else value, origin)
+            continue
         key, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(f"'{override}' is not an override. Write key=value, without spaces.")

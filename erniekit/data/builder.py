@@ -128,7 +128,9 @@ def _write(
     unused_fields: Counter[str] = Counter()
     records = largest_id = 0
     with ExitStack() as stack:
-        outputs = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES}
+        outputs = {
+            name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES
+        }
         rejects = stack.enter_context((folder / REJECTS).open("w", encoding="utf-8"))
         for file_number, chunk in chunks:
             for name, table in chunk.tables.items():

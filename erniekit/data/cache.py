@@ -22,7 +22,9 @@ def cache_folder(setting: str | None) -> Path:
 
 def cached_indices(cache: Path) -> list[Path]:
     """The folders that are ours. A user may keep other things beside them."""
-    return sorted(path for path in cache.glob("*") if re.fullmatch(r"index-[0-9a-f]{32}", path.name))
+    return sorted(
+        path for path in cache.glob("*") if re.fullmatch(r"index-[0-9a-f]{32}", path.name)
+    )
 
 
 def open_index(source: Source, recipe: Recipe) -> Index:

@@ -105,9 +105,9 @@ def read_messages(value: Any, name: str) -> list[Message]:
 def _read_message(raw: Any) -> Message:
     if not isinstance(raw, dict):
         raise DataError(f"It is {excerpt(raw)}. Give an object with 'role' and 'content'.")
-    if raw.keys() == _PLAIN_KEYS and isinstance(raw["content"], str):
-        if raw["role"] in ("system", "user", "assistant"):
-            return said(raw["role"], raw["content"])
+    is_plain = raw.keys() == _PLAIN_KEYS and isinstance(raw["content"], str)
+    if is_plain and raw["role"] in ("system", "user", "assistant"):
+        return said(raw["role"], raw["content"])
     raw = {key.strip().lower(): value for key, value in raw.items() if value is not None}
     spelled = text_of(raw.get("role", raw.get("from")), "role").strip().lower()
     if spelled not in _ROLES:

@@ -62,12 +62,24 @@ class Dataset:
             indexed.append(IndexedSource(str(source.path), source.weight, index, chosen))
         return cls(indexed, recipe)
 
+    def members(self) -> list[NDArray[np.int64]]:
+        """The ids of each source's samples in this split."""
+        return [
+            first + (np.arange(len(source)) if source.selection is None else source.selection)
+            for source, first in zip(self.sources, self.first_ids)
+        ]
+
     def source_of(self, sample_ids: Any) -> Any:
         return np.searchsorted(self.first_ids, sample_ids, side="right") - 1
 
     def place(self, sample_id: int) -> str:
         source = self.source_of(sample_id)
         return self.sources[source].index.place(sample_id - self.first_ids[source])
+
+    def digest(self, sample_id: int) -> int:
+        source = self.source_of(sample_id)
+        samples = self.sources[source].index.samples
+        return int(samples[sample_id - self.first_ids[source]]["digest"])
 
     def rejects(self) -> Iterator[Reject]:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
@@ -90,14 +102,18 @@ class Dataset:
                 lines.append(f"... and {total - len(lines):,} more. `erniekit check` lists all.")
             can_skip = "faulty" in self.stopping_reasons and self.count("faulty")
             remedy = "\nMend them, or set on_error: skip to go on without them." if can_skip else ""
-            raise DataError(f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + remedy)
+            raise DataError(
+                f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + remedy
+            )
         if not any(map(len, self.sources)):
             raise DataError(self.why_empty())
 
     def why_empty(self) -> str:
         names = some_of(source.name for source in self.sources)
         if any(len(source.index.samples) for source in self.sources):
-            return f"{names} has too few different rows for eval_split. Add rows, or remove the key."
+            return (
+                f"{names} has too few different rows for eval_split. Add rows, or remove the key."
+            )
         first = next(self.rejects(), None)
         if first is None:
             return f"{names} is empty: it has no rows."

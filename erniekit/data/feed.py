@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 
 from erniekit.config import FinetuningArguments
 from erniekit.data.forest import Forest, lay_out
-from erniekit.data.plan import Entries, Plan
+from erniekit.data.plan import Entries, Plan, count_entries
 from erniekit.errors import ConfigError, DataError
 from erniekit.files import json_digest
 
@@ -33,7 +33,9 @@ class Geometry:
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank is {rank} and world_size {world_size}. Ranks count from 0.")
         at_once = run.batch_size * world_size
-        accumulation = run.gradient_accumulation_steps or (run.global_batch_size or 0) // at_once or 1
+        accumulation = (
+            run.gradient_accumulation_steps or (run.global_batch_size or 0) // at_once or 1
+        )
         if run.global_batch_size not in (None, at_once * accumulation):
             given = run.gradient_accumulation_steps
             raise ConfigError(
@@ -75,12 +77,9 @@ class Step:
     def entries(self) -> Entries:
         return np.concatenate(self.packs)
 
-    def total(self, column: str) -> int:
-        return int(self.entries[column].sum())
-
-    @property
-    def positions(self) -> int:
-        return self.total("size") - self.total("shared")
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return count_entries(self.entries)
 
 
 class Batch(NamedTuple):
@@ -115,6 +114,10 @@ class Feed:
             done = self.position.packs if epoch == self.position.epoch else 0
             steps += math.ceil(max(0, wanted - done) / self.geometry.packs_per_step)
         return steps
+
+    def total_steps(self, run: FinetuningArguments, done: int = 0) -> int:
+        """The length of a run that has taken `done` steps to come to the current position."""
+        return run.max_steps if run.max_steps > 0 else done + self.steps_until(run.num_train_epochs)
 
     def batches(self, start: Position) -> Iterator[Batch]:
         """This rank's batches for the rest of an epoch. The last step is filled with padding."""

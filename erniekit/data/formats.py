@@ -140,7 +140,9 @@ def parse_document(record: Any) -> Document:
     name = "text" if "text" in fields else _recognise(fields)
     if name == "pairs":
         prompt, completion = _pair_keys(fields, True)
-        document = Document(text_of(fields[completion], completion), text_of(fields[prompt], prompt))
+        document = Document(
+            text_of(fields[completion], completion), text_of(fields[prompt], prompt)
+        )
     elif name == "text":
         document = Document(text_of(fields["text"], "text"))
     elif name == "erniekit" and "src" not in fields and len(texts := _turns(fields, "tgt")) == 1:

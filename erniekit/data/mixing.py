@@ -24,7 +24,9 @@ def quotas(sizes: Sequence[int], weights: Sequence[float | None], strategy: str)
     """
     if strategy == "concat" or None in weights:
         return list(sizes)
-    shares = [Fraction(str(weight)) if size else Fraction(0) for size, weight in zip(sizes, weights)]
+    shares = [
+        Fraction(str(weight)) if size else Fraction(0) for size, weight in zip(sizes, weights)
+    ]
     if strategy == "random":
         exact = [share * sum(sizes) / sum(shares) for share in shares]
         counts = [math.floor(amount) for amount in exact]

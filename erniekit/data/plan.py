@@ -3,6 +3,7 @@
 import itertools
 import math
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -28,6 +29,17 @@ ENTRY = np.dtype(
     ]
 )
 Entries = NDArray[Any]
+
+
+def count_entries(entries: Entries) -> Counter[str]:
+    """`tokens` are trained; `input_tokens` are all of the samples'; `positions` are computed."""
+    return Counter(
+        samples=int(entries["opens_sample"].sum()),
+        tokens=int(entries["trained"].sum()),
+        chosen_tokens=int(entries["trained_chosen"].sum()),
+        input_tokens=int(entries["unshared_size"].sum()),
+        positions=int(entries["size"].sum() - entries["shared"].sum()),
+    )
 
 
 class Window(NamedTuple):
@@ -94,12 +106,8 @@ class Plan:
             return self._window(epoch, number)
 
     def _make_order(self, epoch: int) -> NDArray[np.int64]:
-        members = [
-            first + (np.arange(len(source)) if source.selection is None else source.selection)
-            for source, first in zip(self.dataset.sources, self.dataset.first_ids)
-        ]
         return mixing.epoch_order(
-            members,
+            self.dataset.members(),
             self.quotas,
             seed=self.seed,
             epoch=epoch,

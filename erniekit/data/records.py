@@ -130,5 +130,7 @@ def _json_values(text: IO[str], path: Path, in_array: bool) -> Iterator[Record]:
                 f"read. Mend the row that starts on line {line}, or save the file as JSON Lines."
             ) from None
         too_large = end - position > MAX_RECORD_CHARS
-        yield Record(line, fault=TOO_LARGE) if too_large else Record(line, None, buffer[position:end])
+        yield (
+            Record(line, fault=TOO_LARGE) if too_large else Record(line, None, buffer[position:end])
+        )
         advance(end)

@@ -26,7 +26,7 @@ from erniekit.messages import did_you_mean, some_of
 PathLike = str | os.PathLike[str]
 Reader = TypeVar("Reader", bound="BaseReader")
 
-_log = logging.getLogger("erniekit")
+_log = logging.getLogger("erniekit.readers")
 _DATA_OPTIONS = (
     *("max_seq_len", "packing", "share_prefixes", "shuffle", "on_error", "too_long"),
     *("chat_template", "cache_dir", "train_turns", "mix_strategy", "columns", "encoding"),
@@ -117,7 +117,9 @@ class BaseReader:
                 _log.warning("%s Listed in %s", note, source.index.folder / REJECTS)
 
     @classmethod
-    def from_config(cls: type[Reader], config: Config, split: str = "train", **options: Any) -> Reader:
+    def from_config(
+        cls: type[Reader], config: Config, split: str = "train", **options: Any
+    ) -> Reader:
         """The reader of a config's `train` or `eval` data. `options` replace any argument."""
         run = config.finetuning
         world_size = options.get("world_size") or distributed.world_size()
@@ -163,7 +165,7 @@ class BaseReader:
         position = self._feed.position
         first = position.packs - position.packs_into_step
         step = self._step or next(self._feed.steps(position.epoch, first), None)
-        return step.total("trained") if step else 0
+        return step.counts["tokens"] if step else 0
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a restore, the restored one keeps its place."""
@@ -232,7 +234,8 @@ def recipe_of(reader: type[BaseReader], tokenizer: PathLike, settings: DataArgum
         settings=settings,
         maker=SampleMaker(vocabulary, template, settings),
         parse=parse,
-        parser_fingerprint=reader._parse_known.__name__ + code_fingerprint(own_classes) * overridden,
+        parser_fingerprint=reader._parse_known.__name__
+        + code_fingerprint(own_classes) * overridden,
         knows_fields=not overridden,
     )
 
@@ -240,7 +243,9 @@ def recipe_of(reader: type[BaseReader], tokenizer: PathLike, settings: DataArgum
 def _agree(state: dict[str, Any]) -> None:
     """Ranks with different plans would train some rows twice and others never."""
     states = distributed.exchange(state)
-    others = [n for n, other in enumerate(states) if other["fingerprint"] != states[0]["fingerprint"]]
+    others = [
+        n for n, other in enumerate(states) if other["fingerprint"] != states[0]["fingerprint"]
+    ]
     if others:
         raise DataError(
             f"Rank 0 and rank {some_of(map(str, others))} differ in "

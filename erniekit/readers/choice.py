@@ -36,7 +36,9 @@ def _load(setting: str) -> type[BaseReader]:
     try:
         reader = _namespace(path.resolve(), path.read_bytes()).get(name)
     except Exception as error:
-        raise ConfigError(f"reader: {path} fails to load: {type(error).__name__}: {error}") from None
+        raise ConfigError(
+            f"reader: {path} fails to load: {type(error).__name__}: {error}"
+        ) from None
     if not (isinstance(reader, type) and issubclass(reader, BaseReader)):
         raise ConfigError(f"reader: {path} has no subclass of an erniekit reader named '{name}'.")
     return reader

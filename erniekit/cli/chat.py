@@ -1,0 +1,74 @@
+"""`erniekit chat`: stream a model's answers."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from erniekit.cli import options as shared
+from erniekit.data.conversation import Conversation, Message, said
+from erniekit.data.dialect import Dialect
+from erniekit.data.template import ChatTemplate
+from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.vocabulary import as_list
+from erniekit.device import import_paddle, select_device
+from erniekit.errors import ConfigError
+from erniekit.messages import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_model(parser)
+    parser.add_argument("--prompt", help="answer this once, and exit")
+    parser.add_argument("--system", help="the system prompt: give the one that was trained")
+    parser.add_argument("--max-new-tokens", type=shared.count, default=512, help="default: 512")
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    model, config = shared.model_of(options)
+    if not 0 <= options.temperature < float("inf"):
+        raise ConfigError("--temperature must be 0 or more.")
+    select_device(config.finetuning.device)
+    tokenizer = Tokenizer(model.tokenizer)
+    dialect = Dialect(tokenizer, ChatTemplate(tokenizer, config.data.chat_template))
+
+    from erniekit.models.generation import generate, stream_text
+    from erniekit.models.lora import load_merged
+    from erniekit.training import hardware
+
+    device = import_paddle().get_device()
+    decoder = load_merged(
+        model, hardware.weight_dtype(hardware.for_device(config.finetuning, device)[0])
+    )
+    print(printable(f"Model: {model}, on {device}"), file=sys.stderr)
+    messages = [Message("system", options.system)] if options.system else []
+    for question in _typed_questions() if options.prompt is None else [options.prompt]:
+        messages.append(Message("user", question.encode(errors="replace").decode()))
+        prompt = dialect.template.render(*dialect.prepare(Conversation(messages)), prompt=True)
+        tokens = generate(
+            decoder,
+            as_list(dialect.encoder.encode(prompt)),
+            {*tokenizer.stop_ids, dialect.stop_id},
+            max_new_tokens=options.max_new_tokens,
+            temperature=options.temperature,
+        )
+        answer = ""
+        for text in stream_text(tokenizer, tokens):
+            print(printable(text), end="", flush=True)
+            answer += text
+        print()
+        messages.append(said("assistant", answer))
+
+
+def _typed_questions() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if at_terminal else "")
+        except EOFError:
+            return
+        if line.strip():
+            yield line

@@ -1,0 +1,106 @@
+"""`erniekit check`: every fault in the data, and what else deserves a look."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from erniekit.cli import options as shared
+from erniekit.cli.page import write_page
+from erniekit.cli.plans import open_datasets
+from erniekit.data import audit
+from erniekit.data.dataset import Dataset
+from erniekit.errors import DataError
+from erniekit.messages import counted, printable, some_of
+
+_EXAMPLES = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_data(parser)
+    shared.add_json(parser)
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
+
+
+def run(options: argparse.Namespace) -> int:
+    config = shared.data_config_of(options)
+    try:
+        datasets = open_datasets(config)
+    except DataError as error:
+        if options.json:
+            fault = {"file": None, "line": None, "reason": "unreadable", "message": str(error)}
+            print(json.dumps({"ok": False, "faults": [fault]}))
+        raise
+    report = _report(datasets)
+    if options.html:
+        write_page(options.html, config, datasets, report)
+    if options.json:
+        print(json.dumps(report))
+    else:
+        print(printable("\n".join(_lines(report))))
+        if options.html:
+            print(f"Wrote {options.html}.")
+    return 0 if report["ok"] else 1
+
+
+def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
+    training = datasets["train"]
+    # With eval_split, both splits read the same files.
+    rejects = dict.fromkeys(r for dataset in datasets.values() for r in dataset.rejects())
+    sources = {source.name: source for dataset in datasets.values() for source in dataset.sources}
+    fatal = {"faulty", *training.stopping_reasons}
+    faults = [reject._asdict() for reject in rejects if reject.reason in fatal]
+    empty = [
+        dataset.why_empty() for dataset in datasets.values() if not any(map(len, dataset.sources))
+    ]
+    overlap = audit.overlap(training, datasets["eval"]) if "eval" in datasets else ()
+    return {
+        "ok": not faults and not empty,
+        "rows": sum(source.index.manifest["records"] for source in sources.values()),
+        "faults": faults,
+        "warnings": [reject._asdict() for reject in rejects if reject.reason not in fatal],
+        "duplicates": [
+            {"row": row, "same_as": first}
+            for dataset in datasets.values()
+            for row, first in audit.duplicates(dataset)
+        ],
+        "overlap": [{"row": row, "same_as": trained} for row, trained in overlap],
+        "notes": [
+            *(empty if not faults else ()),
+            *(
+                f"{name} is empty."
+                for name, s in sources.items()
+                if not s.index.manifest["records"]
+            ),
+            *(
+                f"{name} has fields that are not used: {some_of(unused)}."
+                for name, source in sources.items()
+                if (unused := source.index.manifest["unused_fields"])
+            ),
+        ],
+    }
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    def located(rejects: list[dict[str, Any]]) -> list[str]:
+        return ["{file}:{line}: {message}".format(**reject) for reject in rejects]
+
+    lines = located(report["faults"])
+    findings = {
+        "dropped or trimmed": located(report["warnings"]),
+        "duplicated": ["{row} repeats {same_as}".format(**d) for d in report["duplicates"]],
+        "in the overlap of evaluation and training data": [
+            "{row} has the prompt of {same_as}".format(**row) for row in report["overlap"]
+        ],
+    }
+    for finding, rows in findings.items():
+        if rows:
+            lines.append(f"{counted(len(rows), 'row')} {finding}:")
+            lines += [f"  {row}" for row in rows[:_EXAMPLES]]
+            lines += ["  ... --json lists all."] * (len(rows) > _EXAMPLES)
+    return [
+        *lines,
+        *report["notes"],
+        f"Checked {counted(report['rows'], 'row')}: {counted(len(report['faults']), 'fault')}, "
+        f"{counted(len(report['duplicates']), 'duplicate')}.",
+    ]

@@ -1,0 +1,47 @@
+"""`erniekit doctor`: what this Paddle build can use, and whether a device computes rightly."""
+
+import argparse
+import platform
+
+from erniekit import __version__
+from erniekit.device import accelerator_counts, available_devices, import_paddle, select_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="the device to test; default: auto")
+
+
+def run(options: argparse.Namespace) -> int:
+    paddle = import_paddle()
+    print(
+        f"erniekit {__version__}, Python {platform.python_version()}, Paddle {paddle.__version__}"
+    )
+    print(f"This build supports: {', '.join(['cpu', *accelerator_counts()])}")
+    print(f"Devices: {', '.join(available_devices())}", flush=True)
+    select_device(options.device)
+    device = paddle.get_device()
+
+    from erniekit.models.self_check import TOLERANCES, compare_with_cpu
+
+    dtypes = ["float32"]
+    if device.startswith(("gpu", "xpu")):
+        dtypes += ["float16", *["bfloat16"] * paddle.amp.is_bfloat16_supported()]
+    against = "dense attention" if device == "cpu" else "the CPU"
+    passed = True
+    for dtype in dtypes:
+        try:
+            result = compare_with_cpu(device, dtype)
+        except Exception as error:  # Whatever a device's kernels raise is the finding.
+            print(f"{device} in {dtype}: FAILED with {type(error).__name__}: {error}")
+            passed = False
+            continue
+        print(
+            f"{device} in {dtype}, attention by {result.attention_path}: "
+            f"{'agrees' if result.agrees else 'DISAGREES'} with {against} "
+            f"(relative error: loss {result.loss_error:.1e}, gradients "
+            f"{result.gradient_error:.1e}; allowed {TOLERANCES[dtype]:.0e})"
+        )
+        passed &= result.agrees
+    if not passed:
+        print("Do not train with a compute_type that failed. Choose one that agrees.")
+    return 0 if passed else 1

@@ -1,0 +1,73 @@
+"""`erniekit VERB ...`: picks the verb, and turns errors into messages and exit codes."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from erniekit import __version__
+from erniekit.errors import ErnieKitError, Interrupted
+from erniekit.messages import did_you_mean, printable
+
+VERBS = {
+    "init": "write a starter config and example data",
+    "check": "list the faults, duplicates and overlap in the data",
+    "preview": "show samples with their trained tokens marked",
+    "prepare": "build the index and print the plan",
+    "train": "fine-tune a model, or resume doing so",
+    "eval": "score a model on the evaluation data",
+    "chat": "talk to a model, a run's result or an adapter",
+    "export": "write a whole model, with its adapter merged",
+    "doctor": "report the devices, and test one against the CPU",
+    "cache": "list or clear the cached indices",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    verb, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if verb in ("-h", "--help", "--version"):
+        print(f"erniekit {__version__}" if verb == "--version" else _usage())
+        return 0
+    if verb not in VERBS:
+        print(
+            f"error: '{verb}' is no verb.{did_you_mean(verb, VERBS)}\n{_usage()}", file=sys.stderr
+        )
+        return 2
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    logging.getLogger("erniekit.readers").setLevel(logging.ERROR)  # The verbs say it themselves.
+    module = importlib.import_module(f"erniekit.cli.{verb}")
+    options = parser_of(verb).parse_intermixed_args(rest)
+    options.command = [verb, *rest]
+    try:
+        return module.run(options) or 0
+    except ErnieKitError as error:
+        prefix = "" if isinstance(error, Interrupted) else "error: "
+        print(prefix + printable(str(error)), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # As in `erniekit preview ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        print(printable(f"error: {where}{error.strerror or error}"), file=sys.stderr)
+        return 1
+
+
+def parser_of(verb: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"erniekit {verb}", description=VERBS[verb], allow_abbrev=False
+    )
+    importlib.import_module(f"erniekit.cli.{verb}").add_arguments(parser)
+    return parser
+
+
+def _usage() -> str:
+    verbs = "\n".join(f"  {verb:9}{summary}" for verb, summary in VERBS.items())
+    return f"usage: erniekit VERB [-c] CONFIG [--device D] [key=value ...]\n\n{verbs}"

@@ -1,0 +1,105 @@
+"""The arguments that verbs share, and the config that they make."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from erniekit.config import Config, load_config
+from erniekit.errors import ConfigError
+from erniekit.models.locating import Located, locate
+from erniekit.training.output import SETTINGS, output_folder, result_in
+
+
+def add_config(parser: argparse.ArgumentParser, instead: str = "") -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="CONFIG key=value",
+        help=f"a YAML file{instead}, and settings that win over it",
+    )
+    parser.add_argument("-c", "--config", help="the YAML file")
+    parser.add_argument("--device", help="auto, cpu, gpu, xpu, gpu:N, xpu:N or a plug-in type")
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, " or data files")
+    parser.add_argument("--tokenizer", help="a hub name or folder; needed without a config")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, ", a run's folder, an adapter or a model")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object and nothing else"
+    )
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+    return int(text)
+
+
+def config_of(options: argparse.Namespace) -> Config:
+    file, others, overrides = sorted_words(options)
+    if others:
+        raise ConfigError(
+            f"'{others[0]}' is neither a YAML file nor key=value. "
+            "Name data as train_dataset_path=FILE."
+        )
+    if not file and not overrides:
+        raise ConfigError("Name a YAML config. `erniekit init DIR` writes one to start from.")
+    return load_config(file, overrides)
+
+
+def data_config_of(options: argparse.Namespace) -> Config:
+    """Data files may stand in for the config's training data, or for the whole config."""
+    file, data_files, overrides = sorted_words(options)
+    if options.tokenizer:
+        overrides.append(f"model_name_or_path={options.tokenizer}")
+    if not file and not any(word.startswith("model_name_or_path=") for word in overrides):
+        raise ConfigError("Name a YAML config, or a data file and --tokenizer MODEL.")
+    settings = [("train_dataset_path", data_files), ("train_dataset_prob", None)]
+    return load_config(file, [*settings, *overrides] if data_files else overrides)
+
+
+def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
+    """The model that the words name. For a config, its result if there is one."""
+    file, names, overrides = sorted_words(options)
+    if len(names) + bool(file) > 1:
+        raise ConfigError("Name one config, run folder, adapter or model.")
+    if not names:
+        config = config_of(options)
+        return result_or_base(config), config
+    folder = Path(names[0]).expanduser()
+    result = result_in(folder)
+    if result is None and (folder / SETTINGS).is_file():
+        raise ConfigError(f"The run in {folder} is not finished. Resume it with `erniekit train`.")
+    name = str(result or names[0])
+    config = load_config(None, [("model_name_or_path", name), *overrides])
+    base = config.model.model_name_or_path
+    return locate(name, None if base == name else base), config
+
+
+def result_or_base(config: Config) -> Located:
+    base = config.model.model_name_or_path
+    result = result_in(output_folder(config))
+    return locate(result) if result else locate(base)
+
+
+def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
+    """The config file, other names, and overrides."""
+    file, others, overrides = options.config, [], []
+    for word in options.words:
+        if re.match(r"[\w.-]+=", word) and not os.path.exists(word):
+            overrides.append(word)
+        elif file is None and word.lower().endswith((".yaml", ".yml")):
+            file = word
+        else:
+            others.append(word)
+    if options.device is not None:
+        overrides.append(f"device={options.device}")
+    return file, others, overrides

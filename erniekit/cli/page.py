@@ -1,0 +1,68 @@
+"""The self-contained page that `check --html` writes."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.config import Config
+from erniekit.data.dataset import Dataset
+from erniekit.data.highlight import shown_branches
+from erniekit.data.plan import Plan
+from erniekit.data.summary import summarise
+from erniekit.files import write_text
+from erniekit.messages import printable
+
+_BINS = 24
+_SAMPLES_PER_SOURCE = 3
+
+
+def write_page(
+    path: Path, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
+) -> None:
+    splits = [
+        {
+            "title": "Training data" if split == "train" else "Evaluation data",
+            "plan": summarise(Plan(dataset, seed=config.finetuning.seed, split=split)),
+            "histograms": {
+                "Tokens in a sample": _histogram(_per_sample(dataset, "size")),
+                "Trained tokens in a sample": _histogram(_per_sample(dataset, "trained")),
+            },
+            "samples": [
+                shown
+                for ids in dataset.members()
+                for sample_id in ids[:_SAMPLES_PER_SOURCE]
+                for shown in list(shown_branches(dataset, sample_id))[:4]
+            ],
+        }
+        for split, dataset in datasets.items()
+        if any(map(len, dataset.sources))
+    ]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["number"] = "{:,}".format
+    environment.filters["percent"] = "{:.1%}".format
+    template = environment.from_string(Path(__file__).with_name("page.jinja").read_text("utf-8"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, printable(template.render(config=config, report=report, splits=splits)))
+
+
+def _per_sample(dataset: Dataset, column: str) -> NDArray[Any]:
+    parts = []
+    for source in dataset.sources:
+        running = np.cumsum(np.append(0, source.index.pieces[column]))
+        first, count = source.samples["first_piece"], source.samples["piece_count"]
+        parts.append(running[first + count] - running[first])
+    return np.concatenate(parts)
+
+
+def _histogram(values: NDArray[Any]) -> dict[str, Any]:
+    width = int(values.max()) // _BINS + 1
+    counts = np.bincount(values // width).tolist()
+    return {
+        "bars": [(n * width, (n + 1) * width - 1, count) for n, count in enumerate(counts)],
+        "tallest": max(counts),
+        "median": int(np.median(values)),
+        "longest": int(values.max()),
+    }

@@ -1,0 +1,46 @@
+"""A config's datasets and steps without Paddle, for the data verbs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from erniekit.config import Config
+from erniekit.data.dataset import Dataset
+from erniekit.data.feed import Feed, Geometry
+from erniekit.data.plan import Plan
+from erniekit.data.sources import configured_sources
+from erniekit.messages import counted, some_of
+from erniekit.readers.base import recipe_of
+from erniekit.readers.choice import reader_class
+
+_REASONS = {"faulty": "faulty", "too_long": "too long", "untrained": "with nothing to train"}
+
+
+def open_datasets(config: Config) -> dict[str, Dataset]:
+    """`train`, and `eval` if the config has such data. No policy is enforced yet."""
+    recipe = recipe_of(reader_class(config), config.model.model_name_or_path, config.data)
+    splits = ["train", "eval"] if config.data.has_eval_data else ["train"]
+    return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
+
+
+def training_feed(config: Config, dataset: Dataset) -> Feed:
+    """Counts `nproc_per_node: auto` as one: only Paddle knows how many cards there are."""
+    run = config.finetuning
+    ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
+    return Feed(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
+
+
+def source_lines(source: dict[str, Any]) -> Iterator[str]:
+    parts = [f"{source['kept']:,} kept"]
+    parts += [f"{source['trimmed']:,} of them trimmed"] * bool(source["trimmed"])
+    parts += [f"{source['in_other_split']:,} in the other split"] * bool(source["in_other_split"])
+    parts += [f"{n:,} dropped ({_REASONS[reason]})" for reason, n in source["dropped"].items()]
+    yield f"  {source['path']}: {counted(source['rows'], 'row')}, {', '.join(parts)}"
+    if not source["kept"]:
+        yield "    It is empty, and left out."
+        return
+    yield (
+        f"    {counted(source['rows_per_epoch'], 'row')} an epoch, with "
+        f"{source['trained_tokens']:,} trained tokens ({source['token_share']:.1%} of all)"
+    )
+    if source["unused_fields"]:
+        yield f"    Fields that are not used: {some_of(source['unused_fields'])}"

@@ -1,0 +1,56 @@
+"""`erniekit prepare`: build the indices and print the plan."""
+
+import argparse
+import json
+
+from erniekit.cli import options as shared
+from erniekit.cli.plans import open_datasets, source_lines, training_feed
+from erniekit.data.plan import Plan
+from erniekit.data.summary import summarise
+from erniekit.messages import counted, printable
+from erniekit.training.output import write_skipped
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_data(parser)
+    shared.add_json(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    config = shared.data_config_of(options)
+    datasets = open_datasets(config)
+    for dataset in datasets.values():
+        dataset.enforce_policies()
+    feed = training_feed(config, datasets["train"])
+    plan = summarise(feed.plan) | {
+        "ranks": feed.geometry.world_size,
+        "packs_per_step": feed.geometry.packs_per_step,
+        "steps": feed.total_steps(config.finetuning),
+    }
+    if "eval" in datasets:
+        plan["evaluation"] = summarise(Plan(datasets["eval"], seed=0, split="eval"))
+    if any(dataset.count("faulty") for dataset in datasets.values()):
+        plan["skipped_rows_file"] = str(write_skipped(config, datasets.values()))
+    if options.json:
+        print(json.dumps(plan))
+        return
+
+    lines = ["Training data", *(line for s in plan["sources"] for line in source_lines(s))]
+    if "evaluation" in plan:
+        lines.append("Evaluation data")
+        lines += (line for s in plan["evaluation"]["sources"] for line in source_lines(s))
+    lines += [
+        f"Packs: {plan['packs']:,} of {config.data.max_seq_len:,} tokens in the first epoch, "
+        f"{plan['pack_fill']:.1%} full",
+        f"Prefix sharing: {plan['input_tokens']:,} tokens are computed as "
+        f"{plan['computed_tokens']:,} ({plan['sharing_saving']:.2f}x)",
+        f"Steps: {plan['steps']:,}, of {counted(plan['packs_per_step'], 'pack')} each, "
+        f"on {counted(plan['ranks'], 'rank')}",
+    ]
+    if config.finetuning.nproc_per_node == "auto":
+        lines.append(
+            "  This counts one rank a node. Add nproc_per_node=N for your machine's steps."
+        )
+    if "skipped_rows_file" in plan:
+        lines.append(f"The skipped rows are listed in {plan['skipped_rows_file']}.")
+    print(printable("\n".join(lines)))

@@ -1,0 +1,56 @@
+"""`erniekit preview`: samples as the model will see them, or the rows of one step."""
+
+import argparse
+import itertools
+import os
+import sys
+
+from erniekit.cli import options as shared
+from erniekit.cli.plans import open_datasets, training_feed
+from erniekit.config import Config
+from erniekit.data.dataset import Dataset
+from erniekit.data.highlight import shown_branches
+from erniekit.errors import ConfigError, DataError
+from erniekit.messages import counted, printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_data(parser)
+    parser.add_argument(
+        "-n", "--samples", type=shared.count, help="how many: 3 of each source, or none of a step"
+    )
+    parser.add_argument("--step", type=shared.count, help="list the source lines of this step")
+
+
+def run(options: argparse.Namespace) -> None:
+    config = shared.data_config_of(options)
+    dataset = open_datasets(config)["train"]
+    if not any(map(len, dataset.sources)):
+        raise DataError(dataset.why_empty())
+    if options.step:
+        sample_ids = _list_step(config, dataset, options.step)[: options.samples or 0]
+    else:
+        sample_ids = [n for ids in dataset.members() for n in ids[: options.samples or 3]]
+    coloured = sys.stdout.isatty() and not os.getenv("NO_COLOR")
+    opening, closing = ("\x1b[1;32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
+    if sample_ids:
+        print(f"Trained text stands {opening}in these brackets{closing}.")
+    for sample_id in sample_ids:
+        for title, runs in shown_branches(dataset, sample_id):
+            print(f"\n--- {printable(title)}")
+            print(
+                "".join(opening + printable(t) + closing if on else printable(t) for t, on in runs)
+            )
+    if faults := dataset.count("faulty"):
+        print(f"\nNot shown: {counted(faults, 'faulty row')}. `erniekit check` lists them.")
+
+
+def _list_step(config: Config, dataset: Dataset, number: int) -> list[int]:
+    feed = training_feed(config, dataset)
+    if number > (total := feed.total_steps(config.finetuning)):
+        raise ConfigError(f"--step {number}: this run has {counted(total, 'step')}.")
+    steps = itertools.chain.from_iterable(map(feed.steps, itertools.count()))
+    step = next(itertools.islice(steps, number - 1, None))
+    print(f"Step {number} of {total}, epoch {step.epoch}: {step.counts['tokens']:,} trained tokens")
+    print(printable("\n".join(feed.places(step))))
+    return sorted(set(step.entries["sample"].tolist()))

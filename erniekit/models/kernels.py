@@ -1,0 +1,90 @@
+"""The decoder's element-wise steps: plain Paddle on accelerators, tuned by hand on the CPU.
+
+Paddle's CPU kernels for broadcasts, reductions and their gradients run on one thread and are
+slow. The backward passes here use matrix products and same-shape operations in their place.
+"""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+from paddle.nn import functional
+
+
+def is_tuned(tensor: Tensor) -> bool:
+    return tensor.place.is_cpu_place() and tensor.dtype == paddle.float32
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Normalise the rows of a matrix."""
+    if is_tuned(hidden):
+        return _RMSNorm.apply(hidden, weight, epsilon)
+    with paddle.amp.auto_cast(False):
+        exact = hidden.astype("float32")
+        normed = exact * paddle.rsqrt(exact.square().mean(-1, keepdim=True) + epsilon)
+    return normed.astype(weight.dtype) * weight
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return _SwiGLU.apply(gate, up) if is_tuned(gate) else functional.silu(gate) * up
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, swap: Tensor) -> Tensor:
+    """RoPE on rows of single heads. `swap` takes each pair of channels (a, b) to (-b, a)."""
+    if is_tuned(heads):
+        return _Rotate.apply(heads, (cos, sin, swap))
+    cos, sin, swap = (table.astype(heads.dtype) for table in (cos, sin, swap))
+    return heads * cos + paddle.matmul(heads, swap) * sin
+
+
+class _RMSNorm(PyLayer):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        width = hidden.shape[-1]
+        mean_square = paddle.matmul(hidden * hidden, paddle.full([width, 1], 1 / width))
+        inverse = paddle.rsqrt(mean_square + epsilon)
+        normed = hidden * inverse
+        context.save_for_backward(normed, inverse, weight)
+        context.wanted = (not hidden.stop_gradient, not weight.stop_gradient)
+        return normed * weight
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        normed, inverse, weight = context.saved_tensor()
+        rows, width = normed.shape
+        product = gradient * normed
+        for_hidden = for_weight = None
+        if context.wanted[0]:
+            along = paddle.matmul(product, weight.unsqueeze(1) / width)
+            for_hidden = (gradient * weight).subtract_(normed * along) * inverse
+        if context.wanted[1]:
+            for_weight = paddle.matmul(paddle.ones([rows]), product)
+        return for_hidden, for_weight
+
+
+class _SwiGLU(PyLayer):
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
+        sigmoid = functional.sigmoid(gate)
+        activated = gate * sigmoid
+        context.save_for_backward(sigmoid, activated, up)
+        return activated * up
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        sigmoid, activated, up = context.saved_tensor()
+        slope = (activated + sigmoid).subtract_(activated * sigmoid)
+        return slope.multiply_(up).multiply_(gradient), gradient * activated
+
+
+class _Rotate(PyLayer):
+    @staticmethod
+    def forward(context: Any, heads: Tensor, tables: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        context.tables = cos, sin, swap = tables
+        return paddle.matmul(heads, swap).multiply_(sin).add_(heads * cos)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        cos, sin, swap = context.tables
+        return (gradient * cos).subtract_(paddle.matmul(gradient, swap).multiply_(sin))

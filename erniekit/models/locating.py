@@ -1,0 +1,35 @@
+"""Finding the model that a name means: a hub model, a folder, an adapter, or a run's output."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from erniekit.errors import ConfigError
+from erniekit.files import read_json
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Located(NamedTuple):
+    #: The hub name or folder of the full weights.
+    base: str
+    adapter: Path | None = None
+
+    @property
+    def tokenizer(self) -> str:
+        """Our adapters carry the tokenizer and template that they were trained with."""
+        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
+        return str(self.adapter) if has_own else self.base
+
+    def __str__(self) -> str:
+        return f"{self.adapter} on {self.base}" if self.adapter else self.base
+
+
+def locate(name: str | Path, base: str | None = None) -> Located:
+    """`base` replaces the model that an adapter names, which may have moved."""
+    folder = Path(name).expanduser()
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return Located(str(name))
+    base = base or read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not base:
+        raise ConfigError(f"The adapter {folder} names no base model. Add model_name_or_path=NAME.")
+    return Located(base, folder)

@@ -1,0 +1,1 @@
+../../configs/sft.yaml

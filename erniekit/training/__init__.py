@@ -1,0 +1,1 @@
+"""PaddleNLP's Trainer on our readers and decoder, with losses, evaluation and checkpoints."""
