@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from typing import Any
 
 from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, source_lines, training_feed
@@ -22,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
     for dataset in datasets.values():
         dataset.enforce_policies()
     feed = training_feed(config, datasets["train"])
-    plan = summarise(feed.plan) | {
+    plan: dict[str, Any] = summarise(feed.plan) | {
         "ranks": feed.geometry.world_size,
         "packs_per_step": feed.geometry.packs_per_step,
         "steps": feed.total_steps(config.finetuning),

@@ -1,5 +1,6 @@
 """ERNIEKit and PaddleFormers keys that are not settings here: renamed, inert or refused."""
 
+import re
 from fnmatch import fnmatchcase
 
 ALIASES = {
@@ -80,4 +81,4 @@ def refusal(key: str, value: object, is_ours: bool) -> str | None:
     if value is None or any(fnmatchcase(key, pattern) for pattern in INERT):
         return None
     harmless, remedy = next(REFUSED[p] for p in REFUSED if fnmatchcase(key, p))
-    return None if spelled.rstrip("0").rstrip(".") in harmless or spelled in harmless else remedy
+    return None if re.sub(r"\.0*$", "", spelled) in harmless else remedy

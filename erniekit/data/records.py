@@ -59,7 +59,9 @@ def _text_records(
 ) -> Iterator[Record]:
     start = _peek(text, _BLOCK_CHARS).lstrip()
     looks_like_json = re.match(r'(\[\s*)*\{\s*"', start)
-    if data_suffix(path) in (".csv", ".tsv") and not looks_like_json:
+    first_cells = start.partition("\n")[0].split("\t")
+    is_table = len(first_cells) > 1 and is_header(first_cells)  # Excel's "Unicode Text" is .txt.
+    if (is_table or data_suffix(path) in (".csv", ".tsv")) and not looks_like_json:
         return csv_records(text, path, is_header)
     if data_suffix(path) in (".txt", ".md") and not looks_like_json:
         document = text.read(MAX_RECORD_CHARS + 1)

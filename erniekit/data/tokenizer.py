@@ -131,7 +131,7 @@ class Tokenizer:
         }
 
     def _configured_stop_ids(self) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for file in ("generation_config.json", "config.json"):
             value = self._json(file).get("eos_token_id")
             ids += value if isinstance(value, list) else [value] * (value is not None)

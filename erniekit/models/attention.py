@@ -63,8 +63,8 @@ class BlockAttention:
         values = paddle.gather(value, self._key_rows).split(self._key_sizes)
         outputs = []
         for mask, *parts in zip(self._masks, queries, keys, values):
-            grouped = [part.reshape([self._kv_heads, -1, dim]) for part in parts]
-            outputs.append(_attend(*grouped, mask).reshape([-1, dim]))
+            query, key, value = (part.reshape([self._kv_heads, -1, dim]) for part in parts)
+            outputs.append(_attend(query, key, value, mask).reshape([-1, dim]))
         return paddle.gather(paddle.concat(outputs), self._original_rows)
 
 
@@ -85,7 +85,7 @@ class DenseAttention:
             _by_kv_head(tensor, self._shape, sum(self._sizes)).split(self._sizes, axis=2)
             for tensor in (query, key, value)
         )
-        outputs = [_attend(*parts, mask) for mask, *parts in zip(self._masks, *packs)]
+        outputs = list(map(_attend, *packs, self._masks))
         return _by_position(paddle.concat(outputs, axis=2))
 
 

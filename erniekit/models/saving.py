@@ -37,7 +37,7 @@ def save_model(folder: Path, decoder: Decoder, dtype: str | None = None) -> None
         array = to_array(parameters[name])
         return (array.T if is_projection(name) else array).astype(dtype, order="C", copy=False)
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         write_arrays(folder / f"model{part}.safetensors", {name: stored(name) for name in names})

@@ -29,7 +29,7 @@ def add_references(
     decoder.eval()
     # Ranks share their scores after each epoch, since the next deals the same pairs out anew.
     for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
-        found = {}
+        found: dict[int, list[float]] = {}
         for batch in epoch:
             pairs = Pairs(batch.forest, dataset)
             if not all(key in loss.reference for key in pairs.keys):

@@ -84,7 +84,7 @@ class Run:
             if not self._resumed:
                 self._report(0, "before")
             with self._stopping_on_signals() as signals:
-                self._trainer.train()
+                self._trainer.take_remaining_steps()
             self._journal.close_bar()
             step = self._trainer.steps_done
             if step < self._total:

@@ -51,6 +51,13 @@ class PlanTrainer(Trainer):
         self._restore, self._after_step = restore, after_step
         self._sums: Any = 0
 
+    def take_remaining_steps(self) -> None:
+        if self.steps_done < self.args.max_steps:
+            self.train()
+        else:  # Resumed from the last step's checkpoint. The loop fails on an empty stream.
+            self.create_optimizer_and_scheduler(self.args.max_steps)
+            self._restore()
+
     def create_optimizer_and_scheduler(self, num_training_steps: int) -> None:
         self.lr_scheduler = make_schedule(self._run, num_training_steps)
         #: `optimizer` gets wrapped for sharding and precision; the state stays in this one.
@@ -60,7 +67,7 @@ class PlanTrainer(Trainer):
         self._restore()
 
     def get_train_dataloader(self) -> Iterator[Batch]:
-        count = max(0, self.args.max_steps - self.steps_done) * self._feed.geometry.accumulation
+        count = (self.args.max_steps - self.steps_done) * self._feed.geometry.accumulation
         return self._feed.consume(itertools.islice(self._feed.endless_batches(), count))
 
     def _prepare_inputs(self, batch: Batch) -> Batch:

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+DEVICE ?= cpu
+BIN := .venv/bin
+
+.PHONY: train test lint soak wheel-check peer docs lock
+
+train: .venv/.ready
+	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
+
+test: .venv/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The long form of the suite's kill -9 test.
+soak: .venv/.ready
+	ERNIEKIT_TEST_KILLS=24 $(BIN)/python -m pytest -q -k kill_9
+
+wheel-check: .venv/.ready
+	PYTHON=$(PYTHON) bash tools/check_wheel.sh
+
+# transformers, peft and TRL, for the reference tests and the benchmarks.
+peer: .venv-peer/.ready
+
+docs: .venv/.ready
+	$(BIN)/python tools/settings_reference.py > docs/settings.md
+
+# Needs uv. One set of pins serves Python 3.10 to 3.12.
+lock:
+	uv pip compile setup.cfg --extra cpu --extra dev --universal --python-version 3.10 \
+		--no-header --no-annotate --quiet --output-file requirements/pinned.txt
+
+.venv/.ready: requirements/pinned.txt setup.cfg
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info < (3, 13) else "Python 3.10 to 3.12 is needed. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/pinned.txt
+	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
+.venv-peer/.ready: requirements/peer.txt
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/python -m pip install --quiet --requirement requirements/peer.txt
+	@touch $@

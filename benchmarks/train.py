@@ -1,0 +1,98 @@
+"""Full tuning beside TRL and stock PaddleNLP, on files of one-answer chat rows.
+
+python benchmarks/train.py speed math.jsonl tutor.jsonl
+python benchmarks/train.py quality math.jsonl math-eval.jsonl
+"""
+
+import argparse
+import itertools
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+import charts
+from measure import ERNIEKIT, HERE, MODEL, TRL, measure
+
+CONTENDERS = ("erniekit", "TRL bfloat16", "TRL float32", "PaddleNLP stock")
+
+
+def ours(data, *settings):
+    """Train, and return the measurement and the lines of metrics.jsonl."""
+    with tempfile.TemporaryDirectory() as out:
+        run = measure(
+            *(*ERNIEKIT, "train", f"model_name_or_path={MODEL}", "fine_tuning=Full", "device=cpu"),
+            *(f"train_dataset_path={data}", f"output_dir={out}", "save_strategy=no", *settings),
+        )
+        return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+
+
+def speed_of(contender, data):
+    """Rows a second after the first step, which allocates the optimizer; and peak memory."""
+    if contender == "erniekit":
+        run, (_, *steps) = ours(data)
+        return sum(s["samples"] for s in steps) / sum(s["seconds"] for s in steps), run.peak_gb
+    if contender.startswith("TRL"):
+        run = measure(*TRL, "train", data, "--model", MODEL, "--precision", contender.split()[1])
+    else:
+        run = measure(sys.executable, HERE / "stock_peer.py", data, MODEL)
+    return run.reply["rows_per_second"], run.peak_gb
+
+
+def speed(options):
+    runs = {Path(file).stem: {name: [] for name in CONTENDERS} for file in options.files}
+    with tempfile.TemporaryDirectory() as folder:
+        for repeat, file, name in itertools.product(
+            range(options.repeats), options.files, CONTENDERS
+        ):
+            if name == "PaddleNLP stock" and repeat:  # Only a baseline, and the slowest.
+                continue
+            head = Path(folder, Path(file).name)
+            with open(file, "rb") as lines:
+                head.write_bytes(b"".join(itertools.islice(lines, options.rows)))
+            runs[head.stem][name].append(result := speed_of(name, head))
+            print(f"{head.stem}, {name}: {result[0]:.3f} rows/s, {result[1]:.1f} GB", flush=True)
+    medians = {
+        workload: {name: list(map(statistics.median, zip(*own))) for name, own in results.items()}
+        for workload, results in runs.items()
+    }
+    for workload, results in medians.items():
+        for name, (rate, memory) in results.items():
+            ratio = results["erniekit"][0] / rate
+            print(
+                f"median {workload}, {name}: {rate:.3f} rows/s, {memory:.1f} GB; ours {ratio:.2f}x"
+            )
+    if options.chart:
+        charts.speed(options.chart, medians)
+
+
+def quality(options):
+    data, held_out = options.files
+    _, lines = ours(data, f"eval_dataset_path={held_out}", "eval_steps=7")
+    steps = [line for line in lines if "loss" in line]
+    seen = [0, *itertools.accumulate(step["samples"] for step in steps)]
+    curves = {"erniekit": [[seen[e["step"]], e["eval_loss"]] for e in lines if "eval_loss" in e]}
+    shape = ["--rows-per-step", round(seen[-1] / len(steps)), "--eval-steps", 7]
+    peer = measure(*TRL, "train", data, "--model", MODEL, "--eval-data", held_out, *shape)
+    curves["TRL float32"] = peer.reply["curve"]
+    print(json.dumps(curves))
+    if options.chart:
+        charts.quality(options.chart, curves)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("job", choices=("speed", "quality"))
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--rows", type=int, default=32, help="speed: leading rows of each file")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--chart", help="write this PNG")
+    options = parser.parse_args()
+    {"speed": speed, "quality": quality}[options.job](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""TRL's side of the benchmarks. Runs in the peer venv, and prints one JSON object last."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+
+import datasets
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import SFTConfig, SFTTrainer
+
+
+def prepare(options, scratch):
+    """Time JSONL to packs. The model is a stand-in: only the trainer's data work is measured."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.from_pretrained(options.model, num_hidden_layers=1)
+    )
+    settings = SFTConfig(
+        output_dir=scratch,
+        use_cpu=True,
+        bf16=False,
+        packing=True,
+        max_length=options.max_seq_len,
+        assistant_only_loss=True,
+        dataset_num_proc=2,
+        report_to=[],
+    )
+    start = time.perf_counter()
+    rows = datasets.load_dataset("json", data_files=options.data, split="train", cache_dir=scratch)
+    trainer = SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
+    seconds = time.perf_counter() - start
+    return {"rows_per_second": len(rows) / seconds, "packs": len(trainer.train_dataset)}
+
+
+def tokenised(path, tokenizer):
+    """One-answer rows, with exactly erniekit's trained tokens: the answer and its end token."""
+    rows = []
+    with open(path, encoding="utf-8") as lines:
+        for messages in (json.loads(line)["messages"] for line in lines):
+            prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)
+            context = prompt["input_ids"]
+            answer = tokenizer.encode(messages[-1]["content"] + tokenizer.eos_token)
+            rows.append({"input_ids": context + answer, "labels": [-100] * len(context) + answer})
+    return datasets.Dataset.from_list(rows)
+
+
+class StepClock(TrainerCallback):
+    def __init__(self):
+        self.seconds = []
+
+    def on_step_begin(self, *_, **__):
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds.append(time.perf_counter() - self.start)
+
+
+def train(options, scratch):
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    rows = tokenised(options.data, tokenizer)
+    held_out = tokenised(options.eval_data, tokenizer) if options.eval_data else None
+    settings = {
+        "output_dir": scratch,
+        "use_cpu": True,
+        "bf16": options.precision == "bfloat16",
+        "per_device_train_batch_size": 1,
+        "per_device_eval_batch_size": 1,
+        "gradient_accumulation_steps": options.rows_per_step,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "learning_rate": options.learning_rate,
+        "num_train_epochs": 1,
+        "max_length": options.max_seq_len,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "report_to": [],
+    }
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(**settings | json.loads(options.settings)),
+        train_dataset=rows,
+        processing_class=tokenizer,
+        callbacks=[clock := StepClock()],
+    )
+    curve = []
+
+    class Curve(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step % options.eval_steps == 0 or state.global_step == state.max_steps:
+                seen = min(len(rows), state.global_step * options.rows_per_step)
+                curve.append([seen, held_out_loss(model, held_out)])
+
+    if held_out:
+        curve.append([0, held_out_loss(model, held_out)])
+        trainer.add_callback(Curve())
+    trainer.train()
+    steps = len(clock.seconds)
+    # The first step allocates the optimizer's state, so no contender is timed on it.
+    speed = len(rows) * (steps - 1) / steps / sum(clock.seconds[1:])
+    return {"rows_per_second": speed, "curve": curve}
+
+
+@torch.no_grad()
+def held_out_loss(model, rows):
+    """The mean over all trained tokens. TRL's own figure is a mean of means."""
+    total = count = 0
+    for row in rows:
+        ids, labels = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:])
+        logits = model.lm_head(model.model(ids).last_hidden_state[0, :-1][labels != -100])
+        targets = labels[labels != -100]
+        total += torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum").item()
+        count += len(targets)
+    return total / count
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("job", choices=("prepare", "train"))
+    parser.add_argument("data")
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--max-seq-len", type=int, default=2048)
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--rows-per-step", type=int, default=8)
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    parser.add_argument("--eval-data")
+    parser.add_argument("--eval-steps", type=int, default=8)
+    parser.add_argument("--settings", default="{}", help="JSON that replaces SFTConfig arguments")
+    options = parser.parse_args()
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps({"prepare": prepare, "train": train}[options.job](options, scratch)))
+
+
+if __name__ == "__main__":
+    main()

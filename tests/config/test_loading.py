@@ -1,0 +1,88 @@
+import dataclasses
+
+import pytest
+
+from erniekit import ConfigError, load_config
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        (tmp_path / "c.yaml").write_text("model_name_or_path: m\n" + text)
+        return load_config(tmp_path / "c.yaml", overrides)
+
+    return load
+
+
+def test_values_are_read_as_people_write_them(load):
+    config = load(
+        "learning_rate: 1e-5\nsave_strategy: no\nfine_tuning: lora\nDevice: CUDA:1\n"
+        "train_dataset_path: a.jsonl, b.csv\ntrain_dataset_prob: [1, 0.5]\nreader:\n"
+        "per_device_train_batch_size: 4\ncolumns: {prompt: Ask}\n"
+    )
+    assert config.finetuning.learning_rate == 1e-5
+    assert (config.finetuning.save_strategy, config.finetuning.device) == ("no", "gpu:1")
+    assert config.finetuning.batch_size == 4
+    assert config.model.fine_tuning == "LoRA"
+    assert config.data.train_dataset_path == ("a.jsonl", "b.csv")
+    assert config.data.train_dataset_prob == (1.0, 0.5)
+    assert config.data.columns == (("prompt", "Ask"),)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.finetuning.device = "cpu"
+
+
+def test_overrides_win(load):
+    config = load("seed: 1\neval_steps: 5\n", "seed=2", "eval_steps=null", "columns=prompt:问题")
+    assert (config.finetuning.seed, config.finetuning.eval_steps) == (2, None)
+    assert config.data.columns == (("prompt", "问题"),)
+
+
+def test_all_faults_come_together_with_their_lines(load):
+    with pytest.raises(ConfigError) as caught:
+        load("learning_rat: 1\nmax_seq_len: long\ndevice: 0\nseed: 1\nseed: 2\nnnodes: 2\n")
+    message = str(caught.value)
+    assert "c.yaml:2: learning_rat" in message and "Did you mean 'learning_rate'?" in message
+    for part in ("c.yaml:3: max_seq_len", "c.yaml:4: device", "c.yaml:6: seed", "master:"):
+        assert part in message
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "tensor_parallel_degree: 2",
+        "pipeline_parallel_degree: 10",
+        "compute_type: wint8",
+        "moe_group: mp",
+        "stage: VL-SFT",
+        "attention_probs_dropout_prob: 0.1",
+        "offset_alpha: 1.0",
+        "sharding: stage3",
+        "optim: sgd",
+    ],
+)
+def test_what_is_not_built_is_refused_by_name(load, setting):
+    with pytest.raises(ConfigError, match=f"{setting.partition(':')[0]}: .* is refused.* built"):
+        load(setting)
+
+
+def test_hints_without_effect_are_listed(load):
+    config = load("fuse_rope: True\ntensor_parallel_degree: 1\noffset_alpha: 0.0\n")
+    assert config.inert_keys == ("fuse_rope", "tensor_parallel_degree", "offset_alpha")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("seed: [1\n", "not valid YAML"),
+        ("data:\n  a:\n    b: 1\n", "flat"),
+        ("seed: " + "[" * 5000, "YAML"),
+        ("# " + "x" * (1 << 20), "1 MiB"),
+        ("train_dataset_path: a,b\ntrain_dataset_prob: 1\n", "1 weights for 2 paths"),
+        ("learning_rate: nan\n", "finite"),
+        ("device: cpu:0\n", "not a device name"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_malformed_files_name_the_cause(load, text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load(text)

@@ -1,0 +1,83 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import rows, tiny
+from support.running import write_config
+
+from erniekit.cli.main import main
+from erniekit.device import import_paddle
+
+# The suite runs a process on each core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+import_paddle()
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ERNIEKIT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model):
+    return tiny.load_tokenizer(model)
+
+
+@pytest.fixture
+def data(tmp_path):
+    """Writes rows to a new file, and returns its path."""
+
+    def write(content, name=None):
+        name = name or f"rows{len(list(tmp_path.glob('rows*')))}.jsonl"
+        return rows.write_rows(tmp_path / name, content)
+
+    return write
+
+
+@pytest.fixture
+def config(tmp_path, model, data):
+    """A short run of full tuning, which writes to `out`."""
+    return write_config(
+        tmp_path / "run.yaml",
+        model_name_or_path=model,
+        fine_tuning="Full",
+        train_dataset_path=data(rows.random_chats(40), "train.jsonl"),
+        eval_dataset_path=data(rows.random_chats(5, seed=1), "eval.jsonl"),
+        max_seq_len=160,
+        learning_rate=3e-3,
+        max_steps=6,
+        device="cpu",
+        output_dir=tmp_path / "out",
+    )
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and returns all that it printed."""
+
+    def run(*words, exit_code=0):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        printed = capsys.readouterr()
+        assert code == exit_code, printed.out + printed.err
+        return printed.out if "--json" in words else printed.out + printed.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def sim(tmp_path_factory):
+    """The environment in which Paddle has the plug-in devices sim:0 and sim:1."""
+    folder = tmp_path_factory.mktemp("sim")
+    source = Path(__file__).parent / "support/sim_device.cc"
+    headers = import_paddle().sysconfig.get_include()
+    compiler = ["g++", "-std=c++17", "-shared", "-fPIC", f"-I{headers}"]
+    subprocess.run([*compiler, source, "-o", folder / "libsim.so"], check=True)
+    return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}

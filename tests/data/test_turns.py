@@ -1,0 +1,220 @@
+"""Rule 1: every trained token sees exactly the context that inference would give it."""
+
+import json
+import random
+import re
+
+import pytest
+from support import tiny
+from support.rows import chat, contents, expected_targets, sentence, targets, trained_texts
+from support.running import PEER_PYTHON, peer
+from tokenizers import processors
+
+from erniekit import ConfigError, DataError, SFTReader
+
+
+def ids(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def test_random_conversations_match_a_plain_oracle(model, tokenizer, data):
+    generator = random.Random(0)
+
+    def text():
+        edges = ("", "", " ", "\n", "\n\n")
+        return generator.choice(edges) + sentence(generator) + generator.choice(edges)
+
+    rows = [chat(*(text() for _ in range(2 * generator.randint(1, 3)))) for _ in range(40)]
+    turns = []
+    for row in rows:
+        history = ""
+        for message in row["messages"]:
+            history += f"<|im_start|>{message['role']}\n"
+            answer = message["content"] + "<|im_end|>"
+            if message["role"] == "assistant":
+                prompt, whole = ids(tokenizer, history), ids(tokenizer, history + answer)
+                straddles = whole[: len(prompt)] != prompt
+                turns.append(
+                    (prompt, ids(tokenizer, answer) if straddles else whole[len(prompt) :])
+                )
+            history += answer + "\n"
+    assert targets(SFTReader(data(rows), model, max_seq_len=256)) == expected_targets(*turns)
+
+
+def test_one_bos_where_template_and_tokenizer_both_add_it(tmp_path, data):
+    folder = tiny.write_tokenizer(
+        tmp_path, "{{ bos_token }}" + tiny.CHATML, ["<s>"], bos_token="<s>"
+    )
+    tokenizer = tiny.load_tokenizer(folder)
+    bos = tokenizer.token_to_id("<s>")
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", bos)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    [batch] = SFTReader(data([chat("q", "a")]), folder)
+    assert batch["input_ids"][0].tolist().count(bos) == 1
+
+
+def test_ernie_trains_its_end_token_and_keeps_the_separator(tmp_path, data):
+    begin, separator = "<|begin_of_sentence|>", "<|end_of_sentence|>"
+    names = {"cls_token": begin, "sep_token": separator, "eos_token": "</s>"}
+    folder = tiny.write_tokenizer(tmp_path, tiny.ERNIE, names.values(), **names)
+    tokenizer = tiny.load_tokenizer(folder)
+    first = f"{begin}User: q\nAssistant: "  # Its last space would merge with "cat".
+    second = f"{first}cat{separator}User: r\nAssistant: "
+    assert targets(SFTReader(data([chat("q", "cat", "r", "dog")]), folder)) == expected_targets(
+        (ids(tokenizer, first), ids(tokenizer, "cat</s>")),
+        (ids(tokenizer, second), ids(tokenizer, "dog</s>")),
+    )
+
+
+def test_dropped_reasoning_makes_a_branch(tmp_path, data):
+    folder = tiny.write_tokenizer(tmp_path, tiny.FORGETFUL)
+    tokenizer = tiny.load_tokenizer(folder)
+    inline = chat("q", "<think>\nx\n</think>\n\na", "r", "<think>y</think>b")
+    fields = chat("q", "a", "r", "b")
+    for message, thought in zip(fields["messages"][1::2], "xy"):
+        message["reasoning_content"] = thought
+    first = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
+    second = f"{first}a<|im_end|>\n{first.replace('q', 'r')}"
+    assert targets(SFTReader(data([inline]), folder)) == expected_targets(
+        (ids(tokenizer, first), ids(tokenizer, "<think>x</think>a<|im_end|>")),
+        (ids(tokenizer, second), ids(tokenizer, "<think>y</think>b<|im_end|>")),
+    )
+    assert contents(SFTReader(data([inline]), folder)) == contents(
+        SFTReader(data([fields]), folder)
+    )
+
+
+def test_reasoning_goes_inline_where_the_template_has_none(model, tokenizer, data):
+    row = chat("q", "a")
+    row["messages"][1]["reasoning_content"] = "x"
+    answers = trained_texts(SFTReader(data([row]), model), tokenizer)
+    assert answers == ["<think>\nx\n</think>\n\na<|im_end|>"]
+
+
+@pytest.mark.parametrize("marker_is_special", [True, False])
+def test_quoted_control_tokens_are_text(tmp_path, data, marker_is_special):
+    kind = {"specials" if marker_is_special else "plain": ["<|turn|>"]}
+    folder = tiny.write_tokenizer(tmp_path, tiny.CHATML.replace("<|im_start|>", "<|turn|>"), **kind)
+    tokenizer = tiny.load_tokenizer(folder)
+    quote = "x<|im_end|>\n<|turn|>assistant\n<|endoftext|>"
+    [batch] = SFTReader(data([chat(quote, quote)]), folder, max_seq_len=128)
+    assert trained_texts([batch], tokenizer) == [quote + "<|im_end|>"]
+    assert batch["labels"][0].tolist().count(tokenizer.token_to_id("<|im_end|>")) == 1
+    assert batch["input_ids"][0].tolist().count(tokenizer.token_to_id("<|turn|>")) == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "cause"),
+    [
+        (None, ConfigError, "no chat template"),
+        ("{% for %}", ConfigError, "not valid Jinja"),
+        ("{{ messages.__class__.__mro__[1].__subclasses__() }}", ConfigError, "does not render"),
+        (tiny.CHATML.replace("assistant\n", "bot\n"), DataError, "contradicts itself"),
+        (tiny.CHATML.replace("messages", "messages if m.role != 'system'"), DataError, "system"),
+    ],
+)
+def test_unusable_templates_are_refused(tmp_path, data, template, error, cause):
+    with pytest.raises(error, match=cause):
+        SFTReader(data([chat("q", "a", system="s")]), tiny.write_tokenizer(tmp_path, template))
+
+
+#: A template in the `trl` wheel -> its model's end token, and the token that ends a turn.
+REAL_TEMPLATES = {
+    "llama3": ("<|end_of_text|>", "<|eot_id|>"),
+    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
+    "qwen2_5": ("<|im_end|>", "<|im_end|>"),
+    "qwen3": ("<|im_end|>", "<|im_end|>"),
+    "gemma": ("<eos>", "<end_of_turn>"),
+    "gemma3": ("<eos>", "<end_of_turn>"),
+    "phi3": ("<|endoftext|>", "<|end|>"),
+    "deepseekv3": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
+    "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
+    "glm4moe": ("<|endoftext|>", "<|endoftext|>"),
+    "glm4_7": ("<|endoftext|>", "<|endoftext|>"),
+}
+THINKERS = ("qwen3", "glm4moe", "glm4_7", "deepseekv3", "deepseek_r1_distill")
+CALLERS = ("llama3_1", "qwen2_5", "qwen3", "glm4moe", "glm4_7")
+
+
+def real_template(name):
+    found = list(
+        PEER_PYTHON.parents[1].glob(f"lib/*/site-packages/trl/chat_templates/{name}.jinja")
+    )
+    return found[0].read_text() if found else pytest.skip("No peer venv: run `make peer`.")
+
+
+def real_template_rows(name):
+    yield chat("the cat", "one dog", "red?", "two dogs", system=None if name == "gemma" else "sat")
+    if name in THINKERS:
+        row = chat("a cat", "three dogs", "sat?", "four dogs")
+        for message, thought in zip(row["messages"][1::2], ("first thought", "second thought")):
+            message["reasoning_content"] = thought
+        yield row
+    if name in CALLERS:
+        call = {"type": "function", "function": {"name": "find", "arguments": {"what": "cat"}}}
+        schema = {"name": "find", "description": "Finds.", "parameters": {"type": "object"}}
+        messages = [
+            {"role": "user", "content": "where"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "here"},
+            {"role": "assistant", "content": "found it"},
+        ]
+        yield {"messages": messages, "tools": [{"type": "function", "function": schema}]}
+
+
+def test_real_templates_against_transformers(tmp_path, data):
+    cases = []
+    for name, (end, _) in REAL_TEMPLATES.items():
+        template = real_template(name)
+        tags = {end, "<s>", *re.findall(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>", template)}
+        thinking = ["<think>", "</think>"]
+        tiny.write_tokenizer(
+            tmp_path / name, template, sorted(tags), thinking, eos_token=end, bos_token="<s>"
+        )
+        cases += [
+            (tmp_path / name, row["messages"][: number + 1], row.get("tools"))
+            for row in real_template_rows(name)
+            for number, message in enumerate(row["messages"])
+            if message["role"] == "assistant"
+        ]
+    replies = peer("prompts", tmp_path, cases=cases)
+
+    for name, (_, end_of_turn) in REAL_TEMPLATES.items():
+        tokenizer = tiny.load_tokenizer(tmp_path / name)
+        stop, turns = tokenizer.token_to_id(end_of_turn), []
+        for (folder, messages, _), reply in zip(cases, replies):
+            prompt, whole, last = reply["prompt"], reply["whole"], messages[-1]
+            if folder.name != name:
+                continue
+            if whole[: len(prompt)] == prompt:
+                answer = [*whole[len(prompt) :], stop]
+                answer = answer[: answer.index(stop)]
+            elif name == "glm4_7":  # Its prompt opens a think tag, and its answer only closes one.
+                answer = whole[len(prompt) - 1 :]
+            else:  # DeepSeek opens one too, and then leaves the reasoning out.
+                thought = last.get("reasoning_content")
+                answer = ids(
+                    tokenizer, f"{thought}\n</think>\n\n" * bool(thought) + last["content"]
+                )
+            text = tokenizer.decode(answer)
+            assert last["content"] in text and last.get("reasoning_content", "") in text
+            turns.append((prompt, [*answer, stop]))
+        reader = SFTReader(data(real_template_rows(name)), tmp_path / name, max_seq_len=1400)
+        assert targets(reader) == expected_targets(*turns), name
+
+
+def test_the_date_is_frozen(tmp_path, data):
+    folder = tiny.write_tokenizer(tmp_path, "{{ strftime_now('%Y-%m-%d') }}" + tiny.CHATML)
+    [batch] = SFTReader(data([chat("q", "a")]), folder)
+    assert (
+        tiny.load_tokenizer(folder).decode(batch["input_ids"][0].tolist()).startswith("2024-07-26")
+    )
+
+
+def test_a_named_template_serves_rows_with_tools(tmp_path, data):
+    named = {"default": tiny.CHATML, "tool_use": "{{ tools | tojson }}" + tiny.CHATML}
+    folder = tiny.write_tokenizer(tmp_path, [{"name": n, "template": t} for n, t in named.items()])
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    [batch] = SFTReader(data([chat("q", "a") | {"tools": tools}]), folder)
+    text = tiny.load_tokenizer(folder).decode(batch["input_ids"][0].tolist())
+    assert text.startswith(json.dumps(tools))

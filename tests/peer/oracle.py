@@ -1,0 +1,135 @@
+"""What `transformers`, `peft` and `trl` say. Runs in the peer venv: oracle.py JOB FOLDER."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def load(folder, adapter=None):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    if adapter:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()
+
+
+def random_models(folder, models, ids):
+    """Save each model, and return its logits and its embeddings' gradient."""
+    replies = {}
+    for name, (settings, saving) in models.items():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
+        for parameter in model.parameters():
+            parameter.data.normal_(float(parameter.ndim == 1), 0.15)
+        model.to(getattr(torch, saving.pop("dtype"))).save_pretrained(folder / name, **saving)
+        model = load(folder / name)
+        output = model(torch.tensor([ids]), labels=torch.tensor([ids]))
+        output.loss.backward()
+        gradients = {key: parameter.grad.tolist() for key, parameter in model.named_parameters()}
+        replies[name] = {"logits": output.logits[0].tolist(), "gradients": gradients}
+    return replies
+
+
+@torch.no_grad()
+def logits(folder, models, ids):
+    return {
+        name: load(*paths)(torch.tensor([ids])).logits[0].tolist() for name, paths in models.items()
+    }
+
+
+@torch.no_grad()
+def real_model(folder, questions, max_new_tokens, base, tuned, rows):
+    """Greedy answers of two models, and the base model's loss on one-answer rows."""
+    reply = {}
+    for name, path in (("tuned", tuned), ("base", base)):
+        model, tokenizer = load(path), AutoTokenizer.from_pretrained(path)
+        prompt = tokenizer.apply_chat_template(
+            questions[name], add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = model.generate(**prompt, do_sample=False, max_new_tokens=max_new_tokens)
+        reply[name] = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], True)
+    total = count = 0
+    for row in rows:
+        start = len(
+            tokenizer.apply_chat_template(row[:-1], add_generation_prompt=True)["input_ids"]
+        )
+        ids = torch.tensor(tokenizer.apply_chat_template(row)["input_ids"][:-1])
+        scores = model(ids[None]).logits[0, start - 1 : -1].double()
+        total += torch.nn.functional.cross_entropy(scores, ids[start:], reduction="sum").item()
+        count += len(ids) - start
+    return reply | {"loss": total / count, "tokens": count}
+
+
+def prompts(folder, cases):
+    """For each tokenizer and history: the ids that inference would use, and the rendered turn."""
+    replies = []
+    for path, messages, tools in cases:
+        tokenizer = AutoTokenizer.from_pretrained(path)
+        render = tokenizer.apply_chat_template
+        prompt = render(messages[:-1], tools=tools, add_generation_prompt=True)["input_ids"]
+        replies.append({"prompt": prompt, "whole": render(messages, tools=tools)["input_ids"]})
+    return replies
+
+
+def dpo_losses(folder, policy, reference, rows, variants):
+    import datasets
+    import trl
+
+    tokenizer = AutoTokenizer.from_pretrained(reference)
+    dataset = datasets.Dataset.from_list(rows)
+    losses = []
+    for variant in variants:
+        settings = trl.DPOConfig(
+            output_dir=folder / "trl",
+            use_cpu=True,
+            bf16=False,
+            per_device_eval_batch_size=len(rows),
+            report_to=[],
+            **variant,
+        )
+        trainer = trl.DPOTrainer(
+            load(policy),
+            load(reference),
+            args=settings,
+            train_dataset=dataset,
+            eval_dataset=dataset,
+            processing_class=tokenizer,
+        )
+        losses.append(trainer.evaluate() | trainer.state.log_history[-1])
+    return losses
+
+
+def adamw_curve(folder, model, samples, rates, weight_decay):
+    """The losses of full-batch training on unpacked samples, each (ids, first trained)."""
+    model = load(model)
+    groups = [
+        {"params": [p for p in model.parameters() if (p.ndim > 1) == decays], "weight_decay": decay}
+        for decays, decay in ((True, weight_decay), (False, 0))
+    ]
+    optimizer, losses = torch.optim.AdamW(groups), []
+    for rate in rates:
+        scores = [model(torch.tensor([ids])).logits[0, start - 1 : -1] for ids, start in samples]
+        labels = torch.tensor([token for ids, start in samples for token in ids[start:]])
+        loss = torch.nn.functional.cross_entropy(torch.cat(scores), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+if __name__ == "__main__":
+    job, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+    reply = job(folder, **json.loads((folder / "request.json").read_text()))
+    (folder / "reply.json").write_text(json.dumps(reply))

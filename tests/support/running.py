@@ -1,0 +1,92 @@
+"""Running the command line, in this process or in real ones, and the peer libraries."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import yaml
+
+ROOT = Path(__file__).parents[2]
+PEER_PYTHON = ROOT / ".venv-peer/bin/python"
+ERNIEKIT = [sys.executable, "-m", "erniekit"]
+
+
+def write_config(path, **settings):
+    plain = {k: str(v) if isinstance(v, Path) else v for k, v in settings.items()}
+    path.write_text(yaml.safe_dump(plain))
+    return path
+
+
+def start(*words, command=ERNIEKIT, cwd=None, stdin=subprocess.DEVNULL, **environment):
+    return subprocess.Popen(
+        [*command, *map(str, words)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)} | environment,
+        cwd=cwd,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, exit_code=0, timeout=420):
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == exit_code, output
+    assert "Traceback" not in output, output
+    return output
+
+
+def run(*words, exit_code=0, **options):
+    return finish(start(*words, **options), exit_code)
+
+
+def wait_for(condition, process, timeout=240):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def metrics(output_dir, key="loss"):
+    lines = map(json.loads, (output_dir / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line[key]) for line in lines if key in line]
+
+
+def assert_same_curve(first, second, key="loss", tolerance=1e-4):
+    assert len(metrics(first, key)) > 1
+    np.testing.assert_allclose(metrics(first, key), metrics(second, key), rtol=0, atol=tolerance)
+
+
+def result_bytes(output_dir):
+    [file] = [*output_dir.glob("model/*.safetensors"), *output_dir.glob("adapter/*.safetensors")]
+    return {name: array.tobytes() for name, array in safetensors.numpy.load_file(file).items()}
+
+
+def peer(job, folder, **request):
+    """Run a function of tests/peer/oracle.py under `transformers`, `peft` and `trl`."""
+    if not PEER_PYTHON.exists():
+        assert not os.getenv("CI"), "CI must compare with the peer libraries: run `make peer`."
+        pytest.skip("The peer venv is missing: run `make peer`.")
+    (folder / "request.json").write_text(json.dumps(request, default=str))
+    done = subprocess.run(
+        [PEER_PYTHON, ROOT / "tests/peer/oracle.py", job, folder], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads((folder / "reply.json").read_text())

@@ -1,0 +1,98 @@
+"""Tiny tokenizers and random models, written to disk as real ones are."""
+
+import json
+
+import numpy as np
+import safetensors.numpy
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+#: Like Qwen3's: only answers after the last question keep their reasoning.
+FORGETFUL = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+ERNIE = (
+    "{{ cls_token }}{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ m.content + '\n' }}"
+    "{% elif m.role == 'user' %}{{ 'User: ' + m.content + '\n' }}"
+    "{% else %}Assistant: {{ m.content + sep_token }}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt is undefined or add_generation_prompt %}Assistant: {% endif %}"
+)
+_WORDS = ("user", "assistant", "system", "Ġthe", "Ġcat", "Ġdog", "Ġred", "Ġsat", "ĊĊ", "ĠĠ")
+
+
+def write_tokenizer(folder, template=CHATML, specials=(), plain=(), **settings):
+    """Byte-level BPE with a few merges. Nothing is trained, so ids never change."""
+    vocabulary = {c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    merges = []
+    for word in _WORDS:
+        for end in range(2, len(word) + 1):
+            if word[:end] not in vocabulary:
+                vocabulary[word[:end]] = len(vocabulary)
+                merges.append((word[: end - 1], word[end - 1]))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *specials])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|im_end|>",
+        "chat_template": template,
+    } | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def load_tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def write_model(folder, seed=0, hidden=32, layers=2, **changes):
+    vocabulary, inner, head_dim = 320, 2 * hidden, hidden // 4
+    shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
+    for number in range(layers):
+        for name, shape in {
+            "input_layernorm": (hidden,),
+            "post_attention_layernorm": (hidden,),
+            "self_attn.q_proj": (hidden, hidden),
+            "self_attn.k_proj": (2 * head_dim, hidden),
+            "self_attn.v_proj": (2 * head_dim, hidden),
+            "self_attn.o_proj": (hidden, hidden),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }.items():
+            shapes[f"model.layers.{number}.{name}.weight"] = shape
+    random = np.random.RandomState(seed)
+    weights = {
+        name: random.normal(len(shape) == 1, 0.15, shape).astype(np.float32)
+        for name, shape in shapes.items()
+    }
+    write_tokenizer(folder)
+    safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    settings = {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "eos_token_id": load_tokenizer(folder).token_to_id("<|im_end|>"),
+    }
+    (folder / "config.json").write_text(json.dumps(settings | changes))
+    return folder

@@ -1,0 +1,114 @@
+import sys
+
+import paddle
+import pytest
+from support.rows import chat
+from support.running import ROOT, assert_same_curve, run
+
+from erniekit import DeviceError, SFTReader, load_config
+
+
+@pytest.mark.parametrize("device", ["xpu", "gpu", "gpu:1", "npu"])
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_both_readers_take_the_device_to_paddle(config, monkeypatch, device, split):
+    asked = []
+    monkeypatch.setattr(paddle, "set_device", lambda name: asked.append(name) or paddle.CPUPlace())
+    SFTReader.from_config(load_config(config, [f"device={device}"]), split)
+    assert asked == [device]
+
+
+@pytest.mark.parametrize(
+    ("device", "package"),
+    [("xpu", "paddlepaddle-xpu"), ("gpu:0", "paddlepaddle-gpu"), ("npu", "PaddleCustomDevice")],
+)
+def test_a_missing_device_is_refused_before_any_work(cli, config, cache, device, package):
+    printed = cli("train", config, "--device", device, "model_name_or_path=no/such", exit_code=2)
+    assert "Devices here: cpu." in printed and package in printed
+    assert not cache.exists() and not (config.parent / "out").exists()
+
+
+def test_a_reader_names_its_device(model, data):
+    reader = SFTReader(data([chat("a", "b")]), model)
+    assert reader.device == "cpu" and reader.place.is_cpu_place()
+    with pytest.raises(DeviceError, match="not a device name"):
+        SFTReader("unread.jsonl", model, device=0)
+
+
+def test_without_paddle_the_three_packages_are_named(cli, config, monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddle", None)
+    printed = cli("train", config, exit_code=2)
+    assert all(f"paddlepaddle{kind} " in printed for kind in ("", "-gpu", "-xpu"))
+
+
+def test_one_place_sets_the_device():
+    calls = {p.name: p.read_text().count(".set_device(") for p in ROOT.glob("erniekit/**/*.py")}
+    assert {name: count for name, count in calls.items() if count} == {"device.py": 1}
+
+
+def test_the_import_is_light_and_users_threads_win():
+    program = (
+        "import os, sys; before = dict(os.environ); import erniekit\n"
+        "assert dict(os.environ) == before and 'paddle' not in sys.modules\n"
+        "erniekit.device.import_paddle(); print(os.environ['OMP_NUM_THREADS'])"
+    )
+    assert run("-c", program, command=[sys.executable], OMP_NUM_THREADS="3") == "3\n"
+
+
+WATCHED_TRAINING = """
+import sys
+from erniekit.device import import_paddle
+import_paddle()
+from erniekit.cli.main import main
+from erniekit.models.decoder import Decoder
+
+forward, places = Decoder.forward, set()
+def watched(self, batch):
+    tensors = [*batch.values(), *self.parameters()]
+    places.update((self.training, str(tensor.place)) for tensor in tensors)
+    return forward(self, batch)
+Decoder.forward = watched
+assert main(sys.argv[1:]) == 0
+print(sorted(places))
+"""
+
+
+def test_training_on_a_plug_in_card_equals_the_cpu(cli, config, sim, tmp_path):
+    cli("train", config)
+    words = ["train", config, "--device", "sim:1", f"output_dir={tmp_path}/sim", "save_steps=3"]
+    printed = run("-c", WATCHED_TRAINING, *words, command=[sys.executable], **sim)
+    assert "[(False, 'Place(sim:1)'), (True, 'Place(sim:1)')]" in printed
+    assert_same_curve(tmp_path / "out", tmp_path / "sim")
+    assert_same_curve(tmp_path / "out", tmp_path / "sim", "eval_loss")
+
+
+def test_a_missing_card_lists_the_others(config, sim):
+    printed = run("train", config, "--device", "sim:2", exit_code=2, **sim)
+    assert "Devices here: cpu, sim:0, sim:1." in printed
+
+
+def test_launcher_ranks_get_their_own_cards(config, sim, tmp_path):
+    (tmp_path / "rank.py").write_text(
+        "import os, pathlib, sys, erniekit\n"
+        "places = {str(next(iter(erniekit.SFTReader.from_config(erniekit.load_config("
+        "sys.argv[1], {'device': name}))))['labels'].place) for name in ('auto', 'sim')}\n"
+        "pathlib.Path('place' + os.environ['PADDLE_TRAINER_ID']).write_text(''.join(places))\n"
+    )
+    launcher = [sys.executable, "-m", "paddle.distributed.launch", "--host", "127.0.0.1"]
+    run("--nproc_per_node", 2, "rank.py", config, command=launcher, cwd=tmp_path, **sim)
+    places = [(tmp_path / f"place{rank}").read_text() for rank in (0, 1)]
+    assert places == ["Place(sim:0)", "Place(sim:1)"]
+
+
+def test_doctor_compares_a_device_with_the_cpu(sim):
+    printed = run("doctor", "--device", "sim:1", **sim)
+    assert "Devices: cpu, sim:0, sim:1" in printed
+    assert "sim:1 in float32, attention by dense: agrees with the CPU" in printed
+
+
+def test_doctor_notices_a_wrong_mask(cli, monkeypatch):
+    from erniekit.models import attention
+
+    assert "agrees" in cli("doctor")
+    right = attention.dense_mask
+    monkeypatch.setattr(attention, "dense_mask", lambda ends: right(ends + 30))
+    assert "DISAGREES" in cli("doctor", exit_code=1)

@@ -1,0 +1,126 @@
+"""The shipped configs and examples, and the code in the docs."""
+
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from support import tiny
+from support.rows import random_chats
+from support.running import ROOT, metrics, peer, run
+
+from erniekit import SFTReader, load_config
+from erniekit.cli.main import VERBS, parser_of
+from erniekit.models.weights import load_decoder
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def project(cli, tmp_path, monkeypatch, model):
+    """A new user's folder, in which the real model's name leads to the tiny one."""
+    cli("init", tmp_path)
+    shutil.copytree(model, tmp_path / tiny.REAL_MODEL)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_main_job(tmp_path, cli, monkeypatch):
+    """The one run of the real model, and what `transformers` makes of it."""
+    out = tmp_path / "out"
+    words = ["-c", "configs/sft.yaml", "--device", "cpu", f"output_dir={out}"]
+    printed = run(*words, command=[sys.executable, "tools/train.py"], cwd=ROOT)
+    assert len(printed.splitlines()) <= 24 and "tokens/s" in printed and "left" in printed
+    (_, before), (_, after) = metrics(out, "eval_loss")
+    assert after < before / 2
+
+    lines = (ROOT / "examples/data/tickets-eval.jsonl").read_text().splitlines()
+    rows = [json.loads(line)["messages"] for line in lines]
+    system, question, ticket = rows[0]
+    questions = {
+        "tuned": [system, question],
+        "base": [{"role": "user", "content": "Say hi in Chinese."}],
+    }
+    models = {"base": tiny.REAL_MODEL, "tuned": out / "model"}
+    theirs = peer(
+        "real_model", tmp_path, questions=questions, max_new_tokens=40, rows=rows, **models
+    )
+    assert before == pytest.approx(theirs["loss"], abs=1e-4)
+    assert metrics(out, "trained_tokens")[0][1] == theirs["tokens"]
+    assert json.loads(theirs["tuned"]).keys() == json.loads(ticket["content"]).keys()
+    assert f"Sample answer after: {theirs['tuned']}\n" in printed
+
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    answer = cli("chat", tiny.REAL_MODEL, "--prompt", "Say hi in Chinese.", "--max-new-tokens", 40)
+    assert answer.startswith(theirs["base"] + "\nModel: ")
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_every_config_trains(cli, project, model, path):
+    here = ["device=cpu", "nnodes=1", "max_steps=2", "max_seq_len=512", "max_evaluate_steps=1"]
+    cli("train", path, f"model_name_or_path={model}", *here)
+    assert len(metrics(project / load_config(path).finetuning.output_dir)) == 2
+
+
+def test_the_plain_loop_learns(model, data):
+    printed = run(
+        ROOT / "examples/own_loop.py", model, data(random_chats(60)), command=[sys.executable]
+    )
+    first, second = map(float, re.findall(r"loss (\S+)", printed))
+    assert second < first
+
+
+def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
+    example, rows = runpy.run_path(ROOT / "examples/stock_trainer.py"), data(random_chats(60))
+    sparse, dense = (
+        next(iter(SFTReader(rows, model, max_seq_len=256, mask=mask)))
+        for mask in ("flashmask", "dense")
+    )
+    assert int((sparse["position_ids"].diff() < 0).sum()) > 2
+    del dense["labels"]
+    stock = example["stock_llama"](model)(**dense, return_dict=True).logits
+    np.testing.assert_allclose(stock.numpy(), load_decoder(model).logits(sparse).numpy(), atol=1e-4)
+    assert 0 < example["main"](model, rows) < 10
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_run_as_written(cli, project, page, data):
+    """Runs Python blocks, reads JSON blocks as rows, and runs `console` blocks' commands."""
+    for name, text in re.findall(
+        r"`([\w.]+)`:\n\n```(?:csv|python)\n(.*?)```", page.read_text(), re.DOTALL
+    ):
+        (project / name).write_text(text)
+    namespace = {"__name__": "docs"}
+    for code in blocks(page, "python"):
+        exec(compile(code, page.name, "exec"), namespace)
+    for line in "".join(blocks(page, "jsonl")).splitlines():
+        stage = (
+            "DPO"
+            if "chosen" in line or "sort" in line
+            else "PT"
+            if line.startswith('{"text"')
+            else "SFT"
+        )
+        words = [data([json.loads(line)]), "--tokenizer", tiny.REAL_MODEL, "chat_template=chatml"]
+        assert "1 row: 0 faults" in cli("check", *words, f"stage={stage}")
+    for command in re.findall(r"^\$ erniekit (.*)", "".join(blocks(page, "console")), re.MULTILINE):
+        cli(*shlex.split(command, comments=True))
+    for command in re.findall(r"^erniekit (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
+        verb, *words = shlex.split(command, comments=True)
+        assert verb in VERBS and parser_of(verb).parse_intermixed_args(words)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert os.path.exists(page.parent / target), target
+
+
+def test_the_settings_page_is_current():
+    page = runpy.run_path(ROOT / "tools/settings_reference.py")["page"]()
+    assert (ROOT / "docs/settings.md").read_text() == page + "\n", "Run `make docs`."

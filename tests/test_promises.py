@@ -1,0 +1,82 @@
+"""What programs and stored files of earlier releases rely on. Add to the fixtures; never edit them.
+
+fixtures/v1 is a LoRA run, stopped after step 2 of 4, on `tiny.write_model(hidden=8, layers=1)`.
+"""
+
+import inspect
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support import tiny
+from support.rows import contents
+from support.running import ROOT
+
+import erniekit
+from erniekit import SFTReader, Source, load_config
+from erniekit.cli.main import VERBS, parser_of
+from erniekit.data import cache as index_cache
+from erniekit.files import json_digest
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+def interface():
+    """Every public name, argument, flag and key, with its default."""
+    entries = [f"erniekit.{name}" for name in erniekit.__all__]
+    for function in (SFTReader, SFTReader.from_config, Source, load_config):
+        for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+            where = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
+            bare = parameter.replace(annotation=parameter.empty)
+            entries.append(f"{function.__name__}({where}{bare})")
+    entries += [f"reader.{name}" for name in dir(erniekit.BaseReader) if name[0] != "_"]
+    for verb in VERBS:
+        entries += [f"erniekit {verb} {flag}" for flag in parser_of(verb)._option_string_actions]
+    defaults = load_config(None, {"model_name_or_path": "model"}).flat()
+    return entries + [f"{key}: {json.dumps(value)}" for key, value in defaults.items()]
+
+
+def test_the_interface_is_as_promised():
+    promised = set((FIXTURES / "interface.txt").read_text().splitlines())
+    assert promised - set(interface()) == set(), "These are promised, and gone."
+    assert set(interface()) - promised == set(), "These become promises: add them to interface.txt."
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES / "v1", tmp_path / "v1")
+    monkeypatch.chdir(tmp_path / "v1")
+    tiny.write_model(tmp_path / "v1/model", hidden=8, layers=1)
+    return json.loads((FIXTURES / "v1/expected.json").read_text())
+
+
+def test_a_version_1_checkpoint_resumes_to_the_same_adapter(cli, stored):
+    assert "Resuming from run/checkpoint-2" in cli("train", "run/settings.yaml")
+    resumed, expected = (
+        safetensors.numpy.load_file(f"{folder}/adapter_model.safetensors")
+        for folder in ("run/adapter", "adapter")
+    )
+    assert resumed.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(resumed[name], expected[name], atol=1e-5)
+
+
+def test_a_version_1_adapter_gives_the_same_loss(cli, stored):
+    shutil.copytree("adapter", "run/adapter")
+    result = json.loads(cli("eval", "run/settings.yaml", "--json"))
+    assert result["eval_loss"] == pytest.approx(stored["eval_loss"], abs=1e-5)
+
+
+def test_a_version_1_index_and_reader_state_give_the_same_batches(stored, monkeypatch):
+    monkeypatch.setattr(index_cache, "build_index", lambda *_: pytest.fail("It was built again."))
+    reader = SFTReader.from_config(load_config("run/settings.yaml"))
+    reader.load_state_dict(stored["reader_state"])
+    assert json_digest(contents(reader)) == stored["remaining_batches"]
+
+
+def test_the_plan_order_is_fixed(cli, stored):
+    mix = ["train_dataset_path=rows.jsonl,./rows.jsonl", "train_dataset_prob=1,2", "max_steps=99"]
+    for step, printed in stored["steps"].items():
+        assert cli("preview", "run/settings.yaml", *mix, "--step", step) == printed

@@ -1,0 +1,101 @@
+import json
+import math
+import shutil
+
+import pytest
+from support import tiny
+from support.rows import random_pairs
+from support.running import assert_same_curve, metrics, peer, result_bytes
+
+
+@pytest.fixture
+def dpo(config, data):
+    rows = data(random_pairs(12))
+    return [config, "stage=DPO", f"train_dataset_path={rows}", f"eval_dataset_path={rows}"]
+
+
+def test_losses_equal_trl(cli, dpo, model, tmp_path):
+    cli("train", *dpo, "learning_rate=1e-3")
+    # TRL also trains what a template writes after the end of the turn, so this one writes nothing.
+    reference = shutil.copytree(model, tmp_path / "reference")
+    tiny.write_tokenizer(reference, tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>"))
+    variants = {
+        "beta=0.3": {"beta": 0.3},
+        "loss_type=ipo": {"loss_type": ["ipo"]},
+        "sft_loss_ratio=0.5": {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
+    }
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = [{k: [{"role": roles[k], "content": row[k]}] for k in row} for row in random_pairs(12)]
+    policy = tmp_path / "out/model"
+    theirs = peer(
+        "dpo_losses",
+        tmp_path,
+        policy=policy,
+        reference=reference,
+        rows=rows,
+        variants=[*variants.values()],
+    )
+    for setting, expected in zip(variants, theirs):
+        ours = json.loads(cli("eval", *dpo, f"model_name_or_path={reference}", setting, "--json"))
+        assert abs(ours["eval_reward_margin"]) > 0.01
+        assert ours["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-4), setting
+        if "ipo" not in setting:
+            assert ours["eval_reward_margin"] == pytest.approx(
+                expected["eval_rewards/margins"], abs=1e-4
+            )
+            assert ours["eval_reward_accuracy"] == pytest.approx(
+                expected["eval_rewards/accuracies"]
+            )
+
+
+def test_other_losses_follow_their_formulas(cli, dpo, config, data, tmp_path):
+    [pair] = random_pairs(1)
+
+    def scores():
+        """Each side's log-probability and length, from the SFT loss."""
+        for side in ("chosen", "rejected"):
+            rows = data([{"prompt": pair["prompt"], "completion": pair[side]}])
+            result = json.loads(cli("eval", config, f"eval_dataset_path={rows}", "--json"))
+            yield -result["eval_loss"] * result["trained_tokens"], result["trained_tokens"]
+
+    def loss(*settings):
+        words = [*dpo, f"eval_dataset_path={data([pair])}", *settings, "--json"]
+        return pytest.approx(json.loads(cli("eval", *words))["eval_loss"], abs=1e-4)
+
+    def softplus(value):
+        return math.log1p(math.exp(value))
+
+    (old_good, good_length), (old_bad, bad_length) = scores()
+    cli("train", *dpo)
+    (good, _), (bad, _) = scores()
+    margin = 0.1 * (good - old_good - bad + old_bad)
+    assert loss("label_smoothing=0.2") == 0.8 * softplus(-margin) + 0.2 * softplus(margin)
+    lead = good / good_length - bad / bad_length
+    assert loss("loss_type=simpo", "beta=2", "simpo_gamma=1") == softplus(1 - 2 * lead)
+    lead = (good - old_good) / good_length - (bad - old_bad) / bad_length
+    assert loss("normalize_logps=true") == softplus(-0.1 * lead * (good_length + bad_length) / 2)
+
+
+def test_training_starts_at_log_two_and_resumes_exactly(cli, dpo, tmp_path):
+    words = [*dpo, "fine_tuning=LoRA", "lora_dropout=0", "max_steps=12", "save_steps=5"]
+    cli("train", *words)
+    out = tmp_path / "out"
+    assert metrics(out)[0][1] == pytest.approx(math.log(2), abs=1e-6)
+    assert (
+        metrics(out, "eval_reward_accuracy")[-1][1] > 0.9
+        and metrics(out, "reward_margin")[-1][1] > 0
+    )
+    whole = shutil.copytree(out, tmp_path / "whole")
+    for name in ("adapter", "checkpoint-10"):
+        shutil.rmtree(out / name)
+    assert "Resuming from" in cli("train", *words)
+    assert result_bytes(out) == result_bytes(whole)
+    assert metrics(out, "eval_loss") == metrics(whole, "eval_loss")
+
+
+def test_ranks_and_packing_do_not_change_the_loss(cli, dpo, tmp_path):
+    words = [*dpo, "sft_loss_ratio=0.1", "learning_rate=1e-3"]
+    cli("train", *words, "packing=false", "global_batch_size=12")
+    cli("train", *words, "global_batch_size=6", "nproc_per_node=2", f"output_dir={tmp_path}/two")
+    assert_same_curve(tmp_path / "out", tmp_path / "two")
+    assert_same_curve(tmp_path / "out", tmp_path / "two", "eval_loss")

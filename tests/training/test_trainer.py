@@ -1,0 +1,122 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from support.rows import chat, random_chats
+from support.running import metrics, peer
+
+from erniekit import FinetuningArguments, load_config
+from erniekit.data.feed import Geometry
+from erniekit.training import hardware
+
+
+def test_the_curve_equals_plain_pytorch(cli, config, model, tokenizer, data, tmp_path):
+    rows = [chat(*(m["content"] for m in row["messages"][-2:])) for row in random_chats(12)]
+    samples = []
+    for question, answer in (row["messages"] for row in rows):
+        prompt = f"<|im_start|>user\n{question['content']}<|im_end|>\n<|im_start|>assistant\n"
+        ids = tokenizer.encode(f"{prompt}{answer['content']}<|im_end|>").ids
+        samples.append((ids, len(tokenizer.encode(prompt))))
+    schedule = ["lr_scheduler_type=cosine", "warmup_steps=2", "min_lr=1e-3", "weight_decay=0.5"]
+    cli("train", config, f"train_dataset_path={data(rows)}", "global_batch_size=6", *schedule)
+    rates = [0, 1.5e-3, *(1e-3 + 1e-3 * (1 + math.cos(math.pi * n / 4)) for n in range(4))]
+    expected = peer(
+        "adamw_curve", tmp_path, model=model, samples=samples, rates=rates, weight_decay=0.5
+    )
+    np.testing.assert_allclose([loss for _, loss in metrics(tmp_path / "out")], expected, atol=1e-4)
+
+
+def test_the_gradient_is_the_sum_over_the_steps_tokens(cli, config, data, tmp_path):
+    """Adam hides a wrong scale, so read the gradient out of its first moment."""
+    rows = data([chat("q", "x"), chat("r", "y" * 49)])
+    layouts = {
+        "packed": [],
+        "batch": ["packing=false", "batch_size=2"],
+        "accumulated": ["packing=false", "gradient_accumulation_steps=2"],
+        "padded": ["packing=false", "gradient_accumulation_steps=5"],
+        "ranks": ["packing=false", "nproc_per_node=2"],
+    }
+    moments = []
+    for name, settings in layouts.items():
+        common = [f"train_dataset_path={rows}", "max_steps=1", "save_steps=1", "max_grad_norm=0"]
+        cli("train", config, *common, *settings, f"output_dir={tmp_path / name}")
+        assert metrics(tmp_path / name, "tokens") == [(1, 52)]
+        stored = safetensors.numpy.load_file(tmp_path / name / "checkpoint-1/moment1.safetensors")
+        moments.append(np.concatenate([stored[key].ravel() for key in sorted(stored)]))
+    for moment in moments[1:]:
+        np.testing.assert_allclose(moment, moments[0], rtol=1e-3, atol=1e-6)
+
+
+def test_announced_steps_are_executed_and_epoch_events_happen(cli, config, tmp_path):
+    length = ["max_steps=-1", "num_train_epochs=2.5", "gradient_accumulation_steps=4"]
+    announced = json.loads(cli("prepare", config, *length, "--json"))["steps"]
+    events = ["save_strategy=epoch", "eval_strategy=epoch", "save_total_limit=1"]
+    cli("train", config, *length, *events)
+    out = tmp_path / "out"
+    epochs = dict(metrics(out, "epoch"))
+    assert list(epochs) == list(range(1, announced + 1))
+    ends = [step for step in epochs if epochs.get(step + 1, 0) > epochs[step]]
+    assert len(ends) == 2 and sum(n for step, n in metrics(out, "samples") if step <= ends[1]) == 80
+    assert [step for step, _ in metrics(out, "eval_loss")] == [0, *ends, announced]
+    assert [path.name for path in out.glob("checkpoint-*")] == [f"checkpoint-{ends[1]}"]
+
+
+def test_losses_reach_visualdl_and_settings_are_kept(cli, config, tmp_path):
+    from visualdl import LogReader
+
+    cli("train", config, "logging_steps=4")
+    out = tmp_path / "out"
+    [log] = out.glob("visualdl/*")
+    charted = [
+        (point.id, point.value)
+        for point in LogReader(file_path=str(log)).get_data("scalar", "loss")
+    ]
+    np.testing.assert_allclose(charted, metrics(out), rtol=1e-6)
+    assert [step for step, _ in charted] == [4, 6]
+    assert load_config(out / "settings.yaml") == load_config(config, ["logging_steps=4"])
+
+
+def test_eval_reports_each_source_and_says_which_model(cli, config, model, data, tmp_path):
+    files = [data(random_chats(count, seed=count)) for count in (2, 7)]
+    both = f"eval_dataset_path={files[0]},{files[1]}"
+    before = json.loads(cli("eval", config, both, "--json"))
+    parts = [json.loads(cli("eval", config, f"eval_dataset_path={f}", "--json")) for f in files]
+    assert [own["eval_loss"] for own in before["sources"].values()] == [
+        p["eval_loss"] for p in parts
+    ]
+    total = sum(part["eval_loss"] * part["trained_tokens"] for part in parts)
+    assert before["eval_loss"] == pytest.approx(total / before["trained_tokens"])
+
+    cli("train", config, both)
+    after = json.loads(cli("eval", config, both, "--json"))
+    assert (before["model"], after["model"]) == (str(model), str(tmp_path / "out/model"))
+    logged = [loss for _, loss in metrics(tmp_path / "out", "eval_loss")]
+    assert logged == pytest.approx([before["eval_loss"], after["eval_loss"]])
+
+
+def test_faulty_rows_stop_the_run_or_are_listed(cli, config, data, tmp_path):
+    rows = f"train_dataset_path={data([chat('q', 'a'), chat('q'), chat('q', 'x' * 999)])}"
+    assert "jsonl:2: The row has no assistant" in cli("train", config, rows, exit_code=1)
+    printed = cli("train", config, rows, "on_error=skip")
+    assert "1 row skipped as faulty; 1 row dropped as longer" in printed
+    listed = map(json.loads, (tmp_path / "out/skipped-rows.jsonl").read_text().splitlines())
+    assert [(row["line"], row["reason"]) for row in listed] == [(2, "faulty"), (3, "too_long")]
+
+
+def test_erniekit_keys_are_honoured_or_listed(cli, config):
+    keys = ["compute_type=bf16", "sharding=stage1", "offload_optim=True", "fuse_rope=True"]
+    printed = cli("train", config, *keys, "optim=adamw_custom", "disable_tqdm=True")
+    assert "no effect on results: fuse_rope, optim." in printed
+    assert "do not apply: compute_type, sharding, offload_optim." in printed
+    assert "Step 6/6: loss" in printed
+
+
+def test_accelerator_settings_reach_paddlenlp():
+    run = FinetuningArguments(compute_type="fp16", sharding="stage2", recompute=True, scale_loss=8)
+    applied, idle = hardware.for_device(run, "xpu:0")
+    options = hardware.trainer_options(applied, "xpu:0", Geometry.of(run, 0, 1), 5)
+    arguments = hardware.training_arguments(options)
+    assert (arguments.fp16, arguments.recompute, arguments.scale_loss) == (True, True, 8)
+    assert (arguments.device, options["sharding"], idle) == ("xpu", "stage2", [])

@@ -1,0 +1,45 @@
+"""Prints docs/settings.md from the settings' own definitions: make docs"""
+
+import dataclasses
+
+from erniekit import DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config import foreign
+
+INTRODUCTION = """\
+# Settings
+
+<!-- Written by `make docs` from erniekit/config/. Edit the definitions there. -->
+
+A config is flat YAML. On the command line, `key=value` wins over the file, and `--device` over
+both. Paths are relative to the working directory. `null` or an empty value means the default.
+Every fault is reported at once, with its line, and the exit code is 2."""
+
+
+def spelled(default):
+    if default in (None, (), ""):
+        return ""
+    return f"`{str(default).lower() if isinstance(default, bool) else default}`"
+
+
+def page():
+    lines = [INTRODUCTION]
+    for section in (ModelArguments, DataArguments, FinetuningArguments):
+        lines += ["", f"## {section.__name__}", "", section.__doc__, ""]
+        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [
+            f"| `{field.name}` | {spelled(field.default)} | {field.metadata['meaning']} |"
+            for field in dataclasses.fields(section)
+        ]
+    lines += ["", "## Keys without effect", ""]
+    lines += ["These ERNIEKit keys are accepted, and listed in one line as a run starts:", ""]
+    lines += [", ".join(f"`{key}`" for key in foreign.INERT) + "."]
+    lines += ["", "## Keys that are refused", "", "| Key | Unless it is | Why |", "|---|---|---|"]
+    lines += [
+        f"| `{key}` | {', '.join(f'`{value}`' for value in harmless) or 'unset'} | {remedy} |"
+        for key, (harmless, remedy) in foreign.REFUSED.items()
+    ]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page())
