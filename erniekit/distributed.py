@@ -1,12 +1,13 @@
 """Ranks, the build that happens once per node, and agreement between ranks."""
 
+import io
 import itertools
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,8 @@ def raise_if_another_rank_failed() -> None:
 def joined() -> Iterator[None]:
     """Join the launcher's other ranks, and tell them why if this one fails."""
     if world_size() > 1:
-        import_paddle().distributed.init_parallel_env()
+        with redirect_stdout(io.StringIO()):  # It prints a table of Paddle's flags.
+            import_paddle().distributed.init_parallel_env()
     store = _store()
     if store is None:
         yield

@@ -55,7 +55,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
     ]
     overlap = audit.overlap(training, datasets["eval"]) if "eval" in datasets else ()
     return {
-        "ok": not faults and not empty,
+        "ok": not faults and all(map(_has_rows, datasets.values())),
         "rows": sum(source.index.manifest["records"] for source in sources.values()),
         "faults": faults,
         "warnings": [reject._asdict() for reject in rejects if reject.reason not in fatal],
@@ -68,7 +68,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
         "notes": [
             *(empty if not faults else ()),
             *(
-                f"{name} is empty."
+                f"{name} adds no rows."
                 for name, s in sources.items()
                 if not s.index.manifest["records"]
             ),
@@ -79,6 +79,10 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
             ),
         ],
     }
+
+
+def _has_rows(dataset: Dataset) -> bool:
+    return any(source.index.manifest["records"] for source in dataset.sources)
 
 
 def _lines(report: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Building an index: records stream through worker processes into the tables."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -109,6 +110,7 @@ def _start_worker(recipe: Recipe, stand_in: bool, parent: int) -> None:
     global _worker_recipe
     _worker_recipe = recipe
     exit_with(parent)
+    gc.freeze()  # Or each collection would walk, and so copy, all of the parent's objects.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     if stand_in:

@@ -68,7 +68,7 @@ class Dialect:
             "reasoning, or to a file."
         )
 
-    def think_block(self, message: Message) -> str:
+    def _think_block(self, message: Message) -> str:
         """The message's reasoning, written inline."""
         if message.typed_reasoning:
             before, _, rest = message.typed_reasoning.partition(THINK_OPEN)
@@ -89,8 +89,8 @@ class Dialect:
         if message.reasoning or message.typed_reasoning:
             if self._reasoning_key:
                 prepared[self._reasoning_key] = quote(message.reasoning)
-            else:
-                prepared["content"] = self.think_block(message) + prepared["content"]
+            elif self._keeps_inline_reasoning:
+                prepared["content"] = self._think_block(message) + prepared["content"]
         if message.tool_calls:
             if self._call_style is None:
                 raise self.loses("tool calls")
@@ -131,6 +131,11 @@ class Dialect:
             if "ThoughtProbe" in self._probe([_QUESTION, {**_ANSWER, key: "ThoughtProbe"}]):
                 return key
         return None
+
+    @cached_property
+    def _keeps_inline_reasoning(self) -> bool:
+        inline = {**_ANSWER, "content": f"{THINK_OPEN}ThoughtProbe{THINK_CLOSE}AnswerProbe"}
+        return "ThoughtProbe" in self._probe([_QUESTION, inline])
 
     def _probe(self, messages: list[Any], tools: Any = (), prompt: bool = False) -> str:
         try:

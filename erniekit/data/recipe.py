@@ -71,9 +71,12 @@ class Recipe:
                 sample = parsed and self.maker.make(parsed)
             except DataError as error:
                 chunk.rejects.append((record.line, "faulty", str(error)))
-            except TooLong:
-                remedy = "Raise it, shorten the row, or change too_long."
-                chunk.rejects.append((record.line, "too_long", f"Longer than {limit}. {remedy}"))
+            except TooLong as needed:
+                message = (
+                    f"Longer than {limit}: it needs at least {needed} tokens. "
+                    "Raise that, shorten the row, or change too_long."
+                )
+                chunk.rejects.append((record.line, "too_long", message))
             else:
                 if not sample:
                     chunk.rejects.append((record.line, "untrained", "Nothing in it is trained."))

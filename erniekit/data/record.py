@@ -40,7 +40,11 @@ def parse_json(text: str, what: str) -> Any:
         raise DataError(
             f"{what} is not valid JSON ({cause}). Use double quotes, and keep a row on one line."
         ) from None
-    _check(value, 0)
+    # Walking the value is slow, and its text shows at a glance if that can find anything.
+    if "\\u" in text or text.count("[") + text.count("{") > MAX_NESTING:
+        _check(value, 0)
+    else:
+        _check(text, 0)
     return value
 
 

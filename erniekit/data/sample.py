@@ -47,7 +47,7 @@ class Sample(NamedTuple):
 
 
 class TooLong(Exception):
-    """The record does not fit in a pack."""
+    """The record does not fit in a pack. The argument is how many tokens it needs at least."""
 
 
 def common_length(first: Ids, second: Ids) -> int:

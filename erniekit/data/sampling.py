@@ -5,7 +5,13 @@ from collections.abc import Callable
 from functools import cached_property
 
 from erniekit.config import DataArguments
-from erniekit.data.conversation import Conversation, Document, Preference, check_conversation
+from erniekit.data.conversation import (
+    Conversation,
+    Document,
+    Message,
+    Preference,
+    check_conversation,
+)
 from erniekit.data.dialect import Dialect
 from erniekit.data.encoder import TextEncoder
 from erniekit.data.sample import Branch, Piece, Sample, Span, TooLong, common_length
@@ -46,44 +52,48 @@ class SampleMaker:
     def _conversation(self, conversation: Conversation) -> Sample | None:
         if not self._select_turns(conversation):
             return None
-        branches, complete = leading_branches(conversation, self.dialect, self._limit)
-        if complete or (branches and self._settings.too_long == "trim"):
-            return Sample([[branch] for branch in branches], trimmed=not complete)
+        branches, needed = leading_branches(conversation, self.dialect, self._limit)
+        if not needed or (branches and self._settings.too_long == "trim"):
+            return Sample([[branch] for branch in branches], trimmed=bool(needed))
 
-        def pieces(start: int) -> list[Piece] | None:
-            branches, complete = leading_branches(
-                _from_message(conversation, start), self.dialect, self._limit
-            )
-            return [[branch] for branch in branches] if complete else None
+        def pieces(start: int) -> list[Piece]:
+            return [[branch] for branch in self._all_branches(conversation, start)]
 
         last_trained = max(n for n, message in enumerate(conversation.messages) if message.trained)
-        return self._without_oldest(conversation, last_trained, pieces)
+        return self._without_oldest(conversation.messages[:last_trained], pieces, TooLong(needed))
 
     def _preference(self, pair: Preference) -> Sample | None:
         if not all(self._select_turns(side) for side in (pair.chosen, pair.rejected)):
             return None
 
-        def pieces(start: int) -> list[Piece] | None:
+        def pieces(start: int) -> list[Piece]:
             piece: Piece = []
             for side, conversation in enumerate((pair.chosen, pair.rejected)):
-                branches, complete = leading_branches(
-                    _from_message(conversation, start), self.dialect, self._limit
-                )
-                if not complete:
-                    return None
-                for branch in branches:
+                for branch in self._all_branches(conversation, start):
                     shared = common_length(piece[-1].prefix, branch.prefix) if piece else 0
                     piece.append(branch._replace(shared=shared, side=side))
-            fits = sum(branch.length - branch.shared for branch in piece) <= self._limit
-            return [piece] if fits else None
+            if (size := sum(branch.length - branch.shared for branch in piece)) > self._limit:
+                raise TooLong(size)
+            return [piece]
 
-        if whole := pieces(0):
-            return Sample(whole)
-        prompt_end = min(
-            next(n for n, message in enumerate(side.messages) if message.trained)
-            for side in (pair.chosen, pair.rejected)
-        )
-        return self._without_oldest(pair.chosen, prompt_end, pieces)
+        try:
+            return Sample(pieces(0))
+        except TooLong as error:
+            prompt_end = min(
+                next(n for n, message in enumerate(side.messages) if message.trained)
+                for side in (pair.chosen, pair.rejected)
+            )
+            return self._without_oldest(pair.chosen.messages[:prompt_end], pieces, error)
+
+    def _all_branches(self, conversation: Conversation, start: int) -> list[Branch]:
+        """For the system prompt and the messages from `start` on."""
+        messages = conversation.messages
+        system = [message for message in messages[:start] if message.role == "system"]
+        rest = Conversation(system + messages[start:], conversation.tools)
+        branches, needed = leading_branches(rest, self.dialect, self._limit)
+        if needed:
+            raise TooLong(needed)
+        return branches
 
     def _select_turns(self, conversation: Conversation) -> bool:
         check_conversation(conversation)
@@ -94,20 +104,26 @@ class SampleMaker:
         return any(message.trained for message in conversation.messages)
 
     def _without_oldest(
-        self, conversation: Conversation, end: int, pieces: Callable[[int], list[Piece] | None]
+        self, history: list[Message], pieces: Callable[[int], list[Piece]], error: TooLong
     ) -> Sample:
-        """Start at the earliest user turn before `end` from which the rest fits."""
+        """Start at the earliest user turn of `history` from which the rest fits."""
+
+        def fits(start: int) -> bool:
+            try:
+                return bool(pieces(start))
+            except TooLong:
+                return False
+
         if self._settings.too_long == "trim_oldest":
-            starts = [n for n in range(end) if conversation.messages[n].role == "user"]
-            first = bisect.bisect_left(starts, True, key=lambda start: bool(pieces(start)))
-            if first < len(starts) and (fitting := pieces(starts[first])):
-                return Sample(fitting, trimmed=True)
-        raise TooLong
+            starts = [number for number, message in enumerate(history) if message.role == "user"]
+            if (first := bisect.bisect_left(starts, True, key=fits)) < len(starts):
+                return Sample(pieces(starts[first]), trimmed=True)
+        raise error
 
     def _completion(self, document: Document) -> Sample:
         prompt, completion = self.encoder.quote([document.prompt, document.text])
         if len(prompt) + len(completion) > self._limit * MAX_TOKEN_CHARS:
-            raise TooLong
+            raise TooLong(self._limit + 1)
         start, end = as_ids(self.tokenizer.document_start), self.tokenizer.stop_ids[0]
         context = start + self.encoder.encode(prompt)
         ids = start + self.encoder.encode(prompt + completion)
@@ -115,7 +131,7 @@ class SampleMaker:
             ids = context + self.encoder.encode(completion, Place.MID_TEXT)
         span = Span(max(1, len(context) // ID_BYTES), len(ids) // ID_BYTES, end)
         if span.end >= self._limit:
-            raise TooLong
+            raise TooLong(span.end + 1)
         return Sample([[Branch(ids + as_ids([end]), [span])]])
 
     def _document(self, document: Document) -> Sample:
@@ -131,9 +147,3 @@ class SampleMaker:
             part = ids[start * ID_BYTES : (start + self._limit) * ID_BYTES]
             pieces.append([Branch(part, [Span(1, end - start, following)])])
         return Sample(pieces)
-
-
-def _from_message(conversation: Conversation, start: int) -> Conversation:
-    messages = conversation.messages
-    system = [message for message in messages[:start] if message.role == "system"]
-    return Conversation(system + messages[start:], conversation.tools)

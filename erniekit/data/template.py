@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from erniekit.data.encoder import QUOTE_MARK
@@ -17,6 +18,8 @@ from erniekit.files import json_digest
 
 # Some templates print the date. A run must not depend on the day on which it starts.
 FROZEN_DATE = datetime(2024, 7, 26)
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 _BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
 
 
@@ -64,7 +67,7 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> dict[str, jinja2.Template]:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
@@ -91,6 +94,18 @@ def _read(choice: str) -> str:
             f"chat_template: {choice[:100]!r} is no readable UTF-8 file. "
             "Name a Jinja file, or chatml for the built-in template."
         ) from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same rules, with short cuts for the look-ups that templates spend their time on."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`.
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

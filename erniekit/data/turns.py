@@ -16,28 +16,31 @@ MAX_TOKEN_CHARS = 256
 
 def leading_branches(
     conversation: Conversation, dialect: Dialect, limit: int
-) -> tuple[list[Branch], bool]:
-    """Branches for the trained turns up to the first that exceeds `limit`; and if that was all."""
+) -> tuple[list[Branch], int]:
+    """Branches for the trained turns before the first that exceeds `limit`.
+
+    Also returns the length that this turn needs at least, or 0 if all fit.
+    """
     encode = dialect.encoder.encode
     branches: list[Branch] = []
     learned = b""
     for prompt, answer, closer, stop in _trained_turns(conversation, dialect):
         if len(prompt) + len(answer) > limit * MAX_TOKEN_CHARS:
-            return branches, False
+            return branches, limit + 1
         context = encode(prompt)
         if not context:
             raise DataError("The prompt has no tokens. Fill it in or remove the row.")
         ids = encode(prompt + answer)
         if not ids.startswith(context):  # A token would straddle the boundary.
             ids = context + encode(answer, Place.MID_TEXT)
-        if len(ids) + ID_BYTES > limit * ID_BYTES:
-            return branches, False
+        if (length := len(ids) // ID_BYTES + 1) > limit:
+            return branches, length
         spans = [Span(len(context) // ID_BYTES, len(ids) // ID_BYTES, stop)]
         if branches and len(context) > len(learned) and context.startswith(learned):
             spans = branches.pop().spans + spans
         branches.append(Branch(ids + as_ids([closer]), spans))
         learned = ids
-    return branches, True
+    return branches, 0
 
 
 def _trained_turns(

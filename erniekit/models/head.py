@@ -42,7 +42,7 @@ def _softmax_and_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[T
     # Paddle's CPU softmax clips at 64 below the largest logit, so a label's own probability can be
     # wrong. The likeliest token's is exact, and gives the normaliser.
     normaliser = logits.max(1, keepdim=True) - probabilities.max(1, keepdim=True).log()
-    return probabilities, logits.take_along_axis(labels, 1) - normaliser
+    return probabilities, logits.index_sample(labels) - normaliser
 
 
 class _Head(PyLayer):
@@ -68,7 +68,8 @@ class _Head(PyLayer):
             error = context.kept.pop(number, None)
             if error is None:
                 error = functional.softmax(paddle.matmul(hidden[rows], weight, transpose_y=True))
-            error.put_along_axis_(labels, error.take_along_axis(labels, 1) - 1, 1)
+            # With its default broadcast, this would copy all the probabilities.
+            error.put_along_axis_(labels, error.index_sample(labels) - 1, 1, broadcast=False)
             # The gradient scales the narrow side of each product, not the logits.
             scale = -gradient[rows].unsqueeze(1)
             for_hidden.append(paddle.matmul(error, weight) * scale)

@@ -186,8 +186,9 @@ def test_real_templates_against_transformers(tmp_path, data):
             prompt, whole, last = reply["prompt"], reply["whole"], messages[-1]
             if folder.name != name:
                 continue
-            if whole[: len(prompt)] == prompt:
-                answer = [*whole[len(prompt) :], stop]
+            before, after = (tokenizer.decode(part, False) for part in (prompt, whole))
+            if after.startswith(before):
+                answer = [*ids(tokenizer, after[len(before) :]), stop]
                 answer = answer[: answer.index(stop)]
             elif name == "glm4_7":  # Its prompt opens a think tag, and its answer only closes one.
                 answer = whole[len(prompt) - 1 :]
