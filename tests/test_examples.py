@@ -80,7 +80,7 @@ def test_the_plain_loop_learns(model, data):
 
 
 def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
-    example, rows = runpy.run_path(ROOT / "examples/stock_trainer.py"), data(random_chats(60))
+    example, rows = runpy.run_path(f"{ROOT}/examples/stock_trainer.py"), data(random_chats(60))
     sparse, dense = (
         next(iter(SFTReader(rows, model, max_seq_len=256, mask=mask)))
         for mask in ("flashmask", "dense")
@@ -122,5 +122,5 @@ def test_the_docs_run_as_written(cli, project, page, data):
 
 
 def test_the_settings_page_is_current():
-    page = runpy.run_path(ROOT / "tools/settings_reference.py")["page"]()
+    page = runpy.run_path(f"{ROOT}/tools/settings_reference.py")["page"]()
     assert (ROOT / "docs/settings.md").read_text() == page + "\n", "Run `make docs`."

@@ -134,7 +134,8 @@ class Tokenizer:
         ids: list[int] = []
         for file in ("generation_config.json", "config.json"):
             value = self._json(file).get("eos_token_id")
-            ids += value if isinstance(value, list) else [value] * (value is not None)
+            if value is not None:
+                ids += value if isinstance(value, list) else [value]
         return ids
 
     def _json(self, name: str) -> dict[str, Any]:

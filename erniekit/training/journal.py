@@ -45,7 +45,7 @@ class Journal:
         if distributed.rank() == 0:
             from visualdl import LogWriter
 
-            _forget_after(self._metrics, step if step else -1)
+            _forget_after(self._metrics, step, total)
             charts = config.finetuning.logging_dir or output_folder(config) / "visualdl"
             self._charts = LogWriter(os.path.expanduser(charts))
 
@@ -122,8 +122,15 @@ class Journal:
                     self._charts.add_scalar(name, value, step)
 
 
-def _forget_after(path: Path, step: int) -> None:
+def _forget_after(path: Path, step: int, total: int) -> None:
     """Drop the lines of steps that will be done again, and a line that a kill cut short."""
     lines = path.read_text(encoding="utf-8").splitlines(True) if path.exists() and step > 0 else []
-    kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step]
+    entries = {line: json.loads(line) for line in lines if line.endswith("\n")}
+    # The last evaluation comes after the last step's checkpoint, and the others before theirs.
+    last_evaluated = step - (step >= total)
+    kept = [
+        line
+        for line, entry in entries.items()
+        if entry["step"] <= (step if "loss" in entry else last_evaluated)
+    ]
     write_text(path, "".join(kept))
