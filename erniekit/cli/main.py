@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -36,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"error: '{verb}' is no verb.{did_you_mean(verb, VERBS)}\n{_usage()}", file=sys.stderr
         )
         return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("GLOG_minloglevel", "2")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("erniekit.readers").setLevel(logging.ERROR)  # The verbs say it themselves.

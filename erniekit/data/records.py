@@ -83,7 +83,8 @@ def _json_lines(text: IO[str]) -> Iterator[Record]:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_RECORD_CHARS)
             yield Record(number, fault=TOO_LARGE)
-        elif line := line.lstrip("\ufeff").strip():  # `cat` leaves byte-order marks midway.
+        # `cat` leaves byte-order marks midway, and rows cut out of an array keep their commas.
+        elif line := line.lstrip("\ufeff").strip().removesuffix(","):
             yield Record(number, json_text=line)
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from erniekit.data.record import MAX_RECORD_CHARS, TOO_LARGE, Record
 from erniekit.errors import DataError
@@ -20,9 +20,9 @@ def csv_records(
 ) -> Iterator[Record]:
     """Cells stay the text that they are: "007", "1e5" and "null" are not converted."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
-    separator, title_rows = _find_header(text.read(1 << 18), is_header)
+    separator, title_rows, spaced = _find_header(text.read(1 << 18), is_header)
     text.seek(0)
-    rows = csv.reader(_bounded_lines(text, path), delimiter=separator, strict=True)
+    rows = csv.reader(_bounded_lines(text, path), delimiter=separator, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     for number in range(1 << 62):
         line = rows.line_num + 1
@@ -74,36 +74,30 @@ def _bounded_lines(text: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _find_header(start: str, is_header: Callable[[Iterable[str]], bool]) -> tuple[str, int]:
-    """Return the separator, and how many rows of title stand above the header."""
-    tables = {
-        separator: [
-            [cell.strip() for cell in cells if cell.strip()]
-            for cells in islice(
-                csv.reader(io.StringIO(start.replace("\0", "")), delimiter=separator),
-                _HEADER_SEARCH_ROWS,
-            )
-        ]
-        for separator in _SEPARATORS
-    }
-    known = [
-        (len(names) == 1, number, -len(names), _SEPARATORS.index(separator))
-        for separator, rows in tables.items()
-        for number, names in enumerate(rows)
-        if is_header(names)
-    ]
-    if known:
-        _, number, _, choice = min(known)
-        return _SEPARATORS[choice], number
+class _Layout(NamedTuple):
+    separator: str
+    title_rows: int
+    #: Whether the header has a space after each separator, as typed tables do.
+    spaced: bool
 
-    # Names that only the user's own parser knows: go by the table's shape.
-    def usual_width(separator: str) -> tuple[int, int]:
-        widths = Counter(len(names) for names in tables[separator] if len(names) > 1)
-        return max(((rows, width) for width, rows in widths.items()), default=(0, 1))
 
-    separator = max(_SEPARATORS, key=usual_width)
-    width = usual_width(separator)[1]
-    return separator, next((n for n, row in enumerate(tables[separator]) if len(row) >= width), 0)
+def _find_header(start: str, is_header: Callable[[Iterable[str]], bool]) -> _Layout:
+    """Each separator's reading of each leading row is a candidate."""
+    known, shaped = [], []
+    for preference, separator in enumerate(_SEPARATORS):
+        table = csv.reader(io.StringIO(start.replace("\0", "")), delimiter=separator)
+        rows = list(islice(table, _HEADER_SEARCH_ROWS))
+        filled = [[cell.strip(' "\t') for cell in cells if cell.strip()] for cells in rows]
+        widths = [len(cells) for cells, names in zip(rows, filled) if names]
+        for number, (cells, names) in enumerate(zip(rows, filled)):
+            spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            layout = _Layout(separator, number, spaced)
+            if is_header(names):
+                known.append((len(names) == 1, number, -len(names), preference, layout))
+            # For names that only the user's own parser knows: as wide as most rows.
+            elif len(names) > 1 and (alike := widths.count(len(cells))) > len(widths) / 2:
+                shaped.append((False, number, -alike, preference, layout))
+    return min(known or shaped)[-1] if known or shaped else _Layout(",", 0, False)
 
 
 def parquet_records(file: IO[bytes], path: Path) -> Iterator[Record]:

@@ -16,6 +16,7 @@ from paddlenlp.trainer import PrinterCallback, Trainer, TrainerCallback
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.data.feed import Batch, Step
+from erniekit.data.forest import IGNORE
 from erniekit.data.mixing import random_state
 from erniekit.errors import ErnieKitError
 from erniekit.messages import some_of
@@ -69,6 +70,12 @@ class PlanTrainer(Trainer):
     def get_train_dataloader(self) -> Iterator[Batch]:
         count = (self.args.max_steps - self.steps_done) * self._feed.geometry.accumulation
         return self._feed.consume(itertools.islice(self._feed.endless_batches(), count))
+
+    def training_step(self, model: Any, batch: Batch) -> Tensor:
+        # Padding has to be run only where other ranks wait for its gradients.
+        if distributed.world_size() == 1 and (batch.forest.labels == IGNORE).all():
+            return paddle.zeros([])
+        return super().training_step(model, batch)
 
     def _prepare_inputs(self, batch: Batch) -> Batch:
         self._step = batch.step

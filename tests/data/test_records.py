@@ -36,6 +36,8 @@ VARIANTS = {
     "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": ("sep=;\n" + table(";") + "\n;\n;\n").encode(),
     "title.CSV": ("Our data, May\n,\n" + table(",", (" Prompt", "COMPLETION "))).encode(),
+    "typed.csv": table(", ").encode(),
+    "commas.jsonl": LINES.replace("\n", ",\n").encode(),
     "unicode.tsv": table("\t").encode("utf-16"),
     "unicode.txt": table("\t").encode("utf-16"),
 }
@@ -99,6 +101,7 @@ FAULTS = {
     "quote.csv": ('prompt,completion\na,"b\nc,d\n', ":2: A quoted cell"),
     "twice.csv": ("prompt,completion,Prompt\na,b,c\n", ":1: 2 columns"),
     "names.csv": ("ask,reply\na,b\n", ":2: .*'ask', 'reply'.*columns="),
+    "lone.tsv": ("question\nWhy?\nMe, 12\n", ":2: .*'question'"),
     "book.xlsx": ("PK\x03\x04", " is a workbook"),
     "empty.jsonl": ("\n", " is empty"),
 }
