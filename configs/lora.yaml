@@ -14,6 +14,5 @@ max_seq_len: 512
 num_train_epochs: 1
 learning_rate: 1e-3
 lr_scheduler_type: cosine
-warmup_steps: 2
 
 output_dir: output/lora

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -106,6 +107,11 @@ def try_lock(path: Path) -> Iterator[bool | None]:
         finally:
             if held is not False:
                 path.unlink(missing_ok=True)
+
+
+def final_name(path: str) -> str:
+    """The name that a path under construction is to have, for messages."""
+    return re.sub(rf"\.([^/]*){re.escape(PARTIAL)}\w+", r"\1", path)
 
 
 def _partial_name(target: Path) -> Path:

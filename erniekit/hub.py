@@ -4,9 +4,11 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.messages import did_you_mean
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
 TOKENIZER_SIDE_FILES = (
@@ -62,11 +64,27 @@ def _locate(
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-            raise ConfigError(f"There is no model folder '{name}'. Give a folder or a hub name.")
+            hint = _near_folder(name) or " Give a folder or a hub name."
+            raise ConfigError(f"There is no model folder '{name}'.{hint}")
         folder = _cached(name, is_complete) or _download(name, downloads)
     if not is_complete(folder):
-        raise ConfigError(f"'{name}' holds no {needed}. Name a model in Hugging Face layout.")
+        raise ConfigError(f"'{name}' holds no {needed}. {_what_to_name(folder)}")
     return folder
+
+
+def _what_to_name(folder: Path) -> str:
+    if (folder / "state.json").is_file():
+        return "A checkpoint serves only to resume. Finish the run, and name its result."
+    if (folder / "adapter").is_dir() or (folder / "adapter_config.json").is_file():
+        return f"Merge the adapter with `erniekit export {folder}`, and name what that writes."
+    if (folder / "model").is_dir():
+        return f"Name {folder / 'model'}."
+    return "Name a model in Hugging Face layout."
+
+
+def _near_folder(name: str) -> str:
+    neighbours = (str(path) for path in Path(name).expanduser().parent.glob("*") if path.is_dir())
+    return did_you_mean(name, neighbours, cutoff=0.8)
 
 
 def _cached(name: str, is_complete: Callable[[Path], bool]) -> Path | None:
@@ -87,8 +105,8 @@ def _download(name: str, downloads: list[list[str]]) -> Path:
     class Unseen(tqdm):
         """Hides the bar that counts files; large files show their own."""
 
-        def display(self, *arguments: object, **options: object) -> bool:
-            return False
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     try:
         # Unlike a snapshot, a single file says why it cannot be had.
@@ -101,10 +119,11 @@ def _download(name: str, downloads: list[list[str]]) -> Path:
             raise ConfigError(
                 f"'{name}' is not a folder here, and the Hugging Face hub does not serve it. "
                 "Check the spelling; for a private or gated model, set HF_TOKEN."
+                + _near_folder(name)
             ) from None
         raise ConfigError(
             f"'{name}' is not a folder here or in the download cache, and it could not be fetched "
             f"from the Hugging Face hub ({type(answer or error).__name__}). Check the network and "
-            "HF_HUB_OFFLINE, or copy the model to a folder and name that."
+            "HF_HUB_OFFLINE, or copy the model to a folder and name that." + _near_folder(name)
         ) from None
     return Path(folder)

@@ -1,6 +1,7 @@
 """`erniekit chat`: stream a model's answers."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Iterator
 
@@ -64,6 +65,8 @@ def run(options: argparse.Namespace) -> None:
 def _typed_questions() -> Iterator[str]:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # Gives `input` line editing and a history.
         print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
     while True:
         try:

@@ -5,12 +5,14 @@ import importlib
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
 
 from erniekit import __version__
-from erniekit.errors import ErnieKitError, Interrupted
+from erniekit.errors import ConfigError, ErnieKitError, Interrupted
+from erniekit.files import final_name
 from erniekit.messages import did_you_mean, printable
 
 VERBS = {
@@ -42,11 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GLOG_minloglevel", "2")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("erniekit.readers").setLevel(logging.ERROR)  # The verbs say it themselves.
-    module = importlib.import_module(f"erniekit.cli.{verb}")
-    options = parser_of(verb).parse_intermixed_args(rest)
-    options.command = [verb, *rest]
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # A dump per retry.
     try:
-        return module.run(options) or 0
+        return importlib.import_module(f"erniekit.cli.{verb}").run(_options(verb, rest)) or 0
     except ErnieKitError as error:
         prefix = "" if isinstance(error, Interrupted) else "error: "
         print(prefix + printable(str(error)), file=sys.stderr)
@@ -58,8 +58,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        print(printable(f"error: {where}{error.strerror or error}"), file=sys.stderr)
+        where = f"{final_name(str(error.filename))}: " if error.filename else ""
+        remedy = "Check the path, its permissions and the free disk space."
+        print(printable(f"error: {where}{error.strerror or error}. {remedy}"), file=sys.stderr)
         return 1
 
 
@@ -69,6 +70,20 @@ def parser_of(verb: str) -> argparse.ArgumentParser:
     )
     importlib.import_module(f"erniekit.cli.{verb}").add_arguments(parser)
     return parser
+
+
+def _options(verb: str, words: list[str]) -> argparse.Namespace:
+    parser = parser_of(verb)
+    options, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        hint = did_you_mean(flag, re.findall(r"--[\w-]+", parser.format_help()), cutoff=0.8)
+        raise ConfigError(
+            f"{verb} does not take '{flag}'."
+            + (hint or f" Write a setting as key=value, or see `erniekit {verb} --help`.")
+        )
+    options.command = [verb, *words]
+    return options
 
 
 def _usage() -> str:

@@ -46,10 +46,13 @@ def count(text: str) -> int:
 def config_of(options: argparse.Namespace) -> Config:
     file, others, overrides = sorted_words(options)
     if others:
-        raise ConfigError(
-            f"'{others[0]}' is neither a YAML file nor key=value. "
-            "Name data as train_dataset_path=FILE."
+        settings = Path(others[0], SETTINGS)
+        remedy = (
+            f"That run's config is {settings}."
+            if os.path.isfile(settings)
+            else "Name data as train_dataset_path=FILE."
         )
+        raise ConfigError(f"'{others[0]}' is neither a YAML file nor key=value. {remedy}")
     if not file and not overrides:
         raise ConfigError("Name a YAML config. `erniekit init DIR` writes one to start from.")
     return load_config(file, overrides)
@@ -70,7 +73,10 @@ def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
     """The model that the words name. For a config, its result if there is one."""
     file, names, overrides = sorted_words(options)
     if len(names) + bool(file) > 1:
-        raise ConfigError("Name one config, run folder, adapter or model.")
+        raise ConfigError(
+            f"'{names[-1]}' is one name too many. Name one config, run folder, adapter or model; "
+            "a message for chat goes after --prompt."
+        )
     if not names:
         config = config_of(options)
         return result_or_base(config), config
@@ -96,6 +102,8 @@ def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], li
     for word in options.words:
         if re.match(r"[\w.-]+=", word) and not os.path.exists(word):
             overrides.append(word)
+        elif overrides and overrides[-1].endswith(","):  # A list that was typed with spaces.
+            overrides[-1] += word
         elif file is None and word.lower().endswith((".yaml", ".yml")):
             file = word
         else:

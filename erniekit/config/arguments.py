@@ -100,7 +100,10 @@ class FinetuningArguments:
         "auto", "`auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as `npu`."
     )
     output_dir: Name = _setting("output", "Receives metrics, checkpoints and the result.")
-    overwrite_output_dir: bool = _setting(False, "Delete the run in `output_dir` and start anew.")
+    overwrite_output_dir: bool = _setting(
+        False,
+        "Delete the run in `output_dir` and start anew, unless this same command left it unfinished.",
+    )
     seed: Annotated[int, Field(ge=0, lt=1 << 31)] = _setting(
         0, "Decides the data's order and the adapters' first values."
     )

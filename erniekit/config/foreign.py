@@ -8,6 +8,18 @@ ALIASES = {
     "eval_strategy": "evaluation_strategy",
 }
 
+#: What other tools call our settings. These only improve "did you mean".
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs",
+    "num_epochs": "num_train_epochs",
+    "model": "model_name_or_path",
+    "dataset": "train_dataset_path",
+    "max_length": "max_seq_len",
+    "cutoff_len": "max_seq_len",
+    "gradient_checkpointing": "recompute",
+}
+
 #: Hints on speed, memory and file layout. None of them changes a result.
 INERT = (
     "num_samples_each_epoch",

@@ -47,7 +47,8 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
     inert = []
     for key, (value, _) in entries.items():
         if key not in _KEYS and not foreign.is_foreign(key):
-            hint = did_you_mean(key, [*_KEYS, *foreign.ALIASES]) or " Remove it."
+            meant = foreign.OTHER_NAMES.get(key, key)
+            hint = did_you_mean(meant, [*_KEYS, *foreign.ALIASES]) or " Remove it."
             faults.append(_Fault(key, f"There is no such setting.{hint}"))
         elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):
             faults.append(_Fault(key, f"{excerpt(value)} is refused. {remedy}"))

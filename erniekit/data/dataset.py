@@ -97,10 +97,14 @@ class Dataset:
         """Raise if a row must stop the run, or if no row is left."""
         if total := sum(map(self.count, self.stopping_reasons)):
             stopping = (r for r in self.rejects() if r.reason in self.stopping_reasons)
-            lines = [printable(str(r)) for r in itertools.islice(stopping, _LISTED_FAULTS)]
+            listed = list(itertools.islice(stopping, _LISTED_FAULTS))
+            has_good_rows = any(map(len, self.sources))
+            if not has_good_rows and len({reject.message for reject in listed}) == 1:
+                del listed[1:]  # One cause, such as the wrong stage.
+            lines = [printable(str(reject)) for reject in listed]
             if total > len(lines):
                 lines.append(f"... and {total - len(lines):,} more. `erniekit check` lists all.")
-            can_skip = "faulty" in self.stopping_reasons and self.count("faulty")
+            can_skip = has_good_rows and "faulty" in self.stopping_reasons and self.count("faulty")
             remedy = "\nMend them, or set on_error: skip to go on without them." if can_skip else ""
             raise DataError(
                 f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + remedy

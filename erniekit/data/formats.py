@@ -18,7 +18,7 @@ from erniekit.data.conversation import (
 )
 from erniekit.data.record import parse_json
 from erniekit.errors import DataError
-from erniekit.messages import excerpt, some_of
+from erniekit.messages import did_you_mean, excerpt, some_of
 
 Fields = dict[str, Any]
 
@@ -43,6 +43,10 @@ KNOWN_FIELDS = frozenset(
         *_MARKERS.values(), *_PAIRS, *_CANDIDATES
     )
 )
+
+
+class UnknownFields(DataError):
+    """A row whose fields make no known format."""
 
 
 def fields_of(record: Any) -> Fields:
@@ -76,6 +80,15 @@ def with_columns(record: Any, columns: Iterable[tuple[str, str]]) -> Fields:
     }
     kept = {k: v for k, v in fields.items() if k not in rivals and k not in found.values()}
     return kept | {ours: fields[theirs] for ours, theirs in found.items()}
+
+
+def check_columns(record: Any, columns: Iterable[tuple[str, str]]) -> None:
+    """Raise if the row lacks a column that the user mapped."""
+    fields = fields_of(record)
+    for _, theirs in columns:
+        if theirs.lower() not in fields:
+            hint = did_you_mean(theirs, fields) or " Map one of those."
+            raise DataError(f"columns names {theirs!r}, and the row has {_names(fields)}.{hint}")
 
 
 def only_format(record: Any, name: str) -> Fields:
@@ -123,7 +136,7 @@ def parse_preference(record: Any) -> Preference:
                 common += 1
             prompt, candidates = candidates[0][:common], [side[common:] for side in candidates]
     else:
-        raise DataError(
+        raise UnknownFields(
             f"A preference row needs 'chosen' and 'rejected', or 'src', 'response' and 'sort'; "
             f"this one has {_names(fields)}. Map other names with columns, or set stage: SFT."
         )
@@ -164,7 +177,7 @@ def _recognise(fields: Fields) -> str:
 
 
 def _unknown_fields(fields: Fields) -> DataError:
-    return DataError(
+    return UnknownFields(
         f"The row has {_names(fields)}, which is no known format. Name the fields prompt and "
         "completion, or map yours, as in columns=prompt:Message,completion:Reply."
     )

@@ -106,7 +106,11 @@ class Recipe:
             value = formats.only_format(value, row_format)
         if isinstance(value, dict) and not formats.KNOWN_FIELDS.issuperset(value):
             unused.update(formats.fields_of(value).keys() - formats.KNOWN_FIELDS)
-        return self.parse(value)
+        try:
+            return self.parse(value)
+        except formats.UnknownFields:
+            formats.check_columns(record.load(), self.settings.columns)
+            raise
 
 
 class _Tables:

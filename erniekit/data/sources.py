@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,12 +55,7 @@ def source_files(source: Source) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        files = [
-            file
-            for file in path.rglob("*")
-            if data_suffix(file) in _SUFFIXES
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
+        files = [file for file in _files_under(path) if data_suffix(file) in _SUFFIXES]
         problem = f"The folder {path} holds no data file ({', '.join(_SUFFIXES)})."
     elif path.exists():
         files, problem = [], f"{path} is a pipe or device. Save its content to a file first."
@@ -69,10 +64,20 @@ def source_files(source: Source) -> list[Path]:
         neighbours = [file.name for file in path.parent.glob("*")]
         hint = did_you_mean(path.name, neighbours) or f" Relative paths start at {Path.cwd()}."
         problem = f"There is no data file {path}.{hint}"
+    if broken := [file for file in files if not file.exists()]:
+        raise ConfigError(f"{broken[0]} is a link that leads nowhere. Mend it or remove it.")
     files = sorted(file for file in files if file.is_file())
     if not files:
         raise ConfigError(problem)
     return files
+
+
+def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links, which `rglob` does not, but never around a circle as `glob` does."""
+    if (real := folder.resolve()) not in above:
+        for path in folder.iterdir():
+            if not path.name.startswith("."):
+                yield from _files_under(path, (*above, real)) if path.is_dir() else [path]
 
 
 def data_suffix(path: Path) -> str:

@@ -22,7 +22,9 @@ def csv_records(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     separator, title_rows, spaced = _find_header(text.read(1 << 18), is_header)
     text.seek(0)
-    rows = csv.reader(_bounded_lines(text, path), delimiter=separator, skipinitialspace=spaced, strict=True)
+    rows = csv.reader(
+        _bounded_lines(text, path), delimiter=separator, skipinitialspace=spaced, strict=True
+    )
     header: list[str] = []
     for number in range(1 << 62):
         line = rows.line_num + 1
@@ -83,7 +85,8 @@ class _Layout(NamedTuple):
 
 def _find_header(start: str, is_header: Callable[[Iterable[str]], bool]) -> _Layout:
     """Each separator's reading of each leading row is a candidate."""
-    known, shaped = [], []
+    lone, known, unknown = [], [], []
+    has_columns = False
     for preference, separator in enumerate(_SEPARATORS):
         table = csv.reader(io.StringIO(start.replace("\0", "")), delimiter=separator)
         rows = list(islice(table, _HEADER_SEARCH_ROWS))
@@ -92,12 +95,16 @@ def _find_header(start: str, is_header: Callable[[Iterable[str]], bool]) -> _Lay
         for number, (cells, names) in enumerate(zip(rows, filled)):
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             layout = _Layout(separator, number, spaced)
+            alike = widths.count(len(cells))
+            fits_most_rows = len(names) > 1 and alike > len(widths) / 2
             if is_header(names):
-                known.append((len(names) == 1, number, -len(names), preference, layout))
-            # For names that only the user's own parser knows: as wide as most rows.
-            elif len(names) > 1 and (alike := widths.count(len(cells))) > len(widths) / 2:
-                shaped.append((False, number, -alike, preference, layout))
-    return min(known or shaped)[-1] if known or shaped else _Layout(",", 0, False)
+                (known if names[1:] else lone).append((number, -len(names), preference, layout))
+                has_columns |= fits_most_rows
+            elif fits_most_rows:  # For names that only the user's own parser knows.
+                unknown.append((number, -alike, preference, layout))
+    # A lone "Messages" is a title above a table of several columns, and otherwise the header.
+    candidates = known if has_columns else known + lone or unknown
+    return min(candidates)[-1] if candidates else _Layout(",", 0, False)
 
 
 def parquet_records(file: IO[bytes], path: Path) -> Iterator[Record]:

@@ -32,10 +32,39 @@ def for_device(run: FinetuningArguments, device: str) -> tuple[FinetuningArgumen
         idle = [key for key, value in _ACCELERATOR_ONLY.items() if getattr(run, key) != value]
         return dataclasses.replace(run, **_ACCELERATOR_ONLY), idle
     # Paddle would only warn, and then compute without mixed precision.
-    lacks_bf16 = device.startswith("gpu") and not paddle.amp.is_bfloat16_supported()
-    if run.compute_type == "bf16" and lacks_bf16:
+    if run.compute_type == "bf16" and _lacks_bfloat16(device):
         raise ConfigError(f"compute_type: {device} has no bfloat16. Use fp16 or fp32.")
     return run, []
+
+
+def _lacks_bfloat16(device: str) -> bool:
+    if device.startswith("xpu") and paddle.is_compiled_with_xpu():
+        # What Paddle's autocast asks. XPU2 has some bfloat16 kernels, but not enough for it.
+        from paddle.amp.auto_cast import _is_xpu_bfloat16_supported
+
+        return not _is_xpu_bfloat16_supported()
+    return device.startswith("gpu") and not paddle.amp.is_bfloat16_supported()
+
+
+def check_combination(run: FinetuningArguments, ranks: int) -> None:
+    """Refuse what PaddleNLP's Trainer would ignore, get wrong or crash on."""
+    degree = ranks if run.sharding_parallel_degree == -1 else run.sharding_parallel_degree
+    sharding = run.sharding if min(degree, ranks) > 1 else "none"
+    has_master_grad = run.amp_master_grad and run.fp16_opt_level == "O2"
+    if sharding != "none" and ranks % degree:
+        raise ConfigError(f"sharding_parallel_degree: {degree} does not divide {ranks} ranks.")
+    if sharding == "stage2" and run.offload_optim:
+        raise ConfigError("offload_optim does nothing with stage2. Remove it, or use stage1.")
+    if sharding == "stage2" and has_master_grad and degree < ranks:
+        raise ConfigError(
+            "amp_master_grad with stage2 needs one sharding group. "
+            "Set sharding_parallel_degree to -1, or use stage1."
+        )
+    if sharding == "none" and has_master_grad and run.compute_type == "fp16":
+        raise ConfigError(
+            "amp_master_grad with fp16 needs sharding over several ranks: without it, gradients "
+            "are neither unscaled nor checked for overflow. Set it to false, or use bf16."
+        )
 
 
 def weight_dtype(run: FinetuningArguments) -> str:
@@ -83,8 +112,6 @@ def training_arguments(options: dict[str, Any]) -> Any:
     degree = options["sharding_parallel_degree"]
     degree = ranks if degree == -1 else degree
     if options["sharding"] and min(degree, ranks) > 1:
-        if ranks % degree:
-            raise ConfigError(f"sharding_parallel_degree: {degree} does not divide {ranks} ranks.")
         # TrainingArguments would do this, but not once the ranks have joined, as ours have.
         strategy = paddle.distributed.fleet.DistributedStrategy()
         strategy.hybrid_configs = {"dp_degree": ranks // degree, "sharding_degree": degree}

@@ -11,9 +11,13 @@ from erniekit.models.decoder import Decoder
 from erniekit.training.tensor_state import trained_parameters
 
 
+def warmup_length(run: FinetuningArguments, total: int) -> int:
+    return run.warmup_steps or math.ceil(run.warmup_ratio * total)
+
+
 def learning_rate(run: FinetuningArguments, step: int, total: int) -> float:
     """The rate of the step that follows `step` finished ones."""
-    warmup = run.warmup_steps or math.ceil(run.warmup_ratio * total)
+    warmup = warmup_length(run, total)
     if step < warmup:
         return run.learning_rate * step / warmup
     progress = min(1, (step - warmup) / max(1, total - warmup))

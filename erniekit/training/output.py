@@ -11,13 +11,23 @@ import yaml
 
 from erniekit.config import Config
 from erniekit.data.dataset import Dataset
+from erniekit.data.feed import changes
 from erniekit.errors import ConfigError
-from erniekit.files import remove_folder, remove_partials, try_lock, write_text
+from erniekit.files import (
+    read_json,
+    remove_folder,
+    remove_partials,
+    try_lock,
+    write_json,
+    write_text,
+)
 from erniekit.messages import some_of
 
 SETTINGS = "settings.yaml"
 METRICS = "metrics.jsonl"
 SKIPPED = "skipped-rows.jsonl"
+#: A state of the reader, which says what data a result was trained on.
+_READER = "reader.json"
 _RESULTS = ("model", "adapter")
 #: Settings that say where and how a run executes or reports, not what it learns.
 _CIRCUMSTANCES = (
@@ -77,11 +87,24 @@ def finished_result(config: Config) -> Path | None:
         return None
     earlier = yaml.safe_load((folder / SETTINGS).read_text(encoding="utf-8"))
     if changed := changed_settings(earlier, config):
-        raise ConfigError(
-            f"{folder} holds a finished run with other settings ({some_of(changed)}). "
-            "Choose another output_dir, or replace it with overwrite_output_dir=true."
-        )
+        raise _another_run(folder, f"with other settings ({some_of(changed)})")
     return result
+
+
+def check_same_data(config: Config, reader_state: Mapping[str, Any]) -> None:
+    """Raise if the finished run was trained on other data than this reader has."""
+    folder = output_folder(config)
+    earlier = read_json(folder / _READER) if (folder / _READER).exists() else reader_state
+    if earlier["fingerprint"] != reader_state["fingerprint"]:
+        changed = some_of(changes(earlier, reader_state))
+        raise _another_run(folder, f"from before this changed: {changed}")
+
+
+def _another_run(folder: Path, difference: str) -> ConfigError:
+    return ConfigError(
+        f"{folder} holds a finished run {difference}. "
+        "Choose another output_dir, or replace it with overwrite_output_dir=true."
+    )
 
 
 def changed_settings(earlier: Mapping[str, Any], config: Config) -> dict[str, tuple[Any, Any]]:
@@ -92,16 +115,20 @@ def changed_settings(earlier: Mapping[str, Any], config: Config) -> dict[str, tu
     }
 
 
-def begin(config: Config) -> None:
-    """Clear the folder if asked to, and record the settings. Call once the run is sure to start."""
+def clear(config: Config) -> None:
+    """Remove an earlier run. Call once the new one is sure to start."""
     folder = output_folder(config)
-    if config.finetuning.overwrite_output_dir:
-        # The result goes last: after a kill midway, no old checkpoint may look like ours.
-        for path in [*_run_folders(folder), folder / "visualdl"]:
-            remove_folder(path)
-    write_text(
-        folder / SETTINGS, yaml.safe_dump(config.flat(), sort_keys=False, allow_unicode=True)
-    )
+    # The result goes last: after a kill midway, no old checkpoint may look like ours.
+    for path in [*_run_folders(folder), folder / "visualdl"]:
+        remove_folder(path)
+
+
+def record(config: Config, reader_state: Mapping[str, Any]) -> None:
+    folder = output_folder(config)
+    # The file is a config too, and running it must not delete the run that it describes.
+    settings = config.flat() | {"overwrite_output_dir": False}
+    write_text(folder / SETTINGS, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+    write_json(folder / _READER, reader_state)
 
 
 def write_skipped(config: Config, datasets: Iterable[Dataset]) -> Path | None:

@@ -24,6 +24,7 @@ from erniekit.training import checkpoints, hardware, output, reference, tensor_s
 from erniekit.training.evaluation import Evaluation, describe
 from erniekit.training.journal import Journal, say
 from erniekit.training.objectives import PreferenceLoss, objective_of
+from erniekit.training.optimizer import warmup_length
 from erniekit.training.showcase import Showcase
 from erniekit.training.trainer import PlanTrainer
 
@@ -76,6 +77,12 @@ class Run:
             f"training {parameters:,} parameters"
             + (f". Resuming from {self._checkpoint(self._done)}." if self._resumed else "")
         )
+        if (warmup := warmup_length(self._run, self._total)) >= self._total:
+            say(
+                f"Warning: the warm-up of {counted(warmup, 'step')} starts at a rate of 0 and "
+                "outlasts the run, so the model learns little or nothing. Set warmup_steps and "
+                "warmup_ratio to 0, or raise num_train_epochs."
+            )
         self._journal = Journal(
             self._config, self._done, self._total, self._resumed.get("tallies", {})
         )
@@ -100,6 +107,10 @@ class Run:
     def _checkpoint(self, step: int) -> Path:
         return checkpoints.folder_of(self._folder, step)
 
+    def _tensors(self) -> tensor_state.State:
+        trainer = self._trainer
+        return tensor_state.state_of(self._decoder, trainer.adamw, trainer.owned_parameters)
+
     def _add_references(self) -> None:
         loss = self._objective
         if not (isinstance(loss, PreferenceLoss) and loss.needs_reference):
@@ -119,7 +130,7 @@ class Run:
     def _restore(self) -> None:
         trainer = self._trainer
         if self._resumed:
-            tensor_state.load_tensors(self._checkpoint(self._done), self._decoder, trainer.adamw)
+            tensor_state.load_tensors(self._checkpoint(self._done), self._tensors())
             trainer.lr_scheduler.step(self._resumed["schedule_step"])
             if trainer.do_grad_scaling and self._resumed["loss_scale"]:
                 trainer.scaler.set_init_loss_scaling(self._resumed["loss_scale"])
@@ -177,7 +188,7 @@ class Run:
         }
         commit = checkpoints.committing(self._folder, state, self._run.save_total_limit)
         with commit if distributed.rank() == 0 else contextlib.nullcontext() as folder:
-            tensor_state.save_tensors(folder, self._decoder, trainer.adamw)
+            tensor_state.save_tensors(folder, self._tensors())
             if folder and isinstance(loss := self._objective, PreferenceLoss) and loss.reference:
                 reference.save_references(loss, folder)
         distributed.exchange(None)  # Wait for rank 0 here, where there is no time limit.

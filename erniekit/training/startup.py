@@ -5,21 +5,18 @@ import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from erniekit import distributed, hub
 from erniekit.config import Config
 from erniekit.device import import_paddle, keep_freed_memory, select_device
 from erniekit.errors import ConfigError
-from erniekit.messages import counted, some_of
+from erniekit.messages import counted
 from erniekit.models.architecture import Architecture
 from erniekit.readers.base import BaseReader, feed_of
 from erniekit.readers.choice import reader_class
-from erniekit.training import checkpoints, output
+from erniekit.training import output
 from erniekit.training.journal import say
-
-#: A checkpoint means nothing under other values of these.
-_FIXED_FOR_A_RUN = ("stage", "fine_tuning", "lora_rank", "lora_alpha", "rslora")
+from erniekit.training.resuming import resume
 
 
 @contextlib.contextmanager
@@ -46,6 +43,9 @@ def train(config: Config) -> None:
             stack.enter_context(output.claimed(config))
         result = output.finished_result(config) if first else None
         if finished := distributed.exchange(result and str(result))[0]:
+            reader_state = open_reader(config, "train").state_dict()
+            if first:
+                output.check_same_data(config, reader_state)
             say(
                 f"This run is already finished: see {finished}. "
                 "To redo it, add overwrite_output_dir=true."
@@ -56,23 +56,22 @@ def train(config: Config) -> None:
         evaluates = config.data.has_eval_data and config.finetuning.do_eval
         eval_reader = open_reader(config, "eval") if evaluates else None
         _note_data(config, reader, eval_reader)
-        resumed = _resume(config, reader)
         folder = checked_model_folder(config.model.model_name_or_path, reader, eval_reader)
 
         from erniekit.models import lora, paddlenlp_import, weights
         from erniekit.training import hardware
 
         run, idle = hardware.for_device(config.finetuning, reader.device)
+        hardware.check_combination(run, distributed.world_size())
         if idle:
             say(
                 f"The CPU computes in float32, unsharded, so these do not apply: {', '.join(idle)}."
             )
-        decoder = weights.load_decoder(folder, hardware.weight_dtype(run))
         digest = weights.model_digest(folder)
         if len(set(distributed.exchange(digest))) > 1:
             raise ConfigError(f"The nodes' copies of {folder} differ. Give each the same model.")
-        if resumed and resumed["model_digest"] != digest:
-            raise _cannot_resume(config, "model_name_or_path")
+        resumed = resume(config, reader, digest)
+        decoder = weights.load_decoder(folder, hardware.weight_dtype(run))
         if config.model.fine_tuning == "LoRA":
             lora.add_adapters(decoder, config.model, run.seed)
         paddlenlp_import.import_paddlenlp()
@@ -81,7 +80,11 @@ def train(config: Config) -> None:
 
         prepared = Run(config, decoder, (reader, eval_reader), resumed, digest)
         if first:
-            output.begin(config)
+            if run.overwrite_output_dir and not resumed:
+                output.clear(config)
+                if (export := output.output_folder(config) / "export").exists():
+                    say(f"{export} is from the earlier run, and is left as it is.")
+            output.record(config, reader.state_dict())
         prepared.train()
 
 
@@ -123,32 +126,3 @@ def _note_data(config: Config, reader: BaseReader, eval_reader: BaseReader | Non
         say(note)
     if distributed.rank() == 0 and (path := output.write_skipped(config, datasets)):
         say(f"These rows are listed in {path}.")
-
-
-def _resume(config: Config, reader: BaseReader) -> dict[str, Any] | None:
-    """Find the checkpoint to go on from, and move the reader there."""
-    looks = distributed.rank() == 0 and not config.finetuning.overwrite_output_dir
-    state = distributed.exchange(
-        checkpoints.newest(output.output_folder(config)) if looks else None
-    )[0]
-    if state is None:
-        return None
-    changed = output.changed_settings(state["settings"], config)
-    if fixed := [key for key in _FIXED_FOR_A_RUN if key in changed]:
-        raise _cannot_resume(config, some_of(fixed))
-    reader.load_state_dict(state["reader"])
-    for key in ("batch_size", "gradient_accumulation_steps", "global_batch_size"):
-        changed.pop(key, None)
-    if (packs := feed_of(reader).geometry.packs_per_step) != state["packs_per_step"]:
-        changed["packs per step"] = state["packs_per_step"], packs
-    if changed:
-        listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed.items())
-        say(f"Changed since the checkpoint: {listed}.")
-    return state
-
-
-def _cannot_resume(config: Config, what: str) -> ConfigError:
-    return ConfigError(
-        f"Cannot resume the run in {config.finetuning.output_dir}, because this changed: {what}. "
-        "Put it back, or start anew with another output_dir or with overwrite_output_dir=true."
-    )

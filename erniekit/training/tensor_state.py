@@ -20,6 +20,9 @@ from erniekit.models.tensors import assign, read_array, stored_shapes, to_array,
 _ACCUMULATORS = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 _KINDS = ("weights", "master_weights", *_ACCUMULATORS)
 
+#: Kind -> layer path -> tensor.
+State = dict[str, dict[str, Tensor]]
+
 
 def trained_parameters(decoder: Decoder) -> dict[str, Tensor]:
     return {name: p for name, p in decoder.named_parameters() if not p.stop_gradient}
@@ -35,9 +38,9 @@ def check_finite(decoder: Decoder) -> None:
             )
 
 
-def save_tensors(folder: Path | None, decoder: Decoder, optimizer: Any) -> None:
+def save_tensors(folder: Path | None, state: State) -> None:
     """Every rank calls this. `folder` is None on all but rank 0."""
-    for kind, own in _state(decoder, optimizer).items():
+    for kind, own in state.items():
         held = distributed.exchange({name: tensor.shape for name, tensor in own.items()})
         arrays = {}
         for name in sorted(set().union(*held)):
@@ -52,10 +55,10 @@ def save_tensors(folder: Path | None, decoder: Decoder, optimizer: Any) -> None:
             write_arrays(folder / f"{kind}.safetensors", arrays)
 
 
-def load_tensors(folder: Path, decoder: Decoder, optimizer: Any) -> None:
+def load_tensors(folder: Path, state: State) -> None:
     """Every rank calls this. Only rank 0 reads `folder`."""
     first = distributed.rank() == 0
-    for kind, own in _state(decoder, optimizer).items():
+    for kind, own in state.items():
         path = folder / f"{kind}.safetensors"
         if kind == "master_weights" and not path.exists():  # Saved in float32.
             path = folder / "weights.safetensors"
@@ -78,14 +81,14 @@ def _broadcast(values: Any, source: int) -> Tensor:
     return tensor
 
 
-def _state(decoder: Decoder, optimizer: Any) -> dict[str, dict[str, Tensor]]:
+def state_of(decoder: Decoder, optimizer: Any, owned_parameters: list[Tensor]) -> State:
     """This rank's tensors. The optimizer's own keys are generated names, which shift."""
     parameters = trained_parameters(decoder)
     # It makes its state on the first step. After a resume, that is too late.
     block = paddle.base.framework.default_main_program().global_block()
-    optimizer._create_accumulators(block, optimizer._parameter_list)
-    owned = {parameter.name for parameter in optimizer._parameter_list}
-    state: dict[str, dict[str, Tensor]] = {kind: {} for kind in _KINDS}
+    optimizer._create_accumulators(block, owned_parameters)
+    owned = {parameter.name for parameter in owned_parameters}
+    state: State = {kind: {} for kind in _KINDS}
     state["weights"] = parameters
     for path, parameter in parameters.items():
         if parameter.name in owned:

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import (
+    GroupShardedOptimizerStage2,
+)
 from paddlenlp.trainer import PrinterCallback, Trainer, TrainerCallback
 
 from erniekit import distributed
@@ -63,6 +66,13 @@ class PlanTrainer(Trainer):
         self.lr_scheduler = make_schedule(self._run, num_training_steps)
         #: `optimizer` gets wrapped for sharding and precision; the state stays in this one.
         self.adamw = self.optimizer = make_optimizer(self.model, self._run, self.lr_scheduler)
+
+    @property
+    def owned_parameters(self) -> list[Tensor]:
+        """Those whose optimizer state this rank keeps. Only stage 1 narrows AdamW's own list."""
+        if isinstance(stage2 := self.optimizer, GroupShardedOptimizerStage2):
+            return [p for p in stage2.local_params if stage2.param2rank[p.name] == stage2._rank]
+        return self.adamw._parameter_list
 
     def _load_optimizer_and_scheduler(self, checkpoint: None) -> None:
         self._restore()

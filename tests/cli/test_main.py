@@ -12,10 +12,37 @@ from support.running import run
         (["train", "missing.yaml"], "Cannot read the config"),
         (["check", "rows.jsonl"], "--tokenizer"),
         (["chat", "./no/such/folder"], "no model folder"),
+        (["train", "--devise", "cpu"], "Did you mean '--device'"),
+        (["train", "--learning_rate", "1"], "key=value"),
+        (["train", "lr=1"], "Did you mean 'learning_rate'"),
+        (["chat", "some/model", "Hello"], "--prompt"),
     ],
 )
 def test_usual_mistakes(cli, words, message):
     assert message in cli(*words, exit_code=2)
+
+
+def test_a_run_named_in_the_wrong_place(cli, config, tmp_path):
+    out = tmp_path / "out"
+    cli("train", config, "save_steps=6")
+    assert f"{out}/settings.yaml" in cli("eval", out, exit_code=2)
+    assert "only to resume" in cli("chat", out / "checkpoint-6", exit_code=2)
+    assert f"Did you mean '{out}'" in cli("chat", tmp_path / "uot", exit_code=2)
+    again = [f"model_name_or_path={out}", f"output_dir={tmp_path}/more"]
+    assert f"Name {out}/model" in cli("train", config, *again, exit_code=2)
+    assert f"error: {out}: Is a directory. Check" in cli(
+        "check", config, "--html", out, exit_code=1
+    )
+
+
+def test_a_mistake_in_every_row_is_said_once(cli, config, model, tmp_path):
+    printed = cli("train", config, "stage=DPO", exit_code=1)
+    assert printed.count("stage: SFT") == 1 and "on_error" not in printed
+    (table := tmp_path / "faq.csv").write_text("Message,Reply\nq,a\n")
+    words = ["check", table, "--tokenizer", model]
+    assert "0 faults" in cli(*words, "columns=prompt:Message,", "completion:Reply")
+    printed = cli(*words, "columns=prompt:Mesage,completion:Reply", exit_code=1)
+    assert "names 'Mesage'" in printed and "Did you mean 'message'" in printed
 
 
 def test_no_network_with_a_cold_cache(config, tmp_path):

@@ -36,6 +36,7 @@ VARIANTS = {
     "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "semicolons.csv": ("sep=;\n" + table(";") + "\n;\n;\n").encode(),
     "title.CSV": ("Our data, May\n,\n" + table(",", (" Prompt", "COMPLETION "))).encode(),
+    "known-title.csv": ("Messages\n" + table()).encode(),
     "typed.csv": table(", ").encode(),
     "commas.jsonl": LINES.replace("\n", ",\n").encode(),
     "unicode.tsv": table("\t").encode("utf-16"),
@@ -69,6 +70,26 @@ def test_parquet_folders_and_globs(read, data, tmp_path):
     assert read(tmp_path / "parts") == read(f"{tmp_path}/parts/*") == read(data(ROWS))
     (tmp_path / "parts/README.md").write_text("Not data.")
     assert read(tmp_path / "parts") == read(data(ROWS))
+
+
+def test_a_folder_with_links(read, data, tmp_path):
+    for name in ("parts", "elsewhere"):
+        (tmp_path / name).mkdir()
+    data(ROWS[:1], "parts/a.jsonl")
+    data(ROWS[1:], "elsewhere/b.jsonl")
+    (tmp_path / "parts/more").symlink_to("../elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to("../parts")
+    assert read(tmp_path / "parts") == read(data(ROWS))
+    (tmp_path / "parts/gone.jsonl").symlink_to("nowhere")
+    with pytest.raises(ConfigError, match="gone.jsonl is a link"):
+        read(tmp_path / "parts")
+
+
+def test_a_row_that_looks_like_a_header_stays_a_row(model, data, tmp_path):
+    texts = ["one", "Media: images; text; audio", "two"]
+    (tmp_path / "a.csv").write_text("\n".join(["text", *texts]))
+    rows = data([{"text": text} for text in texts])
+    assert contents(TextReader(tmp_path / "a.csv", model)) == contents(TextReader(rows, model))
 
 
 def test_an_encoding_is_set_not_guessed(read, data, tmp_path):

@@ -97,7 +97,7 @@ def test_a_signal_saves_at_the_next_step(cli, config, tmp_path, number, ranks):
     np.testing.assert_allclose(metrics(out), metrics(tmp_path / "whole"), rtol=0, atol=1e-4)
 
 
-def test_a_finished_run_is_not_overwritten(cli, config, tmp_path):
+def test_a_finished_run_is_not_overwritten(cli, config, data, tmp_path):
     cli("train", config, "save_steps=2")
     out = tmp_path / "out"
     before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}
@@ -108,8 +108,29 @@ def test_a_finished_run_is_not_overwritten(cli, config, tmp_path):
     cli("train", config, "overwrite_output_dir=true", "train_dataset_path=missing", exit_code=2)
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
 
-    cli("train", config, "overwrite_output_dir=true", "max_steps=1")
+    data(random_chats(41), "train.jsonl")
+    assert "(40 rows, now 41)" in cli("train", config, exit_code=2)
+
+    cli("export", config)
+    printed = cli("train", config, "overwrite_output_dir=true", "max_steps=1", "warmup_steps=1")
+    assert "export is from the earlier run" in printed and "outlasts the run" in printed
     assert len(metrics(out)) == 1 and not list(out.glob("checkpoint-*"))
+
+
+def test_overwriting_spares_its_own_progress(cli, config, data, tmp_path):
+    out, words = tmp_path / "out", [config, "save_steps=2", "overwrite_output_dir=true"]
+
+    def resumes(*words):
+        rewind(out, 4)
+        return "Resuming" in cli("train", *words)
+
+    cli("train", config, "save_steps=2")
+    assert not resumes(*words)
+    assert resumes(*words)
+    assert not resumes(*words, "learning_rate=1e-4")
+    data(random_chats(41), "train.jsonl")
+    assert not resumes(*words, "learning_rate=1e-4")
+    assert resumes(out / "settings.yaml", "learning_rate=2e-4")
 
 
 def test_others_folders_are_left_alone(cli, config, tmp_path):

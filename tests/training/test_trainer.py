@@ -7,7 +7,7 @@ import safetensors.numpy
 from support.rows import chat, random_chats
 from support.running import metrics, peer
 
-from erniekit import FinetuningArguments, load_config
+from erniekit import ConfigError, FinetuningArguments, load_config
 from erniekit.data.feed import Geometry
 from erniekit.training import hardware
 
@@ -120,3 +120,19 @@ def test_accelerator_settings_reach_paddlenlp():
     arguments = hardware.training_arguments(options)
     assert (arguments.fp16, arguments.recompute, arguments.scale_loss) == (True, True, 8)
     assert (arguments.device, options["sharding"], idle) == ("xpu", "stage2", [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused_ranks", "good_ranks"),
+    [
+        ({"sharding": "stage1", "sharding_parallel_degree": 2}, 3, 4),
+        ({"sharding": "stage2", "offload_optim": True}, 2, 1),
+        ({"sharding": "stage2", "amp_master_grad": True, "sharding_parallel_degree": 2}, 4, 2),
+        ({"sharding": "stage1", "amp_master_grad": True, "compute_type": "fp16"}, 1, 2),
+    ],
+)
+def test_combinations_that_paddlenlp_gets_wrong(settings, refused_ranks, good_ranks):
+    run = FinetuningArguments(**settings)
+    hardware.check_combination(run, good_ranks)
+    with pytest.raises(ConfigError, match=list(settings)[1]):
+        hardware.check_combination(run, refused_ranks)
