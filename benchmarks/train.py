@@ -41,11 +41,12 @@ def speed_of(contender, data):
 
 
 def speed(options):
-    runs = {Path(file).stem: {name: [] for name in CONTENDERS} for file in options.files}
+    # Without the instructions, PyTorch's bfloat16 is tens of times slower than its float32.
+    has_bfloat16 = "bf16" in Path("/proc/cpuinfo").read_text()
+    names = [name for name in CONTENDERS if has_bfloat16 or "bfloat16" not in name]
+    runs = {Path(file).stem: {name: [] for name in names} for file in options.files}
     with tempfile.TemporaryDirectory() as folder:
-        for repeat, file, name in itertools.product(
-            range(options.repeats), options.files, CONTENDERS
-        ):
+        for repeat, file, name in itertools.product(range(options.repeats), options.files, names):
             if name == "PaddleNLP stock" and repeat:  # Only a baseline, and the slowest.
                 continue
             head = Path(folder, Path(file).name)

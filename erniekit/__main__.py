@@ -1,8 +1,4 @@
-import sys
-
 from erniekit.cli.main import main
-from erniekit.processes import leave_status
+from erniekit.processes import leave
 
-exit_code = main()
-leave_status(exit_code)
-sys.exit(exit_code)
+leave(main())

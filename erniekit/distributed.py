@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +101,7 @@ def raise_if_another_rank_failed() -> None:
 def joined() -> Iterator[None]:
     """Join the launcher's other ranks, and tell them why if this one fails."""
     if world_size() > 1:
-        with redirect_stdout(io.StringIO()):  # It prints a table of Paddle's flags.
+        with redirect_stderr(io.StringIO()):  # It prints a table of Paddle's flags.
             import_paddle().distributed.init_parallel_env()
     store = _store()
     if store is None:

@@ -1,5 +1,6 @@
 """From a model's name to a folder on this machine."""
 
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -108,6 +109,8 @@ def _download(name: str, downloads: list[list[str]]) -> Path:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
+    # Without a network, the library retries for half a minute.
+    logging.getLogger("erniekit").warning("Asking the Hugging Face hub for %s.", name)
     try:
         # Unlike a snapshot, a single file says why it cannot be had.
         hf_hub_download(name, "config.json", force_download=True)

@@ -2,9 +2,11 @@
 
 import math
 import os
+import sys
 import threading
 import time
 from pathlib import Path
+from typing import NoReturn
 
 #: Our launcher names a folder here, in which each rank leaves its exit code.
 STATUS_VARIABLE = "ERNIEKIT_STATUS_DIR"
@@ -18,10 +20,18 @@ def usable_cores() -> int:
     return min(cores or 1, 1 << 20 if quota == "max" else math.ceil(int(quota) / int(period)))
 
 
-def leave_status(exit_code: int) -> None:
-    """Paddle's launcher does not say which rank failed, nor how."""
+def leave(exit_code: int) -> NoReturn:
+    """End a process of the command line, whose files are all closed by now."""
+    local_rank = os.getenv("PADDLE_LOCAL_RANK")
+    if local_rank is None:
+        sys.exit(exit_code)
+    # Paddle's launcher does not say which rank failed, nor how.
     if (folder := os.getenv(STATUS_VARIABLE)) and os.path.isdir(folder):
-        Path(folder, f"status.{os.environ['PADDLE_LOCAL_RANK']}").write_text(str(exit_code))
+        Path(folder, f"status.{local_rank}").write_text(str(exit_code))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Skip the libraries' teardown: a crash in it would make the launcher fail a finished job.
+    os._exit(exit_code)
 
 
 def exit_with(pid: int) -> None:

@@ -67,7 +67,7 @@ def run_ranks(run: FinetuningArguments, ranks: int, command: list[str]) -> int:
         finally:
             if launcher.poll() is None:
                 launcher.terminate()
-        return _explain(launcher.returncode, logs, shown)
+        return _explain(logs, shown)
 
 
 def _launcher_command(run: FinetuningArguments, ranks: int, logs: Path) -> list[str]:
@@ -126,12 +126,12 @@ def _relay(launcher: subprocess.Popen[bytes], log: Path) -> bytes:
         time.sleep(0.1)
 
 
-def _explain(launcher_code: int, logs: Path, shown: bytes) -> int:
+def _explain(logs: Path, shown: bytes) -> int:
     """Show the errors that the first rank did not, and return the job's exit code."""
     codes = {path.suffix: int(path.read_text() or 1) for path in logs.glob("status.*")}
-    if launcher_code == 0 and codes:
-        return 0
     worker_logs = sorted(logs.glob("workerlog.*"))
+    if codes and len(codes) >= len(worker_logs) and not any(codes.values()):
+        return 0
     for log in (
         [log for log in worker_logs if log.suffix != ".0"] if worker_logs else [logs / "launcher"]
     ):

@@ -102,7 +102,7 @@ class FinetuningArguments:
     output_dir: Name = _setting("output", "Receives metrics, checkpoints and the result.")
     overwrite_output_dir: bool = _setting(
         False,
-        "Delete the run in `output_dir` and start anew, unless this same command left it unfinished.",
+        "Replace the run in `output_dir`, unless this same command left it unfinished.",
     )
     seed: Annotated[int, Field(ge=0, lt=1 << 31)] = _setting(
         0, "Decides the data's order and the adapters' first values."

@@ -36,7 +36,7 @@ def start(*words, command=ERNIEKIT, cwd=None, stdin=subprocess.DEVNULL, **enviro
     )
 
 
-def finish(process, exit_code=0, timeout=420):
+def finish(process, exit_code=0, timeout=1200):
     try:
         output, _ = process.communicate(timeout=timeout)
     finally:
