@@ -26,11 +26,14 @@ def main(data, model_name, rows_per_step=8):
     weights = load_decoder(folder).state_dict()
     model.set_state_dict({name.replace("model.", "llama."): w for name, w in weights.items()})
     del weights
-    ends = []
+    moments = []
 
     class StepClock(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            moments.append(time.perf_counter())
+
         def on_step_end(self, *_, **__):
-            ends.append(time.perf_counter())
+            moments.append(time.perf_counter())
 
     class Rows(paddle.io.Dataset):
         def __getitem__(self, number):
@@ -50,7 +53,7 @@ def main(data, model_name, rows_per_step=8):
             report_to=[],
         )
         Trainer(model=model, args=arguments, train_dataset=Rows(), callbacks=[StepClock()]).train()
-    print(json.dumps({"rows_per_second": rows_per_step * (len(ends) - 1) / (ends[-1] - ends[0])}))
+    print(json.dumps({"rows_per_second": len(rows) / (moments[-1] - moments[0])}))
 
 
 if __name__ == "__main__":

@@ -28,10 +28,17 @@ def ours(data, *settings):
         return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
 
 
+def head_of(file, rows, folder):
+    head = Path(folder, Path(file).name)
+    with open(file, "rb") as lines:
+        head.write_bytes(b"".join(itertools.islice(lines, rows)))
+    return head
+
+
 def speed_of(contender, data):
-    """Rows a second after the first step, which allocates the optimizer; and peak memory."""
+    """Rows a second over all steps, without loading and saving; and peak memory."""
     if contender == "erniekit":
-        run, (_, *steps) = ours(data)
+        run, steps = ours(data)
         return sum(s["samples"] for s in steps) / sum(s["seconds"] for s in steps), run.peak_gb
     if contender.startswith("TRL"):
         run = measure(*TRL, "train", data, "--model", MODEL, "--precision", contender.split()[1])
@@ -40,20 +47,17 @@ def speed_of(contender, data):
     return run.reply["rows_per_second"], run.peak_gb
 
 
-def speed(options):
+def speed(options, folder):
     # Without the instructions, PyTorch's bfloat16 is tens of times slower than its float32.
     has_bfloat16 = "bf16" in Path("/proc/cpuinfo").read_text()
     names = [name for name in CONTENDERS if has_bfloat16 or "bfloat16" not in name]
     runs = {Path(file).stem: {name: [] for name in names} for file in options.files}
-    with tempfile.TemporaryDirectory() as folder:
-        for repeat, file, name in itertools.product(range(options.repeats), options.files, names):
-            if name == "PaddleNLP stock" and repeat:  # Only a baseline, and the slowest.
-                continue
-            head = Path(folder, Path(file).name)
-            with open(file, "rb") as lines:
-                head.write_bytes(b"".join(itertools.islice(lines, options.rows)))
-            runs[head.stem][name].append(result := speed_of(name, head))
-            print(f"{head.stem}, {name}: {result[0]:.3f} rows/s, {result[1]:.1f} GB", flush=True)
+    for repeat, file, name in itertools.product(range(options.repeats), options.files, names):
+        if name == "PaddleNLP stock" and repeat:  # Only a baseline, and the slowest.
+            continue
+        head = head_of(file, options.rows, folder)
+        runs[head.stem][name].append(result := speed_of(name, head))
+        print(f"{head.stem}, {name}: {result[0]:.3f} rows/s, {result[1]:.1f} GB", flush=True)
     medians = {
         workload: {name: list(map(statistics.median, zip(*own))) for name, own in results.items()}
         for workload, results in runs.items()
@@ -68,13 +72,13 @@ def speed(options):
         charts.speed(options.chart, medians)
 
 
-def quality(options):
-    data, held_out = options.files
-    _, lines = ours(data, f"eval_dataset_path={held_out}", "eval_steps=7")
+def quality(options, folder):
+    data, held_out = head_of(options.files[0], options.rows, folder), options.files[1]
+    _, lines = ours(data, f"eval_dataset_path={held_out}", f"eval_steps={options.eval_steps}")
     steps = [line for line in lines if "loss" in line]
     seen = [0, *itertools.accumulate(step["samples"] for step in steps)]
     curves = {"erniekit": [[seen[e["step"]], e["eval_loss"]] for e in lines if "eval_loss" in e]}
-    shape = ["--rows-per-step", round(seen[-1] / len(steps)), "--eval-steps", 7]
+    shape = ["--rows-per-step", round(seen[-1] / len(steps)), "--eval-steps", options.eval_steps]
     peer = measure(*TRL, "train", data, "--model", MODEL, "--eval-data", held_out, *shape)
     curves["TRL float32"] = peer.reply["curve"]
     print(json.dumps(curves))
@@ -88,11 +92,13 @@ def main():
     )
     parser.add_argument("job", choices=("speed", "quality"))
     parser.add_argument("files", nargs="+")
-    parser.add_argument("--rows", type=int, default=32, help="speed: leading rows of each file")
+    parser.add_argument("--rows", type=int, default=24, help="leading rows of each training file")
+    parser.add_argument("--eval-steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", help="write this PNG")
     options = parser.parse_args()
-    {"speed": speed, "quality": quality}[options.job](options)
+    with tempfile.TemporaryDirectory() as folder:
+        {"speed": speed, "quality": quality}[options.job](options, folder)
 
 
 if __name__ == "__main__":

@@ -98,10 +98,7 @@ def train(options, scratch):
         curve.append([0, held_out_loss(model, held_out)])
         trainer.add_callback(Curve())
     trainer.train()
-    steps = len(clock.seconds)
-    # The first step allocates the optimizer's state, so no contender is timed on it.
-    speed = len(rows) * (steps - 1) / steps / sum(clock.seconds[1:])
-    return {"rows_per_second": speed, "curve": curve}
+    return {"rows_per_second": len(rows) / sum(clock.seconds), "curve": curve}
 
 
 @torch.no_grad()

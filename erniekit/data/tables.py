@@ -83,9 +83,15 @@ class _Layout(NamedTuple):
     spaced: bool
 
 
+#: The row's number, two tie-breakers, and the layout. The least one wins.
+_Candidate = tuple[int, int, int, _Layout]
+
+
 def _find_header(start: str, is_header: Callable[[Iterable[str]], bool]) -> _Layout:
     """Each separator's reading of each leading row is a candidate."""
-    lone, known, unknown = [], [], []
+    lone: list[_Candidate] = []
+    known: list[_Candidate] = []
+    unknown: list[_Candidate] = []
     has_columns = False
     for preference, separator in enumerate(_SEPARATORS):
         table = csv.reader(io.StringIO(start.replace("\0", "")), delimiter=separator)
