@@ -92,7 +92,7 @@ def main():
     )
     parser.add_argument("job", choices=("speed", "quality"))
     parser.add_argument("files", nargs="+")
-    parser.add_argument("--rows", type=int, default=24, help="leading rows of each training file")
+    parser.add_argument("--rows", type=int, default=32, help="leading rows of each training file")
     parser.add_argument("--eval-steps", type=int, default=4)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", help="write this PNG")
