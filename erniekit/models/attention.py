@@ -42,7 +42,8 @@ class BlockAttention:
     def __init__(self, shape: Architecture, visible_until: NDArray[Any]) -> None:
         self._kv_heads = kv_heads = shape.kv_heads
         group = shape.heads // kv_heads
-        blocks = list(attention_blocks(visible_until))
+        # Largest first, so that each block's scores fit in memory that an earlier one freed.
+        blocks = sorted(attention_blocks(visible_until), key=lambda block: -block.sees.size)
         heads = np.arange(shape.heads).reshape(kv_heads, group, 1)
         query_rows = [(block.queries * shape.heads + heads).ravel() for block in blocks]
         key_rows = [(b.keys * kv_heads + np.arange(kv_heads)[:, None]).ravel() for b in blocks]

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 # Below this many queries, a block costs more in calls than it saves in arithmetic.
 _FEWEST_QUERIES = 48
 _MOST_QUERIES = 128
+# Each part copies the keys before it. With fewer parts, their large scores fragment the heap.
+_MOST_PARTS = 32
 
 
 class Block(NamedTuple):
@@ -28,7 +30,7 @@ def attention_blocks(visible_until: NDArray[Any]) -> Iterator[Block]:
     for run_end in np.unique(visible_until).tolist():
         start = bounds[-1]
         if run_end - start >= _FEWEST_QUERIES or run_end == length:
-            parts = math.ceil((run_end - start) / max(_MOST_QUERIES, (run_end - start) // 16))
+            parts = min(math.ceil((run_end - start) / _MOST_QUERIES), _MOST_PARTS)
             bounds += [start + (run_end - start) * part // parts for part in range(1, parts + 1)]
     for start, end in itertools.pairwise(bounds):
         queries = np.arange(start, end)
