@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the wheel, installs it without pins in a new venv outside the checkout, and trains with it.
-# An argument replaces the wheel, as in: tools/check_wheel.sh "git+file://$PWD"
+# An argument replaces the wheel, as in: tools/check_wheel.sh "git+file://localhost$PWD"
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
