@@ -76,8 +76,13 @@ def cli(capsys):
 def sim(tmp_path_factory):
     """The environment in which Paddle has the plug-in devices sim:0 and sim:1."""
     folder = tmp_path_factory.mktemp("sim")
-    source = Path(__file__).parent / "support/sim_device.cc"
-    headers = import_paddle().sysconfig.get_include()
-    compiler = ["g++", "-std=c++17", "-shared", "-fPIC", f"-I{headers}"]
-    subprocess.run([*compiler, source, "-o", folder / "libsim.so"], check=True)
+    sources = sorted(Path(__file__).parent.glob("support/sim_*.cc"))
+    paddle = Path(import_paddle().__file__).parent
+    compiler = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
+    libraries = [
+        f"-I{paddle}/include",
+        paddle / "libs/libphi_core.so",
+        paddle / "base/libpaddle.so",
+    ]
+    subprocess.run([*compiler, *sources, *libraries, "-o", folder / "libsim.so"], check=True)
     return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}

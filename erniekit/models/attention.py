@@ -123,8 +123,12 @@ class CachedAttention:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    scores = paddle.matmul(query, key, transpose_y=True).astype("float32")
-    return paddle.matmul(functional.softmax(scores + mask).astype(value.dtype), value)
+    """The heads of a group become more rows of one matrix: XPU's matmul does not broadcast."""
+    rows, key, value = (p.reshape([p.shape[0], -1, p.shape[-1]]) for p in (query, key, value))
+    scores = paddle.matmul(rows, key, transpose_y=True).astype("float32")
+    weights = functional.softmax(scores.reshape([*query.shape[:-1], -1]) + mask)
+    weights = weights.reshape(scores.shape).astype(value.dtype)
+    return paddle.matmul(weights, value).reshape(query.shape)
 
 
 def _by_kv_head(rows: Tensor, shape: Architecture, length: int) -> Tensor:

@@ -1,5 +1,6 @@
-// A Paddle plug-in device with two cards, "sim:0" and "sim:1". Its memory is the host's, and it
-// has no kernels, so Paddle computes on the CPU while tensors really live on another place.
+// A Paddle plug-in device with two cards, "sim:0" and "sim:1". Its memory is the host's. Its
+// only kernels are the products in sim_products.cc, so Paddle computes the rest on the CPU while
+// tensors really live on another place.
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>

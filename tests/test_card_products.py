@@ -1,0 +1,55 @@
+"""No product on a card's path relies on a broadcast, which XPU's matmul does not do.
+
+The plug-in device aborts on one (support/sim_products.cc), so every test on it is a guard too.
+"""
+
+import signal
+import sys
+
+import pytest
+from support.rows import random_pairs
+from support.running import run
+
+EVERY_PATH = """
+import sys
+from erniekit.cli.main import main
+
+config, pairs, *models = sys.argv[1:]
+for number, model in enumerate(models):
+    common = [config, "device=sim", f"model_name_or_path={model}", "max_steps=1"]
+    for name, settings in {
+        "full": ["batch_size=2"],
+        "lora": ["fine_tuning=LoRA", "recompute=true"],
+        "dpo": ["stage=DPO", f"train_dataset_path={pairs}", f"eval_dataset_path={pairs}"],
+    }.items():
+        out = f"output_dir=out-{number}-{name}"
+        assert main(["train", *common, out, *settings]) == 0
+        assert main(["chat", *common, out, "--prompt", "the cat", "--max-new-tokens", "3"]) == 0
+"""
+BROADCASTS = {
+    "forward": "queries @ keys",
+    "backward": "Layer.apply(queries).sum().backward()",
+}
+BROADCASTING = """
+import paddle
+paddle.set_device("sim")
+queries, keys = paddle.ones([2, 3, 4, 4]), paddle.ones([2, 1, 4, 4])
+queries.stop_gradient = False
+
+class Layer(paddle.autograd.PyLayer):
+    forward = staticmethod(lambda context, tensor: tensor * 1)
+    backward = staticmethod(lambda context, gradient: paddle.matmul(gradient, keys))
+"""
+
+
+def test_training_and_generation_need_no_broadcast(config, model, data, sim, tmp_path):
+    words = ["-c", EVERY_PATH, config, data(random_pairs(4)), model]
+    printed = run(*words, command=[sys.executable], cwd=tmp_path, **sim)
+    assert printed.count("Sample answer after") == printed.count(", on sim:0") == 3
+
+
+@pytest.mark.parametrize("direction", BROADCASTS)
+def test_the_guard_catches_a_broadcast(sim, direction):
+    program = BROADCASTING + "paddle.disable_signal_handler()\n" + BROADCASTS[direction]
+    printed = run("-c", program, command=[sys.executable], exit_code=-signal.SIGABRT, **sim)
+    assert "XPU does not broadcast the product of [2, 3, 4, 4] and [2, 1, 4, 4]" in printed
