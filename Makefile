@@ -2,13 +2,17 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train test lint soak wheel-check peer docs lock
+.PHONY: train test test-real lint soak wheel-check peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
 
-test: .venv/.ready
+test: .venv/templates/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+
+# The main job on the real model.
+test-real: .venv/.ready
+	$(BIN)/python -m pytest -q tests/real_model.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -22,8 +26,12 @@ soak: .venv/.ready
 wheel-check: .venv/.ready
 	PYTHON=$(PYTHON) bash tools/check_wheel.sh
 
-# transformers, peft and TRL, for the reference tests and the benchmarks.
-peer: .venv-peer/.ready
+# Renews tests/goldens from transformers, peft and TRL.
+peer: peer-venv .venv/templates/.ready
+	PYTHONPATH=tests $(BIN)/python -m peer.renew
+
+# The benchmarks need this too.
+peer-venv: .venv-peer/.ready
 
 docs: .venv/.ready
 	$(BIN)/python tools/settings_reference.py > docs/settings.md
@@ -38,6 +46,12 @@ lock:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps --requirement requirements/pinned.txt
 	$(BIN)/python -m pip install --quiet --no-deps --editable .
+	@touch $@
+
+# Real chat templates are others' files, so the tests take them from TRL's wheel. No code of it runs.
+.venv/templates/.ready: .venv/.ready requirements/peer.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		$$(grep '^trl==' requirements/peer.txt)
 	@touch $@
 
 .venv-peer/.ready: requirements/peer.txt

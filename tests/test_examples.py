@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support import tiny
 from support.rows import random_chats
-from support.running import ROOT, metrics, peer, run
+from support.running import ROOT, metrics, run
 
 from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
@@ -32,36 +32,6 @@ def project(cli, tmp_path, monkeypatch, model):
     shutil.copytree(model, tmp_path / tiny.REAL_MODEL)
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def test_the_main_job(tmp_path, cli, monkeypatch):
-    """The one run of the real model, and what `transformers` makes of it."""
-    out = tmp_path / "out"
-    words = ["-c", "configs/sft.yaml", "--device", "cpu", f"output_dir={out}"]
-    printed = run(*words, command=[sys.executable, "tools/train.py"], cwd=ROOT)
-    assert len(printed.splitlines()) <= 24 and "tokens/s" in printed and "left" in printed
-    (_, before), (_, after) = metrics(out, "eval_loss")
-    assert after < before / 2
-
-    lines = (ROOT / "examples/data/tickets-eval.jsonl").read_text().splitlines()
-    rows = [json.loads(line)["messages"] for line in lines]
-    system, question, ticket = rows[0]
-    questions = {
-        "tuned": [system, question],
-        "base": [{"role": "user", "content": "Say hi in Chinese."}],
-    }
-    models = {"base": tiny.REAL_MODEL, "tuned": out / "model"}
-    theirs = peer(
-        "real_model", tmp_path, questions=questions, max_new_tokens=40, rows=rows, **models
-    )
-    assert before == pytest.approx(theirs["loss"], abs=1e-4)
-    assert metrics(out, "trained_tokens")[0][1] == theirs["tokens"]
-    assert json.loads(theirs["tuned"]).keys() == json.loads(ticket["content"]).keys()
-    assert f"Sample answer after: {theirs['tuned']}\n" in printed
-
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    answer = cli("chat", tiny.REAL_MODEL, "--prompt", "Say hi in Chinese.", "--max-new-tokens", 40)
-    assert answer.startswith(theirs["base"] + "\nModel: ")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)

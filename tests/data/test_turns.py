@@ -2,12 +2,11 @@
 
 import json
 import random
-import re
 
 import pytest
+from peer import cases
 from support import tiny
 from support.rows import chat, contents, expected_targets, sentence, targets, trained_texts
-from support.running import PEER_PYTHON, peer
 from tokenizers import processors
 
 from erniekit import ConfigError, DataError, SFTReader
@@ -118,90 +117,29 @@ def test_unusable_templates_are_refused(tmp_path, data, template, error, cause):
         SFTReader(data([chat("q", "a", system="s")]), tiny.write_tokenizer(tmp_path, template))
 
 
-#: A template in the `trl` wheel -> its model's end token, and the token that ends a turn.
-REAL_TEMPLATES = {
-    "llama3": ("<|end_of_text|>", "<|eot_id|>"),
-    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
-    "qwen2_5": ("<|im_end|>", "<|im_end|>"),
-    "qwen3": ("<|im_end|>", "<|im_end|>"),
-    "gemma": ("<eos>", "<end_of_turn>"),
-    "gemma3": ("<eos>", "<end_of_turn>"),
-    "phi3": ("<|endoftext|>", "<|end|>"),
-    "deepseekv3": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
-    "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
-    "glm4moe": ("<|endoftext|>", "<|endoftext|>"),
-    "glm4_7": ("<|endoftext|>", "<|endoftext|>"),
-}
-THINKERS = ("qwen3", "glm4moe", "glm4_7", "deepseekv3", "deepseek_r1_distill")
-CALLERS = ("llama3_1", "qwen2_5", "qwen3", "glm4moe", "glm4_7")
-
-
-def real_template(name):
-    found = list(
-        PEER_PYTHON.parents[1].glob(f"lib/*/site-packages/trl/chat_templates/{name}.jinja")
-    )
-    return found[0].read_text() if found else pytest.skip("No peer venv: run `make peer`.")
-
-
-def real_template_rows(name):
-    yield chat("the cat", "one dog", "red?", "two dogs", system=None if name == "gemma" else "sat")
-    if name in THINKERS:
-        row = chat("a cat", "three dogs", "sat?", "four dogs")
-        for message, thought in zip(row["messages"][1::2], ("first thought", "second thought")):
-            message["reasoning_content"] = thought
-        yield row
-    if name in CALLERS:
-        call = {"type": "function", "function": {"name": "find", "arguments": {"what": "cat"}}}
-        schema = {"name": "find", "description": "Finds.", "parameters": {"type": "object"}}
-        messages = [
-            {"role": "user", "content": "where"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "here"},
-            {"role": "assistant", "content": "found it"},
-        ]
-        yield {"messages": messages, "tools": [{"type": "function", "function": schema}]}
-
-
-def test_real_templates_against_transformers(tmp_path, data):
-    cases = []
-    for name, (end, _) in REAL_TEMPLATES.items():
-        template = real_template(name)
-        tags = {end, "<s>", *re.findall(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>", template)}
-        thinking = ["<think>", "</think>"]
-        tiny.write_tokenizer(
-            tmp_path / name, template, sorted(tags), thinking, eos_token=end, bos_token="<s>"
-        )
-        cases += [
-            (tmp_path / name, row["messages"][: number + 1], row.get("tools"))
-            for row in real_template_rows(name)
-            for number, message in enumerate(row["messages"])
-            if message["role"] == "assistant"
-        ]
-    replies = peer("prompts", tmp_path, cases=cases)
-
-    for name, (_, end_of_turn) in REAL_TEMPLATES.items():
-        tokenizer = tiny.load_tokenizer(tmp_path / name)
-        stop, turns = tokenizer.token_to_id(end_of_turn), []
-        for (folder, messages, _), reply in zip(cases, replies):
-            prompt, whole, last = reply["prompt"], reply["whole"], messages[-1]
-            if folder.name != name:
-                continue
-            before, after = (tokenizer.decode(part, False) for part in (prompt, whole))
-            if after.startswith(before):
-                answer = [*ids(tokenizer, after[len(before) :]), stop]
-                answer = answer[: answer.index(stop)]
-            elif name == "glm4_7":  # Its prompt opens a think tag, and its answer only closes one.
-                answer = whole[len(prompt) - 1 :]
-            else:  # DeepSeek opens one too, and then leaves the reasoning out.
-                thought = last.get("reasoning_content")
-                answer = ids(
-                    tokenizer, f"{thought}\n</think>\n\n" * bool(thought) + last["content"]
-                )
-            text = tokenizer.decode(answer)
-            assert last["content"] in text and last.get("reasoning_content", "") in text
-            turns.append((prompt, [*answer, stop]))
-        reader = SFTReader(data(real_template_rows(name)), tmp_path / name, max_seq_len=1400)
-        assert targets(reader) == expected_targets(*turns), name
+@pytest.mark.parametrize("name", cases.REAL_TEMPLATES)
+def test_real_templates_against_transformers(tmp_path, data, name):
+    folder = cases.write_real_template(tmp_path / name, name)
+    tokenizer = tiny.load_tokenizer(folder)
+    stop, turns = tokenizer.token_to_id(cases.REAL_TEMPLATES[name][1]), []
+    renderings = cases.golden("renderings")[name]
+    for (messages, _), rendering in zip(cases.real_template_turns(name), renderings, strict=True):
+        prompt, whole = ([*map(int, rendering[key].split())] for key in ("prompt", "whole"))
+        before, after = (tokenizer.decode(part, False) for part in (prompt, whole))
+        last = messages[-1]
+        if after.startswith(before):
+            answer = [*ids(tokenizer, after[len(before) :]), stop]
+            answer = answer[: answer.index(stop)]
+        elif name == "glm4_7":  # Its prompt opens a think tag, and its answer only closes one.
+            answer = whole[len(prompt) - 1 :]
+        else:  # DeepSeek opens one too, and then leaves the reasoning out.
+            thought = last.get("reasoning_content")
+            answer = ids(tokenizer, f"{thought}\n</think>\n\n" * bool(thought) + last["content"])
+        text = tokenizer.decode(answer)
+        assert last["content"] in text and last.get("reasoning_content", "") in text
+        turns.append((prompt, [*answer, stop]))
+    reader = SFTReader(data(cases.real_template_rows(name)), folder, max_seq_len=1400)
+    assert targets(reader) == expected_targets(*turns)
 
 
 def test_the_date_is_frozen(tmp_path, data):

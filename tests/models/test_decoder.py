@@ -1,48 +1,21 @@
 """The decoder against `transformers`, and rule 2 on the model's side."""
 
 import json
-import shutil
 
-import ml_dtypes
 import numpy as np
 import paddle
 import pytest
 import safetensors.numpy
+from peer import cases
+from peer.cases import IDS
 from support import tiny
 from support.rows import chat, random_chats
-from support.running import peer
 
 from erniekit import ConfigError, SFTReader
 from erniekit.models import attention, head, saving
 from erniekit.models.blocks import attention_blocks
 from erniekit.models.generation import generate
 from erniekit.models.weights import is_projection, load_decoder
-
-# Without 0, which is padding to ERNIE in `transformers` and so gets no gradient there.
-IDS = np.random.RandomState(0).randint(1, 96, size=150).tolist()
-SIZES = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 1e4,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
-FLOAT32, SHARDED = {"dtype": "float32"}, {"dtype": "bfloat16", "max_shard_size": "10KB"}
-FAMILIES = {
-    "llama": ({"model_type": "llama", "rope_parameters": LLAMA3_ROPE, "mlp_bias": True}, FLOAT32),
-    "qwen2": ({"model_type": "qwen2"}, SHARDED),
-    "qwen3": ({"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True}, FLOAT32),
-    "ernie": ({"model_type": "ernie4_5", "head_dim": 16}, {"dtype": "bfloat16"}),
-}
 
 
 def sequence(ids):
@@ -59,64 +32,40 @@ def logits(decoder, ids=IDS):
     return decoder.logits(sequence(ids)).numpy()[0]
 
 
-@pytest.fixture(scope="module")
-def families(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("families")
-    models = {name: (SIZES | settings, how) for name, (settings, how) in FAMILIES.items()}
-    return folder, peer("random_models", folder, models=models, ids=IDS)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_logits_and_gradients_equal_transformers(families, name, monkeypatch):
+@pytest.mark.parametrize("name", cases.FAMILIES)
+def test_logits_and_gradients_equal_transformers(name, monkeypatch):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 96 * 32)  # Some chunks kept, and some recomputed.
     monkeypatch.setattr(head, "KEPT_LOGITS", 96 * 64)
-    folder, expected = families[0] / name, families[1][name]
-    decoder = load_decoder(folder)
+    decoder = load_decoder(cases.family_folder(name))
+    expected = cases.expected_arrays(cases.family_folder(name))
     np.testing.assert_allclose(logits(decoder), expected["logits"], rtol=0, atol=1e-4)
     (-decoder(sequence(IDS)).mean()).backward()
     for key, parameter in decoder.named_parameters():
         gradient = parameter.grad.numpy().T if is_projection(key) else parameter.grad.numpy()
-        np.testing.assert_allclose(gradient, expected["gradients"][key], rtol=1e-3, atol=1e-5)
+        np.testing.assert_allclose(gradient, expected[key], rtol=1e-3, atol=1e-5)
 
 
-def as_paddle_layout(source, target):
-    stored = safetensors.numpy.load_file(source / "model.safetensors")
-    weights = {n.replace("model.", "ernie."): w.T if "proj" in n else w for n, w in stored.items()}
-    for fused, parts in (("qkv", "qkv"), ("up_gate", ("gate", "up"))):
-        for name in [name for name in weights if f".{parts[0]}_proj" in name]:
-            columns = [weights.pop(name.replace(f".{parts[0]}_", f".{part}_")) for part in parts]
-            weights[name.replace(f".{parts[0]}_", f".{fused}_")] = np.concatenate(columns, axis=1)
-    assert all(weight.dtype == ml_dtypes.bfloat16 for weight in weights.values())
-    target.mkdir()
-    raw = {name: np.ascontiguousarray(weight).view(np.uint16) for name, weight in weights.items()}
-    safetensors.numpy.save_file(raw, target / "model.safetensors")
-    shutil.copy(source / "config.json", target)
-    return target
+def stored_values(folder):
+    files = map(safetensors.numpy.load_file, folder.glob("model*.safetensors"))
+    return {name: w.astype(np.float32).tolist() for file in files for name, w in file.items()}
 
 
-def test_what_we_save_loads_back_in_transformers(families, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "SHARD_BYTES", 60_000)
-    folder, expected = families
-    sources = {name: folder / name for name in FAMILIES}
-    sources["ernie-paddle"] = as_paddle_layout(folder / "ernie", tmp_path / "original")
-    for name, source in sources.items():
-        (tmp_path / name).mkdir()
-        saving.save_model(tmp_path / name, load_decoder(source))
-    reloaded = peer("logits", tmp_path, models={n: [tmp_path / n] for n in sources}, ids=IDS)
-    for name in sources:
-        original = expected[name.partition("-")[0]]["logits"]
-        np.testing.assert_allclose(reloaded[name], original, rtol=0, atol=1e-5)
+def test_an_export_is_what_transformers_wrote_and_accepted(tmp_path):
+    for name, folder in cases.export_families(tmp_path).items():
+        assert stored_values(folder) == stored_values(cases.family_folder(name.partition("-")[0]))
+        assert cases.form(folder) == cases.golden("accepted")[name]
 
 
-def test_half_precision_weights_load_and_save(families, tmp_path):
-    source = families[0] / "ernie"
+def test_a_tuned_model_has_the_form_that_transformers_accepted(model, tmp_path):
+    run = cases.tune(tmp_path / "full", model, "fine_tuning=Full")
+    assert cases.form(run / "model") == cases.golden("accepted")["full"]
+
+
+def test_half_precision_weights_load_and_save(tmp_path):
+    source = cases.family_folder("ernie4_5")
     saving.save_model(tmp_path, load_decoder(source, "bfloat16"))
-    saved, original = (
-        safetensors.numpy.load_file(f / "model.safetensors") for f in (tmp_path, source)
-    )
-    assert {n: w.tobytes() for n, w in saved.items()} == {
-        n: w.tobytes() for n, w in original.items()
-    }
+    assert cases.form(tmp_path)["model.safetensors"] == cases.form(source)["model.safetensors"]
+    assert stored_values(tmp_path) == stored_values(source)
 
 
 @pytest.mark.parametrize(

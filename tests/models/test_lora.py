@@ -1,18 +1,20 @@
+import json
+
 import numpy as np
 import paddle
 import pytest
 import safetensors.numpy
+from peer import cases
 from support import tiny
-from support.running import peer
+from support.running import metrics
 
-from erniekit.models.weights import load_decoder
-from erniekit.training.run import Run
+from erniekit.models.locating import locate
+from erniekit.models.lora import load_merged
 
-IDS = list(range(40, 70))
 BATCH = {
-    "input_ids": [IDS],
-    "position_ids": [list(range(30))],
-    "attn_mask_startend_row_indices": [[30] * 30],
+    "input_ids": [cases.IDS[:20]],
+    "position_ids": [list(range(20))],
+    "attn_mask_startend_row_indices": [[20] * 20],
 }
 
 
@@ -20,25 +22,32 @@ def logits(decoder):
     return decoder.logits({key: paddle.to_tensor(v) for key, v in BATCH.items()}).numpy()[0]
 
 
-def test_unmerged_merged_and_peft_agree(cli, config, model, tmp_path, monkeypatch):
-    unmerged, finish = [], Run._finish
-    monkeypatch.setattr(
-        Run, "_finish", lambda run: (unmerged.append(logits(run._decoder)), finish(run))
+@pytest.mark.parametrize("name", cases.ADAPTERS)
+def test_an_adapter_gives_pefts_logits(model, name):
+    adapter = cases.GOLDENS / "adapters" / name
+    expected = cases.expected_arrays(adapter)["logits"]
+    assert np.abs(logits(load_merged(locate(model))) - expected).max() > 0.1
+    merged = load_merged(locate(adapter, str(model)))
+    np.testing.assert_allclose(logits(merged), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.ADAPTERS)
+def test_what_is_saved_is_what_was_trained_and_peft_accepts(cli, model, tmp_path, name):
+    run = cases.tune(
+        tmp_path / name, model, *cases.ADAPTERS[name], "eval_split=0.2", "save_steps=6"
     )
-    variants = {"plain": [], "rs": ["rslora=true", "lora_plus_scale=4", "recompute=true"]}
-    models = {}
-    for name, settings in variants.items():
-        out = tmp_path / name
-        cli("train", config, "fine_tuning=LoRA", f"output_dir={out}", "save_steps=6", *settings)
-        cli("export", out)
-        models |= {f"{name} peft": [model, out / "adapter"], f"{name} export": [out / "export"]}
-        stored = safetensors.numpy.load_file(out / "checkpoint-6/weights.safetensors")
-        assert len(stored) == 2 * 7 * 2 and all("lora_" in key for key in stored)
-    theirs = peer("logits", tmp_path, models=models, ids=IDS)
-    for name, ours in zip(variants, unmerged):
-        assert np.abs(ours - logits(load_decoder(model))).max() > 0.1
-        np.testing.assert_allclose(theirs[f"{name} peft"], ours, rtol=0, atol=1e-4)
-        np.testing.assert_allclose(theirs[f"{name} export"], ours, rtol=0, atol=1e-4)
+    stored = safetensors.numpy.load_file(run / "checkpoint-6/weights.safetensors")
+    assert len(stored) == 2 * 7 * 2 and all("lora_" in key for key in stored)
+    cli("export", run)
+    accepted = cases.golden("accepted")
+    assert cases.form(run / "adapter") == accepted[name]
+    assert cases.form(run / "export") == accepted[f"{name} merged"]
+
+    (_, before), (_, after) = metrics(run, "eval_loss")
+    assert before - after > 0.01
+    for words in ([], [f"model_name_or_path={run}/export", f"output_dir={tmp_path}"]):
+        result = json.loads(cli("eval", run / "settings.yaml", *words, "--json"))
+        assert result["eval_loss"] == pytest.approx(after, abs=1e-5)
 
 
 def test_lora_plus_and_layer_decay_scale_the_first_update(cli, config, tmp_path):

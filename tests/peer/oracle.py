@@ -22,7 +22,7 @@ def load(folder, adapter=None):
 
 
 def random_models(folder, models, ids):
-    """Save each model, and return its logits and its embeddings' gradient."""
+    """Save each model, and return its logits and gradients."""
     replies = {}
     for name, (settings, saving) in models.items():
         torch.manual_seed(0)
@@ -46,16 +46,14 @@ def logits(folder, models, ids):
 
 
 @torch.no_grad()
-def real_model(folder, questions, max_new_tokens, base, tuned, rows):
-    """Greedy answers of two models, and the base model's loss on one-answer rows."""
-    reply = {}
-    for name, path in (("tuned", tuned), ("base", base)):
-        model, tokenizer = load(path), AutoTokenizer.from_pretrained(path)
-        prompt = tokenizer.apply_chat_template(
-            questions[name], add_generation_prompt=True, return_tensors="pt"
-        )
-        ids = model.generate(**prompt, do_sample=False, max_new_tokens=max_new_tokens)
-        reply[name] = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], True)
+def real_model(folder, name, question, rows):
+    """A greedy answer, and the loss on one-answer rows."""
+    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
+    ids = model.generate(**prompt, do_sample=False, max_new_tokens=40)
+    answer = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], True)
     total = count = 0
     for row in rows:
         start = len(
@@ -65,7 +63,7 @@ def real_model(folder, questions, max_new_tokens, base, tuned, rows):
         scores = model(ids[None]).logits[0, start - 1 : -1].double()
         total += torch.nn.functional.cross_entropy(scores, ids[start:], reduction="sum").item()
         count += len(ids) - start
-    return reply | {"loss": total / count, "tokens": count}
+    return {"answer": answer, "loss": total / count, "tokens": count}
 
 
 def prompts(folder, cases):

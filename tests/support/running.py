@@ -1,4 +1,4 @@
-"""Running the command line, in this process or in real ones, and the peer libraries."""
+"""Running the command line, in this process or in real ones."""
 
 import json
 import os
@@ -9,12 +9,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 import safetensors.numpy
 import yaml
 
 ROOT = Path(__file__).parents[2]
-PEER_PYTHON = ROOT / ".venv-peer/bin/python"
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
 
 
@@ -77,16 +75,3 @@ def assert_same_curve(first, second, key="loss", tolerance=1e-4):
 def result_bytes(output_dir):
     [file] = [*output_dir.glob("model/*.safetensors"), *output_dir.glob("adapter/*.safetensors")]
     return {name: array.tobytes() for name, array in safetensors.numpy.load_file(file).items()}
-
-
-def peer(job, folder, **request):
-    """Run a function of tests/peer/oracle.py under `transformers`, `peft` and `trl`."""
-    if not PEER_PYTHON.exists():
-        assert not os.getenv("CI"), "CI must compare with the peer libraries: run `make peer`."
-        pytest.skip("The peer venv is missing: run `make peer`.")
-    (folder / "request.json").write_text(json.dumps(request, default=str))
-    done = subprocess.run(
-        [PEER_PYTHON, ROOT / "tests/peer/oracle.py", job, folder], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads((folder / "reply.json").read_text())

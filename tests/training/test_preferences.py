@@ -3,49 +3,27 @@ import math
 import shutil
 
 import pytest
-from support import tiny
+from peer import cases
 from support.rows import random_pairs
-from support.running import assert_same_curve, metrics, peer, result_bytes
+from support.running import assert_same_curve, metrics, result_bytes
 
 
 @pytest.fixture
 def dpo(config, data):
-    rows = data(random_pairs(12))
+    rows = data(cases.PAIRS)
     return [config, "stage=DPO", f"train_dataset_path={rows}", f"eval_dataset_path={rows}"]
 
 
-def test_losses_equal_trl(cli, dpo, model, tmp_path):
-    cli("train", *dpo, "learning_rate=1e-3")
-    # TRL also trains what a template writes after the end of the turn, so this one writes nothing.
-    reference = shutil.copytree(model, tmp_path / "reference")
-    tiny.write_tokenizer(reference, tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>"))
-    variants = {
-        "beta=0.3": {"beta": 0.3},
-        "loss_type=ipo": {"loss_type": ["ipo"]},
-        "sft_loss_ratio=0.5": {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
-    }
-    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
-    rows = [{k: [{"role": roles[k], "content": row[k]}] for k in row} for row in random_pairs(12)]
-    policy = tmp_path / "out/model"
-    theirs = peer(
-        "dpo_losses",
-        tmp_path,
-        policy=policy,
-        reference=reference,
-        rows=rows,
-        variants=[*variants.values()],
-    )
-    for setting, expected in zip(variants, theirs):
-        ours = json.loads(cli("eval", *dpo, f"model_name_or_path={reference}", setting, "--json"))
-        assert abs(ours["eval_reward_margin"]) > 0.01
-        assert ours["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-4), setting
-        if "ipo" not in setting:
-            assert ours["eval_reward_margin"] == pytest.approx(
-                expected["eval_rewards/margins"], abs=1e-4
-            )
-            assert ours["eval_reward_accuracy"] == pytest.approx(
-                expected["eval_rewards/accuracies"]
-            )
+@pytest.mark.parametrize("setting", cases.DPO_VARIANTS)
+def test_losses_equal_trl(cli, dpo, tmp_path, setting):
+    cases.write_policy_and_reference(tmp_path / "out/model", tmp_path / "reference")
+    words = [*dpo, f"model_name_or_path={tmp_path}/reference", setting, "--json"]
+    ours, theirs = json.loads(cli("eval", *words)), cases.golden("dpo")[setting]
+    assert abs(ours["eval_reward_margin"]) > 0.01
+    assert ours["eval_loss"] == pytest.approx(theirs["eval_loss"], abs=1e-4)
+    if "ipo" not in setting:
+        assert ours["eval_reward_margin"] == pytest.approx(theirs["eval_rewards/margins"], abs=1e-4)
+        assert ours["eval_reward_accuracy"] == pytest.approx(theirs["eval_rewards/accuracies"])
 
 
 def test_other_losses_follow_their_formulas(cli, dpo, config, data, tmp_path):

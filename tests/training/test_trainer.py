@@ -1,31 +1,22 @@
 import json
-import math
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from peer import cases
 from support.rows import chat, random_chats
-from support.running import metrics, peer
+from support.running import metrics
 
 from erniekit import ConfigError, FinetuningArguments, load_config
 from erniekit.data.feed import Geometry
 from erniekit.training import hardware
 
 
-def test_the_curve_equals_plain_pytorch(cli, config, model, tokenizer, data, tmp_path):
-    rows = [chat(*(m["content"] for m in row["messages"][-2:])) for row in random_chats(12)]
-    samples = []
-    for question, answer in (row["messages"] for row in rows):
-        prompt = f"<|im_start|>user\n{question['content']}<|im_end|>\n<|im_start|>assistant\n"
-        ids = tokenizer.encode(f"{prompt}{answer['content']}<|im_end|>").ids
-        samples.append((ids, len(tokenizer.encode(prompt))))
-    schedule = ["lr_scheduler_type=cosine", "warmup_steps=2", "min_lr=1e-3", "weight_decay=0.5"]
-    cli("train", config, f"train_dataset_path={data(rows)}", "global_batch_size=6", *schedule)
-    rates = [0, 1.5e-3, *(1e-3 + 1e-3 * (1 + math.cos(math.pi * n / 4)) for n in range(4))]
-    expected = peer(
-        "adamw_curve", tmp_path, model=model, samples=samples, rates=rates, weight_decay=0.5
-    )
-    np.testing.assert_allclose([loss for _, loss in metrics(tmp_path / "out")], expected, atol=1e-4)
+def test_the_curve_equals_plain_pytorch(cli, config, data, tmp_path):
+    rows = f"train_dataset_path={data(cases.CURVE_ROWS)}"
+    cli("train", config, rows, "global_batch_size=6", *cases.CURVE_SETTINGS)
+    losses = [loss for _, loss in metrics(tmp_path / "out")]
+    np.testing.assert_allclose(losses, cases.golden("adamw_curve"), atol=1e-4)
 
 
 def test_the_gradient_is_the_sum_over_the_steps_tokens(cli, config, data, tmp_path):

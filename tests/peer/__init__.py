@@ -1,0 +1,1 @@
+"""Where tests/goldens comes from: the cases, the libraries that answer them, and the renewal."""

@@ -1,0 +1,221 @@
+"""The inputs of each golden. `renew.py` gives them to the peers, and the tests give them to us."""
+
+import json
+import math
+import re
+import shutil
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+from support import tiny
+from support.rows import chat, random_chats, random_pairs, write_rows
+from support.running import ROOT
+
+from erniekit.cli.main import main
+
+GOLDENS = ROOT / "tests/goldens"
+
+
+def golden(name):
+    return json.loads((GOLDENS / f"{name}.json").read_text())
+
+
+def expected_arrays(folder):
+    return safetensors.numpy.load_file(folder / "expected.safetensors")
+
+
+# Model families.
+
+# Without 0, which is padding to ERNIE in `transformers` and so gets no gradient there.
+IDS = np.random.RandomState(0).randint(1, 96, size=150).tolist()
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+_FLOAT32, _SHARDED = {"dtype": "float32"}, {"dtype": "bfloat16", "max_shard_size": "5KB"}
+#: model_type -> its settings besides SIZES, and how `transformers` saves it.
+FAMILIES = {
+    "llama": ({"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True, "head_dim": 8}, _FLOAT32),
+    "qwen2": ({}, _SHARDED),
+    "qwen3": ({"head_dim": 8, "tie_word_embeddings": True}, _FLOAT32),
+    "ernie4_5": ({"head_dim": 8}, {"dtype": "bfloat16"}),
+}
+#: What docs/architecture.md adds as its example.
+EXAMPLE_FAMILIES = {"mistral": ({"sliding_window": None}, _FLOAT32)}
+
+
+def family_folder(name):
+    return GOLDENS / "families" / name
+
+
+def as_paddle_layout(source, target):
+    """ERNIE as its `-Paddle` repositories hold it."""
+    stored = safetensors.numpy.load_file(source / "model.safetensors")
+    weights = {n.replace("model.", "ernie."): w.T if "proj" in n else w for n, w in stored.items()}
+    for fused, parts in (("qkv", "qkv"), ("up_gate", ("gate", "up"))):
+        for name in [name for name in weights if f".{parts[0]}_proj" in name]:
+            columns = [weights.pop(name.replace(f".{parts[0]}_", f".{part}_")) for part in parts]
+            weights[name.replace(f".{parts[0]}_", f".{fused}_")] = np.concatenate(columns, axis=1)
+    assert all(weight.dtype == ml_dtypes.bfloat16 for weight in weights.values())
+    target.mkdir(parents=True)
+    raw = {name: np.ascontiguousarray(weight).view(np.uint16) for name, weight in weights.items()}
+    safetensors.numpy.save_file(raw, target / "model.safetensors")
+    shutil.copy(source / "config.json", target)
+    return target
+
+
+# What we write for the peers to load.
+
+ADAPTERS = {"plain": [], "rslora": ["rslora=true", "lora_plus_scale=4", "recompute=true"]}
+QUESTION = [{"role": "user", "content": "the cat"}]
+
+
+def _erniekit(*words):
+    assert main([str(word) for word in words]) == 0
+
+
+def export_families(folder):
+    """Each family, and ERNIE's other layout, through `erniekit export`, in several shards."""
+    bases = {n: shutil.copytree(family_folder(n), folder / "bases" / n) for n in FAMILIES}
+    bases["ernie4_5-paddle"] = as_paddle_layout(bases["ernie4_5"], folder / "bases/paddle")
+    with mock.patch("erniekit.models.saving.SHARD_BYTES", 20_000):
+        for name, base in bases.items():
+            _erniekit("export", tiny.write_tokenizer(base), "--output", folder / name)
+    return {name: folder / name for name in bases}
+
+
+def tune(folder, model, *settings):
+    """A few steps on the tiny model. Returns the run's folder."""
+    folder.mkdir()
+    rows = write_rows(folder / "rows.jsonl", random_chats(20))
+    common = [f"model_name_or_path={model}", f"train_dataset_path={rows}", "max_seq_len=160"]
+    common += ["learning_rate=3e-3", "lora_rank=2", "max_steps=6", "device=cpu"]
+    _erniekit("train", *common, f"output_dir={folder}/run", *settings)
+    return folder / "run"
+
+
+def form(folder):
+    """All that a loader sees in a folder, but the weights' values and where its base model is."""
+
+    def content(path):
+        if path.suffix == ".safetensors":
+            with safetensors.safe_open(path, "np") as file:
+                parts = {name: file.get_slice(name) for name in sorted(file.keys())}
+                shapes = {name: f"{p.get_dtype()} {p.get_shape()}" for name, p in parts.items()}
+                return (file.metadata() or {}) | shapes
+        if path.name in ("tokenizer.json", "erniekit.json"):  # A plain copy, and a file of ours.
+            return None
+        if path.suffix == ".json":
+            return json.loads(path.read_text()) | {"base_model_name_or_path": None}
+        return path.read_text()
+
+    return {path.name: c for path in sorted(folder.iterdir()) if (c := content(path)) is not None}
+
+
+# AdamW's curve.
+
+CURVE_SETTINGS = ["lr_scheduler_type=cosine", "warmup_steps=2", "min_lr=1e-3", "weight_decay=0.5"]
+CURVE_RATES = [0, 1.5e-3, *(1e-3 + 1e-3 * (1 + math.cos(math.pi * n / 4)) for n in range(4))]
+CURVE_ROWS = [chat(*(m["content"] for m in row["messages"][-2:])) for row in random_chats(12)]
+
+# Preferences.
+
+PAIRS = random_pairs(12)
+#: Our setting -> TRL's.
+DPO_VARIANTS = {
+    "beta=0.3": {"beta": 0.3},
+    "loss_type=ipo": {"loss_type": ["ipo"]},
+    "sft_loss_ratio=0.5": {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
+}
+#: What docs/architecture.md adds as its example.
+EXAMPLE_DPO_VARIANTS = {"loss_type=hinge": {"loss_type": ["hinge"]}}
+
+
+def write_policy_and_reference(policy, reference):
+    # TRL also trains what a template writes after the end of the turn, so this one writes nothing.
+    template = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
+    for seed, folder in enumerate((reference, policy)):
+        tiny.write_tokenizer(tiny.write_model(folder, seed), template)
+
+
+# Real chat templates.
+
+#: A template in TRL's wheel -> its model's end token, and the token that ends a turn.
+REAL_TEMPLATES = {
+    "llama3": ("<|end_of_text|>", "<|eot_id|>"),
+    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
+    "qwen2_5": ("<|im_end|>", "<|im_end|>"),
+    "qwen3": ("<|im_end|>", "<|im_end|>"),
+    "gemma": ("<eos>", "<end_of_turn>"),
+    "gemma3": ("<eos>", "<end_of_turn>"),
+    "phi3": ("<|endoftext|>", "<|end|>"),
+    "deepseekv3": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
+    "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),
+    "glm4moe": ("<|endoftext|>", "<|endoftext|>"),
+    "glm4_7": ("<|endoftext|>", "<|endoftext|>"),
+}
+_THINKERS = ("qwen3", "glm4moe", "glm4_7", "deepseekv3", "deepseek_r1_distill")
+_CALLERS = ("llama3_1", "qwen2_5", "qwen3", "glm4moe", "glm4_7")
+
+
+def write_real_template(folder, name):
+    """A tiny tokenizer with that template and its tags."""
+    file = ROOT / f".venv/templates/trl/chat_templates/{name}.jinja"
+    assert file.is_file(), "The real templates are missing. `make test` fetches them."
+    template, end = file.read_text(), REAL_TEMPLATES[name][0]
+    tags = sorted({end, "<s>", *re.findall(r"<[|｜][^<>\s]+[|｜]>|<\w+_of_turn>", template)})
+    thinking = ["<think>", "</think>"]
+    return tiny.write_tokenizer(folder, template, tags, thinking, eos_token=end, bos_token="<s>")
+
+
+def real_template_rows(name):
+    yield chat("the cat", "one dog", "red?", "two dogs", system=None if name == "gemma" else "sat")
+    if name in _THINKERS:
+        row = chat("a cat", "three dogs", "sat?", "four dogs")
+        for message, thought in zip(row["messages"][1::2], ("first thought", "second thought")):
+            message["reasoning_content"] = thought
+        yield row
+    if name in _CALLERS:
+        call = {"type": "function", "function": {"name": "find", "arguments": {"what": "cat"}}}
+        schema = {"name": "find", "description": "Finds.", "parameters": {"type": "object"}}
+        messages = [
+            {"role": "user", "content": "where"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "here"},
+            {"role": "assistant", "content": "found it"},
+        ]
+        yield {"messages": messages, "tools": [{"type": "function", "function": schema}]}
+
+
+def real_template_turns(name):
+    """Each answer's history, which ends with it, and the row's tools."""
+    return [
+        (row["messages"][: number + 1], row.get("tools"))
+        for row in real_template_rows(name)
+        for number, message in enumerate(row["messages"])
+        if message["role"] == "assistant"
+    ]
+
+
+# The real model.
+
+REAL_QUESTION = "Say hi in Chinese."
+
+
+def held_out_tickets():
+    lines = (ROOT / "examples/data/tickets-eval.jsonl").read_text().splitlines()
+    return [json.loads(line)["messages"] for line in lines]

@@ -1,0 +1,126 @@
+"""Writes tests/goldens anew from what the peers say: make peer
+
+It fails if `transformers` or `peft` does not load what we write, or gets other logits from it.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from peer import cases
+from peer.cases import GOLDENS, IDS
+from support import tiny
+from support.running import ROOT
+
+from erniekit.cli.main import main
+
+
+def ask(job, folder, **request):
+    """Run a function of oracle.py in the peers' venv."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "request.json").write_text(json.dumps(request, default=str))
+    oracle = [ROOT / ".venv-peer/bin/python", Path(__file__).with_name("oracle.py")]
+    subprocess.run([*oracle, job, folder], check=True)
+    return json.loads((folder / "reply.json").read_text())
+
+
+def store(name, value):
+    (GOLDENS / f"{name}.json").write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n")
+
+
+def store_arrays(folder, arrays):
+    arrays = {name: np.array(values, np.float32) for name, values in arrays.items()}
+    safetensors.numpy.save_file(arrays, folder / "expected.safetensors")
+
+
+def families(scratch):
+    models = {
+        name: (cases.SIZES | settings | {"model_type": name}, saving)
+        for name, (settings, saving) in (cases.FAMILIES | cases.EXAMPLE_FAMILIES).items()
+    }
+    shutil.rmtree(GOLDENS / "families", ignore_errors=True)
+    for name, reply in ask("random_models", scratch, models=models, ids=IDS).items():
+        folder = shutil.copytree(scratch / name, cases.family_folder(name))
+        store_arrays(folder, {"logits": reply["logits"], **reply["gradients"]})
+
+
+def written(scratch):
+    exports = cases.export_families(scratch / "exports")
+    base = tiny.write_model(scratch / "base")
+    models = {name: [folder] for name, folder in exports.items()}
+    models["full"] = [cases.tune(scratch / "full", base, "fine_tuning=Full") / "model"]
+    for name, settings in cases.ADAPTERS.items():
+        run = cases.tune(scratch / name, base, *settings)
+        assert main(["export", str(run)]) == 0
+        models |= {name: [base, run / "adapter"], f"{name} merged": [run / "export"]}
+    logits = ask("logits", scratch, models=models, ids=IDS)
+
+    for name in exports:
+        expected = cases.expected_arrays(cases.family_folder(name.partition("-")[0]))["logits"]
+        np.testing.assert_allclose(logits[name], expected, rtol=0, atol=1e-5)
+    for name in cases.ADAPTERS:
+        np.testing.assert_allclose(logits[f"{name} merged"], logits[name], rtol=0, atol=1e-4)
+        target = GOLDENS / "adapters" / name
+        target.mkdir(parents=True, exist_ok=True)
+        shutil.copy(models[name][1] / "adapter_model.safetensors", target)
+        description = cases.form(models[name][1])["adapter_config.json"]
+        store(f"adapters/{name}/adapter_config", description)
+        store_arrays(target, {"logits": logits[name][:20]})
+    turn = [*cases.QUESTION, {"role": "assistant", "content": "sat"}]
+    ours, theirs = ask("prompts", scratch, cases=[(f, turn, None) for f in (*models["full"], base)])
+    assert ours == theirs
+    store("accepted", {name: cases.form(paths[-1]) for name, paths in models.items()})
+
+
+def curve(scratch):
+    model = tiny.write_model(scratch / "model")
+    tokenizer, samples = tiny.load_tokenizer(model), []
+    for question, answer in (row["messages"] for row in cases.CURVE_ROWS):
+        prompt = f"<|im_start|>user\n{question['content']}<|im_end|>\n<|im_start|>assistant\n"
+        ids = tokenizer.encode(f"{prompt}{answer['content']}<|im_end|>").ids
+        samples.append((ids, len(tokenizer.encode(prompt))))
+    request = {"model": model, "samples": samples, "rates": cases.CURVE_RATES, "weight_decay": 0.5}
+    store("adamw_curve", ask("adamw_curve", scratch, **request))
+
+
+def preferences(scratch):
+    models = {name: scratch / name for name in ("policy", "reference")}
+    cases.write_policy_and_reference(**models)
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = [{k: [{"role": roles[k], "content": row[k]}] for k in row} for row in cases.PAIRS]
+    variants = cases.DPO_VARIANTS | cases.EXAMPLE_DPO_VARIANTS
+    replies = ask("dpo_losses", scratch, rows=rows, variants=[*variants.values()], **models)
+    keys = ("eval_loss", "eval_rewards/margins", "eval_rewards/accuracies")
+    store("dpo", {name: {key: r[key] for key in keys} for name, r in zip(variants, replies)})
+
+
+def renderings(scratch):
+    turns = [
+        (cases.write_real_template(scratch / name, name), *turn)
+        for name in cases.REAL_TEMPLATES
+        for turn in cases.real_template_turns(name)
+    ]
+    by_template = {name: [] for name in cases.REAL_TEMPLATES}
+    for (folder, *_), reply in zip(turns, ask("prompts", scratch, cases=turns)):
+        by_template[folder.name].append({k: " ".join(map(str, ids)) for k, ids in reply.items()})
+    store("renderings", by_template)
+
+
+def real_model(scratch):
+    request = {"question": cases.REAL_QUESTION, "rows": cases.held_out_tickets()}
+    store("real_model", ask("real_model", scratch, name=tiny.REAL_MODEL, **request))
+
+
+if __name__ == "__main__":
+    GOLDENS.mkdir(exist_ok=True)
+    for job in (families, written, curve, preferences, renderings, real_model):
+        if job.__name__ in sys.argv or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["ERNIEKIT_CACHE"] = f"{folder}/cache"
+                job(Path(folder))
