@@ -1,47 +1,60 @@
 """What programs and stored files of earlier releases rely on. Add to the fixtures; never edit them.
 
-fixtures/v1 is a LoRA run, stopped after step 2 of 4, on `tiny.write_model(hidden=8, layers=1)`.
+fixtures/v1 has three runs, stopped after step 2 of 4, on `tiny.write_model(hidden=8, layers=1)`:
+`run` is LoRA, `full` is full tuning, and `dpo` is LoRA with dropout on preferences.
 """
 
 import inspect
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from support import tiny
-from support.rows import contents
+from support.rows import chat, contents, random_pairs
 from support.running import ROOT
 
 import erniekit
-from erniekit import SFTReader, Source, load_config
+from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config
 from erniekit.cli.main import VERBS, parser_of
 from erniekit.data import cache as index_cache
 from erniekit.files import json_digest
 
 FIXTURES = ROOT / "tests/fixtures"
+READERS = (BaseReader, SFTReader, DPOReader, TextReader)
 
 
-def interface():
+def interface(readers):
     """Every public name, argument, flag and key, with its default."""
     entries = [f"erniekit.{name}" for name in erniekit.__all__]
-    for function in (SFTReader, SFTReader.from_config, Source, load_config):
+    for function in (*READERS, SFTReader.from_config, Source, load_config):
         for place, parameter in enumerate(inspect.signature(function).parameters.values()):
             where = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
             bare = parameter.replace(annotation=parameter.empty)
             entries.append(f"{function.__name__}({where}{bare})")
-    entries += [f"reader.{name}" for name in dir(erniekit.BaseReader) if name[0] != "_"]
+    for reader in readers:
+        entries += [f"reader.{name}" for name in dir(reader) if name[0] != "_"]
+        entries += [f"{type(reader).__name__} batch: {key}" for key in next(iter(reader))]
     for verb in VERBS:
         entries += [f"erniekit {verb} {flag}" for flag in parser_of(verb)._option_string_actions]
     defaults = load_config(None, {"model_name_or_path": "model"}).flat()
     return entries + [f"{key}: {json.dumps(value)}" for key, value in defaults.items()]
 
 
-def test_the_interface_is_as_promised():
+def test_the_interface_is_as_promised(model, data):
+    rows = {DPOReader: random_pairs(1), TextReader: [{"text": "a"}]}
+    offered = set(
+        interface(
+            reader(data(rows.get(reader, [chat("q", "a")])), model, max_seq_len=64, mask=mask)
+            for reader in READERS
+            for mask in ("flashmask", "dense")
+        )
+    )
     promised = set((FIXTURES / "interface.txt").read_text().splitlines())
-    assert promised - set(interface()) == set(), "These are promised, and gone."
-    assert set(interface()) - promised == set(), "These become promises: add them to interface.txt."
+    assert promised - offered == set(), "These are promised, and gone."
+    assert offered - promised == set(), "These become promises: add them to interface.txt."
 
 
 @pytest.fixture
@@ -61,6 +74,19 @@ def test_a_version_1_checkpoint_resumes_to_the_same_adapter(cli, stored):
     assert resumed.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(resumed[name], expected[name], atol=1e-5)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+@pytest.mark.parametrize("name", ["dpo", "full"])
+def test_a_version_1_run_ends_as_it_did(cli, stored, name, resumes):
+    """From the start, this also fixes the adapters' first values and the dropout for a seed."""
+    output = name if resumes else "anew"
+    assert ("Resuming" in cli("train", f"{name}/settings.yaml", f"output_dir={output}")) == resumes
+    [result] = Path(output).glob("*/*model.safetensors")
+    ours, expected = map(safetensors.numpy.load_file, (result, f"results/{name}.safetensors"))
+    assert ours.keys() == expected.keys()
+    for key in expected:
+        np.testing.assert_allclose(ours[key], expected[key], atol=1e-4)
 
 
 def test_a_version_1_adapter_gives_the_same_loss(cli, stored):
