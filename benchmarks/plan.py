@@ -15,11 +15,11 @@ import psutil
 from measure import measure
 
 from erniekit import DataArguments
-from erniekit.data.dataset import Dataset, IndexedSource
-from erniekit.data.feed import Feed, Geometry, Position
-from erniekit.data.index import MANIFEST, TABLES, Index
-from erniekit.data.plan import Plan
-from erniekit.data.recipe import Recipe
+from erniekit.data.batches.feed import Feed, Geometry, Position
+from erniekit.data.batches.plan import Plan
+from erniekit.data.index.dataset import Dataset, IndexedSource
+from erniekit.data.index.tables import MANIFEST, TABLES, Index
+from erniekit.data.samples.recipe import Recipe
 
 SAMPLES = 10_000_000
 

@@ -12,8 +12,8 @@ import tokenizers
 from measure import ERNIEKIT, MODEL, TRL, measure
 
 from erniekit import DataArguments, SFTReader, Source
-from erniekit.data.dataset import Dataset
-from erniekit.data.forest import branch_arrays
+from erniekit.data.batches.forest import branch_arrays
+from erniekit.data.index.dataset import Dataset
 from erniekit.readers.base import recipe_of
 
 WARM_READER = """

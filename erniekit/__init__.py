@@ -1,7 +1,7 @@
 """Readers that turn fine-tuning data into correct, dense batches for PaddlePaddle."""
 
 from erniekit.config import DataArguments, FinetuningArguments, ModelArguments, load_config
-from erniekit.data.sources import Source
+from erniekit.data.files.sources import Source
 from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError
 from erniekit.readers import BaseReader, DPOReader, SFTReader, TextReader
 

@@ -1,35 +1,57 @@
 """Imports point one way."""
 
 import ast
+from pathlib import Path
 
 from support.running import ROOT
 
-BASE = {"errors", "messages", "files", "hub", "processes", "device", "distributed"}
-MAY_IMPORT = {
-    "config": BASE,
-    "data": BASE | {"config"},
-    "readers": BASE | {"config", "data"},
-    "models": BASE | {"config", "data"},
-    "training": BASE | {"config", "data", "readers", "models"},
-    "cli": BASE | {"config", "data", "readers", "models", "training", "__version__"},
-    **dict.fromkeys(BASE, BASE),
-}
+#: From the bottom up. A package may import its own modules, and those of the rows before its own.
+LAYERS = [
+    "errors messages",
+    "files processes",
+    "device hub",
+    "distributed",
+    "config",
+    "data.files",
+    "data.rows",
+    "data.text",
+    "data.samples",
+    "data.index",
+    "data.batches",
+    "data.reports",
+    "readers models",
+    "training",
+    "cli",
+]
+HEIGHTS = {layer: height for height, row in enumerate(LAYERS) for layer in row.split()}
 LIBRARIES = {"paddle": {"device", "models", "training"}, "paddlenlp": {"models", "training"}}
+MODULES = {
+    ".".join(path.relative_to(ROOT / "erniekit").with_suffix("").parts): path
+    for path in ROOT.glob("erniekit/**/*.py")
+    if path.parent not in (ROOT / "erniekit", ROOT / "erniekit/data") or path.name[0] != "_"
+}
 
 
-def imported_names(path):
+def layer_of(module):
+    layers = [layer for layer in HEIGHTS if f"{module}.".startswith(f"{layer}.")]
+    assert layers, f"{module} is in no layer."
+    return max(layers, key=len)
+
+
+def imported_names(path: Path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import."
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_point_one_way():
-    for path in ROOT.glob("erniekit/**/*.py"):
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for top, *rest in imported_names(path) if not layer.startswith("__") else ():
-            if top == "erniekit" and rest:
-                assert rest[0] in {layer, *MAY_IMPORT[layer]}, f"{path} imports {rest[0]}"
-            assert layer in LIBRARIES.get(top, {layer}), f"{path} imports {top}"
+    for module, path in MODULES.items():
+        own = layer_of(module)
+        for top, _, rest in (name.partition(".") for name in imported_names(path)):
+            if top == "erniekit" and rest not in ("", "__version__"):
+                other = layer_of(rest)
+                assert other == own or HEIGHTS[other] < HEIGHTS[own], f"{module} imports {rest}"
+            assert {own, module} & LIBRARIES.get(top, {own}), f"{module} imports {top}"

@@ -19,7 +19,7 @@ from support.running import ROOT
 import erniekit
 from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config
 from erniekit.cli.main import VERBS, parser_of
-from erniekit.data import cache as index_cache
+from erniekit.data.index import cache as index_cache
 from erniekit.files import json_digest
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -4,8 +4,8 @@ import argparse
 
 from erniekit.cli import options as shared
 from erniekit.config import load_config
-from erniekit.data.cache import cache_folder, cached_indices
-from erniekit.data.index import MANIFEST, is_whole
+from erniekit.data.index.cache import cache_folder, cached_indices
+from erniekit.data.index.tables import MANIFEST, is_whole
 from erniekit.distributed import remove_abandoned_builds
 from erniekit.errors import ConfigError
 from erniekit.files import read_json, remove_folder

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator
 
 from erniekit.cli import options as shared
-from erniekit.data.conversation import Conversation, Message, said
-from erniekit.data.dialect import Dialect
-from erniekit.data.template import ChatTemplate
-from erniekit.data.tokenizer import Tokenizer
-from erniekit.data.vocabulary import as_list
+from erniekit.data.rows.conversation import Conversation, Message, said
+from erniekit.data.text.dialect import Dialect
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.data.text.vocabulary import as_list
 from erniekit.device import import_paddle, select_device
 from erniekit.errors import ConfigError
 from erniekit.messages import printable

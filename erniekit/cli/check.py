@@ -8,8 +8,8 @@ from typing import Any
 from erniekit.cli import options as shared
 from erniekit.cli.page import write_page
 from erniekit.cli.plans import open_datasets
-from erniekit.data import audit
-from erniekit.data.dataset import Dataset
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.reports import audit
 from erniekit.errors import DataError
 from erniekit.messages import counted, printable, some_of
 

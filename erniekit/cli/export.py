@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from erniekit.cli import options as shared
-from erniekit.data.template import ChatTemplate
-from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, remove_partials

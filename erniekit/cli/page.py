@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from erniekit.config import Config
-from erniekit.data.dataset import Dataset
-from erniekit.data.highlight import shown_branches
-from erniekit.data.plan import Plan
-from erniekit.data.summary import summarise
+from erniekit.data.batches.plan import Plan
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.reports.highlight import shown_branches
+from erniekit.data.reports.summary import summarise
 from erniekit.files import write_text
 from erniekit.messages import printable
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from erniekit.config import Config
-from erniekit.data.dataset import Dataset
-from erniekit.data.feed import Feed, Geometry
-from erniekit.data.plan import Plan
-from erniekit.data.sources import configured_sources
+from erniekit.data.batches.feed import Feed, Geometry
+from erniekit.data.batches.plan import Plan
+from erniekit.data.files.sources import configured_sources
+from erniekit.data.index.dataset import Dataset
 from erniekit.messages import counted, some_of
 from erniekit.readers.base import recipe_of
 from erniekit.readers.choice import reader_class

@@ -6,8 +6,8 @@ from typing import Any
 
 from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, source_lines, training_feed
-from erniekit.data.plan import Plan
-from erniekit.data.summary import summarise
+from erniekit.data.batches.plan import Plan
+from erniekit.data.reports.summary import summarise
 from erniekit.messages import counted, printable
 from erniekit.training.output import write_skipped
 

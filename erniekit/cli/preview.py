@@ -8,8 +8,8 @@ import sys
 from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, training_feed
 from erniekit.config import Config
-from erniekit.data.dataset import Dataset
-from erniekit.data.highlight import shown_branches
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.reports.highlight import shown_branches
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import counted, printable
 

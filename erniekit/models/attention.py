@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn import functional
 
-from erniekit.data.forest import dense_mask
+from erniekit.data.batches.forest import dense_mask
 from erniekit.models.architecture import Architecture
 from erniekit.models.blocks import attention_blocks
 

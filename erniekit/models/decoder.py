@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
-from erniekit.data.forest import IGNORE
+from erniekit.data.batches.forest import IGNORE
 from erniekit.models import attention, kernels
 from erniekit.models.architecture import Architecture
 from erniekit.models.head import label_log_probabilities

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import paddle
 
-from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.models.attention import CachedAttention
 from erniekit.models.decoder import Decoder
 

@@ -8,9 +8,9 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 from numpy.typing import NDArray
 
 from erniekit import hub
-from erniekit.data.dialect import Dialect
-from erniekit.data.template import ChatTemplate
-from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.text.dialect import Dialect
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.files import read_json, write_json
 from erniekit.models.decoder import Decoder
 from erniekit.models.tensors import to_array, write_arrays

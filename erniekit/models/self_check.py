@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from erniekit.data.forest import IGNORE
+from erniekit.data.batches.forest import IGNORE
 from erniekit.device import select_device
 from erniekit.models.architecture import Architecture
 from erniekit.models.decoder import Decoder

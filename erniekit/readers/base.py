@@ -8,17 +8,17 @@ from typing import Any, ClassVar, TypeVar
 from erniekit import distributed
 from erniekit.config import Config, DataArguments, FinetuningArguments
 from erniekit.config.loading import checked
-from erniekit.data import formats
-from erniekit.data.dataset import Dataset
-from erniekit.data.feed import Feed, Geometry, Position, Step, changes
-from erniekit.data.forest import Forest, dense_mask
-from erniekit.data.index import REJECTS
-from erniekit.data.plan import Plan
-from erniekit.data.recipe import Recipe, code_fingerprint
-from erniekit.data.sampling import Parsed, SampleMaker
-from erniekit.data.sources import Source, configured_sources, given_sources
-from erniekit.data.template import ChatTemplate
-from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.batches.feed import Feed, Geometry, Position, Step, changes
+from erniekit.data.batches.forest import Forest, dense_mask
+from erniekit.data.batches.plan import Plan
+from erniekit.data.files.sources import Source, configured_sources, given_sources
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.tables import REJECTS
+from erniekit.data.rows import formats
+from erniekit.data.samples.recipe import Recipe, code_fingerprint
+from erniekit.data.samples.sampling import Parsed, SampleMaker
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import import_paddle, select_device
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import did_you_mean, some_of

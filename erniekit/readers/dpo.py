@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from erniekit.data import formats
-from erniekit.data.forest import Forest
+from erniekit.data.batches.forest import Forest
+from erniekit.data.rows import formats
 from erniekit.readers.base import BaseReader
 
 

@@ -1,6 +1,6 @@
 """Continued pre-training."""
 
-from erniekit.data import formats
+from erniekit.data.rows import formats
 from erniekit.readers.base import BaseReader
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import paddle
 
 from erniekit import distributed
-from erniekit.data.dataset import Dataset
-from erniekit.data.feed import Batch, Feed, Position
-from erniekit.data.plan import Plan
+from erniekit.data.batches.feed import Batch, Feed, Position
+from erniekit.data.batches.plan import Plan
+from erniekit.data.index.dataset import Dataset
 from erniekit.models.decoder import Decoder
 from erniekit.readers.base import BaseReader, feed_of, tensors_of
 from erniekit.training.objectives import Objective, PreferenceLoss

@@ -7,7 +7,7 @@ import paddle
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
-from erniekit.data.feed import Geometry
+from erniekit.data.batches.feed import Geometry
 from erniekit.errors import ConfigError
 from erniekit.models.paddlenlp_import import import_paddlenlp
 

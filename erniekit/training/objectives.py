@@ -13,8 +13,8 @@ from paddle import Tensor
 from paddle.nn.functional import log_sigmoid
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.dataset import Dataset
-from erniekit.data.forest import IGNORE, Forest
+from erniekit.data.batches.forest import IGNORE, Forest
+from erniekit.data.index.dataset import Dataset
 
 
 class Objective(Protocol):

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from erniekit.config import Config
-from erniekit.data.dataset import Dataset
-from erniekit.data.feed import changes
+from erniekit.data.batches.feed import changes
+from erniekit.data.index.dataset import Dataset
 from erniekit.errors import ConfigError
 from erniekit.files import (
     read_json,

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 
 from erniekit import distributed
-from erniekit.data.dataset import Dataset
-from erniekit.data.feed import Batch
+from erniekit.data.batches.feed import Batch
+from erniekit.data.index.dataset import Dataset
 from erniekit.models.decoder import Decoder
 from erniekit.models.tensors import read_array, write_arrays
 from erniekit.readers.base import BaseReader, tensors_of

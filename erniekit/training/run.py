@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from erniekit import distributed
 from erniekit.config import Config
-from erniekit.data.feed import Step
+from erniekit.data.batches.feed import Step
 from erniekit.errors import ErnieKitError, Interrupted
 from erniekit.files import atomic_folder
 from erniekit.messages import counted

@@ -3,8 +3,8 @@
 import re
 import textwrap
 
-from erniekit.data.dataset import Dataset
-from erniekit.data.forest import branch_arrays
+from erniekit.data.batches.forest import branch_arrays
+from erniekit.data.index.dataset import Dataset
 from erniekit.models.decoder import Decoder
 from erniekit.models.generation import generate
 

@@ -18,9 +18,9 @@ from paddlenlp.trainer import PrinterCallback, Trainer, TrainerCallback
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
-from erniekit.data.feed import Batch, Step
-from erniekit.data.forest import IGNORE
-from erniekit.data.mixing import random_state
+from erniekit.data.batches.feed import Batch, Step
+from erniekit.data.batches.forest import IGNORE
+from erniekit.data.batches.mixing import random_state
 from erniekit.errors import ErnieKitError
 from erniekit.messages import some_of
 from erniekit.models.decoder import Decoder

@@ -10,7 +10,7 @@ from support import tiny
 from support.rows import chat, contents, random_chats, sentence, targets, trained_texts
 
 from erniekit import SFTReader, Source
-from erniekit.data import plan
+from erniekit.data.batches import plan
 
 
 def random_forest(seed):

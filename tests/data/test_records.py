@@ -9,7 +9,7 @@ import pytest
 from support.rows import chat, contents, trained_texts
 
 from erniekit import ConfigError, DataError, SFTReader, TextReader
-from erniekit.data.record import MAX_RECORD_CHARS
+from erniekit.data.files.record import MAX_RECORD_CHARS
 
 PAIRS = [("007", "1e5"), ('two\nlines, "quoted"', "null"), ("é\u2028你", "NA; x")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]

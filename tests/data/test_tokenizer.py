@@ -11,10 +11,11 @@ from support.rows import chat, contents, expected_targets, random_chats, sentenc
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 
 from erniekit import SFTReader
-from erniekit.data import builder, encoder, stand_in
-from erniekit.data.encoder import TextEncoder
-from erniekit.data.tokenizer import Tokenizer
-from erniekit.data.vocabulary import Place, as_list
+from erniekit.data.index import builder
+from erniekit.data.text import encoder, stand_in
+from erniekit.data.text.encoder import TextEncoder
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.data.text.vocabulary import Place, as_list
 
 CORPUS = [sentence(random.Random(n)) + " User: Assistant: <>/|\n" for n in range(200)]
 

@@ -3,8 +3,8 @@
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
-from erniekit.data.sample import common_length
-from erniekit.data.vocabulary import Ids
+from erniekit.data.samples.sample import common_length
+from erniekit.data.text.vocabulary import Ids
 
 # Pieces are kept together for a prefix this much longer than what they share with the rest.
 # Less, such as a common first word, would only make packs lumpier and less random.

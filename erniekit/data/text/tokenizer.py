@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from erniekit import hub
-from erniekit.data.vocabulary import AddedToken, JsonVocabulary, PieceVocabulary, Vocabulary
+from erniekit.data.text.vocabulary import AddedToken, JsonVocabulary, PieceVocabulary, Vocabulary
 from erniekit.errors import ConfigError
 from erniekit.files import file_digest, json_digest, read_json
 

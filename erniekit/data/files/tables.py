@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from erniekit.data.record import MAX_RECORD_CHARS, TOO_LARGE, Record
+from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record
 from erniekit.errors import DataError
 
 _SEPARATORS = ",;\t|"

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from erniekit.data.record import parse_json
+from erniekit.data.files.record import parse_json
 from erniekit.errors import DataError
 from erniekit.messages import did_you_mean, excerpt
 

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import xxhash
 
-from erniekit.data.index import INDEX_VERSION, MANIFEST, REJECTS, TABLES
-from erniekit.data.recipe import Chunk, Recipe
-from erniekit.data.record import Record
-from erniekit.data.records import read_records
-from erniekit.data.stand_in import StandInDisagrees
+from erniekit.data.files.containers import read_records
+from erniekit.data.files.record import Record
+from erniekit.data.index.chunks import Chunk, process
+from erniekit.data.index.tables import INDEX_VERSION, MANIFEST, REJECTS, TABLES
+from erniekit.data.samples.recipe import Recipe
+from erniekit.data.text.stand_in import StandInDisagrees
 from erniekit.errors import ErnieKitError
 from erniekit.files import write_json
 from erniekit.processes import exit_with, usable_cores
@@ -50,7 +51,7 @@ def build_index(
     def build(stand_in: bool) -> None:
         tasks = _tasks(files, row_format, recipe, progress)
         if sum(file.stat().st_size for file in files) < PARALLEL_FROM_BYTES:
-            chunks = ((task[1], recipe.process(*task)) for task in tasks)
+            chunks = ((task[1], process(recipe, *task)) for task in tasks)
         else:
             chunks = _in_workers(tasks, recipe, stand_in)
         with closing(chunks):
@@ -118,7 +119,7 @@ def _start_worker(recipe: Recipe, stand_in: bool, parent: int) -> None:
 
 
 def _process(task: _Task) -> Chunk:
-    return _worker_recipe.process(*task)
+    return process(_worker_recipe, *task)
 
 
 def _write(

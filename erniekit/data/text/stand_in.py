@@ -4,7 +4,7 @@ import itertools
 import json
 from typing import Any
 
-from erniekit.data.vocabulary import Ids, PlainEncoder
+from erniekit.data.text.vocabulary import Ids, PlainEncoder
 
 _CHECK_EVERY = 256
 _PROBES = (

@@ -7,10 +7,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from erniekit import distributed
-from erniekit.data.builder import build_index
-from erniekit.data.index import INDEX_VERSION, Index, is_whole
-from erniekit.data.recipe import Recipe
-from erniekit.data.sources import Source, data_suffix, source_files
+from erniekit.data.files.sources import Source, data_suffix, source_files
+from erniekit.data.index.builder import build_index
+from erniekit.data.index.tables import INDEX_VERSION, Index, is_whole
+from erniekit.data.samples.recipe import Recipe
 from erniekit.errors import ConfigError, DataError, ErnieKitError
 from erniekit.files import file_digest, json_digest, remove_folder
 

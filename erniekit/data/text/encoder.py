@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from erniekit.data.stand_in import with_stand_in
-from erniekit.data.tokenizer import Tokenizer
-from erniekit.data.vocabulary import Ids, JsonVocabulary, Place, PlainEncoder, as_ids
+from erniekit.data.text.stand_in import with_stand_in
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.data.text.vocabulary import Ids, JsonVocabulary, Place, PlainEncoder, as_ids
 
 #: Follows each character of a control token that a user's text quotes, which hides it from the
 #: template and from us. Half a surrogate pair: no valid record contains one.

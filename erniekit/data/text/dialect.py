@@ -4,10 +4,10 @@ import json
 from functools import cached_property
 from typing import Any
 
-from erniekit.data.conversation import Conversation, Message
-from erniekit.data.encoder import THINK_CLOSE, THINK_OPEN, TextEncoder
-from erniekit.data.template import ChatTemplate
-from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.rows.conversation import Conversation, Message
+from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN, TextEncoder
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
 _QUESTION = {"role": "user", "content": "QuestionProbe"}

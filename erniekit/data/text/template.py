@@ -11,8 +11,8 @@ from jinja2.ext import Extension
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from erniekit.data.encoder import QUOTE_MARK
-from erniekit.data.tokenizer import Tokenizer
+from erniekit.data.text.encoder import QUOTE_MARK
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 from erniekit.files import json_digest
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.forest import Forest, lay_out
-from erniekit.data.plan import Entries, Plan, count_entries
+from erniekit.data.batches.forest import Forest, lay_out
+from erniekit.data.batches.plan import Entries, Plan, count_entries
 from erniekit.errors import ConfigError, DataError
 from erniekit.files import json_digest
 

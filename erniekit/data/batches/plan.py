@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data import mixing, packing
-from erniekit.data.dataset import Dataset
-from erniekit.data.index import TABLES
+from erniekit.data.batches import mixing, packing
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.tables import TABLES
 
 #: Samples that are packed together. Only the windows that are asked for are ever packed.
 WINDOW = 16384

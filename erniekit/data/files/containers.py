@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from erniekit.data.record import MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Record
-from erniekit.data.sources import data_suffix
-from erniekit.data.tables import csv_records, parquet_records
+from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Record
+from erniekit.data.files.sources import data_suffix
+from erniekit.data.files.tables import csv_records, parquet_records
 from erniekit.errors import DataError
 
 _BYTE_ORDER_MARKS = {

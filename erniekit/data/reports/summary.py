@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from erniekit.data.plan import Plan, count_entries
+from erniekit.data.batches.plan import Plan, count_entries
 
 
 def summarise(plan: Plan) -> dict[str, Any]:

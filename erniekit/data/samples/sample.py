@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from erniekit.data.vocabulary import ID_BYTES, Ids
+from erniekit.data.text.vocabulary import ID_BYTES, Ids
 
 
 class Span(NamedTuple):

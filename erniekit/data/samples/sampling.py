@@ -5,20 +5,20 @@ from collections.abc import Callable
 from functools import cached_property
 
 from erniekit.config import DataArguments
-from erniekit.data.conversation import (
+from erniekit.data.rows.conversation import (
     Conversation,
     Document,
     Message,
     Preference,
     check_conversation,
 )
-from erniekit.data.dialect import Dialect
-from erniekit.data.encoder import TextEncoder
-from erniekit.data.sample import Branch, Piece, Sample, Span, TooLong, common_length
-from erniekit.data.template import ChatTemplate
-from erniekit.data.tokenizer import Tokenizer
-from erniekit.data.turns import MAX_TOKEN_CHARS, leading_branches
-from erniekit.data.vocabulary import ID_BYTES, Place, as_ids, as_list
+from erniekit.data.samples.sample import Branch, Piece, Sample, Span, TooLong, common_length
+from erniekit.data.samples.turns import MAX_TOKEN_CHARS, leading_branches
+from erniekit.data.text.dialect import Dialect
+from erniekit.data.text.encoder import TextEncoder
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.data.text.vocabulary import ID_BYTES, Place, as_ids, as_list
 
 Parsed = Conversation | Preference | Document
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.cache import open_index
-from erniekit.data.index import Index, Reject
-from erniekit.data.recipe import Recipe
-from erniekit.data.sources import Source
+from erniekit.data.files.sources import Source
+from erniekit.data.index.cache import open_index
+from erniekit.data.index.tables import Index, Reject
+from erniekit.data.samples.recipe import Recipe
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import counted, printable, some_of
 

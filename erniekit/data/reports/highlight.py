@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from erniekit.data.dataset import Dataset
-from erniekit.data.forest import branch_arrays
+from erniekit.data.batches.forest import branch_arrays
+from erniekit.data.index.dataset import Dataset
 
 
 class Shown(NamedTuple):

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.dataset import Dataset
-from erniekit.data.index import Index
-from erniekit.data.plan import Entries
+from erniekit.data.batches.plan import Entries
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.tables import Index
 
 IGNORE = -100
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.dataset import Dataset
+from erniekit.data.index.dataset import Dataset
 
 
 def duplicates(dataset: Dataset) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from erniekit.data.conversation import (
+from erniekit.data.files.record import parse_json
+from erniekit.data.rows.conversation import (
     Conversation,
     Document,
     Message,
@@ -16,7 +17,6 @@ from erniekit.data.conversation import (
     said,
     text_of,
 )
-from erniekit.data.record import parse_json
 from erniekit.errors import DataError
 from erniekit.messages import did_you_mean, excerpt, some_of
 

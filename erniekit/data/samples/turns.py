@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from erniekit.data.conversation import Conversation, Message
-from erniekit.data.dialect import Dialect
-from erniekit.data.encoder import THINK_CLOSE, THINK_OPEN
-from erniekit.data.sample import Branch, Span
-from erniekit.data.vocabulary import ID_BYTES, Place, as_ids
+from erniekit.data.rows.conversation import Conversation, Message
+from erniekit.data.samples.sample import Branch, Span
+from erniekit.data.text.dialect import Dialect
+from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN
+from erniekit.data.text.vocabulary import ID_BYTES, Place, as_ids
 from erniekit.errors import DataError
 
 # No token is this long, so text beyond this many characters a token need not be tokenised.

@@ -1,0 +1,1 @@
+"""From an index to one rank's batches: the mix, packs, steps and forests."""

@@ -1,0 +1,1 @@
+"""Sources, and the records in their files."""

@@ -1,0 +1,1 @@
+"""Samples on disk: building an index, caching it, and reading several as one."""

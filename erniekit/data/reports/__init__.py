@@ -1,0 +1,1 @@
+"""What the data verbs say about a dataset."""

@@ -1,0 +1,1 @@
+"""What a record means: row formats, and the conversations that they make."""

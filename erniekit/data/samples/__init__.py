@@ -1,0 +1,1 @@
+"""Records to samples: their tokens, and which are trained."""
