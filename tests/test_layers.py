@@ -7,7 +7,7 @@ from support.running import ROOT
 
 #: From the bottom up. A package may import its own modules, and those of the rows before its own.
 LAYERS = [
-    "errors messages",
+    "errors messages registry",
     "files processes",
     "device hub",
     "distributed",

@@ -6,10 +6,15 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from erniekit import registry
 from erniekit.config import values
 from erniekit.config.values import Amount, Count, Name, Positive, Share, Whole, one_of
 
 _STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
+
+
+def _choices(*names: str) -> str:
+    return ", ".join(f"`{name}`" for name in names[:-1]) + f" or `{names[-1]}`"
 
 
 def _setting(default: Any, meaning: str) -> Any:
@@ -28,8 +33,8 @@ class DataArguments:
     )
     train_dataset_type: values.RowFormats = _setting(
         (),
-        "Forces a row format, for all sources or for each: `auto`, `erniekit`, `messages` "
-        "(`chatml`), `alpaca`, `sharegpt`, `pairs` or `text`.",
+        "Forces a row format, for all sources or for each: "
+        f"{_choices('auto', *registry.ROW_FORMATS)}. `chatml` means `messages`.",
     )
     eval_dataset_path: values.Paths = _setting((), "Evaluation sources.")
     eval_dataset_prob: values.Weights = _setting(

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from erniekit import registry
 from erniekit.device import device_name
 
 
@@ -56,15 +57,13 @@ def _processes(value: object) -> int | str:
     return int(str(value))
 
 
-ROW_FORMATS = ("auto", "erniekit", "messages", "alpaca", "sharegpt", "pairs", "text")
-
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
-RowFormat = Annotated[str, one_of(*ROW_FORMATS, chatml="messages")]
+RowFormat = Annotated[str, one_of("auto", *registry.ROW_FORMATS, chatml="messages")]
 Strategy = Annotated[str, one_of("steps", "epoch", "no", false="no")]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_items)]
 Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]

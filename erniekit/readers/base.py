@@ -14,14 +14,15 @@ from erniekit.data.batches.plan import Plan
 from erniekit.data.files.sources import Source, configured_sources, given_sources
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.tables import REJECTS
-from erniekit.data.rows import formats
+from erniekit.data.rows import parsers
+from erniekit.data.rows.recognition import check_column_settings
 from erniekit.data.samples.recipe import Recipe, code_fingerprint
 from erniekit.data.samples.sampling import Parsed, SampleMaker
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import import_paddle, select_device
 from erniekit.errors import ConfigError, DataError
-from erniekit.messages import did_you_mean, some_of
+from erniekit.messages import some_of
 
 PathLike = str | os.PathLike[str]
 Reader = TypeVar("Reader", bound="BaseReader")
@@ -42,7 +43,7 @@ class BaseReader:
     """
 
     #: What a record of a known format becomes.
-    _parse_known: ClassVar[Any] = staticmethod(formats.parse_conversation)
+    _parse_known: ClassVar[Any] = staticmethod(parsers.parse_conversation)
     _uses_template: ClassVar[bool] = True
 
     def __init__(
@@ -210,12 +211,7 @@ def tensors_of(reader: BaseReader, forest: Forest) -> dict[str, Any]:
 
 def recipe_of(reader: type[BaseReader], tokenizer: PathLike, settings: DataArguments) -> Recipe:
     """How a reader class makes samples. Needs no Paddle, so the data verbs can use it."""
-    for ours, _ in settings.columns:
-        if ours not in formats.KNOWN_FIELDS:
-            raise ConfigError(
-                f"columns: '{ours}' is no known field.{did_you_mean(ours, formats.KNOWN_FIELDS)} "
-                "The known field goes first and your name second, as in prompt:Message."
-            )
+    check_column_settings(settings.columns)
     vocabulary = Tokenizer(tokenizer)
     template = ChatTemplate(vocabulary, settings.chat_template) if reader._uses_template else None
     own_classes = [c for c in reader.__mro__[:-1] if not c.__module__.startswith("erniekit.")]

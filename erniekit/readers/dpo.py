@@ -3,7 +3,7 @@
 from typing import Any
 
 from erniekit.data.batches.forest import Forest
-from erniekit.data.rows import formats
+from erniekit.data.rows import parsers
 from erniekit.readers.base import BaseReader
 
 
@@ -14,7 +14,7 @@ class DPOReader(BaseReader):
     rejected). Both are -1 where there is no label.
     """
 
-    _parse_known = staticmethod(formats.parse_preference)
+    _parse_known = staticmethod(parsers.parse_preference)
 
     def _arrays(self, forest: Forest) -> dict[str, Any]:
         return super()._arrays(forest) | {"pair_ids": forest.piece_ids, "side_ids": forest.sides}

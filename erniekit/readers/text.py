@@ -1,6 +1,6 @@
 """Continued pre-training."""
 
-from erniekit.data.rows import formats
+from erniekit.data.rows import parsers
 from erniekit.readers.base import BaseReader
 
 
@@ -10,5 +10,5 @@ class TextReader(BaseReader):
     No template is used, and the model's end token closes each.
     """
 
-    _parse_known = staticmethod(formats.parse_document)
+    _parse_known = staticmethod(parsers.parse_document)
     _uses_template = False

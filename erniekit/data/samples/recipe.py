@@ -9,9 +9,11 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from erniekit import registry
 from erniekit.config import DataArguments
 from erniekit.data.files.record import Record
-from erniekit.data.rows import formats
+from erniekit.data.rows import recognition
+from erniekit.data.rows.fields import UnknownFields, fields_of
 from erniekit.data.samples.sample import Sample
 from erniekit.data.samples.sampling import Parsed, SampleMaker
 from erniekit.errors import ConfigError, DataError
@@ -19,6 +21,8 @@ from erniekit.files import file_digest, json_digest
 
 #: Raise this when the same record and settings come to give another sample.
 RECIPE_VERSION = 1
+#: That version's row formats. Any other list is part of the key, since it reads other rows.
+_VERSIONS_FORMATS = ["messages", "sharegpt", "erniekit", "alpaca", "pairs", "text"]
 _SAMPLE_SETTINGS = ("max_seq_len", "too_long", "train_turns", "columns", "encoding")
 
 
@@ -32,9 +36,10 @@ class Recipe:
     knows_fields: bool
 
     def ingredients(self) -> dict[str, Any]:
-        template = self.maker.template
+        template, formats = self.maker.template, list(registry.ROW_FORMATS)
         return {
             "recipe version": RECIPE_VERSION,
+            **({} if formats == _VERSIONS_FORMATS else {"row formats": formats}),
             "tokenizer": self.maker.tokenizer.fingerprint,
             "chat template": template and template.fingerprint,
             "reader": self.parser_fingerprint,
@@ -43,7 +48,7 @@ class Recipe:
 
     def is_header(self, names: Any) -> bool:
         ours = {theirs.lower(): ours for ours, theirs in self.settings.columns}
-        return formats.is_header(ours.get(name.lower(), name) for name in names)
+        return recognition.is_header(ours.get(name.lower(), name) for name in names)
 
     def sample(self, record: Record, row_format: str, unused: Counter[str]) -> Sample | None:
         """None if nothing in it is trained. Counts the fields that no format knows in `unused`."""
@@ -53,7 +58,7 @@ class Recipe:
     def _parse(self, record: Record, row_format: str, unused: Counter[str]) -> Parsed | None:
         value = record.load()
         if self.settings.columns:
-            value = formats.with_columns(value, self.settings.columns)
+            value = recognition.with_columns(value, self.settings.columns)
         if not self.knows_fields:
             try:
                 return self.parse(value)
@@ -65,13 +70,13 @@ class Recipe:
                     "Mend the row or the reader."
                 ) from None
         if row_format != "auto":
-            value = formats.only_format(value, row_format)
-        if isinstance(value, dict) and not formats.KNOWN_FIELDS.issuperset(value):
-            unused.update(formats.fields_of(value).keys() - formats.KNOWN_FIELDS)
+            value = recognition.only_format(value, row_format)
+        if isinstance(value, dict) and not recognition.known_fields().issuperset(value):
+            unused.update(fields_of(value).keys() - recognition.known_fields())
         try:
             return self.parse(value)
-        except formats.UnknownFields:
-            formats.check_columns(record.load(), self.settings.columns)
+        except UnknownFields:
+            recognition.check_columns(record.load(), self.settings.columns)
             raise
 
 

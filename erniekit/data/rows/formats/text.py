@@ -1,0 +1,27 @@
+"""A plain document."""
+
+from erniekit.data.rows.conversation import (
+    Document,
+    Message,
+    text_of,
+)
+from erniekit.data.rows.fields import (
+    Fields,
+)
+from erniekit.data.rows.row_format import RowFormat
+from erniekit.errors import DataError
+
+NO_CONVERSATION = "This is plain text, not a conversation. Set stage: PT, or use TextReader."
+
+
+class Text(RowFormat):
+    markers = sufficient = ("text",)
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        return []
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        raise DataError(NO_CONVERSATION)
+
+    def document(self, fields: Fields) -> Document:
+        return Document(text_of(fields["text"], "text"))
