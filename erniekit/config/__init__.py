@@ -1,6 +1,7 @@
 """YAML in, frozen and validated settings out. Imports no Paddle."""
 
-from erniekit.config.arguments import Config, DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.arguments import DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.config import Config
 from erniekit.config.loading import load_config
 
 __all__ = ["Config", "DataArguments", "FinetuningArguments", "ModelArguments", "load_config"]

@@ -1,13 +1,13 @@
 """Every setting, with its default and meaning. docs/settings.md is generated from this file."""
 
-import dataclasses
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from erniekit import registry
 from erniekit.config import values
+from erniekit.config.section import Mark, Section, setting
 from erniekit.config.values import Amount, Count, Name, Positive, Share, Whole, one_of
 
 _STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
@@ -17,61 +17,65 @@ def _choices(*names: str) -> str:
     return ", ".join(f"`{name}`" for name in names[:-1]) + f" or `{names[-1]}`"
 
 
-def _setting(default: Any, meaning: str) -> Any:
-    return dataclasses.field(default=default, metadata={"meaning": meaning})
-
-
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
-class DataArguments:
+class DataArguments(Section):
     """What is read, and how it becomes packs."""
 
-    train_dataset_path: values.Paths = _setting(
+    train_dataset_path: values.Paths = setting(
         (), "Files, folders or globs, as a list or separated by commas. Each is one source."
     )
-    train_dataset_prob: values.Weights = _setting(
+    train_dataset_prob: values.Weights = setting(
         (), "A weight for each source; 0 drops it. Without weights, an epoch has every row once."
     )
-    train_dataset_type: values.RowFormats = _setting(
+    train_dataset_type: values.RowFormats = setting(
         (),
         "Forces a row format, for all sources or for each: "
         f"{_choices('auto', *registry.ROW_FORMATS)}. `chatml` means `messages`.",
     )
-    eval_dataset_path: values.Paths = _setting((), "Evaluation sources.")
-    eval_dataset_prob: values.Weights = _setting(
+    eval_dataset_path: values.Paths = setting((), "Evaluation sources.")
+    eval_dataset_prob: values.Weights = setting(
         (), "0 drops an evaluation source. Every row of the others counts once."
     )
-    eval_dataset_type: values.RowFormats = _setting((), "As `train_dataset_type`.")
-    eval_split: Share = _setting(
+    eval_dataset_type: values.RowFormats = setting((), "As `train_dataset_type`.")
+    eval_split: Share = setting(
         0.0, "The share of each training source to hold out, where there is no evaluation file."
     )
     mix_strategy: Annotated[
         str, one_of("random", "concat", "interleave_under", "interleave_over")
-    ] = _setting("random", "`random`, `concat`, `interleave_under` or `interleave_over`.")
-    columns: values.Columns = _setting(
-        (), "Your names for known fields, as in `{prompt: Message, completion: Reply}`."
+    ] = setting("random", "`random`, `concat`, `interleave_under` or `interleave_over`.")
+    columns: values.Columns = setting(
+        (),
+        "Your names for known fields, as in `{prompt: Message, completion: Reply}`.",
+        Mark.SAMPLES,
     )
-    encoding: values.Encoding = _setting(
-        "utf-8", "The encoding of text files that have no byte-order mark."
+    encoding: values.Encoding = setting(
+        "utf-8", "The encoding of text files that have no byte-order mark.", Mark.SAMPLES
     )
-    reader: Name | None = _setting(None, "Your own reader, as `file.py:Class`.")
-    chat_template: Name | None = _setting(
+    reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.")
+    chat_template: Name | None = setting(
         None, "A Jinja file, or `chatml` for the built-in one. By default, the model's own."
     )
-    train_turns: Annotated[str, one_of("all", "last")] = _setting(
-        "all", "Train `all` assistant turns, or the `last` only."
+    train_turns: Annotated[str, one_of("all", "last")] = setting(
+        "all", "Train `all` assistant turns, or the `last` only.", Mark.SAMPLES
     )
-    max_seq_len: Annotated[int, Field(ge=2, le=1 << 20)] = _setting(2048, "Tokens in a pack.")
-    too_long: Annotated[str, one_of("trim", "trim_oldest", "drop", "error")] = _setting(
-        "trim", "For a row beyond `max_seq_len`: `trim`, `trim_oldest`, `drop` or `error`."
+    max_seq_len: Annotated[int, Field(ge=2, le=1 << 20)] = setting(
+        2048, "Tokens in a pack.", Mark.SAMPLES
     )
-    on_error: Annotated[str, one_of("raise", "skip")] = _setting(
+    too_long: Annotated[str, one_of("trim", "trim_oldest", "drop", "error")] = setting(
+        "trim",
+        "For a row beyond `max_seq_len`: `trim`, `trim_oldest`, `drop` or `error`.",
+        Mark.SAMPLES,
+    )
+    on_error: Annotated[str, one_of("raise", "skip")] = setting(
         "raise", "For faulty rows: `raise` stops the run; `skip` lists them in a file and goes on."
     )
-    packing: bool = _setting(True, "Put several samples in a pack. They never see each other.")
-    share_prefixes: bool = _setting(True, "Compute a prefix once for all its samples in a pack.")
-    shuffle: bool = _setting(True, "Draw a new order for each epoch.")
-    cache_dir: Name | None = _setting(
-        None, "Where indices live. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`."
+    packing: bool = setting(True, "Put several samples in a pack. They never see each other.")
+    share_prefixes: bool = setting(True, "Compute a prefix once for all its samples in a pack.")
+    shuffle: bool = setting(True, "Draw a new order for each epoch.")
+    cache_dir: Name | None = setting(
+        None,
+        "Where indices live. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`.",
+        Mark.CIRCUMSTANCE,
     )
 
     @property
@@ -80,144 +84,179 @@ class DataArguments:
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
-class ModelArguments:
+class ModelArguments(Section):
     """Which model is tuned, and which of its weights."""
 
-    model_name_or_path: str = _setting("", "A Hugging Face hub name, or a folder.")
-    fine_tuning: Annotated[str, one_of("Full", "LoRA")] = _setting("LoRA", "`Full` or `LoRA`.")
-    lora_rank: Count = _setting(8, "The rank of the adapters on all attention and MLP projections.")
-    lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = _setting(
-        -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`."
+    model_name_or_path: str = setting("", "A Hugging Face hub name, or a folder.")
+    fine_tuning: Annotated[str, one_of("Full", "LoRA")] = setting(
+        "LoRA", "`Full` or `LoRA`.", Mark.FIXED
     )
-    lora_dropout: Share = _setting(0.0, "Dropout on the adapters' input.")
-    rslora: bool = _setting(False, "Divide alpha by the root of the rank instead of the rank.")
-    lora_plus_scale: Positive = _setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
+    lora_rank: Count = setting(
+        8, "The rank of the adapters on all attention and MLP projections.", Mark.FIXED
+    )
+    lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(
+        -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED
+    )
+    lora_dropout: Share = setting(0.0, "Dropout on the adapters' input.")
+    rslora: bool = setting(
+        False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
+    )
+    lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
-class FinetuningArguments:
+class FinetuningArguments(Section):
     """How and where the training runs."""
 
-    stage: Annotated[str, one_of("SFT", "DPO", "PT")] = _setting(
-        "SFT", "`SFT` for conversations, `DPO` for preferences, `PT` for plain text."
+    stage: Annotated[str, one_of("SFT", "DPO", "PT")] = setting(
+        "SFT", "`SFT` for conversations, `DPO` for preferences, `PT` for plain text.", Mark.FIXED
     )
-    device: values.Device = _setting(
-        "auto", "`auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as `npu`."
+    device: values.Device = setting(
+        "auto",
+        "`auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as `npu`.",
+        Mark.CIRCUMSTANCE,
     )
-    output_dir: Name = _setting("output", "Receives metrics, checkpoints and the result.")
-    overwrite_output_dir: bool = _setting(
+    output_dir: Name = setting(
+        "output", "Receives metrics, checkpoints and the result.", Mark.CIRCUMSTANCE
+    )
+    overwrite_output_dir: bool = setting(
         False,
         "Replace the run in `output_dir`, unless this same command left it unfinished.",
+        Mark.CIRCUMSTANCE,
     )
-    seed: Annotated[int, Field(ge=0, lt=1 << 31)] = _setting(
+    seed: Annotated[int, Field(ge=0, lt=1 << 31)] = setting(
         0, "Decides the data's order and the adapters' first values."
     )
-    do_train: bool = _setting(True, "With false, `train` only evaluates.")
-    do_eval: bool = _setting(True, "Evaluate before and after training, given evaluation data.")
+    do_train: bool = setting(True, "With false, `train` only evaluates.")
+    do_eval: bool = setting(
+        True, "Evaluate before and after training, given evaluation data.", Mark.CIRCUMSTANCE
+    )
 
-    num_train_epochs: Positive = _setting(1.0, "The run's length. May be a fraction.")
-    max_steps: Annotated[int, Field(ge=-1)] = _setting(
+    num_train_epochs: Positive = setting(1.0, "The run's length. May be a fraction.")
+    max_steps: Annotated[int, Field(ge=-1)] = setting(
         -1, "Wins over `num_train_epochs` unless it is -1. Data repeats to fill it."
     )
-    batch_size: Count = _setting(
-        1, "Packs per device at a time. Also spelled `per_device_train_batch_size`."
+    batch_size: Count = setting(
+        1, "Packs per device at a time. Also spelled `per_device_train_batch_size`.", Mark.STEP_SIZE
     )
-    gradient_accumulation_steps: Count | None = _setting(
-        None, "Batches per device in a step. By default 1, or what `global_batch_size` needs."
+    gradient_accumulation_steps: Count | None = setting(
+        None,
+        "Batches per device in a step. By default 1, or what `global_batch_size` needs.",
+        Mark.STEP_SIZE,
     )
-    global_batch_size: Count | None = _setting(None, "Packs in a step, over all ranks.")
+    global_batch_size: Count | None = setting(
+        None, "Packs in a step, over all ranks.", Mark.STEP_SIZE
+    )
 
-    learning_rate: Amount = _setting(5e-5, "AdamW's peak rate.")
+    learning_rate: Amount = setting(5e-5, "AdamW's peak rate.")
     lr_scheduler_type: Annotated[
         str, one_of("linear", "cosine", "constant", "constant_with_warmup")
-    ] = _setting("linear", "`linear`, `cosine`, `constant` or `constant_with_warmup`.")
-    warmup_steps: Whole = _setting(0, "Steps over which the rate climbs from 0.")
-    warmup_ratio: Share = _setting(0.0, "The same as a share of the run, if `warmup_steps` is 0.")
-    min_lr: Amount = _setting(0.0, "The rate at which `linear` and `cosine` end.")
-    layerwise_lr_decay_bound: Annotated[float, Field(gt=0, le=1)] = _setting(
+    ] = setting("linear", "`linear`, `cosine`, `constant` or `constant_with_warmup`.")
+    warmup_steps: Whole = setting(0, "Steps over which the rate climbs from 0.")
+    warmup_ratio: Share = setting(0.0, "The same as a share of the run, if `warmup_steps` is 0.")
+    min_lr: Amount = setting(0.0, "The rate at which `linear` and `cosine` end.")
+    layerwise_lr_decay_bound: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "The embeddings' rate as a share of the head's. Layers between rise evenly."
     )
-    weight_decay: Amount = _setting(0.0, "Not applied to biases and norms.")
-    adam_beta1: Share = _setting(0.9, "AdamW's first decay.")
-    adam_beta2: Share = _setting(0.999, "AdamW's second decay.")
-    adam_epsilon: Positive = _setting(1e-8, "AdamW's epsilon.")
-    max_grad_norm: Amount = _setting(1.0, "Clips the gradient's global norm; 0 turns that off.")
+    weight_decay: Amount = setting(0.0, "Not applied to biases and norms.")
+    adam_beta1: Share = setting(0.9, "AdamW's first decay.")
+    adam_beta2: Share = setting(0.999, "AdamW's second decay.")
+    adam_epsilon: Positive = setting(1e-8, "AdamW's epsilon.")
+    max_grad_norm: Amount = setting(1.0, "Clips the gradient's global norm; 0 turns that off.")
 
-    loss_type: Annotated[str, one_of("sigmoid", "ipo", "simpo")] = _setting(
+    loss_type: Annotated[str, one_of("sigmoid", "ipo", "simpo")] = setting(
         "sigmoid", "DPO: `sigmoid`, `ipo` or `simpo`."
     )
-    beta: Positive = _setting(0.1, "DPO: scales the rewards.")
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = _setting(
+    beta: Positive = setting(0.1, "DPO: scales the rewards.")
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = setting(
         0.0, "DPO: the share of preferences taken to be wrong. Not for `ipo`."
     )
-    simpo_gamma: Amount = _setting(0.5, "DPO: the reward margin that `simpo` aims for.")
-    sft_loss_ratio: Amount = _setting(0.0, "DPO: the weight of an SFT loss on the chosen answers.")
-    normalize_logps: bool | None = _setting(
+    simpo_gamma: Amount = setting(0.5, "DPO: the reward margin that `simpo` aims for.")
+    sft_loss_ratio: Amount = setting(0.0, "DPO: the weight of an SFT loss on the chosen answers.")
+    normalize_logps: bool | None = setting(
         None, "DPO: rescale both answers to their mean length, for `sigmoid`. Off unless set."
     )
 
-    logging_steps: Count = _setting(1, "Steps between lines of `metrics.jsonl`.")
-    logging_strategy: values.Strategy = _setting("steps", "`steps`, `epoch` or `no`.")
-    logging_dir: Name | None = _setting(None, "For VisualDL. By default `output_dir/visualdl`.")
-    disable_tqdm: bool = _setting(False, "Print a line per logged step instead of a bar.")
-    eval_steps: Count | None = _setting(None, "Steps between evaluations during training.")
-    evaluation_strategy: values.Strategy = _setting(
-        "steps", "`steps`, `epoch` or `no`. Also spelled `eval_strategy`."
+    logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.CIRCUMSTANCE)
+    logging_strategy: values.Strategy = setting(
+        "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
     )
-    max_evaluate_steps: Annotated[int, Field(ge=-1)] = _setting(
-        -1, "Batches per device at most in an evaluation. -1 means all."
+    logging_dir: Name | None = setting(
+        None, "For VisualDL. By default `output_dir/visualdl`.", Mark.CIRCUMSTANCE
     )
-    save_steps: Count = _setting(200, "Steps between checkpoints.")
-    save_strategy: values.Strategy = _setting("steps", "`steps`, `epoch` or `no`.")
-    save_total_limit: Count = _setting(2, "How many checkpoints are kept.")
+    disable_tqdm: bool = setting(
+        False, "Print a line per logged step instead of a bar.", Mark.CIRCUMSTANCE
+    )
+    eval_steps: Count | None = setting(
+        None, "Steps between evaluations during training.", Mark.CIRCUMSTANCE
+    )
+    evaluation_strategy: values.Strategy = setting(
+        "steps", "`steps`, `epoch` or `no`. Also spelled `eval_strategy`.", Mark.CIRCUMSTANCE
+    )
+    max_evaluate_steps: Annotated[int, Field(ge=-1)] = setting(
+        -1, "Batches per device at most in an evaluation. -1 means all.", Mark.CIRCUMSTANCE
+    )
+    save_steps: Count = setting(200, "Steps between checkpoints.", Mark.CIRCUMSTANCE)
+    save_strategy: values.Strategy = setting(
+        "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
+    )
+    save_total_limit: Count = setting(2, "How many checkpoints are kept.", Mark.CIRCUMSTANCE)
 
-    nproc_per_node: values.Processes = _setting(
-        1, "Ranks on this node. `auto` is one per visible accelerator, and one on CPU."
+    nproc_per_node: values.Processes = setting(
+        1,
+        "Ranks on this node. `auto` is one per visible accelerator, and one on CPU.",
+        Mark.CIRCUMSTANCE,
     )
-    nnodes: Count = _setting(1, "Machines in the job.")
-    node_rank: Whole = _setting(0, "This machine's number, from 0.")
-    master: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = _setting(
-        None, "`host:port` of node 0."
+    nnodes: Count = setting(1, "Machines in the job.", Mark.CIRCUMSTANCE)
+    node_rank: Whole = setting(0, "This machine's number, from 0.", Mark.CIRCUMSTANCE)
+    master: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = setting(
+        None, "`host:port` of node 0.", Mark.CIRCUMSTANCE
     )
 
-    recompute: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")
+    recompute: bool = setting(
+        False, "Recompute each layer in the backward pass, to save memory.", Mark.CIRCUMSTANCE
+    )
     compute_type: Annotated[
         str,
         one_of("auto", "fp32", "bf16", "fp16", float32="fp32", bfloat16="bf16", float16="fp16"),
-    ] = _setting(
+    ] = setting(
         "auto",
         "`fp32`, `bf16` or `fp16`. `auto` is `bf16` on a GPU that has it, else `fp32`. "
         "The CPU always computes in `fp32`. Quantised types are not built.",
+        Mark.ACCELERATOR,
     )
-    fp16_opt_level: Annotated[str, one_of("O1", "O2")] = _setting(
+    fp16_opt_level: Annotated[str, one_of("O1", "O2")] = setting(
         "O2", "Accelerators: `O2` holds the weights in half precision too; `O1` does not."
     )
-    amp_master_grad: bool = _setting(False, "Accelerators: accumulate gradients in float32.")
-    amp_custom_white_list: values.Words = _setting((), "Accelerators: more half-precision ops.")
-    amp_custom_black_list: values.Words = _setting((), "Accelerators: more float32 ops.")
-    scale_loss: Positive = _setting(32768.0, "Accelerators: the first loss scale for `fp16`.")
-    sharding: Annotated[str, one_of("none", "stage1", "stage2", false="none")] = _setting(
-        "none", "Accelerators: `stage1` shards the optimizer; `stage2` the gradients too."
+    amp_master_grad: bool = setting(
+        False, "Accelerators: accumulate gradients in float32.", Mark.ACCELERATOR
     )
-    sharding_parallel_degree: Annotated[int, Field(ge=-1)] = _setting(
-        -1, "Accelerators: ranks in a sharding group. -1 means all, and 1 turns sharding off."
+    amp_custom_white_list: values.Words = setting(
+        (), "Accelerators: more half-precision ops.", Mark.ACCELERATOR
     )
-    offload_optim: bool = _setting(
-        False, "Accelerators: keep the optimizer's state in host memory between steps."
+    amp_custom_black_list: values.Words = setting(
+        (), "Accelerators: more float32 ops.", Mark.ACCELERATOR
+    )
+    scale_loss: Positive = setting(
+        32768.0, "Accelerators: the first loss scale for `fp16`.", Mark.ACCELERATOR
+    )
+    sharding: Annotated[str, one_of("none", "stage1", "stage2", false="none")] = setting(
+        "none",
+        "Accelerators: `stage1` shards the optimizer; `stage2` the gradients too.",
+        Mark.CIRCUMSTANCE,
+        Mark.ACCELERATOR,
+    )
+    sharding_parallel_degree: Annotated[int, Field(ge=-1)] = setting(
+        -1,
+        "Accelerators: ranks in a sharding group. -1 means all, and 1 turns sharding off.",
+        Mark.CIRCUMSTANCE,
+    )
+    offload_optim: bool = setting(
+        False,
+        "Accelerators: keep the optimizer's state in host memory between steps.",
+        Mark.CIRCUMSTANCE,
+        Mark.ACCELERATOR,
     )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config:
-    data: DataArguments
-    model: ModelArguments
-    finetuning: FinetuningArguments
-    #: ERNIEKit keys that were given and have no effect on results.
-    inert_keys: tuple[str, ...] = ()
-
-    def flat(self) -> dict[str, Any]:
-        """All settings under their YAML keys, as JSON values."""
-        sections = (self.data, self.model, self.finetuning)
-        settings = {key: value for part in sections for key, value in vars(part).items()}
-        settings["columns"] = dict(self.data.columns)
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
+SECTIONS = (DataArguments, ModelArguments, FinetuningArguments)

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import yaml
-from pydantic import ValidationError
 
 from erniekit.config import foreign
-from erniekit.config.arguments import Config, DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.config import Config
+from erniekit.config.section import Fault, WrongSettings, unknown
 from erniekit.errors import ConfigError
-from erniekit.messages import did_you_mean, excerpt
+from erniekit.messages import excerpt
 
 MAX_CONFIG_BYTES = 1 << 20
-_SECTIONS = (DataArguments, ModelArguments, FinetuningArguments)
-_KEYS = {field.name: section for section in _SECTIONS for field in dataclasses.fields(section)}
+_KEYS = {field.name: section for section in SECTIONS for field in dataclasses.fields(section)}
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
 
 Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
-Section = TypeVar("Section")
+Built = TypeVar("Built")
 
 
 class _Entry(NamedTuple):
@@ -28,18 +28,13 @@ class _Entry(NamedTuple):
     origin: str
 
 
-class _Fault(NamedTuple):
-    key: str
-    problem: str
-
-
 def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> Config:
     """Read the YAML file at `path`. Overrides, a mapping or `key=value` strings, win over it."""
     entries: dict[str, _Entry] = {}
-    faults: list[_Fault] = []
+    faults: list[Fault] = []
     for key, entry in _file_entries(Path(path)) if path is not None else ():
         if key in entries:
-            faults.append(_Fault(key, f"It is also set at {entries[key].origin}. Keep one."))
+            faults.append(Fault(key, f"It is also set at {entries[key].origin}. Keep one."))
         entries[key] = entry
     entries.update(_override_entries(overrides))
 
@@ -48,91 +43,44 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
     for key, (value, _) in entries.items():
         if key not in _KEYS and not foreign.is_foreign(key):
             meant = foreign.OTHER_NAMES.get(key, key)
-            hint = did_you_mean(meant, [*_KEYS, *foreign.ALIASES]) or " Remove it."
-            faults.append(_Fault(key, f"There is no such setting.{hint}"))
+            faults.append(unknown(key, meant, [*_KEYS, *foreign.ALIASES]))
         elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):
-            faults.append(_Fault(key, f"{excerpt(value)} is refused. {remedy}"))
+            faults.append(Fault(key, f"{excerpt(value)} is refused. {remedy}"))
         elif key not in _KEYS:
             inert.append(key)
         elif value is not None:
             given[key] = value
 
-    config = Config(
-        data=_section(DataArguments, given, faults),
-        model=_section(ModelArguments, given, faults),
-        finetuning=_section(FinetuningArguments, given, faults),
-        inert_keys=tuple(inert),
-    )
-    faulty = {fault.key for fault in faults}
-    faults += [conflict for conflict in _conflicts(config) if conflict.key not in faulty]
+    try:
+        config = Config(
+            data=_section(DataArguments, given, faults),
+            model=_section(ModelArguments, given, faults),
+            finetuning=_section(FinetuningArguments, given, faults),
+            inert_keys=tuple(inert),
+        )
+    except WrongSettings as conflicts:
+        faulty = dict(faults)
+        faults += [conflict for conflict in conflicts.faults if conflict.key not in faulty]
     if faults:
-        raise _report(faults, {key: entry.origin for key, entry in entries.items()})
+        raise WrongSettings(faults, {key: entry.origin for key, entry in entries.items()})
     return config
 
 
-def checked(section: type[Section], **settings: Any) -> Section:
-    """Build one section from Python arguments, with the checks that YAML gets."""
-    faults: list[_Fault] = []
-    built = _section(section, settings, faults)
-    if faults:
-        raise _report(faults, {})
-    return built
+def given_keys(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> set[str]:
+    """The keys that the user set, which a Config cannot tell from defaults."""
+    entries = dict(_file_entries(Path(path)) if path is not None else ())
+    entries |= _override_entries(overrides)
+    return {key for key, entry in entries.items() if entry.value is not None}
 
 
-def _section(section: type[Section], given: Mapping[str, Any], faults: list[_Fault]) -> Section:
+def _section(section: type[Built], given: Mapping[str, Any], faults: list[Fault]) -> Built:
     """Faulty values are noted and left at their defaults, so that the checks can go on."""
     own = {key: value for key, value in given.items() if _KEYS[key] is section}
     try:
         return section(**own)
-    except ValidationError as error:
-        for detail in error.errors():
-            key = str(detail["loc"][0])
-            cause = detail.get("ctx", {}).get("error")
-            if key in own:
-                problem = cause or f"{detail['msg']}, not {excerpt(own[key])}."
-                faults.append(_Fault(key, str(problem)))
-                del own[key]
-        return section(**own)
-
-
-def _conflicts(config: Config) -> Iterator[_Fault]:
-    data, run = config.data, config.finetuning
-    if not config.model.model_name_or_path:
-        yield _Fault("model_name_or_path", "It is missing. Give a hub name or a folder.")
-    for split in ("train", "eval"):
-        paths, weights, formats = (
-            getattr(data, f"{split}_dataset_{part}") for part in ("path", "prob", "type")
-        )
-        if paths and weights and len(weights) != len(paths):
-            problem = f"It has {len(weights)} weights for {len(paths)} paths. Give one for each."
-            yield _Fault(f"{split}_dataset_prob", problem)
-        if paths and len(formats) not in (0, 1, len(paths)):
-            problem = f"It has {len(formats)} types for {len(paths)} paths. Give one, or one each."
-            yield _Fault(f"{split}_dataset_type", problem)
-    if data.eval_split and data.eval_dataset_path:
-        yield _Fault("eval_split", "eval_dataset_path is set too. Keep one of the two.")
-    if config.model.lora_alpha <= 0 and config.model.lora_alpha != -1:
-        yield _Fault("lora_alpha", "Give a number above 0, or -1 for the default.")
-    for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
-        if getattr(run, key) == 0:
-            yield _Fault(key, "Give a number from 1, or -1 for no limit.")
-    if run.label_smoothing and (run.stage != "DPO" or run.loss_type == "ipo"):
-        yield _Fault("label_smoothing", "Only DPO's sigmoid and simpo losses use it. Remove it.")
-    if run.lr_scheduler_type == "constant" and (run.warmup_steps or run.warmup_ratio):
-        yield _Fault("lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup.")
-    if run.nnodes > 1 and not run.master:
-        yield _Fault("master", "A job on several nodes needs node 0's address, as host:port.")
-    if run.node_rank >= run.nnodes:
-        yield _Fault("node_rank", f"Nodes count from 0, and nnodes is {run.nnodes}.")
-
-
-def _report(faults: list[_Fault], origins: Mapping[str, str]) -> ConfigError:
-    lines = [
-        f"{origins[key] + ': ' if key in origins else ''}{key}: {problem}"
-        for key, problem in faults
-    ]
-    heading = [f"{len(lines)} settings are wrong:"] if len(lines) > 1 else []
-    return ConfigError("\n  ".join(heading + lines))
+    except WrongSettings as error:
+        faults += error.faults
+        return section(**{key: own[key] for key in own.keys() - dict(error.faults).keys()})
 
 
 def _file_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
@@ -159,8 +107,7 @@ def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
     for override in overrides.items() if isinstance(overrides, Mapping) else overrides:
         if not isinstance(override, str):
             key, value = override
-            is_path = isinstance(value, os.PathLike)
-            entries[_canonical(key)] = _Entry(os.fspath(value) if is_path else value, origin)
+            entries[_canonical(key)] = _Entry(value, origin)
             continue
         key, equals, text = override.partition("=")
         if not equals:

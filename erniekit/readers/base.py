@@ -7,7 +7,6 @@ from typing import Any, ClassVar, TypeVar
 
 from erniekit import distributed
 from erniekit.config import Config, DataArguments, FinetuningArguments
-from erniekit.config.loading import checked
 from erniekit.data.batches.feed import Feed, Geometry, Position, Step, changes
 from erniekit.data.batches.forest import Forest, dense_mask
 from erniekit.data.batches.plan import Plan
@@ -78,8 +77,7 @@ class BaseReader:
         if mask not in ("flashmask", "dense"):
             raise ConfigError(f"mask: {mask!r} is not one of flashmask, dense.")
         self._mask = mask
-        settings = checked(
-            DataArguments,
+        settings = DataArguments(
             max_seq_len=max_seq_len,
             packing=packing,
             share_prefixes=share_prefixes,
@@ -94,8 +92,7 @@ class BaseReader:
             encoding=encoding,
             eval_split=eval_split,
         )
-        run = checked(
-            FinetuningArguments,
+        run = FinetuningArguments(
             seed=seed,
             batch_size=batch_size,
             gradient_accumulation_steps=gradient_accumulation_steps,

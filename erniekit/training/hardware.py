@@ -7,19 +7,14 @@ import paddle
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
+from erniekit.config.section import Mark, marked
 from erniekit.data.batches.feed import Geometry
 from erniekit.errors import ConfigError
 from erniekit.models.paddlenlp_import import import_paddlenlp
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_ACCELERATOR_ONLY: dict[str, Any] = {
-    "compute_type": "fp32",
-    "sharding": "none",
-    "offload_optim": False,
-    "amp_master_grad": False,
-    "amp_custom_white_list": (),
-    "amp_custom_black_list": (),
-    "scale_loss": FinetuningArguments().scale_loss,
+_ACCELERATOR_ONLY: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments) | {
+    "compute_type": "fp32"
 }
 
 

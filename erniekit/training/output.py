@@ -10,6 +10,8 @@ from typing import Any
 import yaml
 
 from erniekit.config import Config
+from erniekit.config.arguments import SECTIONS
+from erniekit.config.section import Mark, marked
 from erniekit.data.batches.feed import changes
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import ConfigError
@@ -29,12 +31,7 @@ SKIPPED = "skipped-rows.jsonl"
 #: A state of the reader, which says what data a result was trained on.
 _READER = "reader.json"
 _RESULTS = ("model", "adapter")
-#: Settings that say where and how a run executes or reports, not what it learns.
-_CIRCUMSTANCES = (
-    *("device", "output_dir", "overwrite_output_dir", "cache_dir", "logging_", "disable_tqdm"),
-    *("eval_steps", "evaluation_", "max_evaluate_", "do_eval", "save_", "recompute", "offload_"),
-    *("nproc_per_node", "nnodes", "node_rank", "master", "sharding"),
-)
+_CIRCUMSTANCES = marked(Mark.CIRCUMSTANCE, *SECTIONS)
 
 
 def output_folder(config: Config) -> Path:
@@ -111,7 +108,7 @@ def changed_settings(earlier: Mapping[str, Any], config: Config) -> dict[str, tu
     return {
         key: (earlier[key], value)
         for key, value in config.flat().items()
-        if key in earlier and earlier[key] != value and not key.startswith(_CIRCUMSTANCES)
+        if key in earlier and earlier[key] != value and key not in _CIRCUMSTANCES
     }
 
 

@@ -5,14 +5,13 @@ from typing import Any
 
 from erniekit import distributed
 from erniekit.config import Config
+from erniekit.config.arguments import SECTIONS
+from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.messages import some_of
 from erniekit.readers.base import BaseReader, feed_of
 from erniekit.training import checkpoints, output
 from erniekit.training.journal import say
-
-#: A checkpoint means nothing under other values of these.
-_FIXED_FOR_A_RUN = ("stage", "fine_tuning", "lora_rank", "lora_alpha", "rslora")
 
 
 def resume(config: Config, reader: BaseReader, model_digest: str) -> dict[str, Any] | None:
@@ -21,11 +20,11 @@ def resume(config: Config, reader: BaseReader, model_digest: str) -> dict[str, A
     if state is None:
         return None
     changed = output.changed_settings(state["settings"], config)
-    for key in ("batch_size", "gradient_accumulation_steps", "global_batch_size"):
+    for key in marked(Mark.STEP_SIZE, *SECTIONS):
         changed.pop(key, None)
     if (packs := feed_of(reader).geometry.packs_per_step) != state["packs_per_step"]:
         changed["packs per step"] = state["packs_per_step"], packs
-    fixed = [key for key in _FIXED_FOR_A_RUN if key in changed]
+    fixed = [key for key in marked(Mark.FIXED, *SECTIONS) if key in changed]
     if state["model_digest"] != model_digest:
         fixed.append("model_name_or_path")
 

@@ -2,7 +2,14 @@ import dataclasses
 
 import pytest
 
-from erniekit import ConfigError, load_config
+from erniekit import (
+    Config,
+    ConfigError,
+    DataArguments,
+    FinetuningArguments,
+    ModelArguments,
+    load_config,
+)
 
 
 @pytest.fixture
@@ -86,3 +93,16 @@ def test_hints_without_effect_are_listed(load):
 def test_malformed_files_name_the_cause(load, text, cause):
     with pytest.raises(ConfigError, match=cause):
         load(text)
+
+
+def test_settings_built_by_hand_get_the_checks_of_a_file(load):
+    model = ModelArguments(model_name_or_path="m")
+    assert Config(model=model, data=DataArguments(max_seq_len=9)) == load("max_seq_len: 9")
+    with pytest.raises(ConfigError, match="2 settings.*\n.*max_seq_len.*\n.*mean 'packing'"):
+        DataArguments(max_seq_len=0, paking=True)
+    with pytest.raises(ConfigError, match="lora_rank"):
+        dataclasses.replace(model, lora_rank=0)
+    with pytest.raises(ConfigError, match="master: A job on several nodes"):
+        Config(model=model, finetuning=FinetuningArguments(nnodes=2))
+    with pytest.raises(ConfigError, match="model: Give a ModelArguments"):
+        Config(model="m")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from erniekit.config import DataArguments
-from erniekit.config.loading import checked
 from erniekit.errors import ConfigError
 from erniekit.messages import did_you_mean
 
@@ -30,8 +29,7 @@ def given_sources(
     sources = []
     for item in [given] if isinstance(given, str | os.PathLike | Source) else given:
         source = item if isinstance(item, Source) else Source(item)
-        valid = checked(
-            DataArguments,
+        valid = DataArguments(
             train_dataset_prob=() if source.weight is None else [source.weight],
             train_dataset_type=[source.format or "auto"],
         )

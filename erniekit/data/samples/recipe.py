@@ -11,6 +11,7 @@ from typing import Any
 
 from erniekit import registry
 from erniekit.config import DataArguments
+from erniekit.config.section import Mark, marked
 from erniekit.data.files.record import Record
 from erniekit.data.rows import recognition
 from erniekit.data.rows.fields import UnknownFields, fields_of
@@ -23,7 +24,6 @@ from erniekit.files import file_digest, json_digest
 RECIPE_VERSION = 1
 #: That version's row formats. Any other list is part of the key, since it reads other rows.
 _VERSIONS_FORMATS = ["messages", "sharegpt", "erniekit", "alpaca", "pairs", "text"]
-_SAMPLE_SETTINGS = ("max_seq_len", "too_long", "train_turns", "columns", "encoding")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Recipe:
             "tokenizer": self.maker.tokenizer.fingerprint,
             "chat template": template and template.fingerprint,
             "reader": self.parser_fingerprint,
-            **{name: getattr(self.settings, name) for name in _SAMPLE_SETTINGS},
+            **marked(Mark.SAMPLES, self.settings),
         }
 
     def is_header(self, names: Any) -> bool:

@@ -1,0 +1,67 @@
+"""A whole config, with the checks that span several keys."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.section import Fault, WrongSettings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    """All settings. Built by hand, it gets the checks that a YAML file gets."""
+
+    data: DataArguments = dataclasses.field(default_factory=DataArguments)
+    model: ModelArguments
+    finetuning: FinetuningArguments = dataclasses.field(default_factory=FinetuningArguments)
+    #: ERNIEKit keys that were given and have no effect on results.
+    inert_keys: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        faults = [
+            Fault(name, f"Give a {section.__name__}.")
+            for name, section in zip(("data", "model", "finetuning"), SECTIONS)
+            if not isinstance(getattr(self, name), section)
+        ]
+        if faults := faults or list(_conflicts(self.data, self.model, self.finetuning)):
+            raise WrongSettings(faults)
+
+    def flat(self) -> dict[str, Any]:
+        """All settings under their YAML keys, as JSON values."""
+        sections = (self.data, self.model, self.finetuning)
+        settings = {key: value for part in sections for key, value in vars(part).items()}
+        settings["columns"] = dict(self.data.columns)
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
+
+
+def _conflicts(
+    data: DataArguments, model: ModelArguments, run: FinetuningArguments
+) -> Iterator[Fault]:
+    if not model.model_name_or_path:
+        yield Fault("model_name_or_path", "It is missing. Give a hub name or a folder.")
+    for split in ("train", "eval"):
+        paths, weights, formats = (
+            getattr(data, f"{split}_dataset_{part}") for part in ("path", "prob", "type")
+        )
+        if paths and weights and len(weights) != len(paths):
+            problem = f"It has {len(weights)} weights for {len(paths)} paths. Give one for each."
+            yield Fault(f"{split}_dataset_prob", problem)
+        if paths and len(formats) not in (0, 1, len(paths)):
+            problem = f"It has {len(formats)} types for {len(paths)} paths. Give one, or one each."
+            yield Fault(f"{split}_dataset_type", problem)
+    if data.eval_split and data.eval_dataset_path:
+        yield Fault("eval_split", "eval_dataset_path is set too. Keep one of the two.")
+    if model.lora_alpha <= 0 and model.lora_alpha != -1:
+        yield Fault("lora_alpha", "Give a number above 0, or -1 for the default.")
+    for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
+        if getattr(run, key) == 0:
+            yield Fault(key, "Give a number from 1, or -1 for no limit.")
+    if run.label_smoothing and (run.stage != "DPO" or run.loss_type == "ipo"):
+        yield Fault("label_smoothing", "Only DPO's sigmoid and simpo losses use it. Remove it.")
+    if run.lr_scheduler_type == "constant" and (run.warmup_steps or run.warmup_ratio):
+        yield Fault("lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup.")
+    if run.nnodes > 1 and not run.master:
+        yield Fault("master", "A job on several nodes needs node 0's address, as host:port.")
+    if run.node_rank >= run.nnodes:
+        yield Fault("node_rank", f"Nodes count from 0, and nnodes is {run.nnodes}.")
