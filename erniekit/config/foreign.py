@@ -80,8 +80,16 @@ REFUSED_VALUES = {
 }
 
 
-def is_foreign(key: str) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in (*INERT, *REFUSED))
+def is_foreign(key: str, value: object) -> bool:
+    """Whether the key is another tool's, and so to be accepted or refused and not just unknown."""
+    if any(fnmatchcase(key, pattern) for pattern in INERT):
+        return True
+    pattern = next((pattern for pattern in REFUSED if fnmatchcase(key, pattern)), None)
+    if pattern is None:
+        return False
+    # A refusal names a feature, so its word must begin one of the key's: `revision` is no `vision`.
+    word = pattern.strip("*_")
+    return f"_{word}" in f"_{key}" or refusal(key, value, is_ours=False) is None
 
 
 def refusal(key: str, value: object, is_ours: bool) -> str | None:

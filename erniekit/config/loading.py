@@ -41,7 +41,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
     given: dict[str, Any] = {}
     inert = []
     for key, (value, _) in entries.items():
-        if key not in _KEYS and not foreign.is_foreign(key):
+        if key not in _KEYS and not foreign.is_foreign(key, value):
             meant = foreign.OTHER_NAMES.get(key, key)
             faults.append(unknown(key, meant, [*_KEYS, *foreign.ALIASES]))
         elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):

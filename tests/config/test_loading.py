@@ -60,6 +60,7 @@ def test_all_faults_come_together_with_their_lines(load):
         "pipeline_parallel_degree: 10",
         "compute_type: wint8",
         "moe_group: mp",
+        "freeze_vision_tower: true",
         "stage: VL-SFT",
         "attention_probs_dropout_prob: 0.1",
         "offset_alpha: 1.0",
@@ -70,6 +71,13 @@ def test_all_faults_come_together_with_their_lines(load):
 def test_what_is_not_built_is_refused_by_name(load, setting):
     with pytest.raises(ConfigError, match=f"{setting.partition(':')[0]}: .* is refused.* built"):
         load(setting)
+
+
+@pytest.mark.parametrize("key", ["model_revision", "supervision", "inexpert", "davit_x"])
+def test_a_features_name_inside_another_word_means_nothing(load, key):
+    with pytest.raises(ConfigError, match=f"{key}: There is no such setting"):
+        load(f"{key}: main")
+    assert load(f"{key}: null").inert_keys == (key,)
 
 
 def test_hints_without_effect_are_listed(load):
