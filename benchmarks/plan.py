@@ -15,8 +15,9 @@ import psutil
 from measure import measure
 
 from erniekit import DataArguments
-from erniekit.data.batches.feed import Feed, Geometry, Position
+from erniekit.data.batches.geometry import Geometry
 from erniekit.data.batches.plan import Plan
+from erniekit.data.batches.stream import Position, Stream
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.index.tables import MANIFEST, TABLES, Index
 from erniekit.data.samples.recipe import Recipe
@@ -48,9 +49,9 @@ def write_index(folder):
 def plan(folder):
     start = time.perf_counter()
     source = IndexedSource("made up", None, Index.open(folder, []))
-    dataset = Dataset([source], Recipe(DataArguments(), None, None, "", True))
+    dataset = Dataset([source], Recipe(DataArguments(), task=None, maker=None))
     geometry = Geometry(batch_size=1, accumulation=1, rank=517, world_size=1024)
-    feed = Feed(Plan(dataset, seed=0, split="train"), geometry)
+    feed = Stream(Plan(dataset, seed=0, split="train"), geometry)
     next(feed.batches(Position()))
     first = time.perf_counter() - start
     steps = feed.step_count(0)

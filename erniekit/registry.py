@@ -5,7 +5,18 @@ which may need Paddle.
 """
 
 import pkgutil
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Stage(NamedTuple):
+    reader: str
+
+
+STAGES = {
+    "SFT": Stage("readers.sft:SFTReader"),
+    "DPO": Stage("readers.dpo:DPOReader"),
+    "PT": Stage("readers.text:TextReader"),
+}
 
 #: A row has the first format whose markers it has.
 ROW_FORMATS = {

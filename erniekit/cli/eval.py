@@ -11,7 +11,6 @@ from erniekit.config import Config
 from erniekit.errors import ConfigError
 from erniekit.messages import printable
 from erniekit.models.locating import Located, locate
-from erniekit.readers.base import feed_of
 from erniekit.training import startup
 
 
@@ -43,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _evaluate(config: Config, model: Located) -> dict[str, Any]:
     reader = startup.open_reader(config, "eval")
-    for _, note in feed_of(reader).plan.dataset.notes() if distributed.rank() == 0 else ():
+    for _, note in reader.as_stream().plan.dataset.notes() if distributed.rank() == 0 else ():
         print(printable(note), file=sys.stderr)
     startup.checked_model_folder(model.base, reader)
 

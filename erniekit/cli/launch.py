@@ -14,7 +14,7 @@ import psutil
 import erniekit
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
-from erniekit.data.batches.feed import Geometry
+from erniekit.data.batches.geometry import Geometry
 from erniekit.device import accelerator_counts, cpu_environment, import_paddle, select_device
 from erniekit.errors import ConfigError
 from erniekit.processes import STATUS_VARIABLE, exit_with

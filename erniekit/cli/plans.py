@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from erniekit.config import Config
-from erniekit.data.batches.feed import Feed, Geometry
+from erniekit.data.batches.geometry import Geometry
 from erniekit.data.batches.plan import Plan
+from erniekit.data.batches.stream import Stream
 from erniekit.data.files.sources import configured_sources
 from erniekit.data.index.dataset import Dataset
 from erniekit.messages import counted, some_of
@@ -17,16 +18,20 @@ _REASONS = {"faulty": "faulty", "too_long": "too long", "untrained": "with nothi
 
 def open_datasets(config: Config) -> dict[str, Dataset]:
     """`train`, and `eval` if the config has such data. No policy is enforced yet."""
-    recipe = recipe_of(reader_class(config), config.model.model_name_or_path, config.data)
+    recipe = recipe_of(
+        reader_class(config.finetuning.stage, config.data.reader),
+        config.model.model_name_or_path,
+        config.data,
+    )
     splits = ["train", "eval"] if config.data.has_eval_data else ["train"]
     return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
 
 
-def training_feed(config: Config, dataset: Dataset) -> Feed:
+def training_feed(config: Config, dataset: Dataset) -> Stream:
     """Counts `nproc_per_node: auto` as one: only Paddle knows how many cards there are."""
     run = config.finetuning
     ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
-    return Feed(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
+    return Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
 
 
 def source_lines(source: dict[str, Any]) -> Iterator[str]:

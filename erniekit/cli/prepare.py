@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     plan: dict[str, Any] = summarise(feed.plan) | {
         "ranks": feed.geometry.world_size,
         "packs_per_step": feed.geometry.packs_per_step,
-        "steps": feed.total_steps(config.finetuning),
+        "steps": feed.total_steps(config.finetuning.max_steps, config.finetuning.num_train_epochs),
     }
     if "eval" in datasets:
         plan["evaluation"] = summarise(Plan(datasets["eval"], seed=0, split="eval"))

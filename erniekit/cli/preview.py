@@ -47,7 +47,9 @@ def run(options: argparse.Namespace) -> None:
 
 def _list_step(config: Config, dataset: Dataset, number: int) -> list[int]:
     feed = training_feed(config, dataset)
-    if number > (total := feed.total_steps(config.finetuning)):
+    if number > (
+        total := feed.total_steps(config.finetuning.max_steps, config.finetuning.num_train_epochs)
+    ):
         raise ConfigError(f"--step {number}: this run has {counted(total, 'step')}.")
     steps = itertools.chain.from_iterable(map(feed.steps, itertools.count()))
     step = next(itertools.islice(steps, number - 1, None))

@@ -108,7 +108,7 @@ class ModelArguments(Section):
 class FinetuningArguments(Section):
     """How and where the training runs."""
 
-    stage: Annotated[str, one_of("SFT", "DPO", "PT")] = setting(
+    stage: Annotated[str, one_of(*registry.STAGES)] = setting(
         "SFT", "`SFT` for conversations, `DPO` for preferences, `PT` for plain text.", Mark.FIXED
     )
     device: values.Device = setting(

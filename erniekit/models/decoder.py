@@ -111,8 +111,12 @@ class Decoder(nn.Layer):
             dtype = getattr(paddle, paddle.amp.get_autocast_dtype())
         return attention.attention_path(self.head_weight.place, dtype, self.config.head_dim)
 
-    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+    def forward(self, forest: Any) -> Tensor:
         """The log-probability of each label in a reader's batch, in row-major order."""
+        batch = forest
+        if not isinstance(forest, Mapping):
+            arrays = forest._asdict() | {"attn_mask_startend_row_indices": forest.visible_until}
+            batch = {key: paddle.to_tensor(array) for key, array in arrays.items()}
         labels = batch["labels"].numpy()
         trained = labels != IGNORE
         # Nothing after a pack's last label can matter, so its padding is not computed.

@@ -1,10 +1,11 @@
 """Preference tuning."""
 
-from typing import Any
+from typing_extensions import Unpack
 
-from erniekit.data.batches.forest import Forest
 from erniekit.data.rows import parsers
+from erniekit.data.samples.task import Task
 from erniekit.readers.base import BaseReader
+from erniekit.readers.options import PathLike, ReaderOptions, Sources, shows_options
 
 
 class DPOReader(BaseReader):
@@ -14,7 +15,19 @@ class DPOReader(BaseReader):
     rejected). Both are -1 where there is no label.
     """
 
-    _parse_known = staticmethod(parsers.parse_preference)
+    _row_task = Task(
+        name="parse_preference",
+        parse=parsers.parse_preference,
+        batch_keys={"pair_ids": "piece_ids", "side_ids": "sides"},
+    )
 
-    def _arrays(self, forest: Forest) -> dict[str, Any]:
-        return super()._arrays(forest) | {"pair_ids": forest.piece_ids, "side_ids": forest.sides}
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: PathLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)

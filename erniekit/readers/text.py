@@ -1,7 +1,11 @@
 """Continued pre-training."""
 
+from typing_extensions import Unpack
+
 from erniekit.data.rows import parsers
+from erniekit.data.samples.task import Task
 from erniekit.readers.base import BaseReader
+from erniekit.readers.options import PathLike, ReaderOptions, Sources, shows_options
 
 
 class TextReader(BaseReader):
@@ -10,5 +14,15 @@ class TextReader(BaseReader):
     No template is used, and the model's end token closes each.
     """
 
-    _parse_known = staticmethod(parsers.parse_document)
-    _uses_template = False
+    _row_task = Task(name="parse_document", parse=parsers.parse_document, uses_template=False)
+
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: PathLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)

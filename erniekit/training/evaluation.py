@@ -9,11 +9,11 @@ import numpy as np
 import paddle
 
 from erniekit import distributed
-from erniekit.data.batches.feed import Batch, Feed, Position
 from erniekit.data.batches.plan import Plan
+from erniekit.data.batches.stream import Batch, Position, Stream
 from erniekit.data.index.dataset import Dataset
 from erniekit.models.decoder import Decoder
-from erniekit.readers.base import BaseReader, feed_of, tensors_of
+from erniekit.readers.base import BaseReader
 from erniekit.training.objectives import Objective, PreferenceLoss
 from erniekit.training.reference import add_references
 
@@ -22,10 +22,10 @@ class Evaluation:
     def __init__(self, reader: BaseReader, objective: Objective, max_batches: int) -> None:
         self._reader, self._objective = reader, objective
         self._max_batches = max_batches if max_batches > 0 else None
-        whole = feed_of(reader)
+        whole = reader.as_stream()
         self.dataset = whole.plan.dataset
         self._feeds = {
-            source.name: Feed(
+            source.name: Stream(
                 Plan(Dataset([source], self.dataset.recipe), seed=0, split="eval"), whole.geometry
             )
             for source in self.dataset.sources
@@ -46,17 +46,17 @@ class Evaluation:
         by_source = {name: self._metrics(*result) for name, result in results.items()}
         return self._metrics(sum(sums), sum(counts, Counter())) | {"sources": by_source}
 
-    def _batches(self, feed: Feed) -> Iterator[Batch]:
+    def _batches(self, feed: Stream) -> Iterator[Batch]:
         return itertools.islice(feed.batches(Position()), self._max_batches)
 
-    def _source(self, decoder: Decoder, feed: Feed) -> tuple[Any, Counter[str]]:
+    def _source(self, decoder: Decoder, feed: Stream) -> tuple[Any, Counter[str]]:
         sums: Any = 0
         counts: Counter[str] = Counter()
         for batch in self._batches(feed):  # Without accumulation, each is a step of its own.
             counts += batch.step.counts
             with paddle.no_grad():
-                scores = decoder(tensors_of(self._reader, batch.forest))
-                own = self._objective.sums(scores, batch.forest, feed.plan.dataset)
+                scores = decoder(batch.forest)
+                own = self._objective.sums(scores, batch)
             sums += own.numpy().astype(np.float64)
         return np.sum(distributed.exchange(sums.tolist()), axis=0), counts
 

@@ -8,7 +8,7 @@ import paddle
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.section import Mark, marked
-from erniekit.data.batches.feed import Geometry
+from erniekit.data.batches.geometry import Geometry
 from erniekit.errors import ConfigError
 from erniekit.models.paddlenlp_import import import_paddlenlp
 

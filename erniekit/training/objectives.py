@@ -13,12 +13,12 @@ from paddle import Tensor
 from paddle.nn.functional import log_sigmoid
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.batches.forest import IGNORE, Forest
-from erniekit.data.index.dataset import Dataset
+from erniekit.data.batches.forest import IGNORE
+from erniekit.data.batches.stream import Batch
 
 
 class Objective(Protocol):
-    def sums(self, log_probabilities: Tensor, forest: Forest, dataset: Dataset) -> Tensor:
+    def sums(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
         """A vector that adds up over batches, from the labels' log-probabilities."""
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def objective_of(run: FinetuningArguments) -> Objective:
 
 
 class TokenLoss:
-    def sums(self, log_probabilities: Tensor, forest: Forest, dataset: Dataset) -> Tensor:
+    def sums(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
         return -log_probabilities.sum(keepdim=True)
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
@@ -40,12 +40,11 @@ class TokenLoss:
 class Pairs:
     """Where the pairs of a batch are among its labels."""
 
-    def __init__(self, forest: Forest, dataset: Dataset) -> None:
+    def __init__(self, batch: Batch) -> None:
+        forest = batch.forest
         trained = forest.labels != IGNORE
         numbers = forest.piece_ids[trained]
-        firsts = np.unique(numbers, return_index=True)[1]
-        #: A digest of each pair's tokens, which is the same in any epoch, file and order.
-        self.keys = [dataset.digest(sample) for sample in forest.sample_ids[trained][firsts]]
+        self.keys = batch.keys
         self._slots = 2 * numbers + forest.sides[trained]
         #: [pairs, 2]: trained tokens of the chosen and the rejected side.
         self.lengths = np.bincount(self._slots).reshape(-1, 2).astype(np.float32)
@@ -63,8 +62,8 @@ class PreferenceLoss:
         #: Pair key -> both sides' log-probabilities under the initial weights.
         self.reference: dict[int, NDArray[np.float32]] = {}
 
-    def sums(self, log_probabilities: Tensor, forest: Forest, dataset: Dataset) -> Tensor:
-        run, pairs = self._run, Pairs(forest, dataset)
+    def sums(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
+        run, pairs = self._run, Pairs(batch)
         if not pairs.keys:
             return log_probabilities.sum() * paddle.zeros([4])
         with paddle.amp.auto_cast(False):

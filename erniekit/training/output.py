@@ -12,7 +12,7 @@ import yaml
 from erniekit.config import Config
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.section import Mark, marked
-from erniekit.data.batches.feed import changes
+from erniekit.data.batches.reader_state import changes
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import ConfigError
 from erniekit.files import (

@@ -8,11 +8,11 @@ import numpy as np
 import paddle
 
 from erniekit import distributed
-from erniekit.data.batches.feed import Batch
+from erniekit.data.batches.stream import Batch
 from erniekit.data.index.dataset import Dataset
 from erniekit.models.decoder import Decoder
 from erniekit.models.tensors import read_array, write_arrays
-from erniekit.readers.base import BaseReader, tensors_of
+from erniekit.readers.base import BaseReader
 from erniekit.training.objectives import Pairs, PreferenceLoss
 
 _FILE = "reference.safetensors"
@@ -31,10 +31,10 @@ def add_references(
     for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
         found: dict[int, list[float]] = {}
         for batch in epoch:
-            pairs = Pairs(batch.forest, dataset)
+            pairs = Pairs(batch)
             if not all(key in loss.reference for key in pairs.keys):
                 with paddle.no_grad():
-                    scores = pairs.totals(decoder(tensors_of(reader, batch.forest))).tolist()
+                    scores = pairs.totals(decoder(batch.forest)).tolist()
                 found.update(zip(pairs.keys, scores))
         _share(loss, found)
 

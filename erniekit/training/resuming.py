@@ -9,7 +9,7 @@ from erniekit.config.arguments import SECTIONS
 from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.messages import some_of
-from erniekit.readers.base import BaseReader, feed_of
+from erniekit.readers.base import BaseReader
 from erniekit.training import checkpoints, output
 from erniekit.training.journal import say
 
@@ -22,7 +22,7 @@ def resume(config: Config, reader: BaseReader, model_digest: str) -> dict[str, A
     changed = output.changed_settings(state["settings"], config)
     for key in marked(Mark.STEP_SIZE, *SECTIONS):
         changed.pop(key, None)
-    if (packs := feed_of(reader).geometry.packs_per_step) != state["packs_per_step"]:
+    if (packs := reader.as_stream().geometry.packs_per_step) != state["packs_per_step"]:
         changed["packs per step"] = state["packs_per_step"], packs
     fixed = [key for key in marked(Mark.FIXED, *SECTIONS) if key in changed]
     if state["model_digest"] != model_digest:

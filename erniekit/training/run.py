@@ -13,13 +13,13 @@ from tqdm import tqdm
 
 from erniekit import distributed
 from erniekit.config import Config
-from erniekit.data.batches.feed import Step
+from erniekit.data.batches.stream import Step
 from erniekit.errors import ErnieKitError, Interrupted
 from erniekit.files import atomic_folder
 from erniekit.messages import counted
 from erniekit.models import lora, saving
 from erniekit.models.decoder import Decoder
-from erniekit.readers.base import BaseReader, feed_of
+from erniekit.readers.base import BaseReader
 from erniekit.training import checkpoints, hardware, output, reference, tensor_state
 from erniekit.training.evaluation import Evaluation, describe
 from erniekit.training.journal import Journal, say
@@ -41,7 +41,7 @@ class Run:
         """`decoder` has the initial weights. The training reader stands where `resumed` left it."""
         self._config, self._decoder, self._model_digest = config, decoder, model_digest
         self._reader, eval_reader = readers
-        self._feed, self._folder = feed_of(self._reader), output.output_folder(config)
+        self._feed, self._folder = self._reader.as_stream(), output.output_folder(config)
         self._resumed = resumed or {}
         self._run = run = hardware.for_device(config.finetuning, self._reader.device)[0]
         self._objective = objective_of(run)
@@ -52,7 +52,7 @@ class Run:
                 self._showcase = Showcase(self._evaluation.dataset)
 
         self._done = self._resumed.get("step", 0)
-        self._total = self._feed.total_steps(run, self._done)
+        self._total = self._feed.total_steps(run.max_steps, run.num_train_epochs, self._done)
         options = hardware.trainer_options(
             run, self._reader.device, self._feed.geometry, self._total
         )

@@ -12,7 +12,7 @@ from erniekit.device import import_paddle, keep_freed_memory, select_device
 from erniekit.errors import ConfigError
 from erniekit.messages import counted
 from erniekit.models.architecture import Architecture
-from erniekit.readers.base import BaseReader, feed_of
+from erniekit.readers.base import BaseReader
 from erniekit.readers.choice import reader_class
 from erniekit.training import output
 from erniekit.training.journal import say
@@ -89,14 +89,14 @@ def train(config: Config) -> None:
 
 
 def open_reader(config: Config, split: str) -> BaseReader:
-    return reader_class(config).from_config(config, split)
+    return reader_class(config.finetuning.stage, config.data.reader).from_config(config, split)
 
 
 def checked_model_folder(name: str, *readers: BaseReader | None) -> Path:
     """Refuse a model that cannot be trained on these readers before its weights are fetched."""
     shape = Architecture.read(hub.config_folder(name))
     for reader in readers:
-        for source in feed_of(reader).plan.dataset.sources if reader is not None else ():
+        for source in reader.as_stream().plan.dataset.sources if reader is not None else ():
             if (largest := source.index.manifest["largest_id"]) >= shape.vocab_size:
                 raise ConfigError(
                     f"{source.name} has the token id {largest}, and {name} has only "
@@ -118,7 +118,7 @@ def _note_settings(config: Config) -> None:
 
 
 def _note_data(config: Config, reader: BaseReader, eval_reader: BaseReader | None) -> None:
-    plans = [feed_of(own).plan for own in (reader, eval_reader) if own is not None]
+    plans = [own.as_stream().plan for own in (reader, eval_reader) if own is not None]
     sizes = [counted(sum(plan.quotas), "row") for plan in plans]
     say(f"Data: {sizes[0]} an epoch" + (f", {sizes[1]} for evaluation" if sizes[1:] else ""))
     datasets = [plan.dataset for plan in plans]

@@ -18,13 +18,13 @@ from paddlenlp.trainer import PrinterCallback, Trainer, TrainerCallback
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
-from erniekit.data.batches.feed import Batch, Step
 from erniekit.data.batches.forest import IGNORE
 from erniekit.data.batches.mixing import random_state
+from erniekit.data.batches.stream import Batch, Step
 from erniekit.errors import ErnieKitError
 from erniekit.messages import some_of
 from erniekit.models.decoder import Decoder
-from erniekit.readers.base import BaseReader, feed_of, tensors_of
+from erniekit.readers.base import BaseReader
 from erniekit.training.objectives import Objective
 from erniekit.training.optimizer import make_optimizer, make_schedule
 
@@ -51,7 +51,7 @@ class PlanTrainer(Trainer):
         self.stop_requested = False
         self.steps_done = steps_done
         self._run, self._reader, self._objective = run, reader, objective
-        self._feed = feed_of(reader)
+        self._feed = reader.as_stream()
         self._restore, self._after_step = restore, after_step
         self._sums: Any = 0
 
@@ -79,7 +79,8 @@ class PlanTrainer(Trainer):
 
     def get_train_dataloader(self) -> Iterator[Batch]:
         count = (self.args.max_steps - self.steps_done) * self._feed.geometry.accumulation
-        return self._feed.consume(itertools.islice(self._feed.endless_batches(), count))
+        batches = itertools.islice(self._feed.endless_batches(), count)
+        return (batch for batch, _ in self._feed.consume(batches, id))
 
     def training_step(self, model: Any, batch: Batch) -> Tensor:
         # Padding has to be run only where other ranks wait for its gradients.
@@ -95,8 +96,8 @@ class PlanTrainer(Trainer):
         return batch
 
     def compute_loss(self, model: Any, batch: Batch) -> Tensor:
-        scores = model(tensors_of(self._reader, batch.forest))
-        sums = self._objective.sums(scores, batch.forest, self._feed.plan.dataset)
+        scores = model(batch.forest)
+        sums = self._objective.sums(scores, batch)
         self._sums += sums.detach()
         loss = self._objective.metrics(sums, batch.step.counts)["loss"]
         # The Trainer divides by the accumulation, and Paddle averages over the ranks.

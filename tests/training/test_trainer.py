@@ -8,7 +8,7 @@ from support.rows import chat, random_chats
 from support.running import metrics
 
 from erniekit import ConfigError, FinetuningArguments, load_config
-from erniekit.data.batches.feed import Geometry
+from erniekit.data.batches.geometry import Geometry
 from erniekit.training import hardware
 
 

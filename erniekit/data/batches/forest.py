@@ -22,14 +22,12 @@ IGNORE = -100
 
 
 class Forest(NamedTuple):
-    """Arrays of shape [packs, max_seq_len]. The last three are -1 where there is no label."""
+    """Arrays of shape [packs, max_seq_len]. The last two are -1 where there is no label."""
 
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     visible_until: NDArray[np.int32]
-    #: The sample's id in the dataset.
-    sample_ids: NDArray[np.int64]
     #: The piece's number in this batch.
     piece_ids: NDArray[np.int64]
     sides: NDArray[np.int64]
@@ -43,7 +41,7 @@ def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
         np.zeros(shape, np.int64),
         np.full(shape, IGNORE, np.int64),
         np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (rows, 1)),
-        *(np.full(shape, -1, np.int64) for _ in range(3)),
+        *(np.full(shape, -1, np.int64) for _ in range(2)),
     )
     piece_number = 0
     for row, entries in enumerate(packs):
@@ -62,7 +60,6 @@ def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
                 forest.position_ids[row, own] = np.arange(shared, len(tokens))
                 forest.labels[row, own] = labels[shared:]
                 trained = own[labels[shared:] != IGNORE]
-                forest.sample_ids[row, trained] = entry["sample"]
                 forest.piece_ids[row, trained] = piece_number
                 forest.sides[row, trained] = branch["side"]
                 cursor += len(own)

@@ -24,6 +24,7 @@ WINDOW = 16384
 ENTRY = np.dtype(
     [
         ("sample", "<i8"),
+        ("digest", "<u8"),
         ("source", "<i4"),
         ("opens_sample", "?"),  # True for one piece of each sample, so that samples count once.
         ("shared", "<i4"),  # Positions that it shares with the piece before it.
@@ -149,6 +150,7 @@ class Plan:
 
         entries = np.zeros(len(nth), ENTRY)
         entries["sample"] = np.repeat(sample_ids, counts)
+        entries["digest"] = np.repeat(samples["digest"], counts)
         entries["source"] = np.repeat(sources, counts)
         entries["opens_sample"] = nth == 0
         for source in np.unique(sources):

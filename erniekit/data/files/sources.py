@@ -30,8 +30,8 @@ def given_sources(
     for item in [given] if isinstance(given, str | os.PathLike | Source) else given:
         source = item if isinstance(item, Source) else Source(item)
         valid = DataArguments(
-            train_dataset_prob=() if source.weight is None else [source.weight],
-            train_dataset_type=[source.format or "auto"],
+            train_dataset_prob=() if source.weight is None else (source.weight,),
+            train_dataset_type=(source.format or "auto",),
         )
         weight = next(iter(valid.train_dataset_prob), None)
         sources.append(Source(source.path, weight, valid.train_dataset_type[0]))

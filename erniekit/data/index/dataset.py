@@ -76,11 +76,6 @@ class Dataset:
         source = self.source_of(sample_id)
         return self.sources[source].index.place(sample_id - self.first_ids[source])
 
-    def digest(self, sample_id: int) -> int:
-        source = self.source_of(sample_id)
-        samples = self.sources[source].index.samples
-        return int(samples[sample_id - self.first_ids[source]]["digest"])
-
     def rejects(self) -> Iterator[Reject]:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
 

@@ -1,13 +1,10 @@
 """Everything but the data that decides a sample."""
 
-import inspect
-import re
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from erniekit import registry
 from erniekit.config import DataArguments
@@ -17,8 +14,10 @@ from erniekit.data.rows import recognition
 from erniekit.data.rows.fields import UnknownFields, fields_of
 from erniekit.data.samples.sample import Sample
 from erniekit.data.samples.sampling import Parsed, SampleMaker
+from erniekit.data.samples.task import Task
+from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
-from erniekit.files import file_digest, json_digest
 
 #: Raise this when the same record and settings come to give another sample.
 RECIPE_VERSION = 1
@@ -26,14 +25,32 @@ RECIPE_VERSION = 1
 _VERSIONS_FORMATS = ["messages", "sharegpt", "erniekit", "alpaca", "pairs", "text"]
 
 
+class OwnParser(NamedTuple):
+    """A reader's override of `parse`, of which we cannot tell which fields it uses."""
+
+    parse: Callable[[Any], Any]
+    fingerprint: str
+
+
 @dataclass(frozen=True)
 class Recipe:
     settings: DataArguments
+    task: Task
     maker: SampleMaker
-    parse: Callable[[Any], Parsed | None]
-    parser_fingerprint: str
-    #: False for a user's parser, of which we cannot tell which fields it uses.
-    knows_fields: bool
+    own_parser: OwnParser | None = None
+
+    @classmethod
+    def of(
+        cls,
+        task: Task,
+        tokenizer_name: str | os.PathLike[str],
+        settings: DataArguments,
+        own_parser: OwnParser | None,
+    ) -> "Recipe":
+        recognition.check_column_settings(settings.columns)
+        tokenizer = Tokenizer(tokenizer_name)
+        template = ChatTemplate(tokenizer, settings.chat_template) if task.uses_template else None
+        return cls(settings, task, SampleMaker(tokenizer, template, settings), own_parser)
 
     def ingredients(self) -> dict[str, Any]:
         template, formats = self.maker.template, list(registry.ROW_FORMATS)
@@ -42,7 +59,7 @@ class Recipe:
             **({} if formats == _VERSIONS_FORMATS else {"row formats": formats}),
             "tokenizer": self.maker.tokenizer.fingerprint,
             "chat template": template and template.fingerprint,
-            "reader": self.parser_fingerprint,
+            "reader": self.task.name + (self.own_parser.fingerprint if self.own_parser else ""),
             **marked(Mark.SAMPLES, self.settings),
         }
 
@@ -59,9 +76,10 @@ class Recipe:
         value = record.load()
         if self.settings.columns:
             value = recognition.with_columns(value, self.settings.columns)
-        if not self.knows_fields:
+        if self.own_parser:
             try:
-                return self.parse(value)
+                parsed = self.own_parser.parse(value)
+                return parsed if isinstance(parsed, Parsed | None) else self.task.parse(parsed)
             except (DataError, ConfigError):
                 raise
             except Exception as error:
@@ -74,36 +92,7 @@ class Recipe:
         if isinstance(value, dict) and not recognition.known_fields().issuperset(value):
             unused.update(fields_of(value).keys() - recognition.known_fields())
         try:
-            return self.parse(value)
+            return self.task.parse(value)
         except UnknownFields:
             recognition.check_columns(record.load(), self.settings.columns)
             raise
-
-
-def code_fingerprint(classes: list[type]) -> str:
-    """Changes when a user edits one of these classes, or anything else in its file."""
-    parts: list[Any] = []
-    for own in classes:
-        for name, member in vars(own).items():
-            function = getattr(member, "__func__", member)
-            if inspect.isfunction(function):
-                file = Path(function.__code__.co_filename)
-                captured = [_steady(cell.cell_contents) for cell in function.__closure__ or ()]
-                parts += [file.is_file() and file_digest(file), _code_parts(function.__code__)]
-                parts += captured
-            elif not name.startswith("__"):
-                parts.append([name, _steady(member)])
-    return json_digest(parts)
-
-
-def _steady(value: object) -> str:
-    """A description that is the same in every process."""
-    if isinstance(value, set | frozenset):
-        return repr(sorted(map(repr, value)))
-    return "" if isinstance(value, type) else re.sub(r" at 0x\w+", "", repr(value))
-
-
-def _code_parts(code: CodeType) -> list[Any]:
-    """Tells apart two functions of one file, and those typed into a notebook, which has none."""
-    constants = [_code_parts(c) if isinstance(c, CodeType) else _steady(c) for c in code.co_consts]
-    return [code.co_code.hex(), code.co_names, constants]

@@ -1,0 +1,73 @@
+"""The stored form of a reader's state: what its position is a position in, and what changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from erniekit import distributed
+from erniekit.data.batches.plan import Plan
+from erniekit.errors import ConfigError, DataError
+from erniekit.files import json_digest
+from erniekit.messages import some_of
+
+STATE_VERSION = 1
+
+
+def identity(plan: Plan) -> dict[str, Any]:
+    sources = plan.dataset.identity()
+    ingredients = plan.dataset.recipe.ingredients()
+    return {
+        "format_version": STATE_VERSION,
+        "fingerprint": json_digest([[s["content"] for s in sources], plan.identity()]),
+        # The rest only serves to say what changed.
+        "sources": sources,
+        "order": plan.identity(),
+        "ingredients": {name: json_digest(value)[:8] for name, value in ingredients.items()},
+    }
+
+
+def check_resumable(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    if stored.get("format_version") != STATE_VERSION:
+        raise ConfigError(
+            f"The reader state has format version {stored.get('format_version')}, and this "
+            f"release reads version {STATE_VERSION}. Use the release that wrote it, or a later."
+        )
+    if stored["fingerprint"] != current["fingerprint"]:
+        raise DataError(
+            f"Cannot resume, because this changed: {', '.join(changes(stored, current))}. "
+            "Resuming would repeat some rows and skip others. Put it back as it was, or start "
+            "anew with another output_dir or with overwrite_output_dir=true."
+        )
+
+
+def check_ranks_agree(state: dict[str, Any]) -> None:
+    """Ranks with different plans would train some rows twice and others never."""
+    states = distributed.exchange(state)
+    others = [
+        n for n, other in enumerate(states) if other["fingerprint"] != states[0]["fingerprint"]
+    ]
+    if others:
+        raise DataError(
+            f"Rank 0 and rank {some_of(map(str, others))} differ in "
+            f"{', '.join(changes(states[0], states[others[0]]))}. "
+            "Give every node the same files and settings."
+        )
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """What differs between two states, with causes in place of their effects."""
+    settings = [
+        name
+        for part in ("ingredients", "order")
+        for name, value in new[part].items()
+        if old[part].get(name) != value
+    ]
+    if len(old["sources"]) != len(new["sources"]):
+        return ["the list of data files"]
+    data = [
+        f"the data in {now['name']}"
+        + (f" ({then['rows']:,} rows, now {now['rows']:,})" if then["rows"] != now["rows"] else "")
+        for then, now in zip(old["sources"], new["sources"])
+        if then["content"] != now["content"]
+    ]
+    causes = [name for name in dict.fromkeys(settings) if name != "the mix"]
+    return (causes if old["ingredients"] != new["ingredients"] else causes + data) or settings

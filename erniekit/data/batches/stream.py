@@ -1,0 +1,136 @@
+"""Cutting the plan into steps and into one rank's batches, and keeping the place in it."""
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from erniekit.data.batches import reader_state
+from erniekit.data.batches.forest import Forest, lay_out
+from erniekit.data.batches.geometry import Geometry
+from erniekit.data.batches.plan import Entries, Plan, count_entries
+
+_BATCHES_AHEAD = 4
+
+Prepared = TypeVar("Prepared")
+
+
+class Position(NamedTuple):
+    """Counts packs over all ranks, so it means the same on any number of them."""
+
+    epoch: int = 0
+    packs: int = 0
+    #: How many of those packs belong to a step that is not finished.
+    packs_into_step: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    """The packs of one optimizer update, over all ranks."""
+
+    epoch: int
+    packs: list[Entries]
+    ends_epoch: bool
+
+    @cached_property
+    def entries(self) -> Entries:
+        return np.concatenate(self.packs)
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return count_entries(self.entries)
+
+
+class Batch(NamedTuple):
+    forest: Forest
+    #: For each piece, a digest of its sample's tokens: the same in any epoch, file and order.
+    keys: list[int]
+    step: Step
+    #: Where the stream stands once this batch is used.
+    position: Position
+
+
+class Stream:
+    """One rank's way through a plan. A reader is a face over this, and the trainer runs on it."""
+
+    def __init__(self, plan: Plan, geometry: Geometry) -> None:
+        self.plan = plan
+        self.dataset = plan.dataset
+        self.geometry = geometry
+        self.position = Position()
+
+    def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
+        packs = self.plan.packs(epoch, start)
+        upcoming = next(packs, None)
+        while upcoming is not None:
+            own = [upcoming, *itertools.islice(packs, self.geometry.packs_per_step - 1)]
+            upcoming = next(packs, None)
+            yield Step(epoch, own, ends_epoch=upcoming is None)
+
+    def step_count(self, epoch: int, start: int = 0) -> int:
+        return math.ceil(max(0, self.plan.pack_count(epoch) - start) / self.geometry.packs_per_step)
+
+    def _steps_until(self, epochs: float) -> int:
+        """Steps from the current position until `epochs` epochs are done."""
+        steps = 0
+        for epoch in range(self.position.epoch, math.ceil(epochs)):
+            wanted = math.ceil(round(self.plan.pack_count(epoch) * min(1, epochs - epoch), 6))
+            done = self.position.packs if epoch == self.position.epoch else 0
+            steps += math.ceil(max(0, wanted - done) / self.geometry.packs_per_step)
+        return steps
+
+    def total_steps(self, max_steps: int, epochs: float, done: int = 0) -> int:
+        """The length of a run that has taken `done` steps to come to the current position."""
+        return max_steps if max_steps > 0 else done + self._steps_until(epochs)
+
+    def batches(self, start: Position) -> Iterator[Batch]:
+        """This rank's batches for the rest of an epoch. The last step is filled with padding."""
+        shape = self.geometry
+        done = start.packs_into_step
+        if done % shape.packs_at_once or done >= shape.packs_per_step:
+            done = 0  # The unfinished step was cut for another geometry: begin a new one here.
+        first = start.packs - done
+        for step in self.steps(start.epoch, first):
+            for offset in range(done, shape.packs_per_step, shape.packs_at_once):
+                own = step.packs[offset + shape.rank * shape.batch_size :][: shape.batch_size]
+                used = offset + shape.packs_at_once
+                position = Position(start.epoch, first + used, used % shape.packs_per_step)
+                keys = [key for pack in own for key in pack["digest"].tolist()]
+                yield Batch(lay_out(self.dataset, own, shape.batch_size), keys, step, position)
+            first, done = first + shape.packs_per_step, 0
+
+    def endless_batches(self) -> Iterator[Batch]:
+        """Batches from the current position on, over all epochs. The position does not move."""
+        later = map(Position, itertools.count(self.position.epoch + 1))
+        starts = itertools.chain([self.position], later)
+        return itertools.chain.from_iterable(map(self.batches, starts))
+
+    def consume(
+        self, batches: Iterator[Batch], prepare: Callable[[Batch], Prepared]
+    ) -> Iterator[tuple[Batch, Prepared]]:
+        """Make and `prepare` batches ahead in a thread. The position moves as they go out."""
+        pairs = ((batch, prepare(batch)) for batch in batches)
+        with ThreadPoolExecutor(1) as thread:
+            ahead = deque(thread.submit(next, pairs, None) for _ in range(_BATCHES_AHEAD))
+            while (pair := ahead.popleft().result()) is not None:
+                ahead.append(thread.submit(next, pairs, None))
+                self.position = pair[0].position
+                yield pair
+
+    def places(self, step: Step) -> list[str]:
+        """The `file:line` of each sample in a step."""
+        return [self.dataset.place(sample) for sample in np.unique(step.entries["sample"])]
+
+    def state(self) -> dict[str, Any]:
+        """The position as JSON values, which load on any number of ranks."""
+        return reader_state.identity(self.plan) | self.position._asdict()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        reader_state.check_resumable(state, self.state())
+        self.position = Position(*(int(state[name]) for name in Position._fields))

@@ -1,0 +1,120 @@
+"""A reader's keywords. Those that are settings take their defaults and checks from the settings."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, TypeVar
+
+from erniekit import distributed
+from erniekit.config import DataArguments, FinetuningArguments
+from erniekit.data.batches.geometry import Geometry
+from erniekit.data.files.sources import Source
+from erniekit.errors import ConfigError
+from erniekit.messages import did_you_mean
+
+PathLike = str | os.PathLike[str]
+Sources = PathLike | Source | Sequence[PathLike | Source]
+_SECTIONS: tuple[Any, Any] = (DataArguments, FinetuningArguments)
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+class ReaderOptions(TypedDict, total=False):
+    max_seq_len: int
+    batch_size: int
+    packing: bool
+    share_prefixes: bool
+    shuffle: bool
+    seed: int
+    on_error: str
+    too_long: str
+    chat_template: PathLike | None
+    cache_dir: PathLike | None
+    train_turns: str
+    mix_strategy: str
+    columns: Mapping[str, str] | None
+    encoding: str
+    eval_split: float
+    split: str
+    rank: int | None
+    world_size: int | None
+    gradient_accumulation_steps: int
+    mask: str
+
+
+#: The defaults of the keywords that are no settings, or that a reader spells otherwise.
+_OWN_DEFAULTS = {
+    "split": "train",
+    "rank": None,
+    "world_size": None,
+    "mask": "flashmask",
+    "columns": None,
+    "gradient_accumulation_steps": 1,
+}
+
+
+def keywords_among(section: Any) -> dict[str, Any]:
+    """A section's settings that are keywords of a reader."""
+    return {
+        key: value for key, value in vars(section).items() if key in ReaderOptions.__annotations__
+    }
+
+
+def shows_options(init: Init) -> Init:
+    """Spell `**options` out in the signature, for `help`, notebooks and `inspect`."""
+    signature = inspect.signature(init)
+    *own, _ = signature.parameters.values()
+    defaults = _defaults(DataArguments) | _defaults(FinetuningArguments) | _OWN_DEFAULTS
+    keywords = [
+        inspect.Parameter(
+            key, inspect.Parameter.KEYWORD_ONLY, default=defaults[key], annotation=kind
+        )
+        for key, kind in ReaderOptions.__annotations__.items()
+    ]
+    init.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+    return init
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReaderSettings:
+    """The keywords, checked and resolved."""
+
+    data: DataArguments
+    seed: int
+    split: str
+    geometry: Geometry
+    #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
+    on_every_rank: bool
+    dense_mask: bool
+
+    @classmethod
+    def of(cls, options: ReaderOptions) -> "ReaderSettings":
+        known = ReaderOptions.__annotations__
+        if unknown := [key for key in options if key not in known]:
+            hint = did_you_mean(unknown[0], known)
+            raise TypeError(f"A reader has no argument '{unknown[0]}'.{hint}")
+        given: dict[str, Any] = _OWN_DEFAULTS | options
+        given["columns"] = given["columns"] or ()
+        if given["mask"] not in ("flashmask", "dense"):
+            raise ConfigError(f"mask: {given['mask']!r} is not one of flashmask, dense.")
+        data, run = (
+            section(**{key: given[key] for key in _defaults(section) if key in given})
+            for section in _SECTIONS
+        )
+        rank, world_size = given["rank"], given["world_size"]
+        return cls(
+            data=data,
+            seed=run.seed,
+            split=given["split"],
+            geometry=Geometry.of(
+                run,
+                distributed.rank() if rank is None else rank,
+                distributed.world_size() if world_size is None else world_size,
+            ),
+            on_every_rank=rank is None and world_size is None,
+            dense_mask=given["mask"] == "dense",
+        )
+
+
+def _defaults(section: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(section)}
