@@ -10,7 +10,7 @@ from support import tiny
 from support.rows import chat, contents, expected_targets, random_chats, sentence, targets
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 
-from erniekit import SFTReader
+from erniekit import SFTReader, TextReader
 from erniekit.data.index import builder
 from erniekit.data.text import encoder, stand_in
 from erniekit.data.text.encoder import TextEncoder
@@ -104,3 +104,9 @@ def test_a_lone_sentencepiece_model(tmp_path, data):
 
     [batch] = SFTReader(data([chat(separator, "a")]), tmp_path)
     assert batch["input_ids"][0].tolist().count(reference.piece_to_id(separator)) == 1
+
+    for switch in ({}, {"add_bos_token": False}, {"add_bos_token": True}, {}):
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(switch))
+        [batch] = TextReader(data([{"text": "the cat"}]), tmp_path)
+        has_start = int(batch["input_ids"][0, 0]) == reference.bos_id()
+        assert has_start == switch.get("add_bos_token", True)

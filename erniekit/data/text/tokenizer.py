@@ -27,6 +27,7 @@ class Tokenizer:
     def fingerprint(self) -> str:
         """Covers what decides ids, and nothing that saving a tuned model would change."""
         switches = [self.settings.get(key) for key in ("legacy", "add_bos_token")]
+        switches += ["no start"] * self._refuses_start
         declared = sorted(self._declared_tokens().items(), key=str)
         stop = None if "eos_token" in self._named_in_settings() else self._configured_stop_ids()
         return json_digest(
@@ -82,8 +83,13 @@ class Tokenizer:
         if self._file.suffix == ".json":
             return self.vocabulary.start_ids
         bos = self.named_id("bos_token")
-        refused = self._json("tokenizer_config.json").get("add_bos_token") is False
-        return [] if bos is None or refused else [bos]
+        return [] if bos is None or self._refuses_start else [bos]
+
+    @property
+    def _refuses_start(self) -> bool:
+        """SentencePiece alone goes by this switch. `settings` cannot tell it off from absent."""
+        is_off = self._json("tokenizer_config.json").get("add_bos_token") is False
+        return is_off and self._file.suffix != ".json"
 
     def chat_templates(self) -> dict[str, str]:
         """The model's templates by name. Most have only `default`; some add `tool_use`."""
