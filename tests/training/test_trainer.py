@@ -54,6 +54,12 @@ def test_announced_steps_are_executed_and_epoch_events_happen(cli, config, tmp_p
     assert [path.name for path in out.glob("checkpoint-*")] == [f"checkpoint-{ends[1]}"]
 
 
+@pytest.mark.parametrize("epochs", ["1e-8", "1e-300"])
+def test_the_shortest_run_has_a_step(cli, config, tmp_path, epochs):
+    printed = cli("train", config, "max_steps=-1", f"num_train_epochs={epochs}")
+    assert len(metrics(tmp_path / "out")) == 1 and "warm-up" not in printed
+
+
 def test_losses_reach_visualdl_and_settings_are_kept(cli, config, tmp_path):
     from visualdl import LogReader
 

@@ -81,6 +81,7 @@ class Stream:
         steps = 0
         for epoch in range(self.position.epoch, math.ceil(epochs)):
             wanted = math.ceil(round(self.plan.pack_count(epoch) * min(1, epochs - epoch), 6))
+            wanted = max(wanted, epoch == 0)  # However short, a run has a step.
             done = self.position.packs if epoch == self.position.epoch else 0
             steps += math.ceil(max(0, wanted - done) / self.geometry.packs_per_step)
         return steps
