@@ -14,7 +14,7 @@ def main(data, model_name, rows_per_step=8):
     from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
     from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
-    from erniekit.models.weights import load_decoder
+    from erniekit.models.store.loading import load_decoder
 
     rows = []
     for batch in SFTReader(data, model_name, packing=False):

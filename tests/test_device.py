@@ -106,7 +106,7 @@ def test_doctor_compares_a_device_with_the_cpu(sim):
 
 
 def test_doctor_notices_a_wrong_mask(cli, monkeypatch):
-    from erniekit.models import attention
+    from erniekit.ops import attention
 
     assert "agrees" in cli("doctor")
     right = attention.dense_mask

@@ -16,7 +16,7 @@ from support.running import ROOT, metrics, run
 
 from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
-from erniekit.models.weights import load_decoder
+from erniekit.models.store.loading import load_decoder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

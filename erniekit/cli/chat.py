@@ -34,8 +34,8 @@ def run(options: argparse.Namespace) -> None:
     tokenizer = Tokenizer(model.tokenizer)
     dialect = Dialect(tokenizer, ChatTemplate(tokenizer, config.data.chat_template))
 
-    from erniekit.models.generation import generate, stream_text
-    from erniekit.models.lora import load_merged
+    from erniekit.inference.generation import generate, stream_text
+    from erniekit.models.store.adapters import load_merged
     from erniekit.training import hardware
 
     device = import_paddle().get_device()

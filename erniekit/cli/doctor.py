@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
     select_device(options.device)
     device = paddle.get_device()
 
-    from erniekit.models.self_check import TOLERANCES, compare_with_cpu
+    from erniekit.evaluation.self_check import TOLERANCES, compare_with_cpu
 
     dtypes = ["float32"]
     if device.startswith(("gpu", "xpu")):

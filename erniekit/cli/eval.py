@@ -10,7 +10,7 @@ from erniekit.cli import options as shared
 from erniekit.config import Config
 from erniekit.errors import ConfigError
 from erniekit.messages import printable
-from erniekit.models.locating import Located, locate
+from erniekit.models.store.locating import Located, locate
 from erniekit.training import startup
 
 
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
             )
         result = _evaluate(config, model)
 
-    from erniekit.training.evaluation import describe
+    from erniekit.evaluation.by_source import describe
 
     if distributed.rank() == 0:
         text = f"Model: {model}\nEvaluation loss: {describe(result)}"
@@ -46,10 +46,10 @@ def _evaluate(config: Config, model: Located) -> dict[str, Any]:
         print(printable(note), file=sys.stderr)
     startup.checked_model_folder(model.base, reader)
 
-    from erniekit.models.lora import load_merged
+    from erniekit.evaluation.by_source import Evaluation
+    from erniekit.losses.preference import PreferenceLoss, objective_of
+    from erniekit.models.store.adapters import load_merged
     from erniekit.training import hardware
-    from erniekit.training.evaluation import Evaluation
-    from erniekit.training.objectives import PreferenceLoss, objective_of
 
     settings, _ = hardware.for_device(config.finetuning, reader.device)
     objective, dtype = objective_of(settings), hardware.weight_dtype(settings)

@@ -9,7 +9,7 @@ from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, remove_partials
-from erniekit.training.output import SETTINGS, output_folder
+from erniekit.runs.folder import SETTINGS, output_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,8 @@ def run(options: argparse.Namespace) -> None:
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
 
-    from erniekit.models import lora, saving
+    from erniekit.models.store import adapters as lora
+    from erniekit.models.store import saving
 
     decoder = lora.load_merged(model)
     remove_partials(target.resolve().parent, target.resolve().name)

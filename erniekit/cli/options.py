@@ -7,8 +7,8 @@ from pathlib import Path
 
 from erniekit.config import Config, load_config
 from erniekit.errors import ConfigError
-from erniekit.models.locating import Located, locate
-from erniekit.training.output import SETTINGS, output_folder, result_in
+from erniekit.models.store.locating import Located, locate
+from erniekit.runs.folder import SETTINGS, output_folder, result_in
 
 
 def add_config(parser: argparse.ArgumentParser, instead: str = "") -> None:

@@ -9,7 +9,7 @@ from erniekit.cli.plans import open_datasets, source_lines, training_feed
 from erniekit.data.batches.plan import Plan
 from erniekit.data.reports.summary import summarise
 from erniekit.messages import counted, printable
-from erniekit.training.output import write_skipped
+from erniekit.runs.folder import write_skipped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,8 @@
 import argparse
 
 from erniekit.cli import eval as evaluation
-from erniekit.cli import launch
 from erniekit.cli import options as shared
-from erniekit.training import startup
+from erniekit.training import launch, startup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,1 @@
-"""One decoder for the Llama, Qwen and ERNIE 4.5 families, and its weights in and out."""
+"""Models: their layers, their families, LoRA, and their files."""

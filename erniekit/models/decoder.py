@@ -10,9 +10,10 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
 from erniekit.data.batches.forest import IGNORE
-from erniekit.models import attention, kernels
-from erniekit.models.architecture import Architecture
-from erniekit.models.head import label_log_probabilities
+from erniekit.models.shape import Architecture
+from erniekit.ops import attention
+from erniekit.ops.cpu import kernels
+from erniekit.ops.cpu.head import label_log_probabilities
 
 
 class Context(NamedTuple):

@@ -1,1 +1,1 @@
-"""PaddleNLP's Trainer on our readers and decoder, with losses, evaluation and checkpoints."""
+"""A training run, from a config to its result, in this process or on ranks that it starts."""

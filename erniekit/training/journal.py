@@ -14,7 +14,7 @@ from erniekit import distributed
 from erniekit.config import Config
 from erniekit.files import write_text
 from erniekit.messages import printable
-from erniekit.training.output import METRICS, output_folder
+from erniekit.runs.folder import METRICS, output_folder
 
 #: Set by our launcher when it relays a rank's output to a terminal.
 TERMINAL_VARIABLE = "ERNIEKIT_TERMINAL"

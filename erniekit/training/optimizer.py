@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from erniekit.config import FinetuningArguments
 from erniekit.models.decoder import Decoder
-from erniekit.training.tensor_state import trained_parameters
+from erniekit.runs.tensor_state import trained_parameters
 
 
 def warmup_length(run: FinetuningArguments, total: int) -> int:

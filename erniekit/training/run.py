@@ -15,18 +15,22 @@ from erniekit import distributed
 from erniekit.config import Config
 from erniekit.data.batches.stream import Step
 from erniekit.errors import ErnieKitError, Interrupted
+from erniekit.evaluation.by_source import Evaluation, describe
+from erniekit.evaluation.showcase import Showcase
 from erniekit.files import atomic_folder
+from erniekit.losses import references as reference
+from erniekit.losses.preference import PreferenceLoss, objective_of
 from erniekit.messages import counted
-from erniekit.models import lora, saving
 from erniekit.models.decoder import Decoder
+from erniekit.models.store import adapters as lora
+from erniekit.models.store import saving
 from erniekit.readers.base import BaseReader
-from erniekit.training import checkpoints, hardware, output, reference, tensor_state
-from erniekit.training.evaluation import Evaluation, describe
+from erniekit.runs import checkpoints, tensor_state
+from erniekit.runs import folder as output
+from erniekit.training import hardware
 from erniekit.training.journal import Journal, say
-from erniekit.training.objectives import PreferenceLoss, objective_of
 from erniekit.training.optimizer import warmup_length
-from erniekit.training.showcase import Showcase
-from erniekit.training.trainer import PlanTrainer
+from erniekit.training.stepper import PlanTrainer
 
 
 class Run:

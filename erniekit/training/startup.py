@@ -11,12 +11,12 @@ from erniekit.config import Config
 from erniekit.device import import_paddle, keep_freed_memory, select_device
 from erniekit.errors import ConfigError
 from erniekit.messages import counted
-from erniekit.models.architecture import Architecture
+from erniekit.models.shape import Architecture
 from erniekit.readers.base import BaseReader
 from erniekit.readers.choice import reader_class
-from erniekit.training import output
+from erniekit.runs import folder as output
+from erniekit.runs.resuming import resume
 from erniekit.training.journal import say
-from erniekit.training.resuming import resume
 
 
 @contextlib.contextmanager
@@ -58,7 +58,9 @@ def train(config: Config) -> None:
         _note_data(config, reader, eval_reader)
         folder = checked_model_folder(config.model.model_name_or_path, reader, eval_reader)
 
-        from erniekit.models import lora, paddlenlp_import, weights
+        from erniekit.models import paddlenlp_import
+        from erniekit.models.store import adapters as lora
+        from erniekit.models.store import loading as weights
         from erniekit.training import hardware
 
         run, idle = hardware.for_device(config.finetuning, reader.device)

@@ -52,7 +52,7 @@ def test_no_network_with_a_cold_cache(config, tmp_path):
 
 
 def test_chat_keeps_the_conversation(cli, config, model, tmp_path, monkeypatch):
-    from erniekit.models import generation
+    from erniekit.inference import generation
 
     prompts, generate = [], generation.generate
     monkeypatch.setattr(

@@ -12,10 +12,12 @@ from support import tiny
 from support.rows import chat, random_chats
 
 from erniekit import ConfigError, SFTReader
-from erniekit.models import attention, head, saving
-from erniekit.models.blocks import attention_blocks
-from erniekit.models.generation import generate
-from erniekit.models.weights import is_projection, load_decoder
+from erniekit.inference.generation import generate
+from erniekit.models.store import saving
+from erniekit.models.store.loading import is_projection, load_decoder
+from erniekit.ops import attention
+from erniekit.ops.cpu import head
+from erniekit.ops.cpu.blocks import attention_blocks
 
 
 def sequence(ids):

@@ -8,8 +8,8 @@ from peer import cases
 from support import tiny
 from support.running import metrics
 
-from erniekit.models.locating import locate
-from erniekit.models.lora import load_merged
+from erniekit.models.store.adapters import load_merged
+from erniekit.models.store.locating import locate
 
 BATCH = {
     "input_ids": [cases.IDS[:20]],

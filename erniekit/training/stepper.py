@@ -22,10 +22,10 @@ from erniekit.data.batches.forest import IGNORE
 from erniekit.data.batches.mixing import random_state
 from erniekit.data.batches.stream import Batch, Step
 from erniekit.errors import ErnieKitError
+from erniekit.losses.preference import Objective
 from erniekit.messages import some_of
 from erniekit.models.decoder import Decoder
 from erniekit.readers.base import BaseReader
-from erniekit.training.objectives import Objective
 from erniekit.training.optimizer import make_optimizer, make_schedule
 
 #: Called after each update with its number, packs and metrics, and whether any rank wants to stop.

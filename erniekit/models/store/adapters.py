@@ -14,10 +14,10 @@ from erniekit.errors import ConfigError
 from erniekit.files import read_json, write_json
 from erniekit.messages import some_of
 from erniekit.models.decoder import Decoder
-from erniekit.models.locating import ADAPTER_CONFIG, Located
 from erniekit.models.paddlenlp_import import import_paddlenlp
-from erniekit.models.tensors import assign, read_array, stored_shapes, to_array, write_arrays
-from erniekit.models.weights import load_decoder
+from erniekit.models.store.loading import load_decoder
+from erniekit.models.store.locating import ADAPTER_CONFIG, Located
+from erniekit.models.store.tensors import assign, read_array, stored_shapes, to_array, write_arrays
 
 ADAPTER_VERSION = 1
 _WEIGHTS = "adapter_model.safetensors"

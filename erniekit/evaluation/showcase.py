@@ -5,8 +5,8 @@ import textwrap
 
 from erniekit.data.batches.forest import branch_arrays
 from erniekit.data.index.dataset import Dataset
+from erniekit.inference.generation import generate
 from erniekit.models.decoder import Decoder
-from erniekit.models.generation import generate
 
 _ANSWER_TOKENS = 64
 

@@ -8,9 +8,9 @@ import paddle
 
 from erniekit.data.batches.forest import IGNORE
 from erniekit.device import select_device
-from erniekit.models.architecture import Architecture
 from erniekit.models.decoder import Decoder
-from erniekit.models.tensors import assign
+from erniekit.models.shape import Architecture
+from erniekit.models.store.tensors import assign
 
 #: The largest relative error that rounding explains.
 TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}

@@ -10,10 +10,10 @@ import paddle
 from erniekit import distributed
 from erniekit.data.batches.stream import Batch
 from erniekit.data.index.dataset import Dataset
+from erniekit.losses.preference import Pairs, PreferenceLoss
 from erniekit.models.decoder import Decoder
-from erniekit.models.tensors import read_array, write_arrays
+from erniekit.models.store.tensors import read_array, write_arrays
 from erniekit.readers.base import BaseReader
-from erniekit.training.objectives import Pairs, PreferenceLoss
 
 _FILE = "reference.safetensors"
 

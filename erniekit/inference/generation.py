@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 
 from erniekit.data.text.tokenizer import Tokenizer
-from erniekit.models.attention import CachedAttention
 from erniekit.models.decoder import Decoder
+from erniekit.ops.attention import CachedAttention
 
 # Bounds the attention square while a long prompt is read.
 _PROMPT_CHUNK = 512

@@ -10,9 +10,9 @@ import xxhash
 from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.messages import some_of
-from erniekit.models.architecture import Architecture
 from erniekit.models.decoder import Decoder
-from erniekit.models.tensors import assign, read_array, stored_shapes
+from erniekit.models.shape import Architecture
+from erniekit.models.store.tensors import assign, read_array, stored_shapes
 
 _HEAD = "lm_head.weight"
 

@@ -10,7 +10,8 @@ from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.messages import some_of
 from erniekit.readers.base import BaseReader
-from erniekit.training import checkpoints, output
+from erniekit.runs import checkpoints
+from erniekit.runs import folder as output
 from erniekit.training.journal import say
 
 

@@ -13,8 +13,8 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from erniekit.data.batches.forest import dense_mask
-from erniekit.models.architecture import Architecture
-from erniekit.models.blocks import attention_blocks
+from erniekit.models.shape import Architecture
+from erniekit.ops.cpu.blocks import attention_blocks
 
 _HIDDEN = np.float32(-1e30)
 

@@ -8,7 +8,7 @@ from paddle.autograd import PyLayer
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
-from erniekit.models.kernels import is_tuned
+from erniekit.ops.cpu.kernels import is_tuned
 
 CHUNK_LOGITS = 1 << 25
 #: The CPU keeps this many probabilities for the backward pass (400 MB), and recomputes the rest.

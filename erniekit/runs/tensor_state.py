@@ -15,7 +15,7 @@ from erniekit import distributed
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.messages import some_of
 from erniekit.models.decoder import Decoder
-from erniekit.models.tensors import assign, read_array, stored_shapes, to_array, write_arrays
+from erniekit.models.store.tensors import assign, read_array, stored_shapes, to_array, write_arrays
 
 _ACCUMULATORS = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 _KINDS = ("weights", "master_weights", *_ACCUMULATORS)

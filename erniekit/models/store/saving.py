@@ -13,8 +13,8 @@ from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.files import read_json, write_json
 from erniekit.models.decoder import Decoder
-from erniekit.models.tensors import to_array, write_arrays
-from erniekit.models.weights import is_projection
+from erniekit.models.store.loading import is_projection
+from erniekit.models.store.tensors import to_array, write_arrays
 
 SHARD_BYTES = 4_000_000_000
 

@@ -12,10 +12,10 @@ from erniekit import distributed
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Batch, Position, Stream
 from erniekit.data.index.dataset import Dataset
+from erniekit.losses.preference import Objective, PreferenceLoss
+from erniekit.losses.references import add_references
 from erniekit.models.decoder import Decoder
 from erniekit.readers.base import BaseReader
-from erniekit.training.objectives import Objective, PreferenceLoss
-from erniekit.training.reference import add_references
 
 
 class Evaluation:

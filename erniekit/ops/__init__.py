@@ -1,0 +1,1 @@
+"""The operations that models compute with: a reference set, and faster equals for some devices."""

@@ -1,0 +1,1 @@
+"""Operations tuned for float32 on the CPU."""

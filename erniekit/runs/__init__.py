@@ -1,0 +1,1 @@
+"""What a run keeps in its `output_dir`, and how it goes on from there."""
