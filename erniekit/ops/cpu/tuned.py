@@ -1,0 +1,57 @@
+"""The CPU's set of operations."""
+
+from functools import cache
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from erniekit.ops import reference
+from erniekit.ops.attention import Attention, Layout
+from erniekit.ops.cpu import head as tuned_head
+from erniekit.ops.cpu import kernels
+from erniekit.ops.cpu.blocks import BlockAttention
+
+
+class CpuOps(reference.Ops):
+    attention_name = "blocks"
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if hidden.ndim == 2:
+            return kernels.RMSNorm.apply(hidden, weight, epsilon)
+        return self.rms_norm(hidden.flatten(0, -2), weight, epsilon).reshape(hidden.shape)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return kernels.SwiGLU.apply(gate, up)
+
+    def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> reference.Rotate:
+        dim = cos.shape[1]
+
+        @cache
+        def tables(heads: int) -> tuple[Tensor, ...]:
+            """A row for each head, since broadcasting one in every layer is slower."""
+            rows = (table.tile([1, heads]).reshape([-1, dim]) for table in (cos, sin))
+            return *rows, _swap(dim, interleaved)
+
+        def rotate(heads: Tensor) -> Tensor:
+            rotated = kernels.Rotate.apply(heads.reshape([-1, dim]), tables(heads.shape[1]))
+            return rotated.reshape(heads.shape)
+
+        return lambda query, key: (rotate(query), rotate(key))
+
+    def attention(self, layout: Layout) -> Attention:
+        return BlockAttention(layout)
+
+    def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        chunks = [(rows, labels[rows].unsqueeze(1)) for rows in reference.chunks(hidden, head)]
+        kept = tuned_head.KEPT_CHUNKS if paddle.is_grad_enabled() else 0
+        return tuned_head.Head.apply(hidden, head, chunks, kept)
+
+
+@cache
+def _swap(dim: int, interleaved: bool) -> Tensor:
+    channels = np.arange(dim)
+    first, second = channels.reshape(-1, 2).T if interleaved else channels.reshape(2, -1)
+    swap = np.zeros((dim, dim), np.float32)
+    swap[second, first], swap[first, second] = -1, 1
+    return paddle.to_tensor(swap)

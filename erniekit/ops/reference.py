@@ -1,0 +1,92 @@
+"""The reference operations: plain Paddle, which every device has. Other sets subclass these."""
+
+from collections.abc import Callable, Mapping
+
+import paddle
+from paddle import Tensor
+from paddle.distributed.fleet.utils import recompute
+from paddle.nn import functional
+
+from erniekit.ops.attention import Attend, Attention, Layout, attend_by_group, by_head, mask_of
+
+#: The head makes this many logits at a time, so that all of them never exist at once.
+CHUNK_LOGITS = 1 << 25
+
+#: Takes queries and keys, [positions, heads, dim], and returns them rotated.
+Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Ops:
+    #: For reports.
+    attention_name = "dense"
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Normalise along the last axis."""
+        with paddle.amp.auto_cast(False):
+            exact = hidden.astype("float32")
+            normed = exact * paddle.rsqrt(exact.square().mean(-1, keepdim=True) + epsilon)
+        return normed.astype(weight.dtype) * weight
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+    def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Rotate:
+        """RoPE for all layers of one batch. `cos` and `sin` are [positions, dim].
+
+        Channels rotate in pairs: neighbours if `interleaved`, and otherwise one from each half.
+        """
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+
+        def rotate(heads: Tensor) -> Tensor:
+            pairs = heads.reshape([-1, 2]) if interleaved else heads
+            first, second = pairs.split(2, axis=-1)
+            swapped = paddle.concat([-second, first], axis=-1).reshape(heads.shape)
+            return heads * cos.astype(heads.dtype) + swapped * sin.astype(heads.dtype)
+
+        return lambda query, key: (rotate(query), rotate(key))
+
+    def attention(self, layout: Layout) -> Attention:
+        return _DenseAttention(layout)
+
+    def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""
+
+        def recomputed(*inputs: Tensor) -> Tensor:
+            return recompute(_scores, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+        run = recomputed if paddle.is_grad_enabled() else _scores
+        labels = labels.unsqueeze(1)
+        return paddle.concat(
+            [run(hidden[rows], head, labels[rows]) for rows in chunks(hidden, head)]
+        )
+
+
+def chunks(hidden: Tensor, head: Tensor) -> list[slice]:
+    rows = max(1, CHUNK_LOGITS // head.shape[0])
+    return [slice(start, start + rows) for start in range(0, hidden.shape[0], rows)]
+
+
+def _scores(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+    logits = paddle.matmul(hidden, head, transpose_y=True).astype("float32")
+    with paddle.amp.auto_cast(False):
+        return -functional.cross_entropy(logits, labels, reduction="none").flatten()
+
+
+class _DenseAttention:
+    """The whole square of each pack."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._sizes = layout.sizes
+        self.arrays = {"visible_until": layout.visible_until}
+
+    def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
+        until = tensors["visible_until"]
+        places = paddle.arange(until.shape[0]).split(self._sizes)
+        masks = list(map(mask_of, places, places, until.split(self._sizes)))
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = (by_head(part).split(self._sizes, axis=1) for part in (key, value))
+            packs = map(attend_by_group, query.split(self._sizes), keys, values, masks)
+            return paddle.concat(list(packs))
+
+        return attend
