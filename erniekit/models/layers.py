@@ -1,0 +1,92 @@
+"""The layers of a dense decoder. They start as zeros, and loading gives them their values."""
+
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor, nn
+
+from erniekit.models.shape import Shape
+from erniekit.ops.attention import Attend
+from erniekit.ops.reference import Ops, Rotate
+
+
+class Context(NamedTuple):
+    """What all layers need to know about a batch's positions."""
+
+    rotate: Rotate
+    attend: Attend
+
+
+class RMSNorm(nn.Layer):
+    def __init__(self, width: int, epsilon: float, ops: Ops) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([width], _unset())
+        self._epsilon, self._ops = epsilon, ops
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self._ops.rms_norm(hidden, self.weight, self._epsilon)
+
+
+class SelfAttention(nn.Layer):
+    def __init__(self, shape: Shape, ops: Ops, number: int) -> None:
+        super().__init__()
+        self._shape, self._number = shape, number
+        query_width = shape.num_attention_heads * shape.head_dim
+        key_width = shape.num_key_value_heads * shape.head_dim
+        self.q_proj = linear(shape.hidden_size, query_width, shape.qkv_bias)
+        self.k_proj = linear(shape.hidden_size, key_width, shape.qkv_bias)
+        self.v_proj = linear(shape.hidden_size, key_width, shape.qkv_bias)
+        self.o_proj = linear(query_width, shape.hidden_size, shape.output_bias)
+        if shape.normalises_heads:
+            self.q_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
+            self.k_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        length = hidden.shape[0]
+        query, key, value = (
+            projection(hidden).reshape([length, -1, self._shape.head_dim])
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self._shape.normalises_heads:
+            query, key = self.q_norm(query), self.k_norm(key)
+        attended = context.attend(self._number, *context.rotate(query, key), value)
+        return self.o_proj(attended.reshape([length, -1]))
+
+
+class MLP(nn.Layer):
+    def __init__(self, shape: Shape, ops: Ops) -> None:
+        super().__init__()
+        self._ops = ops
+        self.gate_proj = linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
+        self.up_proj = linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
+        self.down_proj = linear(shape.intermediate_size, shape.hidden_size, shape.mlp_bias)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self._ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+
+
+class DecoderLayer(nn.Layer):
+    def __init__(self, shape: Shape, ops: Ops, number: int) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
+        self.self_attn = SelfAttention(shape, ops, number)
+        self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
+        self.mlp = MLP(shape, ops)
+
+    def forward(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), context)
+        if wanted is not None:
+            hidden = paddle.gather(hidden, wanted)
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+
+def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
+    return nn.Linear(inputs, outputs, _unset(), None if bias else False)
+
+
+def token_table(shape: Shape) -> nn.Embedding:
+    return nn.Embedding(shape.vocab_size, shape.hidden_size, weight_attr=_unset())
+
+
+def _unset() -> Any:
+    return paddle.ParamAttr(initializer=nn.initializer.Constant(0))

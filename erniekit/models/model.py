@@ -1,0 +1,63 @@
+"""What the trainer, the losses and generation need from a model of any family."""
+
+from typing import Any
+
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from erniekit.data.batches.flat import Flat
+from erniekit.models.inputs import HostInput, ModelInput
+from erniekit.models.rotary import RotaryTable
+from erniekit.models.shape import Shape
+from erniekit.ops.attention import Layout
+from erniekit.ops.reference import Ops
+
+
+class Model(nn.Layer):
+    """Its layers are named as in `transformers`, so weights map one to one."""
+
+    def __init__(self, shape: Shape, ops: Ops) -> None:
+        super().__init__()
+        self.shape, self.ops = shape, ops
+        self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim))
+        #: PaddleNLP's Trainer sets this for `recompute`.
+        self.enable_recompute = False
+
+    @property
+    def head_weight(self) -> Tensor:
+        """[vocabulary, hidden]"""
+        raise NotImplementedError
+
+    def hidden_states(self, inputs: ModelInput) -> Tensor:
+        """The final states of the scored positions."""
+        raise NotImplementedError
+
+    def depths(self) -> dict[str, float]:
+        """For each parameter's path, how far it is from the input: 0 to 1 at the head."""
+        raise NotImplementedError
+
+    def lora_targets(self) -> list[str]:
+        """The paths of the linear layers that LoRA adapts."""
+        raise NotImplementedError
+
+    def prepare(self, flat: Flat, targets: NDArray[Any] | None = None) -> HostInput:
+        heads = self.shape.num_attention_heads, self.shape.num_key_value_heads
+        attention = self.ops.attention(Layout(flat.visible_until, flat.sizes, *heads))
+        return HostInput(flat, attention, targets)
+
+    def upload(self, prepared: HostInput) -> ModelInput:
+        self.rotary.reach(prepared.depth)
+        return prepared.upload()
+
+    def forward(self, inputs: ModelInput) -> Tensor:
+        """The log-probability of each label."""
+        scores = self.ops.label_scores(self.hidden_states(inputs), self.head_weight, inputs.labels)
+        return scores * 0 if inputs.is_padding else scores
+
+    def logits(self, inputs: ModelInput) -> Tensor:
+        """[scored positions, vocabulary]"""
+        return paddle.matmul(self.hidden_states(inputs), self.head_weight, transpose_y=True)
+
+    def trained_parameters(self) -> dict[str, Tensor]:
+        return {path: p for path, p in self.named_parameters() if not p.stop_gradient}

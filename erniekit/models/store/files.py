@@ -1,0 +1,81 @@
+"""A model's files, read once: its family and shape at once, and its weights on need."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from erniekit import hub, registry
+from erniekit.errors import ConfigError
+from erniekit.files import read_json
+from erniekit.models.family import Family, Stored
+from erniekit.models.store.arrays import read_array, stored_shapes
+
+
+class ModelFiles:
+    def __init__(self, name: str) -> None:
+        """Refuses what cannot be computed before any weight is fetched."""
+        self.name = name
+        path = hub.config_folder(name) / "config.json"
+        settings = read_json(path)
+        kind = settings.get("model_type")
+        if kind not in registry.FAMILIES:
+            raise ConfigError(
+                f"{path}: the architecture {kind!r} is not implemented. "
+                f"Use a dense model of type {', '.join(registry.FAMILIES)}."
+            )
+        self.family: Family = registry.load(registry.FAMILIES[kind])()
+        given = {**self.family.defaults, **{k: v for k, v in settings.items() if v is not None}}
+        if unknown := list(self.family.not_implemented(given)):
+            raise ConfigError(
+                f"{path} asks for {', '.join(unknown)}, which is not implemented. "
+                "Use another model, or turn the option off in a copy of the model's folder."
+            )
+        try:
+            self.shape = self.family.shape(given)
+        except KeyError as error:
+            raise ConfigError(f"{path} lacks {error}. Restore the file.") from None
+        #: The content of config.json, to be saved with the tuned weights.
+        self.settings: dict[str, Any] = settings | {"architectures": [self.family.class_name]}
+        #: The longest sequence that the model was made for.
+        self.context = given.get("max_position_embeddings", float("inf")) * self.shape.rope.stretch
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where the weights are. They are fetched now, if need be."""
+        return hub.model_folder(self.name)
+
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """By the path of the parameter that each fills."""
+        tensors = [
+            Stored(file, name, dimensions)
+            for file in hub.weight_files(self.folder)
+            for name, dimensions in stored_shapes(file).items()
+            if not name.endswith("rotary_emb.inv_freq")
+        ]
+        stored = self.family.parameters(self.shape, tensors)
+        if self.shape.tie_word_embeddings:
+            stored.pop("lm_head.weight", None)
+        return stored
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All that the model computes with, wherever it lies and however it is cut into shards."""
+        return {"weights": self._digest(sorted(self.stored)), **self.shape.described()}
+
+    def short_digest(self) -> str:
+        """All that the earliest checkpoints know of their model."""
+        paths = ("model.layers.0.self_attn.o_proj.weight", "model.norm.weight")
+        return self._digest([path for path in paths if path in self.stored])
+
+    def read(self, path: str) -> Any:
+        entry = self.stored[path]
+        return read_array(entry.file, entry.name)[..., entry.columns]
+
+    def _digest(self, paths: list[str]) -> str:
+        digest = xxhash.xxh3_128()
+        for path in paths:
+            digest.update(self.read(path).tobytes())
+        return digest.hexdigest()
