@@ -1,0 +1,17 @@
+"""The mean loss of the trained tokens, for SFT and PT."""
+
+from collections import Counter
+from typing import Any
+
+from paddle import Tensor
+
+from erniekit.data.batches.stream import Batch
+from erniekit.losses.loss import Loss
+
+
+class TokenLoss(Loss):
+    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        return -scores.sum(keepdim=True)
+
+    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
+        return {"loss": sums[0] / counts["tokens"]}
