@@ -1,0 +1,135 @@
+"""The only way to write a run's folder: claim it, and begin once the run is sure to start."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from erniekit.data.index.dataset import Dataset
+from erniekit.errors import ConfigError
+from erniekit.files import (
+    atomic_folder,
+    remove_folder,
+    remove_partials,
+    try_lock,
+    write_json,
+    write_text,
+)
+from erniekit.messages import some_of
+from erniekit.runs.folder import RunFolder
+
+
+class FolderBusy(ConfigError):
+    pass
+
+
+class Writer:
+    """For a run that has begun."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.metrics = folder.metrics
+        self._checkpoints = folder.checkpoints
+
+    def checkpoint(self, state: dict[str, Any], keep: int) -> AbstractContextManager[Path]:
+        return self._checkpoints.committing(state, keep)
+
+    @contextmanager
+    def result(self, target: Path) -> Iterator[Path]:
+        with atomic_folder(target) as folder:
+            yield folder
+            remove_folder(target)  # Only a damaged one can be there.
+
+
+class Claim:
+    """Holds the folder, and has changed nothing in it yet."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def check_replaceable(self, base: str) -> None:
+        model = Path(base).expanduser().resolve()
+        if any(model.is_relative_to(path.resolve()) for path in self._folder.progress()):
+            raise ConfigError(
+                f"overwrite_output_dir would delete {model}, which is the model to be tuned. "
+                "Choose another output_dir."
+            )
+
+    def begin(
+        self,
+        settings: Mapping[str, Any],
+        reader_state: Mapping[str, Any],
+        skipped: str,
+        *,
+        anew: bool,
+    ) -> Writer:
+        """With `anew`, an earlier run is removed."""
+        folder = self._folder
+        remove_partials(folder.path)
+        # The result goes last: after a kill midway, no old checkpoint may look like ours.
+        for path in [*folder.progress(), folder.charts] if anew else ():
+            remove_folder(path)
+        # The file is a config too, and running it must not delete the run that it describes.
+        settings = {**settings, "overwrite_output_dir": False}
+        write_text(
+            folder.settings_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        )
+        write_json(folder.reader_file, reader_state)
+        if skipped:
+            write_text(folder.skipped_file, skipped)
+        else:
+            folder.skipped_file.unlink(missing_ok=True)
+        return Writer(folder)
+
+
+@contextmanager
+def claimed(folder: RunFolder) -> Iterator[Claim]:
+    with _locked(folder.path):
+        if not folder.holds_a_run and (strangers := folder.progress()):
+            raise ConfigError(
+                f"{folder.path} holds {some_of(path.name for path in strangers)}, which erniekit "
+                "did not write and will neither resume nor delete. Choose another output_dir."
+            )
+        yield Claim(folder)
+
+
+def skipped_rows(datasets: Iterable[Dataset]) -> str:
+    """A JSON line for every row that is not trained whole."""
+    rejects = dict.fromkeys(itertools.chain.from_iterable(d.rejects() for d in datasets))
+    return "".join(json.dumps(reject._asdict(), ensure_ascii=False) + "\n" for reject in rejects)
+
+
+def list_before_a_run(folder: RunFolder, skipped: str) -> bool:
+    """Write the list of skipped rows, unless the folder is some run's."""
+    with suppress(FolderBusy), _locked(folder.path):
+        if not folder.holds_a_run:
+            write_text(folder.skipped_file, skipped)
+            return True
+    return False
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            if not path.exists():
+                path.mkdir(parents=True, exist_ok=True)
+                stack.callback(_remove_if_empty, path)
+            held = stack.enter_context(try_lock(path / ".lock"))
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write to {path}: {error.strerror}. Choose another output_dir."
+            ) from None
+        if held is False:
+            raise FolderBusy(
+                f"Another run is writing to {path}. Wait for it, or choose another output_dir."
+            )
+        yield
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):
+        path.rmdir()
