@@ -1,9 +1,11 @@
-"""Readers that turn fine-tuning data into correct, dense batches for PaddlePaddle."""
+"""Readers that turn fine-tuning data into correct, dense PaddlePaddle batches, and a trainer."""
 
 from erniekit.config import Config, DataArguments, FinetuningArguments, ModelArguments, load_config
 from erniekit.data.files.sources import Source
-from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError
+from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError, Interrupted
 from erniekit.readers import BaseReader, DPOReader, SFTReader, TextReader
+from erniekit.training.api import train
+from erniekit.training.events import Event, RunResult
 
 __version__ = "0.1.0"
 
@@ -16,10 +18,14 @@ __all__ = [
     "DataError",
     "DeviceError",
     "ErnieKitError",
+    "Event",
     "FinetuningArguments",
+    "Interrupted",
     "ModelArguments",
+    "RunResult",
     "SFTReader",
     "Source",
     "TextReader",
     "load_config",
+    "train",
 ]

@@ -2,18 +2,22 @@
 
 import contextlib
 import ctypes
-import io
+import importlib
 import os
 import re
+import signal
 import sys
-import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from erniekit.errors import DeviceError
 from erniekit.processes import usable_cores
+from erniekit.quiet import quietly
+from erniekit.signals import handlers_kept
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
+_added_variables: dict[str, str] = {}
 
 
 def device_name(name: object) -> str:
@@ -69,12 +73,14 @@ def available_devices() -> list[str]:
 
 
 def import_paddle() -> Any:
-    """Import Paddle, tuned for this CPU and without its start-up chatter."""
-    if sys.modules.get("paddle") is None:
-        for variable, value in cpu_environment(int(os.getenv("PADDLE_LOCAL_SIZE", "1"))).items():
-            os.environ.setdefault(variable, value)
+    """Import Paddle, tuned for this CPU, without its start-up chatter and its hold on SIGTERM."""
+    if sys.modules.get("paddle") is not None:
+        return importlib.import_module("paddle")  # Waits, if another thread is still importing it.
+    before = set(os.environ)
+    for variable, value in cpu_environment(int(os.getenv("PADDLE_LOCAL_SIZE", "1"))).items():
+        os.environ.setdefault(variable, value)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        with quietly(), handlers_kept([signal.SIGTERM]):
             import paddle
     except ModuleNotFoundError as error:
         if error.name != "paddle":
@@ -84,7 +90,15 @@ def import_paddle() -> Any:
             "install paddlepaddle==3.3.1), paddlepaddle-gpu for NVIDIA cards, or paddlepaddle-xpu "
             "for Kunlunxin cards. PaddlePaddle's installation guide has the last two."
         ) from None
+    _added_variables.update({name: os.environ[name] for name in os.environ.keys() - before})
     return paddle
+
+
+def users_environment() -> dict[str, str]:
+    """Without what importing Paddle added, which suits this process and not its children."""
+    return {
+        name: value for name, value in os.environ.items() if _added_variables.get(name) != value
+    }
 
 
 def cpu_environment(processes: int) -> dict[str, str]:
@@ -103,13 +117,27 @@ def cpu_environment(processes: int) -> dict[str, str]:
     return environment
 
 
-def keep_freed_memory() -> None:
+@contextlib.contextmanager
+def freed_memory_kept() -> Iterator[None]:
     """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        trim_threshold, mmap_max = -1, -4
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, -1)
+    library = ctypes.CDLL(None)
+    if not hasattr(library, "malloc_trim"):
+        yield
+        return
+    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
+    library.mallopt(mmap_max, 0)
+    library.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:
+        # glibc adapts its thresholds no more. These are the values that it would have come to.
+        for option, value in {
+            mmap_max: 65536,
+            mmap_threshold: 32 << 20,
+            trim_threshold: 64 << 20,
+        }.items():
+            library.mallopt(option, value)
+        library.malloc_trim(0)
 
 
 def _refusal(name: str, remedy: str) -> DeviceError:

@@ -1,23 +1,42 @@
 """Ranks, the build that happens once per node, and agreement between ranks."""
 
-import io
 import itertools
 import json
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from erniekit.device import import_paddle
-from erniekit.errors import ConfigError, ErnieKitError
+from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.files import PARTIAL, atomic_folder, remove_partials, try_lock
+from erniekit.quiet import quietly
+from erniekit.signals import stops_received_aside
 
 _POLL_SECONDS = 0.05
 _FAREWELL_SECONDS = 5
-_exchanges = itertools.count()
+
+Value = TypeVar("Value")
+
+
+class _Keys:
+    """Names in the store. Each job has its own, so that a failed one does not fail the next."""
+
+    def __init__(self) -> None:
+        self._job = 0
+        self.exchanges = itertools.count()
+
+    def of(self, name: str) -> str:
+        return f"erniekit/{self._job}/{name}"
+
+    def begin_anew(self) -> None:
+        self._job, self.exchanges = self._job + 1, itertools.count()
+
+
+_keys = _Keys()
 
 
 def rank() -> int:
@@ -80,7 +99,7 @@ def exchange(value: Any) -> list[Any]:
     store = _store()
     if store is None:
         return [value]
-    name = f"erniekit/{next(_exchanges)}"
+    name = _keys.of(f"exchange {next(_keys.exchanges)}")
     store.set(f"{name}/{rank()}", json.dumps(value))
     arrived = store.add(name, 1)
     while arrived < world_size():
@@ -90,40 +109,49 @@ def exchange(value: Any) -> list[Any]:
     return [json.loads(store.get(f"{name}/{other}")) for other in range(world_size())]
 
 
+def from_first_rank(find: Callable[[], Value]) -> Value:
+    """What rank 0 finds, on every rank. Only it may read a folder that is local to its node."""
+    return exchange(find() if rank() == 0 else None)[0]
+
+
 def raise_if_another_rank_failed() -> None:
     store = _store()
-    if store is not None and store.add("erniekit/failed", 0):
-        message, exit_code = json.loads(store.get("erniekit/failure"))
+    if store is not None and store.add(_keys.of("failed"), 0):
+        message, exit_code = json.loads(store.get(_keys.of("failure")))
         raise (ConfigError if exit_code == ConfigError.exit_code else ErnieKitError)(message)
 
 
 @contextmanager
 def joined() -> Iterator[None]:
     """Join the launcher's other ranks, and tell them why if this one fails."""
-    if world_size() > 1:
-        with redirect_stderr(io.StringIO()):  # It prints a table of Paddle's flags.
-            import_paddle().distributed.init_parallel_env()
-    store = _store()
-    if store is None:
+    if world_size() == 1:
         yield
         return
-    try:
-        yield
-    except Exception as error:
-        with suppress(Exception):  # The store is gone if rank 0 is.
-            if not store.add("erniekit/failed", 0):
-                failure = [f"Rank {rank()}: {error}", getattr(error, "exit_code", 1)]
-                store.set("erniekit/failure", json.dumps(failure))
-                store.add("erniekit/failed", 1)
-        raise
-    finally:
-        # The store lives in rank 0, and the launcher kills a node's ranks when one fails.
-        # Stay a moment, so that the others can read their last message.
-        with suppress(Exception):
-            store.add("erniekit/left", 1)
-            deadline = time.monotonic() + _FAREWELL_SECONDS
-            while store.add("erniekit/left", 0) < world_size() and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+    # Paddle's store takes an interrupted system call for a failure, in any of its threads.
+    with stops_received_aside():
+        with quietly():  # It prints a table of Paddle's flags.
+            import_paddle().distributed.init_parallel_env()
+        store = _store()
+        try:
+            yield
+        except Interrupted:  # The ranks agreed on it.
+            raise
+        except Exception as error:
+            with suppress(Exception):  # The store is gone if rank 0 is.
+                if not store.add(_keys.of("failed"), 0):
+                    failure = [f"Rank {rank()}: {error}", getattr(error, "exit_code", 1)]
+                    store.set(_keys.of("failure"), json.dumps(failure))
+                    store.add(_keys.of("failed"), 1)
+            raise
+        finally:
+            # The store lives in rank 0, and the launcher kills a node's ranks when one fails.
+            # Stay a moment, so that the others can read their last message.
+            left, deadline = _keys.of("left"), time.monotonic() + _FAREWELL_SECONDS
+            _keys.begin_anew()
+            with suppress(Exception):
+                store.add(left, 1)
+                while store.add(left, 0) < world_size() and time.monotonic() < deadline:
+                    time.sleep(_POLL_SECONDS)
 
 
 def _store() -> Any:

@@ -22,8 +22,11 @@ class DeviceError(ConfigError):
 
 
 class Interrupted(ErnieKitError):
-    """A run that saved and stopped on a signal. It exits as a shell reports that signal."""
+    """A run that was asked to stop, and did. It exits as a shell reports that signal."""
 
     def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
+        super().__init__(message, signal_number)
         self.exit_code = 128 + signal_number
+
+    def __str__(self) -> str:
+        return str(self.args[0])

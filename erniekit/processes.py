@@ -1,15 +1,16 @@
 """What helper processes need to know about this machine and their parent."""
 
+import contextlib
 import math
 import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-#: Our launcher names a folder here, in which each rank leaves its exit code.
-STATUS_VARIABLE = "ERNIEKIT_STATUS_DIR"
+_DYING_SECONDS = 10
 
 
 def usable_cores() -> int:
@@ -21,20 +22,16 @@ def usable_cores() -> int:
 
 
 def leave(exit_code: int) -> NoReturn:
-    """End a process of the command line, whose files are all closed by now."""
-    local_rank = os.getenv("PADDLE_LOCAL_RANK")
-    if local_rank is None:
+    """End a process of ours, whose files are all closed by now."""
+    if "PADDLE_LOCAL_RANK" not in os.environ:
         sys.exit(exit_code)
-    # Paddle's launcher does not say which rank failed, nor how.
-    if (folder := os.getenv(STATUS_VARIABLE)) and os.path.isdir(folder):
-        Path(folder, f"status.{local_rank}").write_text(str(exit_code))
     sys.stdout.flush()
     sys.stderr.flush()
     # Skip the libraries' teardown: a crash in it would make the launcher fail a finished job.
     os._exit(exit_code)
 
 
-def exit_with(pid: int) -> None:
+def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
     """End this process when that one ends, so that a `kill -9` leaves no orphan holding a lock."""
     import psutil
 
@@ -45,6 +42,24 @@ def exit_with(pid: int) -> None:
                 time.sleep(0.1)
         except psutil.NoSuchProcess:
             pass
+        clean_up()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def kill_descendants(pid: int) -> None:
+    """Returns once they are gone, and with them their locks."""
+    import psutil
+
+    descendants = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        descendants = psutil.Process(pid).children(recursive=True)
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    deadline = time.monotonic() + _DYING_SECONDS
+    for process in descendants:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

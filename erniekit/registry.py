@@ -1,4 +1,4 @@
-"""What plugs into erniekit: one line for each row format.
+"""What plugs into erniekit: one line for each stage, loss, model family and row format.
 
 A line names its class as text. So the settings can check a name without importing what it means,
 which may need Paddle.
@@ -10,12 +10,33 @@ from typing import Any, NamedTuple
 
 class Stage(NamedTuple):
     reader: str
+    #: None where `loss_type` names it.
+    loss: str | None = None
+
+
+class LossType(NamedTuple):
+    loss: str
+    takes_label_smoothing: bool = False
 
 
 STAGES = {
-    "SFT": Stage("readers.sft:SFTReader"),
+    "SFT": Stage("readers.sft:SFTReader", "losses.token:TokenLoss"),
     "DPO": Stage("readers.dpo:DPOReader"),
-    "PT": Stage("readers.text:TextReader"),
+    "PT": Stage("readers.text:TextReader", "losses.token:TokenLoss"),
+}
+
+LOSS_TYPES = {
+    "sigmoid": LossType("losses.sigmoid:Sigmoid", takes_label_smoothing=True),
+    "ipo": LossType("losses.ipo:IPO"),
+    "simpo": LossType("losses.simpo:SimPO", takes_label_smoothing=True),
+}
+
+#: By the `model_type` of config.json.
+FAMILIES = {
+    "llama": "models.families.llama:Llama",
+    "qwen2": "models.families.qwen2:Qwen2",
+    "qwen3": "models.families.qwen3:Qwen3",
+    "ernie4_5": "models.families.ernie4_5:Ernie45",
 }
 
 #: A row has the first format whose markers it has.

@@ -7,8 +7,11 @@ import signal
 import sys
 
 import pytest
+from peer.cases import with_tokenizer
 from support.rows import random_pairs
 from support.running import run
+
+from erniekit import registry
 
 EVERY_PATH = """
 import sys
@@ -42,10 +45,12 @@ class Layer(paddle.autograd.PyLayer):
 """
 
 
-def test_training_and_generation_need_no_broadcast(config, model, data, sim, tmp_path):
-    words = ["-c", EVERY_PATH, config, data(random_pairs(4)), model]
+def test_training_and_generation_need_no_broadcast(config, data, sim, tmp_path):
+    """Every registered family runs here, with grouped heads."""
+    models = [with_tokenizer(name, tmp_path / name) for name in registry.FAMILIES]
+    words = ["-c", EVERY_PATH, config, data(random_pairs(4)), *models]
     printed = run(*words, command=[sys.executable], cwd=tmp_path, **sim)
-    assert printed.count("Sample answer after") == printed.count(", on sim:0") == 3
+    assert printed.count("Sample answer after") == printed.count(", on sim:0") == 3 * len(models)
 
 
 @pytest.mark.parametrize("direction", BROADCASTS)

@@ -1,11 +1,14 @@
+import re
 import sys
 
+import numpy as np
 import paddle
 import pytest
 from support.rows import chat
 from support.running import ROOT, assert_same_curve, run
 
 from erniekit import DeviceError, SFTReader, load_config
+from erniekit.ops.cpu.tuned import CpuOps
 
 
 @pytest.mark.parametrize("device", ["xpu", "gpu", "gpu:1", "npu"])
@@ -63,7 +66,7 @@ from erniekit.models.decoder import Decoder
 
 forward, places = Decoder.forward, set()
 def watched(self, batch):
-    tensors = [*batch.values(), *self.parameters()]
+    tensors = [batch.ids, batch.positions, batch.labels, *self.parameters()]
     places.update((self.training, str(tensor.place)) for tensor in tensors)
     return forward(self, batch)
 Decoder.forward = watched
@@ -105,10 +108,25 @@ def test_doctor_compares_a_device_with_the_cpu(sim):
     assert "sim:1 in float32, attention by dense: agrees with the CPU" in printed
 
 
-def test_doctor_notices_a_wrong_mask(cli, monkeypatch):
-    from erniekit.ops import attention
-
-    assert "agrees" in cli("doctor")
-    right = attention.dense_mask
-    monkeypatch.setattr(attention, "dense_mask", lambda ends: right(ends + 30))
-    assert "DISAGREES" in cli("doctor", exit_code=1)
+@pytest.mark.parametrize(
+    ("operation", "spoil"),
+    [
+        (
+            "attention",
+            lambda right, ops, layout: right(
+                ops, layout._replace(visible_until=np.minimum(layout.visible_until + 30, 256))
+            ),
+        ),
+        ("rope", lambda right, ops, cos, sin, **options: right(ops, cos, -sin, **options)),
+        ("swiglu", lambda right, ops, gate, up: right(ops, up, gate)),
+        ("rms_norm", lambda right, ops, hidden, weight, _: right(ops, hidden, weight, 0.1)),
+        ("label_scores", lambda right, ops, hidden, *rest: right(ops, hidden * 2, *rest)),
+    ],
+)
+def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
+    assert "agrees with the reference operations" in cli("doctor")
+    right = getattr(CpuOps, operation)
+    monkeypatch.setattr(CpuOps, operation, lambda *given, **more: spoil(right, *given, **more))
+    assert re.search(
+        f"DISAGREES.* in (loss, )?gradients, {operation}\n", cli("doctor", exit_code=1)
+    )

@@ -11,12 +11,12 @@ import sys
 import numpy as np
 import pytest
 from support import tiny
+from support.models import inputs, load
 from support.rows import random_chats
 from support.running import ROOT, metrics, run
 
 from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
-from erniekit.models.store.loading import load_decoder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -51,14 +51,14 @@ def test_the_plain_loop_learns(model, data):
 
 def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
     example, rows = runpy.run_path(f"{ROOT}/examples/stock_trainer.py"), data(random_chats(60))
-    sparse, dense = (
-        next(iter(SFTReader(rows, model, max_seq_len=256, mask=mask)))
-        for mask in ("flashmask", "dense")
+    reader = SFTReader(rows, model, max_seq_len=256, mask="dense")
+    batch, ours = next(iter(reader)), load(model)
+    assert int((batch["position_ids"].diff() < 0).sum()) > 2
+    trained = batch.pop("labels").numpy() != -100
+    stock = example["stock_llama"](model)(**batch, return_dict=True).logits.numpy()
+    np.testing.assert_allclose(
+        stock[trained], ours.logits(inputs(ours, reader)[0]).numpy(), atol=1e-4
     )
-    assert int((sparse["position_ids"].diff() < 0).sum()) > 2
-    del dense["labels"]
-    stock = example["stock_llama"](model)(**dense, return_dict=True).logits
-    np.testing.assert_allclose(stock.numpy(), load_decoder(model).logits(sparse).numpy(), atol=1e-4)
     assert 0 < example["main"](model, rows) < 10
 
 

@@ -1,18 +1,21 @@
-"""Imports point one way."""
+"""Imports point one way, and each layer is handed only what it needs."""
 
 import ast
 from pathlib import Path
 
+from support.rows import chat
 from support.running import ROOT
+
+from erniekit import SFTReader
 
 #: From the bottom up. A package may import its own modules, and those of the rows before its own.
 LAYERS = [
-    "errors messages registry",
+    "errors messages quiet registry signals",
     "files processes",
     "device hub",
     "distributed",
     "config",
-    "data.files",
+    "data.files runtime",
     "data.rows",
     "data.text",
     "data.samples",
@@ -27,9 +30,11 @@ LAYERS = [
     "cli",
 ]
 HEIGHTS = {layer: height for height, row in enumerate(LAYERS) for layer in row.split()}
+#: A library -> the layers and modules that may import it.
 LIBRARIES = {
     "paddle": {
         "device",
+        "runtime",
         "ops",
         "models",
         "losses",
@@ -38,10 +43,13 @@ LIBRARIES = {
         "runs.tensor_state",
         "training",
     },
-    "paddlenlp": {"models", "training"},
+    "paddlenlp": {"training.stepper"},
 }
-#: Imports that the moves left pointing upwards.
-UPWARDS = {"ops.attention": "models", "runs.resuming": "training"}
+#: These turn a whole Config into decisions. All others are handed the decisions.
+MAY_TAKE_A_CONFIG = {
+    *("config", "cli", "readers.base"),
+    *(f"training.{name}" for name in ("api", "session", "evaluating", "opening", "launch")),
+}
 MODULES = {
     ".".join(path.relative_to(ROOT / "erniekit").with_suffix("").parts): path
     for path in ROOT.glob("erniekit/**/*.py")
@@ -70,7 +78,20 @@ def test_imports_point_one_way():
         for top, _, rest in (name.partition(".") for name in imported_names(path)):
             if top == "erniekit" and rest not in ("", "__version__"):
                 other = layer_of(rest)
-                assert other in (own, UPWARDS.get(module)) or HEIGHTS[other] < HEIGHTS[own], (
-                    f"{module} imports {rest}"
-                )
+                assert other == own or HEIGHTS[other] < HEIGHTS[own], f"{module} imports {rest}"
             assert {own, module} & LIBRARIES.get(top, {own}), f"{module} imports {top}"
+
+
+def test_a_config_goes_only_where_it_is_resolved():
+    for module, path in MODULES.items():
+        if any(name.endswith(".Config") for name in imported_names(path)):
+            assert {module, layer_of(module)} & MAY_TAKE_A_CONFIG, module
+
+
+def test_no_private_member_of_a_reader_is_used_outside_the_readers(model, data):
+    reader = SFTReader(data([chat("q", "a")]), model)
+    private = {name for name in dir(reader) if name[0] == "_" and name[1] != "_"}
+    for module, path in MODULES.items():
+        for node in ast.walk(ast.parse(path.read_text())) if layer_of(module) != "readers" else ():
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                assert node.attr not in private, f"{module} uses {node.attr}"

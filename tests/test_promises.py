@@ -4,6 +4,7 @@ fixtures/v1 has three runs, stopped after step 2 of 4, on `tiny.write_model(hidd
 `run` is LoRA, `full` is full tuning, and `dpo` is LoRA with dropout on preferences.
 """
 
+import dataclasses
 import inspect
 import json
 import shutil
@@ -17,7 +18,7 @@ from support.rows import chat, contents, random_pairs
 from support.running import ROOT
 
 import erniekit
-from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config
+from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config, train
 from erniekit.cli.main import VERBS, parser_of
 from erniekit.data.index import cache as index_cache
 from erniekit.files import json_digest
@@ -29,11 +30,13 @@ READERS = (BaseReader, SFTReader, DPOReader, TextReader)
 def interface(readers):
     """Every public name, argument, flag and key, with its default."""
     entries = [f"erniekit.{name}" for name in erniekit.__all__]
-    for function in (*READERS, SFTReader.from_config, Source, load_config):
+    for function in (*READERS, SFTReader.from_config, Source, load_config, train):
         for place, parameter in enumerate(inspect.signature(function).parameters.values()):
             where = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
             bare = parameter.replace(annotation=parameter.empty)
             entries.append(f"{function.__name__}({where}{bare})")
+    for record in (erniekit.Config, erniekit.Event, erniekit.RunResult):
+        entries += [f"{record.__name__}.{field.name}" for field in dataclasses.fields(record)]
     for reader in readers:
         entries += [f"reader.{name}" for name in dir(reader) if name[0] != "_"]
         entries += [f"{type(reader).__name__} batch: {key}" for key in next(iter(reader))]

@@ -5,6 +5,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+import numpy as np
+
 from erniekit.cli import options as shared
 from erniekit.data.rows.conversation import Conversation, Message, said
 from erniekit.data.text.dialect import Dialect
@@ -14,6 +16,7 @@ from erniekit.data.text.vocabulary import as_list
 from erniekit.device import import_paddle, select_device
 from erniekit.errors import ConfigError
 from erniekit.messages import printable
+from erniekit.runtime import Runtime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", help="the system prompt: give the one that was trained")
     parser.add_argument("--max-new-tokens", type=shared.count, default=512, help="default: 512")
     parser.add_argument(
-        "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="default: 0, which is greedy; seed=N repeats a draw",
     )
 
 
@@ -35,24 +41,34 @@ def run(options: argparse.Namespace) -> None:
     dialect = Dialect(tokenizer, ChatTemplate(tokenizer, config.data.chat_template))
 
     from erniekit.inference.generation import generate, stream_text
-    from erniekit.models.store.adapters import load_merged
-    from erniekit.training import hardware
+    from erniekit.models.store.files import ModelFiles
+    from erniekit.models.store.tuned import load_merged
 
-    device = import_paddle().get_device()
-    decoder = load_merged(
-        model, hardware.weight_dtype(hardware.for_device(config.finetuning, device)[0])
+    device, files = import_paddle().get_device(), ModelFiles(model.base)
+    loaded = load_merged(files, model.adapter, Runtime.of(config.finetuning, device))
+    # Without a seed, each call draws anew.
+    random = np.random.default_rng(
+        config.finetuning.seed if shared.is_given(options, "seed") else None
     )
     print(printable(f"Model: {model}, on {device}"), file=sys.stderr)
     messages = [Message("system", options.system)] if options.system else []
     for question in _typed_questions() if options.prompt is None else [options.prompt]:
         messages.append(Message("user", question.encode(errors="replace").decode()))
         prompt = dialect.template.render(*dialect.prepare(Conversation(messages)), prompt=True)
+        ids = as_list(dialect.encoder.encode(prompt))
+        if len(ids) > files.context:
+            print(
+                f"Warning: the conversation has {len(ids):,} tokens, and the model was made for "
+                f"{files.context:,.0f} (max_position_embeddings). Start a new one, or shorten it.",
+                file=sys.stderr,
+            )
         tokens = generate(
-            decoder,
-            as_list(dialect.encoder.encode(prompt)),
+            loaded,
+            ids,
             {*tokenizer.stop_ids, dialect.stop_id},
             max_new_tokens=options.max_new_tokens,
             temperature=options.temperature,
+            random=random,
         )
         answer = ""
         for text in stream_text(tokenizer, tokens):

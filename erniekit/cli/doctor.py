@@ -21,27 +21,32 @@ def run(options: argparse.Namespace) -> int:
     select_device(options.device)
     device = paddle.get_device()
 
-    from erniekit.evaluation.self_check import TOLERANCES, compare_with_cpu
+    from erniekit.evaluation.self_check import compare_with_reference
 
     dtypes = ["float32"]
     if device.startswith(("gpu", "xpu")):
         dtypes += ["float16", *["bfloat16"] * paddle.amp.is_bfloat16_supported()]
-    against = "dense attention" if device == "cpu" else "the CPU"
+    against = "the reference operations" if device == "cpu" else "the CPU"
     passed = True
     for dtype in dtypes:
         try:
-            result = compare_with_cpu(device, dtype)
+            result = compare_with_reference(device, dtype)
         except Exception as error:  # Whatever a device's kernels raise is the finding.
             print(f"{device} in {dtype}: FAILED with {type(error).__name__}: {error}")
             passed = False
             continue
+        wrong = result.beyond_tolerance
         print(
-            f"{device} in {dtype}, attention by {result.attention_path}: "
-            f"{'agrees' if result.agrees else 'DISAGREES'} with {against} "
-            f"(relative error: loss {result.loss_error:.1e}, gradients "
-            f"{result.gradient_error:.1e}; allowed {TOLERANCES[dtype]:.0e})"
+            f"{device} in {dtype}, attention by {result.attention_name}: "
+            + (
+                f"DISAGREES with {against} in {', '.join(wrong)}"
+                if wrong
+                else f"agrees with {against}"
+            )
         )
-        passed &= result.agrees
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in result.errors.items())
+        print(f"  Relative errors, of which {result.tolerance:.0e} is allowed: {errors}")
+        passed &= not wrong
     if not passed:
         print("Do not train with a compute_type that failed. Choose one that agrees.")
     return 0 if passed else 1

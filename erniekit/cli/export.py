@@ -9,7 +9,8 @@ from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, remove_partials
-from erniekit.runs.folder import SETTINGS, output_folder
+from erniekit.runs.folder import RunFolder
+from erniekit.runtime import Runtime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model, config = shared.model_of(options)
-    home = (model.adapter or Path(model.base)).parent
-    if options.output is None and not (model.adapter or (home / SETTINGS).is_file()):
+    home = RunFolder((model.adapter or Path(model.base)).parent)
+    if options.output is None and not (model.adapter or home.holds_a_run):
         raise ConfigError(
-            f"There is no finished run in {output_folder(config)}. Train first, or convert "
+            f"There is no finished run in {config.finetuning.output_dir}. Train first, or convert "
             f"{model} itself by adding --output DIR."
         )
-    target = options.output or home / "export"
+    target = options.output or home.export
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists. Remove it, or choose another --output.")
     select_device("cpu")
@@ -39,12 +40,19 @@ def run(options: argparse.Namespace) -> None:
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
 
-    from erniekit.models.store import adapters as lora
     from erniekit.models.store import saving
+    from erniekit.models.store.files import ModelFiles
+    from erniekit.models.store.tuned import load_merged
 
-    decoder = lora.load_merged(model)
+    files = ModelFiles(model.base)
+    merged = load_merged(files, model.adapter, Runtime(device="cpu"))
     remove_partials(target.resolve().parent, target.resolve().name)
     with atomic_folder(target.resolve()) as folder:
-        saving.save_model(folder, decoder, options.dtype)
+        saving.save_model(folder, merged, files.settings, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template)
     print(f"Exported {model} to {target}.")
+    if model.adapter and options.dtype != "float32":
+        print(
+            f"Warning: {options.dtype} rounds small updates away, so this may be nearer to the "
+            "base than the model that was trained. Compare the two with `erniekit eval`."
+        )

@@ -43,7 +43,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ.setdefault("GLOG_minloglevel", "2")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    logging.getLogger("erniekit.readers").setLevel(logging.ERROR)  # The verbs say it themselves.
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # A dump per retry.
     try:
         return importlib.import_module(f"erniekit.cli.{verb}").run(_options(verb, rest)) or 0
@@ -82,7 +81,6 @@ def _options(verb: str, words: list[str]) -> argparse.Namespace:
             f"{verb} does not take '{flag}'."
             + (hint or f" Write a setting as key=value, or see `erniekit {verb} --help`.")
         )
-    options.command = [verb, *words]
     return options
 
 

@@ -3,12 +3,12 @@
 import argparse
 import os
 import re
-from pathlib import Path
 
 from erniekit.config import Config, load_config
+from erniekit.config.loading import given_keys
 from erniekit.errors import ConfigError
 from erniekit.models.store.locating import Located, locate
-from erniekit.runs.folder import SETTINGS, output_folder, result_in
+from erniekit.runs.folder import RunFolder
 
 
 def add_config(parser: argparse.ArgumentParser, instead: str = "") -> None:
@@ -46,10 +46,10 @@ def count(text: str) -> int:
 def config_of(options: argparse.Namespace) -> Config:
     file, others, overrides = sorted_words(options)
     if others:
-        settings = Path(others[0], SETTINGS)
+        run = RunFolder(others[0])
         remedy = (
-            f"That run's config is {settings}."
-            if os.path.isfile(settings)
+            f"That run's config is {run.settings_file}."
+            if run.holds_a_run
             else "Name data as train_dataset_path=FILE."
         )
         raise ConfigError(f"'{others[0]}' is neither a YAML file nor key=value. {remedy}")
@@ -79,21 +79,22 @@ def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
         )
     if not names:
         config = config_of(options)
-        return result_or_base(config), config
-    folder = Path(names[0]).expanduser()
-    result = result_in(folder)
-    if result is None and (folder / SETTINGS).is_file():
-        raise ConfigError(f"The run in {folder} is not finished. Resume it with `erniekit train`.")
-    name = str(result or names[0])
+        folder = RunFolder(config.finetuning.output_dir)
+        return folder.result_or_base(config.model.model_name_or_path), config
+    folder = RunFolder(names[0])
+    if folder.result is None and folder.holds_a_run:
+        raise ConfigError(
+            f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
+        )
+    name = str(folder.result or names[0])
     config = load_config(None, [("model_name_or_path", name), *overrides])
     base = config.model.model_name_or_path
     return locate(name, None if base == name else base), config
 
 
-def result_or_base(config: Config) -> Located:
-    base = config.model.model_name_or_path
-    result = result_in(output_folder(config))
-    return locate(result) if result else locate(base)
+def is_given(options: argparse.Namespace, key: str) -> bool:
+    file, _, overrides = sorted_words(options)
+    return key in given_keys(file, overrides)
 
 
 def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:

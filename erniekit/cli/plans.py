@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from erniekit.config import Config
+from erniekit.config import Config, FinetuningArguments
 from erniekit.data.batches.geometry import Geometry
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Stream
@@ -27,11 +27,14 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
     return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
 
 
-def training_feed(config: Config, dataset: Dataset) -> Stream:
-    """Counts `nproc_per_node: auto` as one: only Paddle knows how many cards there are."""
-    run = config.finetuning
+def training_steps(run: FinetuningArguments, dataset: Dataset) -> tuple[Stream, int]:
+    """Rank 0's stream, and the run's length.
+
+    Counts `nproc_per_node: auto` as one: only Paddle knows how many cards there are.
+    """
     ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
-    return Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
+    stream = Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
+    return stream, stream.total_steps(run.max_steps, run.num_train_epochs)
 
 
 def source_lines(source: dict[str, Any]) -> Iterator[str]:

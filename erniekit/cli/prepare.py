@@ -5,11 +5,13 @@ import json
 from typing import Any
 
 from erniekit.cli import options as shared
-from erniekit.cli.plans import open_datasets, source_lines, training_feed
+from erniekit.cli.plans import open_datasets, source_lines, training_steps
 from erniekit.data.batches.plan import Plan
+from erniekit.data.index.cache import cache_folder, cache_list
 from erniekit.data.reports.summary import summarise
 from erniekit.messages import counted, printable
-from erniekit.runs.folder import write_skipped
+from erniekit.runs.folder import RunFolder
+from erniekit.runs.writing import list_before_a_run, skipped_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,16 +24,23 @@ def run(options: argparse.Namespace) -> None:
     datasets = open_datasets(config)
     for dataset in datasets.values():
         dataset.enforce_policies()
-    feed = training_feed(config, datasets["train"])
-    plan: dict[str, Any] = summarise(feed.plan) | {
-        "ranks": feed.geometry.world_size,
-        "packs_per_step": feed.geometry.packs_per_step,
-        "steps": feed.total_steps(config.finetuning.max_steps, config.finetuning.num_train_epochs),
+    stream, steps = training_steps(config.finetuning, datasets["train"])
+    plan: dict[str, Any] = summarise(stream.plan) | {
+        "ranks": stream.geometry.world_size,
+        "packs_per_step": stream.geometry.packs_per_step,
+        "steps": steps,
     }
     if "eval" in datasets:
         plan["evaluation"] = summarise(Plan(datasets["eval"], seed=0, split="eval"))
     if any(dataset.count("faulty") for dataset in datasets.values()):
-        plan["skipped_rows_file"] = str(write_skipped(config, datasets.values()))
+        folder, skipped = RunFolder(config.finetuning.output_dir), skipped_rows(datasets.values())
+        is_there = list_before_a_run(folder, skipped)
+        path = (
+            folder.skipped_file
+            if is_there
+            else cache_list(cache_folder(config.data.cache_dir), skipped)
+        )
+        plan["skipped_rows_file"] = str(path)
     if options.json:
         print(json.dumps(plan))
         return

@@ -6,9 +6,8 @@ import os
 import sys
 
 from erniekit.cli import options as shared
-from erniekit.cli.plans import open_datasets, training_feed
-from erniekit.config import Config
-from erniekit.data.index.dataset import Dataset
+from erniekit.cli.plans import open_datasets, training_steps
+from erniekit.data.batches.stream import Stream
 from erniekit.data.reports.highlight import shown_branches
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import counted, printable
@@ -28,7 +27,9 @@ def run(options: argparse.Namespace) -> None:
     if not any(map(len, dataset.sources)):
         raise DataError(dataset.why_empty())
     if options.step:
-        sample_ids = _list_step(config, dataset, options.step)[: options.samples or 0]
+        sample_ids = _list_step(*training_steps(config.finetuning, dataset), options.step)[
+            : options.samples or 0
+        ]
     else:
         sample_ids = [n for ids in dataset.members() for n in ids[: options.samples or 3]]
     coloured = sys.stdout.isatty() and not os.getenv("NO_COLOR")
@@ -45,14 +46,11 @@ def run(options: argparse.Namespace) -> None:
         print(f"\nNot shown: {counted(faults, 'faulty row')}. `erniekit check` lists them.")
 
 
-def _list_step(config: Config, dataset: Dataset, number: int) -> list[int]:
-    feed = training_feed(config, dataset)
-    if number > (
-        total := feed.total_steps(config.finetuning.max_steps, config.finetuning.num_train_epochs)
-    ):
+def _list_step(stream: Stream, total: int, number: int) -> list[int]:
+    if number > total:
         raise ConfigError(f"--step {number}: this run has {counted(total, 'step')}.")
-    steps = itertools.chain.from_iterable(map(feed.steps, itertools.count()))
+    steps = itertools.chain.from_iterable(map(stream.steps, itertools.count()))
     step = next(itertools.islice(steps, number - 1, None))
     print(f"Step {number} of {total}, epoch {step.epoch}: {step.counts['tokens']:,} trained tokens")
-    print(printable("\n".join(feed.places(step))))
+    print(printable("\n".join(stream.places(step))))
     return sorted(set(step.entries["sample"].tolist()))

@@ -1,22 +1,25 @@
 """`erniekit train`: fine-tune, or resume."""
 
 import argparse
+import contextlib
 
-from erniekit.cli import eval as evaluation
 from erniekit.cli import options as shared
-from erniekit.training import launch, startup
+from erniekit.cli.console import Console
+from erniekit.device import import_paddle
+from erniekit.quiet import unlogged
+from erniekit.training.api import train
+from erniekit.training.events import LOGGER
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_config(parser)
-    parser.set_defaults(json=False)
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> None:
     config = shared.config_of(options)
-    if not config.finetuning.do_train:
-        return evaluation.run(options)
-    if (ranks := launch.ranks_to_start(config.finetuning)) is not None:
-        return launch.run_ranks(config.finetuning, ranks, options.command)
-    startup.train(config)
-    return 0
+    import_paddle()  # The process is ours, so Paddle may keep the handlers that explain a crash.
+    with (
+        contextlib.closing(Console(as_lines=config.finetuning.disable_tqdm)) as console,
+        unlogged(LOGGER),
+    ):
+        train(config, [console])

@@ -164,8 +164,8 @@ class FinetuningArguments(Section):
     adam_epsilon: Positive = setting(1e-8, "AdamW's epsilon.")
     max_grad_norm: Amount = setting(1.0, "Clips the gradient's global norm; 0 turns that off.")
 
-    loss_type: Annotated[str, one_of("sigmoid", "ipo", "simpo")] = setting(
-        "sigmoid", "DPO: `sigmoid`, `ipo` or `simpo`."
+    loss_type: Annotated[str, one_of(*registry.LOSS_TYPES)] = setting(
+        "sigmoid", f"DPO: {_choices(*registry.LOSS_TYPES)}."
     )
     beta: Positive = setting(0.1, "DPO: scales the rewards.")
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = setting(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from erniekit import registry
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.section import Fault, WrongSettings
 
@@ -57,8 +58,9 @@ def _conflicts(
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
         if getattr(run, key) == 0:
             yield Fault(key, "Give a number from 1, or -1 for no limit.")
-    if run.label_smoothing and (run.stage != "DPO" or run.loss_type == "ipo"):
-        yield Fault("label_smoothing", "Only DPO's sigmoid and simpo losses use it. Remove it.")
+    smoothing = [name for name, loss in registry.LOSS_TYPES.items() if loss.takes_label_smoothing]
+    if run.label_smoothing and (registry.STAGES[run.stage].loss or run.loss_type not in smoothing):
+        yield Fault("label_smoothing", f"Only DPO's {', '.join(smoothing)} use it. Remove it.")
     if run.lr_scheduler_type == "constant" and (run.warmup_steps or run.warmup_ratio):
         yield Fault("lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup.")
     if run.nnodes > 1 and not run.master:

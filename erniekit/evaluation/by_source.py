@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,58 +13,65 @@ from erniekit import distributed
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Batch, Position, Stream
 from erniekit.data.index.dataset import Dataset
-from erniekit.losses.preference import Objective, PreferenceLoss
-from erniekit.losses.references import add_references
-from erniekit.models.decoder import Decoder
-from erniekit.readers.base import BaseReader
+from erniekit.losses.loss import Loss
+from erniekit.models.model import Model
+from erniekit.runtime import Runtime
 
 
 class Evaluation:
-    def __init__(self, reader: BaseReader, objective: Objective, max_batches: int) -> None:
-        self._reader, self._objective = reader, objective
-        self._max_batches = max_batches if max_batches > 0 else None
-        whole = reader.as_stream()
-        self.dataset = whole.plan.dataset
-        self._feeds = {
+    def __init__(self, whole: Stream, loss: Loss, runtime: Runtime, max_batches: int) -> None:
+        """`max_batches` is over all sources, or -1 for no limit."""
+        self._loss, self._runtime = loss, runtime
+        recipe = whole.dataset.recipe
+        self._streams = {
             source.name: Stream(
-                Plan(Dataset([source], self.dataset.recipe), seed=0, split="eval"), whole.geometry
+                Plan(Dataset([source], recipe), seed=0, split="eval"), whole.geometry
             )
-            for source in self.dataset.sources
+            for source in whole.dataset.sources
             if len(source)
         }
+        self._quotas = (
+            _deal(self._streams, max_batches) if max_batches > 0 else dict.fromkeys(self._streams)
+        )
 
-    def add_references(self, initial: Decoder) -> None:
-        assert isinstance(self._objective, PreferenceLoss)
-        for feed in self._feeds.values():
-            dataset = feed.plan.dataset
-            add_references(self._objective, initial, self._reader, dataset, self._batches(feed))
+    def add_references(self, initial: Model) -> None:
+        with self._runtime.autocast():
+            for name in self._quotas:
+                self._loss.references.add(initial, self._batches(name))
 
-    def run(self, decoder: Decoder) -> dict[str, Any]:
+    def run(self, model: Model) -> dict[str, Any]:
         """`eval_loss` and `trained_tokens` over all sources, and under `sources` for each."""
-        decoder.eval()
-        results = {name: self._source(decoder, feed) for name, feed in self._feeds.items()}
+        model.eval()
+        with self._runtime.autocast(), paddle.no_grad():
+            results = {name: self._source(model, name) for name in self._quotas}
         sums, counts = zip(*results.values())
         by_source = {name: self._metrics(*result) for name, result in results.items()}
         return self._metrics(sum(sums), sum(counts, Counter())) | {"sources": by_source}
 
-    def _batches(self, feed: Stream) -> Iterator[Batch]:
-        return itertools.islice(feed.batches(Position()), self._max_batches)
+    def _batches(self, name: str) -> Iterator[Batch]:
+        return itertools.islice(self._streams[name].batches(Position()), self._quotas[name])
 
-    def _source(self, decoder: Decoder, feed: Stream) -> tuple[Any, Counter[str]]:
+    def _source(self, model: Model, name: str) -> tuple[Any, Counter[str]]:
         sums: Any = 0
         counts: Counter[str] = Counter()
-        for batch in self._batches(feed):  # Without accumulation, each is a step of its own.
-            counts += batch.step.counts
-            with paddle.no_grad():
-                scores = decoder(batch.forest)
-                own = self._objective.sums(scores, batch)
-            sums += own.numpy().astype(np.float64)
+        prepare = partial(self._loss.prepare, model)
+        for batch, prepared in self._streams[name].consume(self._batches(name), prepare):
+            counts += batch.step.counts  # Without accumulation, each is a step of its own.
+            inputs = model.upload(prepared)
+            sums += self._loss.sums(model(inputs), batch, inputs.targets).numpy().astype(np.float64)
         return np.sum(distributed.exchange(sums.tolist()), axis=0), counts
 
     def _metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        metrics = self._objective.metrics(sums, counts)
+        metrics = self._loss.metrics(sums, counts)
         named = {f"eval_{name}": float(value) for name, value in metrics.items()}
         return named | {"trained_tokens": counts["tokens"]}
+
+
+def _deal(streams: dict[str, Stream], batches: int) -> dict[str, Any]:
+    """Deal batches out to the sources in turn, for as long as each has more."""
+    steps = (zip(itertools.repeat(name), stream.steps(0)) for name, stream in streams.items())
+    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*steps)))
+    return Counter(name for name, _ in itertools.islice(turns, batches))
 
 
 def describe(result: dict[str, Any]) -> str:

@@ -1,87 +1,74 @@
-"""A tiny model's loss and gradients on a device, against the CPU's."""
+"""A device's operations, and a tiny model made of them, against the reference set on the CPU."""
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
-from erniekit.data.batches.forest import IGNORE
+from erniekit.data.batches.flat import Flat
 from erniekit.device import select_device
 from erniekit.models.decoder import Decoder
-from erniekit.models.shape import Architecture
+from erniekit.models.rotary import Rope
+from erniekit.models.shape import Shape
 from erniekit.models.store.tensors import assign
+from erniekit.ops import self_check as trial
+from erniekit.ops.choice import choose_ops
+from erniekit.ops.reference import Ops
+from erniekit.runtime import Runtime
 
 #: The largest relative error that rounding explains.
 TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}
 
-_SHAPE = Architecture(
-    model_type="llama",
+_SHAPE = Shape(
     vocab_size=256,
     hidden_size=128,
     intermediate_size=256,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_dim=64,
-    norm_epsilon=1e-5,
-    rope={"rope_type": "default", "rope_theta": 10000.0},
-    tied=True,
-    qkv_bias=False,
-    output_bias=False,
-    mlp_bias=False,
-    settings={},
+    num_hidden_layers=2,
+    num_attention_heads=trial.HEADS,
+    num_key_value_heads=trial.KV_HEADS,
+    head_dim=trial.HEAD_DIM,
+    rms_norm_eps=1e-5,
+    rope=Rope(rope_theta=10000.0),
+    tie_word_embeddings=True,
 )
-# A prompt of 40 tokens with two answers, then an unrelated sample: (length, depth, visible until).
-_RUNS = ((40, 0, 170), (60, 40, 100), (70, 40, 170), (86, 0, 256))
 
 
 class Comparison(NamedTuple):
-    dtype: str
-    attention_path: str
-    loss_error: float
-    gradient_error: float
+    attention_name: str
+    #: Relative errors: of the model's `loss` and `gradients`, and then of each operation.
+    errors: dict[str, float]
+    tolerance: float
 
     @property
-    def agrees(self) -> bool:
-        return all(e <= TOLERANCES[self.dtype] for e in (self.loss_error, self.gradient_error))
+    def beyond_tolerance(self) -> list[str]:
+        return [name for name, error in self.errors.items() if not error <= self.tolerance]
 
 
-def compare_with_cpu(device: str, dtype: str) -> Comparison:
-    """On the CPU itself, compare the tuned attention with the dense one."""
-    _, expected_scores, expected_gradients = _run("cpu", "float32", dense=device == "cpu")
-    path, scores, gradients = _run(device, dtype, dense=False)
-    gradient_errors = list(map(_error, gradients, expected_gradients))
-    return Comparison(dtype, path, _error(scores, expected_scores), float(np.max(gradient_errors)))
-
-
-def _run(device: str, dtype: str, *, dense: bool) -> tuple[str, Any, list[Any]]:
-    select_device(device)
-    random = np.random.default_rng(0)
-    decoder = _DenseDecoder(_SHAPE) if dense else Decoder(_SHAPE)
-    for parameter in decoder.parameters():
-        assign(parameter, random.normal(parameter.ndim == 1, 0.08, parameter.shape))
-    arrays = {
-        "input_ids": random.integers(256, size=256),
-        "labels": np.where(np.arange(256) < 40, IGNORE, random.integers(256, size=256)),
-        "position_ids": np.concatenate([np.arange(n) + depth for n, depth, _ in _RUNS]),
-        "attn_mask_startend_row_indices": np.concatenate([[end] * n for n, _, end in _RUNS]),
+def compare_with_reference(device: str, dtype: str) -> Comparison:
+    ops = choose_ops(device, dtype, _SHAPE.head_dim)
+    expected = _run(Ops(), Runtime(device="cpu"))
+    actual = _run(ops, Runtime(device=device, compute_dtype=dtype))
+    errors = {
+        "loss": trial.worst_error(actual[:1], expected[:1]),
+        "gradients": trial.worst_error(actual[1:], expected[1:]),
+        **trial.operation_errors(ops, device, dtype),
     }
-    mixed: Any = nullcontext()
-    if dtype != "float32":
-        paddle.amp.decorate(decoder, level="O2", dtype=dtype)
-        mixed = paddle.amp.auto_cast(level="O2", dtype=dtype)
-    with mixed:
-        path = decoder.attention_path
-        scores = decoder({key: paddle.to_tensor(array[None]) for key, array in arrays.items()})
+    return Comparison(ops.attention_name, errors, TOLERANCES[dtype])
+
+
+def _run(ops: Ops, runtime: Runtime) -> list[Any]:
+    """The labels' scores, and then each parameter's gradient."""
+    select_device(runtime.device)
+    random = np.random.default_rng(0)
+    model = Decoder(_SHAPE, ops)
+    for parameter in model.parameters():
+        assign(parameter, random.normal(parameter.ndim == 1, 0.08, parameter.shape))
+    if runtime.weight_dtype != "float32":
+        paddle.amp.decorate(model, level="O2", dtype=runtime.weight_dtype)
+    ids, labels = random.integers(_SHAPE.vocab_size, size=(2, trial.LENGTH))
+    scored = np.arange(40, trial.LENGTH)
+    flat = Flat(ids, trial.POSITIONS, trial.VISIBLE_UNTIL, [trial.LENGTH], scored, labels[scored])
+    with runtime.autocast():
+        scores = model(model.upload(model.prepare(flat)))
     scores.sum().backward()
-    gradients = [parameter.grad.astype("float32").numpy() for parameter in decoder.parameters()]
-    return path, scores.astype("float32").numpy(), gradients
-
-
-class _DenseDecoder(Decoder):
-    attention_path = "dense"
-
-
-def _error(actual: Any, expected: Any) -> float:
-    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    return [t.astype("float32").numpy() for t in (scores, *(p.grad for p in model.parameters()))]

@@ -6,7 +6,7 @@ import textwrap
 from erniekit.data.batches.forest import branch_arrays
 from erniekit.data.index.dataset import Dataset
 from erniekit.inference.generation import generate
-from erniekit.models.decoder import Decoder
+from erniekit.models.model import Model
 
 _ANSWER_TOKENS = 64
 
@@ -28,9 +28,9 @@ class Showcase:
         parts = [re.sub(r"^\s*(user|assistant|model)\n", "", part) for part in text.split("\0")]
         return _one_line(next((part for part in reversed(parts) if part.strip()), ""))
 
-    def answer(self, decoder: Decoder) -> str:
+    def answer(self, model: Model) -> str:
         stop_ids = {*self._maker.tokenizer.stop_ids, self._maker.dialect.stop_id}
-        tokens = generate(decoder, self._prompt, stop_ids, max_new_tokens=_ANSWER_TOKENS)
+        tokens = generate(model, self._prompt, stop_ids, max_new_tokens=_ANSWER_TOKENS)
         return _one_line(self._maker.tokenizer.decode(list(tokens)))
 
 

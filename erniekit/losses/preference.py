@@ -1,10 +1,7 @@
-"""The losses. Each is sums over a batch, divided by counts that the plan knows for the whole step.
-
-So no split into batches, packs or ranks can change a loss or its gradient.
-"""
+"""What the losses on a chosen and a rejected answer have in common."""
 
 from collections import Counter
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import paddle
@@ -12,85 +9,50 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn.functional import log_sigmoid
 
-from erniekit.config import FinetuningArguments
-from erniekit.data.batches.forest import IGNORE
 from erniekit.data.batches.stream import Batch
+from erniekit.losses.loss import Loss
+from erniekit.losses.pairs import side_lengths, side_totals
 
 
-class Objective(Protocol):
-    def sums(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
-        """A vector that adds up over batches, from the labels' log-probabilities."""
+class PreferenceLoss(Loss):
+    """An answer's reward is its log-probability, less its reference, times its weight."""
 
-    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        """`loss`, and whatever else is logged. Linear in `sums`."""
+    needs_reference = True
 
+    def weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
+        """[pairs, 2], from the answers' lengths in tokens."""
+        return np.ones(lengths.shape)
 
-def objective_of(run: FinetuningArguments) -> Objective:
-    return PreferenceLoss(run) if run.stage == "DPO" else TokenLoss()
+    def pair_losses(self, lead: Tensor) -> Tensor:
+        """Each pair's loss, from how far the chosen answer's reward is ahead of the other's."""
+        raise NotImplementedError
 
+    def smoothed(self, logit: Tensor) -> Tensor:
+        """The logistic loss, where a share `label_smoothing` of preferences is wrong."""
+        doubt = self.settings.label_smoothing
+        return -(1 - doubt) * log_sigmoid(logit) - doubt * log_sigmoid(-logit)
 
-class TokenLoss:
-    def sums(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
-        return -log_probabilities.sum(keepdim=True)
+    def targets(self, batch: Batch) -> NDArray[Any] | None:
+        if not batch.keys:
+            return None
+        weights = self.weights(side_lengths(batch.forest))
+        initial = self.references.of(batch.keys) if self.needs_reference else 0 * weights
+        return np.stack([initial, weights]).astype(np.float32)
 
-    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        return {"loss": sums[0] / counts["tokens"]}
-
-
-class Pairs:
-    """Where the pairs of a batch are among its labels."""
-
-    def __init__(self, batch: Batch) -> None:
-        forest = batch.forest
-        trained = forest.labels != IGNORE
-        numbers = forest.piece_ids[trained]
-        self.keys = batch.keys
-        self._slots = 2 * numbers + forest.sides[trained]
-        #: [pairs, 2]: trained tokens of the chosen and the rejected side.
-        self.lengths = np.bincount(self._slots).reshape(-1, 2).astype(np.float32)
-
-    def totals(self, log_probabilities: Tensor) -> Tensor:
-        """[pairs, 2]: each side's log-probability."""
-        sides = log_probabilities.split(self.lengths.astype(int).ravel().tolist())
-        return paddle.stack([side.sum() for side in sides]).reshape([-1, 2])
-
-
-class PreferenceLoss:
-    def __init__(self, run: FinetuningArguments) -> None:
-        self._run = run
-        self.needs_reference = run.loss_type != "simpo"
-        #: Pair key -> both sides' log-probabilities under the initial weights.
-        self.reference: dict[int, NDArray[np.float32]] = {}
-
-    def sums(self, log_probabilities: Tensor, batch: Batch) -> Tensor:
-        run, pairs = self._run, Pairs(batch)
-        if not pairs.keys:
-            return log_probabilities.sum() * paddle.zeros([4])
+    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        if targets is None:
+            return scores.sum() * paddle.zeros([4])
         with paddle.amp.auto_cast(False):
-            scores = policy = pairs.totals(log_probabilities)
-            if self.needs_reference:
-                scores = policy - paddle.to_tensor(
-                    np.stack([self.reference[k] for k in pairs.keys])
-                )
-            if run.loss_type != "sigmoid":
-                scores = scores / paddle.to_tensor(pairs.lengths)
-            elif run.normalize_logps:
-                scores = scores * paddle.to_tensor(
-                    pairs.lengths.mean(1, keepdims=True) / pairs.lengths
-                )
-            lead = scores[:, 0] - scores[:, 1]
-            margin = run.beta * lead
-            if run.loss_type == "ipo":
-                losses = (lead - 1 / (2 * run.beta)).square()
-            else:
-                logit = margin - (run.simpo_gamma if run.loss_type == "simpo" else 0)
-                doubt = run.label_smoothing
-                losses = -(1 - doubt) * log_sigmoid(logit) - doubt * log_sigmoid(-logit)
+            policy = side_totals(scores, batch.forest)
+            rewards = (policy - targets[0]) * targets[1]
+            lead = rewards[:, 0] - rewards[:, 1]
+            margin = self.settings.beta * lead
             correct = (margin.detach() > 0).astype("float32")
-            return paddle.stack([losses.sum(), -policy[:, 0].sum(), margin.sum(), correct.sum()])
+            parts = (self.pair_losses(lead), -policy[:, 0], margin, correct)
+            return paddle.stack([part.sum() for part in parts])
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        sft_term = self._run.sft_loss_ratio * sums[1] / counts["chosen_tokens"]
+        sft_term = self.settings.sft_loss_ratio * sums[1] / counts["chosen_tokens"]
         return {
             "loss": sums[0] / counts["samples"] + sft_term,
             "reward_margin": sums[2] / counts["samples"],

@@ -1,4 +1,4 @@
-"""DPO's reference log-probabilities, worked out once from the initial weights."""
+"""Both sides' log-probabilities under the initial weights, worked out once for each pair."""
 
 import itertools
 from collections.abc import Iterable
@@ -6,53 +6,54 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from numpy.typing import NDArray
 
 from erniekit import distributed
+from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Batch
-from erniekit.data.index.dataset import Dataset
-from erniekit.losses.preference import Pairs, PreferenceLoss
-from erniekit.models.decoder import Decoder
-from erniekit.models.store.tensors import read_array, write_arrays
-from erniekit.readers.base import BaseReader
+from erniekit.losses.pairs import side_totals
+from erniekit.models.model import Model
+from erniekit.models.store.arrays import read_array, write_arrays
 
 _FILE = "reference.safetensors"
 
 
-def add_references(
-    loss: PreferenceLoss,
-    decoder: Decoder,
-    reader: BaseReader,
-    dataset: Dataset,
-    batches: Iterable[Batch],
-) -> None:
-    """Score the pairs of these batches that have no reference yet. Every rank calls this."""
-    decoder.eval()
-    # Ranks share their scores after each epoch, since the next deals the same pairs out anew.
-    for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
-        found: dict[int, list[float]] = {}
-        for batch in epoch:
-            pairs = Pairs(batch)
-            if not all(key in loss.reference for key in pairs.keys):
-                with paddle.no_grad():
-                    scores = pairs.totals(decoder(batch.forest)).tolist()
-                found.update(zip(pairs.keys, scores))
-        _share(loss, found)
+class References:
+    def __init__(self) -> None:
+        self._scores: dict[int, NDArray[np.float32]] = {}
 
+    def of(self, keys: list[int]) -> NDArray[np.float32]:
+        return np.stack([self._scores[key] for key in keys])
 
-def save_references(loss: PreferenceLoss, folder: Path) -> None:
-    keys = np.array(list(loss.reference), np.uint64)
-    write_arrays(folder / _FILE, {"keys": keys, "scores": np.stack([*loss.reference.values()])})
+    def add(self, initial: Model, batches: Iterable[Batch]) -> None:
+        """Score the pairs of these batches that have no reference yet. Every rank calls this."""
+        initial.eval()
+        # Ranks share their scores after each epoch, since the next deals the same pairs out anew.
+        for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
+            found: dict[int, list[float]] = {}
+            for batch in epoch:
+                if not all(key in self._scores for key in batch.keys):
+                    with paddle.no_grad():
+                        scores = initial(initial.upload(initial.prepare(flatten(batch.forest))))
+                    found.update(zip(batch.keys, side_totals(scores, batch.forest).tolist()))
+            self._share(found)
 
+    def save(self, folder: Path) -> None:
+        if keys := list(self._scores):
+            write_arrays(
+                folder / _FILE, {"keys": np.array(keys, np.uint64), "scores": self.of(keys)}
+            )
 
-def load_references(loss: PreferenceLoss, folder: Path) -> None:
-    """Every rank calls this. Only rank 0 reads `folder`."""
-    found = {}
-    if distributed.rank() == 0 and (folder / _FILE).exists():
-        keys, scores = (read_array(folder / _FILE, name).tolist() for name in ("keys", "scores"))
-        found = dict(zip(keys, scores))
-    _share(loss, found)
+    def load(self, folder: Path) -> None:
+        """Every rank calls this. Only rank 0 reads `folder`."""
+        found = {}
+        if distributed.rank() == 0 and (folder / _FILE).exists():
+            keys, scores = (
+                read_array(folder / _FILE, name).tolist() for name in ("keys", "scores")
+            )
+            found = dict(zip(keys, scores))
+        self._share(found)
 
-
-def _share(loss: PreferenceLoss, found: dict[int, list[float]]) -> None:
-    for key, scores in itertools.chain.from_iterable(distributed.exchange(list(found.items()))):
-        loss.reference.setdefault(key, np.array(scores, np.float32))
+    def _share(self, found: dict[int, list[float]]) -> None:
+        for key, scores in itertools.chain.from_iterable(distributed.exchange(list(found.items()))):
+            self._scores.setdefault(key, np.array(scores, np.float32))

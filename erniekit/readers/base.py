@@ -1,8 +1,10 @@
 """The reader that all others extend: the device, the geometry, iteration and state."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 
 from typing_extensions import Unpack
@@ -37,6 +39,7 @@ Reader = TypeVar("Reader", bound="BaseReader")
 CONVERSATIONS = Task(name="parse_conversation", parse=parsers.parse_conversation)
 
 _log = logging.getLogger("erniekit.readers")
+_shared_recipes: ContextVar[dict[Any, Recipe]] = ContextVar("shared recipes")
 
 
 class BaseReader:
@@ -177,7 +180,21 @@ def recipe_of(reader: type[BaseReader], tokenizer: PathLike, settings: DataArgum
         for own in reader.__mro__[:-1]
         if own is not BaseReader and ("parse" in vars(own) or "_row_task" not in vars(own))
     ]
-    return Recipe.of(reader._row_task, tokenizer, settings, own_parser(reader, additions))
+    recipes, key = _shared_recipes.get({}), (reader, str(tokenizer), settings)
+    if key not in recipes:
+        parser = own_parser(reader, additions)
+        recipes[key] = Recipe.of(reader._row_task, tokenizer, settings, parser)
+    return recipes[key]
+
+
+@contextlib.contextmanager
+def sharing_recipes() -> Iterator[None]:
+    """Readers that are made together load one tokenizer. Later ones look at its files afresh."""
+    token = _shared_recipes.set({})
+    try:
+        yield
+    finally:
+        _shared_recipes.reset(token)
 
 
 def chosen_class(asked: type[Reader], setting: str | None) -> type[Reader]:

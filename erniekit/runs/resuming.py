@@ -1,56 +1,137 @@
-"""Whether a run goes on from a checkpoint, and what may have changed since."""
+"""Whether a folder's run is this one: finished, to be resumed, or another that is in the way."""
 
 import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from erniekit import distributed
-from erniekit.config import Config
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.section import Mark, marked
-from erniekit.errors import ConfigError
+from erniekit.data.batches import reader_state
+from erniekit.errors import ConfigError, ErnieKitError
+from erniekit.files import read_json
 from erniekit.messages import some_of
-from erniekit.readers.base import BaseReader
-from erniekit.runs import checkpoints
-from erniekit.runs import folder as output
-from erniekit.training.journal import say
+from erniekit.models.store import provenance
+from erniekit.runs.folder import RunFolder
+
+_CIRCUMSTANCES, _FIXED, _STEP_SIZE = (
+    marked(mark, *SECTIONS).keys() for mark in (Mark.CIRCUMSTANCE, Mark.FIXED, Mark.STEP_SIZE)
+)
+_START_ANEW = "start anew with another output_dir or with overwrite_output_dir=true."
 
 
-def resume(config: Config, reader: BaseReader, model_digest: str) -> dict[str, Any] | None:
-    """Find the checkpoint to go on from, and move the reader there."""
-    state = distributed.exchange(_newest(config) if distributed.rank() == 0 else None)[0]
-    if state is None:
-        return None
-    changed = output.changed_settings(state["settings"], config)
-    for key in marked(Mark.STEP_SIZE, *SECTIONS):
-        changed.pop(key, None)
-    if (packs := reader.as_stream().geometry.packs_per_step) != state["packs_per_step"]:
-        changed["packs per step"] = state["packs_per_step"], packs
-    fixed = [key for key in marked(Mark.FIXED, *SECTIONS) if key in changed]
-    if state["model_digest"] != model_digest:
-        fixed.append("model_name_or_path")
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """What a run is made from. Its checkpoints record this."""
 
-    if config.finetuning.overwrite_output_dir:
-        # The very same command, run again after a kill, must not delete its own progress.
-        same_data = state["reader"]["fingerprint"] == reader.state_dict()["fingerprint"]
-        if changed or fixed or not (same_data and state["settings"]["overwrite_output_dir"]):
-            return None
-    if fixed:
-        raise ConfigError(
-            f"Cannot resume the run in {config.finetuning.output_dir}, because this changed: "
-            f"{some_of(fixed)}. Put it back, or start anew with another output_dir or with "
-            "overwrite_output_dir=true."
-        )
-    reader.load_state_dict(state["reader"])
+    settings: Mapping[str, Any]
+    packs_per_step: int
+    #: `ModelFiles.identity` and `ModelFiles.short_digest`.
+    model: Mapping[str, Any]
+    model_digest: str
+
+
+def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
+    """Whether this run has its result, whole. Raises if the result is another run's."""
+    if folder.result is None:
+        return False
+    if changed := _changed_settings(folder.settings(), settings):
+        raise _another_run(folder, f"with other settings ({some_of(changed)})")
+    return folder.damage_to_result() is None
+
+
+def check_same_basis(
+    folder: RunFolder, reader: Mapping[str, Any], identify_model: Callable[[], Mapping[str, Any]]
+) -> None:
+    """Raise if the finished run was made from other data or another model."""
+    assert folder.result is not None
+    earlier = read_json(folder.reader_file) if folder.reader_file.exists() else reader
+    changed = []
+    if earlier["fingerprint"] != reader["fingerprint"]:
+        changed = reader_state.changes(earlier, reader)
+    elif base := provenance.recorded_base(folder.result):
+        changed = _changed_model(provenance.differences(base, identify_model()))
     if changed:
-        listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed.items())
-        say(f"Changed since the checkpoint: {listed}.")
+        raise _another_run(folder, f"from before this changed: {some_of(changed)}")
+
+
+def find_checkpoint(
+    folder: RunFolder, origin: Origin, reader: Mapping[str, Any], warn: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """The state to go on from, or None for a start at step 1."""
+    state, damaged = folder.checkpoints.newest()
+    if state is None:
+        if lost := [folder.damage_to_result(), *damaged] if folder.result else damaged:
+            raise ErnieKitError(
+                f"{some_of(map(str, lost))} {'are' if lost[1:] else 'is'} incomplete or damaged, "
+                f"and no whole checkpoint is left to go on from. Restore a copy, or {_START_ANEW}"
+            )
+        return None
+    if fixed := _broken_basis(state, origin):
+        raise ConfigError(
+            f"Cannot resume the run in {folder.path}, because this changed: {some_of(fixed)}. "
+            f"Put it back, or {_START_ANEW}"
+        )
+    reader_state.check_resumable(state["reader"], reader)
+    if folder.result:
+        warn(f"{folder.damage_to_result()} is missing or damaged, so the result is saved again.")
+    for path in damaged:
+        warn(f"{path} is incomplete or damaged, and is passed over.")
     return state
 
 
-def _newest(config: Config) -> dict[str, Any] | None:
-    folder = output.output_folder(config)
-    if not config.finetuning.overwrite_output_dir:
-        return checkpoints.newest(folder)
+def find_own_progress(
+    folder: RunFolder, origin: Origin, reader: Mapping[str, Any], warn: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """Under `overwrite_output_dir`: the very same command, run again after a kill, goes on."""
     with contextlib.suppress(ConfigError):  # What cannot be read is to be replaced anyway.
-        return None if output.result_in(folder) else checkpoints.newest(folder)
+        state, damaged = (None, []) if folder.result else folder.checkpoints.newest()
+        for path in damaged:
+            warn(f"{path} is incomplete or damaged, and is passed over.")
+        if state and state["settings"]["overwrite_output_dir"]:
+            is_same_data = state["reader"]["fingerprint"] == reader["fingerprint"]
+            if (
+                is_same_data
+                and not changes_since(state, origin)
+                and not _broken_basis(state, origin)
+            ):
+                return state
     return None
+
+
+def changes_since(state: Mapping[str, Any], origin: Origin) -> dict[str, tuple[Any, Any]]:
+    """The settings that differ from a checkpoint's, with their old and new values."""
+    changed = _changed_settings(state["settings"], origin.settings)
+    changed = {key: values for key, values in changed.items() if key not in _STEP_SIZE}
+    if state["packs_per_step"] != origin.packs_per_step:
+        changed["packs per step"] = state["packs_per_step"], origin.packs_per_step
+    return changed
+
+
+def _broken_basis(state: Mapping[str, Any], origin: Origin) -> list[str]:
+    if "model" in state:
+        model = provenance.differences(state["model"], origin.model)
+    else:
+        model = ["weights"] * (state["model_digest"] != origin.model_digest)
+    return [key for key in changes_since(state, origin) if key in _FIXED] + _changed_model(model)
+
+
+def _changed_model(differences: list[str]) -> list[str]:
+    return [f"model_name_or_path (its {some_of(differences)})"] if differences else []
+
+
+def _changed_settings(
+    then: Mapping[str, Any], now: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    return {
+        key: (then[key], value)
+        for key, value in now.items()
+        if key in then and then[key] != value and key not in _CIRCUMSTANCES
+    }
+
+
+def _another_run(folder: RunFolder, difference: str) -> ConfigError:
+    return ConfigError(
+        f"{folder.path} holds a finished run {difference}. "
+        "Choose another output_dir, or replace it with overwrite_output_dir=true."
+    )

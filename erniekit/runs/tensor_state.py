@@ -12,30 +12,16 @@ import paddle
 from paddle import Tensor
 
 from erniekit import distributed
-from erniekit.errors import ConfigError, ErnieKitError
+from erniekit.errors import ConfigError
 from erniekit.messages import some_of
-from erniekit.models.decoder import Decoder
-from erniekit.models.store.tensors import assign, read_array, stored_shapes, to_array, write_arrays
+from erniekit.models.store.arrays import read_array, stored_shapes, write_arrays
+from erniekit.models.store.tensors import assign, to_array
 
 _ACCUMULATORS = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
 _KINDS = ("weights", "master_weights", *_ACCUMULATORS)
 
 #: Kind -> layer path -> tensor.
 State = dict[str, dict[str, Tensor]]
-
-
-def trained_parameters(decoder: Decoder) -> dict[str, Tensor]:
-    return {name: p for name, p in decoder.named_parameters() if not p.stop_gradient}
-
-
-def check_finite(decoder: Decoder) -> None:
-    """A gradient can overflow while the loss does not."""
-    for name, parameter in trained_parameters(decoder).items():
-        if not np.isfinite(float(parameter.detach().astype("float32").sum())):
-            raise ErnieKitError(
-                f"{name} is no longer finite, so nothing is saved. Lower learning_rate, and run "
-                "again to resume from the last checkpoint."
-            )
 
 
 def save_tensors(folder: Path | None, state: State) -> None:
@@ -81,9 +67,10 @@ def _broadcast(values: Any, source: int) -> Tensor:
     return tensor
 
 
-def state_of(decoder: Decoder, optimizer: Any, owned_parameters: list[Tensor]) -> State:
+def state_of(
+    parameters: dict[str, Tensor], optimizer: Any, owned_parameters: list[Tensor]
+) -> State:
     """This rank's tensors. The optimizer's own keys are generated names, which shift."""
-    parameters = trained_parameters(decoder)
     # It makes its state on the first step. After a resume, that is too late.
     block = paddle.base.framework.default_main_program().global_block()
     optimizer._create_accumulators(block, owned_parameters)

@@ -1,55 +1,54 @@
 """AdamW with ERNIEKit's schedule and layer-wise rates."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from erniekit.config import FinetuningArguments
-from erniekit.models.decoder import Decoder
-from erniekit.runs.tensor_state import trained_parameters
+from erniekit.models.model import Model
 
 
-def warmup_length(run: FinetuningArguments, total: int) -> int:
-    return run.warmup_steps or math.ceil(run.warmup_ratio * total)
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    total: int
+    warmup: int
+    curve: str
+    peak: float
+    floor: float
+
+    @classmethod
+    def of(cls, run: FinetuningArguments, total: int) -> "Schedule":
+        return cls(
+            total=total,
+            warmup=run.warmup_steps or math.ceil(run.warmup_ratio * total),
+            curve=run.lr_scheduler_type,
+            peak=run.learning_rate,
+            floor=min(run.min_lr, run.learning_rate),
+        )
+
+    def rate(self, step: int) -> float:
+        """Of the step that follows `step` finished ones."""
+        if step < self.warmup:
+            return self.peak * step / self.warmup
+        progress = min(1, (step - self.warmup) / max(1, self.total - self.warmup))
+        left = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.floor + (self.peak - self.floor) * left.get(self.curve, 1)
 
 
-def learning_rate(run: FinetuningArguments, step: int, total: int) -> float:
-    """The rate of the step that follows `step` finished ones."""
-    warmup = warmup_length(run, total)
-    if step < warmup:
-        return run.learning_rate * step / warmup
-    progress = min(1, (step - warmup) / max(1, total - warmup))
-    left = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    floor = min(run.min_lr, run.learning_rate)
-    return floor + (run.learning_rate - floor) * left.get(run.lr_scheduler_type, 1)
-
-
-def layer_rate(name: str, layers: int, bound: float) -> float:
-    """The factor on a parameter's rate: `bound` for the embeddings, 1 for the head."""
-    if "embed_tokens" in name:
-        depth = 0
-    else:
-        depth = int(name.split(".")[2]) if ".layers." in name else layers + 2
-    return bound + (1 - bound) * depth / (layers + 2)
-
-
-def make_schedule(run: FinetuningArguments, total: int) -> Any:
-    return paddle.optimizer.lr.LambdaDecay(1.0, lambda step: learning_rate(run, step, total))
-
-
-def make_optimizer(decoder: Decoder, run: FinetuningArguments, schedule: Any) -> Any:
-    parameters = trained_parameters(decoder)
-    for name, parameter in parameters.items():
+def make_adamw(model: Model, run: FinetuningArguments, rate: Any) -> Any:
+    parameters, depths = model.trained_parameters(), model.depths()
+    bound = run.layerwise_lr_decay_bound
+    for path, parameter in parameters.items():
         # AdamW's own lr_ratio does not exist on the CPU. LoRA+ uses this attribute too.
-        factor = layer_rate(name, decoder.config.layers, run.layerwise_lr_decay_bound)
-        parameter.optimize_attr["learning_rate"] *= factor
+        parameter.optimize_attr["learning_rate"] *= bound + (1 - bound) * depths[path]
     decayed = {parameter.name for parameter in parameters.values() if parameter.ndim > 1}
-    on_cpu = decoder.head_weight.place.is_cpu_place()
+    on_cpu = model.head_weight.place.is_cpu_place()
     clip = _InPlaceClip if on_cpu else paddle.nn.ClipGradByGlobalNorm
     return paddle.optimizer.AdamW(
-        learning_rate=schedule,
+        learning_rate=rate,
         beta1=run.adam_beta1,
         beta2=run.adam_beta2,
         epsilon=run.adam_epsilon,
@@ -57,7 +56,7 @@ def make_optimizer(decoder: Decoder, run: FinetuningArguments, schedule: Any) ->
         weight_decay=run.weight_decay,
         apply_decay_param_fun=decayed.__contains__,
         grad_clip=clip(run.max_grad_norm) if run.max_grad_norm else None,
-        multi_precision=decoder.head_weight.dtype != paddle.float32,
+        multi_precision=model.head_weight.dtype != paddle.float32,
     )
 
 

@@ -1,34 +1,53 @@
 import json
 
 import numpy as np
-import paddle
 import pytest
 import safetensors.numpy
 from peer import cases
 from support import tiny
+from support.models import load, logits
 from support.running import metrics
 
-from erniekit.models.store.adapters import load_merged
-from erniekit.models.store.locating import locate
+from erniekit.models.lora import adapters_of, switched_off
+from erniekit.models.store.files import ModelFiles
+from erniekit.models.store.tensors import to_array
+from erniekit.models.store.tuned import load_merged
+from erniekit.runtime import Runtime
 
-BATCH = {
-    "input_ids": [cases.IDS[:20]],
-    "position_ids": [list(range(20))],
-    "attn_mask_startend_row_indices": [[20] * 20],
-}
-
-
-def logits(decoder):
-    return decoder.logits({key: paddle.to_tensor(v) for key, v in BATCH.items()}).numpy()[0]
+IDS = cases.IDS[:20]
 
 
 @pytest.mark.parametrize("name", cases.ADAPTERS)
-def test_an_adapter_gives_pefts_logits(model, name):
+def test_unmerged_merged_and_peft_agree_and_off_is_the_base(model, name):
     adapter = cases.GOLDENS / "adapters" / name
-    expected = cases.expected_arrays(adapter)["logits"]
-    assert np.abs(logits(load_merged(locate(model))) - expected).max() > 0.1
-    merged = load_merged(locate(adapter, str(model)))
-    np.testing.assert_allclose(logits(merged), expected, rtol=0, atol=1e-4)
+    expected, base = cases.expected_arrays(adapter)["logits"], logits(load(model), IDS)
+    assert np.abs(base - expected).max() > 0.1
+    unmerged = load(model, adapter)
+    with switched_off(unmerged):
+        assert np.array_equal(logits(unmerged, IDS), base)
+    merged = load_merged(ModelFiles(str(model)), adapter, Runtime(device="cpu"))
+    assert adapters_of(unmerged) and not adapters_of(merged)
+    for tuned in (unmerged, merged):
+        np.testing.assert_allclose(logits(tuned, IDS), expected, rtol=0, atol=1e-4)
+
+
+def test_half_precision_keeps_a_small_update(cli, config, model, tmp_path):
+    """Added to bfloat16 weights, most of this update would be rounded away."""
+    cli("train", config, "fine_tuning=LoRA", "max_steps=2", "learning_rate=5e-5")
+
+    def updates(dtype):
+        runtime = Runtime(device="cpu", compute_dtype=dtype)
+        base = dict(load(model, dtype=dtype).named_parameters())
+        tuned = load_merged(ModelFiles(str(model)), tmp_path / "out/adapter", runtime)
+        values = {name: to_array(p).astype(float) for name, p in tuned.named_parameters()}
+        for path in tuned.lora_targets():
+            update = values[f"{path}.weight"] - to_array(base[f"{path}.weight"]).astype(float)
+            if f"{path}.lora_A" in values:
+                update += 2 * values[f"{path}.lora_A"] @ values[f"{path}.lora_B"]
+            yield update
+
+    for half, exact in zip(updates("bfloat16"), updates("float32"), strict=True):
+        assert np.linalg.norm(half - exact) < 0.01 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("name", cases.ADAPTERS)
@@ -67,5 +86,5 @@ def test_export_protects_its_target_and_checks_the_base(cli, config, tmp_path):
     assert "does not fit" in cli(
         "export", tmp_path / "out", f"model_name_or_path={other}", exit_code=2
     )
-    cli("export", config, "--dtype", "bfloat16")
+    assert "rounds small updates away" in cli("export", config, "--dtype", "bfloat16")
     assert "already exists" in cli("export", config, exit_code=2)

@@ -62,6 +62,22 @@ def family_folder(name):
     return GOLDENS / "families" / name
 
 
+def with_tokenizer(name, target):
+    """A family's model with the tiny tokenizer, and with embeddings repeated until it fits."""
+    tiny.write_tokenizer(shutil.copytree(family_folder(name), target))
+    settings = json.loads((target / "config.json").read_text())
+    (target / "config.json").write_text(
+        json.dumps(settings | {"vocab_size": 4 * SIZES["vocab_size"]})
+    )
+    for file in target.glob("model*.safetensors"):
+        weights = safetensors.numpy.load_file(file)
+        tables = {
+            n: np.tile(w, (4, 1)) for n, w in weights.items() if len(w) == SIZES["vocab_size"]
+        }
+        safetensors.numpy.save_file(weights | tables, file)
+    return target
+
+
 def as_paddle_layout(source, target):
     """ERNIE as its `-Paddle` repositories hold it."""
     stored = safetensors.numpy.load_file(source / "model.safetensors")

@@ -7,9 +7,8 @@ from peer import cases
 from support.rows import chat, random_chats
 from support.running import metrics
 
-from erniekit import ConfigError, FinetuningArguments, load_config
-from erniekit.data.batches.geometry import Geometry
-from erniekit.training import hardware
+from erniekit import ConfigError, FinetuningArguments, SFTReader, load_config
+from erniekit.runtime import Runtime
 
 
 def test_the_curve_equals_plain_pytorch(cli, config, data, tmp_path):
@@ -110,13 +109,17 @@ def test_erniekit_keys_are_honoured_or_listed(cli, config):
     assert "Step 6/6: loss" in printed
 
 
-def test_accelerator_settings_reach_paddlenlp():
+def test_accelerator_settings_reach_paddlenlp(config, tmp_path):
+    from erniekit.training import stepper
+
     run = FinetuningArguments(compute_type="fp16", sharding="stage2", recompute=True, scale_loss=8)
-    applied, idle = hardware.for_device(run, "xpu:0")
-    options = hardware.trainer_options(applied, "xpu:0", Geometry.of(run, 0, 1), 5)
-    arguments = hardware.training_arguments(options)
+    runtime, stream = (
+        Runtime.of(run, "xpu:0"),
+        SFTReader.from_config(load_config(config)).as_stream(),
+    )
+    arguments = stepper._arguments(runtime, stream, tmp_path, seed=0, total=5)
     assert (arguments.fp16, arguments.recompute, arguments.scale_loss) == (True, True, 8)
-    assert (arguments.device, options["sharding"], idle) == ("xpu", "stage2", [])
+    assert (arguments.device, runtime.sharding_group(4), runtime.idle_keys) == ("xpu", 4, ())
 
 
 @pytest.mark.parametrize(
@@ -129,7 +132,7 @@ def test_accelerator_settings_reach_paddlenlp():
     ],
 )
 def test_combinations_that_paddlenlp_gets_wrong(settings, refused_ranks, good_ranks):
-    run = FinetuningArguments(**settings)
-    hardware.check_combination(run, good_ranks)
+    runtime = Runtime.of(FinetuningArguments(**settings), "xpu:0")
+    runtime.check_trainable(good_ranks)
     with pytest.raises(ConfigError, match=list(settings)[1]):
-        hardware.check_combination(run, refused_ranks)
+        runtime.check_trainable(refused_ranks)

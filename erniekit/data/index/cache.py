@@ -12,7 +12,7 @@ from erniekit.data.index.builder import build_index
 from erniekit.data.index.tables import INDEX_VERSION, Index, is_whole
 from erniekit.data.samples.recipe import Recipe
 from erniekit.errors import ConfigError, DataError, ErnieKitError
-from erniekit.files import file_digest, json_digest, remove_folder
+from erniekit.files import file_digest, json_digest, remove_folder, write_text
 
 
 def cache_folder(setting: str | None) -> Path:
@@ -25,6 +25,17 @@ def cached_indices(cache: Path) -> list[Path]:
     return sorted(
         path for path in cache.glob("*") if re.fullmatch(r"index-[0-9a-f]{32}", path.name)
     )
+
+
+def cache_list(cache: Path, skipped_rows: str) -> Path:
+    """Keep a list of skipped rows that has no folder of its own."""
+    path = cache / f"skipped-rows-{json_digest(skipped_rows)}.jsonl"
+    write_text(path, skipped_rows)
+    return path
+
+
+def cached_lists(cache: Path) -> list[Path]:
+    return list(cache.glob(f"skipped-rows-{'[0-9a-f]' * 32}.jsonl"))
 
 
 def open_index(source: Source, recipe: Recipe) -> Index:

@@ -7,6 +7,7 @@ from erniekit.errors import ConfigError
 from erniekit.files import read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class Located(NamedTuple):

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from numpy.typing import NDArray
 
 from erniekit import hub
@@ -12,41 +14,34 @@ from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.files import read_json, write_json
-from erniekit.models.decoder import Decoder
-from erniekit.models.store.loading import is_projection
-from erniekit.models.store.tensors import to_array, write_arrays
+from erniekit.models.model import Model
+from erniekit.models.store.arrays import write_arrays
+from erniekit.models.store.loading import linear_weights
+from erniekit.models.store.tensors import to_array
 
 SHARD_BYTES = 4_000_000_000
 
 
-def save_model(folder: Path, decoder: Decoder, dtype: str | None = None) -> None:
-    """Write the weights and config.json. Call `save_tokenizer` too."""
-    dtype = dtype or str(decoder.head_weight.dtype).removeprefix("paddle.")
-    shards: list[list[str]] = [[]]
-    parameters = dict(decoder.named_parameters())
-    size = total = 0
-    for name, parameter in parameters.items():
-        own = int(parameter.size) * (4 if dtype == "float32" else 2)
-        if size and size + own > SHARD_BYTES:
-            shards.append([])
-            size = 0
-        shards[-1].append(name)
-        size, total = size + own, total + own
+def save_model(folder: Path, model: Model, settings: dict[str, Any], dtype: str) -> None:
+    """Write the weights, and `settings` as config.json. Call `save_tokenizer` too."""
+    parameters, linear = dict(model.named_parameters()), linear_weights(model)
 
-    def stored(name: str) -> NDArray[Any]:
-        array = to_array(parameters[name])
-        return (array.T if is_projection(name) else array).astype(dtype, order="C", copy=False)
+    def stored(path: str) -> NDArray[Any]:
+        array = to_array(parameters[path])
+        return (array.T if path in linear else array).astype(dtype, order="C", copy=False)
 
-    files: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        write_arrays(folder / f"model{part}.safetensors", {name: stored(name) for name in names})
-        files |= dict.fromkeys(names, f"model{part}.safetensors")
-    if len(shards) > 1:
-        write_json(
-            folder / hub.SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": files}
-        )
-    settings = decoder.config.settings | {"dtype": dtype, "torch_dtype": dtype}
+    shards = split_state_dict_into_shards_factory(
+        parameters,
+        get_storage_size=lambda parameter: int(parameter.size) * np.dtype(dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, paths in shards.filename_to_tensors.items():
+        write_arrays(folder / file, {path: stored(path) for path in paths})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        write_json(folder / hub.SHARD_INDEX, index)
+    settings = settings | {"dtype": dtype, "torch_dtype": dtype}
     settings.pop("auto_map", None)  # It names code that is not copied.
     write_json(folder / "config.json", settings)
 

@@ -5,35 +5,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
-from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
-from erniekit.ops.cpu.kernels import is_tuned
-
-CHUNK_LOGITS = 1 << 25
-#: The CPU keeps this many probabilities for the backward pass (400 MB), and recomputes the rest.
-KEPT_LOGITS = 3 << 25
-
-
-def label_log_probabilities(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""
-    rows = max(1, CHUNK_LOGITS // weight.shape[0])
-    chunks = [slice(start, start + rows) for start in range(0, len(labels), rows)]
-    labels = labels.unsqueeze(1)
-    if is_tuned(hidden):
-        kept = KEPT_LOGITS // CHUNK_LOGITS if paddle.is_grad_enabled() else 0
-        return _Head.apply(hidden, weight, [(chunk, labels[chunk]) for chunk in chunks], kept)
-
-    def part(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        logits = paddle.matmul(hidden, weight, transpose_y=True).astype("float32")
-        with paddle.amp.auto_cast(False):
-            return -functional.cross_entropy(logits, labels, reduction="none").flatten()
-
-    def recomputed(*inputs: Tensor) -> Tensor:
-        return recompute(part, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-    run = recomputed if paddle.is_grad_enabled() else part
-    return paddle.concat([run(hidden[chunk], weight, labels[chunk]) for chunk in chunks])
+#: This many chunks' probabilities (400 MB) are kept for the backward pass, and the rest remade.
+KEPT_CHUNKS = 3
 
 
 def _softmax_and_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +20,7 @@ def _softmax_and_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[T
     return probabilities, logits.index_sample(labels) - normaliser
 
 
-class _Head(PyLayer):
+class Head(PyLayer):
     @staticmethod
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, chunks: list[tuple[slice, Tensor]], kept: int

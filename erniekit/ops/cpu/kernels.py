@@ -1,4 +1,4 @@
-"""The decoder's element-wise steps: plain Paddle on accelerators, tuned by hand on the CPU.
+"""Element-wise steps with backward passes of our own.
 
 Paddle's CPU kernels for broadcasts, reductions and their gradients run on one thread and are
 slow. The backward passes here use matrix products and same-shape operations in their place.
@@ -12,33 +12,7 @@ from paddle.autograd import PyLayer
 from paddle.nn import functional
 
 
-def is_tuned(tensor: Tensor) -> bool:
-    return tensor.place.is_cpu_place() and tensor.dtype == paddle.float32
-
-
-def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Normalise the rows of a matrix."""
-    if is_tuned(hidden):
-        return _RMSNorm.apply(hidden, weight, epsilon)
-    with paddle.amp.auto_cast(False):
-        exact = hidden.astype("float32")
-        normed = exact * paddle.rsqrt(exact.square().mean(-1, keepdim=True) + epsilon)
-    return normed.astype(weight.dtype) * weight
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _SwiGLU.apply(gate, up) if is_tuned(gate) else functional.silu(gate) * up
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor, swap: Tensor) -> Tensor:
-    """RoPE on rows of single heads. `swap` takes each pair of channels (a, b) to (-b, a)."""
-    if is_tuned(heads):
-        return _Rotate.apply(heads, (cos, sin, swap))
-    cos, sin, swap = (table.astype(heads.dtype) for table in (cos, sin, swap))
-    return heads * cos + paddle.matmul(heads, swap) * sin
-
-
-class _RMSNorm(PyLayer):
+class RMSNorm(PyLayer):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         width = hidden.shape[-1]
@@ -63,7 +37,7 @@ class _RMSNorm(PyLayer):
         return for_hidden, for_weight
 
 
-class _SwiGLU(PyLayer):
+class SwiGLU(PyLayer):
     @staticmethod
     def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
         sigmoid = functional.sigmoid(gate)
@@ -78,7 +52,9 @@ class _SwiGLU(PyLayer):
         return slope.multiply_(up).multiply_(gradient), gradient * activated
 
 
-class _Rotate(PyLayer):
+class Rotate(PyLayer):
+    """RoPE on rows of single heads. The matrix `swap` takes each pair (a, b) to (-b, a)."""
+
     @staticmethod
     def forward(context: Any, heads: Tensor, tables: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         context.tables = cos, sin, swap = tables

@@ -1,0 +1,58 @@
+"""`erniekit.train`. Importing it costs nothing: Paddle comes with the first call."""
+
+import threading
+from collections.abc import Iterable
+
+from erniekit import distributed
+from erniekit.config import Config
+from erniekit.device import import_paddle
+from erniekit.errors import Interrupted
+from erniekit.signals import CRASH_SIGNALS, handlers_kept
+from erniekit.training.events import Callback, Listeners, RunResult, Voice
+from erniekit.training.stopping import Stop
+
+# Paddle's device, seed and default type belong to the whole process.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
+    """Do what `erniekit train` does: run, resume, or find the run finished.
+
+    Each callback is called with every Event, in this thread, also where `nproc_per_node` starts
+    ranks. A run that is asked to stop saves a checkpoint, and raises Interrupted.
+    """
+    if not isinstance(config, Config):
+        raise TypeError("train takes a Config, as in train(load_config('configs/sft.yaml')).")
+    stop = Stop()
+    listeners = Listeners(callbacks, stop.request)
+    try:
+        # Under the user's own launcher, each node speaks once.
+        result = _train(
+            config, listeners if distributed.local_rank() == 0 else lambda _: None, stop
+        )
+    except Interrupted as stopped:
+        if listeners.failure:
+            raise listeners.failure from stopped
+        raise
+    finally:
+        stop.pass_signals_on()
+    if listeners.failure:
+        raise listeners.failure
+    return result
+
+
+def _train(config: Config, listener: Callback, stop: Stop) -> RunResult:
+    from erniekit.training import launch
+
+    with _ONE_AT_A_TIME:
+        with handlers_kept(CRASH_SIGNALS):
+            import_paddle()
+        if not config.finetuning.do_train:
+            from erniekit.training.evaluating import evaluate_only
+
+            return evaluate_only(config, Voice(listener))
+        if (ranks := launch.ranks_to_start(config.finetuning)) is None:
+            from erniekit.training.session import run_here
+
+            return run_here(config, Voice(listener), stop)
+    return launch.run_ranks(ranks, config, listener, stop)

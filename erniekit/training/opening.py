@@ -1,0 +1,48 @@
+"""A config's data for a model, opened as training and evaluation both need it."""
+
+from collections.abc import Iterable, Iterator
+
+from erniekit.config import Config
+from erniekit.data.batches.stream import Stream
+from erniekit.data.index.dataset import Dataset
+from erniekit.errors import ConfigError
+from erniekit.models.store.files import ModelFiles
+from erniekit.quiet import unlogged
+from erniekit.readers.base import sharing_recipes
+from erniekit.readers.choice import reader_class
+
+
+def open_streams(config: Config, *splits: str) -> list[Stream]:
+    """Through the reader's own constructor, which a user's subclass may have a say in."""
+    reader = reader_class(config.finetuning.stage, config.data.reader)
+    with unlogged("erniekit.readers"), sharing_recipes():
+        return [reader.from_config(config, split).as_stream() for split in splits]
+
+
+def data_notes(datasets: Iterable[Dataset]) -> list[str]:
+    return list(dict.fromkeys(note for dataset in datasets for _, note in dataset.notes()))
+
+
+def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:
+    """Refuse data that the model cannot read, and return warnings on what it would read badly."""
+    return list(dict.fromkeys(w for dataset in datasets for w in _misfits(files, dataset)))
+
+
+def _misfits(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
+    for source in dataset.sources:
+        if (largest := source.index.manifest["largest_id"]) >= files.shape.vocab_size:
+            raise ConfigError(
+                f"{source.name} has the token id {largest}, and {files.name} has only "
+                f"{files.shape.vocab_size} embeddings. Its tokenizer and weights do not match."
+            )
+        # Packs may be longer than the context, since each sample's positions start at 0.
+        may_exceed = dataset.recipe.settings.max_seq_len > files.context
+        if (
+            may_exceed
+            and (longest := source.index.branches["length"].max(initial=0)) > files.context
+        ):
+            yield (
+                f"Warning: {source.name} has samples of up to {longest:,} tokens, and "
+                f"{files.name} was made for {files.context:,.0f} (max_position_embeddings). It "
+                "reads later positions badly. Lower max_seq_len, unless you mean to teach it them."
+            )

@@ -1,0 +1,268 @@
+"""One rank's way from a config to a result: each decision is made here, once, and handed down."""
+
+import contextlib
+import shlex
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from erniekit import distributed
+from erniekit.config import Config
+from erniekit.data.batches.stream import Stream
+from erniekit.errors import ConfigError
+from erniekit.evaluation.by_source import Evaluation
+from erniekit.evaluation.showcase import Showcase
+from erniekit.losses.loss import loss_of
+from erniekit.messages import counted, some_of
+from erniekit.models.lora import LoRA, add_adapters
+from erniekit.models.model import Model
+from erniekit.models.store import provenance
+from erniekit.models.store.files import ModelFiles
+from erniekit.models.store.loading import load_model
+from erniekit.runs import resuming, writing
+from erniekit.runs.folder import RunFolder
+from erniekit.runtime import Runtime, on_device
+from erniekit.training.events import RunResult, Voice
+from erniekit.training.journal import Journal
+from erniekit.training.opening import check_fit, data_notes, open_streams
+from erniekit.training.optimizer import Schedule, make_adamw
+from erniekit.training.stopping import Stop
+
+
+def run_here(config: Config, voice: Voice, stop: Stop) -> RunResult:
+    folder = RunFolder(config.finetuning.output_dir)
+    # Only rank 0 reads and writes the folder, which may be local to its node.
+    claiming = writing.claimed(folder) if distributed.rank() == 0 else contextlib.nullcontext()
+    with on_device(config.finetuning.device), claiming as claim:
+        _Session(config, folder, claim, voice, stop).complete()
+        metrics = distributed.from_first_rank(folder.metrics.latest)
+    return RunResult(folder=folder.path, steps=metrics.pop("step", 0), metrics=metrics)
+
+
+class _Session:
+    """The quick checks come first, and the weights and PaddleNLP last."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        claim: writing.Claim | None,
+        voice: Voice,
+        stop: Stop,
+    ) -> None:
+        self._config, self._run, self._settings = config, config.finetuning, config.flat()
+        self._base = config.model.model_name_or_path
+        self._folder, self._claim, self._voice, self._stop = folder, claim, voice, stop
+        self._loss, self._lora = loss_of(self._run), LoRA.of(config.model)
+
+    def complete(self) -> None:
+        if self._run.overwrite_output_dir:
+            if self._claim:
+                self._claim.check_replaceable(self._base)
+        elif distributed.from_first_rank(
+            lambda: resuming.is_finished(self._folder, self._settings)
+        ):
+            return self._confirm_finished()
+        self._note_settings()
+        streams = self._open_streams()
+        files = ModelFiles(self._base)
+        for warning in check_fit(files, (stream.dataset for stream in streams)):
+            self._voice.warn(warning)
+        runtime = self._resolve_runtime()
+        origin = resuming.Origin(
+            settings=self._settings,
+            packs_per_step=streams[0].geometry.packs_per_step,
+            model=_agreed_identity(files),
+            model_digest=files.short_digest(),
+        )
+        resumed = self._resume(origin, streams[0])
+        self._train(self._load(files, runtime), files, runtime, origin, resumed, *streams)
+
+    def _confirm_finished(self) -> None:
+        reader = open_streams(self._config, "train")[0].state()
+        distributed.from_first_rank(
+            lambda: resuming.check_same_basis(
+                self._folder, reader, lambda: ModelFiles(self._base).identity
+            )
+        )
+        result = self._folder.adapter if self._lora else self._folder.model
+        self._voice.note(
+            f"This run is already finished: see {result}. "
+            "To redo it, add overwrite_output_dir=true."
+        )
+
+    def _note_settings(self) -> None:
+        config, ranks = self._config, distributed.world_size()
+        self._voice.note(
+            f"Tuning {self._base} ({self._run.stage}, {config.model.fine_tuning}) on "
+            f"{paddle.get_device()}" + (f", {ranks} ranks" if ranks > 1 else "")
+        )
+        if config.inert_keys:
+            self._voice.note(
+                f"These keys have no effect on results: {', '.join(config.inert_keys)}."
+            )
+        for note in self._loss.notes():
+            self._voice.note(note)
+
+    def _open_streams(self) -> list[Stream]:
+        """For training, and then for evaluation if there is any."""
+        evaluates = self._config.data.has_eval_data and self._run.do_eval
+        streams = open_streams(self._config, "train", *["eval"] * evaluates)
+        first, *rest = (counted(sum(stream.plan.quotas), "row") for stream in streams)
+        self._voice.note(f"Data: {first} an epoch" + "".join(f", {n} for evaluation" for n in rest))
+        for note in data_notes(stream.dataset for stream in streams):
+            self._voice.warn(note)
+        return streams
+
+    def _resolve_runtime(self) -> Runtime:
+        runtime = Runtime.of(self._run, paddle.get_device())
+        runtime.check_trainable(distributed.world_size())
+        if idle := ", ".join(runtime.idle_keys):
+            self._voice.note(
+                f"The CPU computes in float32, unsharded, so these do not apply: {idle}."
+            )
+        return runtime
+
+    def _resume(self, origin: resuming.Origin, stream: Stream) -> dict[str, Any]:
+        """The checkpoint's state, or nothing. Moves the stream there."""
+        find = (
+            resuming.find_own_progress
+            if self._run.overwrite_output_dir
+            else resuming.find_checkpoint
+        )
+        state = distributed.from_first_rank(
+            lambda: find(self._folder, origin, stream.state(), self._voice.warn)
+        )
+        if state:
+            stream.restore(state["reader"])
+            if changed := resuming.changes_since(state, origin).items():
+                listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed)
+                self._voice.warn(f"Changed since the checkpoint: {listed}.")
+        return state or {}
+
+    def _load(self, files: ModelFiles, runtime: Runtime) -> Model:
+        model = load_model(files, runtime)
+        if self._lora:
+            paddle.seed(self._run.seed)
+            add_adapters(model, self._lora, model.lora_targets())
+        return model
+
+    def _train(
+        self,
+        model: Model,
+        files: ModelFiles,
+        runtime: Runtime,
+        origin: resuming.Origin,
+        resumed: dict[str, Any],
+        stream: Stream,
+        held_out: Stream | None = None,
+    ) -> None:
+        # Importing PaddleNLP takes seconds.
+        from erniekit.training.keeper import Keeper
+        from erniekit.training.run import Cadence, Run
+        from erniekit.training.stepper import Stepper
+
+        run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
+        schedule = Schedule.of(run, stream.total_steps(run.max_steps, run.num_train_epochs, done))
+        stepper = Stepper(
+            model,
+            stream=stream,
+            loss=self._loss,
+            runtime=runtime,
+            schedule=schedule,
+            make_optimizer=partial(make_adamw, model, run),
+            seed=run.seed,
+            folder=self._folder.path,
+        )
+        evaluation = showcase = None
+        if held_out:
+            evaluation = Evaluation(held_out, self._loss, runtime, run.max_evaluate_steps)
+            if maker.template and distributed.rank() == 0:
+                showcase = Showcase(held_out.dataset)
+        if any(distributed.exchange(self._stop.is_requested)):
+            raise self._stop.error("Stopped before the first step. Nothing has changed.")
+
+        writer = self._begin([stream, held_out] if held_out else [stream], anew=not resumed)
+        self._note_plan(model, schedule, origin.packs_per_step, done)
+        keeper = Keeper(
+            model=model,
+            base=files,
+            lora=self._lora,
+            dtype=runtime.weight_dtype,
+            maker=maker,
+            references=self._loss.references,
+            origin=origin,
+            folder=self._folder,
+            writer=writer,
+            checkpoints_kept=run.save_total_limit,
+            saved_step=done,
+        )
+        journal = Journal(self._voice, schedule.total, resumed.get("tallies", {}))
+        with contextlib.closing(journal):
+            if writer:
+                charts = Path(run.logging_dir or self._folder.charts).expanduser()
+                journal.write_to(writer.metrics, charts, done)
+            Run(
+                model=model,
+                stream=stream,
+                loss=self._loss,
+                runtime=runtime,
+                stepper=stepper,
+                total=schedule.total,
+                resumed=resumed,
+                evaluation=evaluation,
+                showcase=showcase,
+                journal=journal,
+                keeper=keeper,
+                logging=Cadence(run.logging_strategy, run.logging_steps),
+                evaluating=Cadence(run.evaluation_strategy, run.eval_steps),
+                saving=Cadence(run.save_strategy, run.save_steps),
+                voice=self._voice,
+                stop=self._stop,
+            ).complete()
+        self._voice.note(journal.summary())
+        chat = f"erniekit chat {shlex.quote(str(self._folder.path))}"
+        self._voice.note(f"Saved {keeper.result}. Try it: {chat}")
+
+    def _begin(self, streams: list[Stream], *, anew: bool) -> writing.Writer | None:
+        if self._claim is None:
+            return None
+        folder, replaces = self._folder, anew and self._run.overwrite_output_dir
+        skipped = writing.skipped_rows(stream.dataset for stream in streams)
+        writer = self._claim.begin(self._settings, streams[0].state(), skipped, anew=replaces)
+        if skipped:
+            self._voice.note(
+                f"The rows that are not trained whole are listed in {folder.skipped_file}."
+            )
+        if replaces and folder.export.exists():
+            self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
+        return writer
+
+    def _note_plan(self, model: Model, schedule: Schedule, packs: int, done: int) -> None:
+        parameters = sum(int(p.size) for p in model.trained_parameters().values())
+        self._voice.note(
+            f"Plan: {counted(schedule.total, 'step')} of {counted(packs, 'pack')}, "
+            f"training {parameters:,} parameters"
+            + (f". Resuming from {self._folder.checkpoints.folder(done)}." if done else "")
+        )
+        if schedule.warmup >= schedule.total:
+            self._voice.warn(
+                f"Warning: the warm-up of {counted(schedule.warmup, 'step')} starts at a rate of 0 "
+                "and outlasts the run, so the model learns little or nothing. Set warmup_steps and "
+                "warmup_ratio to 0, or raise num_train_epochs."
+            )
+
+
+def _agreed_identity(files: ModelFiles) -> Mapping[str, Any]:
+    """One rank of each node reads the weights for it."""
+    first, *others = distributed.exchange(files.identity if distributed.local_rank() == 0 else None)
+    for other in filter(None, others):
+        if changed := provenance.differences(first, other):
+            raise ConfigError(
+                f"The nodes' copies of {files.name} differ ({some_of(changed)}). "
+                "Give each the same model."
+            )
+    return first
