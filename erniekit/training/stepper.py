@@ -8,6 +8,7 @@ import itertools
 import logging
 import math
 import random
+import signal
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -29,9 +30,11 @@ from erniekit.models.model import Model
 from erniekit.quiet import quietly
 from erniekit.runs import tensor_state
 from erniekit.runtime import Runtime
+from erniekit.signals import CRASH_SIGNALS, handlers_kept
 from erniekit.training.optimizer import Schedule
 
-with quietly():
+# Its import resets these handlers to the system's, whoever had set them.
+with quietly(), handlers_kept([signal.SIGTERM, *CRASH_SIGNALS]):
     from paddlenlp.trainer import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
     from paddlenlp.utils.log import logger
 
