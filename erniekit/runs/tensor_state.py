@@ -26,9 +26,12 @@ State = dict[str, dict[str, Tensor]]
 
 def save_tensors(folder: Path | None, state: State) -> None:
     """Every rank calls this. `folder` is None on all but rank 0."""
+    # One exchange for all kinds, since each takes a fraction of a second.
+    ranks = distributed.exchange(
+        {kind: {name: tensor.shape for name, tensor in own.items()} for kind, own in state.items()}
+    )
     for kind, own in state.items():
-        held = distributed.exchange({name: tensor.shape for name, tensor in own.items()})
-        arrays = {}
+        held, arrays = [shapes[kind] for shapes in ranks], {}
         for name in sorted(set().union(*held)):
             owner = next(rank for rank, shapes in enumerate(held) if name in shapes)
             tensor = own.get(name)
