@@ -86,7 +86,7 @@ def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
         raise ConfigError(
             f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
         )
-    name = str(folder.result or names[0])
+    name = str(folder.whole_result() or names[0])
     config = load_config(None, [("model_name_or_path", name), *overrides])
     base = config.model.model_name_or_path
     return locate(name, None if base == name else base), config

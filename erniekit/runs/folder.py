@@ -66,12 +66,19 @@ class RunFolder:
             return file
         return None
 
+    def whole_result(self) -> Path | None:
+        """`result`, for a verb that is about to use it."""
+        if self.holds_a_run and self.result and (damaged := self.damage_to_result()):
+            raise ConfigError(
+                f"{damaged} is missing or damaged. Restore it, or run the same `erniekit train` "
+                "again, which saves it from the last checkpoint."
+            )
+        return self.result
+
     def result_or_base(self, base: str) -> Located:
         """The model that a config with this `output_dir` and `model_name_or_path` means."""
-        if self.result is None:
+        if (result := self.whole_result()) is None:
             return locate(base)
         # The adapter knows its base by a full path, which holds from any working directory.
         is_as_trained = not self.holds_a_run or self.settings().get("model_name_or_path") == base
-        recorded = locate(self.result, None if is_as_trained else base)
-        has_moved = os.path.isabs(recorded.base) and not os.path.isdir(recorded.base)
-        return locate(self.result, base) if has_moved else recorded
+        return locate(result, None if is_as_trained else base, if_moved=base)

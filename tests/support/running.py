@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -75,3 +76,11 @@ def assert_same_curve(first, second, key="loss", tolerance=1e-4):
 def result_bytes(output_dir):
     [file] = [*output_dir.glob("model/*.safetensors"), *output_dir.glob("adapter/*.safetensors")]
     return {name: array.tobytes() for name, array in safetensors.numpy.load_file(file).items()}
+
+
+def rewind(out, step):
+    """Make a finished run look as if it had been killed after that step's checkpoint."""
+    for path in out.iterdir():
+        later = path.name.startswith("checkpoint-") and int(path.name.split("-")[1]) > step
+        if later or path.name in ("model", "adapter"):
+            shutil.rmtree(path)

@@ -1,5 +1,6 @@
 """Finding the model that a name means: a hub model, a folder, an adapter, or a run's output."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,12 +26,20 @@ class Located(NamedTuple):
         return f"{self.adapter} on {self.base}" if self.adapter else self.base
 
 
-def locate(name: str | Path, base: str | None = None) -> Located:
-    """`base` replaces the model that an adapter names, which may have moved."""
+def locate(name: str | Path, base: str | None = None, *, if_moved: str | None = None) -> Located:
+    """`base` replaces the model that an adapter names, and `if_moved` does so if that is gone."""
     folder = Path(name).expanduser()
     if not (folder / ADAPTER_CONFIG).is_file():
         return Located(str(name))
-    base = base or read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    if not base:
+    if base:
+        return Located(base, folder)
+    recorded = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not recorded:
         raise ConfigError(f"The adapter {folder} names no base model. Add model_name_or_path=NAME.")
-    return Located(base, folder)
+    for candidate in filter(None, (recorded, if_moved)):
+        if not os.path.isabs(candidate) or os.path.isdir(candidate):
+            return Located(candidate, folder)
+    raise ConfigError(
+        f"The base of the adapter {folder} is no longer in {recorded}. "
+        "Say where it is now, with model_name_or_path=FOLDER."
+    )

@@ -1,0 +1,63 @@
+"""The verbs that use a result find its base, and notice when that is no longer the same."""
+
+import json
+import shutil
+
+import pytest
+from support import tiny
+from support.rows import random_pairs
+from support.running import result_bytes, write_config
+
+from erniekit import load_config
+
+
+@pytest.fixture
+def base(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "base")
+
+
+def with_settings(config, *words):
+    return write_config(config, **load_config(config, words).flat())
+
+
+def test_a_base_that_has_moved_is_taken_from_the_settings(cli, config, base, tmp_path):
+    with_settings(config, f"model_name_or_path={base}", "fine_tuning=LoRA")
+    cli("train", config)
+    before = json.loads(cli("eval", config, "--json"))["eval_loss"]
+    moved = f"model_name_or_path={shutil.copytree(base, tmp_path / 'moved')}"
+    chat = ["--prompt", "q", "--max-new-tokens", 2]
+    for old_path_is in ("another model", "gone"):
+        shutil.rmtree(base)
+        if old_path_is == "another model":
+            tiny.write_model(base, seed=1)
+        assert json.loads(cli("eval", config, moved, "--json"))["eval_loss"] == before
+        for target in (config, tmp_path / "out", tmp_path / "out/adapter"):
+            assert f"{tmp_path}/moved" in cli("chat", target, moved, *chat)
+            assert "model_name_or_path=" in cli("chat", target, *chat, exit_code=2)
+        cli("export", config, moved, "--output", tmp_path / old_path_is / "model")
+    assert result_bytes(tmp_path / "gone") == result_bytes(tmp_path / "another model")
+
+
+@pytest.mark.parametrize("tuning", ["LoRA", "Full"])
+def test_a_base_that_has_changed_is_refused(cli, config, base, data, tmp_path, tuning):
+    rows = data(random_pairs(6))
+    words = [f"{split}_dataset_path={rows}" for split in ("train", "eval")]
+    with_settings(
+        config, *words, "stage=DPO", f"model_name_or_path={base}", f"fine_tuning={tuning}"
+    )
+    cli("train", config)
+    tiny.write_model(base, seed=1)
+    assert "model_name_or_path (its weights)" in cli("train", config, exit_code=2)
+    # A whole model needs its base only as the reference of its evaluation.
+    verbs = [["eval"], *([["export"], ["chat", "--prompt", "q"]] if tuning == "LoRA" else ())]
+    for verb in verbs:
+        printed = cli(*verb, config, exit_code=2)
+        assert "its base has changed" in printed
+    assert not (tmp_path / "out/export").exists()
+
+    [note] = tmp_path.glob("out/*/erniekit.json")
+    assert f"delete {note}" in printed
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"format_version": 2}))
+    assert "later release" in cli("eval", config, exit_code=2)
+    note.unlink()
+    cli("eval", config)
