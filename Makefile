@@ -19,9 +19,9 @@ lint: .venv/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The long form of the suite's kill -9 test.
+# The long form of the suite's kill -9 test, and of its signals to two ranks.
 soak: .venv/.ready
-	ERNIEKIT_TEST_KILLS=24 $(BIN)/python -m pytest -q -k kill_9
+	ERNIEKIT_TEST_KILLS=24 ERNIEKIT_TEST_SIGNALS=24 $(BIN)/python -m pytest -q -k at_random_moments
 
 wheel-check: .venv/.ready
 	PYTHON=$(PYTHON) bash tools/check_wheel.sh
