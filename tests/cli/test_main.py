@@ -73,6 +73,16 @@ def test_chat_keeps_the_conversation(cli, config, model, tmp_path, monkeypatch):
     assert len(answers) == 1 and answers.pop().strip()
 
 
+def test_a_seed_repeats_a_sampled_answer(cli, model):
+    def answer(*words):
+        return cli("chat", model, "--prompt", "the cat", "--max-new-tokens", 20, *words)
+
+    hot = ["--temperature", 5]
+    assert answer(*hot, "seed=1") == answer(*hot, "seed=1") != answer(*hot, "seed=2")
+    assert answer(*hot) != answer(*hot)
+    assert answer() == answer("--temperature", 1e-4, "seed=1") != answer(*hot, "seed=1")
+
+
 def test_init_overwrites_nothing(cli, tmp_path):
     cli("init", tmp_path)
     (tmp_path / "configs/sft.yaml").write_text("mine")

@@ -92,6 +92,14 @@ def test_eval_reports_each_source_and_says_which_model(cli, config, model, data,
     assert logged == pytest.approx([before["eval_loss"], after["eval_loss"]])
 
 
+@pytest.mark.parametrize(("limit", "rows"), [(1, [1]), (2, [1, 1]), (5, [2, 3]), (99, [2, 7])])
+def test_max_evaluate_steps_counts_over_all_sources(cli, config, data, limit, rows):
+    files = [data(chat(f"{count} {n}", "a") for n in range(count)) for count in (2, 7)]
+    words = [f"eval_dataset_path={files[0]},{files[1]}", f"max_evaluate_steps={limit}"]
+    result = json.loads(cli("eval", config, *words, "packing=false", "--json"))
+    assert [own["trained_tokens"] / 2 for own in result["sources"].values()] == rows
+
+
 def test_faulty_rows_stop_the_run_or_are_listed(cli, config, data, tmp_path):
     rows = f"train_dataset_path={data([chat('q', 'a'), chat('q'), chat('q', 'x' * 999)])}"
     assert "jsonl:2: The row has no assistant" in cli("train", config, rows, exit_code=1)
