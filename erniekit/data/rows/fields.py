@@ -4,14 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from erniekit.data.files.record import parse_json
-from erniekit.data.rows.conversation import (
-    Message,
-    flag_of,
-    list_of,
-    read_messages,
-    said,
-    text_of,
-)
+from erniekit.data.rows.conversation import Message, flag_of, list_of, read_messages, said, text_of
 from erniekit.errors import DataError
 from erniekit.messages import excerpt, some_of
 

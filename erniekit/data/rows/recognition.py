@@ -5,11 +5,7 @@ from functools import cache
 from typing import Any
 
 from erniekit import registry
-from erniekit.data.rows.fields import (
-    Fields,
-    fields_of,
-    names_of,
-)
+from erniekit.data.rows.fields import Fields, fields_of, names_of
 from erniekit.data.rows.row_format import RowFormat
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import did_you_mean

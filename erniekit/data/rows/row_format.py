@@ -1,12 +1,7 @@
 """What a row format is. Each has a file in formats/, and a line in registry.py."""
 
-from erniekit.data.rows.conversation import (
-    Document,
-    Message,
-)
-from erniekit.data.rows.fields import (
-    Fields,
-)
+from erniekit.data.rows.conversation import Document, Message
+from erniekit.data.rows.fields import Fields
 from erniekit.errors import DataError
 
 

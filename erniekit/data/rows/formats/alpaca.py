@@ -1,15 +1,7 @@
 """Alpaca's `instruction`, `input` and `output`."""
 
-from erniekit.data.rows.conversation import (
-    Message,
-    said,
-    text_of,
-)
-from erniekit.data.rows.fields import (
-    Fields,
-    history_of,
-    unknown_fields,
-)
+from erniekit.data.rows.conversation import Message, said, text_of
+from erniekit.data.rows.fields import Fields, history_of, unknown_fields
 from erniekit.data.rows.row_format import RowFormat
 
 

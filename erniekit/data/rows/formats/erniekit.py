@@ -1,18 +1,7 @@
 """The `src` and `tgt` of Baidu's ERNIEKit, and its ranked `response`."""
 
-from erniekit.data.rows.conversation import (
-    Document,
-    Message,
-    flag_of,
-    list_of,
-    said,
-)
-from erniekit.data.rows.fields import (
-    Fields,
-    alternating,
-    labels_of,
-    turns_of,
-)
+from erniekit.data.rows.conversation import Document, Message, flag_of, list_of, said
+from erniekit.data.rows.fields import Fields, alternating, labels_of, turns_of
 from erniekit.data.rows.formats.text import NO_CONVERSATION
 from erniekit.data.rows.row_format import RowFormat
 from erniekit.errors import DataError

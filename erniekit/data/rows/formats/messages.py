@@ -1,13 +1,7 @@
 """OpenAI's list of messages."""
 
-from erniekit.data.rows.conversation import (
-    Message,
-    read_messages,
-)
-from erniekit.data.rows.fields import (
-    Fields,
-    labels_of,
-)
+from erniekit.data.rows.conversation import Message, read_messages
+from erniekit.data.rows.fields import Fields, labels_of
 from erniekit.data.rows.row_format import RowFormat
 
 

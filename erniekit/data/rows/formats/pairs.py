@@ -2,19 +2,8 @@
 
 from dataclasses import replace
 
-from erniekit.data.rows.conversation import (
-    Document,
-    Message,
-    read_messages,
-    said,
-    text_of,
-)
-from erniekit.data.rows.fields import (
-    Fields,
-    answer_of,
-    history_of,
-    unknown_fields,
-)
+from erniekit.data.rows.conversation import Document, Message, read_messages, said, text_of
+from erniekit.data.rows.fields import Fields, answer_of, history_of, unknown_fields
 from erniekit.data.rows.row_format import RowFormat
 
 _PAIRS = (

@@ -1,13 +1,7 @@
 """A plain document."""
 
-from erniekit.data.rows.conversation import (
-    Document,
-    Message,
-    text_of,
-)
-from erniekit.data.rows.fields import (
-    Fields,
-)
+from erniekit.data.rows.conversation import Document, Message, text_of
+from erniekit.data.rows.fields import Fields
 from erniekit.data.rows.row_format import RowFormat
 from erniekit.errors import DataError
 
