@@ -98,6 +98,13 @@ def test_a_version_1_adapter_gives_the_same_loss(cli, stored):
     assert result["eval_loss"] == pytest.approx(stored["eval_loss"], abs=1e-5)
 
 
+def test_a_version_1_note_still_knows_its_base(cli, stored):
+    shutil.copy("erniekit.json", shutil.copytree("adapter", "run/adapter"))
+    cli("eval", "run/settings.yaml")
+    tiny.write_model(Path("model"), seed=1, hidden=8, layers=1)
+    assert "its base has changed (weights)" in cli("eval", "run/settings.yaml", exit_code=2)
+
+
 def test_a_version_1_index_and_reader_state_give_the_same_batches(stored, monkeypatch):
     monkeypatch.setattr(index_cache, "build_index", lambda *_: pytest.fail("It was built again."))
     reader = SFTReader.from_config(load_config("run/settings.yaml"))
