@@ -74,13 +74,14 @@ def test_signals_to_two_ranks_at_random_moments(cli, config, tmp_path):
     cli("train", *words, f"output_dir={tmp_path}/whole")
     start_up = (tmp_path / "whole/settings.yaml").stat().st_mtime - began
     out, generator = tmp_path / "out", random.Random(0)
+    (temporary := tmp_path / "temporary").mkdir()
 
     for stop in range(SIGNALS):
         step, number = newest_step(out), generator.choice([signal.SIGINT, signal.SIGTERM])
-        process = start("train", *words)
+        process = start("train", *words, TMPDIR=str(temporary))
         job, is_training = psutil.Process(process.pid), stop % 4 < 3
         if not is_training:
-            wait_for(job.children, process)
+            wait_for(lambda: any(temporary.glob("erniekit-*")), process)
             time.sleep(generator.uniform(0, start_up))
         elif stop % 2:
             wait_for(lambda old=step: newest_step(out) > old, process)
@@ -99,7 +100,7 @@ def test_signals_to_two_ranks_at_random_moments(cli, config, tmp_path):
     assert result_bytes(out) == result_bytes(tmp_path / "whole")
     for key in ("loss", "eval_loss"):
         assert metrics(out, key) == metrics(tmp_path / "whole", key)
-    assert not list(out.glob(".*"))
+    assert not [*out.glob(".*"), *temporary.glob("erniekit-*")]
 
 
 def test_killing_the_parent_of_ranks_leaves_nothing(config, tmp_path):
