@@ -14,7 +14,7 @@ from typing import Any
 from erniekit.errors import DeviceError
 from erniekit.processes import usable_cores
 from erniekit.quiet import quietly
-from erniekit.signals import handlers_kept
+from erniekit.signals import blocked, handlers_kept
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
 _added_variables: dict[str, str] = {}
@@ -80,7 +80,8 @@ def import_paddle() -> Any:
     for variable, value in cpu_environment(int(os.getenv("PADDLE_LOCAL_SIZE", "1"))).items():
         os.environ.setdefault(variable, value)
     try:
-        with quietly(), handlers_kept([signal.SIGTERM]):
+        # A SIGTERM meanwhile waits for the program's own handler.
+        with quietly(), blocked([signal.SIGTERM]), handlers_kept([signal.SIGTERM]):
             import paddle
     except ModuleNotFoundError as error:
         if error.name != "paddle":

@@ -30,9 +30,9 @@ def handlers_kept(numbers: Iterable[int]) -> Iterator[None]:
 
 
 @contextmanager
-def stops_blocked() -> Iterator[None]:
+def blocked(numbers: Iterable[int]) -> Iterator[None]:
     """In this thread, and for good in the threads and processes that it starts meanwhile."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:
@@ -48,7 +48,7 @@ def stops_received_aside() -> Iterator[None]:
     over = threading.Event()
     threading.Thread(target=over.wait, daemon=True).start()
     try:
-        with stops_blocked():
+        with blocked(STOP_SIGNALS):
             yield
     finally:
         over.set()

@@ -23,7 +23,7 @@ from erniekit.device import (
 )
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.processes import kill_descendants
-from erniekit.signals import stops_blocked
+from erniekit.signals import STOP_SIGNALS, blocked
 from erniekit.training.events import Callback, RunResult, Voice
 from erniekit.training.job import Job
 from erniekit.training.launched import COMMAND
@@ -99,7 +99,7 @@ def _start(ranks: Ranks, job: Job) -> subprocess.Popen[bytes]:
         ]
     flags += ["--host", "127.0.0.1"] * ranks.are_on_one_machine
     # No signal may reach the launcher, which would kill the ranks while they save.
-    with job.launcher_log.open("w") as log, stops_blocked():
+    with job.launcher_log.open("w") as log, blocked(STOP_SIGNALS):
         return subprocess.Popen(
             [*COMMAND, "launcher", str(job.folder), str(os.getpid()), *flags],
             env=_environment(ranks),
