@@ -1,0 +1,83 @@
+"""Records out of rows in memory: a list, a pandas frame or a `datasets.Dataset`."""
+
+import datetime
+import sys
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any
+
+from erniekit.data.files.parquet_files import without_nulls
+from erniekit.data.files.record import (
+    MAX_NESTING,
+    MAX_RECORD_CHARS,
+    TOO_DEEP,
+    TOO_LARGE,
+    Record,
+    Unreadable,
+)
+from erniekit.errors import DataError
+
+_KEPT = (str, bool, int, bytes, Decimal, datetime.date, datetime.time)
+
+
+def is_a(value: object, library: str, kind: str) -> bool:
+    """Without importing the library: whoever has such an object has done that."""
+    return isinstance(value, getattr(sys.modules.get(library), kind, ()))
+
+
+def is_table(value: object) -> bool:
+    return is_a(value, "pandas", "DataFrame") or is_a(value, "datasets", "Dataset")
+
+
+def memory_records(rows: Any) -> Iterator[Record]:
+    """A record's line is its place among the rows, from 1."""
+    from_arrow = is_table(rows)  # A frame often comes from Parquet.
+    for line, row in enumerate(_rows(rows), 1):
+        try:
+            row = _Copier().plain(row, 0)
+            yield Record(line, {k: without_nulls(v) for k, v in row.items()} if from_arrow else row)
+        except DataError as error:
+            yield Record(line, fault=str(error))
+
+
+def _rows(rows: Any) -> Iterator[Any]:
+    if is_a(rows, "pandas", "DataFrame"):
+        if (twins := rows.columns[rows.columns.duplicated()]).size:
+            raise DataError(
+                f"The frame has several columns named {twins[0]!r}. Rename all but one."
+            )
+        # A column of whole numbers with a gap is one of floats, and must not read 4.0.
+        whole = rows.convert_dtypes(infer_objects=False, convert_string=False)
+        cells = whole.itertuples(index=False, name=None)
+        return (dict(zip(rows.columns, row)) for row in cells)
+    # A transform of the user's stays.
+    if is_a(rows, "datasets", "Dataset") and rows.format["type"] != "custom":
+        rows = rows.with_format(None, columns=rows.format["columns"])
+    return iter(rows)
+
+
+class _Copier:
+    """A row as a file would hold it. Stops at the limits, also in a row that contains itself."""
+
+    def __init__(self) -> None:
+        self._chars = 0
+
+    def plain(self, value: Any, depth: int) -> Any:
+        self._chars += len(value) if isinstance(value, str | bytes) else 8
+        if self._chars > MAX_RECORD_CHARS or depth > MAX_NESTING:
+            raise DataError(TOO_DEEP if depth > MAX_NESTING else TOO_LARGE)
+        if type(value) is str:
+            return value
+        if isinstance(value, Mapping):
+            return {str(key): self.plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.plain(item, depth + 1) for item in value]
+        if value is None or type(value).__name__ in ("NAType", "NaTType"):
+            return None
+        if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
+            return self.plain(value.tolist(), depth)
+        if isinstance(value, float):
+            return value if value == value else None
+        if isinstance(value, _KEPT):
+            return value
+        return Unreadable(f"is a {type(value).__name__}. Give text.")
