@@ -1,11 +1,14 @@
 """Writing to disk so that a kill or a full disk never leaves half a result under its name."""
 
+import ctypes
 import fcntl
 import json
+import mmap
 import os
 import re
 import shutil
 import uuid
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +19,8 @@ import xxhash
 from erniekit.errors import ConfigError
 
 PARTIAL = ".partial-"
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_LIBC.mmap.restype = ctypes.c_void_p
 
 
 def read_json(path: Path) -> Any:
@@ -45,6 +50,23 @@ def file_digest(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def mapped(path: Path) -> memoryview:
+    """Read-only and shared, so that the ranks of a node use the same pages.
+
+    Python's own `mmap` keeps a descriptor open, of which a thousand sources would run out.
+    """
+    with path.open("rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            return memoryview(b"")
+        length, start = ctypes.c_size_t(size), ctypes.c_long(0)
+        address = _LIBC.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), start)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    pages = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(pages, _LIBC.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(pages).toreadonly()
 
 
 def json_digest(value: object) -> str:

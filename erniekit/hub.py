@@ -19,6 +19,7 @@ TOKENIZER_SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 MODEL_SIDE_FILES = ("config.json", "generation_config.json")
 SHARD_INDEX = "model.safetensors.index.json"
 
@@ -27,7 +28,10 @@ def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
     if os.path.isfile(name) and Path(name).name in VOCABULARY_FILES:
         return Path(name).parent
     # The vocabulary comes last, so that having it shows that the small files came too.
-    downloads = [[*TOKENIZER_SIDE_FILES, *MODEL_SIDE_FILES], list(VOCABULARY_FILES)]
+    downloads = [
+        [*TOKENIZER_SIDE_FILES, NAMED_TEMPLATES, *MODEL_SIDE_FILES],
+        list(VOCABULARY_FILES),
+    ]
     return _locate(str(name), downloads, _has_vocabulary, " or ".join(VOCABULARY_FILES))
 
 

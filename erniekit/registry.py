@@ -39,13 +39,20 @@ FAMILIES = {
     "ernie4_5": "models.families.ernie4_5:Ernie45",
 }
 
-#: A row has the first format whose markers it has.
+#: A row has the first format that recognises it.
 ROW_FORMATS = {
+    "hh": "data.rows.formats.transcripts:Transcripts",
     "messages": "data.rows.formats.messages:Messages",
     "sharegpt": "data.rows.formats.sharegpt:ShareGPT",
     "erniekit": "data.rows.formats.erniekit:ErnieKit",
     "alpaca": "data.rows.formats.alpaca:Alpaca",
     "pairs": "data.rows.formats.pairs:Pairs",
+    "openai_preference": "data.rows.formats.openai_preference:OpenAIPreference",
+    "gemini": "data.rows.formats.gemini:Gemini",
+    "exchanges": "data.rows.formats.exchanges:Exchanges",
+    "moss": "data.rows.formats.moss:Moss",
+    "ultrachat": "data.rows.formats.ultrachat:UltraChat",
+    "input": "data.rows.formats.inputs:Inputs",
     "text": "data.rows.formats.text:Text",
 }
 

@@ -20,7 +20,8 @@ from support.running import ROOT
 import erniekit
 from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config, train
 from erniekit.cli.main import VERBS, parser_of
-from erniekit.data.index import cache as index_cache
+from erniekit.data.index import dataset
+from erniekit.data.index.tables import Index
 from erniekit.files import json_digest
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -105,11 +106,28 @@ def test_a_version_1_note_still_knows_its_base(cli, stored):
     assert "its base has changed (weights)" in cli("eval", "run/settings.yaml", exit_code=2)
 
 
-def test_a_version_1_index_and_reader_state_give_the_same_batches(stored, monkeypatch):
-    monkeypatch.setattr(index_cache, "build_index", lambda *_: pytest.fail("It was built again."))
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_version_1_index_and_reader_state_give_the_same_batches(stored, monkeypatch, is_stored):
+    if is_stored:  # The recipe's version is in its key, so a reader would build another.
+        [folder] = Path("cache").iterdir()
+        monkeypatch.setattr(dataset, "open_index", lambda *_: Index.open(folder, ["rows.jsonl"]))
     reader = SFTReader.from_config(load_config("run/settings.yaml"))
     reader.load_state_dict(stored["reader_state"])
     assert json_digest(contents(reader)) == stored["remaining_batches"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_goes_on_in_its_own_version_of_the_plan(tmp_path, monkeypatch, version):
+    """The data has both things that the two differ in: a deep tree, and a held-out row's copy."""
+    monkeypatch.chdir(FIXTURES / "plans")
+    stored = json.loads(Path(f"state-{version}.json").read_text())
+    folder, state = tiny.write_tokenizer(tmp_path, tiny.FORGETFUL), stored["state"]
+    for _ in range(2):  # The state that it writes after a restore is of that version too.
+        reader = SFTReader(["deep.jsonl", "part.jsonl"], folder, max_seq_len=800, eval_split=0.2)
+        reader.load_state_dict(state)
+        state, rest = reader.state_dict(), contents(reader)
+        reader.set_epoch(1)
+        assert json_digest(rest + contents(reader)) == stored["remaining_batches"]
 
 
 def test_the_plan_order_is_fixed(cli, stored):

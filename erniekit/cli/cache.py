@@ -4,7 +4,7 @@ import argparse
 
 from erniekit.cli import options as shared
 from erniekit.config import load_config
-from erniekit.data.index.cache import cache_folder, cached_indices, cached_lists
+from erniekit.data.index.cache import cache_folder, cached_indices, cached_notes
 from erniekit.data.index.tables import MANIFEST, is_whole
 from erniekit.distributed import remove_abandoned_builds
 from erniekit.errors import ConfigError
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
             )
     if options.clear:
         remove_abandoned_builds(cache)
-        for path in cached_lists(cache):
+        for path in cached_notes(cache):
             path.unlink(missing_ok=True)
     amount = f"{len(indices)} {'index' if len(indices) == 1 else 'indices'}, {total / 1e6:,.1f} MB"
     print(f"Removed {amount} from {cache}." if options.clear else f"{cache} holds {amount}.")

@@ -14,7 +14,7 @@ from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import as_list
 from erniekit.device import import_paddle, select_device
-from erniekit.errors import ConfigError
+from erniekit.errors import ConfigError, DataError
 from erniekit.messages import printable
 from erniekit.runtime import Runtime
 
@@ -22,7 +22,7 @@ from erniekit.runtime import Runtime
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     parser.add_argument("--prompt", help="answer this once, and exit")
-    parser.add_argument("--system", help="the system prompt: give the one that was trained")
+    parser.add_argument("--system", help="default: the run's `system` setting")
     parser.add_argument("--max-new-tokens", type=shared.count, default=512, help="default: 512")
     parser.add_argument(
         "--temperature",
@@ -38,7 +38,10 @@ def run(options: argparse.Namespace) -> None:
         raise ConfigError("--temperature must be 0 or more.")
     select_device(config.finetuning.device)
     tokenizer = Tokenizer(model.tokenizer)
-    dialect = Dialect(tokenizer, ChatTemplate(tokenizer, config.data.chat_template))
+    prompting = shared.prompting_of(model, config)
+    variables = prompting.get("chat_template_kwargs", {}).items()
+    template = ChatTemplate(tokenizer, config.data.chat_template, variables)
+    dialect = Dialect(tokenizer, template, prompting.get("keep_special_tokens", ()))
 
     from erniekit.inference.generation import generate, stream_text
     from erniekit.models.store.files import ModelFiles
@@ -51,7 +54,8 @@ def run(options: argparse.Namespace) -> None:
         config.finetuning.seed if shared.is_given(options, "seed") else None
     )
     print(printable(f"Model: {model}, on {device}"), file=sys.stderr)
-    messages = [Message("system", options.system)] if options.system else []
+    system = prompting.get("system") if options.system is None else options.system
+    messages = [Message("system", system)] if system else []
     for question in _typed_questions() if options.prompt is None else [options.prompt]:
         messages.append(Message("user", question.encode(errors="replace").decode()))
         prompt = dialect.template.render(*dialect.prepare(Conversation(messages)), prompt=True)
@@ -75,7 +79,10 @@ def run(options: argparse.Namespace) -> None:
             print(printable(text), end="", flush=True)
             answer += text
         print()
-        messages.append(said("assistant", answer))
+        try:
+            messages.append(said("assistant", answer))
+        except DataError:  # It was cut off within its reasoning.
+            messages.append(Message("assistant", answer))
 
 
 def _typed_questions() -> Iterator[str]:

@@ -8,10 +8,12 @@ from typing import Any
 from erniekit.cli import options as shared
 from erniekit.cli.page import write_page
 from erniekit.cli.plans import open_datasets
-from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.dataset import Dataset, grouped
+from erniekit.data.index.remarks import remarks_on
+from erniekit.data.index.tables import Reject
 from erniekit.data.reports import audit
 from erniekit.errors import DataError
-from erniekit.messages import counted, printable, some_of
+from erniekit.messages import counted, printable
 
 _EXAMPLES = 5
 
@@ -46,8 +48,8 @@ def run(options: argparse.Namespace) -> int:
 def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
     training = datasets["train"]
     # With eval_split, both splits read the same files.
-    rejects = dict.fromkeys(r for dataset in datasets.values() for r in dataset.rejects())
     sources = {source.name: source for dataset in datasets.values() for source in dataset.sources}
+    rejects = [reject for source in sources.values() for reject in source.index.rejects()]
     fatal = {"faulty", *training.stopping_reasons}
     faults = [reject._asdict() for reject in rejects if reject.reason in fatal]
     empty = [
@@ -55,7 +57,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
     ]
     overlap = audit.overlap(training, datasets["eval"]) if "eval" in datasets else ()
     return {
-        "ok": not faults and all(map(_has_rows, datasets.values())),
+        "ok": not faults and not empty,
         "rows": sum(source.index.manifest["records"] for source in sources.values()),
         "faults": faults,
         "warnings": [reject._asdict() for reject in rejects if reject.reason not in fatal],
@@ -72,26 +74,20 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
                 for name, s in sources.items()
                 if not s.index.manifest["records"]
             ),
-            *(
-                f"{name} has fields that are not used: {some_of(unused)}."
-                for name, source in sources.items()
-                if (unused := source.index.manifest["unused_fields"])
-            ),
+            *remarks_on(datasets.values()),
         ],
     }
 
 
-def _has_rows(dataset: Dataset) -> bool:
-    return any(source.index.manifest["records"] for source in dataset.sources)
-
-
 def _lines(report: dict[str, Any]) -> list[str]:
     def located(rejects: list[dict[str, Any]]) -> list[str]:
-        return ["{file}:{line}: {message}".format(**reject) for reject in rejects]
+        return grouped(Reject(**reject) for reject in rejects).lines()
 
     lines = located(report["faults"])
+    if warnings := report["warnings"]:
+        lines.append(f"{counted(len(warnings), 'row')} dropped or trimmed:")
+        lines += [f"  {line}" for line in located(warnings)]
     findings = {
-        "dropped or trimmed": located(report["warnings"]),
         "duplicated": ["{row} repeats {same_as}".format(**d) for d in report["duplicates"]],
         "in the overlap of evaluation and training data": [
             "{row} has the prompt of {same_as}".format(**row) for row in report["overlap"]

@@ -37,6 +37,7 @@ class Console:
 
     def _advance(self, event: Event) -> None:
         self._bar.set_postfix_str(event.text, refresh=False)
+        self._bar.total = event.steps  # A long run's is an estimate at first.
         self._bar.update()
         new_tenth = event.step * 10 // event.steps > (event.step - 1) * 10 // event.steps
         if not self._is_live and (new_tenth or time.monotonic() - self._shown > _QUIET_SECONDS):

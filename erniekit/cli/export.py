@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
 
-    from erniekit.models.store import saving
+    from erniekit.models.store import provenance, saving
     from erniekit.models.store.files import ModelFiles
     from erniekit.models.store.tuned import load_merged
 
@@ -50,6 +50,8 @@ def run(options: argparse.Namespace) -> None:
     with atomic_folder(target.resolve()) as folder:
         saving.save_model(folder, merged, files.settings, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template)
+        if prompting := shared.prompting_of(model, config):
+            provenance.write_note(folder, None, prompting)
     print(f"Exported {model} to {target}.")
     if model.adapter and options.dtype != "float32":
         print(

@@ -3,10 +3,13 @@
 import argparse
 import os
 import re
+from pathlib import Path
+from typing import Any
 
 from erniekit.config import Config, load_config
 from erniekit.config.loading import given_keys
 from erniekit.errors import ConfigError
+from erniekit.models.store import provenance
 from erniekit.models.store.locating import Located, locate
 from erniekit.runs.folder import RunFolder
 
@@ -90,6 +93,11 @@ def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
     config = load_config(None, [("model_name_or_path", name), *overrides])
     base = config.model.model_name_or_path
     return locate(name, None if base == name else base), config
+
+
+def prompting_of(model: Located, config: Config) -> dict[str, Any]:
+    """The system prompt and its like: what the model remembers, unless the config has its own."""
+    return provenance.prompting(model.adapter or Path(model.base).expanduser(), config.flat())
 
 
 def is_given(options: argparse.Namespace, key: str) -> bool:

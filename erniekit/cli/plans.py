@@ -5,15 +5,21 @@ from typing import Any
 
 from erniekit.config import Config, FinetuningArguments
 from erniekit.data.batches.geometry import Geometry
+from erniekit.data.batches.length import Length
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Stream
 from erniekit.data.files.sources import configured_sources
 from erniekit.data.index.dataset import Dataset
-from erniekit.messages import counted, some_of
+from erniekit.messages import counted
 from erniekit.readers.base import recipe_of
 from erniekit.readers.choice import reader_class
 
-_REASONS = {"faulty": "faulty", "too_long": "too long", "untrained": "with nothing to train"}
+_REASONS = {
+    "faulty": "faulty",
+    "too_long": "too long",
+    "untrained": "with nothing to train",
+    "header": "a repeated header",
+}
 
 
 def open_datasets(config: Config) -> dict[str, Dataset]:
@@ -27,14 +33,14 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
     return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
 
 
-def training_steps(run: FinetuningArguments, dataset: Dataset) -> tuple[Stream, int]:
+def training_steps(run: FinetuningArguments, dataset: Dataset) -> tuple[Stream, Length]:
     """Rank 0's stream, and the run's length.
 
     Counts `nproc_per_node: auto` as one: only Paddle knows how many cards there are.
     """
     ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
     stream = Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
-    return stream, stream.total_steps(run.max_steps, run.num_train_epochs)
+    return stream, Length(stream, run.max_steps, run.num_train_epochs)
 
 
 def source_lines(source: dict[str, Any]) -> Iterator[str]:
@@ -50,5 +56,3 @@ def source_lines(source: dict[str, Any]) -> Iterator[str]:
         f"    {counted(source['rows_per_epoch'], 'row')} an epoch, with "
         f"{source['trained_tokens']:,} trained tokens ({source['token_share']:.1%} of all)"
     )
-    if source["unused_fields"]:
-        yield f"    Fields that are not used: {some_of(source['unused_fields'])}"

@@ -8,6 +8,7 @@ from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, source_lines, training_steps
 from erniekit.data.batches.plan import Plan
 from erniekit.data.index.cache import cache_folder, cache_list
+from erniekit.data.index.remarks import remarks_on
 from erniekit.data.reports.summary import summarise
 from erniekit.messages import counted, printable
 from erniekit.runs.folder import RunFolder
@@ -24,11 +25,16 @@ def run(options: argparse.Namespace) -> None:
     datasets = open_datasets(config)
     for dataset in datasets.values():
         dataset.enforce_policies()
-    stream, steps = training_steps(config.finetuning, datasets["train"])
+    run = config.finetuning
+    stream, length = training_steps(run, datasets["train"])
+    # The summary packs the first epoch in any case.
+    is_one_epoch = run.max_steps < 0 and run.num_train_epochs == 1
     plan: dict[str, Any] = summarise(stream.plan) | {
         "ranks": stream.geometry.world_size,
         "packs_per_step": stream.geometry.packs_per_step,
-        "steps": steps,
+        "steps": stream.step_count(0) if is_one_epoch else length.total,
+        "steps_are_estimated": not (is_one_epoch or length.is_exact),
+        "notes": remarks_on(datasets.values()),
     }
     if "eval" in datasets:
         plan["evaluation"] = summarise(Plan(datasets["eval"], seed=0, split="eval"))
@@ -50,12 +56,13 @@ def run(options: argparse.Namespace) -> None:
         lines.append("Evaluation data")
         lines += (line for s in plan["evaluation"]["sources"] for line in source_lines(s))
     lines += [
+        *plan["notes"],
         f"Packs: {plan['packs']:,} of {config.data.max_seq_len:,} tokens in the first epoch, "
         f"{plan['pack_fill']:.1%} full",
         f"Prefix sharing: {plan['input_tokens']:,} tokens are computed as "
         f"{plan['computed_tokens']:,} ({plan['sharing_saving']:.2f}x)",
-        f"Steps: {plan['steps']:,}, of {counted(plan['packs_per_step'], 'pack')} each, "
-        f"on {counted(plan['ranks'], 'rank')}",
+        f"Steps: {'about ' * plan['steps_are_estimated']}{plan['steps']:,}, of "
+        f"{counted(plan['packs_per_step'], 'pack')} each, on {counted(plan['ranks'], 'rank')}",
     ]
     if config.finetuning.nproc_per_node == "auto":
         lines.append(

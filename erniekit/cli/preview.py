@@ -7,7 +7,9 @@ import sys
 
 from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, training_steps
+from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
+from erniekit.data.index.remarks import remarks_on
 from erniekit.data.reports.highlight import shown_branches
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import counted, printable
@@ -27,9 +29,8 @@ def run(options: argparse.Namespace) -> None:
     if not any(map(len, dataset.sources)):
         raise DataError(dataset.why_empty())
     if options.step:
-        sample_ids = _list_step(*training_steps(config.finetuning, dataset), options.step)[
-            : options.samples or 0
-        ]
+        sample_ids = _list_step(*training_steps(config.finetuning, dataset), options.step)
+        del sample_ids[options.samples or 0 :]
     else:
         sample_ids = [n for ids in dataset.members() for n in ids[: options.samples or 3]]
     coloured = sys.stdout.isatty() and not os.getenv("NO_COLOR")
@@ -42,13 +43,18 @@ def run(options: argparse.Namespace) -> None:
             print(
                 "".join(opening + printable(t) + closing if on else printable(t) for t, on in runs)
             )
+    if sample_ids:
+        notes = [note for _, note in dataset.notes() if "faulty" not in note]
+        for line in [*notes, *remarks_on([dataset])]:
+            print(f"\n{printable(line)}")
     if faults := dataset.count("faulty"):
         print(f"\nNot shown: {counted(faults, 'faulty row')}. `erniekit check` lists them.")
 
 
-def _list_step(stream: Stream, total: int, number: int) -> list[int]:
-    if number > total:
-        raise ConfigError(f"--step {number}: this run has {counted(total, 'step')}.")
+def _list_step(stream: Stream, length: Length, number: int) -> list[int]:
+    if number > length.total:
+        raise ConfigError(f"--step {number}: this run has {length}.")
+    total = "about " * (not length.is_exact) + str(length.total)
     steps = itertools.chain.from_iterable(map(stream.steps, itertools.count()))
     step = next(itertools.islice(steps, number - 1, None))
     print(f"Step {number} of {total}, epoch {step.epoch}: {step.counts['tokens']:,} trained tokens")

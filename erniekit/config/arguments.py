@@ -22,7 +22,9 @@ class DataArguments(Section):
     """What is read, and how it becomes packs."""
 
     train_dataset_path: values.Paths = setting(
-        (), "Files, folders or globs, as a list or separated by commas. Each is one source."
+        (),
+        "Files, folders, globs, `file.xlsx#Sheet` or `hf:NAME`, as a list or separated by commas. "
+        "Each is one source.",
     )
     train_dataset_prob: values.Weights = setting(
         (), "A weight for each source; 0 drops it. Without weights, an epoch has every row once."
@@ -45,7 +47,8 @@ class DataArguments(Section):
     ] = setting("random", "`random`, `concat`, `interleave_under` or `interleave_over`.")
     columns: values.Columns = setting(
         (),
-        "Your names for known fields, as in `{prompt: Message, completion: Reply}`.",
+        "Your names for known fields, as in `{prompt: Message, completion: Reply}`. A value may be "
+        'a pattern, as in `"{Channel}: {Message}"`, or empty to leave that field out.',
         Mark.SAMPLES,
     )
     encoding: values.Encoding = setting(
@@ -53,7 +56,20 @@ class DataArguments(Section):
     )
     reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.")
     chat_template: Name | None = setting(
-        None, "A Jinja file, or `chatml` for the built-in one. By default, the model's own."
+        None,
+        "A Jinja file, `chatml` for the built-in one, or the name of one of the model's. "
+        "By default, the model's own.",
+    )
+    chat_template_kwargs: values.Variables = setting(
+        (),
+        "Variables for the template, as in `{enable_thinking: false}`. A row's own win.",
+        Mark.SAMPLES,
+    )
+    system: str | None = setting(None, "The system prompt of rows that have none.", Mark.SAMPLES)
+    keep_special_tokens: values.Words = setting(
+        (),
+        "Special tokens that the data's text may write, or `all`. Others are text.",
+        Mark.SAMPLES,
     )
     train_turns: Annotated[str, one_of("all", "last")] = setting(
         "all", "Train `all` assistant turns, or the `last` only.", Mark.SAMPLES
@@ -132,19 +148,21 @@ class FinetuningArguments(Section):
         True, "Evaluate before and after training, given evaluation data.", Mark.CIRCUMSTANCE
     )
 
-    num_train_epochs: Positive = setting(1.0, "The run's length. May be a fraction.")
+    num_train_epochs: Positive = setting(
+        1.0, "The run's length, up to 1,000,000. May be a fraction."
+    )
     max_steps: Annotated[int, Field(ge=-1)] = setting(
         -1, "Wins over `num_train_epochs` unless it is -1. Data repeats to fill it."
     )
-    batch_size: Count = setting(
+    batch_size: Annotated[int, Field(ge=1, le=1 << 16)] = setting(
         1, "Packs per device at a time. Also spelled `per_device_train_batch_size`.", Mark.STEP_SIZE
     )
-    gradient_accumulation_steps: Count | None = setting(
+    gradient_accumulation_steps: values.Packs | None = setting(
         None,
         "Batches per device in a step. By default 1, or what `global_batch_size` needs.",
         Mark.STEP_SIZE,
     )
-    global_batch_size: Count | None = setting(
+    global_batch_size: values.Packs | None = setting(
         None, "Packs in a step, over all ranks.", Mark.STEP_SIZE
     )
 

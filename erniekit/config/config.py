@@ -8,6 +8,8 @@ from erniekit import registry
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.section import Fault, WrongSettings
 
+MAX_EPOCHS = 1_000_000
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
@@ -32,7 +34,7 @@ class Config:
         """All settings under their YAML keys, as JSON values."""
         sections = (self.data, self.model, self.finetuning)
         settings = {key: value for part in sections for key, value in vars(part).items()}
-        settings["columns"] = dict(self.data.columns)
+        settings |= {key: dict(settings[key]) for key in ("columns", "chat_template_kwargs")}
         return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
 
 
@@ -58,6 +60,8 @@ def _conflicts(
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
         if getattr(run, key) == 0:
             yield Fault(key, "Give a number from 1, or -1 for no limit.")
+    if run.max_steps < 0 and run.num_train_epochs > MAX_EPOCHS:
+        yield Fault("num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps.")
     smoothing = [name for name, loss in registry.LOSS_TYPES.items() if loss.takes_label_smoothing]
     if run.label_smoothing and (registry.STAGES[run.stage].loss or run.loss_type not in smoothing):
         yield Fault("label_smoothing", f"Only DPO's {', '.join(smoothing)} use it. Remove it.")

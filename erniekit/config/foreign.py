@@ -18,6 +18,47 @@ OTHER_NAMES = {
     "max_length": "max_seq_len",
     "cutoff_len": "max_seq_len",
     "gradient_checkpointing": "recompute",
+    "val_size": "eval_split",
+    "split_dataset_ratio": "eval_split",
+    "eval_dataset": "eval_dataset_path",
+    "val_dataset": "eval_dataset_path",
+    "finetuning_type": "fine_tuning",
+    "train_type": "fine_tuning",
+    "pref_loss": "loss_type",
+    "pref_beta": "beta",
+    "pref_ftx": "sft_loss_ratio",
+    "dpo_label_smoothing": "label_smoothing",
+    "use_rslora": "rslora",
+    "loraplus_lr_ratio": "lora_plus_scale",
+    "default_system": "system",
+    "system_prompt": "system",
+    "neat_packing": "packing",
+    "tokenized_path": "cache_dir",
+    "interleave_probs": "train_dataset_prob",
+}
+
+#: Other tools' keys whose wish is met in another way -> that way.
+OTHER_WAYS = {
+    **{name: f"Write compute_type: {name}." for name in ("bf16", "fp16")},
+    "pure_bf16": "Write compute_type: bf16.",
+    **dict.fromkeys(
+        ("lora_target", "target_modules", "lora_target_modules"),
+        "With fine_tuning: LoRA, all attention and MLP projections are adapted. Remove it.",
+    ),
+    **dict.fromkeys(
+        ("plot_loss", "report_to"),
+        "Curves always go to metrics.jsonl, and to logging_dir for VisualDL. Remove it.",
+    ),
+    "template": "The model's own is used. Remove it, or name a Jinja file in chat_template.",
+    "enable_thinking": "Write chat_template_kwargs: {enable_thinking: false}, or true.",
+    "mask_history": "Write train_turns: last.",
+    "dataset_dir": "Name the files themselves in train_dataset_path.",
+    "deepspeed": "Write sharding: stage1 or stage2.",
+    "resume_from_checkpoint": "A run resumes from its output_dir by itself. Remove it.",
+    "overwrite_cache": "An index is built again whenever its data changes. Remove it.",
+    "preprocessing_num_workers": "Indexing uses the cores that there are. Remove it.",
+    "flash_attn": "The fastest attention that the device has is used. Remove it.",
+    "trust_remote_code": "No model's own code is ever run. Remove it.",
 }
 
 #: Hints on speed, memory and file layout. None of them changes a result.

@@ -17,6 +17,13 @@ from erniekit.messages import excerpt
 
 MAX_CONFIG_BYTES = 1 << 20
 _KEYS = {field.name: section for section in SECTIONS for field in dataclasses.fields(section)}
+#: Settings that take no list, so that brackets in their value are text.
+_TEXTS = {
+    field.name
+    for section in SECTIONS
+    for field in dataclasses.fields(section)
+    if not isinstance(field.default, tuple)
+}
 _NOTHING = ("", "~", "null", "Null", "NULL", "None")
 
 Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
@@ -42,8 +49,11 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
     inert = []
     for key, (value, _) in entries.items():
         if key not in _KEYS and not foreign.is_foreign(key, value):
-            meant = foreign.OTHER_NAMES.get(key, key)
-            faults.append(unknown(key, meant, [*_KEYS, *foreign.ALIASES]))
+            if advice := foreign.OTHER_WAYS.get(key):
+                faults.append(Fault(key, f"There is no such setting. {advice}"))
+            else:
+                meant = foreign.OTHER_NAMES.get(key, key)
+                faults.append(unknown(key, meant, [*_KEYS, *foreign.ALIASES]))
         elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):
             faults.append(Fault(key, f"{excerpt(value)} is refused. {remedy}"))
         elif key not in _KEYS:
@@ -113,7 +123,8 @@ def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
         if not equals:
             raise ConfigError(f"'{override}' is not an override. Write key=value, without spaces.")
         value = None if text in _NOTHING else text
-        if text[:1] + text[-1:] in ("[]", "{}", '""', "''"):
+        wrapping = text[:1] + text[-1:]
+        if wrapping in ('""', "''") or (wrapping in ("[]", "{}") and _canonical(key) not in _TEXTS):
             value = _value(_compose(text, key), key)
         entries[_canonical(key)] = _Entry(value, origin)
     return entries
@@ -143,7 +154,10 @@ def _value(node: yaml.Node, origin: str, nested: bool = False) -> Any:
         is_nothing = node.value == "" or (node.style is None and node.value in _NOTHING)
         return None if is_nothing else node.value
     if nested:
-        raise ConfigError(f"{origin}: Settings are flat. Put each key at the start of a line.")
+        raise ConfigError(
+            f"{origin}: Settings are flat. Put each key at the start of a line, and quote a value "
+            "that starts with a bracket."
+        )
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, origin, True) for item in node.value]
     return {_value(key, origin, True): _value(item, origin, True) for key, item in node.value}

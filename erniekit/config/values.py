@@ -1,11 +1,17 @@
 """The kinds of value that settings take, each as lenient about spelling as is safe."""
 
+import json
+import os
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from erniekit import registry
 from erniekit.device import device_name
+
+_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
 
 def one_of(*choices: str, **aliases: str) -> BeforeValidator:
@@ -32,13 +38,53 @@ def _words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _pairs(value: Any) -> Any:
+def _paths(value: Any) -> Any:
+    """A comma does not separate where it is part of the name of something that exists."""
+    if isinstance(value, list | tuple):
+        return value
+    paths, parts = [], str(value).split(",")
+    while parts:
+        joined = (",".join(parts[:n]).strip() for n in range(1, min(len(parts), 8) + 1))
+        there = [n for n, path in enumerate(joined, 1) if os.path.exists(os.path.expanduser(path))]
+        files = [n for n in there if os.path.isfile(",".join(parts[:n]).strip())]
+        count = min(files or there or [1])
+        paths.append(",".join(parts[:count]).strip())
+        del parts[:count]
+    return list(filter(None, paths))
+
+
+def _pairs(value: Any) -> list[Any]:
+    """From a mapping, or from text such as `prompt:Message,completion:Reply`."""
     if isinstance(value, str):
-        return [
-            [part.strip() for part in item.replace("=", ":", 1).split(":", 1)]
-            for item in _items(value)
-        ]
-    return list(value.items()) if isinstance(value, dict) else value
+        # A comma in a pattern is followed by no name and colon.
+        items = filter(str.strip, re.split(r",(?=\s*[\w ]+[:=]|\s*$)", value))
+        value = [[part.strip() for part in re.split("[:=]", item, maxsplit=1)] for item in items]
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, list | tuple) or any(
+        not isinstance(pair, list | tuple) or len(pair) != 2 for pair in pairs
+    ):
+        raise ValueError("Give pairs of a name and a value, as in name:value,other:value.")
+    return list(pairs)
+
+
+def _columns(value: Any) -> Any:
+    return [(str(ours).lower(), "" if its is None else str(its)) for ours, its in _pairs(value)]
+
+
+def _variables(value: Any) -> Any:
+    """YAML reaches us as text, and a template would take "false" for true."""
+    pairs = _pairs(value)
+    if any(not isinstance(item, str | int | float | None) for _, item in pairs):
+        raise ValueError("Give each a text, a number, true or false. Put lists into the rows.")
+    return [
+        (
+            name,
+            json.loads(item.lower())
+            if _LITERAL.fullmatch(str(item)) and isinstance(item, str)
+            else item,
+        )
+        for name, item in pairs
+    ]
 
 
 def _encoding(name: str) -> str:
@@ -58,6 +104,7 @@ def _processes(value: object) -> int | str:
 
 
 Count = Annotated[int, Field(ge=1)]
+Packs = Annotated[int, Field(ge=1, le=1 << 24)]
 Whole = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -65,11 +112,12 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 RowFormat = Annotated[str, one_of("auto", *registry.ROW_FORMATS, chatml="messages")]
 Strategy = Annotated[str, one_of("steps", "epoch", "no", false="no")]
-Paths = Annotated[tuple[str, ...], BeforeValidator(_items)]
+Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
 Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
 RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
-Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_pairs)]
+Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
+Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Device = Annotated[str, BeforeValidator(device_name)]
 Processes = Annotated[int | str, BeforeValidator(_processes)]

@@ -1,6 +1,7 @@
 """Scoring a model on the evaluation data, source by source. Every row counts once."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -71,7 +72,7 @@ def _deal(streams: dict[str, Stream], batches: int) -> dict[str, Any]:
     """Deal batches out to the sources in turn, for as long as each has more."""
     steps = (zip(itertools.repeat(name), stream.steps(0)) for name, stream in streams.items())
     turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*steps)))
-    return Counter(name for name, _ in itertools.islice(turns, batches))
+    return Counter(name for name, _ in itertools.islice(turns, min(batches, sys.maxsize)))
 
 
 def describe(result: dict[str, Any]) -> str:

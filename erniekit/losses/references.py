@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -25,11 +26,16 @@ class References:
     def of(self, keys: list[int]) -> NDArray[np.float32]:
         return np.stack([self._scores[key] for key in keys])
 
-    def add(self, initial: Model, batches: Iterable[Batch]) -> None:
-        """Score the pairs of these batches that have no reference yet. Every rank calls this."""
+    def add(self, initial: Model, batches: Iterable[Batch], every: Any = None) -> None:
+        """Score the pairs of these batches that have no reference yet. Every rank calls this.
+
+        `every` has all keys that the batches can hold, so that later epochs need not be looked at.
+        """
         initial.eval()
         # Ranks share their scores after each epoch, since the next deals the same pairs out anew.
         for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
+            if every is not None and all(int(key) in self._scores for key in every):
+                return
             found: dict[int, list[float]] = {}
             for batch in epoch:
                 if not all(key in self._scores for key in batch.keys):

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
@@ -16,20 +18,24 @@ from erniekit.data.batches.geometry import Geometry
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.reader_state import check_ranks_agree
 from erniekit.data.batches.stream import Batch, Position, Step, Stream
-from erniekit.data.files.sources import configured_sources, given_sources
+from erniekit.data.files.sources import configured_sources, given_sources, is_named
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.remarks import remarks_on
 from erniekit.data.index.tables import REJECTS
+from erniekit.data.reports.highlight import Decoder, pack_texts
 from erniekit.data.rows import parsers
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.samples.task import Task
 from erniekit.device import import_paddle, select_device
 from erniekit.errors import ConfigError
+from erniekit.messages import counted, printable, some_of
+from erniekit.readers import loaders
 from erniekit.readers.custom import load_class, own_parser
 from erniekit.readers.options import (
-    PathLike,
     ReaderOptions,
     ReaderSettings,
     Sources,
+    TokenizerLike,
     keywords_among,
     shows_options,
 )
@@ -42,7 +48,7 @@ _log = logging.getLogger("erniekit.readers")
 _shared_recipes: ContextVar[dict[Any, Recipe]] = ContextVar("shared recipes")
 
 
-class BaseReader:
+class BaseReader(loaders.Loadable):
     """Iterates over one epoch of batches, or what is left of it.
 
     For a format of your own, subclass a reader and override `parse`. Arguments that are also
@@ -56,13 +62,15 @@ class BaseReader:
     def __init__(
         self,
         sources: Sources,
-        tokenizer: PathLike,
+        tokenizer: TokenizerLike,
         *,
         device: str = "auto",
         **options: Unpack[ReaderOptions],
     ) -> None:
         self.place = select_device(device)
         self.device: str = import_paddle().get_device()
+        loaders.become_a_dataset(BaseReader)
+        self._maker_process = os.getpid()
         settings = ReaderSettings.of(options)
         recipe = recipe_of(type(self), tokenizer, settings.data)
         dataset = Dataset.open(given_sources(sources), recipe, settings.split)
@@ -77,6 +85,8 @@ class BaseReader:
         if settings.geometry.rank == 0:
             for source, note in dataset.notes():
                 _log.warning("%s Listed in %s", note, source.index.folder / REJECTS)
+            for remark in remarks_on([dataset]):
+                _log.warning("%s", remark)
 
     @classmethod
     def from_config(
@@ -105,7 +115,8 @@ class BaseReader:
         """Turn one record of a file into what is trained.
 
         An override returns a record of any known format, such as `{"messages": [...]}`, or what
-        `super().parse` makes of one. None leaves the record out; DataError marks it as faulty.
+        `super().parse` makes of one, or a list of several. None leaves the record out; DataError
+        marks it as faulty.
         """
         return cls._row_task.parse(record)
 
@@ -114,16 +125,40 @@ class BaseReader:
             self.set_epoch(self._feed.position.epoch)
         self._restored = False
         paddle, batches = import_paddle(), self._feed.batches(self._feed.position)
+        place, worker = self.place, loaders.worker()
+        if worker:
+            place = paddle.CPUPlace()  # A forked process cannot use a card. The loader uploads.
+            if os.getpid() != self._maker_process:
+                batches = itertools.islice(batches, worker.id, None, worker.num_workers)
         for batch, arrays in self._feed.consume(batches, self._arrays):
             self._step = batch.step
             # Set before the last batch goes out: a loop that stops on it never comes back here.
             self._exhausted = batch.step.ends_epoch and not batch.position.packs_into_step
-            yield {key: paddle.to_tensor(array, place=self.place) for key, array in arrays.items()}
+            tensors = {key: paddle.to_tensor(array, place=place) for key, array in arrays.items()}
+            yield loaders.kept_until_sent(tensors) if worker else tensors
         self._exhausted = True
 
     def __len__(self) -> int:
         """Batches in the whole of the current epoch. The same on every rank."""
         return self._feed.step_count(self._feed.position.epoch) * self._feed.geometry.accumulation
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_feed"):
+            return super().__repr__()
+        plan, (epoch, packs, _) = self._feed.plan, self._feed.position
+        return (
+            f"<{type(self).__name__}: {counted(sum(plan.quotas), 'row')} an epoch from "
+            f"{some_of((source.name for source in plan.dataset.sources), 3)}, in batches of "
+            f"{self._feed.geometry.batch_size} x {plan.settings.max_seq_len} on {self.device}, "
+            f"at epoch {epoch}, pack {packs}>"
+        )
+
+    def as_text(self, batch: Mapping[str, Any]) -> str:
+        """A batch for reading, with its trained text in ⟦these brackets⟧."""
+        dataset = self._feed.dataset
+        arrays = {key: batch[key].numpy() for key in ("input_ids", "position_ids", "labels")}
+        pad_id = dataset.sources[0].index.manifest["pad_id"]
+        return printable("\n".join(pack_texts(arrays, Decoder(dataset.recipe.maker), pad_id)))
 
     @property
     def step_tokens(self) -> int:
@@ -172,15 +207,20 @@ class BaseReader:
         }
 
 
-def recipe_of(reader: type[BaseReader], tokenizer: PathLike, settings: DataArguments) -> Recipe:
+def recipe_of(
+    reader: type[BaseReader], tokenizer: TokenizerLike, settings: DataArguments
+) -> Recipe:
     """How a reader class makes samples. Needs no Paddle, so the data verbs can use it."""
     # Whatever module it is in, a class is more than its task once it has a `parse` or no task.
     additions = [
         own
         for own in reader.__mro__[:-1]
-        if own is not BaseReader and ("parse" in vars(own) or "_row_task" not in vars(own))
+        if own not in BaseReader.__mro__ and ("parse" in vars(own) or "_row_task" not in vars(own))
     ]
-    recipes, key = _shared_recipes.get({}), (reader, str(tokenizer), settings)
+    recipes, key = (
+        _shared_recipes.get({}),
+        (reader, str(tokenizer) if is_named(tokenizer) else id(tokenizer), settings),
+    )
     if key not in recipes:
         parser = own_parser(reader, additions)
         recipes[key] = Recipe.of(reader._row_task, tokenizer, settings, parser)

@@ -1,17 +1,14 @@
-"""Users' own readers: loading one from a file, and telling when its code has changed."""
+"""Users' own readers: loading one from a file, and finding its `parse`."""
 
 import functools
 import importlib.util
-import inspect
-import re
 import sys
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from erniekit.data.samples.recipe import OwnParser
 from erniekit.errors import ConfigError
-from erniekit.files import file_digest, json_digest
+from erniekit.readers.fingerprints import code_fingerprint
 
 
 def load_class(setting: str, base: type) -> Any:
@@ -50,33 +47,4 @@ def own_parser(reader: Any, additions: list[type]) -> OwnParser | None:
         return None
     if not isinstance(parse, classmethod | staticmethod):
         raise ConfigError(f"{reader.__name__}.parse must be a class method: add @classmethod.")
-    return OwnParser(reader.parse, _code_fingerprint(additions))
-
-
-def _code_fingerprint(classes: list[type]) -> str:
-    """Changes when a user edits one of these classes, or anything else in its file."""
-    parts: list[Any] = []
-    for own in classes:
-        for name, member in vars(own).items():
-            function = getattr(member, "__func__", member)
-            if inspect.isfunction(function):
-                file = Path(function.__code__.co_filename)
-                captured = [_steady(cell.cell_contents) for cell in function.__closure__ or ()]
-                parts += [file.is_file() and file_digest(file), _code_parts(function.__code__)]
-                parts += captured
-            elif not name.startswith("__"):
-                parts.append([name, _steady(member)])
-    return json_digest(parts)
-
-
-def _steady(value: object) -> str:
-    """A description that is the same in every process."""
-    if isinstance(value, set | frozenset):
-        return repr(sorted(map(repr, value)))
-    return "" if isinstance(value, type) else re.sub(r" at 0x\w+", "", repr(value))
-
-
-def _code_parts(code: CodeType) -> list[Any]:
-    """Tells apart two functions of one file, and those typed into a notebook, which has none."""
-    constants = [_code_parts(c) if isinstance(c, CodeType) else _steady(c) for c in code.co_consts]
-    return [code.co_code.hex(), code.co_names, constants]
+    return OwnParser(reader.parse, code_fingerprint(additions))

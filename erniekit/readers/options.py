@@ -3,8 +3,10 @@
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
+
+import tokenizers
 
 from erniekit import distributed
 from erniekit.config import DataArguments, FinetuningArguments
@@ -14,7 +16,15 @@ from erniekit.errors import ConfigError
 from erniekit.messages import did_you_mean
 
 PathLike = str | os.PathLike[str]
-Sources = PathLike | Source | Sequence[PathLike | Source]
+#: One or several, or rows: a list, a pandas frame or a `datasets.Dataset`.
+Sources = PathLike | Source | Iterable[Any]
+
+
+class SavesItself(Protocol):
+    def save_pretrained(self, folder: str, /) -> object: ...
+
+
+TokenizerLike: TypeAlias = PathLike | SavesItself | tokenizers.Tokenizer
 _SECTIONS: tuple[Any, Any] = (DataArguments, FinetuningArguments)
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -40,6 +50,9 @@ class ReaderOptions(TypedDict, total=False):
     world_size: int | None
     gradient_accumulation_steps: int
     mask: str
+    system: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    keep_special_tokens: Sequence[str]
 
 
 #: The defaults of the keywords that are no settings, or that a reader spells otherwise.
@@ -49,6 +62,7 @@ _OWN_DEFAULTS = {
     "world_size": None,
     "mask": "flashmask",
     "columns": None,
+    "chat_template_kwargs": None,
     "gradient_accumulation_steps": 1,
 }
 
@@ -94,7 +108,7 @@ class ReaderSettings:
             hint = did_you_mean(unknown[0], known)
             raise TypeError(f"A reader has no argument '{unknown[0]}'.{hint}")
         given: dict[str, Any] = _OWN_DEFAULTS | options
-        given["columns"] = given["columns"] or ()
+        given |= {key: given[key] or () for key in ("columns", "chat_template_kwargs")}
         if given["mask"] not in ("flashmask", "dense"):
             raise ConfigError(f"mask: {given['mask']!r} is not one of flashmask, dense.")
         data, run = (

@@ -3,7 +3,7 @@
 from typing_extensions import Unpack
 
 from erniekit.readers.base import CONVERSATIONS, BaseReader
-from erniekit.readers.options import PathLike, ReaderOptions, Sources, shows_options
+from erniekit.readers.options import ReaderOptions, Sources, TokenizerLike, shows_options
 
 
 class SFTReader(BaseReader):
@@ -15,7 +15,7 @@ class SFTReader(BaseReader):
     def __init__(
         self,
         sources: Sources,
-        tokenizer: PathLike,
+        tokenizer: TokenizerLike,
         *,
         device: str = "auto",
         **options: Unpack[ReaderOptions],

@@ -5,7 +5,7 @@ from typing_extensions import Unpack
 from erniekit.data.rows import parsers
 from erniekit.data.samples.task import Task
 from erniekit.readers.base import BaseReader
-from erniekit.readers.options import PathLike, ReaderOptions, Sources, shows_options
+from erniekit.readers.options import ReaderOptions, Sources, TokenizerLike, shows_options
 
 
 class TextReader(BaseReader):
@@ -20,7 +20,7 @@ class TextReader(BaseReader):
     def __init__(
         self,
         sources: Sources,
-        tokenizer: PathLike,
+        tokenizer: TokenizerLike,
         *,
         device: str = "auto",
         **options: Unpack[ReaderOptions],

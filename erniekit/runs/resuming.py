@@ -8,6 +8,7 @@ from typing import Any
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.section import Mark, marked
 from erniekit.data.batches import reader_state
+from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.files import read_json
 from erniekit.messages import some_of
@@ -41,12 +42,12 @@ def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
 
 
 def check_same_basis(
-    folder: RunFolder, reader: Mapping[str, Any], identify_model: Callable[[], Mapping[str, Any]]
+    folder: RunFolder, stream: Stream, identify_model: Callable[[], Mapping[str, Any]]
 ) -> None:
     """Raise if the finished run was made from other data or another model."""
     assert folder.result is not None
-    earlier = read_json(folder.reader_file) if folder.reader_file.exists() else reader
-    changed = []
+    earlier = read_json(folder.reader_file) if folder.reader_file.exists() else stream.state()
+    reader, changed = stream.identity_like(earlier), []
     if earlier["fingerprint"] != reader["fingerprint"]:
         changed = reader_state.changes(earlier, reader)
     elif base := provenance.recorded_base(folder.result):
@@ -56,7 +57,7 @@ def check_same_basis(
 
 
 def find_checkpoint(
-    folder: RunFolder, origin: Origin, reader: Mapping[str, Any], warn: Callable[[str], None]
+    folder: RunFolder, origin: Origin, stream: Stream, warn: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """The state to go on from, or None for a start at step 1."""
     state, damaged = folder.checkpoints.newest()
@@ -72,7 +73,7 @@ def find_checkpoint(
             f"Cannot resume the run in {folder.path}, because this changed: {some_of(fixed)}. "
             f"Put it back, or {_START_ANEW}"
         )
-    reader_state.check_resumable(state["reader"], reader)
+    reader_state.check_resumable(state["reader"], stream.identity_like(state["reader"]))
     if folder.result:
         warn(f"{folder.damage_to_result()} is missing or damaged, so the result is saved again.")
     for path in damaged:
@@ -81,7 +82,7 @@ def find_checkpoint(
 
 
 def find_own_progress(
-    folder: RunFolder, origin: Origin, reader: Mapping[str, Any], warn: Callable[[str], None]
+    folder: RunFolder, origin: Origin, stream: Stream, warn: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """Under `overwrite_output_dir`: the very same command, run again after a kill, goes on."""
     with contextlib.suppress(ConfigError):  # What cannot be read is to be replaced anyway.
@@ -89,6 +90,7 @@ def find_own_progress(
         for path in damaged:
             warn(f"{path} is incomplete or damaged, and is passed over.")
         if state and state["settings"]["overwrite_output_dir"]:
+            reader = stream.identity_like(state["reader"])
             is_same_data = state["reader"]["fingerprint"] == reader["fingerprint"]
             if (
                 is_same_data

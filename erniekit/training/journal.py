@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from erniekit.data.batches.length import Length
 from erniekit.evaluation.by_source import describe
 from erniekit.messages import counted
 from erniekit.runs.metrics import MetricsFile
@@ -11,9 +12,9 @@ from erniekit.training.events import Voice
 
 
 class Journal:
-    def __init__(self, voice: Voice, total: int, tallies: dict[str, Any]) -> None:
+    def __init__(self, voice: Voice, length: Length, tallies: dict[str, Any]) -> None:
         """`tallies` is what `state` returned at the checkpoint, or empty for a new run."""
-        self._voice, self._total = voice, total
+        self._voice, self._length = voice, length
         #: Sums since the last logged step, and over the whole run.
         self._window: Any = Counter(tallies.get("window"))
         self._run: Any = Counter(tallies.get("run"))
@@ -23,7 +24,7 @@ class Journal:
         """On the rank that writes, for a run that goes on from `step`."""
         from visualdl import LogWriter
 
-        metrics.forget_after(step, self._total)
+        metrics.forget_after(step, self._length.total)
         self._files = metrics, LogWriter(str(charts))
 
     def close(self) -> None:
@@ -34,7 +35,7 @@ class Journal:
         return {"window": dict(self._window), "run": dict(self._run)}
 
     def tell(self, kind: str, step: int, text: str, metrics: dict[str, Any] | None = None) -> None:
-        self._voice.tell(kind, text, step=step, steps=self._total, metrics=metrics or {})
+        self._voice.tell(kind, text, step=step, steps=self._length.total, metrics=metrics or {})
 
     def add_step(
         self, step: int, metrics: dict[str, float], counts: Counter[str], seconds: float
@@ -58,7 +59,10 @@ class Journal:
         figures = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
         speed = window["positions"] / window["seconds"]
         self.tell(
-            "log", step, f"Step {step}/{self._total}: {figures}, {speed:,.0f} tokens/s", entry
+            "log",
+            step,
+            f"Step {step}/{self._length.total}: {figures}, {speed:,.0f} tokens/s",
+            entry,
         )
 
     def log_evaluation(self, step: int, moment: str, result: dict[str, Any]) -> None:

@@ -106,7 +106,8 @@ class Keeper:
                 else:
                     saving.save_model(folder, self.model, self.base.settings, self.dtype)
                 saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
-                provenance.write_note(folder, self.origin.model)
+                prompting = provenance.prompting(self.origin.settings)
+                provenance.write_note(folder, self.origin.model, prompting)
         except OSError as error:
             return str(error.strerror or error)
         return None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from erniekit.config import Config
 from erniekit.data.batches.stream import Stream
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.remarks import remarks_on
 from erniekit.errors import ConfigError
 from erniekit.models.store.files import ModelFiles
 from erniekit.quiet import unlogged
@@ -20,7 +21,9 @@ def open_streams(config: Config, *splits: str) -> list[Stream]:
 
 
 def data_notes(datasets: Iterable[Dataset]) -> list[str]:
-    return list(dict.fromkeys(note for dataset in datasets for _, note in dataset.notes()))
+    datasets = list(datasets)
+    notes = dict.fromkeys(note for dataset in datasets for _, note in dataset.notes())
+    return [*notes, *remarks_on(datasets)]
 
 
 def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:

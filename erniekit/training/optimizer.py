@@ -8,22 +8,23 @@ import paddle
 from paddle import Tensor
 
 from erniekit.config import FinetuningArguments
+from erniekit.data.batches.length import Length
 from erniekit.models.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    total: int
+    length: Length
     warmup: int
     curve: str
     peak: float
     floor: float
 
     @classmethod
-    def of(cls, run: FinetuningArguments, total: int) -> "Schedule":
+    def of(cls, run: FinetuningArguments, length: Length) -> "Schedule":
         return cls(
-            total=total,
-            warmup=run.warmup_steps or math.ceil(run.warmup_ratio * total),
+            length=length,
+            warmup=run.warmup_steps or math.ceil(run.warmup_ratio * length.as_planned()),
             curve=run.lr_scheduler_type,
             peak=run.learning_rate,
             floor=min(run.min_lr, run.learning_rate),
@@ -33,7 +34,7 @@ class Schedule:
         """Of the step that follows `step` finished ones."""
         if step < self.warmup:
             return self.peak * step / self.warmup
-        progress = min(1, (step - self.warmup) / max(1, self.total - self.warmup))
+        progress = min(1, (step - self.warmup) / max(1, self.length.total - self.warmup))
         left = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return self.floor + (self.peak - self.floor) * left.get(self.curve, 1)
 

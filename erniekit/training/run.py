@@ -1,14 +1,15 @@
 """The course of a run that is ready: references, evaluations, steps, checkpoints, the result."""
 
 import contextlib
-import itertools
 import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
 from erniekit import distributed
+from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ErnieKitError
 from erniekit.evaluation.by_source import Evaluation
@@ -45,7 +46,7 @@ class Run:
     loss: Loss
     runtime: Runtime
     stepper: Stepper
-    total: int
+    length: Length
     #: The checkpoint's state, or empty.
     resumed: dict[str, Any]
     evaluation: Evaluation | None
@@ -70,10 +71,10 @@ class Run:
         with self.stop.on_signals(announces=distributed.local_rank() == 0):
             self._take_steps(done)
             step = self.stepper.steps_done
-            if step < self.total:
+            if step < self.length.total:
                 raise self.stop.error(
-                    f"Stopped at step {step} of {self.total}, and saved {self.keeper.checkpoint}. "
-                    "Run the same command again to resume."
+                    f"Stopped at step {step} of {self.length.total}, and saved "
+                    f"{self.keeper.checkpoint}. Run the same command again to resume."
                 )
             self.keeper.check_finite(step)
             self._report(step, "after")
@@ -82,11 +83,12 @@ class Run:
     def _add_references(self, done: int) -> None:
         if self.resumed:
             self.loss.references.load(self.keeper.checkpoint)
-        count = max(0, self.total - done) * self.stream.geometry.accumulation
-        batches = itertools.islice(self.stream.endless_batches(), count)
-        bar = tqdm(batches, "Scoring with the initial weights", count, leave=False, disable=None)
-        with self.runtime.autocast():
-            self.loss.references.add(self.model, bar)
+        count = max(0, self.length.total - done) * self.stream.geometry.accumulation
+        title = "Scoring with the initial weights"
+        bar = tqdm(self.length.batches(), title, count, leave=False, disable=None)
+        keys = [source.samples["digest"] for source in self.stream.dataset.sources]
+        with self.runtime.autocast(), bar:
+            self.loss.references.add(self.model, bar, every=np.concatenate(keys))
         if self.evaluation:
             self.evaluation.add_references(self.model)
 
@@ -119,7 +121,7 @@ class Run:
         self._step_began = time.perf_counter()
 
     def _after_step(self, result: StepResult) -> bool:
-        number, is_last = result.number, result.number == self.total
+        number, is_last = result.number, result.number == self.length.total
         seconds = time.perf_counter() - self._step_began
         self.journal.add_step(number, result.metrics, result.step.counts, seconds)
         if is_last or self.logging.is_due(result):

@@ -11,6 +11,7 @@ import paddle
 
 from erniekit import distributed
 from erniekit.config import Config
+from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError
 from erniekit.evaluation.by_source import Evaluation
@@ -82,10 +83,10 @@ class _Session:
         self._train(self._load(files, runtime), files, runtime, origin, resumed, *streams)
 
     def _confirm_finished(self) -> None:
-        reader = open_streams(self._config, "train")[0].state()
+        [stream] = open_streams(self._config, "train")
         distributed.from_first_rank(
             lambda: resuming.check_same_basis(
-                self._folder, reader, lambda: ModelFiles(self._base).identity
+                self._folder, stream, lambda: ModelFiles(self._base).identity
             )
         )
         result = self._folder.adapter if self._lora else self._folder.model
@@ -134,7 +135,7 @@ class _Session:
             else resuming.find_checkpoint
         )
         state = distributed.from_first_rank(
-            lambda: find(self._folder, origin, stream.state(), self._voice.warn)
+            lambda: find(self._folder, origin, stream, self._voice.warn)
         )
         if state:
             stream.restore(state["reader"])
@@ -166,7 +167,8 @@ class _Session:
         from erniekit.training.stepper import Stepper
 
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
-        schedule = Schedule.of(run, stream.total_steps(run.max_steps, run.num_train_epochs, done))
+        length = Length(stream, run.max_steps, run.num_train_epochs, done)
+        schedule = Schedule.of(run, length)
         stepper = Stepper(
             model,
             stream=stream,
@@ -200,7 +202,7 @@ class _Session:
             checkpoints_kept=run.save_total_limit,
             saved_step=done,
         )
-        journal = Journal(self._voice, schedule.total, resumed.get("tallies", {}))
+        journal = Journal(self._voice, length, resumed.get("tallies", {}))
         with contextlib.closing(journal):
             if writer:
                 charts = Path(run.logging_dir or self._folder.charts).expanduser()
@@ -211,7 +213,7 @@ class _Session:
                 loss=self._loss,
                 runtime=runtime,
                 stepper=stepper,
-                total=schedule.total,
+                length=length,
                 resumed=resumed,
                 evaluation=evaluation,
                 showcase=showcase,
@@ -244,11 +246,11 @@ class _Session:
     def _note_plan(self, model: Model, schedule: Schedule, packs: int, done: int) -> None:
         parameters = sum(int(p.size) for p in model.trained_parameters().values())
         self._voice.note(
-            f"Plan: {counted(schedule.total, 'step')} of {counted(packs, 'pack')}, "
+            f"Plan: {schedule.length} of {counted(packs, 'pack')}, "
             f"training {parameters:,} parameters"
             + (f". Resuming from {self._folder.checkpoints.folder(done)}." if done else "")
         )
-        if schedule.warmup >= schedule.total:
+        if schedule.warmup >= schedule.length.total:
             self._voice.warn(
                 f"Warning: the warm-up of {counted(schedule.warmup, 'step')} starts at a rate of 0 "
                 "and outlasts the run, so the model learns little or nothing. Set warmup_steps and "

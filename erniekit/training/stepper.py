@@ -4,11 +4,11 @@ Its loop keeps mixed precision, sharding and the collectives. It sees one stream
 without a length, since it takes epochs to be equally long and leaks gradients between them.
 """
 
-import itertools
 import logging
 import math
 import random
 import signal
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -70,7 +70,7 @@ class Stepper(Trainer):
         folder: Path,
     ) -> None:
         """`make_optimizer` takes the rate. The Trainer wants a folder, and writes nothing to it."""
-        arguments = _arguments(runtime, stream, folder, seed, schedule.total)
+        arguments = _arguments(runtime, stream, folder, seed)
         generators = random.getstate(), np.random.get_state()
         super().__init__(model=model, args=arguments, callbacks=[_Events(self)])
         random.setstate(generators[0])  # It has seeded the program's own.
@@ -78,7 +78,11 @@ class Stepper(Trainer):
         self.remove_callback(PrinterCallback)
         self.steps_done = 0
         self._stream, self._loss, self._runtime, self._seed = stream, loss, runtime, seed
-        self._schedule, self._make_optimizer = schedule, make_optimizer
+        self._schedule, self._length, self._make_optimizer = (
+            schedule,
+            schedule.length,
+            make_optimizer,
+        )
         self._sums: Any = 0
 
     def take_steps(
@@ -92,10 +96,10 @@ class Stepper(Trainer):
         """`before` is called once the optimizer is made and sharded. `after_each` may say stop."""
         self.steps_done = done
         self._before, self._after_each, self._wants_stop = before, after_each, wants_stop
-        if done < self._schedule.total:
+        if done < self._length.total:
             self.train()
         else:  # Resumed from the last step's checkpoint. The loop fails on an empty stream.
-            self.create_optimizer_and_scheduler(self._schedule.total)
+            self.create_optimizer_and_scheduler(self._length.total)
             before()
 
     def tensors(self) -> tensor_state.State:
@@ -131,8 +135,7 @@ class Stepper(Trainer):
         return self._runtime.autocast()
 
     def get_train_dataloader(self) -> Iterator[_Prepared]:
-        count = (self._schedule.total - self.steps_done) * self._stream.geometry.accumulation
-        batches = itertools.islice(self._stream.endless_batches(), count)
+        batches = self._length.batches()
         return self._stream.consume(batches, partial(self._loss.prepare, self.model))
 
     def training_step(self, model: Any, inputs: _Prepared) -> Tensor:
@@ -169,11 +172,13 @@ class Stepper(Trainer):
         if not math.isfinite(metrics["loss"]):
             raise LossNotFinite(self._step, metrics["loss"])
         rate = self.lr_scheduler.last_lr
+        self._length.advance(self.steps_done + 1)
         self._result = StepResult(self.steps_done + 1, self._step, metrics, rate, stoppers > 0)
 
     def finish_step(self) -> None:
         self.steps_done += 1
-        self.control.should_training_stop |= self._after_each(self._result)
+        stops = self._after_each(self._result)
+        self.control.should_training_stop |= stops or self.steps_done >= self._length.total
 
 
 class _Events(TrainerCallback):
@@ -187,7 +192,7 @@ class _Events(TrainerCallback):
         self._trainer.finish_step()
 
 
-def _arguments(runtime: Runtime, stream: Stream, folder: Path, seed: int, total: int) -> Any:
+def _arguments(runtime: Runtime, stream: Stream, folder: Path, seed: int) -> Any:
     ranks = distributed.world_size()
     if (degree := runtime.sharding_group(ranks)) > 1:
         # TrainingArguments would do this, but not once the ranks have joined, as ours have.
@@ -198,7 +203,7 @@ def _arguments(runtime: Runtime, stream: Stream, folder: Path, seed: int, total:
         output_dir=str(folder),
         device=runtime.device.partition(":")[0],
         seed=seed,
-        max_steps=total,
+        max_steps=sys.maxsize,  # We stop it, since a long run's length is not known at first.
         per_device_train_batch_size=stream.geometry.batch_size,
         gradient_accumulation_steps=stream.geometry.accumulation,
         recompute=runtime.recompute,

@@ -21,12 +21,18 @@ def test_check_lists_faults_duplicates_and_overlap(cli, config, data):
     held = data([chat("new", "b"), chat("q", "other")])
     words = [config, f"train_dataset_path={train}", f"eval_dataset_path={held}"]
     printed = cli("check", *words, exit_code=1)
-    assert printed.count("no assistant turn") == 30 and f"{train}:31: " in printed
+    assert printed.count("no assistant turn") == 1 and f"{train}:2: " in printed
+    assert "(30 rows like this: also lines 3, 4, 5, 6, ...)" in printed
     assert "fields that are not used: id" in printed
     report = json.loads(cli("check", *words, "--json", exit_code=1))
     assert [fault["line"] for fault in report["faults"]] == list(range(2, 32))
     assert report["duplicates"] == [{"row": f"{train}:32", "same_as": f"{train}:1"}]
     assert report["overlap"] == [{"row": f"{held}:2", "same_as": f"{train}:1"}]
+
+
+def test_check_fails_when_no_row_is_left(cli, model, data):
+    words = ["check", data([chat("q", "x" * 99)]), "--tokenizer", model, "max_seq_len=16"]
+    assert "is left" in cli(*words, exit_code=1)
 
 
 def test_users_text_stays_text_on_the_page_and_the_terminal(cli, model, data, tmp_path):

@@ -123,7 +123,7 @@ FAULTS = {
     "twice.csv": ("prompt,completion,Prompt\na,b,c\n", ":1: 2 columns"),
     "names.csv": ("ask,reply\na,b\n", ":2: .*'ask', 'reply'.*columns="),
     "lone.tsv": ("question\nWhy?\nMe, 12\n", ":2: .*'question'"),
-    "book.xlsx": ("PK\x03\x04", " is a workbook"),
+    "book.xlsx": ("PK\x03\x04", " is an archive, but no readable"),
     "empty.jsonl": ("\n", " is empty"),
 }
 

@@ -133,8 +133,8 @@ def test_real_templates_against_transformers(tmp_path, data, name):
         elif name == "glm4_7":  # Its prompt opens a think tag, and its answer only closes one.
             answer = whole[len(prompt) - 1 :]
         else:  # DeepSeek opens one too, and then leaves the reasoning out.
-            thought = last.get("reasoning_content")
-            answer = ids(tokenizer, f"{thought}\n</think>\n\n" * bool(thought) + last["content"])
+            thought = last.get("reasoning_content", "")
+            answer = ids(tokenizer, f"{thought}\n</think>\n\n{last['content']}")
         text = tokenizer.decode(answer)
         assert last["content"] in text and last.get("reasoning_content", "") in text
         turns.append((prompt, [*answer, stop]))

@@ -125,7 +125,7 @@ def test_accelerator_settings_reach_paddlenlp(config, tmp_path):
         Runtime.of(run, "xpu:0"),
         SFTReader.from_config(load_config(config)).as_stream(),
     )
-    arguments = stepper._arguments(runtime, stream, tmp_path, seed=0, total=5)
+    arguments = stepper._arguments(runtime, stream, tmp_path, seed=0)
     assert (arguments.fp16, arguments.recompute, arguments.scale_loss) == (True, True, 8)
     assert (arguments.device, runtime.sharding_group(4), runtime.idle_keys) == ("xpu", 4, ())
 

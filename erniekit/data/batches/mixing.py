@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from erniekit.errors import ConfigError
 
 MAX_EPOCH_SAMPLES = 1_000_000_000
+#: Weights may make an epoch this long, or this many times as long as the data.
+_ALWAYS_ALLOWED, _MAX_STRETCH = 20_000_000, 100
 
 
 def random_state(*key: int) -> np.random.RandomState:
@@ -37,10 +39,11 @@ def quotas(sizes: Sequence[int], weights: Sequence[float | None], strategy: str)
     used_up = [size / share for size, share in zip(sizes, shares) if share]
     scale = min(used_up) if strategy == "interleave_under" else max(used_up)
     counts = [round(share * scale) for share in shares]
-    if sum(counts) > MAX_EPOCH_SAMPLES:
+    limit = min(MAX_EPOCH_SAMPLES, max(_ALWAYS_ALLOWED, _MAX_STRETCH * sum(sizes)))
+    if sum(counts) > limit:
         raise ConfigError(
             f"These weights make an epoch of {sum(counts):,} rows, over the limit of "
-            f"{MAX_EPOCH_SAMPLES:,}. Bring them closer, or use mix_strategy: random."
+            f"{limit:,}. Bring them closer, or use mix_strategy: random."
         )
     return counts
 

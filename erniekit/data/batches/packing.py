@@ -17,13 +17,15 @@ _Bundle = tuple[int, list[int]]
 
 
 def pack(
-    sizes: Sequence[int], prefixes: Sequence[Ids] | None, capacity: int
+    sizes: Sequence[int], prefixes: Sequence[Ids] | None, capacity: int, chains: bool
 ) -> tuple[list[list[int]], list[int]]:
     """Return the pieces of each pack, and what each piece shares with the one before it.
 
     Pieces form a tree by their prefixes. Each subtree is packed by itself, and its packs, full or
     not, are the items of the level above. So rows with the same system prompt end up together,
-    and the leftovers of different prompts still share a pack.
+    and the leftovers of different prompts still share a pack. With `chains`, the pieces of a
+    subtree that is too deep for that, such as the turns of a long conversation, follow each other
+    in order.
     """
     if prefixes is None:
         items = [(size, [piece]) for piece, size in enumerate(sizes)]
@@ -37,6 +39,9 @@ def pack(
     def subtree(start: int, end: int, levels: int, shared: list[int]) -> list[_Bundle]:
         depth = min(common[start + 1 : end], default=0)
         cuts = [n for n in range(start + 1, end) if not levels or common[n] < depth + MIN_GAIN]
+        is_deep = not levels and end - start < len(sizes)
+        if chains and is_deep and max(common[start + 1 : end]) >= depth + MIN_GAIN:
+            return _best_fit(chained(start, end, shared), depth, capacity, shared)
         items: list[_Bundle] = []
         for first, after in zip([start, *cuts], [*cuts, end]):
             if after - first == 1:
@@ -44,6 +49,16 @@ def pack(
             else:
                 items += subtree(first, after, levels - 1, shared)
         return _best_fit(items, depth, capacity, shared)
+
+    def chained(start: int, end: int, shared: list[int]) -> list[_Bundle]:
+        bundles: list[_Bundle] = []
+        for piece, saved in zip(order[start:end], common[start:end]):
+            if bundles and (size := bundles[-1][0] + sizes[piece] - saved) <= capacity:
+                bundles[-1][1].append(piece)
+                bundles[-1], shared[piece] = (size, bundles[-1][1]), saved
+            else:
+                bundles.append((sizes[piece], [piece]))
+        return bundles
 
     def attempt(levels: int) -> tuple[list[_Bundle], list[int]]:
         shared = [0] * len(sizes)

@@ -20,6 +20,10 @@ from erniekit.data.index.tables import TABLES
 #: Samples that are packed together. Only the windows that are asked for are ever packed.
 WINDOW = 16384
 
+#: A stored position means something only in its own version, so every version stays. Version 1
+#: shares little of a deep tree, and may train a copy of a row that another source holds out.
+VERSION = 2
+
 #: One piece in its pack.
 ENTRY = np.dtype(
     [
@@ -51,18 +55,28 @@ class Window(NamedTuple):
     bounds: list[int]
 
 
+class Landmark(NamedTuple):
+    """A window, and the number of its first pack in the epoch."""
+
+    window: int = 0
+    first: int = 0
+
+
 class Plan:
-    def __init__(self, dataset: Dataset, *, seed: int, split: str) -> None:
+    def __init__(self, dataset: Dataset, *, seed: int, split: str, version: int = VERSION) -> None:
         """Evaluation takes every row once and in order, whatever the settings say."""
-        self.dataset = dataset
+        self._whole, self.version, self._split = dataset, version, split
+        self.dataset = dataset = dataset.with_held_out_copies() if version == 1 else dataset
         self.settings = dataset.recipe.settings
         self.seed = seed
         self.shuffle = self.settings.shuffle and split == "train"
         self._weights = [source.weight if split == "train" else None for source in dataset.sources]
         sizes = [len(source) for source in dataset.sources]
         self.quotas = mixing.quotas(sizes, self._weights, self.settings.mix_strategy)
-        self._window_count = math.ceil(sum(self.quotas) / WINDOW)
+        self.window_count = math.ceil(sum(self.quotas) / WINDOW)
         self._pack_counts: dict[tuple[int, int], int] = {}
+        #: By epoch, the windows whose first packs are known.
+        self._landmarks: dict[int, set[Landmark]] = {}
         self._lock = threading.RLock()  # Batches are prepared in a second thread.
         self._order = lru_cache(1)(self._make_order)
         self._window = lru_cache(2)(self._make_window)
@@ -79,30 +93,56 @@ class Plan:
             "the mix": [*self.quotas, self._interleaves and not self.shuffle],
         }
 
-    def pack_count(self, epoch: int) -> int:
-        return sum(self._packs_in(epoch, number) for number in range(self._window_count))
+    def in_version(self, version: int) -> "Plan":
+        if version == self.version:
+            return self
+        return Plan(self._whole, seed=self.seed, split=self._split, version=version)
+
+    def pack_count(self, epoch: int, most: float = math.inf) -> int:
+        """Stops counting at `most`."""
+        window, first = self.landmark(epoch, most)
+        while window < self.window_count and first < most:
+            window, first = self._pass(epoch, Landmark(window, first))
+        return int(min(first, most))
+
+    def landmark(self, epoch: int, pack: float) -> Landmark:
+        """The last one that is known, at this pack or before it."""
+        with self._lock:
+            known = self._landmarks.get(epoch, ())
+            return max((mark for mark in known if mark.first <= pack), default=Landmark())
+
+    def add_landmark(self, epoch: int, mark: Landmark) -> None:
+        """From there on, the epoch's earlier windows need not be packed."""
+        with self._lock:
+            self._landmarks.setdefault(epoch, set()).add(mark)
 
     def windows(self, epoch: int) -> Iterator[Window]:
-        return (self._locked_window(epoch, number) for number in range(self._window_count))
+        return (self._locked_window(epoch, number) for number in range(self.window_count))
 
     def packs(self, epoch: int, start: int = 0) -> Iterator[Entries]:
         """The epoch's packs from number `start` on."""
-        for number in range(self._window_count):
-            count = self._packs_in(epoch, number)
-            if start < count:
-                entries, bounds = self._locked_window(epoch, number)
-                for first, end in itertools.pairwise(bounds[start:]):
+        mark = self.landmark(epoch, start)
+        while mark.window < self.window_count:
+            following = self._pass(epoch, mark)
+            if start < following.first:
+                entries, bounds = self._locked_window(epoch, mark.window)
+                for first, end in itertools.pairwise(bounds[max(0, start - mark.first) :]):
                     yield entries[first:end]
-            start = max(0, start - count)
+            mark = following
+
+    def packs_in(self, epoch: int, window: int) -> int:
+        if (epoch, window) not in self._pack_counts:
+            self._locked_window(epoch, window)
+        return self._pack_counts[epoch, window]
+
+    def _pass(self, epoch: int, mark: Landmark) -> Landmark:
+        following = Landmark(mark.window + 1, mark.first + self.packs_in(epoch, mark.window))
+        self.add_landmark(epoch, following)
+        return following
 
     @property
     def _interleaves(self) -> bool:
         return self.settings.mix_strategy != "concat" and None not in self._weights
-
-    def _packs_in(self, epoch: int, number: int) -> int:
-        if (epoch, number) not in self._pack_counts:
-            self._locked_window(epoch, number)
-        return self._pack_counts[epoch, number]
 
     def _locked_window(self, epoch: int, number: int) -> Window:
         with self._lock, _collector_paused():
@@ -123,7 +163,7 @@ class Plan:
         if self.settings.packing:
             prefixes = self._prefixes(entries) if self.settings.share_prefixes else None
             packs, entries["shared"] = packing.pack(
-                entries["size"].tolist(), prefixes, self.settings.max_seq_len
+                entries["size"].tolist(), prefixes, self.settings.max_seq_len, self.version > 1
             )
             packs.sort(key=min)
             if self.shuffle:

@@ -4,19 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from erniekit import distributed
-from erniekit.data.batches.plan import Plan
+from erniekit.data.batches.plan import VERSION, Plan
 from erniekit.errors import ConfigError, DataError
 from erniekit.files import json_digest
 from erniekit.messages import some_of
-
-STATE_VERSION = 1
 
 
 def identity(plan: Plan) -> dict[str, Any]:
     sources = plan.dataset.identity()
     ingredients = plan.dataset.recipe.ingredients()
     return {
-        "format_version": STATE_VERSION,
+        "format_version": plan.version,
         "fingerprint": json_digest([[s["content"] for s in sources], plan.identity()]),
         # The rest only serves to say what changed.
         "sources": sources,
@@ -25,12 +23,16 @@ def identity(plan: Plan) -> dict[str, Any]:
     }
 
 
-def check_resumable(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    if stored.get("format_version") != STATE_VERSION:
+def version_of(stored: Mapping[str, Any]) -> int:
+    if (version := stored.get("format_version")) not in range(1, VERSION + 1):
         raise ConfigError(
-            f"The reader state has format version {stored.get('format_version')}, and this "
-            f"release reads version {STATE_VERSION}. Use the release that wrote it, or a later."
+            f"The reader state has format version {version}, and this release reads up to "
+            f"version {VERSION}. Use the release that wrote it, or a later."
         )
+    return stored["format_version"]
+
+
+def check_resumable(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
     if stored["fingerprint"] != current["fingerprint"]:
         raise DataError(
             f"Cannot resume, because this changed: {', '.join(changes(stored, current))}. "
@@ -59,7 +61,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         name
         for part in ("ingredients", "order")
         for name, value in new[part].items()
-        if old[part].get(name) != value
+        if old[part].get(name, value) != value and name != "recipe version"
     ]
     if len(old["sources"]) != len(new["sources"]):
         return ["the list of data files"]
@@ -70,4 +72,8 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         if then["content"] != now["content"]
     ]
     causes = [name for name in dict.fromkeys(settings) if name != "the mix"]
-    return (causes if old["ingredients"] != new["ingredients"] else causes + data) or settings
+    if new["ingredients"].keys() & causes:
+        return causes
+    if data and old["ingredients"]["recipe version"] != new["ingredients"]["recipe version"]:
+        data.append("or else how this release reads it (finish with the release that began)")
+    return causes + data or settings

@@ -14,7 +14,8 @@ import numpy as np
 from erniekit.data.batches import reader_state
 from erniekit.data.batches.forest import Forest, lay_out
 from erniekit.data.batches.geometry import Geometry
-from erniekit.data.batches.plan import Entries, Plan, count_entries
+from erniekit.data.batches.plan import Entries, Landmark, Plan, count_entries
+from erniekit.data.index.dataset import Dataset
 
 _BATCHES_AHEAD = 4
 
@@ -61,9 +62,12 @@ class Stream:
 
     def __init__(self, plan: Plan, geometry: Geometry) -> None:
         self.plan = plan
-        self.dataset = plan.dataset
         self.geometry = geometry
         self.position = Position()
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.plan.dataset
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
         packs = self.plan.packs(epoch, start)
@@ -75,20 +79,6 @@ class Stream:
 
     def step_count(self, epoch: int, start: int = 0) -> int:
         return math.ceil(max(0, self.plan.pack_count(epoch) - start) / self.geometry.packs_per_step)
-
-    def _steps_until(self, epochs: float) -> int:
-        """Steps from the current position until `epochs` epochs are done."""
-        steps = 0
-        for epoch in range(self.position.epoch, math.ceil(epochs)):
-            wanted = math.ceil(round(self.plan.pack_count(epoch) * min(1, epochs - epoch), 6))
-            wanted = max(wanted, epoch == 0)  # However short, a run has a step.
-            done = self.position.packs if epoch == self.position.epoch else 0
-            steps += math.ceil(max(0, wanted - done) / self.geometry.packs_per_step)
-        return steps
-
-    def total_steps(self, max_steps: int, epochs: float, done: int = 0) -> int:
-        """The length of a run that has taken `done` steps to come to the current position."""
-        return max_steps if max_steps > 0 else done + self._steps_until(epochs)
 
     def batches(self, start: Position) -> Iterator[Batch]:
         """This rank's batches for the rest of an epoch. The last step is filled with padding."""
@@ -105,12 +95,6 @@ class Stream:
                 keys = [key for pack in own for key in pack["digest"].tolist()]
                 yield Batch(lay_out(self.dataset, own, shape.batch_size), keys, step, position)
             first, done = first + shape.packs_per_step, 0
-
-    def endless_batches(self) -> Iterator[Batch]:
-        """Batches from the current position on, over all epochs. The position does not move."""
-        later = map(Position, itertools.count(self.position.epoch + 1))
-        starts = itertools.chain([self.position], later)
-        return itertools.chain.from_iterable(map(self.batches, starts))
 
     def consume(
         self, batches: Iterator[Batch], prepare: Callable[[Batch], Prepared]
@@ -130,8 +114,15 @@ class Stream:
 
     def state(self) -> dict[str, Any]:
         """The position as JSON values, which load on any number of ranks."""
-        return reader_state.identity(self.plan) | self.position._asdict()
+        mark = self.plan.landmark(self.position.epoch, self.position.packs)
+        return reader_state.identity(self.plan) | self.position._asdict() | {"landmark": [*mark]}
+
+    def identity_like(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """What a stored state is compared with: the plan in that state's version."""
+        return reader_state.identity(self.plan.in_version(reader_state.version_of(stored)))
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        reader_state.check_resumable(state, self.state())
+        reader_state.check_resumable(state, self.identity_like(state))
+        self.plan = self.plan.in_version(state["format_version"])
         self.position = Position(*(int(state[name]) for name in Position._fields))
+        self.plan.add_landmark(self.position.epoch, Landmark(*state.get("landmark", ())))

@@ -1,20 +1,23 @@
-"""Records out of containers: JSON Lines, JSON arrays, CSV, Parquet and text, gzipped or not."""
+"""Which container a file is, and its records: JSON, a table or text, gzipped or not."""
 
 import codecs
 import gzip
 import io
-import itertools
-import json
+import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Record
-from erniekit.data.files.sources import data_suffix
-from erniekit.data.files.tables import csv_records, parquet_records
-from erniekit.errors import DataError
+from erniekit.data.files.csv_files import csv_records
+from erniekit.data.files.expansion import check_expansion
+from erniekit.data.files.json_files import json_records
+from erniekit.data.files.parquet_files import parquet_records
+from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
+from erniekit.data.files.tables import Headers
+from erniekit.data.files.workbooks import workbook_records
+from erniekit.errors import ConfigError, DataError
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -23,29 +26,49 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_BLOCK_CHARS = 1 << 16
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
+_START_CHARS = 1 << 16
+
+
+class Reading(NamedTuple):
+    """The settings that decide a file's records."""
+
+    encoding: str
+    headers: Headers
+
+
+def data_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_records(
-    file: IO[bytes], path: Path, encoding: str, is_header: Callable[[Iterable[str]], bool]
-) -> Iterator[Record]:
+    file: IO[bytes], path: Path, sheet: str | None, reading: Reading
+) -> Iterator[Record | Remark]:
     """Stream the records of an open file. Raises only where the rest of it cannot be read."""
+    name, marked = str(path), None
     try:
         if _peek(file, 2) == b"\x1f\x8b":
-            file = gzip.GzipFile(fileobj=file)  # type: ignore[assignment]
+            file = _unzipped(file, name)
         start = _peek(file, 4)
-        if start == b"PAR1":
-            yield from parquet_records(file, path)
-        elif start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise DataError(f"{path} is a workbook or an archive. Save the sheet as CSV UTF-8.")
+        if start == b"PK\x03\x04":
+            yield from workbook_records(file, name, sheet, reading.headers)
+        elif start == b"\xd0\xcf\x11\xe0":
+            raise DataError(f"{name} is an old or locked workbook. Save it as .xlsx, unlocked.")
+        elif sheet is not None:
+            raise DataError(f"{name} is no workbook, so it has no sheets. Remove '#{sheet}'.")
+        elif start == b"PAR1":
+            yield from parquet_records(file, name)
         else:
-            marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+            marked = next((n for m, n in _BYTE_ORDER_MARKS.items() if start.startswith(m)), None)
             # Undecodable bytes become surrogates, which make their own row a fault.
-            text = io.TextIOWrapper(file, next(marked, encoding), errors="surrogateescape")
-            yield from _text_records(text, path, is_header)
+            text = io.TextIOWrapper(file, marked or reading.encoding, errors="surrogateescape")
+            yield from _text_records(text, path, reading.headers)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise DataError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+        if isinstance(error, UnicodeError) and not marked:
+            raise ConfigError(
+                f"encoding: {name} is not in {reading.encoding} ({error}). Remove the setting if "
+                "the file is UTF-8, or name the encoding that it has."
+            ) from None
+        raise DataError(f"{name} is damaged or cut short ({error}). Copy it again.") from None
 
 
 def _peek(file: IO[Any], size: int) -> Any:
@@ -54,86 +77,25 @@ def _peek(file: IO[Any], size: int) -> Any:
     return start
 
 
-def _text_records(
-    text: IO[str], path: Path, is_header: Callable[[Iterable[str]], bool]
-) -> Iterator[Record]:
-    start = _peek(text, _BLOCK_CHARS).lstrip()
+def _unzipped(file: IO[bytes], name: str) -> Any:
+    """Measured first: expanding is a hundred times faster than reading what comes out."""
+    unzipped, stored = gzip.GzipFile(fileobj=file), os.fstat(file.fileno()).st_size
+    while unzipped.read(1 << 22):
+        check_expansion(name, stored, unzipped.tell())
+    unzipped.seek(0)
+    return unzipped
+
+
+def _text_records(text: IO[str], path: Path, headers: Headers) -> Iterator[Record | Remark]:
+    start = _peek(text, _START_CHARS).lstrip()
     looks_like_json = re.match(r'(\[\s*)*\{\s*"', start)
     first_cells = start.partition("\n")[0].split("\t")
-    is_table = len(first_cells) > 1 and is_header(first_cells)  # Excel's "Unicode Text" is .txt.
+    # Excel's "Unicode Text" is a table that is named .txt.
+    is_table = len(first_cells) > 1 and headers.strength(first_cells)
     if (is_table or data_suffix(path) in (".csv", ".tsv")) and not looks_like_json:
-        return csv_records(text, path, is_header)
+        return csv_records(text, str(path), headers)
     if data_suffix(path) in (".txt", ".md") and not looks_like_json:
         document = text.read(MAX_RECORD_CHARS + 1)
         too_large = len(document) > MAX_RECORD_CHARS
         return iter([Record(1, fault=TOO_LARGE) if too_large else Record(1, {"text": document})])
-    if re.match(r"\[.*\][ \t]*\n\s*\[", start):  # A list of messages on each line.
-        return _json_lines(text)
-    if re.match(r"\[|\{[ \t]*\n", start):
-        return _json_values(text, path, in_array=start[0] == "[")
-    return _json_lines(text)
-
-
-def _json_lines(text: IO[str]) -> Iterator[Record]:
-    for number in itertools.count(1):
-        line = text.readline(MAX_RECORD_CHARS + 1)
-        if not line:
-            return
-        if len(line) > MAX_RECORD_CHARS:
-            while line and not line.endswith("\n"):
-                line = text.readline(MAX_RECORD_CHARS)
-            yield Record(number, fault=TOO_LARGE)
-        # `cat` leaves byte-order marks midway, and rows cut out of an array keep their commas.
-        elif line := line.lstrip("\ufeff").strip().removesuffix(","):
-            yield Record(number, json_text=line)
-
-
-def _json_values(text: IO[str], path: Path, in_array: bool) -> Iterator[Record]:
-    """The items of an array, or indented objects one after another, each with its first line."""
-    decoder = json.JSONDecoder()
-    buffer, position, line = "", 0, 1
-    closed, opened = not in_array, not in_array
-
-    def read_more() -> bool:
-        nonlocal buffer, position
-        more = text.read(max(_BLOCK_CHARS, len(buffer) - position))
-        buffer, position = buffer[position:] + more, 0
-        return bool(more)
-
-    def advance(to: int) -> None:
-        nonlocal position, line
-        line += buffer.count("\n", position, to)
-        position = to
-
-    while True:
-        advance(_BETWEEN_VALUES.match(buffer, position).end())  # type: ignore[union-attr]
-        if position == len(buffer):
-            if read_more():
-                continue
-            if closed:
-                return
-            raise DataError(f"{path}:{line}: The array is never closed. Is the file cut short?")
-        if buffer[position] == ("]" if opened else "[") and in_array:
-            opened, closed = not opened, opened
-            advance(position + 1)
-            continue
-        try:
-            end = decoder.raw_decode(buffer, position)[1]
-        except RecursionError:
-            raise DataError(f"{path}:{line}: {TOO_DEEP}") from None
-        except ValueError as error:
-            where = line + buffer.count("\n", position, getattr(error, "pos", position))
-            if len(buffer) - position <= MAX_RECORD_CHARS and read_more():
-                continue
-            cause = getattr(error, "msg", error)
-            if len(buffer) > MAX_RECORD_CHARS and getattr(error, "pos", 0) > len(buffer) / 2:
-                cause = TOO_LARGE
-            raise DataError(
-                f"{path}:{where}: The JSON breaks off here ({cause}), so no later row can be "
-                f"read. Mend the row that starts on line {line}, or save the file as JSON Lines."
-            ) from None
-        too_large = end - position > MAX_RECORD_CHARS
-        yield (
-            Record(line, fault=TOO_LARGE) if too_large else Record(line, None, buffer[position:end])
-        )
-        advance(end)
+    return json_records(text, str(path))

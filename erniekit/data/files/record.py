@@ -1,15 +1,25 @@
 """One row of a file, and the limits on it."""
 
 import json
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from erniekit.errors import DataError
+from erniekit.messages import excerpt
 
 MAX_RECORD_CHARS = 16_000_000
 MAX_NESTING = 64
 
 TOO_LARGE = f"The row is over the limit of {MAX_RECORD_CHARS:,} characters. Split it."
 TOO_DEEP = f"The row nests deeper than the limit of {MAX_NESTING} levels. Flatten it."
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a cell that has no value. Only a row that uses the cell is faulty."""
+
+    #: Follows the field's name, and ends with the remedy.
+    problem: str
 
 
 class Record(NamedTuple):
@@ -19,6 +29,8 @@ class Record(NamedTuple):
     value: Any = None
     json_text: str | None = None
     fault: str | None = None
+    #: Whether it is the table's header once more, as in files that were joined.
+    repeats_header: bool = False
 
     def load(self) -> Any:
         if self.fault:
@@ -29,11 +41,20 @@ class Record(NamedTuple):
         return self.value
 
 
+class Remark(NamedTuple):
+    """What a file has besides its records, and is not read."""
+
+    line: int
+    text: str
+
+
 def parse_json(text: str, what: str) -> Any:
     try:
-        value = json.loads(text)
+        value = _decode(text)
     except RecursionError:
         raise DataError(TOO_DEEP) from None
+    except DataError:
+        raise
     except ValueError as error:
         _check(text, 0)
         cause = f"{error.msg}, column {error.colno}" if hasattr(error, "colno") else error  # type: ignore[attr-defined]
@@ -46,6 +67,17 @@ def parse_json(text: str, what: str) -> Any:
     else:
         _check(text, 0)
     return value
+
+
+def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    for key, item in pairs if len(value) < len(pairs) else ():
+        if value[key] != item:
+            raise DataError(f"{excerpt(key)} is there twice, with different values. Keep one.")
+    return value
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_without_twins).decode
 
 
 def _check(value: Any, depth: int) -> None:

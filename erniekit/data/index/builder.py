@@ -5,7 +5,7 @@ import json
 import multiprocessing
 import os
 import signal
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -14,9 +14,10 @@ from pathlib import Path
 
 import xxhash
 
-from erniekit.data.files.containers import read_records
-from erniekit.data.files.record import Record
+from erniekit.data.files.origins import Origin
+from erniekit.data.files.record import Record, Remark
 from erniekit.data.index.chunks import Chunk, process
+from erniekit.data.index.findings import Findings
 from erniekit.data.index.tables import INDEX_VERSION, MANIFEST, REJECTS, TABLES
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.text.stand_in import StandInDisagrees
@@ -38,24 +39,24 @@ _OFFSET_COLUMNS = {
 
 #: Told how many bytes of the source have been read.
 Progress = Callable[[int], None]
-_Task = tuple[list[Record], int, str]
+_Task = tuple[list[Record | Remark], int, str]
 _worker_recipe: Recipe
 
 
 def build_index(
-    folder: Path, files: list[Path], row_format: str, recipe: Recipe, progress: Progress
+    folder: Path, origins: list[Origin], row_format: str, recipe: Recipe, progress: Progress
 ) -> None:
     encoder = recipe.maker.encoder  # A wrong tokenizer or template fails here, not in a worker.
     encoder.encode("Loads the vocabulary before the workers are forked.")
 
     def build(stand_in: bool) -> None:
-        tasks = _tasks(files, row_format, recipe, progress)
-        if sum(file.stat().st_size for file in files) < PARALLEL_FROM_BYTES:
+        tasks = _tasks(origins, row_format, recipe, progress)
+        if sum(origin.size for origin in origins) < PARALLEL_FROM_BYTES:
             chunks = ((task[1], process(recipe, *task)) for task in tasks)
         else:
             chunks = _in_workers(tasks, recipe, stand_in)
         with closing(chunks):
-            _write(folder, files, recipe, chunks)
+            _write(folder, [origin.name for origin in origins], recipe, chunks)
 
     try:
         build(stand_in=True)
@@ -64,22 +65,22 @@ def build_index(
 
 
 def _tasks(
-    files: list[Path], row_format: str, recipe: Recipe, progress: Progress
+    origins: list[Origin], row_format: str, recipe: Recipe, progress: Progress
 ) -> Iterator[_Task]:
     bytes_before = 0
-    for number, path in enumerate(files):
-        records: list[Record] = []
+    for number, origin in enumerate(origins):
+        records: list[Record | Remark] = []
         chars = 0
-        with path.open("rb") as file:
-            for record in read_records(file, path, recipe.settings.encoding, recipe.is_header):
-                records.append(record)
+        for record in origin.records(recipe.reading):
+            records.append(record)
+            if isinstance(record, Record):
                 chars += len(record.json_text or str(record.value))
-                if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
-                    yield records, number, row_format
-                    records, chars = [], 0
-                    progress(bytes_before + file.tell())
+            if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
+                yield records, number, row_format
+                records, chars = [], 0
+                progress(bytes_before + origin.bytes_read())
         yield records, number, row_format
-        bytes_before += path.stat().st_size
+        bytes_before += origin.size
         progress(bytes_before)
 
 
@@ -123,13 +124,12 @@ def _process(task: _Task) -> Chunk:
 
 
 def _write(
-    folder: Path, files: list[Path], recipe: Recipe, chunks: Iterator[tuple[int, Chunk]]
+    folder: Path, files: list[str], recipe: Recipe, chunks: Iterator[tuple[int, Chunk]]
 ) -> None:
     lengths = dict.fromkeys(TABLES, 0)
     digests = {name: xxhash.xxh3_128() for name in ("tokens", "spans", "branches")}
-    reasons: Counter[str] = Counter()
-    unused_fields: Counter[str] = Counter()
-    records = largest_id = 0
+    findings, largest_id = Findings(files), 0
+    short_names = [Path(file).name for file in files]
     with ExitStack() as stack:
         outputs = {
             name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES
@@ -145,26 +145,21 @@ def _write(
             for name, table in chunk.tables.items():
                 lengths[name] += len(table)
             for line, reason, message in chunk.rejects:
-                place = {"file": files[file_number].name, "file_number": file_number, "line": line}
+                place = {"file": short_names[file_number], "file_number": file_number, "line": line}
                 rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
-                reasons[reason] += 1
-            records += chunk.records
+            findings.add(chunk, file_number)
             largest_id = int(chunk.tables["tokens"].max(initial=largest_id))
-            if len(unused_fields) < 100:
-                unused_fields += chunk.unused_fields
 
     tokenizer = recipe.maker.tokenizer
     pad_id = tokenizer.named_id("pad_token")
     manifest = {
         "format_version": INDEX_VERSION,
-        "files": [file.name for file in files],
+        "files": short_names,
         "tokenizer": tokenizer.name,
         "ingredients": recipe.ingredients(),
         "content_digest": xxhash.xxh3_128_hexdigest(b"".join(d.digest() for d in digests.values())),
-        "records": records,
         "samples": lengths["samples"],
-        "rejects": dict(reasons),
-        "unused_fields": [name for name, _ in unused_fields.most_common(20)],
+        **findings.described(),
         "largest_id": largest_id,
         "pad_id": tokenizer.stop_ids[0] if pad_id is None else pad_id,
         "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},

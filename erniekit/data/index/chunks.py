@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from erniekit.data.files.record import Record
+from erniekit.data.files.record import Record, Remark
 from erniekit.data.index.tables import TABLES
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.samples.sample import Sample, TooLong
+from erniekit.data.samples.sampling import Parsed
 from erniekit.data.text.vocabulary import ID_BYTES
 from erniekit.errors import DataError
+
+_UNTRAINED = "untrained", "Nothing in it is trained."
 
 
 @dataclass
@@ -23,34 +26,61 @@ class Chunk:
     tables: dict[str, NDArray[Any]] = field(default_factory=dict)
     #: Line, reason and message.
     rejects: list[tuple[int, str, str]] = field(default_factory=list)
+    #: Line and text.
+    remarks: list[tuple[int, str]] = field(default_factory=list)
     unused_fields: Counter[str] = field(default_factory=Counter)
+    #: The columns that `columns` names and some record has.
+    columns: set[str] = field(default_factory=set)
     records: int = 0
 
 
-def process(recipe: Recipe, records: list[Record], file_number: int, row_format: str) -> Chunk:
-    chunk, tables = Chunk(records=len(records)), _Tables(file_number)
-    limit = f"max_seq_len ({recipe.settings.max_seq_len})"
+def process(
+    recipe: Recipe, records: list[Record | Remark], file_number: int, row_format: str
+) -> Chunk:
+    chunk, tables = Chunk(), _Tables(file_number)
     for record in records:
+        if isinstance(record, Remark):
+            chunk.remarks.append((record.line, record.text))
+            continue
+        chunk.records += 1
+        if record.repeats_header:
+            chunk.rejects.append((record.line, "header", "It repeats the header."))
+            continue
         try:
-            sample = recipe.sample(record, row_format, chunk.unused_fields)
+            rows = recipe.parse(record, row_format, chunk.columns)
         except DataError as error:
             chunk.rejects.append((record.line, "faulty", str(error)))
-        except TooLong as needed:
-            message = (
-                f"Longer than {limit}: it needs at least {needed} tokens. "
-                "Raise that, shorten the row, or change too_long."
-            )
-            chunk.rejects.append((record.line, "too_long", message))
-        else:
-            if not sample:
-                chunk.rejects.append((record.line, "untrained", "Nothing in it is trained."))
-                continue
-            tables.add(sample, record.line)
-            if sample.trimmed:
-                chunk.rejects.append((record.line, "trimmed", f"Turns cut to fit {limit}."))
+            continue
+        if not rows:
+            chunk.rejects.append((record.line, *_UNTRAINED))
+        for row in rows:
+            if reject := _add(row, record.line, recipe, tables):
+                chunk.rejects.append((record.line, *reject))
+            if row.notes.unused or row.notes.remarks:
+                chunk.unused_fields.update(row.notes.unused)
+                chunk.remarks += [(record.line, text) for text in dict.fromkeys(row.notes.remarks)]
     recipe.maker.encoder.forget()
     chunk.tables = tables.arrays()
     return chunk
+
+
+def _add(row: Parsed, line: int, recipe: Recipe, tables: "_Tables") -> tuple[str, str] | None:
+    """Returns a reason and a message, unless the row is trained whole."""
+    try:
+        sample = recipe.maker.make(row)
+    except DataError as error:
+        return "faulty", str(error)
+    except TooLong as needed:
+        return "too_long", (
+            f"Longer than max_seq_len ({recipe.settings.max_seq_len}): it needs at least {needed} "
+            "tokens. Raise that, shorten the row, or change too_long."
+        )
+    if not sample:
+        return _UNTRAINED
+    tables.add(sample, line)
+    if sample.trimmed:
+        return "trimmed", f"Turns cut to fit max_seq_len ({recipe.settings.max_seq_len})."
+    return None
 
 
 class _Tables:

@@ -1,17 +1,20 @@
 """The indexed sources of one split, with the policies on faulty and long rows applied."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from erniekit.data.files.origins import find
 from erniekit.data.files.sources import Source
 from erniekit.data.index.cache import open_index
+from erniekit.data.index.grouping import Groups
 from erniekit.data.index.tables import Index, Reject
+from erniekit.data.rows.columns import close_column
 from erniekit.data.samples.recipe import Recipe
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import counted, printable, some_of
@@ -26,6 +29,10 @@ class IndexedSource:
     index: Index
     #: The samples of the index that belong to this split, or None for all.
     selection: NDArray[np.int64] | None = None
+    #: On what lies beside its files, and is not read.
+    remarks: Sequence[str] = ()
+    #: Samples that it leaves out of training because another source holds a copy out.
+    copies: NDArray[np.int64] | None = None
 
     def __len__(self) -> int:
         return len(self.index.samples if self.selection is None else self.selection)
@@ -53,14 +60,24 @@ class Dataset:
             raise ConfigError(f"There is no data: set {split}_dataset_path, with a weight above 0.")
         if len({source.weight is None for source in used}) > 1:
             raise ConfigError("Some sources have a weight and some don't. Give all or none one.")
-        indexed = []
-        for source in used:
-            index = open_index(source, recipe)
-            share = recipe.settings.eval_split
-            held_out = _held_out(index, share) if share else None
-            chosen = None if held_out is None else np.flatnonzero(held_out == (split == "eval"))
-            indexed.append(IndexedSource(str(source.path), source.weight, index, chosen))
-        return cls(indexed, recipe)
+        share, indexed = recipe.settings.eval_split, []
+        for number, source in enumerate(used, 1):
+            name = f"<rows {number}>" if len(used) > 1 else "<rows>"
+            found = find(source, name, "train" if share else split)
+            index = open_index(found, source.format or "auto", recipe)
+            indexed.append(IndexedSource(found.name, source.weight, index, None, found.remarks))
+        _check_columns(indexed, recipe)
+        return cls(_divided(indexed, share, split) if share else indexed, recipe)
+
+    def with_held_out_copies(self) -> "Dataset":
+        """As version 1 of the plan has it, which looked for copies only within a source."""
+        sources = [
+            source
+            if source.copies is None or source.selection is None
+            else replace(source, selection=np.union1d(source.selection, source.copies), copies=None)
+            for source in self.sources
+        ]
+        return Dataset(sources, self.recipe)
 
     def members(self) -> list[NDArray[np.int64]]:
         """The ids of each source's samples in this split."""
@@ -79,6 +96,9 @@ class Dataset:
     def rejects(self) -> Iterator[Reject]:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
 
+    def grouped(self, reasons: Collection[str]) -> Groups:
+        return grouped(reject for reject in self.rejects() if reject.reason in reasons)
+
     def count(self, reason: str) -> int:
         return sum(source.index.manifest["rejects"].get(reason, 0) for source in self.sources)
 
@@ -91,14 +111,8 @@ class Dataset:
     def enforce_policies(self) -> None:
         """Raise if a row must stop the run, or if no row is left."""
         if total := sum(map(self.count, self.stopping_reasons)):
-            stopping = (r for r in self.rejects() if r.reason in self.stopping_reasons)
-            listed = list(itertools.islice(stopping, _LISTED_FAULTS))
+            lines = map(printable, self.grouped(self.stopping_reasons).lines(_LISTED_FAULTS))
             has_good_rows = any(map(len, self.sources))
-            if not has_good_rows and len({reject.message for reject in listed}) == 1:
-                del listed[1:]  # One cause, such as the wrong stage.
-            lines = [printable(str(reject)) for reject in listed]
-            if total > len(lines):
-                lines.append(f"... and {total - len(lines):,} more. `erniekit check` lists all.")
             can_skip = has_good_rows and "faulty" in self.stopping_reasons and self.count("faulty")
             remedy = "\nMend them, or set on_error: skip to go on without them." if can_skip else ""
             raise DataError(
@@ -127,6 +141,7 @@ class Dataset:
             "too_long": f"dropped as longer than {limit}",
             "trimmed": f"trimmed to {limit}",
             "untrained": "dropped with nothing to train",
+            "header": "passed over for repeating the header",
         }
         for source in self.sources:
             counts = source.index.manifest["rejects"]
@@ -142,6 +157,43 @@ class Dataset:
             {"name": s.name, "content": s.index.manifest["content_digest"], "rows": len(s)}
             for s in self.sources
         ]
+
+
+def grouped(rejects: Iterable[Reject]) -> Groups:
+    groups = Groups()
+    for reject in rejects:
+        groups.add(reject.message, [(reject.file, reject.line)])
+    return groups
+
+
+def _check_columns(sources: list[IndexedSource], recipe: Recipe) -> None:
+    """A column that no row has is mistyped, if there is an unused one that it may have meant."""
+    manifests = [source.index.manifest for source in sources]
+    found = {name for manifest in manifests for name in manifest.get("columns", ())}
+    unused = list(dict.fromkeys(name for one in manifests for name in one["unused_fields"]))
+    for name in recipe.columns.needed():
+        if name not in found and unused and any(manifest["samples"] for manifest in manifests):
+            hint = close_column(name, unused) or f" These are unused: {some_of(unused)}."
+            names = some_of(source.name for source in sources)
+            raise DataError(f"columns: There is no column {name!r} in {names}.{hint}")
+
+
+def _divided(sources: list[IndexedSource], share: float, split: str) -> list[IndexedSource]:
+    """Each source holds out a share of its own. No source trains a copy of any of those."""
+    held_out = [_held_out(source.index, share) for source in sources]
+    if split == "eval":
+        return [replace(s, selection=np.flatnonzero(held)) for s, held in zip(sources, held_out)]
+    digests = [source.index.samples["digest"] for source in sources]
+    everywhere = np.unique(np.concatenate([own[held] for own, held in zip(digests, held_out)]))
+    divided = []
+    for source, own, held in zip(sources, digests, held_out):
+        copies = np.zeros_like(held)
+        # Digests that are held out are the smallest, so few need to be looked up.
+        near = ~held & (own <= everywhere.max(initial=0))
+        copies[near] = np.isin(own[near], everywhere)
+        left_out = np.flatnonzero(copies) if copies.any() else None
+        divided.append(replace(source, selection=np.flatnonzero(~held & ~copies), copies=left_out))
+    return divided
 
 
 def _held_out(index: Index, share: float) -> NDArray[np.bool_]:

@@ -1,7 +1,6 @@
 """The index: one source's samples as memory-mapped tables, and the format of its folder."""
 
 import json
-import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.files import read_json
+from erniekit.files import mapped, read_json
 
 INDEX_VERSION = 1
 MANIFEST = "manifest.json"
@@ -60,7 +59,7 @@ class Reject(NamedTuple):
 
     file: str
     line: int
-    #: `faulty`, `too_long`, `untrained` or `trimmed`.
+    #: `faulty`, `too_long`, `untrained`, `header` or `trimmed`.
     reason: str
     message: str
 
@@ -71,7 +70,8 @@ class Reject(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Index:
     folder: Path
-    files: list[Path]
+    #: The names of the source's files, as they are now.
+    files: list[str]
     manifest: dict[str, Any]
     tokens: NDArray[Any]
     spans: NDArray[Any]
@@ -80,9 +80,12 @@ class Index:
     samples: NDArray[Any]
 
     @classmethod
-    def open(cls, folder: Path, files: list[Path]) -> "Index":
+    def open(cls, folder: Path, files: list[str]) -> "Index":
         manifest = read_json(folder / MANIFEST)
-        tables = {name: _mapped(folder / f"{name}.bin", dtype) for name, dtype in TABLES.items()}
+        tables = {
+            name: np.frombuffer(mapped(folder / f"{name}.bin"), dtype)
+            for name, dtype in TABLES.items()
+        }
         return cls(folder, files, manifest, **tables)
 
     def place(self, sample: int) -> str:
@@ -94,7 +97,7 @@ class Index:
         with (self.folder / REJECTS).open(encoding="utf-8") as lines:
             for entry in map(json.loads, lines):
                 # The same bytes may have moved or been renamed since the build.
-                file = str(self.files[entry["file_number"]])
+                file = self.files[entry["file_number"]]
                 yield Reject(file, entry["line"], entry["reason"], entry["message"])
 
 
@@ -105,11 +108,3 @@ def is_whole(folder: Path) -> bool:
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError, KeyError):
         return False
-
-
-def _mapped(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Read-only and shared, so that the ranks of a node use the same pages."""
-    if not path.stat().st_size:
-        return np.empty(0, dtype)
-    with path.open("rb") as file:
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)

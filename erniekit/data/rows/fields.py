@@ -1,70 +1,146 @@
-"""A record's fields, and the kinds of field that several formats have."""
+"""The fields of a row, message, part or call, which remember whether they were read."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from erniekit.data.files.record import parse_json
-from erniekit.data.rows.conversation import Message, flag_of, list_of, read_messages, said, text_of
+from erniekit.data.rows.values import is_blank
 from erniekit.errors import DataError
 from erniekit.messages import excerpt, some_of
 
-Fields = dict[str, Any]
+#: Fields that hold what a text model cannot see.
+MEDIA = frozenset(
+    f"{kind}{ending}"
+    for kind in ("image", "audio", "video")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_info")
+)
 
 
 class UnknownFields(DataError):
     """A row whose fields make no known format."""
 
 
-def fields_of(record: Any) -> Fields:
-    """The record's fields by lower-case name. A bare list is a list of messages."""
-    if isinstance(record, list):
-        return {"messages": record}
-    if not isinstance(record, dict):
-        raise DataError(f"The row is {excerpt(record)}. Give an object with named fields.")
-    return {key.strip().lower(): value for key, value in record.items() if value is not None}
+class Unwanted(DataError):
+    """A fault that goes away if the row's field `name` is left out."""
+
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message)
+        self.name = name
 
 
-def unknown_fields(fields: Fields) -> DataError:
-    return UnknownFields(
-        f"The row has {names_of(fields)}, which is no known format. Name the fields prompt and "
-        "completion, or map yours, as in columns=prompt:Message,completion:Reply."
+@dataclass(slots=True)
+class Notes:
+    """What there is to say about a row that is not faulty."""
+
+    #: The names of fields that nothing read, as the user wrote them.
+    unused: list[str] = field(default_factory=list)
+    #: Those of them that another format would have read, and whose text is not in the row anyway.
+    left_over: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+class Fields(dict[str, Any]):
+    """By lower-case name, and without nulls. `[]` and `get` count as reading a field."""
+
+    __slots__ = ("_read", "notes", "rivals", "spelled")
+
+    def __init__(self, given: Mapping[str, Any], notes: Notes | None = None) -> None:
+        self.notes = notes or Notes()
+        self._read: set[str] = set()
+        #: The user's spelling of each name, also where the value is null.
+        self.spelled: dict[str, str] = {}
+        #: A second spelling of a name, with another value.
+        self.rivals: dict[str, str] = {}
+        for spelled, value in given.items():
+            name = str(spelled).strip().lower()
+            if name in self and not is_blank(self.peek(name)):
+                if not is_blank(value) and value != self.peek(name):
+                    self.rivals[name] = spelled
+                continue
+            self.spelled[name] = spelled
+            if value is not None:
+                self[name] = value
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return dict.__getitem__(self, name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return dict.get(self, name, default)
+
+    def peek(self, name: str) -> Any:
+        return dict.get(self, name)
+
+    def has(self, name: str) -> bool:
+        """Whether it is there and filled in. A table has every column in every row."""
+        return name in self and not is_blank(self.peek(name))
+
+    def name_among(self, names: Collection[str]) -> str | None:
+        """The first that is filled in, or else the first that is there."""
+        present = [name for name in names if name in self]
+        return next(filter(self.has, present), present[0]) if present else None
+
+    def first(self, names: Collection[str], default: Any = None) -> Any:
+        """Read one field that goes by several names. Copies of it count as read too."""
+        if (chosen := self.name_among(names)) is None:
+            return default
+        value = self[chosen]
+        self._read.update(name for name in names if self.peek(name) == value)
+        return value
+
+    def inner(self, value: Any, what: str) -> "Fields":
+        if not isinstance(value, dict):
+            raise DataError(f"{what} is {excerpt(value)}. Give an object with named fields.")
+        return Fields(value, self.notes)
+
+    def hide(self, name: str) -> None:
+        """Take a field away from the formats, and name it as unused."""
+        if self.has(name):
+            self.notes.unused.append(self.spelled[name])
+        self.pop(name, None)
+
+    def unread(self) -> list[str]:
+        for name, rival in self.rivals.items():
+            if name in self._read:
+                raise DataError(
+                    f"{excerpt(self.spelled[name])} and {excerpt(rival)} differ, and letter case "
+                    "does not count. Keep one."
+                )
+        return [name for name in self if name not in self._read and self.has(name)]
+
+    def settle(self, known: Collection[str], where: str) -> None:
+        """For an object inside a row: a known field that is unread is a fault. Others are named."""
+        for name in self.unread():
+            spelled = self.spelled[name]
+            if name in MEDIA:
+                raise DataError(f"{no_media(spelled)} Remove the row.")
+            if name in known:
+                raise DataError(
+                    f"{excerpt(spelled)} in {where} has no place beside its other fields, so it "
+                    "would be lost. Remove it, or move what it holds."
+                )
+            self.notes.unused.append(f"{spelled} (in {where})")
+
+    def names(self) -> str:
+        return some_of(excerpt(self.spelled[name], 30) for name in self) or "no fields"
+
+
+def no_media(name: str) -> str:
+    return (
+        f"The row has {excerpt(name)}. Only text is trained, so the model would learn to answer "
+        "without it."
     )
 
 
-def names_of(fields: Fields) -> str:
-    return some_of(excerpt(name, 30) for name in fields) or "no fields"
-
-
-def alternating(turns: Iterable[str], first: str = "user") -> list[Message]:
-    roles = ("user", "assistant") if first == "user" else ("assistant", "user")
-    return [said(roles[number % 2], turn) for number, turn in enumerate(turns)]
-
-
-def turns_of(fields: Fields, key: str) -> list[str]:
-    value = fields.get(key, [])
-    return [text_of(turn, key) for turn in (value if isinstance(value, list) else [value])]
-
-
-def labels_of(fields: Fields, answers: int) -> list[bool]:
-    value = fields.get("label", "")
-    if value == "":
-        return [True] * answers
-    if isinstance(value, str) and value.startswith("["):
-        value = parse_json(value, "'label'")
-    labels = [flag_of(item, "label") for item in (value if isinstance(value, list) else [value])]
-    if len(labels) != answers:
-        raise DataError(f"'label' has {len(labels)} items for {answers} answers. Give one each.")
-    return labels
-
-
-def answer_of(value: Any, key: str) -> list[Message]:
-    if isinstance(value, list | dict):
-        return read_messages(value if isinstance(value, list) else [value], key)
-    return [said("assistant", text_of(value, key))]
-
-
-def history_of(fields: Fields) -> list[Message]:
-    exchanges = list_of(fields.get("history"), "history")
-    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
-        raise DataError("'history' is not a list of pairs. Give [question, answer], oldest first.")
-    return alternating(text_of(turn, "history") for exchange in exchanges for turn in exchange)
+def unknown_fields(fields: Fields, wanted: tuple[str, ...] = ("prompt", "completion")) -> DataError:
+    values = list(fields.values())
+    remedy = "convert the row with a reader of your own, as in reader=my_reader.py:MyReader."
+    if sum(not isinstance(value, list | dict) for value in values) >= len(wanted):
+        mapping = ",".join(f"{name}:YOUR_{name.upper()}" for name in wanted)
+        has_nested = any(isinstance(value, list | dict) for value in values)
+        remedy = f"map yours, as in columns={mapping}" + (f", or {remedy}" if has_nested else ".")
+    return UnknownFields(
+        f"The row has {fields.names()}, which is no known format. "
+        f"Give it {' and '.join(map(repr, wanted))}, or {remedy}"
+    )

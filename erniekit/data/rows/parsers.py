@@ -1,90 +1,163 @@
 """A record of any known format as a conversation, a preference or a document."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
+from erniekit.data.rows import agents
+from erniekit.data.rows.common import answer_of, labels_of
 from erniekit.data.rows.conversation import (
     Conversation,
     Document,
     Message,
     Preference,
-    read_tools,
-    text_of,
+    check_length,
 )
-from erniekit.data.rows.fields import (
-    Fields,
-    UnknownFields,
-    answer_of,
+from erniekit.data.rows.fields import Fields, UnknownFields, unknown_fields
+from erniekit.data.rows.messages import read_messages
+from erniekit.data.rows.parts import plain_text
+from erniekit.data.rows.recognition import (
+    ALTERNATIVES,
+    CANDIDATES,
+    SYSTEM_FIELDS,
+    VARIABLES,
+    account_for,
     fields_of,
-    names_of,
-    unknown_fields,
+    format_of,
+    formats,
 )
-from erniekit.data.rows.recognition import CANDIDATES, format_of, formats
 from erniekit.data.rows.row_format import RowFormat
+from erniekit.data.rows.values import object_of, structure_of
 from erniekit.errors import DataError
+
+_PREFERENCE_FIELDS = frozenset((*(chosen for chosen, _ in CANDIDATES), *ALTERNATIVES))
+_PARTS = re.compile(r'\[\s*\{\s*"(text|type)"|\{\s*("role":[^,]*,\s*)?"parts"')
 
 
 def parse_conversation(record: Any) -> Conversation:
     fields = fields_of(record)
-    form = _recognised(fields)
-    if "sort" in fields or any(chosen in fields for chosen, _ in CANDIDATES):
+    form = format_of(fields)
+    if any(map(fields.has, _PREFERENCE_FIELDS & fields.keys())) or (
+        form and form.is_preference(fields)
+    ):
         raise DataError("This is a preference row. Set stage: DPO, or use DPOReader.")
-    return _conversation(fields, form.conversation(fields))
+    if form is None:
+        raise unknown_fields(fields)
+    messages = form.conversation(fields)
+    answers = [message for message in messages if message.role == "assistant"]
+    for answer, trained in zip(answers, labels_of(fields, len(answers))):
+        answer.trained &= trained
+    conversation = _conversation(fields, form.tools(fields), messages)
+    account_for(fields, conversation.messages)
+    return conversation
 
 
 def parse_preference(record: Any) -> Preference:
     fields = fields_of(record)
-    prompt, candidates = _prompt_and_candidates(fields)
-    if not prompt or any(not side or side[0].role != "assistant" for side in candidates):
+    form = format_of(fields)
+    prompt, candidates = _prompt_and_candidates(fields, form)
+    if not prompt:
+        raise DataError(
+            f"The row has {fields.names()}, and none of them is known as the prompt. "
+            "Name it prompt, or map it, as in columns=prompt:YOUR_FIELD."
+        )
+    if any(not side or side[0].role != "assistant" for side in candidates):
         raise DataError("The two candidates do not answer one prompt. Give both the same prompt.")
     if candidates[0] == candidates[1]:
         raise DataError("Both candidates are the same, so neither is preferred. Remove the row.")
     context = [replace(message, trained=False) for message in prompt]
-    return Preference(*(_conversation(fields, context + side) for side in candidates))
+    tools = (form or RowFormat()).tools(fields)
+    pair = Preference(*(_conversation(fields, tools, context + side) for side in candidates))
+    account_for(fields, pair.chosen.messages + pair.rejected.messages)
+    return pair
 
 
 def parse_document(record: Any) -> Document:
-    fields = {"text": record} if isinstance(record, str) else fields_of(record)
-    document = (formats()["text"] if "text" in fields else _recognised(fields)).document(fields)
+    fields = fields_of({"text": record} if isinstance(record, str) else record)
+    form = formats()["text"] if "text" in fields else format_of(fields)
+    if form is None:
+        raise unknown_fields(fields, wanted=("text",))
+    document = form.document(fields)
     if not document.text.strip():
         raise DataError("The text is empty. Fill it in or remove the row.")
+    # Beside plain text, a label that is a number or a word is its class.
+    if document.prompt is None and not isinstance(fields.peek("label"), bool):
+        fields.hide("label")
+    [document.trained], document.notes = labels_of(fields, 1), fields.notes
+    account_for(fields, [Message("user", (document.prompt or "") + document.text)])
     return document
 
 
-def _recognised(fields: Fields) -> RowFormat:
-    if form := format_of(fields):
-        return form
-    raise unknown_fields(fields)
-
-
-def _prompt_and_candidates(fields: Fields) -> tuple[list[Message], list[list[Message]]]:
-    for form in formats().values():
-        if candidates := form.candidates(fields):
-            return form.prompt(fields), candidates
-    keys = next((pair for pair in CANDIDATES if pair[0] in fields), None)
-    if keys is None:
+def _prompt_and_candidates(
+    fields: Fields, form: RowFormat | None
+) -> tuple[list[Message], list[list[Message]]]:
+    if form and form.is_preference(fields):
+        candidates = form.candidates(fields)
+    elif keys := next((pair for pair in CANDIDATES if pair[0] in fields), None):
+        candidates = [answer_of(fields, key) for key in keys]
+    elif form and (alternative := fields.name_among(ALTERNATIVES)):
+        return _beside_its_alternative(fields, form.conversation(fields), alternative)
+    else:
         raise UnknownFields(
             f"A preference row needs 'chosen' and 'rejected', or 'src', 'response' and 'sort'; "
-            f"this one has {names_of(fields)}. Map other names with columns, or set stage: SFT."
+            f"this one has {fields.names()}. Map other names with columns, convert the row with "
+            "reader=my_reader.py:MyReader, or set stage: SFT."
         )
-    candidates = [answer_of(fields.get(key), key) for key in keys]
-    prompt = own.prompt(fields) if (own := format_of(fields)) else []
     # Some sets repeat the prompt in both candidates, and some give it nowhere else.
     if all(side and side[0].role != "assistant" for side in candidates):
-        common = 0
-        while common < min(map(len, candidates)) - 1:
-            if candidates[0][common] != candidates[1][common]:
-                break
-            common += 1
-        return candidates[0][:common], [side[common:] for side in candidates]
-    return prompt, candidates
+        return _split_at_difference(*candidates)
+    return form.prompt(fields) if form else [], candidates
 
 
-def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
-    system = text_of(fields.get("system", ""), "system")
-    if system.strip():
-        if not messages or messages[0].role != "system":
-            messages = [Message("system", system), *messages]
-        elif messages[0].content.strip() != system.strip():
-            raise DataError("The row has two different system prompts. Keep one.")
-    return Conversation(messages, read_tools(fields["tools"]) if "tools" in fields else [])
+def _beside_its_alternative(
+    fields: Fields, whole: list[Message], key: str
+) -> tuple[list[Message], list[list[Message]]]:
+    """ms-swift's form: the conversation ends with the better answer."""
+    if key == "rejected_messages":
+        return _split_at_difference(whole, read_messages(fields, key))
+    end = max((n + 1 for n, message in enumerate(whole) if message.role != "assistant"), default=0)
+    if end == len(whole):
+        raise DataError(f"The row has '{key}' and no better answer. Add 'chosen_response'.")
+    return whole[:end], [whole[end:], answer_of(fields, key)]
+
+
+def _split_at_difference(
+    better: list[Message], worse: list[Message]
+) -> tuple[list[Message], list[list[Message]]]:
+    better, worse = agents.joined_turns(better), agents.joined_turns(worse)
+    common = 0
+    while common < min(len(better), len(worse)) - 1 and better[common] == worse[common]:
+        common += 1
+    if not common:
+        raise DataError("The two candidates do not answer one prompt. Give both the same prompt.")
+    return better[:common], [better[common:], worse[common:]]
+
+
+def _conversation(fields: Fields, tools: list[Any], messages: list[Message]) -> Conversation:
+    check_length(messages)
+    if not fields.keys().isdisjoint(SYSTEM_FIELDS):
+        messages = _with_system(_system(fields), messages)
+    if tools and agents.lists_tools(messages, tools):
+        tools = []  # Its own words also say how calls are written, so they stay as they are.
+    elif tools:
+        messages = [agents.with_tagged_calls_read(message, fields) for message in messages]
+    variables = object_of(fields[VARIABLES], VARIABLES) if VARIABLES in fields else {}
+    return Conversation(agents.joined_turns(messages), tools, variables, fields.notes)
+
+
+def _system(fields: Fields) -> str:
+    value = fields.first(SYSTEM_FIELDS)
+    # Gemini's and Bedrock's have parts, which a table holds as JSON text.
+    if isinstance(value, str) and _PARTS.match(value):
+        value = structure_of(value)
+    return plain_text(value, "system", fields)
+
+
+def _with_system(system: str, messages: list[Message]) -> list[Message]:
+    if not system.strip():
+        return messages
+    if not messages or messages[0].role != "system":
+        return [Message("system", system), *messages]
+    if messages[0].content.strip() != system.strip():
+        raise DataError("The row has two different system prompts. Keep one.")
+    return messages

@@ -1,18 +1,20 @@
 """Everything but the data that decides a sample."""
 
-import os
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from erniekit import registry
 from erniekit.config import DataArguments
 from erniekit.config.section import Mark, marked
+from erniekit.data.files.containers import Reading
 from erniekit.data.files.record import Record
+from erniekit.data.files.tables import Headers
 from erniekit.data.rows import recognition
-from erniekit.data.rows.fields import UnknownFields, fields_of
-from erniekit.data.samples.sample import Sample
+from erniekit.data.rows.columns import Columns
+from erniekit.data.rows.fields import Fields, UnknownFields, Unwanted
+from erniekit.data.rows.messages import are_messages
 from erniekit.data.samples.sampling import Parsed, SampleMaker
 from erniekit.data.samples.task import Task
 from erniekit.data.text.template import ChatTemplate
@@ -20,9 +22,7 @@ from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
 #: Raise this when the same record and settings come to give another sample.
-RECIPE_VERSION = 1
-#: That version's row formats. Any other list is part of the key, since it reads other rows.
-_VERSIONS_FORMATS = ["messages", "sharegpt", "erniekit", "alpaca", "pairs", "text"]
+RECIPE_VERSION = 2
 
 
 class OwnParser(NamedTuple):
@@ -43,56 +43,89 @@ class Recipe:
     def of(
         cls,
         task: Task,
-        tokenizer_name: str | os.PathLike[str],
+        given_tokenizer: Any,
         settings: DataArguments,
         own_parser: OwnParser | None,
     ) -> "Recipe":
-        recognition.check_column_settings(settings.columns)
-        tokenizer = Tokenizer(tokenizer_name)
-        template = ChatTemplate(tokenizer, settings.chat_template) if task.uses_template else None
+        Columns(settings.columns)  # Wrong ones are refused before anything is fetched.
+        for key in ("system", "chat_template_kwargs"):
+            if getattr(settings, key) and not task.uses_template:
+                raise ConfigError(f"{key}: Plain text has no chat template to take it. Remove it.")
+        tokenizer = Tokenizer(given_tokenizer)
+        template = None
+        if task.uses_template:
+            template = ChatTemplate(
+                tokenizer, settings.chat_template, settings.chat_template_kwargs
+            )
         return cls(settings, task, SampleMaker(tokenizer, template, settings), own_parser)
 
     def ingredients(self) -> dict[str, Any]:
-        template, formats = self.maker.template, list(registry.ROW_FORMATS)
+        template = self.maker.template
         return {
             "recipe version": RECIPE_VERSION,
-            **({} if formats == _VERSIONS_FORMATS else {"row formats": formats}),
+            "row formats": list(registry.ROW_FORMATS),
             "tokenizer": self.maker.tokenizer.fingerprint,
             "chat template": template and template.fingerprint,
             "reader": self.task.name + (self.own_parser.fingerprint if self.own_parser else ""),
             **marked(Mark.SAMPLES, self.settings),
         }
 
-    def is_header(self, names: Any) -> bool:
-        ours = {theirs.lower(): ours for ours, theirs in self.settings.columns}
-        return recognition.is_header(ours.get(name.lower(), name) for name in names)
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(self.settings.columns)
 
-    def sample(self, record: Record, row_format: str, unused: Counter[str]) -> Sample | None:
-        """None if nothing in it is trained. Counts the fields that no format knows in `unused`."""
-        parsed = self._parse(record, row_format, unused)
-        return self.maker.make(parsed) if parsed else None
+    @property
+    def reading(self) -> Reading:
+        def strength(names: Iterable[str]) -> int:
+            return recognition.header_strength(map(self.columns.as_ours, names))
 
-    def _parse(self, record: Record, row_format: str, unused: Counter[str]) -> Parsed | None:
-        value = record.load()
-        if self.settings.columns:
-            value = recognition.with_columns(value, self.settings.columns)
-        if self.own_parser:
-            try:
-                parsed = self.own_parser.parse(value)
-                return parsed if isinstance(parsed, Parsed | None) else self.task.parse(parsed)
-            except (DataError, ConfigError):
-                raise
-            except Exception as error:
-                raise DataError(
-                    f"Your reader's parse raised {type(error).__name__}: {str(error)[:200]}. "
-                    "Mend the row or the reader."
-                ) from None
-        if row_format != "auto":
-            value = recognition.only_format(value, row_format)
-        if isinstance(value, dict) and not recognition.known_fields().issuperset(value):
-            unused.update(fields_of(value).keys() - recognition.known_fields())
+        return Reading(self.settings.encoding, Headers(strength, self.own_parser is not None))
+
+    def parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:
+        """Only a user's parser makes several rows of a record, or none. Adds to `columns` found."""
+        value = given = record.load()
         try:
-            return self.task.parse(value)
+            if self.columns and not isinstance(value, str):
+                given = recognition.fields_of(value)
+                columns.update(self.columns.found_in(given))
+                value = self.columns.apply(recognition.fields_of(value))
+            if self.own_parser:
+                return self._parse_as_the_user_does(self.own_parser, value)
+            if row_format != "auto":
+                value = recognition.only_format(value, row_format)
+            parsed = self.task.parse(value)
+            for name in parsed.notes.left_over:
+                raise Unwanted(
+                    f"The row has '{name}', which has no place beside its other fields and would "
+                    "be lost. Remove it, or put it into a pattern of columns.",
+                    name,
+                )
+        except Unwanted as error:
+            raise DataError(f"{error} {self.columns.remedy_without(error.name)}") from None
         except UnknownFields:
-            recognition.check_columns(record.load(), self.settings.columns)
+            if isinstance(given, Fields):
+                self.columns.check(given)
             raise
+        return [parsed]
+
+    def _parse_as_the_user_does(self, parser: OwnParser, value: Any) -> list[Parsed]:
+        """What the rows that it returns have left over is named, but it has chosen to leave it."""
+        try:
+            result = parser.parse(dict(value) if isinstance(value, Fields) else value)
+            if isinstance(result, Iterator):
+                rows = list(result)
+            else:
+                is_one = result is value or not isinstance(result, list | tuple)
+                rows = [result] if is_one or are_messages(result) else result
+            return [
+                row if isinstance(row, Parsed) else self.task.parse(row)
+                for row in rows
+                if row is not None
+            ]
+        except (DataError, ConfigError):
+            raise
+        except Exception as error:
+            raise DataError(
+                f"Your reader's parse raised {type(error).__name__}: {str(error)[:200]}. "
+                "Mend the row or the reader."
+            ) from None

@@ -1,7 +1,9 @@
 """Parsed records to samples that fit in a pack, by the `too_long` policy."""
 
 import bisect
+import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 from erniekit.config import DataArguments
@@ -35,19 +37,43 @@ class SampleMaker:
     @cached_property
     def dialect(self) -> Dialect:
         assert self.template is not None
-        return Dialect(self.tokenizer, self.template)
+        return Dialect(self.tokenizer, self.template, self._settings.keep_special_tokens)
 
     @cached_property
     def encoder(self) -> TextEncoder:
-        return self.dialect.encoder if self.template else TextEncoder(self.tokenizer)
+        if self.template:
+            return self.dialect.encoder
+        return TextEncoder(self.tokenizer, kept=self._settings.keep_special_tokens)
 
     def make(self, parsed: Parsed) -> Sample | None:
         """Return None if the record asks for nothing to be trained. May raise TooLong."""
+        self.encoder.quoted.clear()
         if isinstance(parsed, Conversation):
-            return self._conversation(parsed)
-        if isinstance(parsed, Preference):
-            return self._preference(parsed)
-        return self._document(parsed) if parsed.prompt is None else self._completion(parsed)
+            sample = self._conversation(self._with_system(parsed))
+        elif isinstance(parsed, Preference):
+            sample = self._preference(
+                Preference(*map(self._with_system, (parsed.chosen, parsed.rejected)))
+            )
+        elif not parsed.trained:
+            return None
+        else:
+            sample = self._document(parsed) if parsed.prompt is None else self._completion(parsed)
+        parsed.notes.remarks += [
+            f"The row spells the special token {token}, which is read as plain text. To have it "
+            f"read as that token, add {shlex.quote(f'keep_special_tokens={token}')}"
+            for token in self.encoder.quoted
+        ]
+        return sample
+
+    def _with_system(self, conversation: Conversation) -> Conversation:
+        system, messages = self._settings.system, conversation.messages
+        if not system or not messages:
+            return conversation
+        check_conversation(conversation)  # An opening greeting is known by its being first.
+        if messages[0].role == "system" and messages[0].content.strip():
+            return conversation
+        rest = messages[messages[0].role == "system" :]
+        return replace(conversation, messages=[Message("system", system), *rest])
 
     def _conversation(self, conversation: Conversation) -> Sample | None:
         if not self._select_turns(conversation):
@@ -89,7 +115,7 @@ class SampleMaker:
         """For the system prompt and the messages from `start` on."""
         messages = conversation.messages
         system = [message for message in messages[:start] if message.role == "system"]
-        rest = Conversation(system + messages[start:], conversation.tools)
+        rest = replace(conversation, messages=system + messages[start:])
         branches, needed = leading_branches(rest, self.dialect, self._limit)
         if needed:
             raise TooLong(needed)
@@ -101,7 +127,11 @@ class SampleMaker:
             answers = [message for message in conversation.messages if message.role == "assistant"]
             for answer in answers[:-1]:
                 answer.trained = False
-        return any(message.trained for message in conversation.messages)
+        is_trained = any(message.trained for message in conversation.messages)
+        if is_trained and not conversation.messages[-1].trained:
+            remark = "The messages after the row's last trained answer are not used."
+            conversation.notes.remarks.append(remark)
+        return is_trained
 
     def _without_oldest(
         self, history: list[Message], pieces: Callable[[int], list[Piece]], error: TooLong

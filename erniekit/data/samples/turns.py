@@ -1,17 +1,18 @@
 """A conversation to branches, so that each trained token sees what inference would show it."""
 
+import json
 from collections.abc import Iterator
-from typing import Any
 
 from erniekit.data.rows.conversation import Conversation, Message
+from erniekit.data.samples.answers import answer_after
 from erniekit.data.samples.sample import Branch, Span
-from erniekit.data.text.dialect import Dialect
-from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN
+from erniekit.data.text.dialect import Dialect, Prepared, loses
 from erniekit.data.text.vocabulary import ID_BYTES, Place, as_ids
 from erniekit.errors import DataError
 
 # No token is this long, so text beyond this many characters a token need not be tokenised.
 MAX_TOKEN_CHARS = 256
+_DISTINCT_CHARS = 24
 
 
 def leading_branches(
@@ -47,46 +48,51 @@ def _trained_turns(
     conversation: Conversation, dialect: Dialect
 ) -> Iterator[tuple[str, str, int, int]]:
     """For each: its prompt, its answer, the token after it in the input, and the trained one."""
-    messages, tools = dialect.prepare(conversation)
-    render = dialect.template.render
+    messages, tools, variables = dialect.prepare(conversation)
+    render, unseen = dialect.template.render, _unusual_places(conversation.messages)
     for number, message in enumerate(conversation.messages):
         if message.trained:
-            prompt = render(messages[:number], tools, prompt=True)
-            whole = render(messages[: number + 1], tools, prompt=False)
-            answer = _answer(prompt, whole, message, dialect)
+            prompt = render(messages[:number], tools, variables, prompt=True)
+            whole = render(messages[: number + 1], tools, variables, prompt=False)
+            for place in (place for place in unseen if place < number):
+                _check_shown(place, prompt, Prepared(messages[:number], tools, variables), dialect)
+            # A template may forget old replies, but not a system prompt.
+            unseen = [n for n in unseen if n > number or messages[n]["role"] == "system"]
+            answer = answer_after(prompt, whole, message, dialect)
             _check_nothing_is_lost(answer, message, dialect)
             yield prompt, *_cut_at_end_of_turn(answer, dialect)
 
 
-def _answer(prompt: str, whole: str, message: Message, dialect: Dialect) -> str:
-    """What follows the prompt, when the template has rendered the answer too."""
-    if whole.startswith(prompt):
-        return whole[len(prompt) :]
-    # DeepSeek and GLM end the prompt in a think tag that their rendered answer does not open.
-    history, tag, space = prompt.rpartition(THINK_OPEN)
-    if not tag or space.strip() or not whole.startswith(history):
-        raise DataError(
-            f"The chat template {dialect.template.name} contradicts itself: the turn that it "
-            "renders does not begin with its own generation prompt, so the model would be trained "
-            "in a context that inference never gives. Set chat_template to chatml, or to a file."
-        )
-    answer = whole[len(history) :]
-    if answer.startswith(THINK_OPEN):
-        return answer.removeprefix(THINK_OPEN).removeprefix(space)
-    if message.reasoning and THINK_CLOSE not in answer:
-        reasoning = dialect.encoder.quote(message.reasoning)
-        return f"{reasoning}\n{THINK_CLOSE}\n\n" + answer.lstrip("\n")
-    return answer
+def _unusual_places(messages: list[Message]) -> list[int]:
+    """Of the messages that may be dropped though the template's probes were not."""
+    roles = [message.role for message in messages]
+    turns = roles[roles[0] == "system" :]
+    if turns.count("user") == len(turns[::2]) and turns[1::2].count("assistant") == len(turns) // 2:
+        return []
+    return [n for n, message in enumerate(messages) if message.content and not message.trained]
+
+
+def _check_shown(place: int, prompt: str, history: Prepared, dialect: Dialect) -> None:
+    messages, given = history.messages[:], history.messages[place]
+    if given["content"] and len(given["content"]) > _DISTINCT_CHARS and given["content"] in prompt:
+        return
+    # The template may only have escaped or trimmed it, and a short text may be there by chance.
+    messages[place] = given | {"content": "ShownProbe"}
+    if "ShownProbe" not in dialect.template.render(messages, *history[1:], prompt=True):
+        raise loses(f"the {given['role']} message in place {place + 1}")
 
 
 def _check_nothing_is_lost(answer: str, message: Message, dialect: Dialect) -> None:
-    parts: list[tuple[str, Any]] = [("an answer's text", message.content)]
-    if message.reasoning:
-        parts.append(("reasoning", message.reasoning))
-    parts += [("a tool call", call["name"]) for call in message.tool_calls]
-    for what, text in parts:
-        if dialect.encoder.quote(text).strip() not in answer:
-            raise dialect.loses(what)
+    quote = dialect.encoder.quote
+    if quote(message.content).strip() not in answer:
+        raise loses("an answer's text")
+    if message.reasoning and quote(message.reasoning).strip() not in answer:
+        raise loses("reasoning")
+    names = [quote(call["name"]) for call in message.tool_calls]
+    for name in set(names):
+        spellings = (name, *(json.dumps(name, ensure_ascii=on)[1:-1] for on in (False, True)))
+        if max(map(answer.count, spellings)) < names.count(name):
+            raise loses("a tool call")
 
 
 def _cut_at_end_of_turn(answer: str, dialect: Dialect) -> tuple[str, int, int]:

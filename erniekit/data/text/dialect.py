@@ -1,12 +1,14 @@
 """What a chat template can express and how it wants it, found by rendering small probes."""
 
 import json
+import re
+from collections.abc import Collection
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN, TextEncoder
-from erniekit.data.text.template import ChatTemplate
+from erniekit.data.text.template import RESERVED, ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
@@ -23,8 +25,24 @@ _TOOL = {
 _CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
 
 
+# The variables by which templates switch thinking on.
+_SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
+_WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
+
+
+class Prepared(NamedTuple):
+    """What `ChatTemplate.render` takes."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any]
+    variables: dict[str, Any]
+
+
 class Dialect:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: ChatTemplate, kept: Collection[str] = ()
+    ) -> None:
+        """`kept` are the special tokens that users' text may write."""
         self.template = template
         last = self._probe([_QUESTION, _ANSWER])
         if _QUESTION["content"] not in last or _ANSWER["content"] not in last:
@@ -41,8 +59,13 @@ class Dialect:
             for text in tokenizer.added_tokens
             if text[0] in "<[" and len(text) > 2 and text in last + followed + with_system
         ]
-        self.encoder = TextEncoder(tokenizer, [*markers, THINK_OPEN, THINK_CLOSE])
+        self.encoder = TextEncoder(tokenizer, [*markers, THINK_OPEN, THINK_CLOSE], kept)
 
+        before_answer = last.partition(_ANSWER["content"])[0]
+        asking = self._probe([_QUESTION], prompt=True)
+        added = asking[len(before_answer) :] if asking.startswith(before_answer) else ""
+        #: An empty thought in other tags than the usual, which only the generation prompt has.
+        self.empty_thought = added if added.strip() and "think>" not in added else ""
         #: What the template writes after a last answer.
         self.closing = last.rpartition(_ANSWER["content"])[2]
         between = followed.partition(_ANSWER["content"])[2].partition(_QUESTION["content"])[0]
@@ -54,19 +77,45 @@ class Dialect:
         if self.end_of_turn and self.end_of_turn not in separators:
             self.stop_id = self.encoder.controls[self.end_of_turn].id
 
-    def prepare(self, conversation: Conversation) -> tuple[list[dict[str, Any]], list[Any]]:
-        """The messages and tools as this template wants them, with quoted tokens made harmless."""
+    def prepare(self, conversation: Conversation) -> Prepared:
+        """The row as this template wants it, with quoted tokens made harmless."""
         if conversation.tools and not self._shows_tools:
-            raise self.loses("the list of tools")
-        messages = [self._message(message) for message in conversation.messages]
-        return messages, self.encoder.quote(conversation.tools) if conversation.tools else []
+            raise loses("the list of tools")
+        variables = self._variables(conversation) if conversation.variables else {}
+        messages = []
+        for message in conversation.messages:
+            messages.append(self._message(message))
+            if message.labels and message.role != "tool" and "name" in message.labels:
+                conversation.notes.unused += ["name (in a message)"] * (not self._shows_names)
+            if message.reasoning and message.trained and self._thinking_switch:
+                variables = self._with_thinking(variables, conversation)
+        tools = self.encoder.quote(conversation.tools) if conversation.tools else []
+        return Prepared(messages, tools, variables)
 
-    def loses(self, what: str) -> DataError:
-        return DataError(
-            f"The chat template {self.template.name} ignores {what}, so the model would learn "
-            "from a row with a part missing. Set chat_template to chatml, which has tools and "
-            "reasoning, or to a file."
+    def has_thought(self, prompt: str) -> bool:
+        """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""
+        ending = prompt[-32:].rstrip()
+        return ending.endswith(THINK_CLOSE) or prompt.endswith(self.empty_thought or "\0")
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        for name in conversation.variables:
+            if name in RESERVED or name.endswith("_token"):
+                raise DataError(
+                    f"chat_template_kwargs has {name!r}, which is ours to set. Remove it."
+                )
+            if name not in self.template.names_read:
+                conversation.notes.unused.append(f"{name} (in chat_template_kwargs)")
+        return self.encoder.quote(conversation.variables)
+
+    def _with_thinking(self, variables: dict[str, Any], row: Conversation) -> dict[str, Any]:
+        [(name, value)] = self._thinking_switch.items()
+        if name in variables or name in self.template.variables:
+            return variables
+        row.notes.remarks.append(
+            f"The row has reasoning, so it is rendered with {name}={value}. The template's default "
+            "is not to think: give the model that argument too, in chat_template_kwargs."
         )
+        return variables | self._thinking_switch
 
     def _think_block(self, message: Message) -> str:
         """The message's reasoning, written inline."""
@@ -79,11 +128,15 @@ class Dialect:
 
     def _message(self, message: Message) -> dict[str, Any]:
         quote = self.encoder.quote
-        prepared: dict[str, Any] = {"role": message.role, "content": quote(message.content)}
+        content = message.content
         if message.role == "system" and self._drops_system:
-            raise self.loses("the system prompt")
-        if message.role == "tool" and not self._shows_tool_replies:
-            raise self.loses("tool replies")
+            raise loses("the system prompt")
+        if message.role == "tool":
+            if not self._rendered_reply:
+                raise loses("tool replies")
+            if "<tool_response>" in self._rendered_reply:
+                content = _unwrapped(content)
+        prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
         if message.labels:
             prepared |= quote(message.labels)
         if message.reasoning or message.typed_reasoning:
@@ -93,7 +146,7 @@ class Dialect:
                 prepared["content"] = self._think_block(message) + prepared["content"]
         if message.tool_calls:
             if self._call_style is None:
-                raise self.loses("tool calls")
+                raise loses("tool calls")
             empty, as_text = self._call_style
             prepared["content"] = prepared["content"] or empty
             prepared["tool_calls"] = [_call(quote(call), as_text) for call in message.tool_calls]
@@ -111,10 +164,25 @@ class Dialect:
         return "tool_probe" in self._probe([_QUESTION], [_TOOL])
 
     @cached_property
-    def _shows_tool_replies(self) -> bool:
+    def _shows_names(self) -> bool:
+        return "NameProbe" in self._probe([{**_QUESTION, "name": "NameProbe"}])
+
+    @cached_property
+    def _thinking_switch(self) -> dict[str, Any]:
+        """What a template that does not think by default needs, to leave room for reasoning."""
+        if self.has_thought(self._probe([_QUESTION], prompt=True)):
+            for switch in _SWITCHES:
+                if not self.has_thought(self._probe([_QUESTION], prompt=True, variables=switch)):
+                    return switch
+        return {}
+
+    @cached_property
+    def _rendered_reply(self) -> str:
+        """A tool's reply with what stands just before it, or nothing if replies are left out."""
         reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
         calling = _calling(*self._call_style) if self._call_style else _ANSWER
-        return "ReplyProbe" in self._probe([_QUESTION, calling, reply], [_TOOL])
+        before, found, _ = self._probe([_QUESTION, calling, reply], [_TOOL]).partition("ReplyProbe")
+        return before[-40:] + found if found else ""
 
     @cached_property
     def _call_style(self) -> tuple[str | None, bool] | None:
@@ -128,20 +196,36 @@ class Dialect:
     @cached_property
     def _reasoning_key(self) -> str | None:
         for key in ("reasoning_content", "thinking", "reasoning"):
-            if "ThoughtProbe" in self._probe([_QUESTION, {**_ANSWER, key: "ThoughtProbe"}]):
+            thinking = [_QUESTION, {**_ANSWER, key: "ThoughtProbe"}]
+            if "ThoughtProbe" in self._probe(thinking, variables=self._thinking_switch):
                 return key
         return None
 
     @cached_property
     def _keeps_inline_reasoning(self) -> bool:
         inline = {**_ANSWER, "content": f"{THINK_OPEN}ThoughtProbe{THINK_CLOSE}AnswerProbe"}
-        return "ThoughtProbe" in self._probe([_QUESTION, inline])
+        return "ThoughtProbe" in self._probe([_QUESTION, inline], variables=self._thinking_switch)
 
-    def _probe(self, messages: list[Any], tools: Any = (), prompt: bool = False) -> str:
+    def _probe(
+        self, messages: list[Any], tools: Any = (), *, prompt: bool = False, variables: Any = None
+    ) -> str:
         try:
-            return self.template.render(messages, list(tools), prompt=prompt)
+            return self.template.render(messages, list(tools), variables, prompt=prompt)
         except DataError:
             return ""
+
+
+def loses(what: str) -> DataError:
+    return DataError(
+        f"The chat template ignores {what}, so the model would learn from a row with a part "
+        "missing. Set chat_template to chatml, which has tools and reasoning, or to a file."
+    )
+
+
+def _unwrapped(reply: str) -> str:
+    """Without the tags that the template puts around it. Those between several replies stay."""
+    wrapped = _WRAPPED_REPLY.fullmatch(reply)
+    return wrapped[1] if wrapped else reply
 
 
 def _call(call: dict[str, Any], as_text: bool) -> dict[str, Any]:

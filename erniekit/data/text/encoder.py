@@ -1,12 +1,15 @@
 """Rendered text to ids, such that only the template can write a control token."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from erniekit.data.text.long_text import PART_CHARS, encode_in_parts
 from erniekit.data.text.stand_in import with_stand_in
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import Ids, JsonVocabulary, Place, PlainEncoder, as_ids
+from erniekit.errors import ConfigError
+from erniekit.messages import did_you_mean
 
 #: Follows each character of a control token that a user's text quotes, which hides it from the
 #: template and from us. Half a surrogate pair: no valid record contains one.
@@ -29,8 +32,13 @@ class TextEncoder:
     Pieces are remembered, so each turn's rendering of the same history is tokenised once.
     """
 
-    def __init__(self, tokenizer: Tokenizer, markers: Iterable[str] = ()) -> None:
-        """Control tokens are the special ones, and the added ones among `markers`."""
+    def __init__(
+        self, tokenizer: Tokenizer, markers: Iterable[str] = (), kept: Collection[str] = ()
+    ) -> None:
+        """Control tokens are the special ones, and the added ones among `markers`.
+
+        Users' text may write those that are `kept`, or all if that has the word `all`.
+        """
         added = tokenizer.added_tokens
         wanted = set(markers)
         self.controls = {t: token for t, token in added.items() if token.special or t in wanted}
@@ -40,7 +48,15 @@ class TextEncoder:
         self._inner = self._memos[Place.AFTER_CONTROL].__getitem__
 
         longest_first = sorted(self.controls, key=len, reverse=True)
-        hidden = [*longest_first, *({THINK_OPEN, THINK_CLOSE} & wanted)]
+        if strangers := [text for text in kept if text != "all" and text not in added]:
+            raise ConfigError(
+                f"keep_special_tokens: {tokenizer.name} has no token {strangers[0]!r}."
+                + (did_you_mean(strangers[0], self.controls) or " Name its own, or write all.")
+            )
+        hidden = [text for text in longest_first if text not in kept and "all" not in kept]
+        hidden += ({THINK_OPEN, THINK_CLOSE} & wanted) - self.controls.keys()
+        #: The control tokens that `quote` has met. Its caller empties this.
+        self.quoted: dict[str, None] = {}
         self._quotable = re.compile("|".join(map(re.escape, hidden)) or "(?!)")
         spellings = [
             r"(?:(?<!\s)\s+)?" * self.controls[text].lstrip
@@ -54,7 +70,7 @@ class TextEncoder:
     def quote(self, value: Any) -> Any:
         """Mark the control tokens in a user's text, or in any JSON value, as plain text."""
         if isinstance(value, str):
-            return self._quotable.sub(_marked, value)
+            return self._quotable.sub(self._marked, value)
         if isinstance(value, dict):
             return {self.quote(key): self.quote(item) for key, item in value.items()}
         return [self.quote(item) for item in value] if isinstance(value, list | tuple) else value
@@ -82,7 +98,10 @@ class TextEncoder:
         def encode(piece: str) -> Ids:
             if control := self.controls.get(piece) or self.controls.get(piece.strip()):
                 return as_ids([control.id])
-            return self._plain_encoder(place)(piece.replace(QUOTE_MARK, "")) if piece else b""
+            text = piece.replace(QUOTE_MARK, "")
+            if len(text) > PART_CHARS:
+                return encode_in_parts(text, *map(self._plain_encoder, (place, Place.MID_TEXT)))
+            return self._plain_encoder(place)(text) if text else b""
 
         return encode
 
@@ -91,6 +110,7 @@ class TextEncoder:
             self._plain[place] = self._vocabulary.plain_encoder(self.controls, place)
         return self._plain[place]
 
-
-def _marked(match: re.Match[str]) -> str:
-    return QUOTE_MARK.join(match[0]) + QUOTE_MARK
+    def _marked(self, match: re.Match[str]) -> str:
+        if match[0] in self.controls:
+            self.quoted[match[0]] = None
+        return QUOTE_MARK.join(match[0]) + QUOTE_MARK

@@ -1,6 +1,7 @@
 """A chat template, rendered in Jinja's sandbox with the conventions of `transformers`."""
 
 import json
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -8,52 +9,82 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from erniekit.data.text.encoder import QUOTE_MARK
+from erniekit.data.text.sandbox import OverLimit, Sandbox
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 from erniekit.files import json_digest
 
 # Some templates print the date. A run must not depend on the day on which it starts.
 FROZEN_DATE = datetime(2024, 7, 26)
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
+RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
 _BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, choice: str | None) -> None:
-        """`choice` is a file, a built-in name, or None for the model's own template."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        choice: str | None,
+        variables: Iterable[tuple[str, Any]] = (),
+    ) -> None:
+        """`choice` is a file, a built-in name, a name among the model's, or None for its own."""
         self._tokenizer = tokenizer
         self.name = choice or f"of {tokenizer.name}"
-        self.sources = {"default": _read(choice)} if choice else tokenizer.chat_templates()
+        self.sources = (
+            {"default": _read(choice, tokenizer)} if choice else tokenizer.chat_templates()
+        )
         if "default" not in self.sources:
+            named = "".join(f"to its {name}, " for name in self.sources)
             raise ConfigError(
-                f"{tokenizer.name} has no chat template. Set chat_template to chatml, or to a "
-                "Jinja file. For plain text, set stage: PT."
+                f"{tokenizer.name} has no chat template{' named default' * bool(named)}. Set "
+                f"chat_template {named}to chatml, or to a Jinja file. "
+                "For plain text, set stage: PT."
             )
         self.fingerprint = json_digest(self.sources)
+        #: `chat_template_kwargs`. A row's own win over them.
+        self.variables = dict(variables)
+        if reserved := RESERVED & self.variables.keys():
+            raise ConfigError(f"chat_template_kwargs: {min(reserved)} is ours to set. Remove it.")
 
-    def render(self, messages: list[dict[str, Any]], tools: list[Any], *, prompt: bool) -> str:
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        prompt: bool,
+    ) -> str:
         """Render the messages, followed by the generation prompt if `prompt` is set."""
         compiled = self._compiled
         template = compiled["tool_use" if tools and "tool_use" in compiled else "default"]
-        variables = {
+        given = {
             **self._constants,
+            **(variables or {}),
             "messages": messages,
             "tools": tools or None,
             "add_generation_prompt": prompt,
         }
         try:
-            # Template.render, less its copying of the globals, which is a third of its time.
-            return "".join(template.root_render_func(template.new_context(variables, shared=True)))
+            return self._sandbox.render(template, given)
+        except (OverLimit, MemoryError) as error:
+            raise ConfigError(
+                f"The chat template {self.name} {str(error) or 'runs out of memory'}. "
+                "Mend it, or set chat_template to chatml or to another file."
+            ) from None
         except Exception as error:  # A template is a program, and can raise anything.
+            # A fault is stored in the index, so it does not name a path.
             raise DataError(
-                f"The chat template {self.name} refuses this row: {str(error)[:200]}. "
+                f"The chat template refuses this row: {str(error)[:200].rstrip('.')}. "
                 "Change the row, or set chat_template to chatml or to a file."
             ) from None
+
+    @cached_property
+    def names_read(self) -> set[str]:
+        """The variables that it looks at."""
+        trees = map(self._sandbox.parse, self.sources.values())
+        return {name.name for tree in trees for name in tree.find_all(jinja2.nodes.Name)}
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
@@ -63,49 +94,46 @@ class ChatTemplate:
             "documents": None,
             "raise_exception": _raise_exception,
             "strftime_now": FROZEN_DATE.strftime,
+            **self.variables,
         }
 
     @cached_property
-    def _compiled(self) -> dict[str, jinja2.Template]:
-        environment = _Sandbox(
+    def _sandbox(self) -> Sandbox:
+        sandbox = Sandbox(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
         )
-        environment.filters["tojson"] = _to_json
+        sandbox.filters["tojson"] = _to_json
+        return sandbox
+
+    @cached_property
+    def _compiled(self) -> dict[str, jinja2.Template]:
         try:
-            compiled = {name: environment.from_string(text) for name, text in self.sources.items()}
+            return {name: self._sandbox.limited(text) for name, text in self.sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template {self.name} is not valid Jinja, line {error.lineno}: "
                 f"{error.message} Mend it, or set chat_template."
             ) from None
-        for template in compiled.values():
-            template.globals = dict(template.globals)  # A ChainMap is slow to walk.
-        return compiled
+        except (RecursionError, SyntaxError):  # Python's own, of the code that Jinja makes.
+            raise ConfigError(
+                f"The chat template {self.name} nests too deeply. Mend it, or set chat_template."
+            ) from None
 
 
-def _read(choice: str) -> str:
+def _read(choice: str, tokenizer: Tokenizer) -> str:
     path = _BUILT_IN.get(choice.lower(), Path(choice).expanduser())
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
+        if choice in (named := tokenizer.chat_templates()):
+            return named[choice]
+        own = f", one of the model's ({', '.join(named)})" * (len(named) > 1)
         raise ConfigError(
             f"chat_template: {choice[:100]!r} is no readable UTF-8 file. "
-            "Name a Jinja file, or chatml for the built-in template."
+            f"Name a Jinja file{own}, or chatml for the built-in template."
         ) from None
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """The same rules, with short cuts for the look-ups that templates spend their time on."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`.
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_COUNTERS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
 
 
 class _GenerationTag(Extension):

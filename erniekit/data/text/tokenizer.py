@@ -1,10 +1,12 @@
 """A model's tokenizer files: its vocabulary, named tokens, stop tokens and chat template."""
 
 import os
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 from erniekit import hub
+from erniekit.data.text.objects import folder_of
 from erniekit.data.text.vocabulary import AddedToken, JsonVocabulary, PieceVocabulary, Vocabulary
 from erniekit.errors import ConfigError
 from erniekit.files import file_digest, json_digest, read_json
@@ -13,9 +15,13 @@ from erniekit.files import file_digest, json_digest, read_json
 class Tokenizer:
     """Loads the vocabulary only when asked, which a warm index never does."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = str(name)
-        self.folder = hub.tokenizer_folder(name)
+    def __init__(self, given: Any) -> None:
+        """`given` is a hub name, a folder, or a tokenizer of another library."""
+        if isinstance(given, str | os.PathLike):
+            self.name, self.folder = str(given), hub.tokenizer_folder(given)
+        else:
+            self.name = getattr(given, "name_or_path", None) or f"the {type(given).__name__}"
+            self.folder = folder_of(given, self)
         self.settings = self._json("special_tokens_map.json") | {
             key: value for key, value in self._json("tokenizer_config.json").items() if value
         }
@@ -93,22 +99,31 @@ class Tokenizer:
 
     def chat_templates(self) -> dict[str, str]:
         """The model's templates by name. Most have only `default`; some add `tool_use`."""
+        named = sorted(self.folder.glob(hub.NAMED_TEMPLATES))
+        templates = {file.stem: file.read_text(encoding="utf-8-sig") for file in named}
         if (file := self.folder / "chat_template.jinja").is_file():
-            return {"default": file.read_text(encoding="utf-8-sig")}
+            return {"default": file.read_text(encoding="utf-8-sig")} | templates
         found = self._json("chat_template.json").get("chat_template")
         found = found or self.settings.get("chat_template") or []
         if isinstance(found, str):
-            return {"default": found}
-        return {entry["name"]: entry["template"] for entry in found}
+            return {"default": found} | templates
+        if isinstance(found, dict):
+            return found | templates
+        return {entry["name"]: entry["template"] for entry in found} | templates
 
     def decode(self, ids: list[int]) -> str:
         """The text of `ids`, with control tokens spelled out."""
-        pieces, start = [], 0
+        return "".join(text for text, _ in self.pieces(ids, self._added_by_id))
+
+    def pieces(self, ids: list[int], controls: Mapping[int, str]) -> Iterator[tuple[str, bool]]:
+        """Plain text and control tokens in turn, each with whether it is a control token."""
+        start = 0
         for position, token_id in enumerate(ids):
-            if token_id in self._added_by_id:
-                pieces += [self.vocabulary.decode(ids[start:position]), self._added_by_id[token_id]]
+            if token_id in controls:
+                yield self.vocabulary.decode(ids[start:position]), False
+                yield controls[token_id], True
                 start = position + 1
-        return "".join(pieces) + self.vocabulary.decode(ids[start:])
+        yield self.vocabulary.decode(ids[start:]), False
 
     @cached_property
     def _added_by_id(self) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""The note in a run's result that says which model it was tuned from. Needs no Paddle."""
+"""The note in a run's result that says what it was tuned from, and how to prompt it."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,18 +11,30 @@ from erniekit.messages import some_of
 RESULT_VERSION = 1
 # `peft` warns of keys that it does not know, so ours have a file of their own.
 _FILE = "erniekit.json"
+_PROMPTING = ("system", "chat_template_kwargs", "keep_special_tokens")
 
 
-def write_note(folder: Path, base: Mapping[str, Any]) -> None:
-    write_json(folder / _FILE, {"format_version": RESULT_VERSION, "base": base})
+def write_note(folder: Path, base: Mapping[str, Any] | None, prompting: Mapping[str, Any]) -> None:
+    note = {"format_version": RESULT_VERSION, "base": base, **prompting}
+    write_json(folder / _FILE, {key: value for key, value in note.items() if value})
 
 
 def recorded_base(folder: Path) -> dict[str, Any] | None:
     """The identity of the base, which others' folders and our earliest do not record."""
+    return _note(folder).get("base")
+
+
+def prompting(*layers: Mapping[str, Any] | Path) -> dict[str, Any]:
+    """The settings that shape a prompt, from results' folders and from configs. The last wins."""
+    notes = [_note(layer) if isinstance(layer, Path) else layer for layer in layers]
+    return {key: note[key] for note in notes for key in _PROMPTING if note.get(key)}
+
+
+def _note(folder: Path) -> dict[str, Any]:
     note = read_json(folder / _FILE) if (folder / _FILE).is_file() else {}
     if note.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")
-    return note.get("base")
+    return note
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

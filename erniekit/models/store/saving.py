@@ -49,7 +49,7 @@ def save_model(folder: Path, model: Model, settings: dict[str, Any], dtype: str)
 def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
     """Write the tokenizer, with the template that was trained and the token that ends its turns."""
     for name in (*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES, "generation_config.json"):
-        if (tokenizer.folder / name).is_file() and not (template and "chat_template" in name):
+        if (tokenizer.folder / name).is_file() and "chat_template" not in name:
             shutil.copyfile(tokenizer.folder / name, folder / name)
 
     def existing(name: str) -> dict[str, Any]:
@@ -62,12 +62,12 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
     stop_ids = tokenizer.stop_ids
     if template:
         stop_ids = list(dict.fromkeys([*stop_ids, Dialect(tokenizer, template).stop_id]))
-        settings.pop("chat_template", None)
-        if len(template.sources) == 1:
-            (folder / "chat_template.jinja").write_text(template.sources["default"], "utf-8")
-        else:
-            named = template.sources.items()
-            settings["chat_template"] = [{"name": n, "template": text} for n, text in named]
+    sources = template.sources if template else tokenizer.chat_templates()
+    settings.pop("chat_template", None)
+    if [*sources] == ["default"]:
+        (folder / "chat_template.jinja").write_text(sources["default"], "utf-8")
+    elif sources:
+        settings["chat_template"] = [{"name": n, "template": text} for n, text in sources.items()]
     write_json(folder / "tokenizer_config.json", settings)
     generation = existing("generation_config.json") | {"eos_token_id": stop_ids}
     generation.pop("_from_model_config", None)  # With it, `transformers` may prefer config.json.

@@ -1,8 +1,9 @@
 """A plain document."""
 
-from erniekit.data.rows.conversation import Document, Message, text_of
+from erniekit.data.rows.conversation import Document, Message
 from erniekit.data.rows.fields import Fields
 from erniekit.data.rows.row_format import RowFormat
+from erniekit.data.rows.values import text_of
 from erniekit.errors import DataError
 
 NO_CONVERSATION = "This is plain text, not a conversation. Set stage: PT, or use TextReader."

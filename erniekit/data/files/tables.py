@@ -1,0 +1,141 @@
+"""What CSV files and worksheets have in common: finding the header, and naming cells by it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from erniekit.data.files.record import Record, Remark
+from erniekit.errors import DataError
+
+HEADER_SEARCH_ROWS = 30
+
+#: A line, and its cells or else its fault.
+Row = tuple[int, list[Any] | str]
+
+
+class Headers(NamedTuple):
+    #: How well names read as a header: 0 not at all, 1 by one known name, 2 by several.
+    strength: Callable[[Iterable[str]], int]
+    #: Whether a reader of the user's own may know names that we don't.
+    may_be_unknown: bool
+
+
+class Header(NamedTuple):
+    #: Its place among the rows.
+    number: int
+    #: The row for which it stands when readings are compared: itself, or a title that it beat.
+    rank: int
+    width: int
+    is_known: bool
+    #: Whether its names are so surely a header that a table above it is not one.
+    is_sure: bool
+
+
+def find_header(rows: list[list[Any]], headers: Headers) -> Header | None:
+    """The first row that fits. A later one wins over titles, but not over a table's own rows."""
+    filled = [_names(cells) for cells in rows]
+    widths = [len(cells) for cells, names in zip(rows, filled) if names]
+    wide = [number for number, names in enumerate(filled) if names[1:]]
+    fitting = [number for number in wide if widths.count(len(rows[number])) > len(widths) / 2]
+    lone_title = None
+    for number, names in enumerate(filled):
+        if not (strength := headers.strength(names)):
+            continue
+        is_sure = strength > 1 and not headers.may_be_unknown
+        if not is_sure and _table_above(filled, number):
+            continue
+        # A lone "Messages" is a title above a table of several columns, and otherwise the header.
+        following = next((other for other in wide if other > number), None)
+        if not names[1:] and following is not None and headers.strength(filled[following]):
+            below = [len(rows[other]) for other in range(following, len(rows)) if filled[other]]
+            is_title = not any(filled[number + 1 : following]) or following in fitting
+            if is_title and below.count(len(rows[following])) > len(below) / 2:
+                lone_title = number if lone_title is None else lone_title
+                continue
+        return Header(
+            number, number if lone_title is None else lone_title, len(names), True, is_sure
+        )
+    if not fitting:
+        return None
+    # In a sheet, a title is as wide as the table, but fewer of its cells are filled.
+    usual = Counter(len(filled[number]) for number in fitting).most_common(1)[0][0]
+    first = next(number for number in fitting if len(filled[number]) >= usual)
+    return Header(first, first, widths.count(len(rows[first])), False, False)
+
+
+def _names(cells: list[Any]) -> list[str]:
+    return [str(cell).strip(' "\t') for cell in cells if _is_filled(cell)]
+
+
+def _is_filled(cell: Any) -> bool:
+    return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _table_above(filled: list[list[str]], number: int) -> int:
+    """How many rows directly above this one have several cells, and no fewer than it has."""
+    count = 0
+    while count < number and len(filled[number - count - 1]) >= max(2, len(filled[number])):
+        count += 1
+    return count
+
+
+def table_records(
+    rows: Iterator[Row], header_number: int, name: str, remedy: str
+) -> Iterator[Record | Remark]:
+    """Cells stay the text that they are. `remedy` is for a row with too many."""
+    above: list[tuple[int, list[str]]] = []
+    for line, cells in rows:
+        if isinstance(cells, str):
+            raise DataError(f"{name}:{line}: {cells}")
+        above.append((line, _names(cells)))
+        if len(above) > header_number and above[-1][1]:
+            break
+    else:
+        return
+    header = _column_names(cells, f"{name}:{line}")
+    yield from _passed_over(above)
+    named = [(column, title) for column, title in enumerate(header) if title]
+    gaps = [column for column in range(named[-1][0]) if not header[column]]
+    width, lowered = named[-1][0] + 1, [title.lower() for title in header]
+    for line, cells in rows:
+        if isinstance(cells, str):
+            yield Record(line, fault=cells)
+            continue
+        if not any(map(_is_filled, cells)):
+            continue
+        if any(map(_is_filled, cells[width:])):
+            fault = f"The row has {len(cells)} cells and the header names {width}. {remedy}"
+            yield Record(line, fault=fault)
+            continue
+        cells += [""] * (width - len(cells))
+        if all(str(cells[n]).strip(" \t\ufeff").lower() == lowered[n] for n, _ in named):
+            yield Record(line, repeats_header=True)
+            continue
+        for column in gaps:
+            if _is_filled(cells[column]):
+                yield Remark(line, f"Column {column + 1} has no name, so it is not used.")
+        yield Record(line, {title: cells[column] for column, title in named})
+
+
+def _passed_over(rows: list[tuple[int, list[str]]]) -> Iterator[Record | Remark]:
+    """The rows above the header, which is the last of these."""
+    *above, (header_line, _) = rows
+    table = _table_above([names for _, names in rows], len(above))
+    for number, (line, names) in enumerate(above):
+        if table > 1 and number >= len(above) - table:
+            fault = (
+                f"The row is above the header in line {header_line}, and looks like data. Move the "
+                "header to the top, or put an empty row between the two if this is a title."
+            )
+            yield Record(line, fault=fault)
+        elif names and not names[0].startswith("sep="):
+            yield Remark(line, "The row is above the header, so it is passed over as a title.")
+
+
+def _column_names(cells: list[Any], place: str) -> list[str]:
+    names = [str(cell).strip() for cell in cells]
+    for name, count in Counter(name.lower() for name in names if name).items():
+        if count > 1:
+            spelled = next(one for one in names if one.lower() == name)
+            raise DataError(f"{place}: {count} columns are named {spelled!r}. Rename all but one.")
+    return names

@@ -1,0 +1,47 @@
+"""What is in the data and is not used, or is read in a way worth knowing. Each is said once."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from erniekit.data.index.dataset import Dataset, IndexedSource
+from erniekit.data.index.grouping import Groups
+from erniekit.messages import counted, printable, some_of
+
+
+def remarks_on(datasets: Collection[Dataset]) -> list[str]:
+    every = [source for dataset in datasets for source in dataset.sources]
+    sources = {source.name: source for source in every}.values()  # Two splits may share one.
+    lines = [line for source in sources for line in source.remarks]
+    lines += _unused_fields(sources)
+    lines += [
+        f"{source.name}: {counted(len(source.copies), 'row')} not trained, since another source "
+        "holds a copy out for evaluation."
+        for source in every
+        if source.copies is not None
+    ]
+    templates = [dataset.recipe.maker.template for dataset in datasets]
+    lines += dict.fromkeys(
+        f"chat_template_kwargs: The chat template does not use {name}."
+        for template in filter(None, templates)
+        for name in template.variables
+        if name not in template.names_read
+    )
+    groups = Groups()
+    for source in sources:
+        for remark in source.index.manifest.get("remarks", ()):
+            places = [(source.index.files[int(number)], line) for number, line in remark["places"]]
+            groups.add(remark["message"], places, remark["count"])
+    return list(map(printable, lines + groups.lines()))
+
+
+def _unused_fields(sources: Iterable[IndexedSource]) -> Iterator[str]:
+    owners: dict[str, list[str]] = {}
+    for source in sources:
+        for field in source.index.manifest["unused_fields"]:
+            owners.setdefault(field, []).append(source.name)
+    by_subject: dict[str, list[str]] = {}
+    for field, names in owners.items():
+        by_subject.setdefault(some_of(names, 3) + (" have" if names[1:] else " has"), []).append(
+            field
+        )
+    for subject, fields in by_subject.items():
+        yield f"{subject} fields that are not used: {some_of(fields, 40)}."

@@ -1,0 +1,107 @@
+"""The `columns` setting: known fields made from the user's own."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from erniekit.data.rows import recognition
+from erniekit.data.rows.fields import MEDIA, Fields
+from erniekit.data.rows.values import text_of
+from erniekit.errors import ConfigError, DataError
+from erniekit.messages import did_you_mean, excerpt
+
+# A name in a pattern has no quote, so that a pattern may be JSON.
+_PLACE = re.compile(r'\{\{|\}\}|\{([^{}"]+)\}')
+
+
+class Columns:
+    """A value is a column's name, a pattern such as `{Channel}: {Message}`, or empty for none."""
+
+    def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
+        self._pairs = dict(pairs)
+        known = recognition.readable_fields()
+        for ours, theirs in self._pairs.items():
+            if ours not in known and (theirs or ours not in MEDIA):
+                raise ConfigError(
+                    f"columns: '{ours}' is no known field.{did_you_mean(ours, known)} The known "
+                    "field goes first and your name second, as in prompt:Message. For a pattern "
+                    'with commas, write columns={prompt: "{A}, b: {B}"}.'
+                )
+        #: For each known field, the columns that it is made from.
+        self._needs = {ours: _names_in(theirs) for ours, theirs in self._pairs.items() if theirs}
+        self._as_ours = {n.lower(): ours for ours, names in self._needs.items() for n in names}
+
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
+
+    def needed(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self._needs.values() for name in names))
+
+    def as_ours(self, name: str) -> str:
+        return self._as_ours.get(name.lower(), name)
+
+    def found_in(self, fields: Fields) -> Iterator[str]:
+        return (name for name in self.needed() if name.lower() in fields.spelled)
+
+    def apply(self, fields: Fields) -> Fields:
+        """A row without any of the columns is left as it is."""
+        made = {
+            ours: value for ours in self._needs if (value := self._make(ours, fields)) is not None
+        }
+        fields.unread()  # Raises if a column that was read is there twice.
+        for name, ours in self._as_ours.items():
+            if ours in made:
+                fields.pop(name, None)
+        for ours in self._pairs.keys() - self._needs.keys():
+            fields.pop(ours, None)
+        for ours in made:
+            fields.hide(ours)
+        # A mapped prompt must win over a column that happens to mark another format.
+        forms = recognition.formats().values()
+        if mapped := [form for form in forms if not made.keys().isdisjoint(form.markers)]:
+            recognition.hide_rivals(fields, mapped)
+        return Fields(
+            {fields.spelled[name]: fields.peek(name) for name in fields} | made, fields.notes
+        )
+
+    def check(self, fields: Fields) -> None:
+        """Raise if the row lacks a column that the user mapped."""
+        for name in self.needed():
+            if name.lower() not in fields.spelled:
+                hint = close_column(name, fields.spelled.values()) or " Map one of those."
+                raise DataError(f"columns names {name!r}, and the row has {fields.names()}.{hint}")
+
+    def remedy_without(self, name: str) -> str:
+        """The words for a command line that keep the present mapping, and leave `name` out."""
+        pairs = ",".join(f"{ours}:{theirs}" for ours, theirs in (self._pairs | {name: ""}).items())
+        return f"To leave the field out, add {shlex.quote(f'columns={pairs}')}"
+
+    def _make(self, ours: str, fields: Fields) -> Any:
+        pattern, names = self._pairs[ours], self._needs[ours]
+        if names == [pattern] or pattern.lower() in fields.spelled:
+            return fields.get(pattern.lower())
+        if not any(name.lower() in fields.spelled for name in names):
+            return None
+        if missing := [name for name in names if name.lower() not in fields.spelled]:
+            hint = close_column(missing[0], fields.spelled.values()) or " Add it, even if empty."
+            raise DataError(
+                f"columns names {missing[0]!r}, and the row has {fields.names()}.{hint}"
+            )
+        cells = {name: text_of(fields.get(name.lower(), ""), name) for name in names}
+        if not any(map(str.strip, cells.values())):
+            return ""  # The pattern's own words must not hide that the row is empty.
+        return _PLACE.sub(
+            lambda place: cells[place[1].strip()] if place[1] else place[0][0], pattern
+        )
+
+
+def close_column(name: str, columns: Iterable[str]) -> str:
+    """A hint, in the user's own spelling."""
+    spelled = {str(column).lower(): column for column in columns}
+    close = did_you_mean(name, spelled, cutoff=0.5)
+    return next((f" Did you mean {excerpt(spelled[c])}?" for c in spelled if f"'{c}'" in close), "")
+
+
+def _names_in(value: str) -> list[str]:
+    return [name.strip() for name in _PLACE.findall(value) if name] or [value]

@@ -1,0 +1,111 @@
+"""A message's content where it is a list of parts: text, reasoning, calls and tools' replies."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from erniekit.data.rows.calls import call_of, read_call
+from erniekit.data.rows.conversation import Message
+from erniekit.data.rows.fields import MEDIA, Fields
+from erniekit.data.rows.values import as_flag, text_of
+from erniekit.errors import DataError
+from erniekit.messages import excerpt
+
+#: Whether something is trained. They stand beside a message's content.
+FLAGS = ("weight", "loss", "loss_scale", "loss_mask", "label", "train", "training", "trainable")
+
+_TEXTS = ("text", "input_text", "output_text", "refusal")
+_THOUGHTS = ("reasoning", "thinking", "reasoningcontent")
+_CALLS = ("tool_call", "tool_use", "function_call", "functioncall", "tooluse")
+_REPLIES = ("tool_result", "function_response", "functionresponse", "toolresult")
+_KINDS = (*_TEXTS, *_THOUGHTS, *_CALLS, *_REPLIES)
+_KNOWN = frozenset((*_KINDS, *FLAGS, "value", "content"))
+
+
+@dataclass
+class Parts:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    replies: list[Message] = field(default_factory=list)
+
+
+def read_parts(given: list[Any], parent: Fields) -> Parts:
+    parts = Parts()
+    for raw in given:
+        _read_part(parent.inner(raw if isinstance(raw, dict) else {"text": raw}, "A part"), parts)
+    return parts
+
+
+def plain_text(value: Any, name: str, parent: Fields) -> str:
+    """Text that may be given as parts, or as a message of parts, as system prompts are."""
+    if isinstance(value, dict):
+        inner = parent.inner(value, name)
+        inner.get("role"), inner.get("type")
+        text = plain_text(inner.first(("parts", "content", "text")), name, inner)
+        inner.settle(_KNOWN, f"'{name}'")
+        return text
+    if not isinstance(value, list):
+        return text_of(value, name)
+    parts = read_parts(value, parent)
+    if parts.thoughts or parts.calls or parts.replies:
+        raise DataError(f"'{name}' has parts that are not text. Give text.")
+    return "".join(parts.texts)
+
+
+def reply_text(value: Any, parent: Fields) -> str:
+    """What a tool returned: text, parts of text, or any JSON value."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
+        if all(part.get("type") == "text" or [*part] == ["text"] for part in value):
+            return plain_text(value, "content", parent)
+        if any(str(part.get("type")) in MEDIA for part in value):
+            return plain_text(value, "content", parent)  # Which names the part.
+        if len(value) == 1 and [*value[0]] == ["json"]:
+            value = value[0]["json"]
+    return json.dumps(value, ensure_ascii=False, default=_refuse)
+
+
+def _refuse(value: Any) -> str:
+    return text_of(value, "content")
+
+
+def _read_part(part: Fields, parts: Parts) -> None:
+    # Gemini and Bedrock give no type: the name of the part's field is that.
+    kind = str(part.get("type") or part.name_among((*_KINDS, "value")) or next(iter(part), "text"))
+    kind = "text" if kind == "value" else kind.lower()
+    if kind not in _KINDS:
+        raise DataError(
+            f"It has a part of type {excerpt(kind)}. Only text is trained, so the model would "
+            "learn to answer without it. Remove the row."
+        )
+    value = part.first(("text", "value", kind))
+    for flag in FLAGS:  # A part cannot be left out of the loss alone, so only a yes is read.
+        if as_flag(part.peek(flag)):
+            part.get(flag)
+    if kind in _CALLS:
+        parts.calls.append(call_of(part) if value is None else read_call(value, part))
+        if value is None:
+            return
+    elif kind in _REPLIES:
+        reply = part if value is None else part.inner(value, "A tool's reply")
+        parts.replies.append(_read_reply(reply))
+        if reply is not part:
+            reply.settle(_KNOWN, "a tool's reply")
+    elif kind in _THOUGHTS or as_flag(part.get("thought")):
+        if isinstance(value, dict):
+            value = value.get("reasoningText", value)
+        parts.thoughts.append(plain_text(value, kind, part))
+    else:
+        parts.texts.append(text_of(value, "text"))
+    part.settle(_KNOWN, "a part")
+
+
+def _read_reply(reply: Fields) -> Message:
+    labels = {
+        "name": reply.get("name"),
+        "tool_call_id": reply.first(("tool_use_id", "tooluseid", "tool_call_id", "id")),
+    }
+    content = reply_text(reply.first(("content", "response", "output"), ""), reply)
+    return Message("tool", content, labels={k: text_of(v, k) for k, v in labels.items() if v})

@@ -1,0 +1,48 @@
+"""An answer's reasoning, where it was typed in front of it."""
+
+import re
+from typing import NamedTuple
+
+from erniekit.errors import DataError
+
+_OPEN, _CLOSE = "<think>", "</think>"
+_OPENINGS = re.compile(r"(?:\s*<think>)+")
+_MORE_CLOSINGS = re.compile(r"(?:\s*</think>)*\n*")
+# Prose that mentions the tag has a space or a quote before it, and goes on in the same line.
+_LONE_CLOSING = re.compile(r"(?<![ `'\"])</think>|</think>(?=[ \t]*\n)")
+
+
+class Thought(NamedTuple):
+    reasoning: str
+    #: The block as it was typed, if that was one block with one tag at each end.
+    typed: str
+    answer: str
+
+
+def split_thought(text: str) -> Thought | None:
+    """None if the text begins with no reasoning."""
+    if "think>" not in text:
+        return None
+    thoughts, position = [], 0
+    # A model whose prompt opens the tag writes only the closing one.
+    if (closing := _LONE_CLOSING.search(text)) and _OPEN not in text[: closing.start()]:
+        thoughts, position = [text[: closing.start()]], _after_closings(text, closing.start())
+    while opening := _OPENINGS.match(text, position):
+        if (end := text.find(_CLOSE, opening.end())) < 0:
+            raise DataError(
+                f"An answer opens {_OPEN} and never closes it, which teaches the model not to "
+                f"answer. Add {_CLOSE} and the answer, or remove the row."
+            )
+        thoughts.append(text[opening.end() : end])
+        position = _after_closings(text, end)
+    if not position:
+        return None
+    block = text[:position]
+    is_tidy = block.count(_OPEN) == block.count(_CLOSE) == len(thoughts) == 1
+    reasoning = "\n\n".join(thought.strip("\n") for thought in thoughts if thought.strip())
+    is_tidy |= len(thoughts) == block.count(_CLOSE) == 1 and _OPEN in reasoning
+    return Thought(reasoning, block if is_tidy else "", text[position:])
+
+
+def _after_closings(text: str, start: int) -> int:
+    return _MORE_CLOSINGS.match(text, start).end()  # type: ignore[union-attr]
