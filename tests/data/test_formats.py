@@ -2,17 +2,9 @@ import json
 
 import pytest
 from support.rows import chat, contents, targets, trained_texts
+from support.shapes import sharegpt, turn
 
 from erniekit import DataError, DPOReader, SFTReader, Source, TextReader
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def sharegpt(*turns, **more):
-    return {"conversations": [{"from": role, "value": text} for role, text in turns], **more}
-
 
 WHOLE = chat("q1", "a1", "q2", "a2", system="s")
 SPELLINGS = [
