@@ -1,6 +1,7 @@
 import io
 
 import pytest
+from support.rows import chat
 from support.running import run
 
 
@@ -16,6 +17,11 @@ from support.running import run
         (["train", "--learning_rate", "1"], "key=value"),
         (["train", "lr=1"], "Did you mean 'learning_rate'"),
         (["chat", "some/model", "Hello"], "--prompt"),
+        (["train", "val_size=0.1"], "Did you mean 'eval_split'"),
+        (["train", "pref_loss=ipo"], "Did you mean 'loss_type'"),
+        (["train", "lora_target=all"], "all attention and MLP projections"),
+        (["train", "plot_loss=true"], "metrics.jsonl"),
+        (["train", "bf16=true"], "compute_type: bf16"),
     ],
 )
 def test_usual_mistakes(cli, words, message):
@@ -42,7 +48,7 @@ def test_a_mistake_in_every_row_is_said_once(cli, config, model, tmp_path):
     words = ["check", table, "--tokenizer", model]
     assert "0 faults" in cli(*words, "columns=prompt:Message,", "completion:Reply")
     printed = cli(*words, "columns=prompt:Mesage,completion:Reply", exit_code=1)
-    assert "names 'Mesage'" in printed and "Did you mean 'message'" in printed
+    assert "names 'Mesage'" in printed and "Did you mean 'Message'" in printed
 
 
 def test_no_network_with_a_cold_cache(config, tmp_path):
@@ -80,7 +86,16 @@ def test_a_seed_repeats_a_sampled_answer(cli, model):
     hot = ["--temperature", 5]
     assert answer(*hot, "seed=1") == answer(*hot, "seed=1") != answer(*hot, "seed=2")
     assert answer(*hot) != answer(*hot)
-    assert answer() == answer("--temperature", 1e-4, "seed=1") != answer(*hot, "seed=1")
+    assert answer() == answer("--temperature", 1e-45, "seed=1") != answer(*hot, "seed=1")
+
+
+def test_names_with_commas_brackets_and_spaces(cli, config, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a,b").mkdir()
+    data([chat("q", "a")], "a,b/a,b.jsonl")
+    words = ["train", config, "train_dataset_path=a,b/a,b.jsonl,eval.jsonl", "max_steps=1"]
+    assert "Data: 6 rows" in cli(*words, "output_dir=[run]") and (tmp_path / "[run]/model").exists()
+    assert "erniekit chat 'o/a #1'" in cli(*words, "output_dir=o/a #1")
 
 
 def test_init_overwrites_nothing(cli, tmp_path):

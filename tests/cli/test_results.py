@@ -61,3 +61,28 @@ def test_a_base_that_has_changed_is_refused(cli, config, base, data, tmp_path, t
     assert "later release" in cli("eval", config, exit_code=2)
     note.unlink()
     cli("eval", config)
+
+
+@pytest.mark.parametrize("tuning", ["LoRA", "Full"])
+def test_a_result_remembers_how_it_was_prompted(
+    cli, config, tokenizer, tmp_path, monkeypatch, tuning
+):
+    from erniekit.inference import generation
+
+    prompts = []
+    monkeypatch.setattr(
+        generation, "generate", lambda _, ids, *a, **k: iter(prompts.append(ids) or ())
+    )
+    (tmp_path / "moody.jinja").write_text("{{ mood }}" + tiny.CHATML)
+    settings = ["system=[Be brief]", "chat_template_kwargs=mood:calm", f"fine_tuning={tuning}"]
+    cli("train", config, *settings, f"chat_template={tmp_path}/moody.jinja", "max_steps=1")
+    cli("export", tmp_path / "out")
+
+    def prompt(*words):
+        cli("chat", *words, "--prompt", "q")
+        return tokenizer.decode(prompts[-1])
+
+    for target in (config, tmp_path / "out", tmp_path / "out/export"):
+        assert prompt(target).startswith("calmsystem\n[Be brief]\nuser\nq")
+    assert prompt(config, "system=Other").startswith("calmsystem\nOther\n")
+    assert prompt(config, "--system", "").startswith("calmuser\nq")

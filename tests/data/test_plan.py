@@ -132,6 +132,15 @@ def test_without_weights_every_row_comes_once(model, tokenizer, sources, cache):
     assert len(list(cache.iterdir())) == 3
 
 
+def test_no_source_trains_a_copy_of_a_held_out_row(model, tokenizer, caplog):
+    rows = [chat("q", str(number)) for number in range(40)]
+    train, held = (
+        set(trained_texts(SFTReader([rows[:10], rows], model, eval_split=0.1, split=s), tokenizer))
+        for s in ("train", "eval")
+    )
+    assert not train & held and len(train | held) == 40 and "holds a copy out" in caplog.text
+
+
 def test_a_held_out_share_is_never_trained(model, tokenizer, sources):
     train, held = (
         set(
