@@ -35,6 +35,17 @@ def shown(model):
         ("deepseek_r1_distill", chat("q", "<think>\n\n</think>\n\n4"), "<think>\n⟦\n</think>\n\n4"),
         ("olmo3_think", chat("q", "4"), "assistant\n<think>⟦\n</think>\n\n4"),
         ("deepseekv3_v2", REASONED, "⟦<think>\nAdd.\n</think>\n\n4"),
+        ("lfm2_v3", {"messages": 2 * REASONED["messages"]}, "4<|im_end|>⟧\n<|im_start|>user\nq"),
+        (
+            "qwen3",
+            {
+                "messages": [
+                    REASONED["messages"][0],
+                    REASONED["messages"][1] | {"content": "4</think>"},
+                ]
+            },
+            "Add.\n</think>\n\n4</think>",
+        ),
         ("gemma4_v6", chat("q", "4"), "model\n<|channel>thought\n<channel|>⟦4"),
     ],
 )

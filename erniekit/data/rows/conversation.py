@@ -56,11 +56,11 @@ class Document:
     notes: Notes = field(default_factory=Notes, compare=False)
 
 
-def said(role: str, content: str, trained: bool = True) -> Message:
+def said(role: str, content: str, trained: bool = True, *, has_reasoning: bool = False) -> Message:
     """A message of plain text. An answer's leading think block becomes its reasoning."""
     if role != "assistant":
         return Message(role, content)
-    if thought := split_thought(content):
+    if thought := split_thought(content, needs_opening=has_reasoning):
         return Message(role, thought.answer, trained, thought.reasoning, thought.typed)
     return Message(role, content, trained)
 

@@ -86,7 +86,9 @@ def _read_message(raw: Fields) -> list[Message]:
         return [Message(role, "", _is_trained(raw, role), tool_calls=(call_of(raw),))]
 
     parts = _content(raw, spelled)
-    message = said(role, "".join(parts.texts), _is_trained(raw, role))
+    reasoning = text_of(raw.first(_REASONING, ""), "reasoning") + "".join(parts.thoughts)
+    trained = _is_trained(raw, role)
+    message = said(role, "".join(parts.texts), trained, has_reasoning=bool(reasoning.strip()))
     if spelled in _CALLERS and message.content.strip():
         message.content, called = tagged_calls(message.content)
         if not called:
@@ -96,7 +98,6 @@ def _read_message(raw: Fields) -> list[Message]:
         value = raw[name]
         called = parse_json(value, f"'{name}'") if isinstance(value, str) else value
         parts.calls += [read_call(call, raw) for call in _as_list(called)]
-    reasoning = text_of(raw.first(_REASONING, ""), "reasoning") + "".join(parts.thoughts)
     if raw.get("channel") == "analysis" and role == "assistant":  # As gpt-oss writes it.
         reasoning, message.content = reasoning + message.content, ""
     if role != "assistant" and (parts.calls or reasoning):

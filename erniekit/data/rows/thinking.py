@@ -19,13 +19,14 @@ class Thought(NamedTuple):
     answer: str
 
 
-def split_thought(text: str) -> Thought | None:
+def split_thought(text: str, *, needs_opening: bool = False) -> Thought | None:
     """None if the text begins with no reasoning."""
     if "think>" not in text:
         return None
     thoughts, position = [], 0
     # A model whose prompt opens the tag writes only the closing one.
-    if (closing := _LONE_CLOSING.search(text)) and _OPEN not in text[: closing.start()]:
+    closing = None if needs_opening else _LONE_CLOSING.search(text)
+    if closing and _OPEN not in text[: closing.start()]:
         thoughts, position = [text[: closing.start()]], _after_closings(text, closing.start())
     while opening := _OPENINGS.match(text, position):
         if (end := text.find(_CLOSE, opening.end())) < 0:

@@ -20,14 +20,10 @@ def answer_after(prompt: str, whole: str, message: Message, dialect: Dialect) ->
         tags = _TAGS_AT_THE_END.search(ending)[0]  # type: ignore[index]
     elif dialect.empty_thought and prompt.endswith(dialect.empty_thought):
         tags = dialect.empty_thought
-    continues = whole.startswith(prompt)
-    if not continues and not (tags and whole.startswith(prompt.removesuffix(tags))):
-        raise DataError(
-            "The chat template contradicts itself: the turn that it renders does not begin with "
-            "its own generation prompt, so the model would be trained in a context that inference "
-            "never gives. Set chat_template to chatml, or to a file."
-        )
-    answer = whole[len(prompt) - (0 if continues else len(tags)) :]
+    if whole.startswith(prompt):
+        answer = whole[len(prompt) :]
+    else:
+        answer = _after(prompt.removesuffix(tags), whole, dialect.opening.removesuffix(tags))
     if not tags and not message.reasoning:
         return answer
     reasoning = dialect.encoder.quote(message.reasoning)
@@ -51,3 +47,18 @@ def answer_after(prompt: str, whole: str, message: Message, dialect: Dialect) ->
     rest = answer[empty.end() :] if (empty := _EMPTY_THOUGHT.match(answer)) else answer
     start = "" if tags else f"{THINK_OPEN}\n"
     return f"{start}{reasoning}\n{THINK_CLOSE}\n\n" + rest.lstrip("\n")
+
+
+def _after(history: str, whole: str, opening: str) -> str:
+    if whole.startswith(history):
+        return whole[len(history) :]
+    # LFM2 keeps an answer's reasoning in the prompt, and drops it once the next answer is there.
+    if opening.strip() and history.endswith(opening):
+        before, _, answer = whole.rpartition(opening)
+        if opening in whole and before.count(opening) + 1 == history.count(opening):
+            return answer
+    raise DataError(
+        "The chat template contradicts itself: the turn that it renders does not begin with its "
+        "own generation prompt, so the model would be trained in a context that inference never "
+        "gives. Set chat_template to chatml, or to a file."
+    )

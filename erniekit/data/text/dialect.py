@@ -63,6 +63,8 @@ class Dialect:
 
         before_answer = last.partition(_ANSWER["content"])[0]
         asking = self._probe([_QUESTION], prompt=True)
+        #: What the generation prompt adds to the history.
+        self.opening = asking.removeprefix(self._probe([_QUESTION]))
         added = asking[len(before_answer) :] if asking.startswith(before_answer) else ""
         #: An empty thought in other tags than the usual, which only the generation prompt has.
         self.empty_thought = added if added.strip() and "think>" not in added else ""
