@@ -104,11 +104,11 @@ def test_a_workbooks_cells_read_as_they_are_shown(answers, tmp_path):
 
 def test_sheets_are_chosen_and_the_others_are_named(answers, cli, model, tmp_path, caplog):
     sheets = {name: [HEADER, ["q", name]] for name in ("May", "June, #2")}
-    path = write_workbook(tmp_path / "a.xlsx", Empty=[], **sheets)
+    path = write_workbook(tmp_path / "a.xlsx", Empty=[], Cover=[["Our rows"]], **sheets)
     assert answers(path) == answers(tmp_path) == ["May"] and "also has 'June, #2'" in caplog.text
     assert answers(f"{path}#june, #2") == ["June, #2"]
     assert f"--- {path}#May:2 " in cli("preview", f"{path}#May", "--tokenizer", model)
-    with pytest.raises(DataError, match="no sheet 'July'. Name one of 'Empty', 'May'"):
+    with pytest.raises(DataError, match="no sheet 'July'. Name one of 'Empty', 'Cover', 'May'"):
         answers(f"{path}#July")
 
 

@@ -34,7 +34,7 @@ def workbook_records(
         )
         check_expansion(name, stored, expanded)
         with closing(_open(file, formulas=True)) as book:
-            chosen, others = _choose(book, name, sheet)
+            chosen, others = _named(book, name, sheet) if sheet else _likeliest(book, headers)
             if others:
                 yield Remark(
                     1,
@@ -69,17 +69,19 @@ def _open(file: IO[bytes], *, formulas: bool) -> Any:
     return book
 
 
-def _choose(book: Any, name: str, wanted: str | None) -> tuple[Any, list[str]]:
-    """The sheet that is named, or else the first that shows something; and those not read."""
-    if wanted is None:
-        filled = [
-            sheet
-            for sheet in book.worksheets
-            if any(value is not None for row in sheet.values for value in row)
-        ]
-        filled.sort(key=lambda sheet: sheet.sheet_state != "visible")
-        first, *others = filled or book.worksheets[:1]
-        return first, [sheet.title for sheet in others]
+def _likeliest(book: Any, headers: Headers) -> tuple[Any, list[str]]:
+    """The first visible sheet, past empty ones and a cover; and the others that hold something."""
+    ranks = {}
+    for sheet in book.worksheets:
+        rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
+        if start := list(itertools.islice(filter(None, rows), HEADER_SEARCH_ROWS)):
+            has_header = any(map(headers.strength, start))
+            ranks[sheet] = sheet.sheet_state != "visible", not has_header
+    first, *others = sorted(ranks, key=ranks.__getitem__) or book.worksheets[:1]
+    return first, [sheet.title for sheet in others]
+
+
+def _named(book: Any, name: str, wanted: str) -> tuple[Any, list[str]]:
     for sheet in book.worksheets:
         if sheet.title.strip().lower() == wanted.strip().lower():
             return sheet, []

@@ -111,8 +111,11 @@ class Dataset:
     def enforce_policies(self) -> None:
         """Raise if a row must stop the run, or if no row is left."""
         if total := sum(map(self.count, self.stopping_reasons)):
-            lines = map(printable, self.grouped(self.stopping_reasons).lines(_LISTED_FAULTS))
-            has_good_rows = any(map(len, self.sources))
+            lines = self.grouped(self.stopping_reasons).lines(_LISTED_FAULTS)
+            if not (has_good_rows := any(map(len, self.sources))):  # It may be the wrong sheet.
+                remarks = self.sources[0].index.manifest.get("remarks", ())
+                lines += [remark["message"] for remark in remarks[:1]]
+            lines = list(map(printable, lines))
             can_skip = has_good_rows and "faulty" in self.stopping_reasons and self.count("faulty")
             remedy = "\nMend them, or set on_error: skip to go on without them." if can_skip else ""
             raise DataError(
