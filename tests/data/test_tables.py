@@ -55,6 +55,7 @@ def test_a_cell_that_is_a_known_name_makes_no_header(answers, table, cells):
         ("text / red, green / blue, pink / text, image / last, row", 4, [2, 3, 4, 5], [], []),
         ("text / first / text / last", 3, [], [3], []),
         ("text,id / first,1 / \ufeffText,ID / last,2", 3, [], [3], []),
+        ("```csv / text / first / ```", 1, [], [], [1]),
         ("Our texts / May / text / first", 1, [], [], [1, 2]),
         ("By,Ann / Date,May /  / prompt,completion / q,a", 1, [], [], [1, 2]),
         ("问,答 / prompt,completion / q,a", 1, [], [], [1]),

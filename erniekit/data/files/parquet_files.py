@@ -51,7 +51,7 @@ def _batches(file: IO[bytes], name: str) -> Iterator[Any]:
 def _rows(batch: Any) -> Iterator[dict[str, Any] | None]:
     """None for a row over the limit. Each is measured before it is decoded."""
     sizes = sum(map(_sizes, batch.columns), np.zeros(batch.num_rows, np.int64))
-    too_large = sizes > MAX_RECORD_CHARS
+    names, too_large = batch.schema.names, sizes > MAX_RECORD_CHARS
     parts = np.cumsum(np.where(too_large, BATCH_BYTES, sizes)) // (BATCH_BYTES // 8)
     cuts = np.flatnonzero((np.diff(parts) > 0) | too_large[:-1]) + 1
     for start, end in itertools.pairwise([0, *cuts.tolist(), batch.num_rows]):
@@ -60,7 +60,7 @@ def _rows(batch: Any) -> Iterator[dict[str, Any] | None]:
             continue
         cells = [_cells(column[start:end]) for column in batch.columns]
         for row in zip(*cells):
-            yield dict(zip(batch.schema.names, map(without_nulls, row)))
+            yield dict(zip(names, row))
 
 
 def _sizes(array: Any) -> NDArray[np.int64]:
@@ -82,12 +82,33 @@ def _sizes(array: Any) -> NDArray[np.int64]:
 
 
 def _cells(column: Any) -> list[Any]:
+    """As `to_pylist` and `without_nulls`, but a level at a time, which is several times as fast."""
+    from pyarrow import types
+
+    kind = column.type
+    if types.is_dictionary(kind):
+        return _cells(column.dictionary_decode())
+    if types.is_string(kind) or types.is_large_string(kind):
+        return column.to_numpy(zero_copy_only=False).tolist()
+    if types.is_struct(kind):
+        names, rows = [field.name for field in kind], zip(*map(_cells, column.flatten()))
+        cells: Any = ({n: item for n, item in zip(names, row) if item is not None} for row in rows)
+    elif types.is_list(kind) or types.is_large_list(kind):
+        items, lengths = iter(_cells(column.flatten())), column.value_lengths().fill_null(0)
+        cells = (list(itertools.islice(items, length)) for length in lengths.to_numpy().tolist())
+    else:
+        return _values(column)
+    are_null = column.is_null().to_numpy(zero_copy_only=False).tolist()
+    return [None if is_null else cell for cell, is_null in zip(cells, are_null)]
+
+
+def _values(column: Any) -> list[Any]:
     try:
-        return column.to_pylist()
+        return list(map(without_nulls, column.to_pylist()))
     except (OverflowError, ValueError) as error:  # Such as a date beyond Python's year 9999.
         if len(column) == 1:
             return [Unreadable(f"cannot be read as a {column.type} ({error}). Write it as text.")]
-        return [_cells(column[row : row + 1])[0] for row in range(len(column))]
+        return [_values(column[row : row + 1])[0] for row in range(len(column))]
 
 
 def without_nulls(value: Any) -> Any:

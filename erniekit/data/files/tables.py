@@ -96,25 +96,32 @@ def table_records(
     yield from _passed_over(above)
     named = [(column, title) for column, title in enumerate(header) if title]
     gaps = [column for column in range(named[-1][0]) if not header[column]]
-    width, lowered = named[-1][0] + 1, [title.lower() for title in header]
+    first, width = named[0][0], named[-1][0] + 1
     for line, cells in rows:
         if isinstance(cells, str):
             yield Record(line, fault=cells)
             continue
         if not any(map(_is_filled, cells)):
             continue
+        if cells[0] == "```" and above[0][1][:1] and above[0][1][0].startswith("```"):
+            yield Remark(line, "The row closes a block of Markdown, so it is passed over.")
+            continue
         if any(map(_is_filled, cells[width:])):
             fault = f"The row has {len(cells)} cells and the header names {width}. {remedy}"
             yield Record(line, fault=fault)
             continue
         cells += [""] * (width - len(cells))
-        if all(str(cells[n]).strip(" \t\ufeff").lower() == lowered[n] for n, _ in named):
+        if _is_named(cells[first], header[first]) and all(_is_named(cells[n], t) for n, t in named):
             yield Record(line, repeats_header=True)
             continue
         for column in gaps:
             if _is_filled(cells[column]):
                 yield Remark(line, f"Column {column + 1} has no name, so it is not used.")
         yield Record(line, {title: cells[column] for column, title in named})
+
+
+def _is_named(cell: Any, title: str) -> bool:
+    return isinstance(cell, str) and cell.strip(" \t\ufeff").lower() == title.lower()
 
 
 def _passed_over(rows: list[tuple[int, list[str]]]) -> Iterator[Record | Remark]:

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -30,6 +31,7 @@ PARALLEL_FROM_BYTES = 1 << 20
 _MAX_WORKERS = 16
 _CHUNK_RECORDS = 512
 _CHUNK_CHARS = 1 << 20
+_COLLECTED_AFTER = 50_000  # Objects: more than a chunk's, which are freed without the collector.
 _OFFSET_COLUMNS = {
     "first_token": "tokens",
     "first_span": "spans",
@@ -74,7 +76,7 @@ def _tasks(
         for record in origin.records(recipe.reading):
             records.append(record)
             if isinstance(record, Record):
-                chars += len(record.json_text or str(record.value))
+                chars += len(record.json_text or "") or _size(record.value)
             if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
                 yield records, number, row_format
                 records, chars = [], 0
@@ -82,6 +84,12 @@ def _tasks(
         yield records, number, row_format
         bytes_before += origin.size
         progress(bytes_before)
+
+
+def _size(value: Any) -> int:
+    """In characters, roughly."""
+    cells = value.values() if isinstance(value, dict) else [value]
+    return sum(len(cell if isinstance(cell, str) else str(cell)) for cell in cells)
 
 
 def _in_workers(
@@ -113,6 +121,7 @@ def _start_worker(recipe: Recipe, stand_in: bool, parent: int) -> None:
     _worker_recipe = recipe
     exit_with(parent)
     gc.freeze()  # Or each collection would walk, and so copy, all of the parent's objects.
+    gc.set_threshold(_COLLECTED_AFTER)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     if stand_in:

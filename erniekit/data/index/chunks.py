@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -38,49 +39,63 @@ def process(
     recipe: Recipe, records: list[Record | Remark], file_number: int, row_format: str
 ) -> Chunk:
     chunk, tables = Chunk(), _Tables(file_number)
-    for record in records:
-        if isinstance(record, Remark):
-            chunk.remarks.append((record.line, record.text))
-            continue
-        chunk.records += 1
-        if record.repeats_header:
-            chunk.rejects.append((record.line, "header", "It repeats the header."))
-            continue
-        try:
-            rows = recipe.parse(record, row_format, chunk.columns)
-        except DataError as error:
-            chunk.rejects.append((record.line, "faulty", str(error)))
-            continue
-        if not rows:
-            chunk.rejects.append((record.line, *_UNTRAINED))
-        for row in rows:
-            if reject := _add(row, record.line, recipe, tables):
-                chunk.rejects.append((record.line, *reject))
-            if row.notes.unused or row.notes.remarks:
-                chunk.unused_fields.update(row.notes.unused)
-                chunk.remarks += [(record.line, text) for text in dict.fromkeys(row.notes.remarks)]
+    # Each kind of work is done for all rows at once, which keeps its code in the processor's cache.
+    rows = [
+        (record.line, row)
+        for record in records
+        for row in _parse(record, recipe, row_format, chunk)
+    ]
+    recipe.maker.expect(row for _, row in rows)
+    samples = [(line, _sample(row, line, recipe, chunk)) for line, row in rows]
+    for line, sample in samples:
+        if sample:
+            tables.add(sample, line)
+    for line, row in rows:
+        if row.notes.unused or row.notes.remarks:
+            chunk.unused_fields.update(row.notes.unused)
+            chunk.remarks += [(line, text) for text in dict.fromkeys(row.notes.remarks)]
+    chunk.rejects.sort(key=itemgetter(0))
     recipe.maker.encoder.forget()
     chunk.tables = tables.arrays()
     return chunk
 
 
-def _add(row: Parsed, line: int, recipe: Recipe, tables: "_Tables") -> tuple[str, str] | None:
-    """Returns a reason and a message, unless the row is trained whole."""
+def _parse(record: Record | Remark, recipe: Recipe, row_format: str, chunk: Chunk) -> list[Parsed]:
+    if isinstance(record, Remark):
+        chunk.remarks.append(record)
+        return []
+    chunk.records += 1
     try:
-        sample = recipe.maker.make(row)
+        if record.repeats_header:
+            reject = "header", "It repeats the header."
+        elif rows := recipe.parse(record, row_format, chunk.columns):
+            return rows
+        else:
+            reject = _UNTRAINED
     except DataError as error:
-        return "faulty", str(error)
+        reject = "faulty", str(error)
+    chunk.rejects.append((record.line, *reject))
+    return []
+
+
+def _sample(row: Parsed, line: int, recipe: Recipe, chunk: Chunk) -> Sample | None:
+    sample, limit = None, recipe.settings.max_seq_len
+    try:
+        if (sample := recipe.maker.make(row)) and not sample.trimmed:
+            return sample
+        reject = ("trimmed", f"Turns cut to fit max_seq_len ({limit}).") if sample else _UNTRAINED
+    except DataError as error:
+        reject = "faulty", str(error)
     except TooLong as needed:
-        return "too_long", (
-            f"Longer than max_seq_len ({recipe.settings.max_seq_len}): it needs at least {needed} "
-            "tokens. Raise that, shorten the row, or change too_long."
+        reject = (
+            "too_long",
+            (
+                f"Longer than max_seq_len ({limit}): it needs at least {needed} tokens. "
+                "Raise that, shorten the row, or change too_long."
+            ),
         )
-    if not sample:
-        return _UNTRAINED
-    tables.add(sample, line)
-    if sample.trimmed:
-        return "trimmed", f"Turns cut to fit max_seq_len ({recipe.settings.max_seq_len})."
-    return None
+    chunk.rejects.append((line, *reject))
+    return sample
 
 
 class _Tables:

@@ -1,8 +1,9 @@
 """Parsed records to samples that fit in a pack, by the `too_long` policy."""
 
 import bisect
+import itertools
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
 
@@ -44,6 +45,12 @@ class SampleMaker:
         if self.template:
             return self.dialect.encoder
         return TextEncoder(self.tokenizer, kept=self._settings.keep_special_tokens)
+
+    def expect(self, rows: Iterable[Parsed]) -> None:
+        """These rows are about to be made."""
+        if self.template:
+            talks = (row.messages for row in rows if isinstance(row, Conversation))
+            self.encoder.expect(self.dialect.likely_pieces(itertools.chain.from_iterable(talks)))
 
     def make(self, parsed: Parsed) -> Sample | None:
         """Return None if the record asks for nothing to be trained. May raise TooLong."""

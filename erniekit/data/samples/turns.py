@@ -22,18 +22,17 @@ def leading_branches(
 
     Also returns the length that this turn needs at least, or 0 if all fit.
     """
-    encode = dialect.encoder.encode
+    encoder = dialect.encoder
     branches: list[Branch] = []
     learned = b""
     for prompt, answer, closer, stop in _trained_turns(conversation, dialect):
         if len(prompt) + len(answer) > limit * MAX_TOKEN_CHARS:
             return branches, limit + 1
-        context = encode(prompt)
+        ids, context = encoder.encode_with_and_without(prompt, answer)
         if not context:
             raise DataError("The prompt has no tokens. Fill it in or remove the row.")
-        ids = encode(prompt + answer)
         if not ids.startswith(context):  # A token would straddle the boundary.
-            ids = context + encode(answer, Place.MID_TEXT)
+            ids = context + encoder.encode(answer, Place.MID_TEXT)
         if (length := len(ids) // ID_BYTES + 1) > limit:
             return branches, length
         spans = [Span(len(context) // ID_BYTES, len(ids) // ID_BYTES, stop)]

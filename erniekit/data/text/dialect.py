@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ _CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
 
 # The variables by which templates switch thinking on.
 _SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
+# A longer message may be left out as too long.
+_LIKELY_CHARS = 8192
 _WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
 
 
@@ -93,6 +95,13 @@ class Dialect:
                 variables = self._with_thinking(variables, conversation)
         tools = self.encoder.quote(conversation.tools) if conversation.tools else []
         return Prepared(messages, tools, variables)
+
+    def likely_pieces(self, messages: Iterable[Message]) -> Iterator[str]:
+        """What the template will probably write between two control tokens, for plain messages."""
+        for message in messages:
+            frame = self._frames.get(message.role)
+            if frame and not message.reasoning and len(message.content) < _LIKELY_CHARS:
+                yield frame[0] + message.content + frame[1]
 
     def has_thought(self, prompt: str) -> bool:
         """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""
@@ -164,6 +173,17 @@ class Dialect:
     @cached_property
     def _shows_tools(self) -> bool:
         return "tool_probe" in self._probe([_QUESTION], [_TOOL])
+
+    @cached_property
+    def _frames(self) -> dict[str, list[str]]:
+        """For a role, the plain text before and after its content."""
+        pieces = self.encoder.pieces(self._probe([_QUESTION, _ANSWER]))
+        return {
+            probe["role"]: piece.split(probe["content"])
+            for probe in (_QUESTION, _ANSWER)
+            for piece in pieces[1:]
+            if probe["content"] in piece and piece.count("Probe") == 1
+        }
 
     @cached_property
     def _shows_names(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from erniekit.data.text.long_text import PART_CHARS, encode_in_parts
-from erniekit.data.text.stand_in import with_stand_in
+from erniekit.data.text.stand_in import StandIn, with_stand_in
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import Ids, JsonVocabulary, Place, PlainEncoder, as_ids
 from erniekit.errors import ConfigError
@@ -45,6 +45,7 @@ class TextEncoder:
         self._vocabulary = tokenizer.vocabulary
         self._plain: dict[Place, PlainEncoder] = {}
         self._memos = {place: _Memo(self._piece_encoder(place)) for place in Place}
+        self._start = self._memos[Place.START].__getitem__
         self._inner = self._memos[Place.AFTER_CONTROL].__getitem__
 
         longest_first = sorted(self.controls, key=len, reverse=True)
@@ -58,6 +59,7 @@ class TextEncoder:
         #: The control tokens that `quote` has met. Its caller empties this.
         self.quoted: dict[str, None] = {}
         self._quotable = re.compile("|".join(map(re.escape, hidden)) or "(?!)")
+        self._any_control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)").search
         spellings = [
             r"(?:(?<!\s)\s+)?" * self.controls[text].lstrip
             + re.escape(text)
@@ -65,7 +67,8 @@ class TextEncoder:
             + r"\s*" * self.controls[text].rstrip
             for text in longest_first
         ]
-        self._split = re.compile(f"({'|'.join(spellings) or '(?!)'})").split
+        #: Splits text into plain pieces and control tokens, in turn.
+        self.pieces = re.compile(f"({'|'.join(spellings) or '(?!)'})").split
 
     def quote(self, value: Any) -> Any:
         """Mark the control tokens in a user's text, or in any JSON value, as plain text."""
@@ -76,11 +79,27 @@ class TextEncoder:
         return [self.quote(item) for item in value] if isinstance(value, list | tuple) else value
 
     def encode(self, text: str, place: Place = Place.START) -> Ids:
-        first, *rest = self._split(text)
+        first, *rest = self.pieces(text)
         return (self._memos[place][first] if first else b"") + b"".join(map(self._inner, rest))
 
+    def encode_with_and_without(self, text: str, more: str) -> tuple[Ids, Ids]:
+        """As `encode(text + more)` and `encode(text)`, which agree up to its last control token."""
+        first, *rest = self.pieces(text)
+        if not rest:
+            return self.encode(text + more), self.encode(text)
+        *common, control, last = rest
+        head = self._start(first) + b"".join(map(self._inner, common))
+        longer = b"".join(map(self._inner, self.pieces(control + last + more)))
+        return head + longer, head + self._inner(control) + self._inner(last)
+
     def controls_in(self, text: str) -> list[str]:
-        return [part if part in self.controls else part.strip() for part in self._split(text)[1::2]]
+        return [part if part in self.controls else part.strip() for part in self.pieces(text)[1::2]]
+
+    def expect(self, pieces: Iterable[str]) -> None:
+        """Encode likely pieces ahead, where that is faster. A wrong guess only costs its time."""
+        if isinstance(stand_in := self._plain.get(Place.AFTER_CONTROL), StandIn):
+            plain = [piece for piece in dict.fromkeys(pieces) if not self._any_control(piece)]
+            self._memos[Place.AFTER_CONTROL].update(stand_in.ids_of(plain))
 
     def forget(self) -> None:
         for memo in self._memos.values():

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_SECONDS = 3
@@ -18,6 +18,7 @@ _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 # Filters whose result is as long as a number says.
 _PADDERS = ("center", "indent", "batch", "slice")
 _SHORT_LOOP = 32
+_PIECES_AT_ONCE = 64
 _QUICK_SECONDS = 0.05
 
 
@@ -48,16 +49,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
         template.globals = dict(template.globals)  # A ChainMap is slow to walk.
         return template
 
-    def render(self, template: jinja2.Template, variables: dict[str, Any]) -> str:
-        """Template.render, less its copying of the globals, which is a third of its time."""
+    def render(self, template: jinja2.Template, context: Context) -> str:
+        """Template.render, with a context that is made once: that is a third of its time."""
         self._quick_until, self._slow_since = time.monotonic() + _QUICK_SECONDS, 0
         self._multiplied = 0
-        pieces = template.root_render_func(template.new_context(variables, shared=True))
-        written: list[str] = []
-        chars = 0
-        while more := list(islice(pieces, 64)):
-            _check_size(chars := chars + sum(map(len, more)))
+        context.vars.clear()
+        pieces = template.root_render_func(context)
+        written = list(islice(pieces, _PIECES_AT_ONCE))
+        more, chars = written, 0
+        while (chars := chars + sum(map(len, more))) <= MAX_CHARS and len(more) == _PIECES_AT_ONCE:
+            more = list(islice(pieces, _PIECES_AT_ONCE))
             written += more
+        _check_size(chars)
         return "".join(written)
 
     def concat(self, pieces: Iterable[str]) -> str:
@@ -95,7 +98,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def _looped(self, items: Any) -> Any:
-        self._check_clock()
+        if time.monotonic() > self._quick_until:
+            self._check_clock()
         return items if type(items) is list and len(items) <= _SHORT_LOOP else self._timed(items)
 
     def _timed(self, items: Iterable[Any]) -> Iterator[Any]:

@@ -1,12 +1,13 @@
 """`fastokens` in place of `tokenizers`, which defines the right ids, where they are shown equal."""
 
-import itertools
 import json
+from array import array
 from typing import Any
 
-from erniekit.data.text.vocabulary import Ids, PlainEncoder
+from erniekit.data.text.vocabulary import ID_BYTES, Ids, PlainEncoder
 
 _CHECK_EVERY = 256
+_CONTROLS = bytes({*range(32), 127} - {*b"\n\t\r"})
 _PROBES = (
     "It's 12345.6 o'clock,\t's I'LL  say:\r\n\n  x  7 \n8 ½ ²",
     " 你好，世界！ こんにちは 안녕 Привет مرحبا नमस्ते e\u0301 é 👩🏽 ",
@@ -49,18 +50,35 @@ def with_stand_in(definition: dict[str, Any], reference: PlainEncoder) -> PlainE
             return reference
     except ValueError:
         return reference
-    calls = itertools.count()
+    return StandIn(encode_batch, reference)
 
-    def encode(text: str) -> Ids:
+
+class StandIn:
+    def __init__(self, encode_batch: Any, reference: PlainEncoder) -> None:
+        self._encode_batch, self._reference = encode_batch, reference
+        self._count = 0
+
+    def __call__(self, text: str) -> Ids:
+        return self.ids_of([text]).get(text) or self._reference(text)
+
+    def ids_of(self, texts: list[str]) -> dict[str, Ids]:
+        """Of those that it can be trusted with. Many at once are faster than one by one."""
         # The libraries differ on the newest Unicode characters and on rare control characters.
-        if not text.replace("\n", "").replace("\t", "").replace("\r", "").isprintable():
-            return reference(text)
+        texts = list(filter(_is_usual, texts))
         try:
-            ids = encode_batch([text], False, True)[0]
+            flat, offsets = self._encode_batch(texts, False, True)
         except ValueError:  # A byte that the vocabulary lacks.
-            return reference(text)
-        if next(calls) % _CHECK_EVERY == 0 and ids != reference(text):
-            raise StandInDisagrees
+            return {}
+        bounds = [offset * ID_BYTES for offset in array("Q", offsets)]
+        ids = {text: flat[start:end] for text, start, end in zip(texts, bounds, bounds[1:])}
+        for text in texts[-self._count % _CHECK_EVERY :: _CHECK_EVERY]:
+            if ids[text] != self._reference(text):
+                raise StandInDisagrees
+        self._count += len(texts)
         return ids
 
-    return encode
+
+def _is_usual(text: str) -> bool:
+    if text.isascii():
+        return len(text.encode().translate(None, _CONTROLS)) == len(text)
+    return text.replace("\n", "").replace("\t", "").replace("\r", "").isprintable()

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
+from jinja2.runtime import Context
 
 from erniekit.data.text.encoder import QUOTE_MARK
 from erniekit.data.text.sandbox import OverLimit, Sandbox
@@ -57,17 +58,17 @@ class ChatTemplate:
         prompt: bool,
     ) -> str:
         """Render the messages, followed by the generation prompt if `prompt` is set."""
-        compiled = self._compiled
-        template = compiled["tool_use" if tools and "tool_use" in compiled else "default"]
-        given = {
-            **self._constants,
-            **(variables or {}),
-            "messages": messages,
-            "tools": tools or None,
-            "add_generation_prompt": prompt,
-        }
+        name = "tool_use" if tools and "tool_use" in self.sources else "default"
+        template = self._compiled[name]
+        if variables:
+            context = template.new_context({**self._constants, **variables}, shared=True)
+        else:
+            context = self._contexts[name]
+        given: Any = context.parent
+        given["messages"], given["tools"] = messages, tools or None
+        given["add_generation_prompt"] = prompt
         try:
-            return self._sandbox.render(template, given)
+            return self._sandbox.render(template, context)
         except (OverLimit, MemoryError) as error:
             raise ConfigError(
                 f"The chat template {self.name} {str(error) or 'runs out of memory'}. "
@@ -85,6 +86,14 @@ class ChatTemplate:
         """The variables that it looks at."""
         trees = map(self._sandbox.parse, self.sources.values())
         return {name.name for tree in trees for name in tree.find_all(jinja2.nodes.Name)}
+
+    @cached_property
+    def _contexts(self) -> dict[str, Context]:
+        """For rows without variables of their own. So one thread at a time may render."""
+        return {
+            name: template.new_context(dict(self._constants), shared=True)
+            for name, template in self._compiled.items()
+        }
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
