@@ -5,7 +5,6 @@ from typing import Any
 
 from erniekit.config import Config, FinetuningArguments
 from erniekit.data.batches.geometry import Geometry
-from erniekit.data.batches.length import Length
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Stream
 from erniekit.data.files.sources import configured_sources
@@ -33,14 +32,10 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
     return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
 
 
-def training_steps(run: FinetuningArguments, dataset: Dataset) -> tuple[Stream, Length]:
-    """Rank 0's stream, and the run's length.
-
-    Counts `nproc_per_node: auto` as one: only Paddle knows how many cards there are.
-    """
+def training_stream(run: FinetuningArguments, dataset: Dataset) -> Stream:
+    """Rank 0's. Counts `nproc_per_node: auto` as one: only Paddle can count the cards."""
     ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
-    stream = Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
-    return stream, Length(stream, run.max_steps, run.num_train_epochs)
+    return Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
 
 
 def source_lines(source: dict[str, Any]) -> Iterator[str]:

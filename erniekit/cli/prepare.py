@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from erniekit.cli import options as shared
-from erniekit.cli.plans import open_datasets, source_lines, training_steps
+from erniekit.cli.plans import open_datasets, source_lines, training_stream
+from erniekit.data.batches.length import Length
 from erniekit.data.batches.plan import Plan
 from erniekit.data.index.cache import cache_folder, cache_list
 from erniekit.data.index.remarks import remarks_on
@@ -26,10 +27,11 @@ def run(options: argparse.Namespace) -> None:
     for dataset in datasets.values():
         dataset.enforce_policies()
     run = config.finetuning
-    stream, length = training_steps(run, datasets["train"])
-    # The summary packs the first epoch in any case.
+    stream = training_stream(run, datasets["train"])
+    summary = summarise(stream.plan)  # It packs the first epoch, so counting that is free.
+    length = Length(stream, run.max_steps, run.num_train_epochs)
     is_one_epoch = run.max_steps < 0 and run.num_train_epochs == 1
-    plan: dict[str, Any] = summarise(stream.plan) | {
+    plan: dict[str, Any] = summary | {
         "ranks": stream.geometry.world_size,
         "packs_per_step": stream.geometry.packs_per_step,
         "steps": stream.step_count(0) if is_one_epoch else length.total,

@@ -6,7 +6,7 @@ import os
 import sys
 
 from erniekit.cli import options as shared
-from erniekit.cli.plans import open_datasets, training_steps
+from erniekit.cli.plans import open_datasets, training_stream
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.data.index.remarks import remarks_on
@@ -29,7 +29,9 @@ def run(options: argparse.Namespace) -> None:
     if not any(map(len, dataset.sources)):
         raise DataError(dataset.why_empty())
     if options.step:
-        sample_ids = _list_step(*training_steps(config.finetuning, dataset), options.step)
+        stream = training_stream(config.finetuning, dataset)
+        length = Length(stream, config.finetuning.max_steps, config.finetuning.num_train_epochs)
+        sample_ids = _list_step(stream, length, options.step)
         del sample_ids[options.samples or 0 :]
     else:
         sample_ids = [n for ids in dataset.members() for n in ids[: options.samples or 3]]

@@ -49,7 +49,12 @@ class SampleMaker:
     def expect(self, rows: Iterable[Parsed]) -> None:
         """These rows are about to be made."""
         if self.template:
-            talks = (row.messages for row in rows if isinstance(row, Conversation))
+            sides = (
+                (row.chosen, row.rejected) if isinstance(row, Preference) else [row] for row in rows
+            )
+            talks = (
+                one.messages for side in sides for one in side if isinstance(one, Conversation)
+            )
             self.encoder.expect(self.dialect.likely_pieces(itertools.chain.from_iterable(talks)))
 
     def make(self, parsed: Parsed) -> Sample | None:

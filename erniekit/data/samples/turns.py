@@ -72,13 +72,11 @@ def _unusual_places(messages: list[Message]) -> list[int]:
 
 
 def _check_shown(place: int, prompt: str, history: Prepared, dialect: Dialect) -> None:
-    messages, given = history.messages[:], history.messages[place]
-    if given["content"] and len(given["content"]) > _DISTINCT_CHARS and given["content"] in prompt:
-        return
-    # The template may only have escaped or trimmed it, and a short text may be there by chance.
-    messages[place] = given | {"content": "ShownProbe"}
-    if "ShownProbe" not in dialect.template.render(messages, *history[1:], prompt=True):
-        raise loses(f"the {given['role']} message in place {place + 1}")
+    message = history.messages[place]
+    # A short text may be there by chance, and one that is missing may only have been escaped.
+    is_there = len(message["content"] or "") > _DISTINCT_CHARS and message["content"] in prompt
+    if not is_there and not dialect.shows(place, history):
+        raise loses(f"the {message['role']} message in place {place + 1}")
 
 
 def _check_nothing_is_lost(answer: str, message: Message, dialect: Dialect) -> None:

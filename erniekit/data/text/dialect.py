@@ -29,6 +29,7 @@ _CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
 _SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
 # A longer message may be left out as too long.
 _LIKELY_CHARS = 8192
+_REMEMBERED_MESSAGES = 24
 _WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
 
 
@@ -46,6 +47,7 @@ class Dialect:
     ) -> None:
         """`kept` are the special tokens that users' text may write."""
         self.template = template
+        self._shown: set[Any] = set()
         last = self._probe([_QUESTION, _ANSWER])
         if _QUESTION["content"] not in last or _ANSWER["content"] not in last:
             raise ConfigError(
@@ -102,6 +104,20 @@ class Dialect:
             frame = self._frames.get(message.role)
             if frame and not message.reasoning and len(message.content) < _LIKELY_CHARS:
                 yield frame[0] + message.content + frame[1]
+
+    def shows(self, place: int, history: Prepared) -> bool:
+        """Whether the prompt has that message's content. Rows of one build get one answer."""
+        messages, tools, variables = history
+        build = place, bool(tools), *((one["role"], "tool_calls" in one) for one in messages)
+        if variables or build not in self._shown:
+            marked = [*messages[:place], messages[place] | {"content": "ShownProbe"}]
+            prompt = self.template.render(
+                marked + messages[place + 1 :], tools, variables, prompt=True
+            )
+            if variables or "ShownProbe" not in prompt or len(messages) > _REMEMBERED_MESSAGES:
+                return "ShownProbe" in prompt
+            self._shown.add(build)
+        return True
 
     def has_thought(self, prompt: str) -> bool:
         """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""

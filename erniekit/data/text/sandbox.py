@@ -4,6 +4,7 @@ import functools
 import time
 from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
+from types import BuiltinMethodType
 from typing import Any
 
 import jinja2
@@ -15,6 +16,9 @@ MAX_SECONDS = 3
 MAX_CHARS = 64_000_000
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
+# These are safe, and make nothing longer.
+_TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
+_JINJAS_OWN = frozenset(("_loop_vars", "_block_vars"))
 # Filters whose result is as long as a number says.
 _PADDERS = ("center", "indent", "batch", "slice")
 _SHORT_LOOP = 32
@@ -70,6 +74,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return "".join(pieces)
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        is_plain = type(function) is BuiltinMethodType and options.keys() <= _JINJAS_OWN
+        if is_plain and type(function.__self__) is str and function.__name__ in _TEXT_METHODS:
+            return function(*arguments)
         self._check_clock()
         for argument in arguments:
             _sized(argument)
@@ -93,7 +100,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_COUNTERS:
+        if (kind is LoopContext and attribute in _LOOP_COUNTERS) or (
+            kind is str and attribute in _TEXT_METHODS
+        ):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
