@@ -59,6 +59,7 @@ def test_labels_in_a_mapped_column_and_beside_plain_text(model, tokenizer, caplo
         ({"question": "Who?", "context": "Ann", "answer": "Ann"}, "SFT", "context"),
         (chat("q", "a") | {"history": [["r", "b"]]}, "SFT", "history"),
         (PAIR | {"response": "another"}, "SFT", "response"),
+        (PAIR | {"tools": "drill, level"}, "SFT", "tools"),
         (PAIR | {"label": "billing"}, "SFT", "label"),
         (PAIR | {"images": ["cat.png"]}, "SFT", "images"),
         (PAIR | {"audios": ["cat.wav"]}, "SFT", "audios"),
@@ -211,6 +212,24 @@ def test_a_mistyped_column_is_an_error(model, columns, error, cause):
         SFTReader(ROWS, model, columns={"prompt": "Message", "completion": "Reply"} | columns)
 
 
+def test_a_pattern_may_be_nested_json(model, tokenizer):
+    columns = {"prompt": "Message", "completion": '{"a": {"b": "{Reply}"}}'}
+    read = SFTReader(ROWS, model, columns=columns)
+    assert trained_texts(read, tokenizer) == ['{"a": {"b": "a"}}<|im_end|>']
+
+
+def test_a_mapped_answer_wins_over_the_rows_others(model, tokenizer, caplog):
+    row = {"prompt": "q", "chosen": "good", "rejected": "bad", "answer": "other"}
+    read = SFTReader([row], model, columns={"completion": "chosen"})
+    assert trained_texts(read, tokenizer) == ["good<|im_end|>"]
+    assert "not used: answer, rejected." in caplog.text
+
+
+def test_a_mapping_without_effect_is_reported(model, caplog):
+    SFTReader([PAIR], model, columns={"system": "Be brief"})
+    assert "No row has a column 'Be brief'" in caplog.text
+
+
 def test_a_column_that_only_one_source_has_is_no_error(model, data):
     plain = data([{"Message": "q", "Reply": "a", "id": 1}])
     columns = {"prompt": "Message", "completion": "Reply", "system": "Sys"}
@@ -221,6 +240,8 @@ def test_the_system_prompt_of_rows_that_have_none(model):
     rows = [chat("q", "a"), chat("r", "b", system="own"), PAIR | {"system": " "}]
     expected = [chat("q", "a", system="s"), rows[1], chat("q", "a", system="s")]
     assert contents(SFTReader(rows, model, system="s")) == contents(SFTReader(expected, model))
+    blank = {"messages": [turn("system", ""), *rows[0]["messages"]], "system": "s"}
+    assert contents(SFTReader([blank], model)) == contents(SFTReader(expected[:1], model))
     pair = {"prompt": "q", "chosen": "a", "rejected": "b"}
     assert contents(DPOReader([pair], model, system="s")) == contents(
         DPOReader([pair | {"system": "s"}], model)

@@ -2,6 +2,7 @@
 
 import json
 
+import pandas
 import pytest
 from peer import cases
 from support import shapes
@@ -90,8 +91,35 @@ def test_a_turns_messages_are_one_turn(model, tokenizer):
 
 @pytest.mark.parametrize(
     "answer",
-    ['[{"role": "manager", "content": "Ann"}]', '["a", "b"]', "Close it with `</think>`.", "{}"],
+    [
+        '[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]',
+        '{"role": "assistant", "content": "Hello"}',
+        '["a", "b"]',
+        "Close it with `</think>`.",
+        "Close it with </think> and **</think>** it is.",
+        'Use text.split("\\n</think>").',
+        "```\nfoo\n</think>\n```",
+    ],
 )
 def test_an_answer_that_only_looks_like_structure_stays_text(model, tokenizer, answer):
-    for row in ({"prompt": "q", "completion": answer}, {"src": "q", "tgt": answer}):
+    for row in ({"prompt": "q", "completion": answer}, {"src": '["q"]', "tgt": answer}):
         assert trained_texts(SFTReader([row], model), tokenizer) == [f"{answer}<|im_end|>"]
+
+
+def test_a_cell_with_pythons_spelling_of_messages_is_a_fault(model, tmp_path):
+    frame = pandas.DataFrame([{"prompt": "q", "completion": [turn("assistant", "a")]}])
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(DataError, match="'completion' has messages as Python prints them"):
+        SFTReader(tmp_path / "a.csv", model)
+
+
+def test_replies_are_put_in_the_order_of_their_calls(shown):
+    calls = [{"id": name, "name": name, "arguments": {}} for name in "fg"]
+
+    def row(order):
+        replies = [turn("tool", f"from {name}", tool_call_id=name) for name in order]
+        said = [turn("assistant", "", tool_calls=calls), *replies, turn("assistant", "a")]
+        return {"messages": [turn("user", "q"), *said]}
+
+    text = shown([row("gf")])
+    assert text == shown([row("fg")]) and text.index("from f") < text.index("from g")

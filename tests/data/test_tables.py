@@ -93,12 +93,12 @@ def test_a_workbooks_cells_read_as_they_are_shown(answers, tmp_path):
         day.replace(hour=13, minute=5): "2024-05-01T13:05:00",
         datetime.time(9, 30): "09:30:00",
         "a_x000D_\nb": "a\nb",
-        0.15: "15%",
+        1 / 3: "33.3%",
         42: "00042",
     }
     path = write_workbook(tmp_path / "a.xlsx", Rows=[HEADER, *(["q", cell] for cell in cells)])
     book = openpyxl.load_workbook(path)
-    book.active["B12"].number_format, book.active["B13"].number_format = "0%", "00000"
+    book.active["B12"].number_format, book.active["B13"].number_format = "0.0%;-0.0%", "00000"
     book.save(path)
     assert answers(path) == list(cells.values())
 

@@ -33,6 +33,8 @@ def shown(model):
         ("qwen3_5_nothink", REASONED, "assistant\n<think>\n⟦Add.\n</think>\n\n4"),
         ("laguna_v3", REASONED, "<assistant><think>⟦Add.</think>4"),
         ("deepseek_r1_distill", chat("q", "<think>\n\n</think>\n\n4"), "<think>\n⟦\n</think>\n\n4"),
+        ("deepseek_r1_distill", chat("q", "Add. </think>4"), "<think>\n⟦Add. \n</think>\n\n4"),
+        ("deepseekv3_v2", chat("q", "<think>4</think>4"), "⟦<think>\n4\n</think>\n\n4"),
         ("olmo3_think", chat("q", "4"), "assistant\n<think>⟦\n</think>\n\n4"),
         ("deepseekv3_v2", REASONED, "⟦<think>\nAdd.\n</think>\n\n4"),
         ("lfm2_v3", {"messages": 2 * REASONED["messages"]}, "4<|im_end|>⟧\n<|im_start|>user\nq"),

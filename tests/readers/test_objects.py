@@ -57,7 +57,8 @@ def test_a_frames_gaps_numbers_and_dates(model, tokenizer):
         {"Ask": "q", "count": [4, np.nan], "day": [datetime.datetime(2024, 5, 1), pandas.NaT]},
         index=[7, 3],
     )
-    for column, answer in {"count": "4", "day": "2024-05-01"}.items():
+    frame["share"] = np.array([0.1, np.nan], np.float32)
+    for column, answer in {"count": "4", "day": "2024-05-01", "share": "0.1"}.items():
         options = {"columns": {"prompt": "Ask", "completion": column}}
         with pytest.raises(DataError, match="<rows>:2: "):
             SFTReader(frame, model, **options)

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 from erniekit.data.files.parquet_files import without_nulls
 from erniekit.data.files.record import (
     MAX_NESTING,
     MAX_RECORD_CHARS,
     TOO_DEEP,
     TOO_LARGE,
+    Cells,
     Record,
     Unreadable,
 )
@@ -32,10 +35,13 @@ def is_table(value: object) -> bool:
 def memory_records(rows: Any) -> Iterator[Record]:
     """A record's line is its place among the rows, from 1."""
     from_arrow = is_table(rows)  # A frame often comes from Parquet.
+    kind = Cells if is_a(rows, "pandas", "DataFrame") else dict
     for line, row in enumerate(_rows(rows), 1):
         try:
             row = _Copier().plain(row, 0)
-            yield Record(line, {k: without_nulls(v) for k, v in row.items()} if from_arrow else row)
+            if from_arrow:
+                row = kind({key: without_nulls(cell) for key, cell in row.items()})
+            yield Record(line, row)
         except DataError as error:
             yield Record(line, fault=str(error))
 
@@ -74,6 +80,8 @@ class _Copier:
             return [self.plain(item, depth + 1) for item in value]
         if value is None or type(value).__name__ in ("NAType", "NaTType"):
             return None
+        if isinstance(value, np.floating):
+            value = float(str(value))  # Or a float32's 0.1 would be 0.10000000149011612.
         if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
             return self.plain(value.tolist(), depth)
         if isinstance(value, float):

@@ -104,7 +104,9 @@ class Rows:
     def _measured(self) -> tuple[str, int]:
         digest, size = xxhash.xxh3_128(), 0
         for record in memory_records(self._rows):
-            digest.update(text := repr(record).encode(errors="backslashreplace"))
+            digest.update(
+                text := repr((type(record.value), record)).encode(errors="backslashreplace")
+            )
             size += len(text)
         return digest.hexdigest(), size
 

@@ -22,6 +22,10 @@ class Unreadable:
     problem: str
 
 
+class Cells(dict[str, Any]):
+    """A table's row, which can hold a list or an object only as JSON text."""
+
+
 class Record(NamedTuple):
     """Holds a value, JSON text that a worker will parse, or the reason why it holds neither."""
 

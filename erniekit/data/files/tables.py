@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from erniekit.data.files.record import Record, Remark
+from erniekit.data.files.record import Cells, Record, Remark
 from erniekit.errors import DataError
 
 HEADER_SEARCH_ROWS = 30
@@ -117,7 +117,7 @@ def table_records(
         for column in gaps:
             if _is_filled(cells[column]):
                 yield Remark(line, f"Column {column + 1} has no name, so it is not used.")
-        yield Record(line, {title: cells[column] for column, title in named})
+        yield Record(line, Cells({title: cells[column] for column, title in named}))
 
 
 def _is_named(cell: Any, title: str) -> bool:

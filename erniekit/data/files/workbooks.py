@@ -153,8 +153,8 @@ def _text(cell: Any, *, is_formula: bool) -> Any:
 
 def _number(value: float, style: str) -> str:
     """With Excel's 15 digits. Of its styles, only those count that change what a number means."""
-    if re.fullmatch(r"0(\.0+)?%", style):
-        return f"{_number(value * 100, '')}%"
+    if percent := re.match(r"[#,]*0(?:\.(0+))?\\?( ?)%", style):
+        return f"{value * 100:.{len(percent[1] or '')}f}{percent[2]}%"
     if value != int(value):
         return f"{value:.15g}"
     digits = str(value if isinstance(value, int) else int(Decimal(f"{value:.15g}")))

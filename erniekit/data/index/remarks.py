@@ -18,6 +18,14 @@ def remarks_on(datasets: Collection[Dataset]) -> list[str]:
         for source in every
         if source.copies is not None
     ]
+    found = {name for source in sources for name in source.index.manifest.get("columns", ())}
+    lines += dict.fromkeys(
+        f"columns: No row has a column {name!r}, so that mapping has no effect. A system prompt "
+        "for all rows is the setting system."
+        for dataset in datasets
+        for name in dataset.recipe.columns.needed()
+        if name not in found
+    )
     templates = [dataset.recipe.maker.template for dataset in datasets]
     lines += dict.fromkeys(
         f"chat_template_kwargs: The chat template does not use {name}."

@@ -47,6 +47,21 @@ def joined_turns(messages: list[Message]) -> list[Message]:
     return joined
 
 
+def with_replies_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates print no ids, so only its place says which call a reply answers."""
+    for number, message in enumerate(messages, 1):
+        if len(message.tool_calls) > 1:
+            ids = [str(call.get("id")) for call in message.tool_calls]
+            replies = {
+                (reply.labels or {}).get("tool_call_id"): reply
+                for reply in messages[number : number + len(ids)]
+                if reply.role == "tool"
+            }
+            if len(replies) == len(ids) and replies.keys() == set(ids):
+                messages[number : number + len(ids)] = [replies[one] for one in ids]
+    return messages
+
+
 def _one_turn(first: Message, second: Message) -> Message:
     def joined(*texts: str) -> str:
         return "\n\n".join(text for text in texts if text.strip())

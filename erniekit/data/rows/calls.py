@@ -77,6 +77,7 @@ def tools_of(fields: Fields) -> list[dict[str, Any]]:
     if fields.keys().isdisjoint(TOOL_FIELDS):
         return []
     name = fields.name_among(TOOL_FIELDS) or ""
+    fields.structured(name)
     value = structure_of(fields.first(TOOL_FIELDS))
     for other in TOOL_FIELDS[2:]:  # Beside `tools`, Gemini's only says when to call them.
         if other != name:

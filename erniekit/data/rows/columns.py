@@ -2,9 +2,10 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
+from erniekit.data.files.record import Cells
 from erniekit.data.rows import recognition
 from erniekit.data.rows.fields import MEDIA, Fields
 from erniekit.data.rows.values import text_of
@@ -13,6 +14,8 @@ from erniekit.messages import did_you_mean, excerpt
 
 # A name in a pattern has no quote, so that a pattern may be JSON.
 _PLACE = re.compile(r'\{\{|\}\}|\{([^{}"]+)\}')
+_ALIKE = ({"prompt", "question", "query"}, {"completion", "answer", "response"})
+_SIDES = {name for pair in recognition.CANDIDATES for name in pair}
 
 
 class Columns:
@@ -55,15 +58,15 @@ class Columns:
                 fields.pop(name, None)
         for ours in self._pairs.keys() - self._needs.keys():
             fields.pop(ours, None)
-        for ours in made:
+        for ours in (*made, *self._passed_over(made.keys())):
             fields.hide(ours)
         # A mapped prompt must win over a column that happens to mark another format.
         forms = recognition.formats().values()
         if mapped := [form for form in forms if not made.keys().isdisjoint(form.markers)]:
             recognition.hide_rivals(fields, mapped)
-        return Fields(
-            {fields.spelled[name]: fields.peek(name) for name in fields} | made, fields.notes
-        )
+        kind = Cells if fields.are_cells else dict
+        kept = {fields.spelled[name]: fields.peek(name) for name in fields}
+        return Fields(kind(kept | made), fields.notes)
 
     def check(self, fields: Fields) -> None:
         """Raise if the row lacks a column that the user mapped."""
@@ -76,6 +79,14 @@ class Columns:
         """The words for a command line that keep the present mapping, and leave `name` out."""
         pairs = ",".join(f"{ours}:{theirs}" for ours, theirs in (self._pairs | {name: ""}).items())
         return f"To leave the field out, add {shlex.quote(f'columns={pairs}')}"
+
+    def _passed_over(self, made: Set[str]) -> Iterator[str]:
+        """Who maps a question or an answer has chosen it over the row's others."""
+        for names in _ALIKE:
+            if made & names:
+                yield from sorted(names - made)
+        if _SIDES & self._as_ours.keys() and not made & _SIDES:
+            yield from sorted(_SIDES)
 
     def _make(self, ours: str, fields: Fields) -> Any:
         pattern, names = self._pairs[ours], self._needs[ours]
@@ -91,9 +102,9 @@ class Columns:
         cells = {name: text_of(fields.get(name.lower(), ""), name) for name in names}
         if not any(map(str.strip, cells.values())):
             return ""  # The pattern's own words must not hide that the row is empty.
-        return _PLACE.sub(
-            lambda place: cells[place[1].strip()] if place[1] else place[0][0], pattern
-        )
+        # Braces are doubled throughout, or else two in a row close two objects of JSON.
+        width = 1 if "{{" in pattern else 2
+        return _PLACE.sub(lambda at: cells[at[1].strip()] if at[1] else at[0][:width], pattern)
 
 
 def close_column(name: str, columns: Iterable[str]) -> str:

@@ -19,13 +19,15 @@ def turns_of(value: Any, key: str) -> list[str]:
 
 
 def answer_of(fields: Fields, key: str) -> list[Message]:
-    if holds_messages(fields.peek(key)):
+    if holds_messages(fields, key):
         return read_messages(fields, key)
     return [said("assistant", text_of(fields.get(key), key))]
 
 
 def history_of(fields: Fields) -> list[Message]:
-    exchanges = list_of(fields.get("history"), "history")
+    if "history" not in fields:
+        return []
+    exchanges = list_of(fields.structured("history"), "history")
     if are_messages(exchanges):
         return read_messages(fields, "history")
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
@@ -49,6 +51,11 @@ def labels_of(fields: Fields, answers: int) -> list[bool]:
         if len(flags) != answers:
             raise DataError(
                 f"'{name}' has {len(flags)} items for {answers} answers. Give one each."
+            )
+        if name in LOOSE_LABELS and not all(flags):
+            fields.notes.remarks.append(
+                f"The row is not trained, since its '{fields.spelled[name]}' says no. If that "
+                f"field means something else, give it no value in columns, as in columns={name}:"
             )
         fields.get(name)
         labels = [bool(label and flag) for label, flag in zip(labels, flags)]

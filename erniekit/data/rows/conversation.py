@@ -56,11 +56,13 @@ class Document:
     notes: Notes = field(default_factory=Notes, compare=False)
 
 
-def said(role: str, content: str, trained: bool = True, *, has_reasoning: bool = False) -> Message:
+def said(role: str, content: str, trained: bool = True, *, reasoning: str = "") -> Message:
     """A message of plain text. An answer's leading think block becomes its reasoning."""
     if role != "assistant":
         return Message(role, content)
-    if thought := split_thought(content, needs_opening=has_reasoning):
+    # Where the reasoning is known, a lone closing tag can only end a copy of it.
+    needs_opening = bool(reasoning) and not content.lstrip().startswith(reasoning)
+    if thought := split_thought(content, needs_opening=needs_opening):
         return Message(role, thought.answer, trained, thought.reasoning, thought.typed)
     return Message(role, content, trained)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from erniekit.data.files.record import Cells
 from erniekit.data.rows.values import is_blank
 from erniekit.errors import DataError
 from erniekit.messages import excerpt, some_of
@@ -42,10 +43,11 @@ class Notes:
 class Fields(dict[str, Any]):
     """By lower-case name, and without nulls. `[]` and `get` count as reading a field."""
 
-    __slots__ = ("_read", "notes", "rivals", "spelled")
+    __slots__ = ("_read", "are_cells", "notes", "rivals", "spelled")
 
     def __init__(self, given: Mapping[str, Any], notes: Notes | None = None) -> None:
         self.notes = notes or Notes()
+        self.are_cells = isinstance(given, Cells)
         self._read: set[str] = set()
         #: The user's spelling of each name, also where the value is null.
         self.spelled: dict[str, str] = {}
@@ -87,6 +89,13 @@ class Fields(dict[str, Any]):
             return default
         value = self[chosen]
         self._read.update(name for name in names if self.peek(name) == value)
+        return value
+
+    def structured(self, name: str) -> Any:
+        """Read a field that takes a list or an object, and whose name a user's column may have."""
+        value = self[name]
+        if isinstance(value, str) and value.lstrip()[:1] not in ("", "[", "{") and value != "null":
+            raise Unwanted(f"'{self.spelled[name]}' is {excerpt(value)}. Give a JSON list.", name)
         return value
 
     def inner(self, value: Any, what: str) -> "Fields":
@@ -140,7 +149,8 @@ def unknown_fields(fields: Fields, wanted: tuple[str, ...] = ("prompt", "complet
         mapping = ",".join(f"{name}:YOUR_{name.upper()}" for name in wanted)
         has_nested = any(isinstance(value, list | dict) for value in values)
         remedy = f"map yours, as in columns={mapping}" + (f", or {remedy}" if has_nested else ".")
+    hidden = "".join(f", {excerpt(name, 30)}" for name in fields.notes.unused[:4])
     return UnknownFields(
-        f"The row has {fields.names()}, which is no known format. "
+        f"The row has {fields.names()}{hidden}, which is no known format. "
         f"Give it {' and '.join(map(repr, wanted))}, or {remedy}"
     )

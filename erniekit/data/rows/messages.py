@@ -1,5 +1,6 @@
 """A list of messages, in any of the spellings that people use."""
 
+import re
 from typing import Any
 
 from erniekit.data.files.record import parse_json
@@ -7,6 +8,7 @@ from erniekit.data.rows.calls import TOOL_FIELDS, call_of, read_call, tagged_cal
 from erniekit.data.rows.conversation import Message, check_length, said
 from erniekit.data.rows.fields import Fields
 from erniekit.data.rows.parts import FLAGS, Parts, read_parts, reply_text
+from erniekit.data.rows.thinking import without_tags
 from erniekit.data.rows.values import as_flag, flag_of, list_of, structure_of, text_of
 from erniekit.errors import DataError
 from erniekit.messages import did_you_mean, excerpt
@@ -26,6 +28,10 @@ _CONTENT = ("content", "value", "parts", "text", "refusal", "output")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_call")
 _KNOWN = frozenset((*ROLE_FIELDS, *_CONTENT, *_REASONING, *_CALLS, *TOOL_FIELDS, "mask"))
+_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
+_PYTHONS_MESSAGES = re.compile(
+    r"(?s)\[?\{(?=')(.*?, )?'(role|from)': '(system|user|human|assistant|gpt)'"
+)
 
 
 def read_messages(fields: Fields, key: str) -> list[Message]:
@@ -52,18 +58,25 @@ def are_messages(value: Any) -> bool:
     return isinstance(first, dict) and any(str(key).strip().lower() in ROLE_FIELDS for key in first)
 
 
-def holds_messages(value: Any) -> bool:
-    """For a field that may be text too. A table can hold messages only as JSON text."""
+def holds_messages(fields: Fields, key: str) -> bool:
+    """For a field that may be text too. Only a table has to hold messages as JSON text."""
+    value = fields.peek(key)
     if not isinstance(value, str):
         return isinstance(value, list | dict)
-    if '"role"' not in value and '"from"' not in value:
+    if not _LIKE_MESSAGES.match(value):
         return False
-    return all(
+    are_json = all(
         isinstance(raw, dict)
         and str(raw.get("role", raw.get("from"))) in _ROLES
         and not raw.keys().isdisjoint((*_CONTENT, *_CALLS))
         for raw in _as_list(structure_of(value))
     )
+    if fields.are_cells and _PYTHONS_MESSAGES.match(value):
+        raise DataError(f"'{key}' has messages as Python prints them. Write them with json.dumps.")
+    if are_json:
+        how = "as messages" if fields.are_cells else "as text. For messages, give the list itself"
+        fields.notes.remarks.append(f"'{key}' is the JSON text of messages, and is read {how}.")
+    return are_json and fields.are_cells
 
 
 def _plain_message(raw: dict[str, Any]) -> Message | None:
@@ -87,8 +100,8 @@ def _read_message(raw: Fields) -> list[Message]:
 
     parts = _content(raw, spelled)
     reasoning = text_of(raw.first(_REASONING, ""), "reasoning") + "".join(parts.thoughts)
-    trained = _is_trained(raw, role)
-    message = said(role, "".join(parts.texts), trained, has_reasoning=bool(reasoning.strip()))
+    reasoning, trained = without_tags(reasoning), _is_trained(raw, role)
+    message = said(role, "".join(parts.texts), trained, reasoning=reasoning.strip())
     if spelled in _CALLERS and message.content.strip():
         message.content, called = tagged_calls(message.content)
         if not called:

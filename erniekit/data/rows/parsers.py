@@ -142,13 +142,15 @@ def _conversation(fields: Fields, tools: list[Any], messages: list[Message]) -> 
     elif tools:
         messages = [agents.with_tagged_calls_read(message, fields) for message in messages]
     variables = object_of(fields[VARIABLES], VARIABLES) if VARIABLES in fields else {}
-    return Conversation(agents.joined_turns(messages), tools, variables, fields.notes)
+    return Conversation(
+        agents.with_replies_in_order(agents.joined_turns(messages)), tools, variables, fields.notes
+    )
 
 
 def _system(fields: Fields) -> str:
     value = fields.first(SYSTEM_FIELDS)
     # Gemini's and Bedrock's have parts, which a table holds as JSON text.
-    if isinstance(value, str) and _PARTS.match(value):
+    if fields.are_cells and isinstance(value, str) and _PARTS.match(value):
         value = structure_of(value)
     return plain_text(value, "system", fields)
 
@@ -158,6 +160,8 @@ def _with_system(system: str, messages: list[Message]) -> list[Message]:
         return messages
     if not messages or messages[0].role != "system":
         return [Message("system", system), *messages]
+    if not messages[0].content.strip():
+        return [Message("system", system), *messages[1:]]
     if messages[0].content.strip() != system.strip():
         raise DataError("The row has two different system prompts. Keep one.")
     return messages

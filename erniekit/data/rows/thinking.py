@@ -7,9 +7,10 @@ from erniekit.errors import DataError
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _OPENINGS = re.compile(r"(?:\s*<think>)+")
+_CLOSINGS_BACKWARDS = re.compile(rf"(?:\s*{_CLOSE[::-1]})+")
 _MORE_CLOSINGS = re.compile(r"(?:\s*</think>)*\n*")
-# Prose that mentions the tag has a space or a quote before it, and goes on in the same line.
-_LONE_CLOSING = re.compile(r"(?<![ `'\"])</think>|</think>(?=[ \t]*\n)")
+# It ends a line, a sentence or a word, where one that is only mentioned stands like a word itself.
+_LONE_CLOSING = re.compile(r"""(?:^|[\w)$\]}]|[\n.!?:。！？…][ \t]{0,8})(</think>)(?![`'"*).,])""")
 
 
 class Thought(NamedTuple):
@@ -26,8 +27,9 @@ def split_thought(text: str, *, needs_opening: bool = False) -> Thought | None:
     thoughts, position = [], 0
     # A model whose prompt opens the tag writes only the closing one.
     closing = None if needs_opening else _LONE_CLOSING.search(text)
-    if closing and _OPEN not in text[: closing.start()]:
-        thoughts, position = [text[: closing.start()]], _after_closings(text, closing.start())
+    before = text[: closing.start(1)] if closing else ""
+    if closing and _OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
+        thoughts, position = [before], _after_closings(text, len(before))
     while opening := _OPENINGS.match(text, position):
         if (end := text.find(_CLOSE, opening.end())) < 0:
             raise DataError(
@@ -43,6 +45,14 @@ def split_thought(text: str, *, needs_opening: bool = False) -> Thought | None:
     reasoning = "\n\n".join(thought.strip("\n") for thought in thoughts if thought.strip())
     is_tidy |= len(thoughts) == block.count(_CLOSE) == 1 and _OPEN in reasoning
     return Thought(reasoning, block if is_tidy else "", text[position:])
+
+
+def without_tags(reasoning: str) -> str:
+    """A field of its own needs none around it."""
+    reasoning = reasoning[opening.end() :] if (opening := _OPENINGS.match(reasoning)) else reasoning
+    # Matched backwards, since a search for the text's end would start again at every tag.
+    closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if _CLOSE in reasoning else None
+    return reasoning[: -closings.end()] if closings else reasoning
 
 
 def _after_closings(text: str, start: int) -> int:

@@ -18,17 +18,17 @@ def answer_after(prompt: str, whole: str, message: Message, dialect: Dialect) ->
     tags = ""
     if "think>" in (ending := prompt[-64:]):
         tags = _TAGS_AT_THE_END.search(ending)[0]  # type: ignore[index]
-    elif dialect.empty_thought and prompt.endswith(dialect.empty_thought):
-        tags = dialect.empty_thought
+    elif dialect.probes.empty_thought and prompt.endswith(dialect.probes.empty_thought):
+        tags = dialect.probes.empty_thought
     if whole.startswith(prompt):
         answer = whole[len(prompt) :]
     else:
-        answer = _after(prompt.removesuffix(tags), whole, dialect.opening.removesuffix(tags))
+        answer = _after(prompt.removesuffix(tags), whole, dialect.probes.opening.removesuffix(tags))
     if not tags and not message.reasoning:
         return answer
     reasoning = dialect.encoder.quote(message.reasoning)
 
-    if dialect.has_thought(prompt):
+    if dialect.probes.has_thought(prompt):
         if reasoning:
             raise DataError(
                 "The row has reasoning, and thinking is switched off, so the prompt ends after an "
@@ -41,7 +41,7 @@ def answer_after(prompt: str, whole: str, message: Message, dialect: Dialect) ->
             answer = answer[opening.end() :].removeprefix(tags.removeprefix(THINK_OPEN))
         if THINK_CLOSE in answer and reasoning.strip() in answer:
             return answer
-    elif reasoning.strip() in answer:
+    elif dialect.probes.shows_reasoning and reasoning.strip() in answer:
         return answer
     # The template has left the reasoning out, or the closing tag.
     rest = answer[empty.end() :] if (empty := _EMPTY_THOUGHT.match(answer)) else answer

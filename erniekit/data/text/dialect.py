@@ -1,6 +1,5 @@
-"""What a chat template can express and how it wants it, found by rendering small probes."""
+"""A conversation as one chat template wants it, and the tokens that end its turns."""
 
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
@@ -8,25 +7,11 @@ from typing import Any, NamedTuple
 
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN, TextEncoder
+from erniekit.data.text.probes import ANSWER, QUESTION, Probes, written_call
 from erniekit.data.text.template import RESERVED, ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
-_QUESTION = {"role": "user", "content": "QuestionProbe"}
-_ANSWER = {"role": "assistant", "content": "AnswerProbe"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "tool_probe",
-        "description": "A probe.",
-        "parameters": {"type": "object", "properties": {}, "required": []},
-    },
-}
-_CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
-
-
-# The variables by which templates switch thinking on.
-_SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
 # A longer message may be left out as too long.
 _LIKELY_CHARS = 8192
 _REMEMBERED_MESSAGES = 24
@@ -46,16 +31,16 @@ class Dialect:
         self, tokenizer: Tokenizer, template: ChatTemplate, kept: Collection[str] = ()
     ) -> None:
         """`kept` are the special tokens that users' text may write."""
-        self.template = template
+        self.template, self.probes = template, Probes(template)
         self._shown: set[Any] = set()
-        last = self._probe([_QUESTION, _ANSWER])
-        if _QUESTION["content"] not in last or _ANSWER["content"] not in last:
+        last = self.probes.render([QUESTION, ANSWER])
+        if QUESTION["content"] not in last or ANSWER["content"] not in last:
             raise ConfigError(
                 f"The chat template {template.name} does not render a plain question and answer. "
                 "Set chat_template to chatml, or to a file that does."
             )
-        followed = self._probe([_QUESTION, _ANSWER, _QUESTION], prompt=True)
-        with_system = self._probe([{"role": "system", "content": "SystemProbe"}, _QUESTION])
+        followed = self.probes.render([QUESTION, ANSWER, QUESTION], prompt=True)
+        with_system = self.probes.render([{"role": "system", "content": "SystemProbe"}, QUESTION])
         self._drops_system = bool(with_system) and "SystemProbe" not in with_system
         # Some vocabularies, like DeepSeek's, do not mark their role tokens as special.
         markers = [
@@ -65,16 +50,9 @@ class Dialect:
         ]
         self.encoder = TextEncoder(tokenizer, [*markers, THINK_OPEN, THINK_CLOSE], kept)
 
-        before_answer = last.partition(_ANSWER["content"])[0]
-        asking = self._probe([_QUESTION], prompt=True)
-        #: What the generation prompt adds to the history.
-        self.opening = asking.removeprefix(self._probe([_QUESTION]))
-        added = asking[len(before_answer) :] if asking.startswith(before_answer) else ""
-        #: An empty thought in other tags than the usual, which only the generation prompt has.
-        self.empty_thought = added if added.strip() and "think>" not in added else ""
         #: What the template writes after a last answer.
-        self.closing = last.rpartition(_ANSWER["content"])[2]
-        between = followed.partition(_ANSWER["content"])[2].partition(_QUESTION["content"])[0]
+        self.closing = last.rpartition(ANSWER["content"])[2]
+        between = followed.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0]
         self.end_of_turn = self._find_end_of_turn(between, tokenizer.stop_ids)
         #: The token that is trained after each answer.
         self.stop_id = tokenizer.stop_ids[0]
@@ -85,15 +63,15 @@ class Dialect:
 
     def prepare(self, conversation: Conversation) -> Prepared:
         """The row as this template wants it, with quoted tokens made harmless."""
-        if conversation.tools and not self._shows_tools:
+        if conversation.tools and not self.probes.shows_tools:
             raise loses("the list of tools")
         variables = self._variables(conversation) if conversation.variables else {}
         messages = []
         for message in conversation.messages:
             messages.append(self._message(message))
             if message.labels and message.role != "tool" and "name" in message.labels:
-                conversation.notes.unused += ["name (in a message)"] * (not self._shows_names)
-            if message.reasoning and message.trained and self._thinking_switch:
+                conversation.notes.unused += ["name (in a message)"] * (not self.probes.shows_names)
+            if message.reasoning and message.trained and self.probes.thinking_switch:
                 variables = self._with_thinking(variables, conversation)
         tools = self.encoder.quote(conversation.tools) if conversation.tools else []
         return Prepared(messages, tools, variables)
@@ -119,11 +97,6 @@ class Dialect:
             self._shown.add(build)
         return True
 
-    def has_thought(self, prompt: str) -> bool:
-        """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""
-        ending = prompt[-32:].rstrip()
-        return ending.endswith(THINK_CLOSE) or prompt.endswith(self.empty_thought or "\0")
-
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         for name in conversation.variables:
             if name in RESERVED or name.endswith("_token"):
@@ -135,14 +108,14 @@ class Dialect:
         return self.encoder.quote(conversation.variables)
 
     def _with_thinking(self, variables: dict[str, Any], row: Conversation) -> dict[str, Any]:
-        [(name, value)] = self._thinking_switch.items()
+        [(name, value)] = self.probes.thinking_switch.items()
         if name in variables or name in self.template.variables:
             return variables
         row.notes.remarks.append(
             f"The row has reasoning, so it is rendered with {name}={value}. The template's default "
             "is not to think: give the model that argument too, in chat_template_kwargs."
         )
-        return variables | self._thinking_switch
+        return variables | self.probes.thinking_switch
 
     def _think_block(self, message: Message) -> str:
         """The message's reasoning, written inline."""
@@ -159,24 +132,26 @@ class Dialect:
         if message.role == "system" and self._drops_system:
             raise loses("the system prompt")
         if message.role == "tool":
-            if not self._rendered_reply:
+            if not self.probes.rendered_reply:
                 raise loses("tool replies")
-            if "<tool_response>" in self._rendered_reply:
+            if "<tool_response>" in self.probes.rendered_reply:
                 content = _unwrapped(content)
         prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
         if message.labels:
             prepared |= quote(message.labels)
         if message.reasoning or message.typed_reasoning:
-            if self._reasoning_key:
-                prepared[self._reasoning_key] = quote(message.reasoning)
-            elif self._keeps_inline_reasoning:
+            if self.probes.reasoning_key:
+                prepared[self.probes.reasoning_key] = quote(message.reasoning)
+            elif self.probes.keeps_inline_reasoning:
                 prepared["content"] = self._think_block(message) + prepared["content"]
         if message.tool_calls:
-            if self._call_style is None:
+            if self.probes.call_style is None:
                 raise loses("tool calls")
-            empty, as_text = self._call_style
+            empty, as_text = self.probes.call_style
             prepared["content"] = prepared["content"] or empty
-            prepared["tool_calls"] = [_call(quote(call), as_text) for call in message.tool_calls]
+            prepared["tool_calls"] = [
+                written_call(quote(call), as_text) for call in message.tool_calls
+            ]
         return prepared
 
     def _find_end_of_turn(self, between: str, stop_ids: list[int]) -> str | None:
@@ -187,70 +162,15 @@ class Dialect:
         return stopping[0] if stopping else closers[-1] if closers else None
 
     @cached_property
-    def _shows_tools(self) -> bool:
-        return "tool_probe" in self._probe([_QUESTION], [_TOOL])
-
-    @cached_property
     def _frames(self) -> dict[str, list[str]]:
         """For a role, the plain text before and after its content."""
-        pieces = self.encoder.pieces(self._probe([_QUESTION, _ANSWER]))
+        pieces = self.encoder.pieces(self.probes.render([QUESTION, ANSWER]))
         return {
             probe["role"]: piece.split(probe["content"])
-            for probe in (_QUESTION, _ANSWER)
+            for probe in (QUESTION, ANSWER)
             for piece in pieces[1:]
             if probe["content"] in piece and piece.count("Probe") == 1
         }
-
-    @cached_property
-    def _shows_names(self) -> bool:
-        return "NameProbe" in self._probe([{**_QUESTION, "name": "NameProbe"}])
-
-    @cached_property
-    def _thinking_switch(self) -> dict[str, Any]:
-        """What a template that does not think by default needs, to leave room for reasoning."""
-        if self.has_thought(self._probe([_QUESTION], prompt=True)):
-            for switch in _SWITCHES:
-                if not self.has_thought(self._probe([_QUESTION], prompt=True, variables=switch)):
-                    return switch
-        return {}
-
-    @cached_property
-    def _rendered_reply(self) -> str:
-        """A tool's reply with what stands just before it, or nothing if replies are left out."""
-        reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
-        calling = _calling(*self._call_style) if self._call_style else _ANSWER
-        before, found, _ = self._probe([_QUESTION, calling, reply], [_TOOL]).partition("ReplyProbe")
-        return before[-40:] + found if found else ""
-
-    @cached_property
-    def _call_style(self) -> tuple[str | None, bool] | None:
-        """What stands for no content beside a call, and whether arguments must be JSON text."""
-        for style in (("", False), ("", True), (None, False), (None, True)):
-            text = self._probe([_QUESTION, _calling(*style)], [_TOOL])
-            if "call_probe" in text and "value_probe" in text and "{'key'" not in text:
-                return style
-        return None
-
-    @cached_property
-    def _reasoning_key(self) -> str | None:
-        for key in ("reasoning_content", "thinking", "reasoning"):
-            thinking = [_QUESTION, {**_ANSWER, key: "ThoughtProbe"}]
-            if "ThoughtProbe" in self._probe(thinking, variables=self._thinking_switch):
-                return key
-        return None
-
-    @cached_property
-    def _keeps_inline_reasoning(self) -> bool:
-        inline = {**_ANSWER, "content": f"{THINK_OPEN}ThoughtProbe{THINK_CLOSE}AnswerProbe"}
-        return "ThoughtProbe" in self._probe([_QUESTION, inline], variables=self._thinking_switch)
-
-    def _probe(
-        self, messages: list[Any], tools: Any = (), *, prompt: bool = False, variables: Any = None
-    ) -> str:
-        try:
-            return self.template.render(messages, list(tools), variables, prompt=prompt)
-        except DataError:
-            return ""
 
 
 def loses(what: str) -> DataError:
@@ -264,14 +184,3 @@ def _unwrapped(reply: str) -> str:
     """Without the tags that the template puts around it. Those between several replies stay."""
     wrapped = _WRAPPED_REPLY.fullmatch(reply)
     return wrapped[1] if wrapped else reply
-
-
-def _call(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
-    arguments = json.dumps(call["arguments"], ensure_ascii=False) if as_text else call["arguments"]
-    prepared = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
-    return prepared | {"id": call["id"]} if "id" in call else prepared
-
-
-def _calling(empty: str | None, as_text: bool) -> dict[str, Any]:
-    call = _call({**_CALL, "id": "probe0001"}, as_text)
-    return {"role": "assistant", "content": empty, "tool_calls": [call]}

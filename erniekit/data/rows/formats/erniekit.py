@@ -54,7 +54,8 @@ def _turns(fields: Fields) -> list[list[str]]:
     """Of `src` and `tgt`. In a table, both are the JSON text of their lists, or neither is."""
     given = [fields.get(key, []) for key in ("src", "tgt")]
     lists = list(map(structure_of, given))
-    if all(isinstance(one, list) and all(isinstance(t, str) for t in one) for one in lists):
+    are_turns = (isinstance(one, list) and all(isinstance(t, str) for t in one) for one in lists)
+    if fields.are_cells and all(are_turns):
         given = lists
     return list(map(turns_of, given, ("src", "tgt")))
 

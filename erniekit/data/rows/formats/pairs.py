@@ -66,6 +66,6 @@ def _calls(fields: Fields) -> list[Any]:
 
 
 def _prompt(fields: Fields, key: str) -> list[Message]:
-    if holds_messages(fields[key]):  # TRL's form, which trains the completion alone.
+    if holds_messages(fields, key):  # TRL's form, which trains the completion alone.
         return [replace(message, trained=False) for message in read_messages(fields, key)]
     return [*history_of(fields), said("user", text_of(fields[key], key))]
