@@ -78,7 +78,7 @@ class Length:
         last = math.ceil(self._epochs) if self._is_small else self._epochs
         windows = (last - position.epoch) * self._plan.window_count
         windows -= self._plan.landmark(position.epoch, position.packs).window
-        return self._plan.version == 1 or windows <= max(1, COUNTED_PIECES / self._window_cost)
+        return windows <= self._countable_windows
 
     def _steps_from(self, position: Position) -> int:
         epochs = range(position.epoch, math.ceil(self._epochs))
@@ -114,8 +114,12 @@ class Length:
     @property
     def _is_small(self) -> bool:
         """Whether a whole epoch can be counted."""
-        plan = self._plan
-        return plan.version == 1 or plan.window_count <= max(1, COUNTED_PIECES / self._window_cost)
+        return self._plan.window_count <= self._countable_windows
+
+    @property
+    def _countable_windows(self) -> float:
+        """A run that began in version 1 of the plan keeps the rates of its exact count."""
+        return math.inf if self._plan.version == 1 else max(1, COUNTED_PIECES / self._window_cost)
 
     @cached_property
     def _window_cost(self) -> float:
