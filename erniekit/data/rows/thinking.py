@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from erniekit.errors import DataError
 
-_OPEN, _CLOSE = "<think>", "</think>"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _OPENINGS = re.compile(r"(?:\s*<think>)+")
-_CLOSINGS_BACKWARDS = re.compile(rf"(?:\s*{_CLOSE[::-1]})+")
+_CLOSINGS_BACKWARDS = re.compile(rf"(?:\s*{THINK_CLOSE[::-1]})+")
 _MORE_CLOSINGS = re.compile(r"(?:\s*</think>)*\n*")
 # It ends a line, a sentence or a word, where one that is only mentioned stands like a word itself.
 _LONE_CLOSING = re.compile(r"""(?:^|[\w)$\]}]|[\n.!?:。！？…][ \t]{0,8})(</think>)(?![`'"*).,])""")
@@ -28,22 +28,22 @@ def split_thought(text: str, *, needs_opening: bool = False) -> Thought | None:
     # A model whose prompt opens the tag writes only the closing one.
     closing = None if needs_opening else _LONE_CLOSING.search(text)
     before = text[: closing.start(1)] if closing else ""
-    if closing and _OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
+    if closing and THINK_OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
         thoughts, position = [before], _after_closings(text, len(before))
     while opening := _OPENINGS.match(text, position):
-        if (end := text.find(_CLOSE, opening.end())) < 0:
+        if (end := text.find(THINK_CLOSE, opening.end())) < 0:
             raise DataError(
-                f"An answer opens {_OPEN} and never closes it, which teaches the model not to "
-                f"answer. Add {_CLOSE} and the answer, or remove the row."
+                f"An answer opens {THINK_OPEN} and never closes it, which teaches the model not to "
+                f"answer. Add {THINK_CLOSE} and the answer, or remove the row."
             )
         thoughts.append(text[opening.end() : end])
         position = _after_closings(text, end)
     if not position:
         return None
     block = text[:position]
-    is_tidy = block.count(_OPEN) == block.count(_CLOSE) == len(thoughts) == 1
+    is_tidy = block.count(THINK_OPEN) == block.count(THINK_CLOSE) == len(thoughts) == 1
     reasoning = "\n\n".join(thought.strip("\n") for thought in thoughts if thought.strip())
-    is_tidy |= len(thoughts) == block.count(_CLOSE) == 1 and _OPEN in reasoning
+    is_tidy |= len(thoughts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
     return Thought(reasoning, block if is_tidy else "", text[position:])
 
 
@@ -51,7 +51,7 @@ def without_tags(reasoning: str) -> str:
     """A field of its own needs none around it."""
     reasoning = reasoning[opening.end() :] if (opening := _OPENINGS.match(reasoning)) else reasoning
     # Matched backwards, since a search for the text's end would start again at every tag.
-    closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if _CLOSE in reasoning else None
+    closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if THINK_CLOSE in reasoning else None
     return reasoning[: -closings.end()] if closings else reasoning
 
 

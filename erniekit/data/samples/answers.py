@@ -3,8 +3,8 @@
 import re
 
 from erniekit.data.rows.conversation import Message
+from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
 from erniekit.data.text.dialect import Dialect
-from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN
 from erniekit.errors import DataError
 
 _TAGS_AT_THE_END = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")

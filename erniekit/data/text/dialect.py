@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from erniekit.data.rows.conversation import Conversation, Message
-from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN, TextEncoder
+from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
+from erniekit.data.text.encoder import TextEncoder
 from erniekit.data.text.probes import ANSWER, QUESTION, Probes, written_call
 from erniekit.data.text.template import RESERVED, ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ class Dialect:
         """`kept` are the special tokens that users' text may write."""
         self.template, self.probes = template, Probes(template)
         self._shown: set[Any] = set()
-        last = self.probes.render([QUESTION, ANSWER])
+        last = self.probes.exchange
         if QUESTION["content"] not in last or ANSWER["content"] not in last:
             raise ConfigError(
                 f"The chat template {template.name} does not render a plain question and answer. "
@@ -164,7 +165,7 @@ class Dialect:
     @cached_property
     def _frames(self) -> dict[str, list[str]]:
         """For a role, the plain text before and after its content."""
-        pieces = self.encoder.pieces(self.probes.render([QUESTION, ANSWER]))
+        pieces = self.encoder.pieces(self.probes.exchange)
         return {
             probe["role"]: piece.split(probe["content"])
             for probe in (QUESTION, ANSWER)

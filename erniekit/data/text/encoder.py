@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
 from erniekit.data.text.long_text import PART_CHARS, encode_in_parts
 from erniekit.data.text.stand_in import StandIn, with_stand_in
 from erniekit.data.text.tokenizer import Tokenizer
@@ -14,7 +15,6 @@ from erniekit.messages import did_you_mean
 #: Follows each character of a control token that a user's text quotes, which hides it from the
 #: template and from us. Half a surrogate pair: no valid record contains one.
 QUOTE_MARK = "\ud800"
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class _Memo(dict[str, Ids]):

@@ -4,7 +4,7 @@ import json
 from functools import cached_property
 from typing import Any
 
-from erniekit.data.text.encoder import THINK_CLOSE, THINK_OPEN
+from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
 from erniekit.data.text.template import ChatTemplate
 from erniekit.errors import DataError
 
@@ -28,8 +28,8 @@ _SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "t
 class Probes:
     def __init__(self, template: ChatTemplate) -> None:
         self.template = template
-        last = self.render([QUESTION, ANSWER])
-        before_answer = last.partition(ANSWER["content"])[0]
+        self.exchange = self.render([QUESTION, ANSWER])
+        before_answer = self.exchange.partition(ANSWER["content"])[0]
         asking = self.render([QUESTION], prompt=True)
         #: What the generation prompt adds to the history.
         self.opening = asking.removeprefix(self.render([QUESTION]))
