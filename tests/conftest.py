@@ -1,13 +1,12 @@
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
-from support import rows, tiny
+from support import plug_in, rows, tiny
 from support.running import write_config
 
 from erniekit.cli.main import main
 from erniekit.device import import_paddle
+from erniekit.distributed import build_once
 
 # The suite runs a process on each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -75,14 +74,7 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def sim(tmp_path_factory):
     """The environment in which Paddle has the plug-in devices sim:0 and sim:1."""
-    folder = tmp_path_factory.mktemp("sim")
-    sources = sorted(Path(__file__).parent.glob("support/sim_*.cc"))
-    paddle = Path(import_paddle().__file__).parent
-    compiler = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", "-DPADDLE_WITH_CUSTOM_DEVICE"]
-    libraries = [
-        f"-I{paddle}/include",
-        paddle / "libs/libphi_core.so",
-        paddle / "base/libpaddle.so",
-    ]
-    subprocess.run([*compiler, *sources, *libraries, "-o", folder / "libsim.so"], check=True)
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "sim"
+    build_once(folder, plug_in.build)
     return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}

@@ -1,15 +1,14 @@
 """No product on a card's path relies on a broadcast, which XPU's matmul does not do.
 
-The plug-in device aborts on one (support/sim_products.cc), so every test on it is a guard too.
+The plug-in device refuses one (support/sim/plain.cc), so every test on it is a guard too.
 """
 
-import signal
 import sys
 
 import pytest
 from peer.cases import with_tokenizer
 from support.rows import random_pairs
-from support.running import run
+from support.running import run, start
 
 from erniekit import registry
 
@@ -55,6 +54,7 @@ def test_training_and_generation_need_no_broadcast(config, data, sim, tmp_path):
 
 @pytest.mark.parametrize("direction", BROADCASTS)
 def test_the_guard_catches_a_broadcast(sim, direction):
-    program = BROADCASTING + "paddle.disable_signal_handler()\n" + BROADCASTS[direction]
-    printed = run("-c", program, command=[sys.executable], exit_code=-signal.SIGABRT, **sim)
-    assert "XPU does not broadcast the product of [2, 3, 4, 4] and [2, 1, 4, 4]" in printed
+    process = start("-c", BROADCASTING + BROADCASTS[direction], command=[sys.executable], **sim)
+    printed, _ = process.communicate()
+    assert process.returncode
+    assert "XPU does not broadcast the product of [[2, 3, 4, 4]] and [[2, 1, 4, 4]]" in printed
