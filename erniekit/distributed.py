@@ -114,6 +114,16 @@ def from_first_rank(find: Callable[[], Value]) -> Value:
     return exchange(find() if rank() == 0 else None)[0]
 
 
+def largest(number: int) -> int:
+    """Over all ranks, by a collective on the device. Far quicker than `exchange`."""
+    if world_size() == 1:
+        return number
+    paddle = import_paddle()
+    numbers = paddle.to_tensor([number], "int32")
+    paddle.distributed.all_reduce(numbers, paddle.distributed.ReduceOp.MAX)
+    return int(numbers.item())
+
+
 def raise_if_another_rank_failed() -> None:
     store = _store()
     if store is not None and store.add(_keys.of("failed"), 0):

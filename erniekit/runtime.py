@@ -75,7 +75,9 @@ class Runtime:
             amp_level=run.fp16_opt_level,
             white_list=run.amp_custom_white_list,
             black_list=run.amp_custom_black_list,
-            master_grad=run.amp_master_grad and run.fp16_opt_level == "O2",
+            master_grad=run.amp_master_grad
+            and run.fp16_opt_level == "O2"
+            and run.compute_type != "fp32",
             loss_scale=run.scale_loss,
             recompute=run.recompute,
             sharding=run.sharding,
@@ -88,9 +90,19 @@ class Runtime:
     def weight_dtype(self) -> str:
         return self.compute_dtype if self.amp_level == "O2" else "float32"
 
+    @property
+    def kind(self) -> str:
+        return self.device.partition(":")[0]
+
+    @property
+    def uses_autocast(self) -> bool:
+        """With its weights in half precision, a model casts by itself where it needs float32."""
+        is_plain = self.amp_level == "O2" and not (self.white_list or self.black_list)
+        return self.compute_dtype != "float32" and not is_plain
+
     def autocast(self) -> Any:
-        """Mixed precision for training and evaluation alike, with PaddleNLP's exceptions."""
-        if self.compute_dtype == "float32":
+        """For training and evaluation alike, with ERNIEKit's exceptions."""
+        if not self.uses_autocast:
             return contextlib.nullcontext()
         lookups = ("lookup_table", "lookup_table_v2") if self.amp_level == "O2" else ()
         return import_paddle().amp.auto_cast(
@@ -106,24 +118,17 @@ class Runtime:
             return 1
         return ranks if self.sharding_degree == -1 else self.sharding_degree
 
+    def stage(self, ranks: int) -> int:
+        """Of the sharding that takes effect, or 0."""
+        return int(self.sharding[-1]) if self.sharding_group(ranks) > 1 else 0
+
     def check_trainable(self, ranks: int) -> None:
-        """Refuse what PaddleNLP's Trainer would ignore, get wrong or crash on."""
-        degree = self.sharding_group(ranks)
-        sharding = self.sharding if degree > 1 else "none"
-        if ranks % degree:
+        if ranks % (degree := self.sharding_group(ranks)):
             raise ConfigError(f"sharding_parallel_degree: {degree} does not divide {ranks} ranks.")
-        if sharding == "stage2" and self.offload:
-            raise ConfigError("offload_optim does nothing with stage2. Remove it, or use stage1.")
-        if sharding == "stage2" and self.master_grad and degree < ranks:
+        if self.kind == "xpu" and os.getenv("xpu_adamw_moment_dtype") == "fp16":  # noqa: SIM112
             raise ConfigError(
-                "amp_master_grad with stage2 needs one sharding group. "
-                "Set sharding_parallel_degree to -1, or use stage1."
-            )
-        if sharding == "none" and self.master_grad and self.compute_dtype == "float16":
-            raise ConfigError(
-                "amp_master_grad with fp16 needs sharding over several ranks: without it, "
-                "gradients are neither unscaled nor checked for overflow. Set it to false, or "
-                "use bf16."
+                "xpu_adamw_moment_dtype=fp16 gives AdamW's moments scales that a checkpoint would "
+                "lose. Unset the variable. offload_optim and sharding save more memory."
             )
 
 

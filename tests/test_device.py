@@ -120,7 +120,7 @@ def test_doctor_compares_a_device_with_the_cpu(sim):
         ("rope", lambda right, ops, cos, sin, **options: right(ops, cos, -sin, **options)),
         ("swiglu", lambda right, ops, gate, up: right(ops, up, gate)),
         ("rms_norm", lambda right, ops, hidden, weight, _: right(ops, hidden, weight, 0.1)),
-        ("label_scores", lambda right, ops, hidden, *rest: right(ops, hidden * 2, *rest)),
+        ("label_scores", lambda right, ops, x, head, labels: right(ops, x * 2, head, labels)),
     ],
 )
 def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):

@@ -40,10 +40,9 @@ LIBRARIES = {
         "losses",
         "inference",
         "evaluation",
-        "runs.tensor_state",
         "training",
     },
-    "paddlenlp": {"training.stepper"},
+    "paddlenlp": set(),
 }
 #: These turn a whole Config into decisions. All others are handed the decisions.
 MAY_TAKE_A_CONFIG = {

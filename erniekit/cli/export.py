@@ -42,13 +42,17 @@ def run(options: argparse.Namespace) -> None:
 
     from erniekit.models.store import provenance, saving
     from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.tuned import load_merged
+    from erniekit.models.store.loading import empty_model
+    from erniekit.models.store.tuned import merged_weights
 
     files = ModelFiles(model.base)
-    merged = load_merged(files, model.adapter, Runtime(device="cpu"))
+    layout, weights = (
+        empty_model(files, Runtime(device="cpu")),
+        merged_weights(files, model.adapter),
+    )
     remove_partials(target.resolve().parent, target.resolve().name)
     with atomic_folder(target.resolve()) as folder:
-        saving.save_model(folder, merged, files.settings, options.dtype)
+        saving.save_model(folder, layout, weights, files.settings, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template)
         if prompting := shared.prompting_of(model, config):
             provenance.write_note(folder, None, prompting)

@@ -258,9 +258,10 @@ class FinetuningArguments(Section):
     scale_loss: Positive = setting(
         32768.0, "Accelerators: the first loss scale for `fp16`.", Mark.ACCELERATOR
     )
-    sharding: Annotated[str, one_of("none", "stage1", "stage2", false="none")] = setting(
+    sharding: Annotated[str, one_of("none", "stage1", "stage2", "stage3", false="none")] = setting(
         "none",
-        "Accelerators: `stage1` shards the optimizer; `stage2` the gradients too.",
+        "Accelerators: `stage1` shards the optimizer; `stage2` the gradients too, and "
+        "`stage3` the weights too.",
         Mark.CIRCUMSTANCE,
         Mark.ACCELERATOR,
     )
@@ -271,7 +272,7 @@ class FinetuningArguments(Section):
     )
     offload_optim: bool = setting(
         False,
-        "Accelerators: keep the optimizer's state in host memory between steps.",
+        "Accelerators: keep the optimizer's state in host memory.",
         Mark.CIRCUMSTANCE,
         Mark.ACCELERATOR,
     )

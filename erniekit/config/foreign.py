@@ -53,7 +53,7 @@ OTHER_WAYS = {
     "enable_thinking": "Write chat_template_kwargs: {enable_thinking: false}, or true.",
     "mask_history": "Write train_turns: last.",
     "dataset_dir": "Name the files themselves in train_dataset_path.",
-    "deepspeed": "Write sharding: stage1 or stage2.",
+    "deepspeed": "Write sharding: stage1, stage2 or stage3.",
     "resume_from_checkpoint": "A run resumes from its output_dir by itself. Remove it.",
     "overwrite_cache": "An index is built again whenever its data changes. Remove it.",
     "preprocessing_num_workers": "Indexing uses the cores that there are. Remove it.",
@@ -117,7 +117,6 @@ REFUSED_VALUES = {
         ("*int[48]*", "*fp[48]*", "nf4"),
         "Quantised types are not built. Use bf16, with fine_tuning: LoRA to save memory.",
     ),
-    "sharding": {"*stage3*": "Sharded weights are not built. Use stage1 or stage2."},
 }
 
 

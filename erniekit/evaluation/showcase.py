@@ -3,6 +3,7 @@
 import re
 import textwrap
 
+from erniekit import distributed
 from erniekit.data.batches.forest import branch_arrays
 from erniekit.data.index.dataset import Dataset
 from erniekit.inference.generation import generate
@@ -29,8 +30,11 @@ class Showcase:
         return _one_line(next((part for part in reversed(parts) if part.strip()), ""))
 
     def answer(self, model: Model) -> str:
+        """Every rank calls this, since they may divide the weights."""
         stop_ids = {*self._maker.tokenizer.stop_ids, self._maker.dialect.stop_id}
-        tokens = generate(model, self._prompt, stop_ids, max_new_tokens=_ANSWER_TOKENS)
+        tokens = generate(
+            model, self._prompt, stop_ids, max_new_tokens=_ANSWER_TOKENS, agreed=distributed.largest
+        )
         return _one_line(self._maker.tokenizer.decode(list(tokens)))
 
 

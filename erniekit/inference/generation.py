@@ -1,6 +1,6 @@
 """Answers from a model, token by token, with a key/value cache."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import paddle
@@ -23,8 +23,12 @@ def generate(
     max_new_tokens: int,
     temperature: float = 0.0,
     random: np.random.Generator | None = None,
+    agreed: Callable[[int], int] = int,
 ) -> Iterator[int]:
-    """Yield ids up to, and without, a stop token. At temperature 0, always the likeliest."""
+    """Yield ids up to, and without, a stop token. At temperature 0, always the likeliest.
+
+    Ranks that generate together pass each token through `agreed`, so that they stop together.
+    """
     model.eval()
     cache, random = CachedAttention(), np.random.default_rng(random)
     pending, depth = np.array(prompt, np.int64), 0
@@ -37,7 +41,7 @@ def generate(
         scores = logits.astype("float32").numpy()[0]
         if temperature:  # The largest score after Gumbel noise is a draw from the softmax.
             scores = scores + temperature * random.gumbel(size=len(scores))
-        token = int(scores.argmax())
+        token = agreed(int(scores.argmax()))
         if token in stop_ids:
             return
         yield token

@@ -38,10 +38,12 @@ class References:
                 return
             found: dict[int, list[float]] = {}
             for batch in epoch:
-                if not all(key in self._scores for key in batch.keys):
+                # Where ranks divide the weights, none can compute without the others.
+                if distributed.largest(not all(key in self._scores for key in batch.keys)):
                     with paddle.no_grad():
                         scores = initial(initial.upload(initial.prepare(flatten(batch.forest))))
-                    found.update(zip(batch.keys, side_totals(scores, batch.forest).tolist()))
+                    if batch.keys:
+                        found.update(zip(batch.keys, side_totals(scores, batch.forest).tolist()))
             self._share(found)
 
     def save(self, folder: Path) -> None:

@@ -1,9 +1,11 @@
-"""The layers of a dense decoder. They start as zeros, and loading gives them their values."""
+"""The layers of a dense decoder. They are built without values, which loading gives them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import recompute
 
 from erniekit.models.shape import Shape
 from erniekit.ops.attention import Attend
@@ -15,6 +17,20 @@ class Context(NamedTuple):
 
     rotate: Rotate
     attend: Attend
+    #: Whether a layer keeps only its input, and computes again in the backward pass.
+    recomputes: bool = False
+
+
+class TokenTable(nn.Layer):
+    """[vocabulary, hidden]: the embeddings, the head, or both."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([shape.vocab_size, shape.hidden_size], _unset())
+
+    def forward(self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
+        """`use` takes the inputs and the table, which under sharding is whole only in this call."""
+        return use(inputs, self.weight)
 
 
 class RMSNorm(nn.Layer):
@@ -74,6 +90,12 @@ class DecoderLayer(nn.Layer):
         self.mlp = MLP(shape, ops)
 
     def forward(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+        if not context.recomputes:
+            return self._compute(hidden, context, wanted)
+        # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
+        return recompute(self._compute, hidden, context, wanted, use_reentrant=False)
+
+    def _compute(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), context)
         if wanted is not None:
             hidden = paddle.gather(hidden, wanted)
@@ -82,10 +104,6 @@ class DecoderLayer(nn.Layer):
 
 def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
     return nn.Linear(inputs, outputs, _unset(), None if bias else False)
-
-
-def token_table(shape: Shape) -> nn.Embedding:
-    return nn.Embedding(shape.vocab_size, shape.hidden_size, weight_attr=_unset())
 
 
 def _unset() -> Any:

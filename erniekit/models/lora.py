@@ -11,6 +11,7 @@ from paddle.nn import functional
 
 from erniekit.config import ModelArguments
 from erniekit.models.model import Model
+from erniekit.ops.kernels import dtype_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +48,7 @@ class LoRALinear(nn.Linear):
         nn.Layer.__init__(self)  # Linear's own would make a second weight.
         self.weight, self.bias, self.name = base.weight, base.bias, None
         self.lora, self.is_on = lora, True
-        (inputs, outputs), dtype = base.weight.shape, str(base.weight.dtype).removeprefix("paddle.")
+        (inputs, outputs), dtype = base.weight.shape, dtype_of(base.weight)
         # A seed's first values are those of PaddleNLP's LoRA, which draws a whole weight first.
         paddle.uniform([inputs, outputs], dtype)
         first = nn.initializer.KaimingUniform(

@@ -1,5 +1,6 @@
 """What the trainer, the losses and generation need from a model of any family."""
 
+from functools import partial
 from typing import Any
 
 import paddle
@@ -8,6 +9,7 @@ from paddle import Tensor, nn
 
 from erniekit.data.batches.flat import Flat
 from erniekit.models.inputs import HostInput, ModelInput
+from erniekit.models.layers import TokenTable
 from erniekit.models.rotary import RotaryTable
 from erniekit.models.shape import Shape
 from erniekit.ops.attention import Layout
@@ -21,12 +23,18 @@ class Model(nn.Layer):
         super().__init__()
         self.shape, self.ops = shape, ops
         self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim))
-        #: PaddleNLP's Trainer sets this for `recompute`.
-        self.enable_recompute = False
+        #: Whether training computes each layer again in the backward pass, to save memory.
+        self.recomputes = False
 
     @property
-    def head_weight(self) -> Tensor:
-        """[vocabulary, hidden]"""
+    def head(self) -> TokenTable:
+        raise NotImplementedError
+
+    def blocks(self) -> list[nn.Layer]:
+        """The layers that sharding makes whole one at a time, in the order of their first use.
+
+        Every pass calls each of them, and their matrices are used only within those calls.
+        """
         raise NotImplementedError
 
     def hidden_states(self, inputs: ModelInput) -> Tensor:
@@ -52,12 +60,13 @@ class Model(nn.Layer):
 
     def forward(self, inputs: ModelInput) -> Tensor:
         """The log-probability of each label."""
-        scores = self.ops.label_scores(self.hidden_states(inputs), self.head_weight, inputs.labels)
+        score = partial(self.ops.label_scores, labels=inputs.labels)
+        scores = self.head(score, self.hidden_states(inputs))
         return scores * 0 if inputs.is_padding else scores
 
     def logits(self, inputs: ModelInput) -> Tensor:
         """[scored positions, vocabulary]"""
-        return paddle.matmul(self.hidden_states(inputs), self.head_weight, transpose_y=True)
+        return self.head(partial(paddle.matmul, transpose_y=True), self.hidden_states(inputs))
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {path: p for path, p in self.named_parameters() if not p.stop_gradient}

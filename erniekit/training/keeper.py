@@ -1,9 +1,9 @@
 """Saving a run's checkpoints and result, and saying truly how to go on when that fails."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,23 @@ from erniekit.data.samples.sampling import SampleMaker
 from erniekit.errors import ErnieKitError
 from erniekit.losses.references import References
 from erniekit.models.lora import LoRA
-from erniekit.models.model import Model
 from erniekit.models.store import adapters, provenance, saving
+from erniekit.models.store.arrays import Arrays
 from erniekit.models.store.files import ModelFiles
-from erniekit.runs import tensor_state
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.resuming import Origin
 from erniekit.runs.writing import Writer
+from erniekit.training import tensor_state
+from erniekit.training.sharding.unsharded import Unsharded
 
 
 @dataclasses.dataclass(kw_only=True)
 class Keeper:
     """Every rank calls its methods. Only rank 0 has a writer."""
 
-    model: Model
+    sharding: Unsharded
     base: ModelFiles
     lora: LoRA | None
-    dtype: str
     maker: SampleMaker
     references: References
     origin: Origin
@@ -46,23 +46,16 @@ class Keeper:
     def result(self) -> Path:
         return self.folder.adapter if self.lora else self.folder.model
 
-    def save_checkpoint(self, state: Mapping[str, Any], tensors: tensor_state.State) -> None:
+    def save_checkpoint(self, state: Mapping[str, Any]) -> None:
         state = {**state, **dataclasses.asdict(self.origin)}
-        commit = self.writer and self.writer.checkpoint(state, self.checkpoints_kept)
-        try:
-            with commit or contextlib.nullcontext() as folder:
-                tensor_state.save_tensors(folder, tensors)
-                if folder:
-                    self.references.save(folder)
-        except OSError as error:
-            target = self.folder.checkpoints.folder(state["step"])
-            raise self.cannot_save(target, error.strerror) from None
-        distributed.exchange(None)  # Wait for rank 0 here, where there is no time limit.
+        tensors = tensor_state.gathered_tensors(self.sharding)
+        if cause := self._save(tensors, partial(self._write_checkpoint, state)):
+            raise self.cannot_save(self.folder.checkpoints.folder(state["step"]), cause)
         self.saved_step = state["step"]
 
     def save_result(self) -> str | None:
         """Returns why that failed, if it did."""
-        return distributed.from_first_rank(self._write_result)
+        return self._save(self.sharding.whole_weights(), self._write_result)
 
     def cannot_save(self, target: Path, cause: str | None) -> ErnieKitError:
         return ErnieKitError(
@@ -76,12 +69,14 @@ class Keeper:
 
     def check_finite(self, step: int) -> None:
         """A gradient can overflow while the loss does not."""
-        for path, parameter in self.model.trained_parameters().items():
-            if not math.isfinite(float(parameter.detach().astype("float32").sum())):
-                raise ErnieKitError(
-                    f"{path} is no longer finite after step {step}, so nothing is saved. The "
-                    f"weights have diverged: {self.remedy_for_divergence(step)}"
-                )
+        parts = {path: self.sharding.weight(path).detach() for path in self.sharding.parameters}
+        sums = ((path, part.astype("float32").sum().item()) for path, part in parts.items())
+        own = next((path for path, total in sums if not math.isfinite(total)), None)
+        if path := next(filter(None, distributed.exchange(own)), None):
+            raise ErnieKitError(
+                f"{path} is no longer finite after step {step}, so nothing is saved. The "
+                f"weights have diverged: {self.remedy_for_divergence(step)}"
+            )
 
     def remedy_for_divergence(self, step: int) -> str:
         """For the weights as they are after `step`. Diverged ones can be finite, and get saved."""
@@ -97,17 +92,31 @@ class Keeper:
             "too, the checkpoint had diverged already: remove it."
         )
 
-    def _write_result(self) -> str | None:
-        assert self.writer is not None
-        try:
-            with self.writer.result(self.result) as folder:
-                if self.lora:
-                    adapters.save_adapter(folder, self.model, self.lora, self.base.name)
-                else:
-                    saving.save_model(folder, self.model, self.base.settings, self.dtype)
-                saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
-                prompting = provenance.prompting(self.origin.settings)
-                provenance.write_note(folder, self.origin.model, prompting)
-        except OSError as error:
-            return str(error.strerror or error)
-        return None
+    def _save(self, arrays: Arrays, write: Callable[[Writer, Arrays], None]) -> str | None:
+        """Returns why that failed, if it did."""
+        remaining, cause = iter(arrays), None
+        if self.writer:
+            try:
+                write(self.writer, remaining)
+            except OSError as error:
+                cause = str(error.strerror or error)
+        # Every rank must gather every array, also one that writes none, or whose disk is full.
+        for _ in remaining if self.sharding.groups.shards else ():
+            pass
+        return distributed.from_first_rank(lambda: cause)  # This wait has no time limit.
+
+    def _write_checkpoint(self, state: dict[str, Any], writer: Writer, tensors: Arrays) -> None:
+        with writer.checkpoint(state, self.checkpoints_kept) as folder:
+            tensor_state.write_tensors(folder, self.sharding, tensors)
+            self.references.save(folder)
+
+    def _write_result(self, writer: Writer, weights: Arrays) -> None:
+        model, dtype = self.sharding.model, self.sharding.runtime.weight_dtype
+        with writer.result(self.result) as folder:
+            if self.lora:
+                adapters.save_adapter(folder, model, weights, self.lora, self.base.name)
+            else:
+                saving.save_model(folder, model, weights, self.base.settings, dtype)
+            saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
+            prompting = provenance.prompting(self.origin.settings)
+            provenance.write_note(folder, self.origin.model, prompting)

@@ -10,6 +10,13 @@ from paddle import Tensor
 from erniekit.config import FinetuningArguments
 from erniekit.data.batches.length import Length
 from erniekit.models.model import Model
+from erniekit.runtime import Runtime
+from erniekit.training.gradients import GradientGate
+
+#: The kinds of state that are one number for a whole weight.
+POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+#: Stage 3 puts this before a weight's name, to name a rank's slice of it.
+SLICE = "slice@"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,35 +46,67 @@ class Schedule:
         return self.floor + (self.peak - self.floor) * left.get(self.curve, 1)
 
 
-def make_adamw(model: Model, run: FinetuningArguments, rate: Any) -> Any:
-    parameters, depths = model.trained_parameters(), model.depths()
-    bound = run.layerwise_lr_decay_bound
-    for path, parameter in parameters.items():
-        # AdamW's own lr_ratio does not exist on the CPU. LoRA+ uses this attribute too.
-        parameter.optimize_attr["learning_rate"] *= bound + (1 - bound) * depths[path]
-    decayed = {parameter.name for parameter in parameters.values() if parameter.ndim > 1}
-    on_cpu = model.head_weight.place.is_cpu_place()
-    clip = _InPlaceClip if on_cpu else paddle.nn.ClipGradByGlobalNorm
-    return paddle.optimizer.AdamW(
-        learning_rate=rate,
-        beta1=run.adam_beta1,
-        beta2=run.adam_beta2,
-        epsilon=run.adam_epsilon,
-        parameters=list(parameters.values()),
-        weight_decay=run.weight_decay,
-        apply_decay_param_fun=decayed.__contains__,
-        grad_clip=clip(run.max_grad_norm) if run.max_grad_norm else None,
-        multi_precision=model.head_weight.dtype != paddle.float32,
-    )
+class AdamW(paddle.optimizer.AdamW):
+    """With `offload`, a weight's state is on the device only for that weight's update."""
+
+    def __init__(
+        self,
+        model: Model,
+        run: FinetuningArguments,
+        runtime: Runtime,
+        schedule: Schedule,
+        gate: GradientGate,
+    ) -> None:
+        parameters, depths = model.trained_parameters(), model.depths()
+        bound = run.layerwise_lr_decay_bound
+        for path, parameter in parameters.items():
+            # AdamW's own lr_ratio does not exist on the CPU. LoRA+ uses this attribute too.
+            parameter.optimize_attr["learning_rate"] *= bound + (1 - bound) * depths[path]
+        decayed = {parameter.name for parameter in parameters.values() if parameter.ndim > 1}
+        self.gate, self._offloads = gate, runtime.offload
+        self.rates = paddle.optimizer.lr.LambdaDecay(1.0, schedule.rate)
+        has_masters = runtime.weight_dtype != "float32"
+        self.kinds = (*["master_weights"] * has_masters, "moment1", "moment2", *POWERS)
+        super().__init__(
+            learning_rate=self.rates,
+            beta1=run.adam_beta1,
+            beta2=run.adam_beta2,
+            epsilon=run.adam_epsilon,
+            parameters=list(parameters.values()),
+            weight_decay=run.weight_decay,
+            apply_decay_param_fun=lambda name: name.removeprefix(SLICE) in decayed,
+            grad_clip=gate,
+            multi_precision=has_masters,
+        )
+
+    def state_of(self, weight: Tensor) -> dict[str, Tensor]:
+        """By kind. Paddle makes it on the first step, which is too late for a resume."""
+        is_new = weight.name not in self._already_create_accumulator
+        block = paddle.base.framework.default_main_program().global_block()
+        super()._create_accumulators(block, [weight])
+        state = {
+            kind: self._master_weights[weight.name]
+            if kind == "master_weights"
+            else self._get_accumulator_master(kind, weight)
+            for kind in self.kinds
+        }
+        if is_new and self._offloads:
+            _move(state, paddle.CPUPlace())
+        return state
+
+    def _create_accumulators(self, block: Any, weights: list[Tensor]) -> None:
+        for weight in weights:
+            if weight.name not in self._already_create_accumulator:
+                self.state_of(weight)
+
+    def _append_optimize_op(self, block: Any, pair: tuple[Tensor, Tensor]) -> None:
+        away = self.state_of(pair[0]) if self._offloads else {}
+        _move(away, pair[0].place)
+        super()._append_optimize_op(block, pair)
+        _move(away, paddle.CPUPlace())
 
 
-class _InPlaceClip(paddle.nn.ClipGradByGlobalNorm):
-    """On the CPU, Paddle's own clip copies every gradient and takes longer than AdamW."""
-
-    def _dygraph_clip(self, pairs: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
-        flat = (gradient.flatten() for _, gradient in pairs)
-        norm = math.sqrt(sum(float(paddle.matmul(values, values)) for values in flat))
-        if norm > self.clip_norm:
-            for _, gradient in pairs:
-                gradient.scale_(self.clip_norm / norm)
-        return pairs
+def _move(state: dict[str, Tensor], place: Any) -> None:
+    for kind, tensor in state.items():
+        if kind not in POWERS:
+            tensor._copy_to(place, True)._share_buffer_to(tensor)

@@ -17,8 +17,8 @@ from erniekit.evaluation.showcase import Showcase
 from erniekit.losses.loss import Loss
 from erniekit.messages import some_of
 from erniekit.models.model import Model
-from erniekit.runs import tensor_state
 from erniekit.runtime import Runtime
+from erniekit.training import tensor_state
 from erniekit.training.events import Voice
 from erniekit.training.journal import Journal
 from erniekit.training.keeper import Keeper
@@ -69,7 +69,7 @@ class Run:
             self._report(0, "before")
         # Until now, a signal had nothing to destroy. From here to the result, it has.
         with self.stop.on_signals(announces=distributed.local_rank() == 0):
-            self._take_steps(done)
+            self._take_steps()
             step = self.stepper.steps_done
             if step < self.length.total:
                 raise self.stop.error(
@@ -92,14 +92,17 @@ class Run:
         if self.evaluation:
             self.evaluation.add_references(self.model)
 
-    def _take_steps(self, done: int) -> None:
+    def _take_steps(self) -> None:
+        if self.resumed:
+            tensor_state.load_tensors(self.keeper.checkpoint, self.keeper.sharding)
+            self.stepper.restore_counters(self.resumed)
+        self.journal.tell("start", self.stepper.steps_done, "The steps begin.")
+        self._step_began = time.perf_counter()
         try:
-            self.stepper.take_steps(
-                done=done,
-                before=self._restore,
-                after_each=self._after_step,
-                wants_stop=lambda: self.stop.is_requested,
-            )
+            with contextlib.closing(self.stepper.steps(lambda: self.stop.is_requested)) as steps:
+                for result in steps:
+                    if self._after_step(result):
+                        break
         except LossNotFinite as failure:
             (step, loss), done = failure.args, self.stepper.steps_done
             raise ErnieKitError(
@@ -113,14 +116,8 @@ class Run:
                 )
             ) from None
 
-    def _restore(self) -> None:
-        if self.resumed:
-            tensor_state.load_tensors(self.keeper.checkpoint, self.stepper.tensors())
-            self.stepper.restore_counters(self.resumed)
-        self.journal.tell("start", self.stepper.steps_done, "The steps begin.")
-        self._step_began = time.perf_counter()
-
     def _after_step(self, result: StepResult) -> bool:
+        """Whether the run stops here."""
         number, is_last = result.number, result.number == self.length.total
         seconds = time.perf_counter() - self._step_began
         self.journal.add_step(number, result.metrics, result.step.counts, seconds)
@@ -133,7 +130,7 @@ class Run:
         if stops or self.saving.is_due(result):
             self._save_checkpoint()
         self._step_began = time.perf_counter()
-        return stops
+        return stops or is_last
 
     def _evaluate(self, step: int, moment: str) -> None:
         if self.evaluation:
@@ -147,7 +144,7 @@ class Run:
     def _save_checkpoint(self) -> None:
         self.keeper.check_finite(self.stepper.steps_done)
         state = {"reader": self.stream.state(), "tallies": self.journal.state()}
-        self.keeper.save_checkpoint(self.stepper.counters() | state, self.stepper.tensors())
+        self.keeper.save_checkpoint(self.stepper.counters() | state)
         self.journal.tell("checkpoint", self.keeper.saved_step, f"Saved {self.keeper.checkpoint}.")
 
     def _save_result(self, step: int) -> None:

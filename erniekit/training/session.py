@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +21,21 @@ from erniekit.models.lora import LoRA, add_adapters
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import load_model
+from erniekit.models.store.loading import Loader, empty_model
 from erniekit.runs import resuming, writing
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, on_device
 from erniekit.training.events import RunResult, Voice
+from erniekit.training.gradients import GradientGate
 from erniekit.training.journal import Journal
+from erniekit.training.keeper import Keeper
 from erniekit.training.opening import check_fit, data_notes, open_streams
-from erniekit.training.optimizer import Schedule, make_adamw
+from erniekit.training.optimizer import AdamW, Schedule
+from erniekit.training.run import Cadence, Run
+from erniekit.training.sharding.choice import SHARDINGS
+from erniekit.training.sharding.groups import Groups
+from erniekit.training.sharding.unsharded import Unsharded
+from erniekit.training.stepper import Stepper
 from erniekit.training.stopping import Stop
 
 
@@ -44,7 +50,7 @@ def run_here(config: Config, voice: Voice, stop: Stop) -> RunResult:
 
 
 class _Session:
-    """The quick checks come first, and the weights and PaddleNLP last."""
+    """The quick checks come first, and the weights last."""
 
     def __init__(
         self,
@@ -80,7 +86,7 @@ class _Session:
             model_digest=files.short_digest(),
         )
         resumed = self._resume(origin, streams[0])
-        self._train(self._load(files, runtime), files, runtime, origin, resumed, *streams)
+        self._train(files, runtime, origin, resumed, *streams)
 
     def _confirm_finished(self) -> None:
         [stream] = open_streams(self._config, "train")
@@ -144,16 +150,20 @@ class _Session:
                 self._voice.warn(f"Changed since the checkpoint: {listed}.")
         return state or {}
 
-    def _load(self, files: ModelFiles, runtime: Runtime) -> Model:
-        model = load_model(files, runtime)
+    def _load(self, files: ModelFiles, runtime: Runtime, schedule: Schedule) -> Unsharded:
+        model = empty_model(files, runtime)
+        loader = Loader(files, model)
         if self._lora:
             paddle.seed(self._run.seed)
             add_adapters(model, self._lora, model.lora_targets())
-        return model
+        ranks = distributed.world_size()
+        groups = Groups.join(runtime.sharding_group(ranks))
+        gate = GradientGate(self._run.max_grad_norm, runtime, groups)
+        adamw = AdamW(model, self._run, runtime, schedule, gate)
+        return SHARDINGS[runtime.stage(ranks)](model, loader, adamw, runtime, groups)
 
     def _train(
         self,
-        model: Model,
         files: ModelFiles,
         runtime: Runtime,
         origin: resuming.Origin,
@@ -161,28 +171,16 @@ class _Session:
         stream: Stream,
         held_out: Stream | None = None,
     ) -> None:
-        # Importing PaddleNLP takes seconds.
-        from erniekit.training.keeper import Keeper
-        from erniekit.training.run import Cadence, Run
-        from erniekit.training.stepper import Stepper
-
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
-        stepper = Stepper(
-            model,
-            stream=stream,
-            loss=self._loss,
-            runtime=runtime,
-            schedule=schedule,
-            make_optimizer=partial(make_adamw, model, run),
-            seed=run.seed,
-            folder=self._folder.path,
-        )
+        sharding = self._load(files, runtime, schedule)
+        model = sharding.model
+        stepper = Stepper(sharding, stream=stream, loss=self._loss, length=length, seed=run.seed)
         evaluation = showcase = None
         if held_out:
             evaluation = Evaluation(held_out, self._loss, runtime, run.max_evaluate_steps)
-            if maker.template and distributed.rank() == 0:
+            if maker.template:
                 showcase = Showcase(held_out.dataset)
         if any(distributed.exchange(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
@@ -190,10 +188,9 @@ class _Session:
         writer = self._begin([stream, held_out] if held_out else [stream], anew=not resumed)
         self._note_plan(model, schedule, origin.packs_per_step, done)
         keeper = Keeper(
-            model=model,
+            sharding=sharding,
             base=files,
             lora=self._lora,
-            dtype=runtime.weight_dtype,
             maker=maker,
             references=self._loss.references,
             origin=origin,

@@ -64,7 +64,6 @@ def test_all_faults_come_together_with_their_lines(load):
         "stage: VL-SFT",
         "attention_probs_dropout_prob: 0.1",
         "offset_alpha: 1.0",
-        "sharding: stage3",
         "optim: sgd",
     ],
 )

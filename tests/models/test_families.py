@@ -12,6 +12,7 @@ from support.models import load, logits, sequence
 
 from erniekit import ConfigError, registry
 from erniekit.models.store import loading, saving
+from erniekit.models.store.tensors import to_array
 from erniekit.ops import reference
 from erniekit.ops.cpu import head
 
@@ -58,7 +59,9 @@ def test_a_tuned_model_has_the_form_that_transformers_accepted(model, tmp_path):
 
 def test_half_precision_weights_load_and_save(tmp_path):
     source = cases.family_folder("ernie4_5")
-    saving.save_model(tmp_path, load(source, dtype="bfloat16"), {}, "bfloat16")
+    loaded = load(source, dtype="bfloat16")
+    weights = ((path, to_array(parameter)) for path, parameter in loaded.named_parameters())
+    saving.save_model(tmp_path, loaded, weights, {}, "bfloat16")
     assert cases.form(tmp_path)["model.safetensors"] == cases.form(source)["model.safetensors"]
     assert stored_values(tmp_path) == stored_values(source)
 

@@ -64,7 +64,7 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed):
 
     def check(ops, recompute=False, **options):
         loaded = load_with(ops)
-        loaded.enable_recompute = recompute
+        loaded.recomputes = recompute
         loaded.train()
         loss, gradient = loss_and_gradient(
             loaded, SFTReader(rows, model, max_seq_len=400, **options)

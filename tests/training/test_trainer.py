@@ -7,7 +7,7 @@ from peer import cases
 from support.rows import chat, random_chats
 from support.running import metrics
 
-from erniekit import ConfigError, FinetuningArguments, SFTReader, load_config
+from erniekit import ConfigError, FinetuningArguments, load_config
 from erniekit.runtime import Runtime
 
 
@@ -117,30 +117,16 @@ def test_erniekit_keys_are_honoured_or_listed(cli, config):
     assert "Step 6/6: loss" in printed
 
 
-def test_accelerator_settings_reach_paddlenlp(config, tmp_path):
-    from erniekit.training import stepper
-
-    run = FinetuningArguments(compute_type="fp16", sharding="stage2", recompute=True, scale_loss=8)
-    runtime, stream = (
-        Runtime.of(run, "xpu:0"),
-        SFTReader.from_config(load_config(config)).as_stream(),
-    )
-    arguments = stepper._arguments(runtime, stream, tmp_path, seed=0)
-    assert (arguments.fp16, arguments.recompute, arguments.scale_loss) == (True, True, 8)
-    assert (arguments.device, runtime.sharding_group(4), runtime.idle_keys) == ("xpu", 4, ())
+def test_a_group_of_shards_must_divide_the_ranks():
+    run = FinetuningArguments(sharding="stage1", sharding_parallel_degree=2, compute_type="fp32")
+    runtime = Runtime.of(run, "xpu:0")
+    runtime.check_trainable(4)
+    with pytest.raises(ConfigError, match="2 does not divide 3 ranks"):
+        runtime.check_trainable(3)
 
 
-@pytest.mark.parametrize(
-    ("settings", "refused_ranks", "good_ranks"),
-    [
-        ({"sharding": "stage1", "sharding_parallel_degree": 2}, 3, 4),
-        ({"sharding": "stage2", "offload_optim": True}, 2, 1),
-        ({"sharding": "stage2", "amp_master_grad": True, "sharding_parallel_degree": 2}, 4, 2),
-        ({"sharding": "stage1", "amp_master_grad": True, "compute_type": "fp16"}, 1, 2),
-    ],
-)
-def test_combinations_that_paddlenlp_gets_wrong(settings, refused_ranks, good_ranks):
-    runtime = Runtime.of(FinetuningArguments(**settings), "xpu:0")
-    runtime.check_trainable(good_ranks)
-    with pytest.raises(ConfigError, match=list(settings)[1]):
-        runtime.check_trainable(refused_ranks)
+def test_moments_that_a_checkpoint_would_lose_are_refused(monkeypatch):
+    monkeypatch.setenv("xpu_adamw_moment_dtype", "fp16")
+    Runtime(device="gpu:0").check_trainable(1)
+    with pytest.raises(ConfigError, match="Unset the variable"):
+        Runtime(device="xpu:0").check_trainable(1)

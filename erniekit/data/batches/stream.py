@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,7 +98,7 @@ class Stream:
 
     def consume(
         self, batches: Iterator[Batch], prepare: Callable[[Batch], Prepared]
-    ) -> Iterator[tuple[Batch, Prepared]]:
+    ) -> Generator[tuple[Batch, Prepared], None, None]:
         """Make and `prepare` batches ahead in a thread. The position moves as they go out."""
         pairs = ((batch, prepare(batch)) for batch in batches)
         with ThreadPoolExecutor(1) as thread:

@@ -8,9 +8,9 @@ from erniekit.files import read_json, write_json
 from erniekit.messages import some_of
 from erniekit.models.lora import LoRA, adapters_of, add_adapters
 from erniekit.models.model import Model
-from erniekit.models.store.arrays import read_array, stored_shapes, write_arrays
+from erniekit.models.store.arrays import Arrays, read_array, stored_shapes, write_arrays
 from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from erniekit.models.store.tensors import assign, to_array
+from erniekit.models.store.tensors import assign
 
 _NOT_IMPLEMENTED = (
     *("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "layer_replication"),
@@ -18,8 +18,8 @@ _NOT_IMPLEMENTED = (
 )
 
 
-def save_adapter(folder: Path, model: Model, lora: LoRA, base: str) -> None:
-    arrays = {_key(path): to_array(p).T for path, p in model.trained_parameters().items()}
+def save_adapter(folder: Path, model: Model, matrices: Arrays, lora: LoRA, base: str) -> None:
+    arrays = {_key(path): matrix.T for path, matrix in matrices}
     write_arrays(folder / ADAPTER_WEIGHTS, arrays)
     base = os.path.expanduser(base)
     description = {

@@ -1,6 +1,8 @@
 """Arrays in safetensors files. Needs no Paddle."""
 
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,11 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from erniekit.errors import ConfigError
+
+#: Names with their values, of which only one need be in memory at a time.
+Arrays = Iterable[tuple[str, NDArray[Any]]]
+
+_TYPE_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 def stored_shapes(path: Path) -> dict[str, list[int]]:
@@ -31,6 +38,30 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(None, str(error), str(path)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes files private.
+
+
+def stream_arrays(files: Mapping[Path, Mapping[str, Any]], dtype: str, arrays: Arrays) -> None:
+    """Write arrays as they come, in any order. `files` has each file's names and shapes.
+
+    The library writes only from a whole file's arrays in memory.
+    """
+    places: dict[str, tuple[Path, int]] = {}
+    for path, shapes in files.items():
+        entries, end = {}, 0
+        for name, shape in shapes.items():
+            span = [end, end := end + math.prod(shape) * np.dtype(dtype).itemsize]
+            entries[name] = {"dtype": _TYPE_CODES[dtype], "shape": [*shape], "data_offsets": span}
+        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+        header += b" " * (-len(header) % 8)
+        start = path.write_bytes(len(header).to_bytes(8, "little") + header)
+        places |= {name: (path, start + e["data_offsets"][0]) for name, e in entries.items()}
+    for name, array in arrays:
+        path, offset = places.pop(name)
+        assert array.shape == tuple(files[path][name]), name
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(array.astype(dtype, order="C", copy=False).ravel().view(np.uint8).data)
+    assert not places, list(places)
 
 
 def with_bfloat16(array: NDArray[Any]) -> NDArray[Any]:

@@ -1,7 +1,7 @@
 """Loading a model from its files, one tensor at a time."""
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from erniekit.errors import ConfigError
 from erniekit.messages import some_of
@@ -14,35 +14,67 @@ from erniekit.runtime import Runtime
 
 def load_model(files: ModelFiles, runtime: Runtime) -> Model:
     """On the current device, which is the runtime's."""
+    model = empty_model(files, runtime)
+    Loader(files, model).fill_all()
+    return model
+
+
+def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
+    """Its parameters have their shapes and types, and no memory."""
     ops = choose_ops(runtime.device, runtime.compute_dtype, files.shape.head_dim)
     default_dtype = paddle.get_default_dtype()
     paddle.set_default_dtype(runtime.weight_dtype)
     try:
-        model = files.family.build(files.shape, ops)
+        with paddle.LazyGuard():
+            model = files.family.build(files.shape, ops)
     finally:
         paddle.set_default_dtype(default_dtype)
-    parameters, stored, linear = dict(model.named_parameters()), files.stored, linear_weights(model)
-    transposed = {path for path, entry in stored.items() if entry.flipped != (path in linear)}
-
-    problems = {
-        "lacks": [path for path in parameters if path not in stored],
-        "has the unexpected": [entry.name for p, entry in stored.items() if p not in parameters],
-        "has the wrong shape for": [
-            path
-            for path, entry in stored.items()
-            if path in parameters
-            and entry.shape[:: -1 if path in transposed else 1] != parameters[path].shape
-        ],
-    }
-    if found := [f"{problem} {some_of(names)}" for problem, names in problems.items() if names]:
-        raise ConfigError(
-            f"The weights in {files.folder} do not fit its config.json: it {'; it '.join(found)}. "
-            "Fetch the model again, or use one of a supported architecture."
-        )
-    for path, parameter in parameters.items():
-        assign(parameter, files.read(path).T if path in transposed else files.read(path))
+    model.recomputes = runtime.recompute
     model.eval()
     return model
+
+
+class Loader:
+    """Gives an empty model's parameters their values."""
+
+    def __init__(self, files: ModelFiles, model: Model) -> None:
+        self._files, self._parameters = files, dict(model.named_parameters())
+        self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
+        linear = linear_weights(model)
+        self._transposed = {
+            p for p, entry in files.stored.items() if entry.flipped != (p in linear)
+        }
+        self._check_fit()
+
+    def fill(self, parameter: Tensor) -> None:
+        """Does nothing for one that is filled already, or is not the base's."""
+        if path := self._unfilled.pop(parameter.name, None):
+            array = self._files.read(path)
+            assign(parameter, array.T if path in self._transposed else array)
+
+    def fill_all(self) -> None:
+        # The host holds a few copies of the tensor on its way, so the largest go first.
+        for parameter in sorted(self._parameters.values(), key=lambda p: -int(p.size)):
+            self.fill(parameter)
+
+    def _check_fit(self) -> None:
+        parameters, stored = self._parameters, self._files.stored
+        problems = {
+            "lacks": [path for path in parameters if path not in stored],
+            "has the unexpected": [e.name for path, e in stored.items() if path not in parameters],
+            "has the wrong shape for": [
+                path
+                for path, entry in stored.items()
+                if path in parameters
+                and entry.shape[:: -1 if path in self._transposed else 1] != parameters[path].shape
+            ],
+        }
+        if found := [f"{problem} {some_of(names)}" for problem, names in problems.items() if names]:
+            raise ConfigError(
+                f"The weights in {self._files.folder} do not fit its config.json: it "
+                f"{'; it '.join(found)}. Fetch the model again, or use one of a supported "
+                "architecture."
+            )
 
 
 def linear_weights(model: Model) -> set[str]:

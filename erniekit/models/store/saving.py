@@ -1,5 +1,6 @@
 """Writing a model that `transformers` loads, with its tokenizer, template and stop tokens."""
 
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
-from numpy.typing import NDArray
 
 from erniekit import hub
 from erniekit.data.text.dialect import Dialect
@@ -15,29 +15,32 @@ from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.files import read_json, write_json
 from erniekit.models.model import Model
-from erniekit.models.store.arrays import write_arrays
+from erniekit.models.store.arrays import Arrays, stream_arrays
 from erniekit.models.store.loading import linear_weights
-from erniekit.models.store.tensors import to_array
 
 SHARD_BYTES = 4_000_000_000
 
 
-def save_model(folder: Path, model: Model, settings: dict[str, Any], dtype: str) -> None:
-    """Write the weights, and `settings` as config.json. Call `save_tokenizer` too."""
-    parameters, linear = dict(model.named_parameters()), linear_weights(model)
+def save_model(
+    folder: Path, model: Model, weights: Arrays, settings: dict[str, Any], dtype: str
+) -> None:
+    """Write the weights, and `settings` as config.json. Call `save_tokenizer` too.
 
-    def stored(path: str) -> NDArray[Any]:
-        array = to_array(parameters[path])
-        return (array.T if path in linear else array).astype(dtype, order="C", copy=False)
-
+    `model` gives only the paths and shapes of `weights`.
+    """
+    linear = linear_weights(model)
+    shapes = {path: p.shape[:: -1 if path in linear else 1] for path, p in model.named_parameters()}
     shards = split_state_dict_into_shards_factory(
-        parameters,
-        get_storage_size=lambda parameter: int(parameter.size) * np.dtype(dtype).itemsize,
+        shapes,
+        get_storage_size=lambda shape: math.prod(shape) * np.dtype(dtype).itemsize,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
-    for file, paths in shards.filename_to_tensors.items():
-        write_arrays(folder / file, {path: stored(path) for path in paths})
+    files = {
+        folder / file: {path: shapes[path] for path in paths}
+        for file, paths in shards.filename_to_tensors.items()
+    }
+    stream_arrays(files, dtype, ((p, array.T if p in linear else array) for p, array in weights))
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         write_json(folder / hub.SHARD_INDEX, index)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from erniekit.models.store.arrays import with_bfloat16
+from erniekit.ops.kernels import dtype_of
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
@@ -16,9 +17,11 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def assign(tensor: Tensor, array: NDArray[Any]) -> None:
-    """Give a tensor new values, keeping its own type and place."""
-    if tensor.dtype == paddle.bfloat16:
-        array = array.astype(ml_dtypes.bfloat16, order="C", copy=False).view(np.uint16)
-    else:
-        array = array.astype(str(tensor.dtype).removeprefix("paddle."), order="C", copy=False)
-    tensor.set_value(array)
+    """Give a tensor values, in its own type and memory. An empty one goes to the current device."""
+    assert list(array.shape) == tensor.shape
+    array = array.astype(dtype_of(tensor), order="C", copy=False)
+    is_on_host = tensor._is_initialized() and tensor.place.is_cpu_place()
+    tensor.get_tensor().set(
+        array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array,
+        paddle.CPUPlace() if is_on_host else paddle.framework._current_expected_place(),
+    )
