@@ -17,7 +17,19 @@ from erniekit.quiet import quietly
 from erniekit.signals import blocked, handlers_kept
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
+#: What Baidu's own trainers set on XPU. Despite its name, the first selects full precision for
+#: float32 products. The second and third size the fast memory and the workspace.
+_XPU_DEFAULTS = {
+    "XPU_PADDLE_FC_LOCAL_INT16": "1",
+    "XPU_PADDLE_L3_SIZE": "0",
+    "XPUAPI_DEFAULT_SIZE": "2205258752",
+}
+_WHERE_TO_GET = (
+    "from PaddlePaddle's own package index, which its installation guide names: `stable/xpu-p800` "
+    "for XPU, or `stable/cu126` and its like for GPUs. PyPI's builds for cards are too old."
+)
 _added_variables: dict[str, str] = {}
+_removed_variables: dict[str, str] = {}
 
 
 def device_name(name: object) -> str:
@@ -47,11 +59,35 @@ def select_device(name: str) -> Any:
     except ValueError:
         remedy = (
             f"This Paddle build has no {kind.upper()} support: install {_PACKAGES[kind]} in its "
-            "place, by PaddlePaddle's installation guide."
+            f"place, {_WHERE_TO_GET}"
             if kind in _PACKAGES
             else f"Check the spelling, or install the PaddleCustomDevice plug-in for '{kind}'."
         )
         raise _refusal(name, remedy) from None
+
+
+def take_device(name: str) -> str:
+    """Select a device for a model of ours, and return Paddle's name of it. Readers need less."""
+    paddle = import_paddle()
+    # A build from source calls itself 0.0.0.
+    if (0, 0) < tuple(map(int, re.findall(r"\d+", paddle.__version__)[:2])) < (3, 2):
+        raise DeviceError(
+            f"Paddle {paddle.__version__} is too old: models need 3.2 or later, and 3.3.1 is "
+            f"tested. Take paddlepaddle-gpu or paddlepaddle-xpu {_WHERE_TO_GET}"
+        )
+    if paddle.is_compiled_with_xpu() and device_name(name) != "cpu":
+        _prepare_xpu(paddle)
+    select_device(name)
+    return str(paddle.get_device())
+
+
+def _prepare_xpu(paddle: Any) -> None:
+    """Paddle reads these as it first computes. It asks only whether some exist, so "" removes."""
+    for variable, value in _XPU_DEFAULTS.items():
+        if variable not in _removed_variables and not os.environ.setdefault(variable, value):
+            _removed_variables[variable] = os.environ.pop(variable)
+    if "FLAGS_use_stride_kernel" not in os.environ:
+        paddle.set_flags({"FLAGS_use_stride_kernel": False})
 
 
 def accelerator_counts() -> dict[str, int]:
@@ -89,7 +125,7 @@ def import_paddle() -> Any:
         raise DeviceError(
             "PaddlePaddle is not installed. Choose one package: paddlepaddle for the CPU (pip "
             "install paddlepaddle==3.3.1), paddlepaddle-gpu for NVIDIA cards, or paddlepaddle-xpu "
-            "for Kunlunxin cards. PaddlePaddle's installation guide has the last two."
+            f"for Kunlunxin cards. Take the last two {_WHERE_TO_GET}"
         ) from None
     _added_variables.update({name: os.environ[name] for name in os.environ.keys() - before})
     return paddle
@@ -97,7 +133,7 @@ def import_paddle() -> Any:
 
 def users_environment() -> dict[str, str]:
     """Without what importing Paddle added, which suits this process and not its children."""
-    return {
+    return _removed_variables | {
         name: value for name, value in os.environ.items() if _added_variables.get(name) != value
     }
 

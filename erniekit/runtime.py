@@ -10,10 +10,11 @@ from typing import Any
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.section import Mark, marked
-from erniekit.device import freed_memory_kept, import_paddle, select_device
+from erniekit.device import freed_memory_kept, import_paddle, take_device
 from erniekit.errors import ConfigError
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_CAST_BF16 = ("gpu", "xpu", "npu", "intel_hpu", "iluvatar_gpu", "metax_gpu")
 _ON_THE_CPU: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments) | {
     "compute_type": "fp32"
 }
@@ -27,8 +28,7 @@ def on_device(name: str) -> Iterator[None]:
             f"device: {name} would put every rank on one card. Write {name.partition(':')[0]}, "
             "and choose the cards with CUDA_VISIBLE_DEVICES or XPU_VISIBLE_DEVICES."
         )
-    select_device(name)
-    on_cpu = import_paddle().get_device() == "cpu"
+    on_cpu = take_device(name) == "cpu"
     if on_cpu and distributed.world_size() > 1:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     with freed_memory_kept() if on_cpu else contextlib.nullcontext(), distributed.joined():
@@ -50,6 +50,7 @@ class Runtime:
     master_grad: bool = False
     loss_scale: float = 1.0
     recompute: bool = False
+    reference_ops: tuple[str, ...] = ()
     sharding: str = "none"
     #: Ranks in a sharding group, or -1 for all.
     sharding_degree: int = -1
@@ -58,18 +59,20 @@ class Runtime:
     idle_keys: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, run: FinetuningArguments, device: str) -> "Runtime":
+    def of(cls, run: FinetuningArguments, device: str, has_bf16: bool | None = None) -> "Runtime":
+        """Without `has_bf16`, the current device is asked."""
+        if has_bf16 is None:
+            has_bf16 = run.compute_type in ("auto", "bf16") and has_bfloat16(device)
         if run.compute_type == "auto":
-            has_bf16 = device.startswith("gpu") and import_paddle().amp.is_bfloat16_supported()
             run = dataclasses.replace(run, compute_type="bf16" if has_bf16 else "fp32")
         idle: tuple[str, ...] = ()
         if device == "cpu":
             idle = tuple(key for key, value in _ON_THE_CPU.items() if getattr(run, key) != value)
             run = dataclasses.replace(run, **_ON_THE_CPU)
         # Paddle would only warn, and then compute without mixed precision.
-        if run.compute_type == "bf16" and _lacks_bfloat16(device):
+        if run.compute_type == "bf16" and not has_bf16 and device.startswith(("gpu", "xpu")):
             raise ConfigError(f"compute_type: {device} has no bfloat16. Use fp16 or fp32.")
-        return cls(
+        runtime = cls(
             device=device,
             compute_dtype=_DTYPES[run.compute_type],
             amp_level=run.fp16_opt_level,
@@ -80,11 +83,18 @@ class Runtime:
             and run.compute_type != "fp32",
             loss_scale=run.scale_loss,
             recompute=run.recompute,
+            reference_ops=run.reference_ops,
             sharding=run.sharding,
             sharding_degree=-1 if run.sharding == "none" else run.sharding_parallel_degree,
             offload=run.offload_optim,
             idle_keys=idle,
         )
+        if run.compute_type == "bf16" and runtime.uses_autocast and runtime.kind not in _CAST_BF16:
+            raise ConfigError(
+                f"Paddle's autocast has no bfloat16 for {runtime.kind}. Use fp16_opt_level: O2 "
+                "without amp_custom lists, or another compute_type."
+            )
+        return runtime
 
     @property
     def weight_dtype(self) -> str:
@@ -132,11 +142,6 @@ class Runtime:
             )
 
 
-def _lacks_bfloat16(device: str) -> bool:
-    paddle = import_paddle()
-    if device.startswith("xpu") and paddle.is_compiled_with_xpu():
-        # What Paddle's autocast asks. XPU2 has some bfloat16 kernels, but not enough for it.
-        from paddle.amp.auto_cast import _is_xpu_bfloat16_supported
-
-        return not _is_xpu_bfloat16_supported()
-    return device.startswith("gpu") and not paddle.amp.is_bfloat16_supported()
+def has_bfloat16(device: str) -> bool:
+    """`device` is the current one. Paddle says yes from compute capability 8, and from XPU3."""
+    return device != "cpu" and bool(import_paddle().amp.is_bfloat16_supported())

@@ -13,7 +13,7 @@ from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import as_list
-from erniekit.device import import_paddle, select_device
+from erniekit.device import take_device
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import printable
 from erniekit.runtime import Runtime
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
     model, config = shared.model_of(options)
     if not 0 <= options.temperature < float("inf"):
         raise ConfigError("--temperature must be 0 or more.")
-    select_device(config.finetuning.device)
+    device = take_device(config.finetuning.device)
     tokenizer = Tokenizer(model.tokenizer)
     prompting = shared.prompting_of(model, config)
     variables = prompting.get("chat_template_kwargs", {}).items()
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.models.store.files import ModelFiles
     from erniekit.models.store.tuned import load_merged
 
-    device, files = import_paddle().get_device(), ModelFiles(model.base)
+    files = ModelFiles(model.base)
     loaded = load_merged(files, model.adapter, Runtime.of(config.finetuning, device))
     # Without a seed, each call draws anew.
     random = np.random.default_rng(

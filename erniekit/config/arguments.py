@@ -239,7 +239,7 @@ class FinetuningArguments(Section):
         one_of("auto", "fp32", "bf16", "fp16", float32="fp32", bfloat16="bf16", float16="fp16"),
     ] = setting(
         "auto",
-        "`fp32`, `bf16` or `fp16`. `auto` is `bf16` on a GPU that has it, else `fp32`. "
+        "`fp32`, `bf16` or `fp16`. `auto` is `bf16` on a card that has it, else `fp32`. "
         "The CPU always computes in `fp32`. Quantised types are not built.",
         Mark.ACCELERATOR,
     )
@@ -257,6 +257,13 @@ class FinetuningArguments(Section):
     )
     scale_loss: Positive = setting(
         32768.0, "Accelerators: the first loss scale for `fp16`.", Mark.ACCELERATOR
+    )
+    reference_ops: values.Operations = setting(
+        (),
+        "Accelerators: operations that do without their fused kernel, of "
+        f"{_choices(*values.OPERATIONS)}.",
+        Mark.CIRCUMSTANCE,
+        Mark.ACCELERATOR,
     )
     sharding: Annotated[str, one_of("none", "stage1", "stage2", "stage3", false="none")] = setting(
         "none",

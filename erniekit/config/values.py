@@ -11,6 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from erniekit import registry
 from erniekit.device import device_name
 
+#: Those for which a card may have a fused kernel.
+OPERATIONS = ("rms_norm", "swiglu", "rope", "attention")
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
 
@@ -116,6 +118,7 @@ Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
 Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
 RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Operations = Annotated[tuple[Annotated[str, one_of(*OPERATIONS)], ...], BeforeValidator(_words)]
 Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
 Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]
 Encoding = Annotated[str, AfterValidator(_encoding)]

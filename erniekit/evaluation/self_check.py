@@ -1,43 +1,25 @@
-"""A device's operations, and a tiny model made of them, against the reference set on the CPU."""
+"""A device's operations, and a small model made of them, against the reference set on the CPU."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import numpy as np
-import paddle
-
-from erniekit.data.batches.flat import Flat
-from erniekit.device import select_device
-from erniekit.models.decoder import Decoder
-from erniekit.models.rotary import Rope
-from erniekit.models.shape import Shape
-from erniekit.models.store.tensors import assign
-from erniekit.ops import self_check as trial
-from erniekit.ops.choice import choose_ops
+from erniekit.evaluation.trial import Trial
 from erniekit.ops.reference import Ops
+from erniekit.ops.self_check import operation_errors, worst_error
 from erniekit.runtime import Runtime
 
-#: The largest relative error that rounding explains.
-TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 8e-2}
-
-_SHAPE = Shape(
-    vocab_size=256,
-    hidden_size=128,
-    intermediate_size=256,
-    num_hidden_layers=2,
-    num_attention_heads=trial.HEADS,
-    num_key_value_heads=trial.KV_HEADS,
-    head_dim=trial.HEAD_DIM,
-    rms_norm_eps=1e-5,
-    rope=Rope(rope_theta=10000.0),
-    tie_word_embeddings=True,
-)
+#: The largest relative error that rounding explains. Cards may multiply float32 in TF32.
+TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 8e-2}
+_CPU_TOLERANCE = 2e-3
 
 
 class Comparison(NamedTuple):
-    attention_name: str
-    #: Relative errors: of the model's `loss` and `gradients`, and then of each operation.
+    #: Operation -> how the device does it.
+    ways: Mapping[str, str]
+    #: Relative errors: of the model's `loss`, `gradients` and `generation`, and of each operation.
     errors: dict[str, float]
     tolerance: float
+    tokens_per_second: float
 
     @property
     def beyond_tolerance(self) -> list[str]:
@@ -45,30 +27,16 @@ class Comparison(NamedTuple):
 
 
 def compare_with_reference(device: str, dtype: str) -> Comparison:
-    ops = choose_ops(device, dtype, _SHAPE.head_dim)
-    expected = _run(Ops(), Runtime(device="cpu"))
-    actual = _run(ops, Runtime(device=device, compute_dtype=dtype))
+    reference = Trial(Runtime(device="cpu"), Ops())
+    expected, logits = reference.scores_and_gradients(), reference.plain_logits()
+    trial = Trial(Runtime(device=device, compute_dtype=dtype))
+    actual, ops = trial.scores_and_gradients(), trial.model.ops
     errors = {
-        "loss": trial.worst_error(actual[:1], expected[:1]),
-        "gradients": trial.worst_error(actual[1:], expected[1:]),
-        **trial.operation_errors(ops, device, dtype),
+        "loss": worst_error(actual[:1], expected[:1]),
+        "gradients": worst_error(actual[1:], expected[1:]),
+        "generation": worst_error([trial.cached_logits()], [logits]),
     }
-    return Comparison(ops.attention_name, errors, TOLERANCES[dtype])
-
-
-def _run(ops: Ops, runtime: Runtime) -> list[Any]:
-    """The labels' scores, and then each parameter's gradient."""
-    select_device(runtime.device)
-    random = np.random.default_rng(0)
-    model = Decoder(_SHAPE, ops)
-    for parameter in model.parameters():
-        assign(parameter, random.normal(parameter.ndim == 1, 0.08, parameter.shape))
-    if runtime.weight_dtype != "float32":
-        paddle.amp.decorate(model, level="O2", dtype=runtime.weight_dtype)
-    ids, labels = random.integers(_SHAPE.vocab_size, size=(2, trial.LENGTH))
-    scored = np.arange(40, trial.LENGTH)
-    flat = Flat(ids, trial.POSITIONS, trial.VISIBLE_UNTIL, [trial.LENGTH], scored, labels[scored])
-    with runtime.autocast():
-        scores = model(model.upload(model.prepare(flat)))
-    scores.sum().backward()
-    return [t.astype("float32").numpy() for t in (scores, *(p.grad for p in model.parameters()))]
+    speed = trial.tokens_per_second()
+    errors |= operation_errors(ops, device, dtype)
+    tolerance = _CPU_TOLERANCE if device == "cpu" else TOLERANCES[dtype]
+    return Comparison(ops.ways, errors, tolerance, speed)

@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
-from paddle.nn.functional import log_sigmoid
 
 from erniekit.data.batches.stream import Batch
 from erniekit.losses.loss import Loss
@@ -30,7 +29,7 @@ class PreferenceLoss(Loss):
     def smoothed(self, logit: Tensor) -> Tensor:
         """The logistic loss, where a share `label_smoothing` of preferences is wrong."""
         doubt = self.settings.label_smoothing
-        return -(1 - doubt) * log_sigmoid(logit) - doubt * log_sigmoid(-logit)
+        return (1 - doubt) * _softplus(-logit) + doubt * _softplus(logit)
 
     def targets(self, batch: Batch) -> NDArray[Any] | None:
         if not batch.keys:
@@ -58,3 +57,8 @@ class PreferenceLoss(Loss):
             "reward_margin": sums[2] / counts["samples"],
             "reward_accuracy": sums[3] / counts["samples"],
         }
+
+
+def _softplus(values: Tensor) -> Tensor:
+    """log(1 + exp(values)). XPU has neither this nor `log_sigmoid` as a kernel."""
+    return paddle.logsumexp(paddle.stack([paddle.zeros_like(values), values], axis=1), axis=1)

@@ -1,6 +1,7 @@
 """The reference operations: plain Paddle, which every device has. Other sets subclass these."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import paddle
 from paddle import Tensor
@@ -17,8 +18,14 @@ Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Ops:
-    #: For reports.
-    attention_name = "dense"
+    #: Operation -> how this set does it, for reports.
+    ways: Mapping[str, str] = {
+        **dict.fromkeys(("rms_norm", "swiglu", "rope"), "reference"),
+        "attention": "dense",
+        "label_scores": "reference",
+    }
+    #: In a chunk of the head, whatever the vocabulary.
+    fewest_labels = 1
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalise along the last axis."""
@@ -35,13 +42,17 @@ class Ops:
 
         Channels rotate in pairs: neighbours if `interleaved`, and otherwise one from each half.
         """
-        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+
+        @cache
+        def tables(dtype: paddle.dtype) -> list[Tensor]:
+            return [table.unsqueeze(1).astype(dtype) for table in (cos, sin)]
 
         def rotate(heads: Tensor) -> Tensor:
             pairs = heads.reshape([-1, 2]) if interleaved else heads
             first, second = pairs.split(2, axis=-1)
             swapped = paddle.concat([-second, first], axis=-1).reshape(heads.shape)
-            return heads * cos.astype(heads.dtype) + swapped * sin.astype(heads.dtype)
+            own_cos, own_sin = tables(heads.dtype)
+            return heads * own_cos + swapped * own_sin
 
         return lambda query, key: (rotate(query), rotate(key))
 
@@ -56,14 +67,12 @@ class Ops:
 
         run = recomputed if paddle.is_grad_enabled() else _scores
         labels = labels.unsqueeze(1)
-        return paddle.concat(
-            [run(hidden[rows], head, labels[rows]) for rows in chunks(hidden, head)]
-        )
+        chunks = self.chunks(hidden.shape[0], head.shape[0])
+        return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])
 
-
-def chunks(hidden: Tensor, head: Tensor) -> list[slice]:
-    rows = max(1, CHUNK_LOGITS // head.shape[0])
-    return [slice(start, start + rows) for start in range(0, hidden.shape[0], rows)]
+    def chunks(self, labels: int, vocabulary: int) -> list[slice]:
+        rows = max(self.fewest_labels, CHUNK_LOGITS // vocabulary)
+        return [slice(start, start + rows) for start in range(0, labels, rows)]
 
 
 def _scores(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:

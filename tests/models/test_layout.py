@@ -12,9 +12,9 @@ from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Position
 from erniekit.inference.generation import generate
 from erniekit.models.store import loading
+from erniekit.ops import card
 from erniekit.ops.cpu.blocks import attention_blocks
 from erniekit.ops.cpu.tuned import CpuOps
-from erniekit.ops.flashmask import FlashMaskOps
 from erniekit.ops.reference import Ops
 
 
@@ -26,9 +26,9 @@ def documented_mask(vector):
     return sees
 
 
-def flashmask_by_definition(query, key, value, vector, *, causal):
+def flashmask_by_definition(query, key, value, vector):
     """The kernel itself needs a card. This checks what we pass it, against its definition."""
-    assert causal and vector.dtype == paddle.int32 and vector.shape == [1, 1, key.shape[1], 1]
+    assert vector.dtype == paddle.int32 and vector.shape == [1, 1, key.shape[1], 1]
     key, value = (part.repeat_interleave(2, axis=2) for part in (key, value))
     scores = paddle.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
     hidden = paddle.to_tensor(~documented_mask(vector.numpy().ravel())).astype("float32")
@@ -38,7 +38,7 @@ def flashmask_by_definition(query, key, value, vector, *, causal):
 
 @pytest.fixture
 def load_with(model, monkeypatch):
-    monkeypatch.setattr(paddle.nn.functional, "flashmask_attention", flashmask_by_definition)
+    monkeypatch.setattr(card, "_flashmask", flashmask_by_definition)
 
     def load_with(ops):
         monkeypatch.setattr(loading, "choose_ops", lambda *_: ops)
@@ -77,7 +77,7 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed):
     check(CpuOps(), gradient_accumulation_steps=8)
     check(CpuOps(), recompute=True)
     check(Ops(), recompute=True, batch_size=2)
-    check(FlashMaskOps("float32"), batch_size=2)
+    check(card.CardOps({"attention": "flashmask_attention"}, "float32"), batch_size=2)
 
 
 def test_changing_a_sample_does_not_touch_its_neighbour(model, data):

@@ -15,6 +15,13 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
+_EACH_COMMAND = """
+import json
+from erniekit.cli.main import main
+
+for words in json.load(open("commands.json")):
+    assert main(words) == 0, words
+"""
 
 
 def write_config(path, **settings):
@@ -49,6 +56,15 @@ def run(*words, exit_code=0, **options):
     return finish(start(*words, **options), exit_code)
 
 
+def run_all(commands, ranks=1, *, cwd, **environment):
+    """Runs many command lines in one start of that many processes, since starting is slow."""
+    (cwd / "commands.json").write_text(json.dumps(commands, default=str))
+    (cwd / "each.py").write_text(_EACH_COMMAND)
+    launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
+    words = [*launcher * (ranks > 1), "each.py"]
+    return run(*words, command=[sys.executable], cwd=cwd, **environment)
+
+
 def wait_for(condition, process, timeout=240):
     deadline = time.monotonic() + timeout
     while not condition():
@@ -73,9 +89,23 @@ def assert_same_curve(first, second, key="loss", tolerance=1e-4):
     np.testing.assert_allclose(metrics(first, key), metrics(second, key), rtol=0, atol=tolerance)
 
 
-def result_bytes(output_dir):
+def result_arrays(output_dir):
     [file] = [*output_dir.glob("model/*.safetensors"), *output_dir.glob("adapter/*.safetensors")]
-    return {name: array.tobytes() for name, array in safetensors.numpy.load_file(file).items()}
+    return safetensors.numpy.load_file(file)
+
+
+def result_bytes(output_dir):
+    return {name: array.tobytes() for name, array in result_arrays(output_dir).items()}
+
+
+def assert_same_run(first, second, tolerance=1e-4):
+    """In its losses and its final weights."""
+    assert_same_curve(first, second, "loss", tolerance)
+    assert_same_curve(first, second, "eval_loss", tolerance)
+    ours, theirs = result_arrays(first), result_arrays(second)
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], 0, tolerance, err_msg=name)
 
 
 def rewind(out, step):

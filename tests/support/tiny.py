@@ -74,6 +74,8 @@ def write_model(folder, seed=0, hidden=32, layers=2, **changes):
             "mlp.down_proj": (hidden, inner),
         }.items():
             shapes[f"model.layers.{number}.{name}.weight"] = shape
+    if not changes.get("tie_word_embeddings", True):
+        shapes["lm_head.weight"] = (vocabulary, hidden)
     random = np.random.RandomState(seed)
     weights = {
         name: random.normal(len(shape) == 1, 0.15, shape).astype(np.float32)

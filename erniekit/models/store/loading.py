@@ -1,5 +1,8 @@
 """Loading a model from its files, one tensor at a time."""
 
+import contextlib
+from collections.abc import Iterator
+
 import paddle
 from paddle import Tensor, nn
 
@@ -21,17 +24,23 @@ def load_model(files: ModelFiles, runtime: Runtime) -> Model:
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
     """Its parameters have their shapes and types, and no memory."""
-    ops = choose_ops(runtime.device, runtime.compute_dtype, files.shape.head_dim)
-    default_dtype = paddle.get_default_dtype()
-    paddle.set_default_dtype(runtime.weight_dtype)
-    try:
-        with paddle.LazyGuard():
-            model = files.family.build(files.shape, ops)
-    finally:
-        paddle.set_default_dtype(default_dtype)
+    with unfilled(runtime.weight_dtype):
+        model = files.family.build(files.shape, choose_ops(runtime, files.shape.head_dim))
     model.recomputes = runtime.recompute
     model.eval()
     return model
+
+
+@contextlib.contextmanager
+def unfilled(dtype: str) -> Iterator[None]:
+    """Parameters that are made meanwhile have this type, and no memory."""
+    default_dtype = paddle.get_default_dtype()
+    paddle.set_default_dtype(dtype)
+    try:
+        with paddle.LazyGuard():
+            yield
+    finally:
+        paddle.set_default_dtype(default_dtype)
 
 
 class Loader:

@@ -14,7 +14,7 @@ from erniekit.ops.cpu.blocks import BlockAttention
 
 
 class CpuOps(reference.Ops):
-    attention_name = "blocks"
+    ways = dict.fromkeys(reference.Ops.ways, "tuned") | {"attention": "blocks"}
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         if hidden.ndim == 2:
@@ -43,7 +43,8 @@ class CpuOps(reference.Ops):
         return BlockAttention(layout)
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-        chunks = [(rows, labels[rows].unsqueeze(1)) for rows in reference.chunks(hidden, head)]
+        slices = self.chunks(hidden.shape[0], head.shape[0])
+        chunks = [(rows, labels[rows].unsqueeze(1)) for rows in slices]
         kept = tuned_head.KEPT_CHUNKS if paddle.is_grad_enabled() else 0
         return tuned_head.Head.apply(hidden, head, chunks, kept)
 

@@ -1,0 +1,101 @@
+"""A small model with fixed weights and data, which gives the same numbers on any sound device."""
+
+import time
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from erniekit.data.batches.flat import Flat
+from erniekit.device import select_device
+from erniekit.inference.cache import CachedAttention
+from erniekit.models.decoder import Decoder
+from erniekit.models.inputs import HostInput
+from erniekit.models.rotary import Rope
+from erniekit.models.shape import Shape
+from erniekit.models.store.loading import unfilled
+from erniekit.models.store.tensors import assign
+from erniekit.ops import self_check as batch
+from erniekit.ops.choice import choose_ops
+from erniekit.ops.reference import Ops
+from erniekit.runtime import Runtime
+
+_SHAPE = Shape(
+    vocab_size=256,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=batch.HEADS,
+    num_key_value_heads=batch.KV_HEADS,
+    head_dim=batch.HEAD_DIM,
+    rms_norm_eps=1e-5,
+    rope=Rope(rope_theta=10000.0),
+    tie_word_embeddings=True,
+)
+_PROMPT, _ANSWER = 40, 4
+_TIMED_SECONDS = 0.5
+
+
+class Trial:
+    """It makes its device the current one, so only the newest can be used."""
+
+    def __init__(self, runtime: Runtime, ops: Ops | None = None) -> None:
+        select_device(runtime.device)
+        with unfilled(runtime.weight_dtype):
+            self.model = Decoder(_SHAPE, ops or choose_ops(runtime, _SHAPE.head_dim))
+        random = np.random.default_rng(0)
+        for parameter in self.model.parameters():
+            assign(parameter, random.normal(parameter.ndim == 1, 0.08, parameter.shape))
+        ids, labels = random.integers(_SHAPE.vocab_size, size=(2, batch.LENGTH))
+        scored = np.arange(_PROMPT, batch.LENGTH)
+        self._flat = Flat(
+            ids, batch.POSITIONS, batch.VISIBLE_UNTIL, [batch.LENGTH], scored, labels[scored]
+        )
+        self._adamw = paddle.optimizer.AdamW(
+            1e-5, parameters=self.model.parameters(), multi_precision=True
+        )
+
+    def scores_and_gradients(self) -> list[NDArray[Any]]:
+        scores = self._pass()
+        return [_on_host(t) for t in (scores, *(p.grad for p in self.model.parameters()))]
+
+    def plain_logits(self) -> NDArray[Any]:
+        """After each of a few tokens that follow a prompt, from one pass over them all."""
+        return self._logits(np.arange(_PROMPT + _ANSWER), None)[_PROMPT:]
+
+    def cached_logits(self) -> NDArray[Any]:
+        """The same, as generation gets them: a token at a time, from a cache."""
+        cache, ends = CachedAttention(), range(_PROMPT, _PROMPT + _ANSWER)
+        parts = np.split(np.arange(_PROMPT + _ANSWER), ends)
+        return np.concatenate([self._logits(places, cache) for places in parts])[_PROMPT:]
+
+    def step(self) -> None:
+        scores = self._pass()
+        self._adamw.step()
+        self._adamw.clear_grad(set_to_zero=False)
+        scores.numpy()  # Waits for the device.
+
+    def tokens_per_second(self) -> float:
+        self.step()
+        steps, start = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - start) < _TIMED_SECONDS:
+            self.step()
+            steps += 1
+        return steps * batch.LENGTH / seconds
+
+    def _pass(self) -> Tensor:
+        scores = self.model(self.model.upload(self.model.prepare(self._flat)))
+        scores.sum().backward()
+        return scores
+
+    @paddle.no_grad()
+    def _logits(self, places: NDArray[Any], cache: CachedAttention | None) -> NDArray[Any]:
+        flat = Flat.of_sequence(self._flat.ids[places], int(places[0]))
+        prepared = HostInput(flat, cache) if cache else self.model.prepare(flat)
+        return _on_host(self.model.logits(self.model.upload(prepared)))
+
+
+def _on_host(tensor: Tensor) -> NDArray[Any]:
+    return tensor.astype("float32").numpy()
