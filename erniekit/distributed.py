@@ -53,7 +53,7 @@ def local_rank() -> int:
 
 
 def under_launcher() -> bool:
-    return "PADDLE_TRAINER_ID" in os.environ
+    return "PADDLE_LOCAL_RANK" in os.environ
 
 
 def build_once(target: Path, build: Callable[[Path], None]) -> None:
@@ -100,13 +100,17 @@ def exchange(value: Any) -> list[Any]:
     if store is None:
         return [value]
     name = _keys.of(f"exchange {next(_keys.exchanges)}")
-    store.set(f"{name}/{rank()}", json.dumps(value))
+    store.set(f"{name}/{rank()}", own := json.dumps(value))
     arrived = store.add(name, 1)
     while arrived < world_size():
         raise_if_another_rank_failed()
         time.sleep(_POLL_SECONDS)
         arrived = store.add(name, 0)
-    return [json.loads(store.get(f"{name}/{other}")) for other in range(world_size())]
+    # Each request to the store can take 40 ms.
+    texts = (
+        own if other == rank() else store.get(f"{name}/{other}") for other in range(world_size())
+    )
+    return list(map(json.loads, texts))
 
 
 def from_first_rank(find: Callable[[], Value]) -> Value:

@@ -8,6 +8,7 @@ from erniekit import distributed
 from erniekit.cli import options as shared
 from erniekit.device import import_paddle
 from erniekit.training.events import Event, Voice
+from erniekit.training.launch import inherited_job_hidden
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,4 +28,5 @@ def run(options: argparse.Namespace) -> None:
         else:
             print(event.text, file=sys.stderr)
 
-    evaluate_only(config, Voice(show if distributed.rank() == 0 else lambda _: None))
+    with inherited_job_hidden(config.finetuning):
+        evaluate_only(config, Voice(show if distributed.rank() == 0 else lambda _: None))

@@ -44,7 +44,7 @@ def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
 def _train(config: Config, listener: Callback, stop: Stop) -> RunResult:
     from erniekit.training import launch
 
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, launch.inherited_job_hidden(config.finetuning):
         with handlers_kept(CRASH_SIGNALS):
             import_paddle()
         if not config.finetuning.do_train:

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +19,7 @@ from erniekit.data.batches.geometry import Geometry
 from erniekit.device import (
     accelerator_counts,
     cpu_environment,
-    import_paddle,
-    select_device,
+    take_device,
     users_environment,
 )
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
@@ -27,9 +28,16 @@ from erniekit.signals import STOP_SIGNALS, blocked
 from erniekit.training.events import Callback, RunResult, Voice
 from erniekit.training.job import Job
 from erniekit.training.launched import COMMAND
+from erniekit.training.network import Meeting, meeting_at
 from erniekit.training.stopping import Stop
 
 _POLL_SECONDS = 0.05
+#: These name a rank, or win over the flags that we give Paddle's launcher.
+_JOB_VARIABLE = re.compile(
+    r"POD_IP|FLAGS_START_PORT|DISTRIBUTED_TRAINER_ENDPOINTS|PADDLE_(TRAINER.*|ELASTIC_.*|SERVER.*"
+    r"|CURRENT_ENDPOINT|MASTER|NNODES|RANK|NPROC_PER_NODE|RUN_MODE|JOB_ID|LOG_DIR|IPS|START_PORT"
+    r"|WORKERS_IP_PORT_LIST|NUM_GRADIENT_SERVERS)"
+)
 
 
 class Ranks(NamedTuple):
@@ -39,19 +47,33 @@ class Ranks(NamedTuple):
     on_cpu: bool
     nodes: int
     node: int
-    master: str | None
+    meeting: Meeting
 
-    @property
-    def are_on_one_machine(self) -> bool:
-        return self.nodes == 1 or str(self.master).startswith(("127.", "localhost:"))
+
+@contextlib.contextmanager
+def inherited_job_hidden(run: FinetuningArguments) -> Iterator[None]:
+    """Clusters set Paddle's variables for a whole container. They do not make this a rank."""
+    # A scheduler, or Paddle's `spawn`, can start ranks without the launcher.
+    is_scheduled = "PADDLE_CURRENT_ENDPOINT" in os.environ and not _asks_for_ranks(run)
+    is_rank = distributed.under_launcher() or (is_scheduled and distributed.world_size() > 1)
+    names = [] if is_rank else list(filter(_JOB_VARIABLE.fullmatch, os.environ))
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _asks_for_ranks(run: FinetuningArguments) -> bool:
+    return run.nproc_per_node != 1 or run.nnodes != 1
 
 
 def ranks_to_start(run: FinetuningArguments) -> Ranks | None:
     """None if this process does the work itself."""
-    if distributed.under_launcher() or (run.nproc_per_node == 1 and run.nnodes == 1):
+    if distributed.under_launcher() or not _asks_for_ranks(run):
         return None
-    select_device(run.device)
-    kind = import_paddle().get_device().partition(":")[0]
+    meeting = meeting_at(str(run.master), run.node_rank) if run.nnodes > 1 else Meeting()
+    kind = take_device(run.device).partition(":")[0]
     cards = accelerator_counts().get(kind)
     count = run.nproc_per_node if isinstance(run.nproc_per_node, int) else cards or 1
     if cards is not None and count > cards:
@@ -60,7 +82,7 @@ def ranks_to_start(run: FinetuningArguments) -> Ranks | None:
             "Each rank needs its own: lower it, or use auto."
         )
     Geometry.of(run, 0, count * run.nnodes)
-    ranks = Ranks(count, kind == "cpu", run.nnodes, run.node_rank, run.master)
+    ranks = Ranks(count, kind == "cpu", run.nnodes, run.node_rank, meeting)
     return ranks if count * run.nnodes > 1 else None
 
 
@@ -74,9 +96,10 @@ def run_ranks(ranks: Ranks, config: Config, listener: Callback, stop: Stop) -> R
         launcher = _start(ranks, job)
         try:
             if ranks.nodes > 1:
-                Voice(listener).note(
-                    f"Node {ranks.node} of {ranks.nodes} is joining at {ranks.master}."
-                )
+                voice, meeting = Voice(listener), ranks.meeting
+                voice.note(f"Node {ranks.node} of {ranks.nodes} is joining at {meeting.master}.")
+                if meeting.warning:
+                    voice.warn(meeting.warning)
             outcomes = _relay(launcher, ranks.per_node, job, listener, stop)
         finally:
             if launcher.poll() is None:
@@ -88,16 +111,9 @@ def run_ranks(ranks: Ranks, config: Config, listener: Callback, stop: Stop) -> R
 
 def _start(ranks: Ranks, job: Job) -> subprocess.Popen[bytes]:
     flags = ["--log_dir", str(job.folder), "--nproc_per_node", str(ranks.per_node)]
-    if ranks.nodes > 1:
-        flags += [
-            "--nnodes",
-            str(ranks.nodes),
-            "--rank",
-            str(ranks.node),
-            "--master",
-            str(ranks.master),
-        ]
-    flags += ["--host", "127.0.0.1"] * ranks.are_on_one_machine
+    flags += ["--host", ranks.meeting.host]
+    if master := ranks.meeting.master:
+        flags += ["--nnodes", str(ranks.nodes), "--rank", str(ranks.node), "--master", master]
     # No signal may reach the launcher, which would kill the ranks while they save.
     with job.launcher_log.open("w") as log, blocked(STOP_SIGNALS):
         return subprocess.Popen(
@@ -111,7 +127,8 @@ def _start(ranks: Ranks, job: Job) -> subprocess.Popen[bytes]:
 
 
 def _environment(ranks: Ranks) -> dict[str, str]:
-    environment = cpu_environment(ranks.per_node) | {"GLOG_minloglevel": "2"} | users_environment()
+    users = {k: v for k, v in users_environment().items() if not _JOB_VARIABLE.fullmatch(k)}
+    environment = cpu_environment(ranks.per_node) | {"GLOG_minloglevel": "2"} | users
     # The ranks must run this copy of the package, even where it is not installed.
     paths = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -120,8 +137,8 @@ def _environment(ranks: Ranks) -> dict[str, str]:
         # With one of these set, even to nothing, the launcher takes the machine to have cards.
         for variable in ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"):
             environment.pop(variable, None)
-        if ranks.are_on_one_machine:
-            environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if interface := ranks.meeting.interface:
+            environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     return environment
 
 

@@ -1,5 +1,6 @@
 """Real ranks and nodes, on loopback."""
 
+import os
 import shutil
 import sys
 
@@ -19,7 +20,7 @@ class Mine(SFTReader):
 
 
 def nodes(words, tmp_path, *own_words, **second_environment):
-    job = ["nnodes=2", f"master=127.0.0.1:{free_port()}"]
+    job = ["nnodes=2", f"master=localhost:{free_port()}"]
     return [
         start(
             *("train", *words, *job, f"node_rank={node}", f"cache_dir={tmp_path}/disk{node}"),
@@ -90,3 +91,13 @@ def test_auto_is_one_process_on_the_cpu(cli, config, sim):
     assert "2 sim cards" in run(
         "train", config, "device=sim", "nproc_per_node=3", exit_code=2, **sim
     )
+
+
+def test_a_clusters_variables_do_not_pass_for_a_launcher(cli, config, monkeypatch):
+    inherited = {"PADDLE_TRAINER_ID": "3", "PADDLE_TRAINERS_NUM": "8", "PADDLE_NNODES": "8"}
+    for name, value in inherited.items():
+        monkeypatch.setenv(name, value)
+    assert "2 ranks" in run("train", config, "nproc_per_node=2", "max_steps=1", "do_eval=false")
+    assert "ranks" not in cli("train", config, "overwrite_output_dir=true").splitlines()[0]
+    assert "Evaluation loss" in cli("eval", config)
+    assert os.environ["PADDLE_TRAINER_ID"] == "3"
