@@ -13,12 +13,18 @@ from erniekit import hub
 from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.data.text.vocabulary import Place
 from erniekit.files import read_json, write_json
 from erniekit.models.model import Model
 from erniekit.models.store.arrays import Arrays, stream_arrays
 from erniekit.models.store.loading import linear_weights
 
 SHARD_BYTES = 4_000_000_000
+#: To `transformers`. Any other gives way to a class that only follows the vocabulary's file.
+_KNOWN_TOKENIZERS = (
+    *("PreTrainedTokenizer", "TokenizersBackend", "LlamaTokenizer", "CodeLlamaTokenizer"),
+    *("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"),
+)
 
 
 def save_model(
@@ -44,7 +50,8 @@ def save_model(
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         write_json(folder / hub.SHARD_INDEX, index)
-    settings = settings | {"dtype": dtype, "torch_dtype": dtype}
+    settings = settings | {"torch_dtype": dtype}
+    settings.pop("dtype", None)  # FastDeploy refuses the two together, and misreads this one alone.
     settings.pop("auto_map", None)  # It names code that is not copied.
     write_json(folder / "config.json", settings)
 
@@ -59,9 +66,17 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
         return read_json(folder / name) if (folder / name).is_file() else {}
 
     settings = existing("tokenizer_config.json")
-    if settings.pop("auto_map", None) or "tokenizer_class" not in settings:
+    known = str(settings.get("tokenizer_class")).removesuffix("Fast") in _KNOWN_TOKENIZERS
+    if settings.pop("auto_map", None) or not known:
         has_json = (folder / "tokenizer.json").is_file()
         settings["tokenizer_class"] = "PreTrainedTokenizerFast" if has_json else "LlamaTokenizer"
+        # LlamaTokenizer and llama.cpp put a space before a text unless this says otherwise.
+        first, later = (
+            tokenizer.vocabulary.plain_encoder((), place)("a")
+            for place in (Place.START, Place.MID_TEXT)
+        )
+        if first == later:
+            settings["add_prefix_space"] = False
     stop_ids = tokenizer.stop_ids
     if template:
         stop_ids = list(dict.fromkeys([*stop_ids, Dialect(tokenizer, template).stop_id]))
