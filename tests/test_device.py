@@ -1,5 +1,7 @@
+import os
 import re
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -8,6 +10,11 @@ from support.rows import chat
 from support.running import ROOT, assert_same_curve, run
 
 from erniekit import DeviceError, SFTReader, load_config
+from erniekit import device as devices
+from erniekit.evaluation.kernel_log import LOGGING, calls_in
+from erniekit.inference import cache as caching
+from erniekit.ops import kernels
+from erniekit.ops.attention import mask_of
 from erniekit.ops.cpu.tuned import CpuOps
 
 
@@ -102,10 +109,74 @@ def test_launcher_ranks_get_their_own_cards(config, sim, tmp_path):
     assert places == ["Place(sim:0)", "Place(sim:1)"]
 
 
-def test_doctor_compares_a_device_with_the_cpu(sim):
-    printed = run("doctor", "--device", "sim:1", **sim)
-    assert "Devices: cpu, sim:0, sim:1" in printed
-    assert "sim:1 in float32, attention by dense: agrees with the CPU" in printed
+def test_doctor_reports_each_precision_of_a_card(sim):
+    lacking = "swiglu_grad,fused_rms_norm_ext"
+    printed = run("doctor", "--device", "sim:1", SIM_BFLOAT16="1", SIM_WITHOUT=lacking, **sim)
+    head, *reports = printed.split("\n\n")
+    assert "Devices: cpu, sim:0, sim:1" in head
+    ways = {"float32": "dense", "float16": "flashmask_attention", "bfloat16": "flashmask_attention"}
+    for report, (dtype, attention) in zip(reports, ways.items(), strict=True):
+        assert f"sim:1 in {dtype}, attention by {attention}: agrees with the CPU" in report
+        checks, fallbacks = report.split("fall back to the CPU")
+        for pattern in (
+            r"generation +\d",
+            "rms_norm .* rms_norm",
+            "swiglu .* reference",
+            r"\d tokens/s",
+        ):
+            assert re.search(pattern, checks)
+        assert "cross_entropy_with_softmax_grad" in fallbacks and "matmul" not in fallbacks
+
+
+def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch):
+    monkeypatch.setattr(caching, "mask_of", lambda queries, *rest: mask_of(queries * 0, *rest))
+    assert "operations in generation\n" in cli("doctor", exit_code=1)
+
+
+def test_an_operation_can_do_without_its_fused_kernel(config, sim, tmp_path):
+    words = ["train", config, "device=sim", "max_steps=1", "do_eval=false", "compute_type=fp16"]
+    log = run(*words, "reference_ops=RoPE,attention,rms_norm", **sim, **LOGGING)
+    fused = {c.kernel for c in calls_in(log) if re.search("fused|flash|norm$|glu", c.kernel)}
+    assert fused == {"swiglu", "swiglu_grad", "squared_l2_norm"}
+
+
+@pytest.mark.parametrize("version", ["2.6.2", "3.1.1", "3.0.0-rc1"])
+def test_an_old_paddle_is_refused_before_any_download(cli, config, monkeypatch, version):
+    monkeypatch.setattr(paddle, "__version__", version)
+    for verb in ("train", "eval", "chat"):
+        printed = cli(verb, config, "model_name_or_path=no/such", exit_code=2)
+        assert "3.2 or later" in printed and "stable/xpu-p800" in printed
+
+
+def test_xpu_gets_baidus_variables_unless_the_user_has_spoken(monkeypatch):
+    users = {
+        "XPU_PADDLE_FC_LOCAL_INT16": "",
+        "XPU_PADDLE_L3_SIZE": "7",
+        "FLAGS_use_stride_kernel": "1",
+    }
+    monkeypatch.setattr(os, "environ", dict(users))
+    monkeypatch.setattr(devices, "_removed_variables", {})
+    monkeypatch.setattr(devices, "select_device", lambda _: None)
+    monkeypatch.setattr(paddle, "is_compiled_with_xpu", lambda: True)
+    for _ in range(2):
+        devices.take_device("xpu")
+    assert "XPU_PADDLE_FC_LOCAL_INT16" not in os.environ
+    assert devices.users_environment() == users | {"XPUAPI_DEFAULT_SIZE": "2205258752"}
+
+
+def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):
+    types = paddle.base.core.VarDesc.VarType
+    keys = [f"(XPU, Undefined(AnyLayout), {dtype})" for dtype in ("float16", "bfloat16")]
+    core = SimpleNamespace(
+        _get_registered_phi_kernels=lambda _: {"swiglu": keys},
+        get_xpu_device_version=lambda card: card,
+        get_xpu_device_op_support_types=lambda _, card: [types.FP16, types.BF16][: card + 1],
+    )
+    monkeypatch.setattr(kernels, "_core", core)
+    found = [
+        kernels.has_kernels(card, ["swiglu"], "bfloat16") for card in ("xpu:0", "xpu:1", "gpu:0")
+    ]
+    assert found == [False, True, False] and kernels.has_kernels("xpu:0", ["swiglu"], "float16")
 
 
 @pytest.mark.parametrize(
@@ -128,5 +199,6 @@ def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
     right = getattr(CpuOps, operation)
     monkeypatch.setattr(CpuOps, operation, lambda *given, **more: spoil(right, *given, **more))
     assert re.search(
-        f"DISAGREES.* in (loss, )?gradients, {operation}\n", cli("doctor", exit_code=1)
+        f"DISAGREES.* in (loss, )?gradients, (generation, )?{operation}\n",
+        cli("doctor", exit_code=1),
     )

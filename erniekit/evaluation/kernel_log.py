@@ -20,7 +20,7 @@ LOGGING = {"GLOG_v": "6", "GLOG_minloglevel": "0", "GLOG_logtostderr": "1"}
 _LINE = re.compile(
     r"API kernel key: \[(?P<backend>\w+), .*, (?P<dtype>\w+)\]$"
     r"|(?P<fell_back>fallbacking to CPU one)"
-    r"|\] (?P<kernel>\w+) kernel: \{",
+    r"|\] (?P<kernel>\w+) (API )?kernel: \{",
     re.MULTILINE,
 )
 

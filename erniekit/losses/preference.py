@@ -51,11 +51,12 @@ class PreferenceLoss(Loss):
             return paddle.stack([part.sum() for part in parts])
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        sft_term = self.settings.sft_loss_ratio * sums[1] / counts["chosen_tokens"]
+        means = [sums[part] * (1 / counts["samples"]) for part in range(4)]
+        sft_term = sums[1] * (self.settings.sft_loss_ratio / counts["chosen_tokens"])
         return {
-            "loss": sums[0] / counts["samples"] + sft_term,
-            "reward_margin": sums[2] / counts["samples"],
-            "reward_accuracy": sums[3] / counts["samples"],
+            "loss": means[0] + sft_term,
+            "reward_margin": means[2],
+            "reward_accuracy": means[3],
         }
 
 

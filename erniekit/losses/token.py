@@ -14,4 +14,5 @@ class TokenLoss(Loss):
         return -scores.sum(keepdim=True)
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        return {"loss": sums[0] / counts["tokens"]}
+        # XPU lists no kernel that divides a tensor by a number.
+        return {"loss": sums[0] * (1 / counts["tokens"])}

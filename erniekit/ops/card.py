@@ -36,7 +36,8 @@ class CardOps(Ops):
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         if "swiglu" not in self._kernels:
             return super().swiglu(gate, up)
-        return _C_ops.swiglu(*_all_or_none_trained(*(t.astype(self._dtype) for t in (gate, up))))
+        parts = _all_or_none_trained(gate.astype(self._dtype), up.astype(self._dtype))
+        return _C_ops.swiglu(*parts).astype(gate.dtype)
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Rotate:
         if "rope" not in self._kernels:
@@ -50,13 +51,12 @@ class CardOps(Ops):
                 cos=cos,
                 use_neox_rotary_style=interleaved,  # Paddle's word for pairs of neighbours.
             )
-            return rotated.reshape(heads.shape)
+            return rotated.reshape(heads.shape).astype(heads.dtype)
 
         return lambda query, key: (rotate(query), rotate(key))
 
     def attention(self, layout: Layout) -> Attention:
-        # A rank without labels sends one position, which the flash libraries may not expect.
-        if "attention" not in self._kernels or len(layout.visible_until) == 1:
+        if "attention" not in self._kernels:
             return super().attention(layout)
         return _FlashMask(layout.visible_until, self._dtype)
 

@@ -18,6 +18,11 @@ Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Ops:
+    """No operation may choose its way by the batch.
+
+    Stages 2 and 3 send each gradient as it is made, so all ranks must make them in one order.
+    """
+
     #: Operation -> how this set does it, for reports.
     ways: Mapping[str, str] = {
         **dict.fromkeys(("rms_norm", "swiglu", "rope"), "reference"),

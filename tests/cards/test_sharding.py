@@ -5,7 +5,7 @@ import shutil
 
 import psutil
 import pytest
-from support import rows, tiny
+from support.jobs import on_cards, write_job
 from support.running import (
     assert_same_run,
     finish,
@@ -13,7 +13,6 @@ from support.running import (
     run_all,
     start,
     wait_for,
-    write_config,
 )
 
 from erniekit import load_config, train
@@ -21,37 +20,6 @@ from erniekit.processes import kill_descendants
 
 STAGES = ("stage1", "stage2", "stage3")
 JOBS = [*itertools.product(("Full", "LoRA"), ("SFT", "DPO"), ("tied", "untied"))]
-
-
-def write_job(folder, tuning, stage, head, **changes):
-    """Its gradients are clipped in every step."""
-    folder.mkdir()
-    draw = rows.random_chats if stage == "SFT" else rows.random_pairs
-    settings = {
-        "model_name_or_path": tiny.write_model(folder / "base", tie_word_embeddings=head == "tied"),
-        "fine_tuning": tuning,
-        "stage": stage,
-        "train_dataset_path": rows.write_rows(folder / "train.jsonl", draw(24)),
-        "eval_dataset_path": rows.write_rows(folder / "eval.jsonl", draw(3, seed=1)),
-        "cache_dir": folder / "cache",
-        "max_seq_len": 160,
-        "global_batch_size": 4,
-        "max_steps": 3,
-        "learning_rate": 3e-3,
-        "weight_decay": 0.1,
-        "max_grad_norm": 0.01,
-        # With the default, AdamW would undo the clip, and blow up a gradient that is only rounding.
-        "adam_epsilon": 1e-4,
-        "device": "cpu",
-        "output_dir": folder / "cpu",
-    }
-    config = write_config(folder / "run.yaml", **settings | changes)
-    train(load_config(config))
-    return config
-
-
-def on_cards(config, name, *settings):
-    return ["train", config, "device=sim", f"output_dir={config.parent / name}", *settings]
 
 
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])

@@ -18,7 +18,15 @@ ERNIEKIT = [sys.executable, "-m", "erniekit"]
 _EACH_COMMAND = """
 import json
 from erniekit.cli.main import main
+from erniekit.device import import_paddle
 
+import_paddle()
+from erniekit.evaluation import showcase
+from erniekit.ops import card, reference
+
+showcase._ANSWER_TOKENS = 3  # The plug-in is slow at generating.
+# Ranks then differ in how many chunks their heads have.
+reference.CHUNK_LOGITS, card.CardOps.fewest_labels = 1, 24
 for words in json.load(open("commands.json")):
     assert main(words) == 0, words
 """

@@ -18,7 +18,7 @@ class Flat(NamedTuple):
     #: The positions whose results are wanted, and the label of each.
     scored: NDArray[np.int64]
     labels: NDArray[np.int64]
-    #: Whether the batch had no label, and its one scored position only stands in.
+    #: Whether the batch had no label, and its scored positions only stand in.
     is_padding: bool = False
 
     @classmethod
@@ -32,8 +32,9 @@ class Flat(NamedTuple):
 def flatten(forest: Forest) -> Flat:
     trained = forest.labels != IGNORE
     is_padding = not trained.any()
-    # Other ranks wait for this one's gradients, so even padding must touch each weight.
-    trained[0, 0] |= is_padding
+    # Other ranks wait for this one's gradients, so even padding must touch each weight. It gets
+    # two positions, because flash attention libraries take a single one for decoding.
+    trained[0, :2] |= is_padding
     # Nothing after a pack's last label can matter.
     needed = np.logical_or.accumulate(trained[:, ::-1], axis=1)[:, ::-1]
     sizes = needed.sum(axis=1, keepdims=True)

@@ -1,0 +1,53 @@
+"""Every kernel that a step or an answer calls is one that XPU has, for every registered family.
+
+The plug-in also refuses a product that relies on a broadcast, which XPU gets wrong, and a fused
+kernel's arguments that a card's could not take. So each run on it is a guard for those too.
+"""
+
+import pytest
+import yaml
+from peer.cases import with_tokenizer
+from support.rows import random_pairs
+from support.running import ROOT, run_all
+
+from erniekit import registry
+from erniekit.evaluation.kernel_log import LOGGING, calls_in
+
+TABLE = ROOT / "tests/fixtures/xpu_kernels.yaml"
+#: What XPU leaves to the CPU: two numbers for each preference pair.
+ON_THE_CPU = {"xpu3": set(), "xpu2": {("logsumexp", "float32"), ("logsumexp_grad", "float32")}}
+FUSED = ("fused_rms_norm_ext", "swiglu", "fused_rotary_position_embedding", "flashmask_attention")
+#: A generation of XPU -> its precisions, and the fused kernels that it lacks.
+CARDS = {
+    "xpu3": (("fp32", "bf16", "fp16"), ()),
+    "xpu2": (("fp32", "fp16"), ("fused_rms_norm_ext", "flashmask_attention")),
+}
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, tmp_path, card):
+    (precisions, lacking), pairs = CARDS[card], data(random_pairs(2))
+    dpo = ["stage=DPO", f"train_dataset_path={pairs}", f"eval_dataset_path={pairs}"]
+    jobs = [["batch_size=2"], [*dpo, "fine_tuning=LoRA", "lora_dropout=0.1", "recompute=true"]]
+    cases = [(family, job) for family in registry.FAMILIES for job in jobs]
+    cases += [("llama", [*jobs[1], f"loss_type={name}"]) for name in registry.LOSS_TYPES]
+    models = {family: with_tokenizer(family, tmp_path / family) for family in registry.FAMILIES}
+    commands = []
+    for precision in precisions:
+        for family, job in cases:
+            common = [config, "device=sim", f"model_name_or_path={models[family]}", "max_steps=1"]
+            common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
+            commands.append(["train", *common, *job, "do_eval=false", "save_steps=1"])
+            commands.append(["chat", *common, "--prompt", "the cat", "--max-new-tokens", "2"])
+    without = ",".join(["rms_norm", *lacking])
+    calls = calls_in(run_all(commands, cwd=tmp_path, SIM_WITHOUT=without, **sim, **LOGGING))
+    called = {(call.kernel, call.dtype) for call in calls}
+    assert called >= {(name, "float16") for name in FUSED if name not in lacking}
+    assert called >= {(name, "float16") for name in ("adamw", "matmul_grad", "embedding_grad")}
+    assert not {name for name, _ in called} & set(lacking)
+    # A kernel that the table lacks is to be looked up in Paddle's lists, and added to it.
+    listed = {
+        name: types[card].split() for name, types in yaml.safe_load(TABLE.read_text()).items()
+    }
+    unlisted = {(name, dtype) for name, dtype in called if dtype not in listed.get(name, ())}
+    assert unlisted == ON_THE_CPU[card]
