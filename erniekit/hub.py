@@ -2,13 +2,14 @@
 
 import logging
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from erniekit import registry
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hubs.base import Hub, NotFetched
+from erniekit.hubs.names import HubName
 from erniekit.messages import did_you_mean
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
@@ -24,27 +25,36 @@ MODEL_SIDE_FILES = ("config.json", "generation_config.json")
 SHARD_INDEX = "model.safetensors.index.json"
 
 
+#: Takes the hub's `fetch`, and calls it for the files that are needed.
+_Download = Callable[[Callable[[list[str]], Path]], Path]
+
+
 def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
     if os.path.isfile(name) and Path(name).name in VOCABULARY_FILES:
         return Path(name).parent
-    # The vocabulary comes last, so that having it shows that the small files came too.
-    downloads = [
-        [*TOKENIZER_SIDE_FILES, NAMED_TEMPLATES, *MODEL_SIDE_FILES],
-        list(VOCABULARY_FILES),
-    ]
-    return _locate(str(name), downloads, _has_vocabulary, " or ".join(VOCABULARY_FILES))
+
+    def download(fetch: Callable[[list[str]], Path]) -> Path:
+        fetch([*MODEL_SIDE_FILES, *TOKENIZER_SIDE_FILES, NAMED_TEMPLATES])
+        # The vocabulary comes last, so that having it shows that the small files came too.
+        return fetch([*VOCABULARY_FILES])
+
+    return _locate(str(name), download, _has_vocabulary, " or ".join(VOCABULARY_FILES))
 
 
 def config_folder(name: str) -> Path:
     def has_config(folder: Path) -> bool:
         return (folder / "config.json").is_file()
 
-    return _locate(name, [list(MODEL_SIDE_FILES)], has_config, "config.json")
+    return _locate(name, lambda fetch: fetch([*MODEL_SIDE_FILES]), has_config, "config.json")
 
 
 def model_folder(name: str) -> Path:
-    downloads = [[*MODEL_SIDE_FILES, SHARD_INDEX], ["model*.safetensors"]]
-    return _locate(name, downloads, _has_weights, "config.json with all its .safetensors weights")
+    def download(fetch: Callable[[list[str]], Path]) -> Path:
+        shards = weight_files(fetch([*MODEL_SIDE_FILES, SHARD_INDEX]))
+        # A hub that cannot list its files goes by the plain names.
+        return fetch([*([s.name for s in shards] or ["model.safetensors"]), "model*.safetensors"])
+
+    return _locate(name, download, _has_weights, "config.json with all its .safetensors weights")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -64,14 +74,17 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _locate(
-    name: str, downloads: list[list[str]], is_complete: Callable[[Path], bool], needed: str
+    name: str, download: _Download, is_complete: Callable[[Path], bool], needed: str
 ) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        if (on_hub := HubName.parse(name)) is None:
             hint = _near_folder(name) or " Give a folder or a hub name."
             raise ConfigError(f"There is no model folder '{name}'.{hint}")
-        folder = _cached(name, is_complete) or _download(name, downloads)
+        hub: Hub = registry.load(registry.HUBS[on_hub.hub])(on_hub)
+        # A cached copy needs no network, and a run does not change when the hub's copy does.
+        cached = hub.cached()
+        folder = cached if cached and is_complete(cached) else _fetched(hub, download)
     if not is_complete(folder):
         raise ConfigError(f"'{name}' holds no {needed}. {_what_to_name(folder)}")
     return folder
@@ -92,45 +105,28 @@ def _near_folder(name: str) -> str:
     return did_you_mean(name, neighbours, cutoff=0.8)
 
 
-def _cached(name: str, is_complete: Callable[[Path], bool]) -> Path | None:
-    """A cached copy needs no network, and a run does not change when the hub's copy does."""
-    from huggingface_hub import snapshot_download
-
+def _fetched(hub: Hub, download: _Download) -> Path:
+    name = str(hub.name)
+    # Without a network, a library may retry for half a minute.
+    logging.getLogger("erniekit").warning("Asking %s for %s.", hub.title, name)
     try:
-        folder = Path(snapshot_download(name, local_files_only=True))
-    except (OSError, ValueError):
-        return None
-    return folder if is_complete(folder) else None
-
-
-def _download(name: str, downloads: list[list[str]]) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-    from tqdm import tqdm
-
-    class Unseen(tqdm):
-        """Hides the bar that counts files; large files show their own."""
-
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    # Without a network, the library retries for half a minute.
-    logging.getLogger("erniekit").warning("Asking the Hugging Face hub for %s.", name)
-    try:
-        # Unlike a snapshot, a single file says why it cannot be had.
-        hf_hub_download(name, "config.json", force_download=True)
-        for patterns in downloads:
-            folder = snapshot_download(name, allow_patterns=patterns, tqdm_class=Unseen)
-    except (OSError, ValueError) as error:
-        answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-        if isinstance(answer, errors.HfHubHTTPError | errors.HFValidationError):
-            raise ConfigError(
-                f"'{name}' is not a folder here, and the Hugging Face hub does not serve it. "
-                "Check the spelling; for a private or gated model, set HF_TOKEN."
-                + _near_folder(name)
-            ) from None
-        raise ConfigError(
-            f"'{name}' is not a folder here or in the download cache, and it could not be fetched "
-            f"from the Hugging Face hub ({type(answer or error).__name__}). Check the network and "
-            "HF_HUB_OFFLINE, or copy the model to a folder and name that." + _near_folder(name)
-        ) from None
-    return Path(folder)
+        return download(hub.fetch)
+    except NotFetched as failure:
+        if failure.status in (400, 401, 403, 404):
+            problem = (
+                f"is not a folder here, and {hub.title} does not serve it. Check the spelling"
+                + " and the revision" * bool(hub.name.revision)
+                + f"; for a private or gated model, set {hub.token_variable}."
+            )
+        elif failure.status:
+            problem = (
+                f"could not be fetched, because {hub.title} is busy or failing (HTTP "
+                f"{failure.status}). Try again later. The files that have arrived are kept."
+            )
+        else:
+            problem = (
+                "is not a folder here or in the download cache, and it could not be fetched from "
+                f"{hub.title} ({failure}). {hub.other_ways}, or copy the model to a folder and "
+                "name that."
+            )
+        raise ConfigError(f"'{name}' {problem}{_near_folder(name)}") from None

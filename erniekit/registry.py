@@ -32,6 +32,12 @@ LOSS_TYPES = {
 }
 
 #: By the `model_type` of config.json.
+HUBS = {
+    "huggingface": "hubs.huggingface:HuggingFace",
+    "modelscope": "hubs.modelscope:ModelScope",
+    "aistudio": "hubs.aistudio:AIStudio",
+}
+
 FAMILIES = {
     "llama": "models.families.llama:Llama",
     "qwen2": "models.families.qwen2:Qwen2",

@@ -12,6 +12,7 @@ from erniekit import SFTReader
 LAYERS = [
     "errors messages quiet registry signals",
     "files processes",
+    "hubs",
     "device hub",
     "distributed",
     "config",

@@ -9,6 +9,7 @@ from typing import Any
 from erniekit.config import Config, load_config
 from erniekit.config.loading import given_keys
 from erniekit.errors import ConfigError
+from erniekit.hubs.names import qualified
 from erniekit.models.store import provenance
 from erniekit.models.store.locating import Located, locate
 from erniekit.runs.folder import RunFolder
@@ -83,7 +84,7 @@ def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
     if not names:
         config = config_of(options)
         folder = RunFolder(config.finetuning.output_dir)
-        return folder.result_or_base(config.model.model_name_or_path), config
+        return folder.result_or_base(config.model.base), config
     folder = RunFolder(names[0])
     if folder.result is None and folder.holds_a_run:
         raise ConfigError(
@@ -91,8 +92,9 @@ def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
         )
     name = str(folder.whole_result() or names[0])
     config = load_config(None, [("model_name_or_path", name), *overrides])
-    base = config.model.model_name_or_path
-    return locate(name, None if base == name else base), config
+    given = config.model
+    base, adapter = locate(name, None if given.model_name_or_path == name else given.base)
+    return Located(qualified(base, given.download_hub, given.revision), adapter), config
 
 
 def prompting_of(model: Located, config: Config) -> dict[str, Any]:

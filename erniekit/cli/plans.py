@@ -25,7 +25,7 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
     """`train`, and `eval` if the config has such data. No policy is enforced yet."""
     recipe = recipe_of(
         reader_class(config.finetuning.stage, config.data.reader),
-        config.model.model_name_or_path,
+        config.model.base,
         config.data,
     )
     splits = ["train", "eval"] if config.data.has_eval_data else ["train"]

@@ -9,6 +9,7 @@ from erniekit import registry
 from erniekit.config import values
 from erniekit.config.section import Mark, Section, setting
 from erniekit.config.values import Amount, Count, Name, Positive, Share, Whole, one_of
+from erniekit.hubs.names import REVISION, qualified
 
 _STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
 
@@ -103,7 +104,15 @@ class DataArguments(Section):
 class ModelArguments(Section):
     """Which model is tuned, and which of its weights."""
 
-    model_name_or_path: str = setting("", "A Hugging Face hub name, or a folder.")
+    model_name_or_path: str = setting("", "A hub name, or a folder.")
+    download_hub: Annotated[str, one_of(*registry.HUBS)] | None = setting(
+        None,
+        f"Where a hub name is fetched from: {_choices(*registry.HUBS)}. By default the first.",
+        Mark.CIRCUMSTANCE,
+    )
+    revision: Annotated[str, Field(pattern=f"^{REVISION}$")] | None = setting(
+        None, "The branch, tag or commit of a hub name. A folder is used as it is."
+    )
     fine_tuning: Annotated[str, one_of("Full", "LoRA")] = setting(
         "LoRA", "`Full` or `LoRA`.", Mark.FIXED
     )
@@ -118,6 +127,11 @@ class ModelArguments(Section):
         False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
     )
     lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
+
+    @property
+    def base(self) -> str:
+        """The folder, or the hub name with its hub and revision."""
+        return qualified(self.model_name_or_path, self.download_hub, self.revision)
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)

@@ -14,6 +14,7 @@ OTHER_NAMES = {
     "epochs": "num_train_epochs",
     "num_epochs": "num_train_epochs",
     "model": "model_name_or_path",
+    "model_revision": "revision",
     "dataset": "train_dataset_path",
     "max_length": "max_seq_len",
     "cutoff_len": "max_seq_len",
@@ -51,6 +52,8 @@ OTHER_WAYS = {
     ),
     "template": "The model's own is used. Remove it, or name a Jinja file in chat_template.",
     "enable_thinking": "Write chat_template_kwargs: {enable_thinking: false}, or true.",
+    "from_aistudio": "Write download_hub: aistudio.",
+    "from_modelscope": "Write download_hub: modelscope.",
     "mask_history": "Write train_turns: last.",
     "dataset_dir": "Name the files themselves in train_dataset_path.",
     "deepspeed": "Write sharding: stage1, stage2 or stage3.",
@@ -127,7 +130,7 @@ def is_foreign(key: str, value: object) -> bool:
     pattern = next((pattern for pattern in REFUSED if fnmatchcase(key, pattern)), None)
     if pattern is None:
         return False
-    # A refusal names a feature, so its word must begin one of the key's: `revision` is no `vision`.
+    # A refusal names a feature, so its word must begin one of the key's: `division` is no `vision`.
     word = pattern.strip("*_")
     return f"_{word}" in f"_{key}" or refusal(key, value, is_ours=False) is None
 

@@ -96,7 +96,7 @@ class BaseReader(loaders.Loadable):
         run = config.finetuning
         arguments = {
             "sources": configured_sources(config.data, split),
-            "tokenizer": config.model.model_name_or_path,
+            "tokenizer": config.model.base,
             "device": run.device,
             "split": split,
             **keywords_among(config.data),

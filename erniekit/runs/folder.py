@@ -9,6 +9,7 @@ import yaml
 from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hubs.names import qualified
 from erniekit.models.store.arrays import stored_shapes
 from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Located, locate
 from erniekit.runs.checkpoints import Checkpoints
@@ -80,5 +81,7 @@ class RunFolder:
         if (result := self.whole_result()) is None:
             return locate(base)
         # The adapter knows its base by a full path, which holds from any working directory.
-        is_as_trained = not self.holds_a_run or self.settings().get("model_name_or_path") == base
+        then = self.settings() if self.holds_a_run else {"model_name_or_path": base}
+        named = (then.get(key) or "" for key in ("model_name_or_path", "download_hub", "revision"))
+        is_as_trained = qualified(*named) == base
         return locate(result, None if is_as_trained else base, if_moved=base)

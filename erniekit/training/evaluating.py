@@ -20,7 +20,7 @@ from erniekit.training.opening import check_fit, data_notes, open_streams
 
 def evaluate_only(config: Config, voice: Voice) -> RunResult:
     """Its one `evaluation` event and its metrics also say, as `model`, what was scored."""
-    run, base = config.finetuning, config.model.model_name_or_path
+    run, base = config.finetuning, config.model.base
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
     folder = RunFolder(run.output_dir)

@@ -119,4 +119,4 @@ class Keeper:
                 saving.save_model(folder, model, weights, self.base.settings, dtype)
             saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
             prompting = provenance.prompting(self.origin.settings)
-            provenance.write_note(folder, self.origin.model, prompting)
+            provenance.write_note(folder, self.origin.model, prompting, self.base.name)

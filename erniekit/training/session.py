@@ -18,7 +18,6 @@ from erniekit.evaluation.showcase import Showcase
 from erniekit.losses.loss import loss_of
 from erniekit.messages import counted, some_of
 from erniekit.models.lora import LoRA, add_adapters
-from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import Loader, empty_model
@@ -61,7 +60,7 @@ class _Session:
         stop: Stop,
     ) -> None:
         self._config, self._run, self._settings = config, config.finetuning, config.flat()
-        self._base = config.model.model_name_or_path
+        self._base = config.model.base
         self._folder, self._claim, self._voice, self._stop = folder, claim, voice, stop
         self._loss, self._lora = loss_of(self._run), LoRA.of(config.model)
 
@@ -186,7 +185,7 @@ class _Session:
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 
         writer = self._begin([stream, held_out] if held_out else [stream], anew=not resumed)
-        self._note_plan(model, schedule, origin.packs_per_step, done)
+        self._note_plan(sharding, schedule, origin.packs_per_step, done)
         keeper = Keeper(
             sharding=sharding,
             base=files,
@@ -240,11 +239,13 @@ class _Session:
             self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
         return writer
 
-    def _note_plan(self, model: Model, schedule: Schedule, packs: int, done: int) -> None:
-        parameters = sum(int(p.size) for p in model.trained_parameters().values())
+    def _note_plan(self, sharding: Unsharded, schedule: Schedule, packs: int, done: int) -> None:
+        parameters = sum(int(p.size) for p in sharding.parameters.values())
+        runtime = sharding.runtime
         self._voice.note(
             f"Plan: {schedule.length} of {counted(packs, 'pack')}, "
             f"training {parameters:,} parameters"
+            + f" in {runtime.compute_dtype}" * (runtime.device != "cpu")
             + (f". Resuming from {self._folder.checkpoints.folder(done)}." if done else "")
         )
         if schedule.warmup >= schedule.length.total:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from erniekit.errors import ConfigError
 from erniekit.files import read_json, write_json
+from erniekit.hubs.names import HubName
 from erniekit.messages import some_of
 from erniekit.models.lora import LoRA, adapters_of, add_adapters
 from erniekit.models.model import Model
@@ -21,11 +22,14 @@ _NOT_IMPLEMENTED = (
 def save_adapter(folder: Path, model: Model, matrices: Arrays, lora: LoRA, base: str) -> None:
     arrays = {_key(path): matrix.T for path, matrix in matrices}
     write_arrays(folder / ADAPTER_WEIGHTS, arrays)
-    base = os.path.expanduser(base)
+    on_hub = HubName.parse(base)
     description = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": os.path.abspath(base) if os.path.isdir(base) else base,
+        "base_model_name_or_path": on_hub.repository
+        if on_hub
+        else os.path.abspath(os.path.expanduser(base)),
+        **({"revision": on_hub.revision} if on_hub and on_hub.revision else {}),
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         "lora_dropout": lora.dropout,

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hubs.names import qualified
+from erniekit.models.store import provenance
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -33,9 +35,10 @@ def locate(name: str | Path, base: str | None = None, *, if_moved: str | None = 
         return Located(str(name))
     if base:
         return Located(base, folder)
-    recorded = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    if not recorded:
+    description = read_json(folder / ADAPTER_CONFIG)
+    if not (recorded := description.get("base_model_name_or_path")):
         raise ConfigError(f"The adapter {folder} names no base model. Add model_name_or_path=NAME.")
+    recorded = qualified(recorded, provenance.recorded_hub(folder), description.get("revision"))
     for candidate in filter(None, (recorded, if_moved)):
         if not os.path.isabs(candidate) or os.path.isdir(candidate):
             return Located(candidate, folder)

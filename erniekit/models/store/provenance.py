@@ -6,6 +6,7 @@ from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.files import read_json, write_json
+from erniekit.hubs.names import DEFAULT_HUB, HubName
 from erniekit.messages import some_of
 
 RESULT_VERSION = 1
@@ -14,14 +15,23 @@ _FILE = "erniekit.json"
 _PROMPTING = ("system", "chat_template_kwargs", "keep_special_tokens")
 
 
-def write_note(folder: Path, base: Mapping[str, Any] | None, prompting: Mapping[str, Any]) -> None:
+def write_note(
+    folder: Path, base: Mapping[str, Any] | None, prompting: Mapping[str, Any], name: str = ""
+) -> None:
+    """`base` is the identity of the model that `name` means."""
     note = {"format_version": RESULT_VERSION, "base": base, **prompting}
+    if (on_hub := HubName.parse(name)) and on_hub.hub != DEFAULT_HUB:
+        note["download_hub"] = on_hub.hub
     write_json(folder / _FILE, {key: value for key, value in note.items() if value})
 
 
 def recorded_base(folder: Path) -> dict[str, Any] | None:
     """The identity of the base, which others' folders and our earliest do not record."""
     return _note(folder).get("base")
+
+
+def recorded_hub(folder: Path) -> str | None:
+    return _note(folder).get("download_hub")
 
 
 def prompting(*layers: Mapping[str, Any] | Path) -> dict[str, Any]:

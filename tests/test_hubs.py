@@ -1,0 +1,98 @@
+"""Each hub through its own library, against a server on loopback."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from peer.cases import with_tokenizer
+from support import tiny
+from support.hubs import NAME, Hubs
+from support.running import assert_same_run, free_port, run, run_all
+
+from erniekit import ConfigError, ModelArguments, registry
+
+FETCH = """
+import sys
+from erniekit import ErnieKitError, hub
+
+for name in sys.argv[1:]:
+    try:
+        print("got", sorted(file.name for file in hub.weight_files(hub.model_folder(name))))
+    except ErnieKitError as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def hubs(model, tmp_path):
+    older = tiny.write_model(tmp_path / "older", seed=1)
+    server = Hubs({None: model, "v1": older, "shards": with_tokenizer("qwen2", tmp_path / "q")})
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def fetch(hubs, tmp_path, *names, **changes):
+    environment = hubs.environment(tmp_path) | changes
+    return run("-c", FETCH, *names, command=[sys.executable], **environment)
+
+
+@pytest.mark.parametrize("hub", registry.HUBS)
+def test_a_pinned_model_is_tuned_and_its_adapter_finds_it_again(cli, config, hubs, tmp_path, hub):
+    cli("train", config, "fine_tuning=LoRA", f"model_name_or_path={tmp_path}/older")
+    out, environment = tmp_path / "fetched", hubs.environment(tmp_path)
+    words = [config, "fine_tuning=LoRA", f"model_name_or_path={NAME}", f"download_hub={hub}"]
+    pinned = [*words, "revision=v1", f"output_dir={out}"]
+    chat = ["chat", out / "adapter", "--prompt", "q", "--max-new-tokens", "1"]
+    # The default revision is in the cache first. An adapter refuses any base but its own.
+    run_all([["eval", *words, "output_dir=none"], ["train", *pinned]], cwd=tmp_path, **environment)
+    assert_same_run(tmp_path / "out", out)
+    description = json.loads((out / "adapter/adapter_config.json").read_text())
+    assert (description["base_model_name_or_path"], description["revision"]) == (NAME, "v1")
+
+    hubs.requests.clear()
+    run_all([chat, ["eval", *pinned]], cwd=tmp_path, **environment)
+    assert not hubs.requests
+
+
+@pytest.mark.parametrize("hub", registry.HUBS)
+def test_a_wrong_name_is_told_from_a_failing_hub(hubs, tmp_path, hub):
+    printed = fetch(hubs, tmp_path, f"{hub}:acme/other", f"{hub}:{NAME}@v9")
+    assert printed.count("Check the spelling") == 2 and printed.count("and the revision") == 1
+
+    name = f"{hub}:{NAME}@shards"
+    listing, shard = "/api/models|/repo/files|contents/config", "00002"
+    for faults in ({listing: 503}, {shard: 429 if hub == "aistudio" else 501}):
+        hubs.faults = faults
+        printed = fetch(hubs, tmp_path, name)
+        assert "Try again later" in printed and "spelling" not in printed, printed
+    hubs.faults = {}
+    assert fetch(hubs, tmp_path, name).splitlines()[-1].count(".safetensors") == 3
+
+
+def test_a_download_that_breaks_off_is_not_taken_for_the_file(hubs, model, tmp_path):
+    hubs.faults = {"media/model.safetensors": "cut"}
+    assert "could not be fetched" in fetch(hubs, tmp_path, f"aistudio:{NAME}")
+    hubs.faults = {}
+    assert "got ['model.safetensors']" in fetch(hubs, tmp_path, f"aistudio:{NAME}")
+    [file] = tmp_path.glob("AISTUDIO_CACHE_HOME/**/model.safetensors")
+    assert file.read_bytes() == (model / "model.safetensors").read_bytes()
+
+
+def test_an_unreachable_hub_gets_the_other_hubs_and_a_mirror_named(hubs, tmp_path):
+    printed = fetch(hubs, tmp_path, NAME, HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
+    assert "download_hub to modelscope or aistudio" in printed and "HF_ENDPOINT" in printed
+
+
+def test_a_folder_wins_over_any_hub(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = ModelArguments(model_name_or_path=NAME, download_hub="ModelScope", revision="v1")
+    assert settings.base == f"modelscope:{NAME}@v1"
+    shutil.copytree(model, NAME)
+    assert settings.base == NAME
+
+
+def test_a_revision_cannot_leave_the_cache():
+    with pytest.raises(ConfigError, match="revision"):
+        ModelArguments(model_name_or_path=NAME, revision="../../x")
