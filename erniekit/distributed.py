@@ -52,6 +52,10 @@ def local_rank() -> int:
     return int(os.getenv("PADDLE_LOCAL_RANK", "0"))
 
 
+def local_size() -> int:
+    return int(os.getenv("PADDLE_LOCAL_SIZE", "1"))
+
+
 def under_launcher() -> bool:
     return "PADDLE_LOCAL_RANK" in os.environ
 

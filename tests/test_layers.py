@@ -26,7 +26,7 @@ LAYERS = [
     "readers ops",
     "models",
     "losses inference",
-    "evaluation runs",
+    "evaluation memory runs",
     "training",
     "cli",
 ]

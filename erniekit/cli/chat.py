@@ -15,6 +15,7 @@ from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import as_list
 from erniekit.device import take_device
 from erniekit.errors import ConfigError, DataError
+from erniekit.memory import exhaustion
 from erniekit.messages import printable
 from erniekit.runtime import Runtime
 
@@ -48,7 +49,8 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.models.store.tuned import load_merged
 
     files = ModelFiles(model.base)
-    loaded = load_merged(files, model.adapter, Runtime.of(config.finetuning, device))
+    with exhaustion.explained(device):
+        loaded = load_merged(files, model.adapter, Runtime.of(config.finetuning, device))
     # Without a seed, each call draws anew.
     random = np.random.default_rng(
         config.finetuning.seed if shared.is_given(options, "seed") else None

@@ -20,6 +20,7 @@ VERBS = {
     "check": "list the faults, duplicates and overlap in the data",
     "preview": "show samples with their trained tokens marked",
     "prepare": "build the index and print the plan",
+    "estimate": "say how much memory training needs, and which settings fit",
     "train": "fine-tune a model, or resume doing so",
     "eval": "score a model on the evaluation data",
     "chat": "talk to a model, a run's result or an adapter",
@@ -50,6 +51,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prefix = "" if isinstance(error, Interrupted) else "error: "
         print(prefix + printable(str(error)), file=sys.stderr)
         return error.exit_code
+    except MemoryError:
+        print(
+            "error: Out of memory. Close other programs, or use a smaller model.", file=sys.stderr
+        )
+        return 1
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -8,6 +8,7 @@ from erniekit.device import import_paddle
 from erniekit.errors import ConfigError
 from erniekit.evaluation.by_source import Evaluation, describe
 from erniekit.losses.loss import loss_of
+from erniekit.memory import exhaustion
 from erniekit.models.lora import switched_off
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.locating import Located, locate
@@ -24,7 +25,7 @@ def evaluate_only(config: Config, voice: Voice) -> RunResult:
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
     folder = RunFolder(run.output_dir)
-    with on_device(run.device):
+    with on_device(run.device), exhaustion.explained(import_paddle().get_device()):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
         scored = folder.result_or_base(base)
         if len(set(distributed.exchange(str(scored)))) > 1:

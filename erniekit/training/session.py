@@ -16,8 +16,11 @@ from erniekit.errors import ConfigError
 from erniekit.evaluation.by_source import Evaluation
 from erniekit.evaluation.showcase import Showcase
 from erniekit.losses.loss import loss_of
+from erniekit.memory import exhaustion
+from erniekit.memory.budget import Budget, Card
 from erniekit.messages import counted, some_of
 from erniekit.models.lora import LoRA, add_adapters
+from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import Loader, empty_model
@@ -78,6 +81,8 @@ class _Session:
         for warning in check_fit(files, (stream.dataset for stream in streams)):
             self._voice.warn(warning)
         runtime = self._resolve_runtime()
+        model = empty_model(files, runtime)
+        budget = self._budget(model, streams[0], runtime)
         origin = resuming.Origin(
             settings=self._settings,
             packs_per_step=streams[0].geometry.packs_per_step,
@@ -85,7 +90,8 @@ class _Session:
             model_digest=files.short_digest(),
         )
         resumed = self._resume(origin, streams[0])
-        self._train(files, runtime, origin, resumed, *streams)
+        with exhaustion.explained(runtime.device, budget.after_running_out):
+            self._train(files, model, runtime, origin, resumed, *streams)
 
     def _confirm_finished(self) -> None:
         [stream] = open_streams(self._config, "train")
@@ -132,6 +138,14 @@ class _Session:
             )
         return runtime
 
+    def _budget(self, model: Model, stream: Stream, runtime: Runtime) -> Budget:
+        """Warns before the weights are fetched."""
+        card = Card.here(runtime, model.shape.head_dim, distributed.local_size())
+        budget = Budget(model, stream, self._run, self._lora, runtime, card)
+        if warning := budget.warning():
+            self._voice.warn(warning)
+        return budget
+
     def _resume(self, origin: resuming.Origin, stream: Stream) -> dict[str, Any]:
         """The checkpoint's state, or nothing. Moves the stream there."""
         find = (
@@ -149,8 +163,9 @@ class _Session:
                 self._voice.warn(f"Changed since the checkpoint: {listed}.")
         return state or {}
 
-    def _load(self, files: ModelFiles, runtime: Runtime, schedule: Schedule) -> Unsharded:
-        model = empty_model(files, runtime)
+    def _load(
+        self, files: ModelFiles, model: Model, runtime: Runtime, schedule: Schedule
+    ) -> Unsharded:
         loader = Loader(files, model)
         if self._lora:
             paddle.seed(self._run.seed)
@@ -164,6 +179,7 @@ class _Session:
     def _train(
         self,
         files: ModelFiles,
+        model: Model,
         runtime: Runtime,
         origin: resuming.Origin,
         resumed: dict[str, Any],
@@ -173,8 +189,7 @@ class _Session:
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
-        sharding = self._load(files, runtime, schedule)
-        model = sharding.model
+        sharding = self._load(files, model, runtime, schedule)
         stepper = Stepper(sharding, stream=stream, loss=self._loss, length=length, seed=run.seed)
         evaluation = showcase = None
         if held_out:

@@ -11,6 +11,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "paddle/phi/backends/device_base.h"
 #include "paddle/phi/backends/device_ext.h"
 
 void add_collectives(C_DeviceInterface& api);
@@ -47,7 +48,8 @@ void InitPlugin(CustomRuntimeParams* params) {
   api.set_device = [](const C_Device card) { return current_card = card->id, C_SUCCESS; };
   api.get_device = [](const C_Device card) { return card->id = current_card, C_SUCCESS; };
   api.device_memory_allocate = [](const C_Device, void** block, size_t size) {
-    if (bytes_in_use + size > capacity() || posix_memalign(block, 4096, size)) return C_FAILED;
+    // For no block, Paddle raises what it raises on a full GPU or XPU.
+    if (bytes_in_use + size > capacity() || posix_memalign(block, 4096, size)) return *block = nullptr, C_SUCCESS;
     return bytes_in_use += size, C_SUCCESS;
   };
   api.device_memory_deallocate = [](const C_Device, void* block, size_t size) {
@@ -55,6 +57,9 @@ void InitPlugin(CustomRuntimeParams* params) {
   };
   api.device_memory_stats = [](const C_Device, size_t* total, size_t* free) {
     return *total = capacity(), *free = capacity() - bytes_in_use, C_SUCCESS;
+  };
+  api.get_device_properties = [](const C_Device, void* properties) {
+    return static_cast<phi::DeviceProp*>(properties)->totalGlobalMem = capacity(), C_SUCCESS;
   };
   api.is_bfloat16_supported = [](const C_Device, bool* supported) {
     return *supported = setting("SIM_BFLOAT16", 0), C_SUCCESS;

@@ -1,0 +1,176 @@
+"""The peak memory of one rank, by counting what each part of a step holds."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from erniekit.memory.workload import Load, Workload
+from erniekit.models.lora import LoRA
+from erniekit.models.model import Model
+from erniekit.ops.card import CardOps
+from erniekit.ops.cpu.head import KEPT_CHUNKS
+from erniekit.ops.reference import CHUNK_LOGITS
+from erniekit.runtime import Runtime
+
+#: Python with Paddle, measured; a CUDA context with its libraries, and XPU's workspace, assumed.
+_PROCESS_BYTES = {"cpu": 430 << 20, "gpu": 1 << 30, "xpu": 3 << 30}
+#: The share of a step's passing tensors that an allocator loses between them.
+_FRAGMENTATION = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The settings that memory depends on."""
+
+    runtime: Runtime
+    lora: LoRA | None
+    ranks: int
+    nodes: int
+    batch_size: int
+    packs_per_step: int
+    max_seq_len: int
+
+
+class Census:
+    """An empty model's sizes, in numbers of values. It has no adapters yet."""
+
+    def __init__(self, model: Model) -> None:
+        self.shape = model.shape
+        self.weights = sum(int(p.size) for p in model.parameters())
+        self.largest_weight = max(int(p.size) for p in model.parameters())
+        self.head = int(model.head.weight.size)
+        blocks = [block for block in model.blocks() if block.sublayers()]
+        self.layer = max(sum(int(p.size) for p in block.parameters()) for block in blocks)
+        layers = dict(model.named_sublayers())
+        adapted = [layers[path].weight.shape for path in model.lora_targets()]
+        self.adapters = len(adapted)
+        self.adapter_inputs = sum(inputs for inputs, _ in adapted)
+        self.adapter_widths = sum(map(sum, adapted))
+
+
+@dataclass(frozen=True)
+class Estimator:
+    census: Census
+    workload: Workload
+    #: Whether the card has FlashMask for this model in half precision.
+    has_flashmask: bool
+
+    def parts(self, setup: Setup) -> dict[str, int]:
+        """In bytes, at the moment of the peak, so they add up to it."""
+        loads = self.workload.batches(setup.batch_size, setup.max_seq_len)
+        moments = [m for load in loads for m in _Step(self, setup, load).moments()]
+        return {k: round(v) for k, v in max(moments, key=lambda m: sum(m.values())).items()}
+
+    def peak(self, setup: Setup) -> int:
+        return sum(self.parts(setup).values())
+
+
+class _Step:
+    def __init__(self, estimator: Estimator, setup: Setup, load: Load) -> None:
+        self._census, self._shape = estimator.census, estimator.census.shape
+        self._setup, self._load = setup, load
+        self._runtime = runtime = setup.runtime
+        self._on_cpu = runtime.device == "cpu"
+        self._weight, self._value = (
+            4 if dtype == "float32" else 2
+            for dtype in (runtime.weight_dtype, runtime.compute_dtype)
+        )
+        self._gradient = 4 if runtime.master_grad else self._weight
+        self._stage, self._shards = runtime.stage(setup.ranks), runtime.sharding_group(setup.ranks)
+        self._flashes = (
+            estimator.has_flashmask
+            and self._value == 2
+            and "attention" not in runtime.reference_ops
+        )
+
+    def moments(self) -> list[dict[str, float]]:
+        """The backward pass begins with all activations, and ends with all gradients."""
+        setup, gradients = self._setup, self._gradients()
+        accumulates = setup.packs_per_step > setup.batch_size * setup.ranks
+        at_the_head = {
+            "gradients": gradients * accumulates + self._buckets(),
+            "activations": self._activations(),
+            "attention": self._attention(),
+            "head": self._head(),
+        }
+        # A tied table's second gradient is added to its first.
+        at_the_end = dict.fromkeys(at_the_head, 0.0) | {
+            "gradients": gradients + self._buckets(),
+            "head": 0 if setup.lora else self._census.head * self._gradient,
+        }
+        lasting = {"weights": self._weights(), "optimizer": self._optimizer()}
+        process = _PROCESS_BYTES.get(self._runtime.kind, 0)
+        return [
+            {**lasting, **passing, "overhead": process + _FRAGMENTATION * sum(passing.values())}
+            for passing in (at_the_head, at_the_end)
+        ]
+
+    @cached_property
+    def _trained(self) -> int:
+        lora = self._setup.lora
+        return self._census.adapter_widths * lora.rank if lora else self._census.weights
+
+    def _weights(self) -> float:
+        census = self._census
+        count: float = census.weights + (self._trained if self._setup.lora else 0)
+        if self._stage == 3:
+            count = count / self._shards + census.head + census.layer
+        return count * self._weight
+
+    def _optimizer(self) -> float:
+        count = self._trained / self._shards
+        if self._runtime.offload:
+            count = min(count, self._census.largest_weight)
+        return count * (8 if self._weight == 4 else 12)
+
+    def _gradients(self) -> float:
+        share = 1 / self._shards if self._stage >= 2 else 1
+        return self._trained * share * self._gradient
+
+    def _buckets(self) -> float:
+        """Paddle's DataParallel sends a second copy of the gradients."""
+        is_parallel = self._setup.ranks > 1 and not (self._stage or self._runtime.master_grad)
+        return self._trained * self._gradient * is_parallel
+
+    def _activations(self) -> float:
+        shape, census, lora = self._shape, self._census, self._setup.lora
+        hidden, inner, layers = shape.hidden_size, shape.intermediate_size, shape.num_hidden_layers
+        queries = shape.num_attention_heads * shape.head_dim
+        keys = shape.num_key_value_heads * shape.head_dim
+        # What the backward pass needs of each position: the inputs of norms, products and SwiGLU.
+        width: float = 4 * hidden + 2 * queries + 2 * keys + (4 if self._on_cpu else 3) * inner
+        width += (queries + keys) * shape.normalises_heads
+        if lora:
+            width += census.adapters / layers * lora.rank
+            width += census.adapter_inputs / layers * 1.5 * bool(lora.dropout)
+        layer = self._load.positions * width * self._value
+        if self._weight != self._value:  # Autocast keeps its copies of the weights.
+            layer += census.layer * self._value
+        if self._runtime.recompute:
+            return self._load.positions * hidden * self._weight * layers + 2 * layer
+        return (layers + 0.5) * layer
+
+    def _attention(self) -> float:
+        if self._flashes:
+            return 0
+        shape, load = self._shape, self._load
+        layers = 1 if self._runtime.recompute else shape.num_hidden_layers
+        if self._on_cpu:
+            scores = load.block_pairs * shape.num_attention_heads * 4
+            copies = (load.block_keys - load.positions) * 2 * shape.num_key_value_heads
+            masks = scores / shape.num_key_value_heads
+            return layers * (scores + copies * shape.head_dim * 4) + masks + scores
+        scores = load.dense_pairs * shape.num_attention_heads
+        return scores * (layers * (4 if self._value == 4 else 6) + 12) + load.dense_pairs * 4
+
+    def _head(self) -> float:
+        vocabulary, labels = self._shape.vocab_size, self._load.labels
+        rows = max(CHUNK_LOGITS // vocabulary, 1 if self._on_cpu else CardOps.fewest_labels)
+        if self._on_cpu:
+            logits = min(labels, rows * KEPT_CHUNKS) + min(labels, rows) * (
+                1 + (labels > rows * KEPT_CHUNKS)
+            )
+        else:
+            logits = min(labels, rows) * 3
+        copies = 0 if self._setup.lora else min(2, math.ceil(labels / rows))
+        return logits * vocabulary * 4 + copies * self._census.head * self._value

@@ -1,0 +1,103 @@
+"""The mildest changes of settings that bring a run's peak under a limit."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from erniekit.memory.estimate import Estimator, Setup
+from erniekit.memory.sizes import spelled
+from erniekit.models.lora import LoRA
+
+_MOST_REMEDIES = 5
+_SHORTEST_PACK, _SMALL_RANK, _MOST_CARDS = 256, 8, 8
+
+
+class Remedy(NamedTuple):
+    #: As `key=value`.
+    settings: list[str]
+    peak_bytes: int
+
+    def __str__(self) -> str:
+        return f"{spelled(self.peak_bytes):>10}  {' '.join(self.settings)}"
+
+
+class _Change(NamedTuple):
+    #: Speed is the cheapest thing to give up, then precision, more cards, and what is learned.
+    cost: float
+    settings: str
+    of_setup: dict[str, Any] = {}
+    of_runtime: dict[str, Any] = {}
+
+
+def remedies(estimator: Estimator, setup: Setup, limit: int, has_bf16: bool) -> list[Remedy]:
+    """None of them makes all the changes of another."""
+    ladders = [[_Change(0, ""), *ladder] for ladder in _ladders(setup, has_bf16)]
+    choices = itertools.product(*(enumerate(ladder) for ladder in ladders))
+    found: dict[tuple[int, ...], Remedy] = {}
+    for choice in sorted(choices, key=lambda choice: sum(change.cost for _, change in choice)):
+        rungs, changes = zip(*choice)
+        if not any(all(map(int.__ge__, rungs, earlier)) for earlier in found):
+            peak = estimator.peak(_changed(setup, changes))
+            if peak <= limit:
+                found[rungs] = Remedy(" ".join(c.settings for c in changes).split(), peak)
+        if len(found) == _MOST_REMEDIES:
+            break
+    return list(found.values())
+
+
+def _changed(setup: Setup, changes: tuple[_Change, ...]) -> Setup:
+    of_runtime = {key: value for change in changes for key, value in change.of_runtime.items()}
+    of_setup = {key: value for change in changes for key, value in change.of_setup.items()}
+    runtime = dataclasses.replace(setup.runtime, **of_runtime)
+    return dataclasses.replace(setup, runtime=runtime, **of_setup)
+
+
+def _ladders(setup: Setup, has_bf16: bool) -> Iterator[list[_Change]]:
+    """Each has changes of one kind, from the mildest."""
+    runtime, packs = setup.runtime, setup.packs_per_step
+    if not runtime.recompute:
+        yield [_Change(1, "recompute=true", of_runtime={"recompute": True})]
+    if setup.batch_size > 1:
+        same_step = f"gradient_accumulation_steps={packs // setup.ranks}"
+        yield [_Change(0.5, f"batch_size=1 {same_step}", {"batch_size": 1})]
+    if setup.lora is None or setup.lora.rank > _SMALL_RANK:
+        small = dataclasses.replace(setup.lora or LoRA(rank=1, alpha=1), rank=_SMALL_RANK)
+        settings = "fine_tuning=LoRA " * (setup.lora is None) + f"lora_rank={_SMALL_RANK}"
+        yield [_Change(8, settings, {"lora": small})]
+    lengths = (setup.max_seq_len >> halvings for halvings in range(1, 13))
+    yield [
+        _Change(9 + 2 * n, f"max_seq_len={length}", {"max_seq_len": length})
+        for n, length in enumerate(lengths)
+        if length >= _SHORTEST_PACK
+    ]
+    if runtime.device == "cpu":
+        return
+    if not runtime.offload:
+        yield [_Change(4, "offload_optim=true", of_runtime={"offload": True})]
+    if runtime.weight_dtype == "float32":
+        name, dtype = ("bf16", "bfloat16") if has_bf16 else ("fp16", "float16")
+        settings = f"compute_type={name}" + " fp16_opt_level=O2" * (runtime.amp_level != "O2")
+        yield [_Change(2, settings, of_runtime={"compute_dtype": dtype, "amp_level": "O2"})]
+    yield list(_more_sharding(setup))
+
+
+def _more_sharding(setup: Setup) -> Iterator[_Change]:
+    runtime, ranks = setup.runtime, setup.ranks
+    is_grouped = runtime.sharding_degree != -1
+
+    def sharded(cost: float, stage: int, settings: str = "", **of_setup: int) -> _Change:
+        settings += f" sharding=stage{stage}" + " sharding_parallel_degree=-1" * is_grouped
+        return _Change(
+            cost, settings, of_setup, {"sharding": f"stage{stage}", "sharding_degree": -1}
+        )
+
+    for stage in range(max(1, runtime.stage(ranks) + (not is_grouped)), 4) if ranks > 1 else ():
+        yield sharded(0.4 * stage, stage)
+    for cards in (2, 4, _MOST_CARDS):
+        if cards > ranks and setup.nodes == 1:
+            # The step grows with the ranks, unless it is fixed.
+            packs = max(setup.packs_per_step, cards * setup.batch_size)
+            yield sharded(
+                4 + cards / 2, 3, f"nproc_per_node={cards}", ranks=cards, packs_per_step=packs
+            )

@@ -1,0 +1,43 @@
+"""Amounts of memory: as text, and what a device has."""
+
+import re
+from pathlib import Path
+
+import psutil
+
+from erniekit.device import import_paddle
+from erniekit.errors import ConfigError
+
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
+
+def spelled(size: float) -> str:
+    unit = next((unit for unit in "TGM" if size >= _UNITS[unit]), "M")
+    return f"{size / _UNITS[unit]:,.1f} {unit}iB"
+
+
+def size_of(text: str) -> int:
+    """A card that is sold as 80 GB has 80 GiB, so both mean the second. So does a bare 80."""
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?) *(?:([KMGT])(?:I?B)?|(B))?", text.strip().upper())
+    size = found and int(float(found[1]) * (1 if found[3] else _UNITS[found[2] or "G"]))
+    if not size:
+        raise ConfigError(f"{text!r} is no amount of memory. Write it as 24GB or 512MB.")
+    return size
+
+
+def capacity(device: str, local_ranks: int) -> int | None:
+    """For one rank, on a device that is here. None if its plug-in does not say."""
+    paddle, (kind, _, card) = import_paddle(), device.partition(":")
+    if kind == "cpu":
+        limit = Path("/sys/fs/cgroup/memory.max")
+        limits = (
+            [int(word) for word in limit.read_text().split() if word != "max"]
+            if limit.exists()
+            else []
+        )
+        return min([psutil.virtual_memory().total, *limits]) // local_ranks
+    if kind == "gpu":
+        return paddle.device.cuda.get_device_properties(int(card)).total_memory
+    if kind == "xpu":
+        return paddle.device.xpu.memory_total(int(card))
+    return paddle.base.core.get_device_properties(kind, int(card)).total_memory or None
