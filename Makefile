@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train test test-real lint soak wheel-check peer peer-venv docs lock
+.PHONY: train test test-real test-estimates lint soak wheel-check peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -10,9 +10,13 @@ train: .venv/.ready
 test: .venv/templates/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q
 
-# The main job on the real model.
+# The main job on the real model, and the load of a large one.
 test-real: .venv/.ready
-	$(BIN)/python -m pytest -q tests/real_model.py
+	$(BIN)/python -m pytest -q tests/real_model.py tests/real_loading.py
+
+# Trains two real models, and needs 8 GB of memory.
+test-estimates: .venv/.ready
+	$(BIN)/python -m pytest -q -rP tests/real_estimates.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

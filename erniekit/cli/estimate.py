@@ -62,6 +62,8 @@ def run(options: argparse.Namespace) -> None:
         f"Peak memory on each device: about {spelled(budget.peak)}",
         *(f"  {name:12}{spelled(size):>12}" for name, size in budget.parts.items()),
     ]
+    if not budget.parts["gradients"]:
+        lines.append("The peak comes before the gradients, which take the activations' place.")
     if not is_here:
         lines.append("No such card is here, so this takes it to have bfloat16 and FlashMask.")
     if card.capacity is None:

@@ -116,7 +116,7 @@ class ModelArguments(Section):
     fine_tuning: Annotated[str, one_of("Full", "LoRA")] = setting(
         "LoRA", "`Full` or `LoRA`.", Mark.FIXED
     )
-    lora_rank: Count = setting(
+    lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] = setting(
         8, "The rank of the adapters on all attention and MLP projections.", Mark.FIXED
     )
     lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(

@@ -12,10 +12,10 @@ from erniekit.ops.cpu.head import KEPT_CHUNKS
 from erniekit.ops.reference import CHUNK_LOGITS
 from erniekit.runtime import Runtime
 
-#: Python with Paddle, measured; a CUDA context with its libraries, and XPU's workspace, assumed.
-_PROCESS_BYTES = {"cpu": 430 << 20, "gpu": 1 << 30, "xpu": 3 << 30}
-#: The share of a step's passing tensors that an allocator loses between them.
-_FRAGMENTATION = 0.1
+#: What a process takes before any tensor, and the share of a step's passing tensors that its
+#: allocator loses between them. The CPU's are measured. A CUDA context and XPU's workspace are not.
+_OVERHEADS = {"cpu": (640 << 20, 0.3), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
+_STAGE_2_BUCKET, _PARALLEL_BUCKET_BYTES = 1 << 23, 25 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,12 +96,13 @@ class _Step:
         # A tied table's second gradient is added to its first.
         at_the_end = dict.fromkeys(at_the_head, 0.0) | {
             "gradients": gradients + self._buckets(),
+            "activations": self._layer_activations(),
             "head": 0 if setup.lora else self._census.head * self._gradient,
         }
         lasting = {"weights": self._weights(), "optimizer": self._optimizer()}
-        process = _PROCESS_BYTES.get(self._runtime.kind, 0)
+        process, lost = _OVERHEADS.get(self._runtime.kind, (0, 0.1))
         return [
-            {**lasting, **passing, "overhead": process + _FRAGMENTATION * sum(passing.values())}
+            {**lasting, **passing, "overhead": process + lost * sum(passing.values())}
             for passing in (at_the_head, at_the_end)
         ]
 
@@ -128,11 +129,21 @@ class _Step:
         return self._trained * share * self._gradient
 
     def _buckets(self) -> float:
-        """Paddle's DataParallel sends a second copy of the gradients."""
+        """What Paddle copies gradients into, to send them."""
+        whole = self._trained * self._gradient
+        if self._stage == 2:
+            return min(whole, _STAGE_2_BUCKET * self._gradient) * (1 - 1 / self._shards)
         is_parallel = self._setup.ranks > 1 and not (self._stage or self._runtime.master_grad)
-        return self._trained * self._gradient * is_parallel
+        return (whole + min(whole, _PARALLEL_BUCKET_BYTES)) * is_parallel
 
     def _activations(self) -> float:
+        layers, layer = self._shape.num_hidden_layers, self._layer_activations()
+        if self._runtime.recompute:
+            inputs = self._load.positions * self._shape.hidden_size * self._weight
+            return layers * inputs + 2 * layer
+        return (layers + 0.5) * layer
+
+    def _layer_activations(self) -> float:
         shape, census, lora = self._shape, self._census, self._setup.lora
         hidden, inner, layers = shape.hidden_size, shape.intermediate_size, shape.num_hidden_layers
         queries = shape.num_attention_heads * shape.head_dim
@@ -143,12 +154,8 @@ class _Step:
         if lora:
             width += census.adapters / layers * lora.rank
             width += census.adapter_inputs / layers * 1.5 * bool(lora.dropout)
-        layer = self._load.positions * width * self._value
-        if self._weight != self._value:  # Autocast keeps its copies of the weights.
-            layer += census.layer * self._value
-        if self._runtime.recompute:
-            return self._load.positions * hidden * self._weight * layers + 2 * layer
-        return (layers + 0.5) * layer
+        copies = census.layer * (self._weight != self._value)  # Autocast's, of the weights.
+        return (self._load.positions * width + copies) * self._value
 
     def _attention(self) -> float:
         if self._flashes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,29 +39,37 @@ def remedies(estimator: Estimator, setup: Setup, limit: int, has_bf16: bool) -> 
     for choice in sorted(choices, key=lambda choice: sum(change.cost for _, change in choice)):
         rungs, changes = zip(*choice)
         if not any(all(map(int.__ge__, rungs, earlier)) for earlier in found):
-            peak = estimator.peak(_changed(setup, changes))
-            if peak <= limit:
-                found[rungs] = Remedy(" ".join(c.settings for c in changes).split(), peak)
+            changed, settings = _changed(setup, changes)
+            if (peak := estimator.peak(changed)) <= limit:
+                found[rungs] = Remedy(settings, peak)
         if len(found) == _MOST_REMEDIES:
             break
     return list(found.values())
 
 
-def _changed(setup: Setup, changes: tuple[_Change, ...]) -> Setup:
+def _changed(setup: Setup, changes: tuple[_Change, ...]) -> tuple[Setup, list[str]]:
     of_runtime = {key: value for change in changes for key, value in change.of_runtime.items()}
     of_setup = {key: value for change in changes for key, value in change.of_setup.items()}
     runtime = dataclasses.replace(setup.runtime, **of_runtime)
-    return dataclasses.replace(setup, runtime=runtime, **of_setup)
+    changed = dataclasses.replace(setup, runtime=runtime, **of_setup)
+    settings = " ".join(change.settings for change in changes).split()
+    if (at_once := changed.batch_size * changed.ranks) != setup.batch_size * setup.ranks:
+        # A step keeps its size, if that can be divided.
+        accumulation = math.ceil(setup.packs_per_step / at_once)
+        settings.append(f"gradient_accumulation_steps={accumulation}")
+        if (packs := accumulation * at_once) != setup.packs_per_step:
+            settings.append(f"global_batch_size={packs}")
+            changed = dataclasses.replace(changed, packs_per_step=packs)
+    return changed, settings
 
 
 def _ladders(setup: Setup, has_bf16: bool) -> Iterator[list[_Change]]:
     """Each has changes of one kind, from the mildest."""
-    runtime, packs = setup.runtime, setup.packs_per_step
+    runtime = setup.runtime
     if not runtime.recompute:
         yield [_Change(1, "recompute=true", of_runtime={"recompute": True})]
     if setup.batch_size > 1:
-        same_step = f"gradient_accumulation_steps={packs // setup.ranks}"
-        yield [_Change(0.5, f"batch_size=1 {same_step}", {"batch_size": 1})]
+        yield [_Change(0.5, "batch_size=1", {"batch_size": 1})]
     if setup.lora is None or setup.lora.rank > _SMALL_RANK:
         small = dataclasses.replace(setup.lora or LoRA(rank=1, alpha=1), rank=_SMALL_RANK)
         settings = "fine_tuning=LoRA " * (setup.lora is None) + f"lora_rank={_SMALL_RANK}"
@@ -96,8 +105,4 @@ def _more_sharding(setup: Setup) -> Iterator[_Change]:
         yield sharded(0.4 * stage, stage)
     for cards in (2, 4, _MOST_CARDS):
         if cards > ranks and setup.nodes == 1:
-            # The step grows with the ranks, unless it is fixed.
-            packs = max(setup.packs_per_step, cards * setup.batch_size)
-            yield sharded(
-                4 + cards / 2, 3, f"nproc_per_node={cards}", ranks=cards, packs_per_step=packs
-            )
+            yield sharded(4 + cards / 2, 3, f"nproc_per_node={cards}", ranks=cards)

@@ -214,7 +214,7 @@ class _Session:
             saved_step=done,
         )
         journal = Journal(self._voice, length, resumed.get("tallies", {}))
-        with contextlib.closing(journal):
+        with contextlib.closing(journal), contextlib.closing(sharding):
             if writer:
                 charts = Path(run.logging_dir or self._folder.charts).expanduser()
                 journal.write_to(writer.metrics, charts, done)

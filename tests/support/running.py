@@ -29,6 +29,7 @@ showcase._ANSWER_TOKENS = 3  # The plug-in is slow at generating.
 reference.CHUNK_LOGITS, card.CardOps.fewest_labels = 1, 24
 for words in json.load(open("commands.json")):
     assert main(words) == 0, words
+    exec(AFTER_EACH)
 """
 
 
@@ -64,10 +65,19 @@ def run(*words, exit_code=0, **options):
     return finish(start(*words, **options), exit_code)
 
 
-def run_all(commands, ranks=1, *, cwd, **environment):
+def peak_of(*words, **options):
+    """The largest resident set of a command or of any of its children, in bytes."""
+    process = start(*words, **options)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, output
+    return usage.ru_maxrss * 1024
+
+
+def run_all(commands, ranks=1, *, cwd, after_each="", **environment):
     """Runs many command lines in one start of that many processes, since starting is slow."""
     (cwd / "commands.json").write_text(json.dumps(commands, default=str))
-    (cwd / "each.py").write_text(_EACH_COMMAND)
+    (cwd / "each.py").write_text(f"AFTER_EACH = {after_each!r}{_EACH_COMMAND}")
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
     words = [*launcher * (ranks > 1), "each.py"]
     return run(*words, command=[sys.executable], cwd=cwd, **environment)

@@ -49,6 +49,16 @@ class Unsharded:
         self.optimizer.step()
         self.optimizer.clear_grad(set_to_zero=False)
 
+    def close(self) -> None:
+        """Paddle's hooks tie all this into cycles that Python cannot see, and so never frees."""
+        for parameter in self.model.parameters():
+            parameter.clear_gradient(False)
+            parameter._clear_data()
+            vars(parameter).clear()
+        for holder in (self.wrapped, self.optimizer, self.adamw):
+            if holder is not self.model:
+                vars(holder).clear()
+
     def weight(self, path: str) -> Tensor:
         """This rank's part of a trained weight."""
         return self.parameters[path]

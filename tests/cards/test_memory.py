@@ -1,0 +1,91 @@
+"""What a card really holds, by Paddle's own count, and what happens when that is too much."""
+
+import json
+import re
+
+import pytest
+from support import tiny
+from support.running import run, run_all
+
+REPORT_PEAK = """
+import gc, os, paddle
+core, card = paddle.base.core, int(os.getenv("PADDLE_LOCAL_RANK", 0))
+print("Peak:", core.device_memory_stat_peak_value("Allocated", card), flush=True)
+gc.collect()
+core.device_memory_stat_reset_peak_value("Allocated", card)
+print("Left:", core.device_memory_stat_current_value("Allocated", card), flush=True)
+"""
+
+
+@pytest.fixture
+def words(config, tmp_path):
+    """A model of 9 MB in 16 layers, whose run saves a checkpoint."""
+    model = tiny.write_model(tmp_path / "deep", hidden=128, layers=16)
+    return [config, f"model_name_or_path={model}", "device=sim", "max_steps=2", "save_steps=2"]
+
+
+def peaks(words, cases, ranks, tmp_path, sim):
+    """For each case, the estimate of its tensors and their measured peak."""
+    commands = []
+    for number, case in enumerate(cases):
+        settings = [*words, *case.split(), "do_eval=false", f"output_dir=out{number}"]
+        commands += [
+            ["estimate", *settings, f"nproc_per_node={ranks}", "--json"],
+            ["train", *settings],
+        ]
+    printed = run_all(commands, ranks, cwd=tmp_path, after_each=REPORT_PEAK, **sim)
+    reports = map(json.loads, re.findall(r'{"device".*', printed))
+    estimates = [report["peak_bytes"] - report["parts"]["overhead"] for report in reports]
+    highest, left = (list(map(int, re.findall(rf"{n}: (\d+)", printed))) for n in ("Peak", "Left"))
+    assert max(left) < 1_000_000  # A finished run gives the card back.
+    measured = highest[1::2]
+    return dict(zip(cases, zip(estimates, measured, strict=True), strict=True))
+
+
+def test_the_estimate_follows_one_cards_peak(words, sim, tmp_path):
+    cases = [
+        "batch_size=2",
+        "compute_type=bf16 batch_size=4",
+        "compute_type=bf16 fine_tuning=LoRA batch_size=4",
+        "compute_type=fp16 fp16_opt_level=O1",
+        "compute_type=bf16 amp_master_grad=true gradient_accumulation_steps=2",
+        "recompute=true offload_optim=true",
+    ]
+    for case, (estimate, peak) in peaks(words, cases, 1, tmp_path, sim).items():
+        assert estimate == pytest.approx(peak, rel=0.2), case
+
+
+def test_each_stage_holds_less_also_while_it_saves(words, sim, tmp_path):
+    stages = [
+        f"recompute=true sharding={stage}" for stage in ("none", "stage1", "stage2", "stage3")
+    ]
+    frozen = [f"{case} fine_tuning=LoRA lora_rank=1" for case in stages[::3]]
+    found = peaks(words, [*stages, *frozen], 2, tmp_path, sim)
+    for case, (estimate, peak) in found.items():
+        assert estimate == pytest.approx(peak, rel=0.2), case
+    none, first, _, third, frozen_whole, frozen_third = (peak for _, peak in found.values())
+    assert third < 0.8 * first < 0.5 * none
+    # Half of the weights, so no rank ever held them all.
+    weights = (tmp_path / "deep/model.safetensors").stat().st_size
+    assert frozen_whole - frozen_third > 0.4 * weights
+
+
+def test_a_run_that_does_not_fit_warns_and_then_names_settings_that_do(words, sim, tmp_path):
+    small, words = {"SIM_BYTES": str(64 << 20), **sim}, [*words, "batch_size=4", "do_eval=false"]
+    printed = run("train", *words, exit_code=1, **small)
+    warning, _, failure = printed.partition("error: Out of memory on sim:0.")
+    assert warning.index("Warning: this run needs about") < warning.index("Plan:")
+    assert "there are 64.0 MiB" in failure
+    remedies = [line.split()[2:] for line in failure.splitlines()[1:]]
+    alone = [settings for settings in remedies if "sharding=stage3" not in settings]
+    assert len(alone) > 1
+    commands = [["train", *words, *more, f"output_dir=out{n}"] for n, more in enumerate(alone)]
+    assert "Warning" not in run_all(commands, cwd=tmp_path, **small).partition("Tuning")[2]
+
+
+def test_a_card_that_fills_up_on_one_rank_or_in_chat_is_explained(words, sim):
+    tight = {"SIM_BYTES": str(6 << 20), **sim}
+    printed = run("train", *words, "nproc_per_node=2", "sharding=stage3", exit_code=1, **tight)
+    assert "Out of memory on sim:" in printed and "Each of these needs less than 6.0 MiB" in printed
+    for verb in (["eval"], ["chat", "--prompt", "q"]):
+        assert "compute_type=bf16" in run(*verb, *words, exit_code=1, **tight)
