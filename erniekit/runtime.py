@@ -13,6 +13,8 @@ from erniekit.config.section import Mark, marked
 from erniekit.device import freed_memory_kept, import_paddle, take_device
 from erniekit.errors import ConfigError
 
+#: Stage 2 sends this many values of small gradients together, and large ones alone.
+STAGE_2_BUCKET = 1 << 23
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _CAST_BF16 = ("gpu", "xpu", "npu", "intel_hpu", "iluvatar_gpu", "metax_gpu")
 _ON_THE_CPU: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments) | {

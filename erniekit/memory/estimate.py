@@ -9,13 +9,13 @@ from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
 from erniekit.ops.card import CardOps
 from erniekit.ops.cpu.head import KEPT_CHUNKS
-from erniekit.ops.reference import CHUNK_LOGITS
-from erniekit.runtime import Runtime
+from erniekit.ops.reference import Ops
+from erniekit.runtime import STAGE_2_BUCKET, Runtime
 
 #: What a process takes before any tensor, and the share of a step's passing tensors that its
 #: allocator loses between them. The CPU's are measured. A CUDA context and XPU's workspace are not.
 _OVERHEADS = {"cpu": (640 << 20, 0.3), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
-_STAGE_2_BUCKET, _PARALLEL_BUCKET_BYTES = 1 << 23, 25 << 20
+_PARALLEL_BUCKET_BYTES = 25 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +111,12 @@ class _Step:
         lora = self._setup.lora
         return self._census.adapter_widths * lora.rank if lora else self._census.weights
 
+    @cached_property
+    def _owned(self) -> float:
+        """By the fullest rank. Stages 1 and 2 give each weight to one rank, whole."""
+        is_whole = self._stage in (1, 2) and not self._setup.lora
+        return max(self._trained / self._shards, self._census.largest_weight * is_whole)
+
     def _weights(self) -> float:
         census = self._census
         count: float = census.weights + (self._trained if self._setup.lora else 0)
@@ -119,20 +125,21 @@ class _Step:
         return count * self._weight
 
     def _optimizer(self) -> float:
-        count = self._trained / self._shards
+        count = self._owned
         if self._runtime.offload:
             count = min(count, self._census.largest_weight)
         return count * (8 if self._weight == 4 else 12)
 
     def _gradients(self) -> float:
-        share = 1 / self._shards if self._stage >= 2 else 1
-        return self._trained * share * self._gradient
+        return (self._owned if self._stage >= 2 else self._trained) * self._gradient
 
     def _buckets(self) -> float:
         """What Paddle copies gradients into, to send them."""
         whole = self._trained * self._gradient
+        if self._stage == 3 and not self._setup.lora:  # A block's are whole until they are sent.
+            return (self._census.head + self._census.layer) * self._gradient
         if self._stage == 2:
-            return min(whole, _STAGE_2_BUCKET * self._gradient) * (1 - 1 / self._shards)
+            return min(whole, STAGE_2_BUCKET * self._gradient) * (1 - 1 / self._shards)
         is_parallel = self._setup.ranks > 1 and not (self._stage or self._runtime.master_grad)
         return (whole + min(whole, _PARALLEL_BUCKET_BYTES)) * is_parallel
 
@@ -172,7 +179,7 @@ class _Step:
 
     def _head(self) -> float:
         vocabulary, labels = self._shape.vocab_size, self._load.labels
-        rows = max(CHUNK_LOGITS // vocabulary, 1 if self._on_cpu else CardOps.fewest_labels)
+        rows = (Ops if self._on_cpu else CardOps).labels_at_once(vocabulary)
         if self._on_cpu:
             logits = min(labels, rows * KEPT_CHUNKS) + min(labels, rows) * (
                 1 + (labels > rows * KEPT_CHUNKS)

@@ -1,6 +1,7 @@
 """Amounts of memory: as text, and what a device has."""
 
 import re
+import resource
 from pathlib import Path
 
 import psutil
@@ -29,15 +30,18 @@ def capacity(device: str, local_ranks: int) -> int | None:
     """For one rank, on a device that is here. None if its plug-in does not say."""
     paddle, (kind, _, card) = import_paddle(), device.partition(":")
     if kind == "cpu":
-        limit = Path("/sys/fs/cgroup/memory.max")
-        limits = (
-            [int(word) for word in limit.read_text().split() if word != "max"]
-            if limit.exists()
-            else []
-        )
-        return min([psutil.virtual_memory().total, *limits]) // local_ranks
+        return _host_capacity(local_ranks)
     if kind == "gpu":
         return paddle.device.cuda.get_device_properties(int(card)).total_memory
     if kind == "xpu":
         return paddle.device.xpu.memory_total(int(card))
     return paddle.base.core.get_device_properties(kind, int(card)).total_memory or None
+
+
+def _host_capacity(local_ranks: int) -> int:
+    """Within the container's limit, and the process's own."""
+    container = Path("/sys/fs/cgroup/memory.max")
+    words = container.read_text().split() if container.exists() else []
+    shared = min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, words))])
+    own, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return min(shared // local_ranks, shared if own == resource.RLIM_INFINITY else own)

@@ -76,8 +76,12 @@ class Ops:
         return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])
 
     def chunks(self, labels: int, vocabulary: int) -> list[slice]:
-        rows = max(self.fewest_labels, CHUNK_LOGITS // vocabulary)
+        rows = self.labels_at_once(vocabulary)
         return [slice(start, start + rows) for start in range(0, labels, rows)]
+
+    @classmethod
+    def labels_at_once(cls, vocabulary: int) -> int:
+        return max(cls.fewest_labels, CHUNK_LOGITS // vocabulary)
 
 
 def _scores(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:

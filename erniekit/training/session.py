@@ -19,23 +19,21 @@ from erniekit.losses.loss import loss_of
 from erniekit.memory import exhaustion
 from erniekit.memory.budget import Budget, Card
 from erniekit.messages import counted, some_of
-from erniekit.models.lora import LoRA, add_adapters
+from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import Loader, empty_model
+from erniekit.models.store.loading import empty_model
 from erniekit.runs import resuming, writing
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, on_device
 from erniekit.training.events import RunResult, Voice
-from erniekit.training.gradients import GradientGate
 from erniekit.training.journal import Journal
 from erniekit.training.keeper import Keeper
 from erniekit.training.opening import check_fit, data_notes, open_streams
-from erniekit.training.optimizer import AdamW, Schedule
+from erniekit.training.optimizer import Schedule
 from erniekit.training.run import Cadence, Run
-from erniekit.training.sharding.choice import SHARDINGS
-from erniekit.training.sharding.groups import Groups
+from erniekit.training.sharding.choice import load_for_training
 from erniekit.training.sharding.unsharded import Unsharded
 from erniekit.training.stepper import Stepper
 from erniekit.training.stopping import Stop
@@ -163,19 +161,6 @@ class _Session:
                 self._voice.warn(f"Changed since the checkpoint: {listed}.")
         return state or {}
 
-    def _load(
-        self, files: ModelFiles, model: Model, runtime: Runtime, schedule: Schedule
-    ) -> Unsharded:
-        loader = Loader(files, model)
-        if self._lora:
-            paddle.seed(self._run.seed)
-            add_adapters(model, self._lora, model.lora_targets())
-        ranks = distributed.world_size()
-        groups = Groups.join(runtime.sharding_group(ranks))
-        gate = GradientGate(self._run.max_grad_norm, runtime, groups)
-        adamw = AdamW(model, self._run, runtime, schedule, gate)
-        return SHARDINGS[runtime.stage(ranks)](model, loader, adamw, runtime, groups)
-
     def _train(
         self,
         files: ModelFiles,
@@ -189,7 +174,7 @@ class _Session:
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
-        sharding = self._load(files, model, runtime, schedule)
+        sharding = load_for_training(files, model, self._lora, run, runtime, schedule)
         stepper = Stepper(sharding, stream=stream, loss=self._loss, length=length, seed=run.seed)
         evaluation = showcase = None
         if held_out:

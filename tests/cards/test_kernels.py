@@ -24,6 +24,15 @@ CARDS = {
 }
 
 
+def unlisted(called, card):
+    """A kernel that the table lacks is to be looked up in Paddle's lists, and added to it."""
+    table = yaml.safe_load(TABLE.read_text())
+    listed = {
+        (name, dtype) for name, types in table.items() for dtype in types.get(card, "").split()
+    }
+    return called - listed
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, tmp_path, card):
     (precisions, lacking), pairs = CARDS[card], data(random_pairs(2))
@@ -45,9 +54,27 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     assert called >= {(name, "float16") for name in FUSED if name not in lacking}
     assert called >= {(name, "float16") for name in ("adamw", "matmul_grad", "embedding_grad")}
     assert not {name for name, _ in called} & set(lacking)
-    # A kernel that the table lacks is to be looked up in Paddle's lists, and added to it.
-    listed = {
-        name: types[card].split() for name, types in yaml.safe_load(TABLE.read_text()).items()
-    }
-    unlisted = {(name, dtype) for name, dtype in called if dtype not in listed.get(name, ())}
-    assert unlisted == ON_THE_CPU[card]
+    assert unlisted(called, card) == ON_THE_CPU[card]
+
+
+def test_sharding_and_mixed_precision_call_only_kernels_that_xpu3_lists(config, sim, tmp_path):
+    cases = [["compute_type=fp16", "fp16_opt_level=O1"]]
+    for stage in ("none", "stage1", "stage2", "stage3"):
+        cases += [[f"sharding={stage}", f"amp_master_grad={master}"] for master in (True, False)]
+    common = [
+        "train",
+        config,
+        "device=sim",
+        "do_eval=false",
+        "max_steps=2",
+        "save_steps=2",
+        "global_batch_size=4",
+    ]
+    commands = [[*common, f"output_dir=out-{n}", *case] for n, case in enumerate(cases)]
+    # With all its logging on, Paddle renames weights, and its sharding loses track of them.
+    logging = "import paddle; paddle.base.core.set_vlog_level({'*api*': 6})"
+    card = {"SIM_BFLOAT16": "1", "SIM_WITHOUT": "rms_norm", "GLOG_minloglevel": "0", **sim}
+    run_all(commands, 2, cwd=tmp_path, before=logging, **card)
+    calls = calls_in((tmp_path / "log/workerlog.0").read_text(errors="replace"))
+    called = {(call.kernel, call.dtype) for call in calls}
+    assert ("adamw", "bfloat16") in called and unlisted(called, "xpu3") == set()

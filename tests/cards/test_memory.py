@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from support import tiny
 from support.running import run, run_all
@@ -25,7 +26,7 @@ def words(config, tmp_path):
 
 
 def peaks(words, cases, ranks, tmp_path, sim):
-    """For each case, the estimate of its tensors and their measured peak."""
+    """For each case, the estimate of its tensors and the fullest rank's measured peak."""
     commands = []
     for number, case in enumerate(cases):
         settings = [*words, *case.split(), "do_eval=false", f"output_dir=out{number}"]
@@ -36,7 +37,11 @@ def peaks(words, cases, ranks, tmp_path, sim):
     printed = run_all(commands, ranks, cwd=tmp_path, after_each=REPORT_PEAK, **sim)
     reports = map(json.loads, re.findall(r'{"device".*', printed))
     estimates = [report["peak_bytes"] - report["parts"]["overhead"] for report in reports]
-    highest, left = (list(map(int, re.findall(rf"{n}: (\d+)", printed))) for n in ("Peak", "Left"))
+    logs = [log.read_text() for log in tmp_path.glob("log/workerlog.*")] or [printed]
+    highest, left = (
+        np.array([re.findall(rf"{name}: (\d+)", log) for log in logs], int).max(axis=0)
+        for name in ("Peak", "Left")
+    )
     assert max(left) < 1_000_000  # A finished run gives the card back.
     measured = highest[1::2]
     return dict(zip(cases, zip(estimates, measured, strict=True), strict=True))
@@ -68,6 +73,16 @@ def test_each_stage_holds_less_also_while_it_saves(words, sim, tmp_path):
     # Half of the weights, so no rank ever held them all.
     weights = (tmp_path / "deep/model.safetensors").stat().st_size
     assert frozen_whole - frozen_third > 0.4 * weights
+
+
+def test_the_estimate_holds_for_large_tables_and_an_offloaded_optimizer(words, sim, tmp_path):
+    wide = tiny.write_model(tmp_path / "wide", hidden=128, vocabulary=8000, has_head=True)
+    common = "recompute=true compute_type=bf16 sharding=stage"
+    cases = [f"{common}{stage} model_name_or_path={wide}" for stage in (1, 2)]
+    cases += [f"{common}{stage} offload_optim=true" for stage in (2, 3)]
+    found = peaks([*words, "max_steps=1"], cases, 4, tmp_path, {"SIM_CARDS": "4", **sim})
+    for case, (estimate, peak) in found.items():
+        assert estimate == pytest.approx(peak, rel=0.2), case
 
 
 def test_a_run_that_does_not_fit_warns_and_then_names_settings_that_do(words, sim, tmp_path):

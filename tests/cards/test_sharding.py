@@ -39,6 +39,16 @@ def test_the_jobs_are_sensitive_to_the_clip(tmp_path):
         assert_same_run(clipped / "cpu", looser / "cpu")
 
 
+def test_cards_that_draw_other_numbers_from_a_seed_start_alike(sim, tmp_path):
+    config = write_job(tmp_path / "job", "LoRA", "SFT", "tied")
+    reseeded = (
+        "import os, paddle; seed = paddle.seed\n"
+        "paddle.seed = lambda number: seed(number + int(os.environ['PADDLE_TRAINER_ID']))"
+    )
+    run_all([on_cards(config, "3", "sharding=stage3")], 2, cwd=tmp_path, before=reseeded, **sim)
+    assert_same_run(config.parent / "cpu", config.parent / "3")
+
+
 def test_stages_with_replicas_recompute_and_offload(sim, tmp_path):
     configs = [
         write_job(tmp_path / "full", "Full", "SFT", "tied", layerwise_lr_decay_bound=0.5),

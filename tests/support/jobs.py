@@ -11,7 +11,7 @@ def write_job(folder, tuning, stage, head, **changes):
     folder.mkdir()
     draw = rows.random_chats if stage == "SFT" else rows.random_pairs
     settings = {
-        "model_name_or_path": tiny.write_model(folder / "base", tie_word_embeddings=head == "tied"),
+        "model_name_or_path": tiny.write_model(folder / "base", has_head=head == "untied"),
         "fine_tuning": tuning,
         "stage": stage,
         "train_dataset_path": rows.write_rows(folder / "train.jsonl", draw(24)),

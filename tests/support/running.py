@@ -22,11 +22,16 @@ from erniekit.device import import_paddle
 
 import_paddle()
 from erniekit.evaluation import showcase
+from erniekit.memory import estimate
 from erniekit.ops import card, reference
+from erniekit.training.sharding import stage2
 
 showcase._ANSWER_TOKENS = 3  # The plug-in is slow at generating.
 # Ranks then differ in how many chunks their heads have.
 reference.CHUNK_LOGITS, card.CardOps.fewest_labels = 1, 24
+# As in a real model, most gradients are then too large to be sent together.
+stage2.STAGE_2_BUCKET = estimate.STAGE_2_BUCKET = 1500
+exec(BEFORE)
 for words in json.load(open("commands.json")):
     assert main(words) == 0, words
     exec(AFTER_EACH)
@@ -74,10 +79,10 @@ def peak_of(*words, **options):
     return usage.ru_maxrss * 1024
 
 
-def run_all(commands, ranks=1, *, cwd, after_each="", **environment):
+def run_all(commands, ranks=1, *, cwd, before="", after_each="", **environment):
     """Runs many command lines in one start of that many processes, since starting is slow."""
     (cwd / "commands.json").write_text(json.dumps(commands, default=str))
-    (cwd / "each.py").write_text(f"AFTER_EACH = {after_each!r}{_EACH_COMMAND}")
+    (cwd / "each.py").write_text(f"BEFORE, AFTER_EACH = {before, after_each}{_EACH_COMMAND}")
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", ranks]
     words = [*launcher * (ranks > 1), "each.py"]
     return run(*words, command=[sys.executable], cwd=cwd, **environment)

@@ -58,8 +58,9 @@ def load_tokenizer(folder):
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def write_model(folder, seed=0, hidden=32, layers=2, **changes):
-    vocabulary, inner, head_dim = 320, 2 * hidden, hidden // 4
+def write_model(folder, seed=0, hidden=32, layers=2, vocabulary=320, has_head=False, **changes):
+    """`changes` go to config.json alone."""
+    inner, head_dim = 2 * hidden, hidden // 4
     shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
     for number in range(layers):
         for name, shape in {
@@ -74,7 +75,7 @@ def write_model(folder, seed=0, hidden=32, layers=2, **changes):
             "mlp.down_proj": (hidden, inner),
         }.items():
             shapes[f"model.layers.{number}.{name}.weight"] = shape
-    if not changes.get("tie_word_embeddings", True):
+    if has_head:
         shapes["lm_head.weight"] = (vocabulary, hidden)
     random = np.random.RandomState(seed)
     weights = {
@@ -93,7 +94,7 @@ def write_model(folder, seed=0, hidden=32, layers=2, **changes):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": not has_head,
         "eos_token_id": load_tokenizer(folder).token_to_id("<|im_end|>"),
     }
     (folder / "config.json").write_text(json.dumps(settings | changes))

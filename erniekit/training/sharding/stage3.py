@@ -22,9 +22,14 @@ from erniekit.training.sharding.unsharded import Unsharded
 
 class Stage3(Unsharded):
     def _wrap(self, loader: Loader) -> None:
-        self.wrapped = _ByBlock(
-            self.model, loader, self.optimizer, group=self.groups.shards, device=self.runtime.kind
-        )
+        paths = {parameter.name: path for path, parameter in self.parameters.items()}
+
+        def offload(sliced: Tensor) -> None:
+            if self.runtime.offload and sliced.name in paths:
+                self.optimizer_state(paths[sliced.name])
+
+        where = {"group": self.groups.shards, "device": self.runtime.kind}
+        self.wrapped = _ByBlock(self.model, loader, offload, self.optimizer, **where)
 
     def update(self) -> None:
         self.wrapped.release_frozen(*self.model.blocks())
@@ -77,8 +82,10 @@ class _ByBlock(paddles.GroupShardedStage3):
       LoRA every rank would end up with the whole model.
     """
 
-    def __init__(self, model: Model, loader: Loader, optimizer: Any, **where: Any) -> None:
-        self.__dict__["_loader"] = loader
+    def __init__(
+        self, model: Model, loader: Loader, after_slicing: Any, optimizer: Any, **where: Any
+    ) -> None:
+        self.__dict__.update(_loader=loader, _after_slicing=after_slicing)
         # What is smaller than any matrix of the base is not worth a collective of its own.
         base = (p for p in model.parameters() if p.ndim > 1 and not p._is_initialized())
         super().__init__(
@@ -108,6 +115,7 @@ class _ByBlock(paddles.GroupShardedStage3):
     def _param_storage(self, parameter: Tensor, size: int) -> None:
         self._loader.fill(parameter)
         super()._param_storage(parameter, size)
+        self._after_slicing(parameter)
 
     def _register_forward_hooks(self, model: Model) -> None:
         # The default tables are shared by every model in the process.

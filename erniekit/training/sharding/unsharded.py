@@ -32,6 +32,10 @@ class Unsharded:
             _give_master_gradients(model)
             self.optimizer = mix_precision_utils.MixPrecisionOptimizer(adamw)
         self._wrap(loader)
+        for path in self.parameters if runtime.offload else ():
+            self.optimizer_state(
+                path
+            )  # Paddle has made master weights on the card. This moves them.
 
     def _wrap(self, loader: Loader) -> None:
         loader.fill_all()
@@ -55,7 +59,8 @@ class Unsharded:
             parameter.clear_gradient(False)
             parameter._clear_data()
             vars(parameter).clear()
-        for holder in (self.wrapped, self.optimizer, self.adamw):
+        holders: list[Any] = [self.wrapped, self.optimizer, self.adamw]
+        for holder in holders:
             if holder is not self.model:
                 vars(holder).clear()
 
