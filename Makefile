@@ -2,13 +2,17 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train test test-real test-estimates lint soak wheel-check peer peer-venv docs lock
+.PHONY: train test test-cards test-real test-estimates lint soak wheel-check peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
 
 test: .venv/templates/.ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q --ignore tests/cards
+
+# Sharding, half precision, kernels and memory, on the plug-in device in real processes.
+test-cards: .venv/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q tests/cards
 
 # The main job on the real model, and the load of a large one.
 test-real: .venv/.ready
