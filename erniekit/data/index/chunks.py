@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from erniekit.data.files.record import Record, Remark
 from erniekit.data.index.tables import TABLES
+from erniekit.data.index.usual import Usual, of_rows
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.samples.sample import Sample, TooLong
 from erniekit.data.samples.sampling import Parsed
@@ -33,6 +34,7 @@ class Chunk:
     #: The columns that `columns` names and some record has.
     columns: set[str] = field(default_factory=set)
     records: int = 0
+    usual: Usual = field(default_factory=dict)
 
 
 def process(
@@ -50,6 +52,7 @@ def process(
     for line, sample in samples:
         if sample:
             tables.add(sample, line)
+    chunk.usual = of_rows(row for (_, row), (_, sample) in zip(rows, samples) if sample)
     for line, row in rows:
         if row.notes.unused or row.notes.remarks:
             chunk.unused_fields.update(row.notes.unused)

@@ -14,6 +14,7 @@ from erniekit.data.files.sources import Source
 from erniekit.data.index.cache import open_index
 from erniekit.data.index.grouping import Groups
 from erniekit.data.index.tables import Index, Reject
+from erniekit.data.index.usual import Usual, in_common
 from erniekit.data.rows.columns import close_column
 from erniekit.data.samples.recipe import Recipe
 from erniekit.errors import ConfigError, DataError
@@ -153,6 +154,11 @@ class Dataset:
                 parts.append("it is empty, and left out")
             if parts:
                 yield source, f"{source.name}: {'; '.join(parts)}."
+
+    def usual(self) -> Usual:
+        """Without what no row has."""
+        common = in_common(source.index.manifest.get("usual", {}) for source in self.sources)
+        return {key: value for key, value in common.items() if value or value is None}
 
     def identity(self) -> list[dict[str, Any]]:
         """What each source contributes, whatever its path."""

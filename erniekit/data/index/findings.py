@@ -5,6 +5,7 @@ from typing import Any
 
 from erniekit.data.index.chunks import Chunk
 from erniekit.data.index.grouping import Groups
+from erniekit.data.index.usual import Usual, in_common
 from erniekit.errors import DataError
 
 #: A source with more faulty rows than this, and than good ones, is read no further.
@@ -20,10 +21,12 @@ class Findings:
         self._unused_fields: Counter[str] = Counter()
         self._columns: set[str] = set()
         self._faults, self._remarks = Groups(), Groups()
+        self._usual: Usual = {}
 
     def add(self, chunk: Chunk, file_number: int) -> None:
         self._records += chunk.records
         self._columns |= chunk.columns
+        self._usual = in_common([self._usual, chunk.usual])
         if len(self._unused_fields) < _MAX_UNUSED_FIELDS:
             self._unused_fields += chunk.unused_fields
         for line, text in chunk.remarks:
@@ -46,5 +49,6 @@ class Findings:
             "rejects": dict(self._reasons),
             "unused_fields": [n for n, _ in self._unused_fields.most_common(_MAX_UNUSED_FIELDS)],
             "columns": sorted(self._columns),
+            "usual": self._usual,
             "remarks": [vars(group) for group in self._remarks],
         }

@@ -52,6 +52,17 @@ def parse_conversation(record: Any) -> Conversation:
     return conversation
 
 
+def parse_prompt(record: Any) -> Conversation:
+    """A row that has no answer yet."""
+    fields = fields_of(record)
+    form = format_of(fields) or (formats()["input"] if "input" in fields else None)
+    if form is None:
+        raise unknown_fields(fields, wanted=("prompt",))
+    conversation = _conversation(fields, form.tools(fields), form.unanswered(fields))
+    account_for(fields, conversation.messages)
+    return conversation
+
+
 def parse_preference(record: Any) -> Preference:
     fields = fields_of(record)
     form = format_of(fields)

@@ -30,6 +30,10 @@ class RowFormat:
         """The messages that `chosen` and `rejected` answer, in a preference row."""
         return self.conversation(fields)
 
+    def unanswered(self, fields: Fields) -> list[Message]:
+        """The messages of a row that is to be predicted, and has no last answer."""
+        return self.prompt(fields)
+
     def conversation(self, fields: Fields) -> list[Message]:
         """All messages, with the answers."""
         raise NotImplementedError

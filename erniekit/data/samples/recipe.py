@@ -21,8 +21,8 @@ from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
-#: Raise this when the same record and settings come to give another sample.
-RECIPE_VERSION = 2
+#: Raise this when the same record and settings come to give another sample or manifest.
+RECIPE_VERSION = 3
 
 
 class OwnParser(NamedTuple):

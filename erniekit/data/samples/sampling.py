@@ -19,6 +19,7 @@ from erniekit.data.samples.sample import Branch, Piece, Sample, Span, TooLong, c
 from erniekit.data.samples.turns import MAX_TOKEN_CHARS, leading_branches
 from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.encoder import TextEncoder
+from erniekit.data.text.replies import ReplyFormat
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import ID_BYTES, Place, as_ids, as_list
@@ -46,6 +47,11 @@ class SampleMaker:
             return self.dialect.encoder
         return TextEncoder(self.tokenizer, kept=self._settings.keep_special_tokens)
 
+    @cached_property
+    def replies(self) -> ReplyFormat:
+        dialect = self.dialect if self.template else None
+        return ReplyFormat(self.tokenizer, dialect, self._settings.keep_special_tokens)
+
     def expect(self, rows: Iterable[Parsed]) -> None:
         """These rows are about to be made."""
         if self.template:
@@ -61,10 +67,10 @@ class SampleMaker:
         """Return None if the record asks for nothing to be trained. May raise TooLong."""
         self.encoder.quoted.clear()
         if isinstance(parsed, Conversation):
-            sample = self._conversation(self._with_system(parsed))
+            sample = self._conversation(self._checked(parsed))
         elif isinstance(parsed, Preference):
             sample = self._preference(
-                Preference(*map(self._with_system, (parsed.chosen, parsed.rejected)))
+                Preference(*map(self._checked, (parsed.chosen, parsed.rejected)))
             )
         elif not parsed.trained:
             return None
@@ -77,11 +83,15 @@ class SampleMaker:
         ]
         return sample
 
-    def _with_system(self, conversation: Conversation) -> Conversation:
+    def _checked(self, conversation: Conversation) -> Conversation:
+        if self._settings.system and conversation.messages:
+            check_conversation(conversation)  # An opening greeting is known by its being first.
+        return self.with_system(conversation)
+
+    def with_system(self, conversation: Conversation) -> Conversation:
         system, messages = self._settings.system, conversation.messages
         if not system or not messages:
             return conversation
-        check_conversation(conversation)  # An opening greeting is known by its being first.
         if messages[0].role == "system" and messages[0].content.strip():
             return conversation
         rest = messages[messages[0].role == "system" :]

@@ -7,12 +7,14 @@ from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.samples.answers import answer_after
 from erniekit.data.samples.sample import Branch, Span
 from erniekit.data.text.dialect import Dialect, Prepared, loses
-from erniekit.data.text.vocabulary import ID_BYTES, Place, as_ids
+from erniekit.data.text.encoder import QUOTE_MARK
+from erniekit.data.text.vocabulary import ID_BYTES, Ids, Place, as_ids
 from erniekit.errors import DataError
 
 # No token is this long, so text beyond this many characters a token need not be tokenised.
 MAX_TOKEN_CHARS = 256
 _DISTINCT_CHARS = 24
+_NO_PROMPT = "The prompt has no tokens. Fill it in or remove the row."
 
 
 def leading_branches(
@@ -30,7 +32,7 @@ def leading_branches(
             return branches, limit + 1
         ids, context = encoder.encode_with_and_without(prompt, answer)
         if not context:
-            raise DataError("The prompt has no tokens. Fill it in or remove the row.")
+            raise DataError(_NO_PROMPT)
         if not ids.startswith(context):  # A token would straddle the boundary.
             ids = context + encoder.encode(answer, Place.MID_TEXT)
         if (length := len(ids) // ID_BYTES + 1) > limit:
@@ -43,23 +45,53 @@ def leading_branches(
     return branches, 0
 
 
+def asked(conversation: Conversation, dialect: Dialect) -> tuple[Ids, str]:
+    """The prompt of a last answer, as training has it, and that answer as it is rendered.
+
+    Where no answer ends the conversation, all of it is the prompt.
+    """
+    messages = conversation.messages
+    number = len(messages) - (messages[-1].role == "assistant")
+    prepared = dialect.prepare(conversation)
+    prompt = _prompt(prepared, number, _unusual_places(messages), dialect)
+    answer = ""
+    if number < len(messages) and messages[number].tool_calls:
+        answer = _answer(prepared, number, prompt, messages[number], dialect)[0]
+    if not (ids := dialect.encoder.encode(prompt)):
+        raise DataError(_NO_PROMPT)
+    return ids, answer.replace(QUOTE_MARK, "")
+
+
 def _trained_turns(
     conversation: Conversation, dialect: Dialect
 ) -> Iterator[tuple[str, str, int, int]]:
     """For each: its prompt, its answer, the token after it in the input, and the trained one."""
-    messages, tools, variables = dialect.prepare(conversation)
-    render, unseen = dialect.template.render, _unusual_places(conversation.messages)
+    prepared, unseen = dialect.prepare(conversation), _unusual_places(conversation.messages)
     for number, message in enumerate(conversation.messages):
         if message.trained:
-            prompt = render(messages[:number], tools, variables, prompt=True)
-            whole = render(messages[: number + 1], tools, variables, prompt=False)
-            for place in (place for place in unseen if place < number):
-                _check_shown(place, prompt, Prepared(messages[:number], tools, variables), dialect)
+            prompt = _prompt(prepared, number, unseen, dialect)
             # A template may forget old replies, but not a system prompt.
-            unseen = [n for n in unseen if n > number or messages[n]["role"] == "system"]
-            answer = answer_after(prompt, whole, message, dialect)
-            _check_nothing_is_lost(answer, message, dialect)
-            yield prompt, *_cut_at_end_of_turn(answer, dialect)
+            unseen = [n for n in unseen if n > number or prepared.messages[n]["role"] == "system"]
+            yield prompt, *_answer(prepared, number, prompt, message, dialect)
+
+
+def _prompt(prepared: Prepared, number: int, unseen: list[int], dialect: Dialect) -> str:
+    messages, tools, variables = prepared
+    prompt = dialect.template.render(messages[:number], tools, variables, prompt=True)
+    for place in unseen:
+        if place < number:
+            _check_shown(place, prompt, Prepared(messages[:number], tools, variables), dialect)
+    return prompt
+
+
+def _answer(
+    prepared: Prepared, number: int, prompt: str, message: Message, dialect: Dialect
+) -> tuple[str, int, int]:
+    messages, tools, variables = prepared
+    whole = dialect.template.render(messages[: number + 1], tools, variables, prompt=False)
+    answer = answer_after(prompt, whole, message, dialect)
+    _check_nothing_is_lost(answer, message, dialect)
+    return _cut_at_end_of_turn(answer, dialect)
 
 
 def _unusual_places(messages: list[Message]) -> list[int]:

@@ -10,7 +10,7 @@ from erniekit.errors import DataError
 
 QUESTION = {"role": "user", "content": "QuestionProbe"}
 ANSWER = {"role": "assistant", "content": "AnswerProbe"}
-_TOOL = {
+TOOL = {
     "type": "function",
     "function": {
         "name": "tool_probe",
@@ -48,7 +48,7 @@ class Probes:
 
     @cached_property
     def shows_tools(self) -> bool:
-        return "tool_probe" in self.render([QUESTION], [_TOOL])
+        return "tool_probe" in self.render([QUESTION], [TOOL])
 
     @cached_property
     def shows_names(self) -> bool:
@@ -68,14 +68,14 @@ class Probes:
         """A tool's reply with what stands just before it, or nothing if replies are left out."""
         reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
         calling = _calling(*self.call_style) if self.call_style else ANSWER
-        before, found, _ = self.render([QUESTION, calling, reply], [_TOOL]).partition("ReplyProbe")
+        before, found, _ = self.render([QUESTION, calling, reply], [TOOL]).partition("ReplyProbe")
         return before[-40:] + found if found else ""
 
     @cached_property
     def call_style(self) -> tuple[str | None, bool] | None:
         """What stands for no content beside a call, and whether arguments must be JSON text."""
         for style in (("", False), ("", True), (None, False), (None, True)):
-            text = self.render([QUESTION, _calling(*style)], [_TOOL])
+            text = self.render([QUESTION, _calling(*style)], [TOOL])
             if "call_probe" in text and "value_probe" in text and "{'key'" not in text:
                 return style
         return None

@@ -30,6 +30,12 @@ class Exchanges(RowFormat):
             return read_messages(fields, "conversation")
         return [message for one in _exchanges(fields) for message in _read(one)]
 
+    def unanswered(self, fields: Fields) -> list[Message]:
+        *earlier, last = _exchanges(fields)
+        prompt = [message for one in earlier for message in _read(one)] + _question(last)
+        last.settle(known_fields().union(_ANSWERS), "an exchange")
+        return prompt
+
     def is_preference(self, fields: Fields) -> bool:
         last = _exchanges(fields)[-1]
         return "chosen" in last or len(_responses(last.peek("response"))) > 1

@@ -15,6 +15,9 @@ class Text(RowFormat):
     def prompt(self, fields: Fields) -> list[Message]:
         return []
 
+    def unanswered(self, fields: Fields) -> list[Message]:
+        return self.conversation(fields)
+
     def conversation(self, fields: Fields) -> list[Message]:
         raise DataError(NO_CONVERSATION)
 

@@ -1,0 +1,31 @@
+"""The system prompt and tools that all of the rows have, which the tuned model then expects."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from erniekit.data.rows.conversation import Document, Preference
+from erniekit.data.samples.sampling import Parsed
+
+#: `system` and `tools`. A value is None where the rows differ in it.
+Usual = dict[str, Any]
+
+
+def of_rows(rows: Iterable[Parsed]) -> Usual:
+    return in_common(_openings(rows))
+
+
+def in_common(all_of: Iterable[Usual]) -> Usual:
+    common: Usual = {}
+    for one in all_of:
+        for key, value in one.items():
+            if common.setdefault(key, value) != value:
+                common[key] = None
+    return common
+
+
+def _openings(rows: Iterable[Parsed]) -> Iterator[Usual]:
+    for row in rows:
+        talk = row.chosen if isinstance(row, Preference) else row
+        if not isinstance(talk, Document):
+            first = talk.messages[0]
+            yield {"system": first.content if first.role == "system" else "", "tools": talk.tools}

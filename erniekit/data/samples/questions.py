@@ -1,0 +1,114 @@
+"""A record as something to ask a model: its prompt's tokens, and the answer if it has one."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from erniekit.data.files.containers import Reading
+from erniekit.data.files.record import Record
+from erniekit.data.rows import parsers
+from erniekit.data.rows.conversation import (
+    Conversation,
+    Document,
+    Message,
+    Preference,
+)
+from erniekit.data.rows.fields import UnknownFields
+from erniekit.data.rows.thinking import THINK_CLOSE
+from erniekit.data.samples.recipe import Recipe
+from erniekit.data.samples.sampling import Parsed, SampleMaker
+from erniekit.data.samples.turns import asked
+from erniekit.data.text.replies import Reply
+from erniekit.data.text.vocabulary import Ids, as_ids
+from erniekit.errors import DataError
+
+_EMPTY = "The prompt is empty. Fill it in or remove the row."
+_PROMPT_COLUMNS = {"prompt", "question", "query", "instruction", "input", "src"}
+
+
+class Question(NamedTuple):
+    prompt: Ids
+    reference: Reply | None = None
+    tools: Sequence[Any] = ()
+
+
+def question_of(parsed: Parsed, maker: SampleMaker) -> Question:
+    """For the row's last answer, or for a new one where it ends with none."""
+    try:
+        if isinstance(parsed, Document):
+            return _continuation(parsed, maker)
+        return _next_turn(parsed.chosen if isinstance(parsed, Preference) else parsed, maker)
+    finally:
+        maker.encoder.forget()
+
+
+def _continuation(document: Document, maker: SampleMaker) -> Question:
+    text = document.text if document.prompt is None else document.prompt
+    ids = as_ids(maker.tokenizer.document_start) + maker.encoder.encode(maker.encoder.quote(text))
+    if not ids:
+        raise DataError(_EMPTY)
+    return Question(ids, None if document.prompt is None else Reply.plain(document.text))
+
+
+def _next_turn(conversation: Conversation, maker: SampleMaker) -> Question:
+    messages = [*conversation.messages]
+    last = messages[-1] if messages and messages[-1].role == "assistant" else None
+    if last and not (last.content.strip() or last.tool_calls):
+        last = None
+        messages.pop()
+    history = messages[: -1 if last else None]
+    if not any(message.content.strip() for message in history) or _ends_in_silence(history):
+        raise DataError(_EMPTY)
+    whole = maker.with_system(dataclasses.replace(conversation, messages=messages))
+    prompt, written = asked(whole, maker.dialect)
+    if last is None or not last.trained:
+        return Question(prompt, None, conversation.tools)
+    text = maker.replies.read(written, THINK_CLOSE in written).text if written else last.content
+    calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
+    reference = Reply(text=text, reasoning=last.reasoning, content=last.content, tool_calls=calls)
+    return Question(prompt, reference, conversation.tools)
+
+
+def _ends_in_silence(history: list[Message]) -> bool:
+    return history[-1].role == "user" and not history[-1].content.strip()
+
+
+class Asker:
+    """Reads rows as a recipe does, and also those of other stages and those without an answer."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.maker = recipe.maker
+        others: list[Any] = [parsers.parse_conversation, parsers.parse_preference]
+        kinds = [*others, parsers.parse_prompt] if recipe.task.uses_template else [_parse_start]
+        tasks = (dataclasses.replace(recipe.task, parse=parse) for parse in kinds)
+        self._recipes = [recipe, *(dataclasses.replace(recipe, task=task) for task in tasks)]
+
+    @property
+    def reading(self) -> Reading:
+        reading, columns = self._recipes[0].reading, self._recipes[0].columns
+
+        def strength(names: Iterable[str]) -> int:
+            names = list(names)
+            has_prompt = any(columns.as_ours(name).lower() in _PROMPT_COLUMNS for name in names)
+            return max(reading.headers.strength(names), has_prompt)
+
+        return reading._replace(headers=reading.headers._replace(strength=strength))
+
+    def parse(self, record: Record, row_format: str = "auto") -> list[Parsed]:
+        faults = []
+        for form, recipe in itertools.product(dict.fromkeys([row_format, "auto"]), self._recipes):
+            try:
+                return recipe.parse(record, form, set())
+            except DataError as fault:
+                faults.append(fault)
+        # A row without an answer looks unknown to the first, which then has nothing to say.
+        raise faults[-1 if isinstance(faults[0], UnknownFields) else 0]
+
+
+def _parse_start(record: Any) -> Document:
+    """A lone prompt, for a model that continues plain text."""
+    *others, last = parsers.parse_prompt(record).messages
+    if others:
+        raise DataError("This is a conversation, not one text. Set stage: SFT.")
+    return Document(last.content)

@@ -1,0 +1,100 @@
+"""What a model writes, read as its template means it: reasoning, words and tool calls."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
+from erniekit.data.text.call_syntax import CallSyntax
+from erniekit.data.text.dialect import Dialect
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.errors import ConfigError
+
+# Tokens enough to spell the tag that opens a thought, and the spacing after it.
+_ENDING = 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Reply:
+    #: All that follows the reasoning, with tool calls as the model wrote them.
+    text: str
+    reasoning: str = ""
+    #: `text` without the calls.
+    content: str = ""
+    #: Each has `name` and `arguments`.
+    tool_calls: Sequence[dict[str, Any]] = ()
+
+    @classmethod
+    def plain(cls, text: str) -> "Reply":
+        return cls(text=text, content=text)
+
+
+class ReplyFormat:
+    def __init__(
+        self, tokenizer: Tokenizer, dialect: Dialect | None, kept: Collection[str]
+    ) -> None:
+        """Without a dialect, the model continues plain text. `kept` are special tokens to show."""
+        self.tokenizer, self._dialect = tokenizer, dialect
+        self.stop_ids = {*tokenizer.stop_ids, *([dialect.stop_id] if dialect else ())}
+        self._calls = CallSyntax.of(dialect.probes) if dialect else CallSyntax()
+        meaningful = THINK_OPEN + THINK_CLOSE + (self._calls.example if self._calls else "")
+        if dialect:
+            meaningful = meaningful.replace(dialect.closing.strip() or "\0", "")
+        #: Special tokens that an answer's text leaves out.
+        self.hidden_ids = {
+            token.id
+            for text, token in tokenizer.added_tokens.items()
+            if token.special and text not in meaningful and text not in kept and "all" not in kept
+        }
+
+    def check_reads_calls(self) -> None:
+        if self._calls is None:
+            raise ConfigError(
+                "The chat template writes tool calls in a way that cannot be read back. "
+                "Set chat_template to chatml, or to a file that writes them as JSON."
+            )
+
+    def opens_thought(self, prompt: Sequence[int]) -> bool:
+        ending = self.tokenizer.decode([*prompt[-_ENDING:]])
+        return bool(self._dialect) and ending.rstrip().endswith(THINK_OPEN)
+
+    def of_tokens(self, prompt: Sequence[int], answer: Iterable[int]) -> Reply:
+        text = self.tokenizer.decode([token for token in answer if token not in self.hidden_ids])
+        return self.read(text, self.opens_thought(prompt))
+
+    def read(
+        self, text: str, in_thought: bool, tools: Sequence[Any] = (), *, is_cut: bool = False
+    ) -> Reply:
+        """An answer that `is_cut` off has no calls, since the last may lack arguments."""
+        reasoning, rest = self._thought_and_rest(text, in_thought)
+        words, calls = self._calls.split(rest, tools) if self._calls and not is_cut else (rest, [])
+        return Reply(text=rest, reasoning=reasoning.strip(), content=words, tool_calls=calls)
+
+    def read_so_far(self, text: str, in_thought: bool) -> Reply:
+        """Each part is a start of what `read` will give, however the text goes on."""
+        if not in_thought and THINK_OPEN.startswith(text.lstrip()):
+            return Reply(text="")
+        reasoning, rest = self._thought_and_rest(text, in_thought)
+        markers = [self._calls.marker] if self._calls else []
+        words = before_a_start_of(markers, rest.partition(markers[0])[0] if markers else rest)
+        reasoning = before_a_start_of([THINK_CLOSE], reasoning).strip()
+        return Reply(text=rest, reasoning=reasoning, content=words.rstrip())
+
+    def _thought_and_rest(self, text: str, in_thought: bool) -> tuple[str, str]:
+        if not in_thought:
+            if not (self._dialect and text.lstrip().startswith(THINK_OPEN)):
+                return "", text
+            text = text.partition(THINK_OPEN)[2]
+        reasoning, _, rest = text.partition(THINK_CLOSE)
+        return reasoning, rest.lstrip("\n")
+
+
+def before_a_start_of(words: Collection[str], text: str) -> str:
+    """Without an ending that might grow into one of these."""
+    end = len(text)
+    for word in words:
+        start = text.find(word[0], max(0, len(text) - len(word)), end)
+        while start >= 0 and not word.startswith(text[start:]):
+            start = text.find(word[0], start + 1, end)
+        end = end if start < 0 else start
+    return text[:end]
