@@ -1,4 +1,4 @@
-"""What plugs into erniekit: one line for each stage, loss, model family and row format.
+"""What plugs in: one line for each stage, loss, metric, hub, model family and row format.
 
 A line names its class as text. So the settings can check a name without importing what it means,
 which may need Paddle.
@@ -31,13 +31,22 @@ LOSS_TYPES = {
     "simpo": LossType("losses.simpo:SimPO", takes_label_smoothing=True),
 }
 
-#: By the `model_type` of config.json.
+METRICS = {
+    "exact_match": "metrics.exact_match:ExactMatch",
+    "edit_distance": "metrics.edit_distance:EditDistance",
+    "json_fields": "metrics.json_fields:JsonFields",
+    "tool_calls": "metrics.tool_calls:ToolCalls",
+    "number": "metrics.number:LastNumber",
+    "rouge_l": "metrics.rouge_l:RougeL",
+}
+
 HUBS = {
     "huggingface": "hubs.huggingface:HuggingFace",
     "modelscope": "hubs.modelscope:ModelScope",
     "aistudio": "hubs.aistudio:AIStudio",
 }
 
+#: By the `model_type` of config.json.
 FAMILIES = {
     "llama": "models.families.llama:Llama",
     "qwen2": "models.families.qwen2:Qwen2",

@@ -228,11 +228,35 @@ class FinetuningArguments(Section):
     max_evaluate_steps: Annotated[int, Field(ge=-1)] = setting(
         -1, "Batches per device at most in an evaluation. -1 means all.", Mark.CIRCUMSTANCE
     )
+    eval_metrics: values.Metrics = setting(
+        (),
+        "Scores of the model's own answers to the evaluation rows: "
+        f"{_choices(*registry.METRICS, 'file.py:function')}.",
+        Mark.CIRCUMSTANCE,
+    )
+    max_new_tokens: Count = setting(
+        512, "The longest answer, for `eval_metrics` and `predict`.", Mark.CIRCUMSTANCE
+    )
+    metric_for_best_model: Name | None = setting(
+        None,
+        "`loss`, `token_accuracy` or one of `eval_metrics`. The best step's checkpoint is kept.",
+    )
+    greater_is_better: bool | None = setting(
+        None, "For that metric. By default true, but for `loss` and `edit_distance`."
+    )
+    load_best_model_at_end: bool = setting(
+        False, "The result has the best step's weights. The metric is `loss` unless one is named."
+    )
+    early_stopping_patience: Count | None = setting(
+        None, "End the run after this many evaluations in a row that are no better than the best."
+    )
     save_steps: Count = setting(200, "Steps between checkpoints.", Mark.CIRCUMSTANCE)
     save_strategy: values.Strategy = setting(
         "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
     )
-    save_total_limit: Count = setting(2, "How many checkpoints are kept.", Mark.CIRCUMSTANCE)
+    save_total_limit: Count = setting(
+        2, "How many checkpoints are kept. The newest and the best always are.", Mark.CIRCUMSTANCE
+    )
 
     nproc_per_node: values.Processes = setting(
         1,

@@ -35,6 +35,10 @@ OTHER_NAMES = {
     "system_prompt": "system",
     "neat_packing": "packing",
     "tokenized_path": "cache_dir",
+    "early_stopping_steps": "early_stopping_patience",
+    "early_stop_interval": "early_stopping_patience",
+    "generation_max_length": "max_new_tokens",
+    "metrics": "eval_metrics",
     "interleave_probs": "train_dataset_prob",
 }
 
@@ -48,12 +52,15 @@ OTHER_WAYS = {
     ),
     **dict.fromkeys(
         ("plot_loss", "report_to"),
-        "Curves always go to metrics.jsonl, and to logging_dir for VisualDL. Remove it.",
+        "Curves always go to report.html, metrics.jsonl and VisualDL's logging_dir. Remove it.",
     ),
     "template": "The model's own is used. Remove it, or name a Jinja file in chat_template.",
     "enable_thinking": "Write chat_template_kwargs: {enable_thinking: false}, or true.",
     "from_aistudio": "Write download_hub: aistudio.",
     "from_modelscope": "Write download_hub: modelscope.",
+    "predict_with_generate": "Name scores in eval_metrics, as in eval_metrics: rouge_l.",
+    "compute_accuracy": "Each evaluation gives eval_token_accuracy. Remove it.",
+    "do_predict": "Run `erniekit predict TARGET FILE --output answers.jsonl`. Remove it.",
     "mask_history": "Write train_turns: last.",
     "dataset_dir": "Name the files themselves in train_dataset_path.",
     "deepspeed": "Write sharding: stage1, stage2 or stage3.",

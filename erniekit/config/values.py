@@ -10,9 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from erniekit import registry
 from erniekit.device import device_name
+from erniekit.messages import did_you_mean
 
 #: Those for which a card may have a fused kernel.
 OPERATIONS = ("rms_norm", "swiglu", "rope", "attention")
+_ALWAYS_GIVEN = ("loss", "token_accuracy")
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
 
@@ -97,6 +99,28 @@ def _encoding(name: str) -> str:
     return name
 
 
+def metric_name(setting: str) -> str:
+    """A user's metric goes by its function's name."""
+    return setting.rpartition(":")[2]
+
+
+def _metrics(value: Any) -> Any:
+    settings = [str(item).strip() for item in _items(value)]
+    settings = [s if ":" in s else s.lower().replace("-", "_") for s in settings]
+    for setting in settings:
+        if ":" not in setting and setting not in registry.METRICS:
+            raise ValueError(
+                f"{setting!r} is no metric.{did_you_mean(setting, registry.METRICS)} Use "
+                f"{', '.join(registry.METRICS)}, or file.py:function."
+            )
+    names = [*_ALWAYS_GIVEN, *map(metric_name, dict.fromkeys(settings))]
+    if twice := next(
+        (name for name in names if names.count(name) > 1 or name.startswith("reward_")), None
+    ):
+        raise ValueError(f"The name eval_{twice} is taken. Rename your function.")
+    return list(dict.fromkeys(settings))
+
+
 def _processes(value: object) -> int | str:
     if str(value).lower() == "auto":
         return "auto"
@@ -121,6 +145,7 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Operations = Annotated[tuple[Annotated[str, one_of(*OPERATIONS)], ...], BeforeValidator(_words)]
 Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
 Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]
+Metrics = Annotated[tuple[str, ...], BeforeValidator(_metrics)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Device = Annotated[str, BeforeValidator(device_name)]
 Processes = Annotated[int | str, BeforeValidator(_processes)]

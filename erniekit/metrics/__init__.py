@@ -1,0 +1,1 @@
+"""Scores of answers against references, a file for each. Needs no Paddle."""

@@ -1,0 +1,33 @@
+"""What a setting names in a user's Python file, as `file.py:name`."""
+
+import functools
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from erniekit.errors import ConfigError
+
+
+def member_of(key: str, setting: str, kind: str) -> Any:
+    """None if the file has nothing of that name."""
+    file, _, name = setting.rpartition(":")
+    path = Path(file).expanduser()
+    if path.suffix != ".py" or not path.is_file():
+        raise ConfigError(f"{key}: '{setting}' names no Python file. Write file.py:{kind}.")
+    try:
+        return _namespace(path.resolve(), path.read_bytes()).get(name)
+    except Exception as error:
+        raise ConfigError(f"{key}: {path} fails to load: {type(error).__name__}: {error}") from None
+
+
+@functools.cache
+def _namespace(path: Path, source: bytes) -> dict[str, object]:
+    """Run the source itself: Python's bytecode cache misses a same-size edit within a second."""
+    spec = importlib.util.spec_from_file_location(f"_user_reader_{path.stem}", path)
+    assert spec is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    exec(compile(source, path, "exec"), vars(module))
+    return vars(module)
