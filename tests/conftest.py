@@ -2,6 +2,7 @@ import os
 
 import pytest
 from support import plug_in, rows, tiny
+from support.pupil import teach
 from support.running import write_config
 
 from erniekit.cli.main import main
@@ -74,7 +75,30 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def sim(tmp_path_factory):
     """The environment in which Paddle has the plug-in devices sim:0 and sim:1."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "sim"
-    build_once(folder, plug_in.build)
+    folder = _built_once(tmp_path_factory, "sim", plug_in.build)
     return {"CUSTOM_DEVICE_ROOT": str(folder), "FLAGS_use_stride_kernel": "0"}
+
+
+@pytest.fixture(scope="session")
+def pupil(tmp_path_factory):
+    """The folder of a run whose answers support/pupil.py lists."""
+    return _built_once(tmp_path_factory, "pupil", teach) / "run"
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The ids of each prompt that a model in this process is given."""
+    from erniekit.inference.batcher import Batcher
+
+    seen, add = [], Batcher.add
+    monkeypatch.setattr(
+        Batcher, "add", lambda own, row: seen.append(row.ids.tolist()) or add(own, row)
+    )
+    return seen
+
+
+def _built_once(tmp_path_factory, name, build):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    build_once(folder, build)
+    return folder

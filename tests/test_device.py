@@ -12,9 +12,8 @@ from support.running import ROOT, assert_same_curve, run
 from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
 from erniekit.evaluation.kernel_log import LOGGING, calls_in
-from erniekit.inference import cache as caching
+from erniekit.inference import attention as caching
 from erniekit.ops import kernels
-from erniekit.ops.attention import mask_of
 from erniekit.ops.cpu.tuned import CpuOps
 
 
@@ -71,12 +70,12 @@ import_paddle()
 from erniekit.cli.main import main
 from erniekit.models.decoder import Decoder
 
-forward, places = Decoder.forward, set()
+forward, places = Decoder.hidden_states, set()
 def watched(self, batch):
     tensors = [batch.ids, batch.positions, batch.labels, *self.parameters()]
     places.update((self.training, str(tensor.place)) for tensor in tensors)
     return forward(self, batch)
-Decoder.forward = watched
+Decoder.hidden_states = watched
 assert main(sys.argv[1:]) == 0
 print(sorted(places))
 """
@@ -129,7 +128,7 @@ def test_doctor_reports_each_precision_of_a_card(sim):
 
 
 def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch):
-    monkeypatch.setattr(caching, "mask_of", lambda queries, *rest: mask_of(queries * 0, *rest))
+    monkeypatch.setattr(caching, "HIDDEN", 0)
     assert "operations in generation\n" in cli("doctor", exit_code=1)
 
 

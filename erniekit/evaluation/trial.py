@@ -1,5 +1,6 @@
 """A small model with fixed weights and data, which gives the same numbers on any sound device."""
 
+import itertools
 import time
 from typing import Any
 
@@ -10,7 +11,8 @@ from paddle import Tensor
 
 from erniekit.data.batches.flat import Flat
 from erniekit.device import select_device
-from erniekit.inference.cache import CachedAttention
+from erniekit.inference.attention import CachedAttention, Stretch
+from erniekit.inference.cache import Cache
 from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import HostInput
 from erniekit.models.rotary import Rope
@@ -63,13 +65,19 @@ class Trial:
 
     def plain_logits(self) -> NDArray[Any]:
         """After each of a few tokens that follow a prompt, from one pass over them all."""
-        return self._logits(np.arange(_PROMPT + _ANSWER), None)[_PROMPT:]
+        flat = Flat.of_sequence(self._flat.ids[: _PROMPT + _ANSWER])
+        return self._logits(self.model.prepare(flat))[_PROMPT:]
 
     def cached_logits(self) -> NDArray[Any]:
         """The same, as generation gets them: a token at a time, from a cache."""
-        cache, ends = CachedAttention(), range(_PROMPT, _PROMPT + _ANSWER)
-        parts = np.split(np.arange(_PROMPT + _ANSWER), ends)
-        return np.concatenate([self._logits(places, cache) for places in parts])[_PROMPT:]
+        cache, logits = Cache(_SHAPE), []
+        cache.grow(_PROMPT + _ANSWER)
+        slots = cache.take(_PROMPT + _ANSWER)
+        for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
+            attention = CachedAttention(cache, [Stretch(slots[:end], end - start)])
+            flat = Flat.of_sequence(self._flat.ids[start:end], start)
+            logits.append(self._logits(HostInput(flat, attention)))
+        return np.concatenate(logits)[_PROMPT:]
 
     def step(self) -> None:
         scores = self._pass()
@@ -91,9 +99,7 @@ class Trial:
         return scores
 
     @paddle.no_grad()
-    def _logits(self, places: NDArray[Any], cache: CachedAttention | None) -> NDArray[Any]:
-        flat = Flat.of_sequence(self._flat.ids[places], int(places[0]))
-        prepared = HostInput(flat, cache) if cache else self.model.prepare(flat)
+    def _logits(self, prepared: HostInput) -> NDArray[Any]:
         return _on_host(self.model.logits(self.model.upload(prepared)))
 
 

@@ -33,6 +33,12 @@ class TokenTable(nn.Layer):
         return use(inputs, self.weight)
 
 
+class Linear(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        # Paddle's looks a flag up in each call, which takes as long as a small product.
+        return paddle.matmul(hidden, self.weight) if self.bias is None else super().forward(hidden)
+
+
 class RMSNorm(nn.Layer):
     def __init__(self, width: int, epsilon: float, ops: Ops) -> None:
         super().__init__()
@@ -103,7 +109,7 @@ class DecoderLayer(nn.Layer):
 
 
 def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
-    return nn.Linear(inputs, outputs, _unset(), None if bias else False)
+    return Linear(inputs, outputs, _unset(), None if bias else False)
 
 
 def _unset() -> Any:

@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.config import ModelArguments
+from erniekit.models.layers import Linear
 from erniekit.models.model import Model
 from erniekit.ops.kernels import dtype_of
 
@@ -41,7 +42,7 @@ class LoRA:
         return self.alpha / (math.sqrt(self.rank) if self.rank_stabilised else self.rank)
 
 
-class LoRALinear(nn.Linear):
+class LoRALinear(Linear):
     """Checkpoints know the matrices as `lora_A`, [in, rank], and `lora_B`, [rank, out]."""
 
     def __init__(self, base: nn.Linear, lora: LoRA) -> None:

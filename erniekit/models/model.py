@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
@@ -64,9 +63,15 @@ class Model(nn.Layer):
         scores = self.head(score, self.hidden_states(inputs))
         return scores * 0 if inputs.is_padding else scores
 
+    def results(self, inputs: ModelInput) -> Tensor:
+        """For evaluation, [2, labels]: the same, and 1 where a label is the likeliest token."""
+        judge = partial(self.ops.label_results, labels=inputs.labels)
+        results = self.head(judge, self.hidden_states(inputs))
+        return results * 0 if inputs.is_padding else results
+
     def logits(self, inputs: ModelInput) -> Tensor:
         """[scored positions, vocabulary]"""
-        return self.head(partial(paddle.matmul, transpose_y=True), self.hidden_states(inputs))
+        return self.head(self.ops.logits, self.hidden_states(inputs))
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {path: p for path, p in self.named_parameters() if not p.stop_gradient}

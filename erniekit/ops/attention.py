@@ -15,7 +15,8 @@ from paddle.nn import functional
 #: Takes the layer's number, and its queries, keys and values.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
-_HIDDEN = -1e30
+#: Added to the score of a key that a query must not see.
+HIDDEN = -1e30
 
 
 class Layout(NamedTuple):
@@ -40,7 +41,7 @@ class Attention(Protocol):
 def mask_of(queries: Tensor, keys: Tensor, visible_until: Tensor) -> Tensor:
     """[queries, keys], to be added to scores. `visible_until` has a value for each of `keys`."""
     queries = queries.unsqueeze(1)
-    return paddle.logical_or(queries < keys, queries >= visible_until).astype("float32") * _HIDDEN
+    return paddle.logical_or(queries < keys, queries >= visible_until).astype("float32") * HIDDEN
 
 
 def attend_by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

@@ -75,6 +75,22 @@ class Ops:
         chunks = self.chunks(hidden.shape[0], head.shape[0])
         return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])
 
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        return paddle.matmul(hidden, head, transpose_y=True)
+
+    def label_results(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        """For evaluation, [2, labels]: those scores, and 1 where a label is the likeliest token."""
+        chunks = self.chunks(hidden.shape[0], head.shape[0])
+        labels = labels.unsqueeze(1)
+        logits = (self.logits(hidden[rows], head) for rows in chunks)
+        parts = [self._results(own, labels[rows]) for own, rows in zip(logits, chunks)]
+        return paddle.stack([paddle.concat(list(part)) for part in zip(*parts)])
+
+    def _results(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logits = logits.astype("float32")
+        misses = (logits.argmax(1) != labels.flatten()).astype("float32")
+        return _log_probabilities(logits, labels), 1 - misses
+
     def chunks(self, labels: int, vocabulary: int) -> list[slice]:
         rows = self.labels_at_once(vocabulary)
         return [slice(start, start + rows) for start in range(0, labels, rows)]
@@ -86,6 +102,10 @@ class Ops:
 
 def _scores(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     logits = paddle.matmul(hidden, head, transpose_y=True).astype("float32")
+    return _log_probabilities(logits, labels)
+
+
+def _log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
     with paddle.amp.auto_cast(False):
         return -functional.cross_entropy(logits, labels, reduction="none").flatten()
 

@@ -3,14 +3,12 @@
 import numpy as np
 import paddle
 import pytest
-from peer.cases import IDS
-from support.models import inputs, load, logits
+from support.models import inputs, load
 from support.rows import chat, random_chats
 
 from erniekit import SFTReader
 from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Position
-from erniekit.inference.generation import generate
 from erniekit.models.store import loading
 from erniekit.ops import card
 from erniekit.ops.cpu.blocks import attention_blocks
@@ -116,10 +114,3 @@ def test_a_batch_is_uploaded_once_and_nothing_comes_back(model, data, load_with,
         scores = loaded(loaded.upload(prepared))
     scores.sum().backward()
     assert len(uploads) == 1
-
-
-def test_the_cache_gives_what_recomputing_gives(model):
-    """The prompt is long enough to outgrow the first table of rotations."""
-    loaded, ids = load(model), (IDS * 14)[:2045]
-    generated = list(generate(loaded, ids, (), max_new_tokens=6))
-    assert logits(load(model), ids + generated)[2044:-1].argmax(1).tolist() == generated

@@ -56,6 +56,13 @@ FAMILIES = {
 }
 #: What docs/architecture.md adds as its example.
 EXAMPLE_FAMILIES = {"mistral": ({"sliding_window": None}, _FLOAT32)}
+#: Two long prefixes, one inside the other, a copy, a prompt that begins another, and strangers.
+PROMPTS = [
+    *(IDS[:100] + IDS[n : n + 3 * n] for n in range(1, 8)),
+    *(IDS[:140] + [n] for n in (1, 2, 2)),
+    *(IDS[:100], IDS[::-1] * 3, IDS[50:53], [7]),
+]
+ANSWER_LENGTH = 12
 
 
 def family_folder(name):

@@ -46,6 +46,19 @@ def logits(folder, models, ids):
 
 
 @torch.no_grad()
+def greedy(folder, models, prompts, length):
+    """Each prompt alone, and never stopped."""
+
+    def answer(model, prompt):
+        settings = transformers.GenerationConfig(do_sample=False, max_new_tokens=length)
+        model.generation_config.eos_token_id = model.generation_config.pad_token_id = None
+        return model.generate(torch.tensor([prompt]), settings)[0, len(prompt) :].tolist()
+
+    loaded = {name: load(path) for name, path in models.items()}
+    return {name: [answer(model, prompt) for prompt in prompts] for name, model in loaded.items()}
+
+
+@torch.no_grad()
 def real_model(folder, name, question, rows):
     """A greedy answer, and the loss on one-answer rows."""
     model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)

@@ -50,6 +50,16 @@ def families(scratch):
         store_arrays(folder, {"logits": reply["logits"], **reply["gradients"]})
 
 
+def greedy(scratch):
+    models = {name: cases.family_folder(name) for name in cases.FAMILIES}
+    replies = ask(
+        "greedy", scratch, models=models, prompts=cases.PROMPTS, length=cases.ANSWER_LENGTH
+    )
+    store(
+        "greedy", {name: [" ".join(map(str, ids)) for ids in own] for name, own in replies.items()}
+    )
+
+
 def written(scratch):
     exports = cases.export_families(scratch / "exports")
     base = tiny.write_model(scratch / "base")
@@ -119,7 +129,7 @@ def real_model(scratch):
 
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
-    for job in (families, written, curve, preferences, renderings, real_model):
+    for job in (families, greedy, written, curve, preferences, renderings, real_model):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["ERNIEKIT_CACHE"] = f"{folder}/cache"

@@ -21,12 +21,12 @@ from erniekit.cli.main import main
 from erniekit.device import import_paddle
 
 import_paddle()
-from erniekit.evaluation import showcase
+from erniekit.evaluation import evaluation
 from erniekit.memory import estimate
 from erniekit.ops import card, reference
 from erniekit.training.sharding import stage2
 
-showcase._ANSWER_TOKENS = 3  # The plug-in is slow at generating.
+evaluation.SAMPLE_TOKENS = 3  # The plug-in is slow at generating.
 # Ranks then differ in how many chunks their heads have.
 reference.CHUNK_LOGITS, card.CardOps.fewest_labels = 1, 24
 # As in a real model, most gradients are then too large to be sent together.

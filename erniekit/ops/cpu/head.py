@@ -11,13 +11,14 @@ from paddle.nn import functional
 KEPT_CHUNKS = 3
 
 
-def _softmax_and_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    logits = paddle.matmul(hidden, weight, transpose_y=True)
+def judged(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """All probabilities, the labels' log-probabilities, and how far each is below the likeliest."""
     probabilities = functional.softmax(logits)
     # Paddle's CPU softmax clips at 64 below the largest logit, so a label's own probability can be
     # wrong. The likeliest token's is exact, and gives the normaliser.
-    normaliser = logits.max(1, keepdim=True) - probabilities.max(1, keepdim=True).log()
-    return probabilities, logits.index_sample(labels) - normaliser
+    largest, own = logits.max(1, keepdim=True), logits.index_sample(labels)
+    normaliser = largest - probabilities.max(1, keepdim=True).log()
+    return probabilities, own - normaliser, largest - own
 
 
 class Head(PyLayer):
@@ -29,7 +30,9 @@ class Head(PyLayer):
         context.chunks, context.kept, context.trains_weight = chunks, {}, not weight.stop_gradient
         results = []
         for number, (rows, labels) in enumerate(chunks):
-            probabilities, result = _softmax_and_loss(hidden[rows], weight, labels)
+            probabilities, result, _ = judged(
+                paddle.matmul(hidden[rows], weight, transpose_y=True), labels
+            )
             results.append(result)
             if number < kept:
                 context.kept[number] = probabilities

@@ -12,6 +12,19 @@ from paddle.autograd import PyLayer
 from paddle.nn import functional
 
 
+def rms_norm(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """Where no gradient is wanted. An outer product stands in for two broadcasts."""
+    width = hidden.shape[-1]
+    mean_square = paddle.matmul(hidden * hidden, paddle.full([width, 1], 1 / width))
+    return paddle.matmul(paddle.rsqrt(mean_square + epsilon), weight.unsqueeze(0)) * hidden
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Where no gradient is wanted. Paddle's tanh is twice as fast as its sigmoid."""
+    half = gate * 0.5
+    return paddle.tanh(half).multiply_(half).add_(half).multiply_(up)
+
+
 class RMSNorm(PyLayer):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -17,12 +17,14 @@ class CpuOps(reference.Ops):
     ways = dict.fromkeys(reference.Ops.ways, "tuned") | {"attention": "blocks"}
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if hidden.ndim == 2 and not paddle.is_grad_enabled():
+            return kernels.rms_norm(hidden, weight, epsilon)
         if hidden.ndim == 2:
             return kernels.RMSNorm.apply(hidden, weight, epsilon)
         return self.rms_norm(hidden.flatten(0, -2), weight, epsilon).reshape(hidden.shape)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return kernels.SwiGLU.apply(gate, up)
+        return (kernels.SwiGLU.apply if paddle.is_grad_enabled() else kernels.swiglu)(gate, up)
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> reference.Rotate:
         dim = cos.shape[1]
@@ -47,6 +49,15 @@ class CpuOps(reference.Ops):
         chunks = [(rows, labels[rows].unsqueeze(1)) for rows in slices]
         kept = tuned_head.KEPT_CHUNKS if paddle.is_grad_enabled() else 0
         return tuned_head.Head.apply(hidden, head, chunks, kept)
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        if 10 < hidden.shape[0] < 64:  # For these, MKL is twice as fast the other way round.
+            return paddle.matmul(head, hidden, transpose_y=True).transpose([1, 0]).contiguous()
+        return super().logits(hidden, head)
+
+    def _results(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        _, scores, gaps = tuned_head.judged(logits, labels)
+        return scores.flatten(), (gaps == 0).astype("float32").flatten()
 
 
 @cache

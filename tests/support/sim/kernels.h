@@ -54,12 +54,16 @@ inline void write(const Context& context, const float* values, Out tensor) {
   });
 }
 
+inline bool is_lacking(const std::string& name) {
+  const char* lacking = std::getenv("SIM_WITHOUT");
+  return lacking && ("," + std::string(lacking) + ",").find("," + name + ",") != std::string::npos;
+}
+
 // `on_host` are the inputs that stay wherever they are.
 template <typename... Arguments>
 void add(const std::string& name, void (*kernel)(const Context&, Arguments...),
          const std::vector<DataType>& types = kReal, std::vector<int> on_host = {}) {
-  const char* lacking = std::getenv("SIM_WITHOUT");
-  if (lacking && ("," + std::string(lacking) + ",").find("," + name + ",") != std::string::npos) return;
+  if (is_lacking(name)) return;
   for (DataType type : types) {
     const phi::KernelKey key(paddle::experimental::StringToBackend("sim"), phi::DataLayout::ALL_LAYOUT, type);
     phi::Kernel entry([](phi::KernelContext*) { require(false, "only eager mode is served"); },

@@ -119,6 +119,7 @@ const bool added = [] {
   BORROW(scale, kReal, In, Number, Number, bool, Out);
   BORROW(fill, kReal, In, Number, Out);
   BORROW(full, kReal, Integers, Number, DataType, Out);
+  BORROW(scatter, is_lacking("half scatter") ? std::vector{DataType::FLOAT32} : kReal, In, In, In, bool, Out);
   BORROW(swiglu, kReal, In, Maybe, Out);
   BORROW(add_grad, kHalf, In, In, In, int, Out, Out);
   BORROW(concat_grad, kHalf, const std::vector<const Tensor*>&, In, Number, std::vector<Out>);

@@ -1,0 +1,137 @@
+"""Generation for many prompts at once. Rows join the batch as others leave it."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+import paddle
+
+from erniekit.data.batches.flat import Flat
+from erniekit.inference.attention import CachedAttention, Stretch
+from erniekit.inference.cache import Cache
+from erniekit.inference.rows import Row
+from erniekit.models.inputs import HostInput
+from erniekit.models.model import Model
+
+#: Prompts are read this many tokens at a time, beside the rows that are answering.
+PASS_TOKENS = 512
+
+
+class Batcher:
+    """Its cache holds for one state of the weights. One thread at a time may use it."""
+
+    def __init__(self, model: Model, most_rows: int, most_tokens: int) -> None:
+        """The cache exceeds `most_tokens` only for a row that needs more than that alone."""
+        self._model, self._cache = model, Cache(model.shape)
+        self._most_rows, self._most_tokens = most_rows, most_tokens
+        self._waiting: deque[Row] = deque()
+        self._running: list[Row] = []
+        #: Rows that have left, oldest first. Others share their slots, until those are needed.
+        self._remembered: deque[Row] = deque()
+        #: How many positions the model has computed.
+        self.computed = 0
+        model.eval()
+
+    def __len__(self) -> int:
+        return len(self._waiting) + len(self._running)
+
+    def add(self, row: Row) -> None:
+        self._waiting.append(row)
+
+    def remove(self, row: Row) -> None:
+        """Give up its place, if it has one."""
+        if row in self._running:
+            self._running.remove(row)
+            self._remembered.append(row)
+            if len(self._remembered) > self._most_rows:
+                self._cache.release(self._remembered.popleft().slots)
+        elif not row.finish_reason and row in self._waiting:
+            self._waiting.remove(row)
+
+    def answer(self, rows: Iterable[Row], busiest: Callable[[int], int] = int) -> Iterator[Row]:
+        """Yield each row as it finishes.
+
+        Ranks that divide the weights cannot compute without each other. Where they answer rows of
+        their own, `busiest` gives the largest of their counts, and all make the same passes.
+        """
+        rows = iter(rows)
+        while True:
+            while len(self._waiting) < self._most_rows and (row := next(rows, None)):
+                self.add(row)
+            if not busiest(len(self)):
+                return
+            if self:
+                yield from (row for row in self.step() if row.finish_reason)
+            else:
+                with paddle.no_grad():
+                    idle = self._model.prepare(Flat.of_sequence(np.zeros(2, np.int64)))
+                    self._model.logits(self._model.upload(idle))
+
+    def step(self) -> list[Row]:
+        """One pass of the model. Returns the rows that got a token."""
+        while self._waiting and len(self._running) < self._most_rows and self._admit():
+            self._running.append(self._waiting.popleft())
+        if not self._running:
+            return []
+        parts, room = {}, PASS_TOKENS
+        for row in self._running:
+            if unplaced := len(row.ids) - len(row.slots):
+                self._make_room(unplaced)
+                row.slots = np.append(row.slots, self._cache.take(unplaced))
+            # A row that it shares with has filled what it could. The last is needed for its logits.
+            start = int(np.append(self._cache.is_filled[row.slots[:-1]], False).argmin())
+            end = min(len(row.ids), start + max(room, start == len(row.ids) - 1))
+            if end > start:
+                self._cache.is_filled[row.slots[start:end]] = True
+                parts[row], room = slice(start, end), room - (end - start)
+        ready = [row for row, part in parts.items() if part.stop == len(row.ids)]
+        try:
+            logits = self._logits(parts, ready)
+        except BaseException:
+            self._cache.is_filled[:] = False  # Whatever comes next computes its tokens anew.
+            raise
+        for row, own in zip(ready, logits):
+            row.draw(own)
+            if row.finish_reason:
+                self.remove(row)
+        return ready
+
+    def _admit(self) -> bool:
+        """Whether there is room for the next row and all that it may write. If so, it gets it."""
+        row, cache = self._waiting[0], self._cache
+        known = (*self._running, *self._remembered)
+        shared = max((other.slots_of(row.ids[:-1]) for other in known), key=len, default=row.slots)
+        held = np.unique(np.concatenate([shared, *(other.slots for other in self._running)]))
+        needed = len(held) - len(shared) + sum(other.to_come for other in (*self._running, row))
+        if self._running and needed > self._most_tokens:
+            return False
+        if cache.capacity < min(needed, self._most_tokens):
+            # Room for those behind it too, so that a batch allocates once.
+            behind = islice(self._waiting, 1, self._most_rows - len(self._running))
+            needed += sum(other.to_come for other in behind)
+            cache.grow(min(max(needed, 2 * cache.capacity), self._most_tokens))
+        cache.hold(shared)
+        self._make_room(own := len(row.ids) - len(shared))
+        row.slots = np.append(shared, cache.take(own))
+        return True
+
+    def _make_room(self, count: int) -> None:
+        cache = self._cache
+        while cache.free < count and self._remembered:
+            cache.release(self._remembered.popleft().slots)
+        if cache.free < count:
+            cache.grow(cache.capacity * 5 // 4 + count)
+
+    def _logits(self, parts: dict[Row, slice], ready: Collection[Row]) -> Iterable[np.ndarray]:
+        ids = np.concatenate([row.ids[part] for row, part in parts.items()])
+        positions = np.concatenate([np.arange(part.start, part.stop) for part in parts.values()])
+        stretches = [Stretch(row.slots[: p.stop], p.stop - p.start) for row, p in parts.items()]
+        lasts = np.cumsum([stretch.new for stretch in stretches]) - 1
+        scored = lasts[[row in ready for row in parts]] if ready else lasts[:1]
+        flat = Flat.of_sequence(ids)._replace(positions=positions, scored=scored)
+        with paddle.no_grad():
+            inputs = self._model.upload(HostInput(flat, CachedAttention(self._cache, stretches)))
+            logits = self._model.logits(inputs).astype("float32").numpy()
+        self.computed += len(ids)
+        return logits

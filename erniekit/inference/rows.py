@@ -1,0 +1,84 @@
+"""One prompt on its way to an answer. Needs no Paddle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.data.text.replies import Reply, ReplyFormat, before_a_start_of
+from erniekit.inference.sampling import Sampling
+
+
+class Row:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        form: ReplyFormat,
+        number: int = 0,
+        tools: Sequence[Any] = (),
+    ) -> None:
+        """`number` tells the rows of one job apart, and gives each other draws from one seed."""
+        self.number, self.prompt_length, self.tools = number, len(prompt), tools
+        #: The prompt, and then the answer without its stop token.
+        self.ids = np.array(prompt, np.int64)
+        #: Where the cache has the leading `ids`.
+        self.slots = np.empty(0, np.int64)
+        #: `stop` or `length`, once it has ended.
+        self.finish_reason: str | None = None
+        #: Tokens that were drawn, the stop token among them.
+        self.drawn = 0
+        self._sampling, self._form, self._random = sampling, form, sampling.generator(number)
+        self._begins_in_thought = form.opens_thought(prompt)
+        self._text = ""
+        #: The answer's tokens that are shown. The text has those before `_decoded`.
+        self._shown: list[int] = []
+        self._context = self._decoded = 0
+
+    @property
+    def to_come(self) -> int:
+        """How many more slots it may need."""
+        return self.prompt_length + self._sampling.max_new_tokens - 1 - len(self.slots)
+
+    def slots_of(self, ids: NDArray[Any]) -> NDArray[np.int64]:
+        """Its slots for as much as it has in common with the start of `ids`."""
+        length = min(len(ids), len(self.slots))
+        return self.slots[: np.append(self.ids[:length] == ids[:length], False).argmin()]
+
+    def draw(self, logits: NDArray[Any]) -> None:
+        token, checked = self._sampling.draw(logits, self._random), len(self._text)
+        self.drawn += 1
+        if token in self._form.stop_ids:
+            self.finish_reason = "stop"
+        else:
+            self.ids = np.append(self.ids, token)
+            self._shown += [token] * (token not in self._form.hidden_ids)
+            if self.drawn == self._sampling.max_new_tokens:
+                self.finish_reason = "length"
+        self._decode()
+        ends = (self._text.find(stop, max(0, checked - len(stop))) for stop in self._sampling.stop)
+        if found := [end for end in ends if end >= 0]:
+            self._text, self.finish_reason = self._text[: min(found)], "stop"
+
+    def written(self) -> str:
+        """All of its text. Until the end, this leaves out what may begin a stop string."""
+        return (
+            self._text if self.finish_reason else before_a_start_of(self._sampling.stop, self._text)
+        )
+
+    def reply(self) -> Reply:
+        """So far. Until the end, this leaves out what later tokens might change."""
+        if self.finish_reason:
+            is_cut = self.finish_reason == "length"
+            return self._form.read(self._text, self._begins_in_thought, self.tools, is_cut=is_cut)
+        return self._form.read_so_far(self.written(), self._begins_in_thought)
+
+    def _decode(self) -> None:
+        """A character may take several tokens, and a token's spacing depends on the one before."""
+        decode = self._form.tokenizer.decode
+        before = decode(self._shown[self._context : self._decoded])
+        after = decode(self._shown[self._context :])
+        if self.finish_reason or (len(after) > len(before) and not after.endswith("\ufffd")):
+            self._text += after[len(before) :]
+            self._context, self._decoded = self._decoded, len(self._shown)

@@ -1,0 +1,137 @@
+"""What a model writes is read back as its template meant it, whole and as it streams."""
+
+import random
+
+import numpy as np
+import pytest
+from peer import cases
+from support import tiny
+
+from erniekit import ConfigError, DataArguments
+from erniekit.data.rows.parsers import parse_conversation
+from erniekit.data.samples.questions import question_of
+from erniekit.data.text.vocabulary import as_list
+from erniekit.inference.rows import Row
+from erniekit.inference.sampling import Sampling
+from erniekit.readers.base import BaseReader, recipe_of
+
+SCHEMA = {"type": "object", "properties": {"code": {"type": "string"}}}
+TOOLS = [
+    {"type": "function", "function": {"name": "get.it", "description": "", "parameters": SCHEMA}}
+]
+CALLS = [
+    {
+        "name": "get.it",
+        "arguments": {"code": "007", "n": 2.5, "note": "two\nlines 猫", "all": [1, {}]},
+    },
+    {"name": "stop_now", "arguments": {}},
+]
+
+
+def maker_of(folder, **settings):
+    return recipe_of(BaseReader, folder, DataArguments(**settings)).maker
+
+
+def spoken(maker, prompt, tokens, tools=(), **sampling):
+    """The row after each token of a model that says these."""
+    row = Row(prompt, Sampling(**sampling), maker.replies, tools=tools)
+    for token in tokens:
+        row.draw(np.arange(500) == token)
+        yield row
+        if row.finish_reason:
+            return
+
+
+@pytest.mark.parametrize("name", cases.REAL_TEMPLATES)
+def test_a_prompt_is_the_one_that_transformers_gives(tmp_path, name):
+    maker = maker_of(cases.write_real_template(tmp_path, name))
+    for (messages, tools), theirs in zip(
+        cases.real_template_turns(name), cases.golden("renderings")[name], strict=True
+    ):
+        question = question_of(parse_conversation({"messages": messages, "tools": tools}), maker)
+        sample = maker.make(parse_conversation({"messages": messages, "tools": tools}))
+        branch = sample.pieces[-1][-1]
+        assert as_list(question.prompt) == as_list(branch.ids)[: branch.spans[-1].start]
+        if "reasoning_content" not in messages[-1]:  # With it, training may switch thinking on.
+            assert " ".join(map(str, as_list(question.prompt))) == theirs["prompt"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["chatml", "qwen2_5", "qwen3", "qwen3_5_think", "glm4moe", "glm4_7", "llama3_1", "deepseekv3"],
+)
+def test_a_trained_turn_reads_back_as_its_message(tmp_path, name, monkeypatch):
+    monkeypatch.setitem(cases.REAL_TEMPLATES, "qwen3_5_think", ("<|im_end|>",))
+    if name == "chatml":
+        maker = maker_of(
+            tiny.write_tokenizer(tmp_path, specials=["<tool_call>"]), chat_template=name
+        )
+    else:
+        maker = maker_of(cases.write_real_template(tmp_path, name))
+    calls = CALLS[: 1 if name == "llama3_1" else 2]
+    words = "" if name == "llama3_1" else "Let me look."
+    reasoning = "" if name in ("llama3_1", "deepseekv3") else "First <this>,\nthen that."
+    answer = {
+        "role": "assistant",
+        "content": words,
+        "reasoning_content": reasoning,
+        "tool_calls": calls,
+    }
+    row = {
+        "messages": [{"role": "user", "content": "q"}, answer],
+        "tools": TOOLS * (name != "deepseekv3"),
+    }
+    [[branch]] = maker.make(parse_conversation(row)).pieces
+    ids, [(start, end, stop)] = as_list(branch.ids), branch.spans
+    *earlier, whole = (
+        r.reply() for r in spoken(maker, ids[:start], [*ids[start:end], stop], TOOLS)
+    )
+    assert (whole.reasoning, whole.content, whole.tool_calls) == (reasoning, words, calls)
+    assert all(whole.content.startswith(one.content) for one in earlier)
+    assert all(whole.reasoning.startswith(one.reasoning) for one in earlier)
+    assert earlier[-1].content == words and earlier[-1].reasoning == reasoning
+    assert question_of(parse_conversation(row), maker).reference.text == whole.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "f", "arguments": {"a": }}\n</tool_call>',
+        '<tool_call>\n{"name": "f", "arguments": [1]}\n</tool_call>',
+        '<tool_call>\n{"name": "f", "arguments": ' + '{"a": ' * 5000,
+        "Write <tool_call> to call.",
+    ],
+)
+def test_a_malformed_call_stays_text(model, text):
+    reply = maker_of(model, chat_template="chatml").replies.read(text, False)
+    assert (reply.content, reply.tool_calls) == (text, [])
+
+
+def test_calls_that_cannot_be_read_back_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(cases.REAL_TEMPLATES, "olmo3_instruct", ("<|endoftext|>",))
+    with pytest.raises(ConfigError, match="cannot be read back"):
+        maker_of(cases.write_real_template(tmp_path, "olmo3_instruct")).replies.check_reads_calls()
+
+
+def test_streamed_text_is_the_whole_text_up_to_a_stop_string(model, tokenizer):
+    draw, maker = random.Random(0), maker_of(model)
+    parts = ["a", "b", "ab", " the", " ", "\n", "猫", "🐈", "é", "<|im_start|>"]
+    for _ in range(300):
+        text = "".join(draw.choices(parts, k=draw.randint(1, 12)))
+        stops = [
+            "".join(draw.choices(parts[:-1], k=draw.randint(1, 3)))
+            for _ in range(draw.randint(0, 1))
+        ]
+        tokens = [*tokenizer.encode(text).ids, tokenizer.token_to_id("<|im_end|>")]
+        shown = [row.written() for row in spoken(maker, [1], tokens, stop=stops)]
+        expected = text.replace("<|im_start|>", "")
+        assert shown[-1] == (expected.partition(stops[0])[0] if stops else expected)
+        assert all(later.startswith(one) for one, later in zip(shown, shown[1:]))
+
+
+def test_a_special_token_that_the_data_writes_is_shown(tmp_path):
+    folder = tiny.write_tokenizer(tmp_path, specials=["<box>"])
+    tokens = tiny.load_tokenizer(folder).encode("a<box>b").ids
+    for kept, text in (((), "ab"), (("<box>",), "a<box>b")):
+        *_, row = spoken(maker_of(folder, keep_special_tokens=kept), [1], tokens, max_new_tokens=3)
+        assert (row.reply().text, row.finish_reason) == (text, "length")
