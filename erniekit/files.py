@@ -10,7 +10,7 @@ import shutil
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,16 @@ def write_json(path: Path, value: object) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replace the file in one step."""
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a name to write to, which becomes `path` when the block ends well."""
     partial = _partial_name(path)
     try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -146,3 +153,12 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def json_lines(path: Path) -> list[Any]:
+    """Without a line that a kill or a power cut spoilt, which is no reason to lose the rest."""
+    entries = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries

@@ -92,7 +92,7 @@ def _locate(
 
 def _what_to_name(folder: Path) -> str:
     if (folder / "state.json").is_file():
-        return "A checkpoint serves only to resume. Finish the run, and name its result."
+        return f"Make the checkpoint a model with `erniekit export {folder}`, and name that."
     if (folder / "adapter").is_dir() or (folder / "adapter_config.json").is_file():
         return f"Merge the adapter with `erniekit export {folder}`, and name what that writes."
     if (folder / "model").is_dir():

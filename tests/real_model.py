@@ -13,17 +13,23 @@ def test_the_main_job(tmp_path, cli, monkeypatch):
     out, theirs = tmp_path / "out", cases.golden("real_model")
     words = ["-c", "configs/sft.yaml", "--device", "cpu", f"output_dir={out}"]
     printed = run(*words, command=[sys.executable, "tools/train.py"], cwd=ROOT)
-    assert len(printed.splitlines()) <= 24 and "tokens/s" in printed and "left" in printed
+    assert len(printed.splitlines()) <= 40 and "tokens/s" in printed and "left" in printed
     (_, before), (_, after) = metrics(out, "eval_loss")
     assert before == pytest.approx(theirs["loss"], abs=1e-4)
     assert metrics(out, "trained_tokens")[0][1] == theirs["tokens"]
     assert after == pytest.approx(0.024, abs=0.002)
+    (_, before), (_, after) = metrics(out, "eval_json_fields")
+    assert before < 0.1 and after > 0.85
+    assert ["json_fields", f"{before:.4f}", f"{after:.4f}"] in map(str.split, printed.splitlines())
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    system, question, ticket = (message["content"] for message in cases.held_out_tickets()[0])
-    answer = cli("chat", out, "--system", system, "--prompt", question).splitlines()[0]
+    _, question, ticket = (message["content"] for message in cases.held_out_tickets()[0])
+    answer = cli("chat", out, "--prompt", question).splitlines()[0]
     assert json.loads(answer).keys() == json.loads(ticket).keys()
     assert f"Sample answer after: {answer}\n" in printed
+    rows = ROOT / "examples/data/tickets-eval.jsonl"
+    scored = json.loads(cli("predict", out, rows, "--output", tmp_path / "a.xlsx", "--json"))
+    assert scored["eval_json_fields"] == pytest.approx(after)
 
     answer = cli("chat", tiny.REAL_MODEL, "--prompt", cases.REAL_QUESTION, "--max-new-tokens", 40)
     assert answer.startswith(theirs["answer"] + "\nModel: ")

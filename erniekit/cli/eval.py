@@ -1,4 +1,4 @@
-"""`erniekit eval`: score the run's result, or else the base model, on the evaluation data."""
+"""`erniekit eval`: score a model on the evaluation data."""
 
 import argparse
 import json
@@ -12,12 +12,12 @@ from erniekit.training.launch import inherited_job_hidden
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_config(parser)
+    shared.add_model(parser)
     shared.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    config = shared.config_of(options)
+    target = shared.target_of(options)
     import_paddle()
 
     from erniekit.training.evaluating import evaluate_only
@@ -28,5 +28,5 @@ def run(options: argparse.Namespace) -> None:
         else:
             print(event.text, file=sys.stderr)
 
-    with inherited_job_hidden(config.finetuning):
-        evaluate_only(config, Voice(show if distributed.rank() == 0 else lambda _: None))
+    with inherited_job_hidden(target.config.finetuning):
+        evaluate_only(target, Voice(show if distributed.rank() == 0 else lambda _: None))

@@ -9,6 +9,7 @@ from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, remove_partials
+from erniekit.models.store import provenance
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model, config = shared.model_of(options)
+    model, config, prompting, _ = shared.target_of(options)
     home = RunFolder((model.adapter or Path(model.base)).parent)
     if options.output is None and not (model.adapter or home.holds_a_run):
         raise ConfigError(
@@ -33,6 +34,8 @@ def run(options: argparse.Namespace) -> None:
             f"{model} itself by adding --output DIR."
         )
     target = options.output or home.export
+    if not options.output and model.adapter and provenance.is_checkpoint(model.adapter):
+        target = target.with_name(f"export-{model.adapter.name}")
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists. Remove it, or choose another --output.")
     select_device("cpu")
@@ -40,7 +43,7 @@ def run(options: argparse.Namespace) -> None:
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
 
-    from erniekit.models.store import provenance, saving
+    from erniekit.models.store import saving
     from erniekit.models.store.files import ModelFiles
     from erniekit.models.store.loading import empty_model
     from erniekit.models.store.tuned import merged_weights
@@ -54,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
     with atomic_folder(target.resolve()) as folder:
         saving.save_model(folder, layout, weights, files.settings, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template)
-        if prompting := shared.prompting_of(model, config):
+        if prompting:
             provenance.write_note(folder, None, prompting)
     print(f"Exported {model} to {target}.")
     if model.adapter and options.dtype != "float32":

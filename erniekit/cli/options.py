@@ -1,25 +1,25 @@
 """The arguments that verbs share, and the config that they make."""
 
 import argparse
+import json
 import os
 import re
-from pathlib import Path
-from typing import Any
 
 from erniekit.config import Config, load_config
 from erniekit.config.loading import given_keys
 from erniekit.errors import ConfigError
-from erniekit.hubs.names import qualified
-from erniekit.models.store import provenance
-from erniekit.models.store.locating import Located, locate
+from erniekit.runs import targets
 from erniekit.runs.folder import RunFolder
+from erniekit.runs.targets import Target
 
 
-def add_config(parser: argparse.ArgumentParser, instead: str = "") -> None:
+def add_config(
+    parser: argparse.ArgumentParser, instead: str = " or a run's folder", name: str = "CONFIG"
+) -> None:
     parser.add_argument(
         "words",
         nargs="*",
-        metavar="CONFIG key=value",
+        metavar=f"{name} key=value",
         help=f"a YAML file{instead}, and settings that win over it",
     )
     parser.add_argument("-c", "--config", help="the YAML file")
@@ -27,12 +27,12 @@ def add_config(parser: argparse.ArgumentParser, instead: str = "") -> None:
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    add_config(parser, " or data files")
+    add_config(parser, ", a run's folder or data files")
     parser.add_argument("--tokenizer", help="a hub name or folder; needed without a config")
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    add_config(parser, ", a run's folder, an adapter or a model")
+def add_model(parser: argparse.ArgumentParser, name: str = "TARGET") -> None:
+    add_config(parser, ", a run's folder, a checkpoint, an adapter or a model", name)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +48,12 @@ def count(text: str) -> int:
 
 
 def config_of(options: argparse.Namespace) -> Config:
-    file, others, overrides = sorted_words(options)
+    file, others, overrides = _with_a_runs_settings(*sorted_words(options))
     if others:
-        run = RunFolder(others[0])
-        remedy = (
-            f"That run's config is {run.settings_file}."
-            if run.holds_a_run
-            else "Name data as train_dataset_path=FILE."
+        raise ConfigError(
+            f"'{others[0]}' is neither a YAML file, a run's folder nor key=value. "
+            "Name data as train_dataset_path=FILE, and a model as model_name_or_path=NAME."
         )
-        raise ConfigError(f"'{others[0]}' is neither a YAML file nor key=value. {remedy}")
     if not file and not overrides:
         raise ConfigError("Name a YAML config. `erniekit init DIR` writes one to start from.")
     return load_config(file, overrides)
@@ -64,7 +61,7 @@ def config_of(options: argparse.Namespace) -> Config:
 
 def data_config_of(options: argparse.Namespace) -> Config:
     """Data files may stand in for the config's training data, or for the whole config."""
-    file, data_files, overrides = sorted_words(options)
+    file, data_files, overrides = _with_a_runs_settings(*sorted_words(options))
     if options.tokenizer:
         overrides.append(f"model_name_or_path={options.tokenizer}")
     if not file and not any(word.startswith("model_name_or_path=") for word in overrides):
@@ -73,33 +70,18 @@ def data_config_of(options: argparse.Namespace) -> Config:
     return load_config(file, [*settings, *overrides] if data_files else overrides)
 
 
-def model_of(options: argparse.Namespace) -> tuple[Located, Config]:
-    """The model that the words name. For a config, its result if there is one."""
+def target_of(options: argparse.Namespace) -> Target:
+    """A folder that is named beside a config is used with that config's settings."""
     file, names, overrides = sorted_words(options)
-    if len(names) + bool(file) > 1:
+    if names[1:] or (file and names and not os.path.isdir(names[0])):
         raise ConfigError(
-            f"'{names[-1]}' is one name too many. Name one config, run folder, adapter or model; "
-            "a message for chat goes after --prompt."
+            f"'{names[-1]}' is one name too many. Name one config, run folder, checkpoint, adapter "
+            "or model. A message for chat goes after --prompt, and data for eval after "
+            "eval_dataset_path=."
         )
-    if not names:
-        config = config_of(options)
-        folder = RunFolder(config.finetuning.output_dir)
-        return folder.result_or_base(config.model.base), config
-    folder = RunFolder(names[0])
-    if folder.result is None and folder.holds_a_run:
-        raise ConfigError(
-            f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
-        )
-    name = str(folder.whole_result() or names[0])
-    config = load_config(None, [("model_name_or_path", name), *overrides])
-    given = config.model
-    base, adapter = locate(name, None if given.model_name_or_path == name else given.base)
-    return Located(qualified(base, given.download_hub, given.revision), adapter), config
-
-
-def prompting_of(model: Located, config: Config) -> dict[str, Any]:
-    """The system prompt and its like: what the model remembers, unless the config has its own."""
-    return provenance.prompting(model.adapter or Path(model.base).expanduser(), config.flat())
+    if not (file or names or overrides):
+        raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")
+    return targets.target_of(names[0] if names else None, file, overrides)
 
 
 def is_given(options: argparse.Namespace, key: str) -> bool:
@@ -122,3 +104,15 @@ def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], li
     if options.device is not None:
         overrides.append(f"device={options.device}")
     return file, others, overrides
+
+
+def _with_a_runs_settings(
+    file: str | None, names: list[str], overrides: list[str]
+) -> tuple[str | None, list[str], list[str]]:
+    if file or not names or not (run := RunFolder(names[0])).holds_a_run:
+        return file, names, overrides
+    return (
+        str(run.settings_file),
+        names[1:],
+        [f"output_dir={json.dumps(names[0], ensure_ascii=False)}", *overrides],
+    )

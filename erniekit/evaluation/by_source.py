@@ -11,15 +11,16 @@ import numpy as np
 import paddle
 
 from erniekit import distributed
+from erniekit.data.batches.forest import IGNORE
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Batch, Position, Stream
-from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.losses.loss import Loss
 from erniekit.models.model import Model
 from erniekit.runtime import Runtime
 
 
-class Evaluation:
+class HeldOutLoss:
     def __init__(self, whole: Stream, loss: Loss, runtime: Runtime, max_batches: int) -> None:
         """`max_batches` is over all sources, or -1 for no limit."""
         self._loss, self._runtime = loss, runtime
@@ -40,8 +41,15 @@ class Evaluation:
             for name in self._quotas:
                 self._loss.references.add(initial, self._batches(name))
 
+    def samples(self) -> Iterator[tuple[IndexedSource, list[int]]]:
+        """Each source, with the numbers of the samples that are scored."""
+        for name, quota in self._quotas.items():
+            stream = self._streams[name]
+            [source], steps = stream.dataset.sources, itertools.islice(stream.steps(0), quota)
+            yield source, np.unique(np.concatenate([s.entries["sample"] for s in steps])).tolist()
+
     def run(self, model: Model) -> dict[str, Any]:
-        """`eval_loss` and `trained_tokens` over all sources, and under `sources` for each."""
+        """The figures over all sources, and under `sources` for each."""
         model.eval()
         with self._runtime.autocast(), paddle.no_grad():
             results = {name: self._source(model, name) for name in self._quotas}
@@ -59,11 +67,17 @@ class Evaluation:
         for batch, prepared in self._streams[name].consume(self._batches(name), prepare):
             counts += batch.step.counts  # Without accumulation, each is a step of its own.
             inputs = model.upload(prepared)
-            sums += self._loss.sums(model(inputs), batch, inputs.targets).numpy().astype(np.float64)
+            results = model.results(inputs)
+            own = self._loss.sums(results[0], batch, inputs.targets).numpy()
+            # A rejected answer is not what the model should say.
+            is_wanted = batch.forest.sides[batch.forest.labels != IGNORE] == 0
+            hits = results.numpy()[1, : len(is_wanted)][is_wanted].sum()
+            sums += np.append(own, hits).astype(np.float64)
         return np.sum(distributed.exchange(sums.tolist()), axis=0), counts
 
     def _metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        metrics = self._loss.metrics(sums, counts)
+        metrics = self._loss.metrics(sums[:-1], counts)
+        metrics["token_accuracy"] = sums[-1] / counts["chosen_tokens"]
         named = {f"eval_{name}": float(value) for name, value in metrics.items()}
         return named | {"trained_tokens": counts["tokens"]}
 
@@ -73,13 +87,3 @@ def _deal(streams: dict[str, Stream], batches: int) -> dict[str, Any]:
     steps = (zip(itertools.repeat(name), stream.steps(0)) for name, stream in streams.items())
     turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*steps)))
     return Counter(name for name, _ in itertools.islice(turns, min(batches, sys.maxsize)))
-
-
-def describe(result: dict[str, Any]) -> str:
-    text = f"{result['eval_loss']:.4f} over {result['trained_tokens']:,} tokens"
-    if "eval_reward_accuracy" in result:
-        text += f", reward accuracy {result['eval_reward_accuracy']:.0%}"
-        text += f", margin {result['eval_reward_margin']:.4f}"
-    sources = result.get("sources", {})
-    parts = [f"\n  {name}: {describe(own)}" for name, own in sources.items() if len(sources) > 1]
-    return text + "".join(parts)

@@ -21,6 +21,8 @@ from erniekit.models.model import Model
 class Loss:
     #: Whether it compares answers with their scores under the initial weights.
     needs_reference = False
+    #: Those of its `metrics` of which higher is better, and which can choose the best step.
+    figures: tuple[str, ...] = ()
 
     def __init__(self, settings: FinetuningArguments) -> None:
         self.settings = settings

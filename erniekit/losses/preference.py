@@ -17,6 +17,7 @@ class PreferenceLoss(Loss):
     """An answer's reward is its log-probability, less its reference, times its weight."""
 
     needs_reference = True
+    figures = ("reward_margin", "reward_accuracy", "reward_chosen")
 
     def weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
         """[pairs, 2], from the answers' lengths in tokens."""
@@ -40,23 +41,26 @@ class PreferenceLoss(Loss):
 
     def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
         if targets is None:
-            return scores.sum() * paddle.zeros([4])
+            return scores.sum() * paddle.zeros([6])
         with paddle.amp.auto_cast(False):
             policy = side_totals(scores, batch.forest)
             rewards = (policy - targets[0]) * targets[1]
             lead = rewards[:, 0] - rewards[:, 1]
             margin = self.settings.beta * lead
             correct = (margin.detach() > 0).astype("float32")
-            parts = (self.pair_losses(lead), -policy[:, 0], margin, correct)
+            sides = (self.settings.beta * rewards.detach()[:, side] for side in (0, 1))
+            parts = (self.pair_losses(lead), -policy[:, 0], margin, correct, *sides)
             return paddle.stack([part.sum() for part in parts])
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        means = [sums[part] * (1 / counts["samples"]) for part in range(4)]
+        means = [sums[part] * (1 / counts["samples"]) for part in range(6)]
         sft_term = sums[1] * (self.settings.sft_loss_ratio / counts["chosen_tokens"])
         return {
             "loss": means[0] + sft_term,
             "reward_margin": means[2],
             "reward_accuracy": means[3],
+            "reward_chosen": means[4],
+            "reward_rejected": means[5],
         }
 
 

@@ -45,3 +45,11 @@ def _host_capacity(local_ranks: int) -> int:
     shared = min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, words))])
     own, _ = resource.getrlimit(resource.RLIMIT_AS)
     return min(shared // local_ranks, shared if own == resource.RLIM_INFINITY else own)
+
+
+def peak(device: str) -> int:
+    """The most that this process has held there, in bytes."""
+    if device == "cpu":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    card = int(device.partition(":")[2] or 0)
+    return import_paddle().base.core.device_memory_stat_peak_value("Allocated", card)

@@ -15,9 +15,9 @@ from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, file_digest, read_json, remove_folder, write_json
+from erniekit.models.store.provenance import CHECKPOINT_STATE
 
 CHECKPOINT_VERSION = 1
-_STATE = "state.json"
 
 
 class Checkpoints:
@@ -37,7 +37,9 @@ class Checkpoints:
         return None, damaged
 
     @contextmanager
-    def committing(self, state: dict[str, Any], keep: int) -> Iterator[Path]:
+    def committing(
+        self, state: dict[str, Any], keep: int, best: int | None = None
+    ) -> Iterator[Path]:
         """Yield a folder for the tensors. Old checkpoints go only once this one is whole."""
         target = self.folder(state["step"])
         remove_folder(target)  # Only a damaged one can be there: a whole one is resumed.
@@ -45,26 +47,37 @@ class Checkpoints:
             yield folder
             files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
             write_json(
-                folder / _STATE, {"format_version": CHECKPOINT_VERSION, **state, "files": files}
+                folder / CHECKPOINT_STATE,
+                {"format_version": CHECKPOINT_VERSION, **state, "files": files},
             )
-        for step in [step for step in self._steps() if step <= state["step"]][keep:]:
+        spared = {state["step"], best} & set(self._steps())
+        others = [step for step in self._steps() if step < state["step"] and step not in spared]
+        for step in others[max(0, keep - len(spared)) :]:
             remove_folder(self.folder(step))
 
+    def is_whole(self, step: int) -> bool:
+        return self._state(step) is not None
+
     def _state(self, step: int) -> dict[str, Any] | None:
-        folder = self.folder(step)
-        try:
-            state = read_json(folder / _STATE)
-            if state["format_version"] <= CHECKPOINT_VERSION:
-                is_whole = all(file_digest(folder / n) == d for n, d in state["files"].items())
-                return state if is_whole and state["step"] == step else None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-        raise ConfigError(
-            f"{folder} has format version {state['format_version']}, from a later release. "
-            "Upgrade erniekit to resume it."
-        )
+        state = whole_state(self.folder(step))
+        return state if state and state.get("step") == step else None
 
     def _steps(self) -> list[int]:
         names = (path.name for path in self._output.iterdir())
         matches = (re.fullmatch(r"checkpoint-([1-9]\d*)", name) for name in names)
         return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+def whole_state(folder: Path) -> dict[str, Any] | None:
+    """None if any file of the checkpoint is missing or damaged."""
+    try:
+        state = read_json(folder / CHECKPOINT_STATE)
+        if state["format_version"] <= CHECKPOINT_VERSION:
+            is_whole = all(file_digest(folder / n) == d for n, d in state["files"].items())
+            return state if is_whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    raise ConfigError(
+        f"{folder} has format version {state['format_version']}, from a later release. "
+        "Upgrade erniekit to resume it."
+    )

@@ -9,9 +9,8 @@ import yaml
 from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
-from erniekit.hubs.names import qualified
 from erniekit.models.store.arrays import stored_shapes
-from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Located, locate
+from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Located, base_of, locate
 from erniekit.runs.checkpoints import Checkpoints
 from erniekit.runs.metrics import MetricsFile
 
@@ -26,6 +25,9 @@ class RunFolder:
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.checkpoints = Checkpoints(self.path)
         self.charts, self.export = self.path / "visualdl", self.path / "export"
+        self.report = self.path / "report.html"
+        #: The answers to the evaluation rows, by `before` and `after`.
+        self.answers = {when: self.path / f"answers-{when}.jsonl" for when in ("before", "after")}
         self.model, self.adapter = self.path / "model", self.path / "adapter"
 
     @property
@@ -82,6 +84,5 @@ class RunFolder:
             return locate(base)
         # The adapter knows its base by a full path, which holds from any working directory.
         then = self.settings() if self.holds_a_run else {"model_name_or_path": base}
-        named = (then.get(key) or "" for key in ("model_name_or_path", "download_hub", "revision"))
-        is_as_trained = qualified(*named) == base
+        is_as_trained = base_of(then) == base
         return locate(result, None if is_as_trained else base, if_moved=base)

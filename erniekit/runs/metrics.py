@@ -1,11 +1,10 @@
 """metrics.jsonl: a line for each logged step, and one for each evaluation."""
 
-import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
-from erniekit.files import write_text
+from erniekit.files import json_lines, write_text
 
 
 class MetricsFile:
@@ -17,24 +16,25 @@ class MetricsFile:
             file.write(json.dumps(entry) + "\n")
 
     def latest(self) -> dict[str, Any]:
-        """The last value under each name."""
-        return {name: value for entry in self._entries() for name, value in entry.items()}
+        """The last value under each name. The evaluation is that of the result's weights."""
+        entries = self.entries()
+        latest = {name: value for entry in entries for name, value in entry.items()}
+        if "best_step" in latest:
+            latest |= self.evaluation_at(latest["best_step"]) | {"step": latest["step"]}
+        return latest
 
-    def forget_after(self, step: int, total: int) -> None:
+    def evaluation_at(self, step: int) -> dict[str, Any]:
+        return next((e for e in self.entries() if e["step"] == step and "eval_loss" in e), {})
+
+    def forget_after(self, step: int, last_evaluated: int) -> None:
         """Drop the lines that a run which goes on from `step` will write again."""
-        # The last evaluation comes after the last step's checkpoint, and the others before theirs.
-        last_evaluated = step - (step >= total)
         kept = [
             json.dumps(entry) + "\n"
-            for entry in (self._entries() if step else ())
+            for entry in (self.entries() if step else ())
             if entry["step"] <= (step if "loss" in entry else last_evaluated)
+            and "best_step" not in entry
         ]
         write_text(self.path, "".join(kept))
 
-    def _entries(self) -> list[dict[str, Any]]:
-        """Without a line that a kill or a power cut spoilt, which is no reason to lose the run."""
-        entries = []
-        for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
-            with contextlib.suppress(ValueError):
-                entries.append(json.loads(line))
-        return entries
+    def entries(self) -> list[dict[str, Any]]:
+        return json_lines(self.path)

@@ -32,10 +32,19 @@ class Writer:
 
     def __init__(self, folder: RunFolder) -> None:
         self.metrics = folder.metrics
-        self._checkpoints = folder.checkpoints
+        self._folder, self._checkpoints = folder, folder.checkpoints
 
-    def checkpoint(self, state: dict[str, Any], keep: int) -> AbstractContextManager[Path]:
-        return self._checkpoints.committing(state, keep)
+    def checkpoint(
+        self, state: dict[str, Any], keep: int, best: int | None
+    ) -> AbstractContextManager[Path]:
+        return self._checkpoints.committing(state, keep, best)
+
+    def answers(self, when: str, answers: list[dict[str, Any]]) -> None:
+        lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
+        write_text(self._folder.answers[when], "".join(lines))
+
+    def report(self, page: str) -> None:
+        write_text(self._folder.report, page)
 
     @contextmanager
     def result(self, target: Path) -> Iterator[Path]:
@@ -72,6 +81,8 @@ class Claim:
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
         for path in [*folder.progress(), folder.charts] if anew else ():
             remove_folder(path)
+        for path in (folder.report, *folder.answers.values()) if anew else ():
+            path.unlink(missing_ok=True)
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
         write_text(

@@ -7,6 +7,7 @@ from erniekit import distributed
 from erniekit.config import Config
 from erniekit.device import import_paddle
 from erniekit.errors import Interrupted
+from erniekit.runs.targets import result_or_base
 from erniekit.signals import CRASH_SIGNALS, handlers_kept
 from erniekit.training.events import Callback, Listeners, RunResult, Voice
 from erniekit.training.stopping import Stop
@@ -50,7 +51,7 @@ def _train(config: Config, listener: Callback, stop: Stop) -> RunResult:
         if not config.finetuning.do_train:
             from erniekit.training.evaluating import evaluate_only
 
-            return evaluate_only(config, Voice(listener))
+            return evaluate_only(result_or_base(config), Voice(listener))
         if (ranks := launch.ranks_to_start(config.finetuning)) is None:
             from erniekit.training.session import run_here
 

@@ -1,33 +1,35 @@
-"""Scoring a config's result, or else its base model, without training."""
+"""Scoring a model on the evaluation data, without training."""
 
-from typing import Any
+from pathlib import Path
 
 from erniekit import distributed
-from erniekit.config import Config
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError
-from erniekit.evaluation.by_source import Evaluation, describe
+from erniekit.evaluation.evaluation import Evaluation, describe
 from erniekit.losses.loss import loss_of
 from erniekit.memory import exhaustion
-from erniekit.models.lora import switched_off
+from erniekit.metrics.scoring import Scoring
+from erniekit.metrics.tables import aligned, tables_in
+from erniekit.models.lora import adapters_of, switched_off
+from erniekit.models.model import Model
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.locating import Located, locate
+from erniekit.models.store.locating import locate
 from erniekit.models.store.tuned import check_base, load_merged, load_tuned
 from erniekit.runs.folder import RunFolder
+from erniekit.runs.targets import Target
 from erniekit.runtime import Runtime, on_device
 from erniekit.training.events import RunResult, Voice
 from erniekit.training.opening import check_fit, data_notes, open_streams
 
 
-def evaluate_only(config: Config, voice: Voice) -> RunResult:
+def evaluate_only(target: Target, voice: Voice) -> RunResult:
     """Its one `evaluation` event and its metrics also say, as `model`, what was scored."""
-    run, base = config.finetuning, config.model.base
+    scored, config, run = target.model, target.config, target.config.finetuning
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
-    folder = RunFolder(run.output_dir)
+    scoring = Scoring(run.eval_metrics)
     with on_device(run.device), exhaustion.explained(import_paddle().get_device()):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
-        scored = folder.result_or_base(base)
         if len(set(distributed.exchange(str(scored)))) > 1:
             raise ConfigError(
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
@@ -36,30 +38,36 @@ def evaluate_only(config: Config, voice: Voice) -> RunResult:
         for warning in data_notes([stream.dataset]) + check_fit(files, [stream.dataset]):
             voice.warn(warning)
         runtime, loss = Runtime.of(run, import_paddle().get_device()), loss_of(run)
-        evaluation = Evaluation(stream, loss, runtime, run.max_evaluate_steps)
-        if not loss.needs_reference:
-            result = evaluation.run(load_merged(files, scored.adapter, runtime))
-        elif folder.result == folder.adapter:
-            result = _beside_its_base(evaluation, files, scored, runtime)
+        evaluation = Evaluation(stream, loss, scoring, runtime, run)
+        voice.note("Loading the weights ...")
+        if loss.needs_reference:
+            model = _after_its_references(evaluation, target, files, runtime)
         else:
-            initial = locate(base)
-            initial_files = ModelFiles(initial.base) if folder.result else files
-            if folder.result:
-                check_base(folder.result, initial_files)
-            evaluation.add_references(load_merged(initial_files, initial.adapter, runtime))
-            result = evaluation.run(load_merged(files, scored.adapter, runtime))
+            model = load_merged(files, scored.adapter, runtime)
+        result, _, warnings = evaluation.run(model)
+    for warning in warnings:
+        voice.warn(warning)
     metrics = {"model": str(scored), **result}
-    voice.tell(
-        "evaluation", f"Model: {scored}\nEvaluation loss: {describe(result)}", metrics=metrics
-    )
-    return RunResult(folder=folder.path, steps=0, metrics=metrics)
+    lines = [f"Model: {scored}", f"Evaluation loss: {describe(result)}"]
+    voice.tell("evaluation", "\n".join([*lines, *map(aligned, tables_in(result))]), metrics=metrics)
+    return RunResult(folder=RunFolder(run.output_dir).path, steps=0, metrics=metrics)
 
 
-def _beside_its_base(
-    evaluation: Evaluation, files: ModelFiles, scored: Located, runtime: Runtime
-) -> dict[str, Any]:
-    """An adapter that is switched off is its own reference, so one model is loaded."""
-    model = load_tuned(files, scored.adapter, runtime)
+def _after_its_references(
+    evaluation: Evaluation, target: Target, files: ModelFiles, runtime: Runtime
+) -> Model:
+    """One model is in memory at a time. An adapter that is switched off is its own reference."""
+    base, tuned = target.model
+    if tuned is None and target.origin:
+        initial = locate(target.origin)
+        check_base(Path(base), initial_files := ModelFiles(initial.base))
+        evaluation.add_references(load_merged(initial_files, initial.adapter, runtime))
+        return load_merged(files, None, runtime)
+    model = load_tuned(files, tuned, runtime)
+    if tuned and not adapters_of(model):  # A checkpoint of full tuning.
+        del model
+        evaluation.add_references(load_tuned(files, None, runtime))
+        return load_tuned(files, tuned, runtime)
     with switched_off(model):
         evaluation.add_references(model)
-    return evaluation.run(model)
+    return model

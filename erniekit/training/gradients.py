@@ -34,6 +34,8 @@ class GradientGate(ClipGradBase):
         self._sound_steps = 0
         #: Whether the last step's update was left out.
         self.overflowed = False
+        #: Of the last step's gradient, before clipping.
+        self.norm = 0.0
 
     def state(self) -> dict[str, Any]:
         scale = self.loss_scale if self._is_scaled else None
@@ -50,9 +52,7 @@ class GradientGate(ClipGradBase):
             paddle.distributed.all_reduce(
                 gradient.scale_(1 / self.replicas.nranks), group=self.replicas
             )
-        if not self._is_scaled and self._max_norm == math.inf:
-            return pairs
-        norm = self._norm(pairs) / self.loss_scale
+        self.norm = norm = self._norm(pairs) / self.loss_scale
         factor = (self._max_norm / norm if norm > self._max_norm else 1) / self.loss_scale
         if self._is_scaled:
             self._adapt_scale(overflowed=not math.isfinite(norm))

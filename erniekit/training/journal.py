@@ -5,26 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.data.batches.length import Length
-from erniekit.evaluation.by_source import describe
+from erniekit.evaluation.evaluation import describe
 from erniekit.messages import counted
 from erniekit.runs.metrics import MetricsFile
 from erniekit.training.events import Voice
 
 
 class Journal:
-    def __init__(self, voice: Voice, length: Length, tallies: dict[str, Any]) -> None:
+    def __init__(
+        self, voice: Voice, length: Length, epoch_rows: int, tallies: dict[str, Any]
+    ) -> None:
         """`tallies` is what `state` returned at the checkpoint, or empty for a new run."""
-        self._voice, self._length = voice, length
+        self._voice, self._length, self._epoch_rows = voice, length, epoch_rows
         #: Sums since the last logged step, and over the whole run.
         self._window: Any = Counter(tallies.get("window"))
         self._run: Any = Counter(tallies.get("run"))
         self._files: tuple[MetricsFile, Any] | None = None
 
-    def write_to(self, metrics: MetricsFile, charts: Path, step: int) -> None:
-        """On the rank that writes, for a run that goes on from `step`."""
+    def write_to(self, metrics: MetricsFile, charts: Path, step: int, evaluated: int) -> None:
+        """On the rank that writes. Steps and evaluations after these are yet to come."""
         from visualdl import LogWriter
 
-        metrics.forget_after(step, self._length.total)
+        metrics.forget_after(step, evaluated)
         self._files = metrics, LogWriter(str(charts))
 
     def close(self) -> None:
@@ -46,14 +48,15 @@ class Journal:
         speed = self._run["positions"] / self._run["seconds"]
         self.tell("step", step, f"loss {metrics['loss']:.4f}, {speed:,.0f} tokens/s", metrics)
 
-    def log_step(self, step: int, epoch: int, learning_rate: float) -> None:
+    def log_step(self, step: int, state: dict[str, Any]) -> None:
+        """`state` has the figures that hold at this step, and are no mean since the last."""
         window, self._window = self._window, Counter()
         means = {
             name.removeprefix("mean "): total / window["steps"]
             for name, total in window.items()
             if name.startswith("mean ")
         }
-        entry = means | {"learning_rate": learning_rate, "epoch": epoch}
+        entry = means | state | {"epochs_done": self._run["samples"] / self._epoch_rows}
         entry |= {name: window[name] for name in ("samples", "tokens", "seconds")}
         self._write(step, entry)
         figures = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
@@ -72,6 +75,9 @@ class Journal:
                 tag = f"eval_loss/{name}".replace("%", "_")
                 self._files[1].add_scalar(tag, own["eval_loss"], step)
         self.tell("evaluation", step, f"Evaluation loss {moment}: {describe(result)}", result)
+
+    def log_best(self, step: int, best_step: int) -> None:
+        self._write(step, {"best_step": best_step})
 
     def summary(self) -> str:
         tally = self._run

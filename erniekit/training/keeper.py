@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from erniekit import distributed
+from erniekit.data.index.usual import Usual
 from erniekit.data.samples.sampling import SampleMaker
 from erniekit.errors import ErnieKitError
 from erniekit.losses.references import References
@@ -15,6 +16,7 @@ from erniekit.models.lora import LoRA
 from erniekit.models.store import adapters, provenance, saving
 from erniekit.models.store.arrays import Arrays
 from erniekit.models.store.files import ModelFiles
+from erniekit.models.store.locating import lasting
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.resuming import Origin
 from erniekit.runs.writing import Writer
@@ -30,6 +32,7 @@ class Keeper:
     base: ModelFiles
     lora: LoRA | None
     maker: SampleMaker
+    usual: Usual
     references: References
     origin: Origin
     folder: RunFolder
@@ -46,12 +49,20 @@ class Keeper:
     def result(self) -> Path:
         return self.folder.adapter if self.lora else self.folder.model
 
-    def save_checkpoint(self, state: Mapping[str, Any]) -> None:
+    def save_checkpoint(self, state: Mapping[str, Any], best: int | None) -> None:
+        """The checkpoint of the step `best` is not deleted."""
         state = {**state, **dataclasses.asdict(self.origin)}
+        state |= {"base": lasting(self.base.name), "usual": self.usual}
         tensors = tensor_state.gathered_tensors(self.sharding)
-        if cause := self._save(tensors, partial(self._write_checkpoint, state)):
+        if cause := self._save(tensors, partial(self._write_checkpoint, state, best)):
             raise self.cannot_save(self.folder.checkpoints.folder(state["step"]), cause)
         self.saved_step = state["step"]
+
+    def has_whole(self, step: int) -> bool:
+        return distributed.from_first_rank(lambda: self.folder.checkpoints.is_whole(step))
+
+    def load(self, step: int) -> None:
+        tensor_state.load_tensors(self.folder.checkpoints.folder(step), self.sharding)
 
     def save_result(self) -> str | None:
         """Returns why that failed, if it did."""
@@ -105,8 +116,10 @@ class Keeper:
             pass
         return distributed.from_first_rank(lambda: cause)  # This wait has no time limit.
 
-    def _write_checkpoint(self, state: dict[str, Any], writer: Writer, tensors: Arrays) -> None:
-        with writer.checkpoint(state, self.checkpoints_kept) as folder:
+    def _write_checkpoint(
+        self, state: dict[str, Any], best: int | None, writer: Writer, tensors: Arrays
+    ) -> None:
+        with writer.checkpoint(state, self.checkpoints_kept, best) as folder:
             tensor_state.write_tensors(folder, self.sharding, tensors)
             self.references.save(folder)
 
@@ -118,5 +131,5 @@ class Keeper:
             else:
                 saving.save_model(folder, model, weights, self.base.settings, dtype)
             saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
-            prompting = provenance.prompting(self.origin.settings)
+            prompting = provenance.prompting(self.origin.settings, {"usual": self.usual})
             provenance.write_note(folder, self.origin.model, prompting, self.base.name)

@@ -1,6 +1,7 @@
 """The course of a run that is ready: references, evaluations, steps, checkpoints, the result."""
 
 import contextlib
+import math
 import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,15 +13,15 @@ from erniekit import distributed
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ErnieKitError
-from erniekit.evaluation.by_source import Evaluation
-from erniekit.evaluation.showcase import Showcase
+from erniekit.evaluation.answering import Abandoned
 from erniekit.losses.loss import Loss
-from erniekit.messages import some_of
+from erniekit.memory.sizes import peak
+from erniekit.messages import counted, some_of
 from erniekit.models.model import Model
 from erniekit.runtime import Runtime
-from erniekit.training import tensor_state
 from erniekit.training.events import Voice
 from erniekit.training.journal import Journal
+from erniekit.training.judge import Judge
 from erniekit.training.keeper import Keeper
 from erniekit.training.stepper import LossNotFinite, Stepper, StepResult
 from erniekit.training.stopping import Stop
@@ -49,8 +50,7 @@ class Run:
     length: Length
     #: The checkpoint's state, or empty.
     resumed: dict[str, Any]
-    evaluation: Evaluation | None
-    showcase: Showcase | None
+    judge: Judge
     journal: Journal
     keeper: Keeper
     logging: Cadence
@@ -63,22 +63,32 @@ class Run:
         done = self.resumed.get("step", 0)
         if self.loss.needs_reference:
             self._add_references(done)
-        if self.showcase:
-            self.voice.note(f"Sample prompt: {self.showcase.question()}")
-        if not self.resumed:
-            self._report(0, "before")
+        if self.resumed:
+            self.judge.resume(self.resumed.get("best"))
+        else:
+            self.judge.before()
+        #: Whether a stop has cut the last step's evaluation short.
+        self._owes_evaluation = False
         # Until now, a signal had nothing to destroy. From here to the result, it has.
         with self.stop.on_signals(announces=distributed.local_rank() == 0):
             self._take_steps()
-            step = self.stepper.steps_done
-            if step < self.length.total:
+            step, best = self.stepper.steps_done, self.judge.best
+            if is_complete := step >= self.length.total:
+                self.keeper.check_finite(step)
+                self._evaluate(step, "after")
+            elif best.is_out_of_patience:
+                self.voice.note(
+                    f"Stopping early, at step {step} of {self.length.total}: {best.metric} has not "
+                    f"improved in {counted(best.waited, 'evaluation')}."
+                )
+            if self._owes_evaluation or not (is_complete or best.is_out_of_patience):
+                self._save_checkpoint()
                 raise self.stop.error(
                     f"Stopped at step {step} of {self.length.total}, and saved "
                     f"{self.keeper.checkpoint}. Run the same command again to resume."
                 )
-            self.keeper.check_finite(step)
-            self._report(step, "after")
-            self._save_result(step)
+            self.judge.conclude(step)
+            self._save_result()
 
     def _add_references(self, done: int) -> None:
         if self.resumed:
@@ -89,13 +99,17 @@ class Run:
         keys = [source.samples["digest"] for source in self.stream.dataset.sources]
         with self.runtime.autocast(), bar:
             self.loss.references.add(self.model, bar, every=np.concatenate(keys))
-        if self.evaluation:
-            self.evaluation.add_references(self.model)
+        if self.judge.evaluation:
+            self.judge.evaluation.add_references(self.model)
 
     def _take_steps(self) -> None:
         if self.resumed:
-            tensor_state.load_tensors(self.keeper.checkpoint, self.keeper.sharding)
+            self.keeper.load(done := self.resumed["step"])
             self.stepper.restore_counters(self.resumed)
+            if self.resumed.get("owes_evaluation") and done < self.length.total:
+                self._evaluate(done, f"at step {done}")
+        if self._owes_evaluation or self.judge.best.is_out_of_patience:
+            return
         self.journal.tell("start", self.stepper.steps_done, "The steps begin.")
         self._step_began = time.perf_counter()
         try:
@@ -121,35 +135,50 @@ class Run:
         number, is_last = result.number, result.number == self.length.total
         seconds = time.perf_counter() - self._step_began
         self.journal.add_step(number, result.metrics, result.step.counts, seconds)
-        if is_last or self.logging.is_due(result):
-            self.journal.log_step(number, result.step.epoch, result.learning_rate)
-        if not is_last and self.evaluating.is_due(result):
+        evaluates = not is_last and self.evaluating.is_due(result)
+        if is_logged := is_last or self.logging.is_due(result):
+            self._log(result)
+        if evaluates:
             self._evaluate(number, f"at step {number}")
+        best = self.judge.best
+        if best.is_out_of_patience and not is_logged:
+            self._log(result)
         # Several ranks can only go by what they have agreed on.
         stops = result.stop_is_wanted if distributed.world_size() > 1 else self.stop.is_requested
-        if stops or self.saving.is_due(result):
+        stops |= self._owes_evaluation
+        if stops or self.saving.is_due(result) or (best.is_kept and best.step == number):
             self._save_checkpoint()
         self._step_began = time.perf_counter()
-        return stops or is_last
+        return stops or is_last or best.is_out_of_patience
+
+    def _log(self, result: StepResult) -> None:
+        state = {"learning_rate": result.learning_rate, "epoch": result.step.epoch}
+        if math.isfinite(result.gradient_norm):  # Under fp16, an overflow skips the update.
+            state["grad_norm"] = result.gradient_norm
+        state["peak_memory_gib"] = peak(self.runtime.device) / (1 << 30)
+        self.journal.log_step(result.number, state)
 
     def _evaluate(self, step: int, moment: str) -> None:
-        if self.evaluation:
-            self.journal.log_evaluation(step, moment, self.evaluation.run(self.model))
-
-    def _report(self, step: int, moment: str) -> None:
-        self._evaluate(step, moment)
-        if self.showcase:
-            self.voice.note(f"Sample answer {moment}: {self.showcase.answer(self.model)}")
+        try:
+            self.judge.at(step, moment, lambda: self.stop.is_requested)
+        except Abandoned:
+            self._owes_evaluation = True
 
     def _save_checkpoint(self) -> None:
-        self.keeper.check_finite(self.stepper.steps_done)
-        state = {"reader": self.stream.state(), "tallies": self.journal.state()}
-        self.keeper.save_checkpoint(self.stepper.counters() | state)
-        self.journal.tell("checkpoint", self.keeper.saved_step, f"Saved {self.keeper.checkpoint}.")
+        if (step := self.stepper.steps_done) == self.keeper.saved_step:
+            return
+        self.keeper.check_finite(step)
+        best = self.judge.best
+        state: dict[str, Any] = {"reader": self.stream.state(), "tallies": self.journal.state()}
+        state |= {"best": best.state(), "owes_evaluation": self._owes_evaluation}
+        self.keeper.save_checkpoint(
+            self.stepper.counters() | state, best.step if best.is_kept else None
+        )
+        self.journal.tell("checkpoint", step, f"Saved {self.keeper.checkpoint}.")
 
-    def _save_result(self, step: int) -> None:
+    def _save_result(self) -> None:
         if cause := self.keeper.save_result():
-            if self.keeper.saved_step != step:
+            if not self.judge.has_gone_back:
                 # An adapter's checkpoint is often smaller than its folder with the tokenizer.
                 with contextlib.suppress(ErnieKitError):
                     self._save_checkpoint()

@@ -13,22 +13,24 @@ from erniekit.config import Config
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError
-from erniekit.evaluation.by_source import Evaluation
-from erniekit.evaluation.showcase import Showcase
+from erniekit.evaluation.evaluation import Evaluation
 from erniekit.losses.loss import loss_of
 from erniekit.memory import exhaustion
 from erniekit.memory.budget import Budget, Card
 from erniekit.messages import counted, some_of
+from erniekit.metrics.scoring import Scoring
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import empty_model
 from erniekit.runs import resuming, writing
+from erniekit.runs.best import Best
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, on_device
 from erniekit.training.events import RunResult, Voice
 from erniekit.training.journal import Journal
+from erniekit.training.judge import Judge
 from erniekit.training.keeper import Keeper
 from erniekit.training.opening import check_fit, data_notes, open_streams
 from erniekit.training.optimizer import Schedule
@@ -64,6 +66,7 @@ class _Session:
         self._base = config.model.base
         self._folder, self._claim, self._voice, self._stop = folder, claim, voice, stop
         self._loss, self._lora = loss_of(self._run), LoRA.of(config.model)
+        self._evaluates = config.data.has_eval_data and self._run.do_eval
 
     def complete(self) -> None:
         if self._run.overwrite_output_dir:
@@ -74,11 +77,16 @@ class _Session:
         ):
             return self._confirm_finished()
         self._note_settings()
+        scoring = Scoring(self._run.eval_metrics)
+        best = self._best(scoring)
         streams = self._open_streams()
         files = ModelFiles(self._base)
         for warning in check_fit(files, (stream.dataset for stream in streams)):
             self._voice.warn(warning)
         runtime = self._resolve_runtime()
+        evaluation = None
+        for held_out in streams[1:]:
+            evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
         model = empty_model(files, runtime)
         budget = self._budget(model, streams[0], runtime)
         origin = resuming.Origin(
@@ -89,7 +97,7 @@ class _Session:
         )
         resumed = self._resume(origin, streams[0])
         with exhaustion.explained(runtime.device, budget.after_running_out):
-            self._train(files, model, runtime, origin, resumed, *streams)
+            self._train(files, model, runtime, origin, resumed, streams, evaluation, best)
 
     def _confirm_finished(self) -> None:
         [stream] = open_streams(self._config, "train")
@@ -117,10 +125,18 @@ class _Session:
         for note in self._loss.notes():
             self._voice.note(note)
 
+    def _best(self, scoring: Scoring) -> Best:
+        if scoring.metrics and not self._config.data.has_eval_data:
+            self._voice.warn(
+                "Warning: eval_metrics has no rows to score. Set eval_dataset_path or eval_split."
+            )
+        figures = {"loss": True, **dict.fromkeys(("token_accuracy", *self._loss.figures), False)}
+        figures |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
+        return Best(self._run, figures, self._evaluates)
+
     def _open_streams(self) -> list[Stream]:
         """For training, and then for evaluation if there is any."""
-        evaluates = self._config.data.has_eval_data and self._run.do_eval
-        streams = open_streams(self._config, "train", *["eval"] * evaluates)
+        streams = open_streams(self._config, "train", *["eval"] * self._evaluates)
         first, *rest = (counted(sum(stream.plan.quotas), "row") for stream in streams)
         self._voice.note(f"Data: {first} an epoch" + "".join(f", {n} for evaluation" for n in rest))
         for note in data_notes(stream.dataset for stream in streams):
@@ -168,29 +184,28 @@ class _Session:
         runtime: Runtime,
         origin: resuming.Origin,
         resumed: dict[str, Any],
-        stream: Stream,
-        held_out: Stream | None = None,
+        streams: list[Stream],
+        evaluation: Evaluation | None,
+        best: Best,
     ) -> None:
+        stream = streams[0]
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
+        self._voice.note("Loading the weights ...")
         sharding = load_for_training(files, model, self._lora, run, runtime, schedule)
         stepper = Stepper(sharding, stream=stream, loss=self._loss, length=length, seed=run.seed)
-        evaluation = showcase = None
-        if held_out:
-            evaluation = Evaluation(held_out, self._loss, runtime, run.max_evaluate_steps)
-            if maker.template:
-                showcase = Showcase(held_out.dataset)
         if any(distributed.exchange(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 
-        writer = self._begin([stream, held_out] if held_out else [stream], anew=not resumed)
+        writer = self._begin(streams, anew=not resumed)
         self._note_plan(sharding, schedule, origin.packs_per_step, done)
         keeper = Keeper(
             sharding=sharding,
             base=files,
             lora=self._lora,
             maker=maker,
+            usual=stream.dataset.usual(),
             references=self._loss.references,
             origin=origin,
             folder=self._folder,
@@ -198,11 +213,13 @@ class _Session:
             checkpoints_kept=run.save_total_limit,
             saved_step=done,
         )
-        journal = Journal(self._voice, length, resumed.get("tallies", {}))
+        journal = Journal(self._voice, length, sum(stream.plan.quotas), resumed.get("tallies", {}))
         with contextlib.closing(journal), contextlib.closing(sharding):
             if writer:
                 charts = Path(run.logging_dir or self._folder.charts).expanduser()
-                journal.write_to(writer.metrics, charts, done)
+                # An evaluation comes before its step's checkpoint, but for the last.
+                is_owed = done >= length.total or resumed.get("owes_evaluation", False)
+                journal.write_to(writer.metrics, charts, done, done - is_owed)
             Run(
                 model=model,
                 stream=stream,
@@ -211,8 +228,14 @@ class _Session:
                 stepper=stepper,
                 length=length,
                 resumed=resumed,
-                evaluation=evaluation,
-                showcase=showcase,
+                judge=Judge(
+                    model=model,
+                    evaluation=evaluation,
+                    best=best,
+                    journal=journal,
+                    keeper=keeper,
+                    voice=self._voice,
+                ),
                 journal=journal,
                 keeper=keeper,
                 logging=Cadence(run.logging_strategy, run.logging_steps),
@@ -223,7 +246,7 @@ class _Session:
             ).complete()
         self._voice.note(journal.summary())
         chat = f"erniekit chat {shlex.quote(str(self._folder.path))}"
-        self._voice.note(f"Saved {keeper.result}. Try it: {chat}")
+        self._voice.note(f"Saved {keeper.result} and {self._folder.report}. Try it: {chat}")
 
     def _begin(self, streams: list[Stream], *, anew: bool) -> writing.Writer | None:
         if self._claim is None:

@@ -23,6 +23,7 @@ class StepResult(NamedTuple):
     step: Step
     metrics: dict[str, float]
     learning_rate: float
+    gradient_norm: float
     #: Whether any rank had been asked to stop by the time of the update.
     stop_is_wanted: bool
 
@@ -91,4 +92,4 @@ class Stepper:
         self._length.advance(self.steps_done)
         if not self._gate.overflowed:
             self._rates.step()
-        return StepResult(self.steps_done, step, metrics, rate, stoppers > 0)
+        return StepResult(self.steps_done, step, metrics, rate, self._gate.norm, stoppers > 0)

@@ -20,7 +20,7 @@ FUSED = ("fused_rms_norm_ext", "swiglu", "fused_rotary_position_embedding", "fla
 #: A generation of XPU -> its precisions, and the fused kernels that it lacks.
 CARDS = {
     "xpu3": (("fp32", "bf16", "fp16"), ()),
-    "xpu2": (("fp32", "fp16"), ("fused_rms_norm_ext", "flashmask_attention")),
+    "xpu2": (("fp32", "fp16"), ("fused_rms_norm_ext", "flashmask_attention", "half scatter")),
 }
 
 
@@ -48,6 +48,9 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
             common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
             commands.append(["train", *common, *job, "do_eval=false", "save_steps=1"])
             commands.append(["chat", *common, "--prompt", "the cat", "--max-new-tokens", "2"])
+        # Rows that decode together, behind a prefix, and the loss with its token accuracy.
+        scoring = ["eval_metrics=exact_match", "max_new_tokens=3", f"system={'x' * 140}"]
+        commands.append(["eval", *common, *scoring, "max_seq_len=400"])
     without = ",".join(["rms_norm", *lacking])
     calls = calls_in(run_all(commands, cwd=tmp_path, SIM_WITHOUT=without, **sim, **LOGGING))
     called = {(call.kernel, call.dtype) for call in calls}

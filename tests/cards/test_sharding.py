@@ -7,6 +7,7 @@ import psutil
 import pytest
 from support.jobs import on_cards, write_job
 from support.running import (
+    assert_same_curve,
     assert_same_run,
     finish,
     metrics,
@@ -83,3 +84,22 @@ def test_a_killed_run_resumes_under_another_stage_and_count(sim, tmp_path, tunin
     train(load_config(config, {"output_dir": config.parent / "one"}))
     for name in (*STAGES, "one"):
         assert_same_run(config.parent / "cpu", config.parent / name)
+
+
+def test_every_stage_answers_and_goes_back_to_the_best_step_as_the_cpu_does(sim, tmp_path):
+    """One rank has more rows to answer than the other, and under stage 3 needs its passes."""
+    scores = {"eval_metrics": "edit_distance", "max_new_tokens": 4, "eval_steps": 1}
+    # The highest loss is an early step's, so the weights have to go back.
+    best = {"load_best_model_at_end": True, "greater_is_better": True}
+    configs = [
+        write_job(tmp_path / way, way, "SFT", "tied", **scores, **best) for way in ("Full", "LoRA")
+    ]
+    run_all(
+        [on_cards(c, s, f"sharding={s}") for c in configs for s in STAGES], 2, cwd=tmp_path, **sim
+    )
+    for config, stage in itertools.product(configs, STAGES):
+        ours, cpus = config.parent / stage, config.parent / "cpu"
+        assert_same_run(cpus, ours)
+        assert metrics(ours, "best_step") == [(3, 1)]
+        assert metrics(ours, "eval_edit_distance") == metrics(cpus, "eval_edit_distance")
+        assert_same_curve(cpus, ours, "grad_norm", 1e-3)

@@ -31,8 +31,8 @@ def test_usual_mistakes(cli, words, message):
 def test_a_run_named_in_the_wrong_place(cli, config, tmp_path):
     out = tmp_path / "out"
     cli("train", config, "save_steps=6")
-    assert f"{out}/settings.yaml" in cli("eval", out, exit_code=2)
-    assert "only to resume" in cli("chat", out / "checkpoint-6", exit_code=2)
+    from_a_step = [f"model_name_or_path={out}/checkpoint-6", f"output_dir={tmp_path}/more"]
+    assert "erniekit export" in cli("train", config, *from_a_step, exit_code=2)
     assert f"Did you mean '{out}'" in cli("chat", tmp_path / "uot", exit_code=2)
     again = [f"model_name_or_path={out}", f"output_dir={tmp_path}/more"]
     assert f"Name {out}/model" in cli("train", config, *again, exit_code=2)
@@ -57,15 +57,7 @@ def test_no_network_with_a_cold_cache(config, tmp_path):
     assert "could not be fetched" in printed
 
 
-def test_chat_keeps_the_conversation(cli, config, model, tmp_path, monkeypatch):
-    from erniekit.inference import generation
-
-    prompts, generate = [], generation.generate
-    monkeypatch.setattr(
-        generation,
-        "generate",
-        lambda d, ids, *a, **k: prompts.append(ids) or generate(d, ids, *a, **k),
-    )
+def test_chat_keeps_the_conversation(cli, config, model, tmp_path, monkeypatch, prompts):
     monkeypatch.setattr("sys.stdin", io.StringIO("the cat\n\nthe dog\n"))
     assert f"Model: {model}, on cpu" in cli("chat", config, "--max-new-tokens", 3)
     assert len(prompts) == 2 and prompts[1][: len(prompts[0]) - 1] == prompts[0][:-1]

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from support import tiny
 from support.rows import random_pairs
-from support.running import result_bytes, write_config
+from support.running import metrics, result_bytes, rewind, write_config
 
 from erniekit import load_config
 
@@ -64,25 +64,65 @@ def test_a_base_that_has_changed_is_refused(cli, config, base, data, tmp_path, t
 
 
 @pytest.mark.parametrize("tuning", ["LoRA", "Full"])
-def test_a_result_remembers_how_it_was_prompted(
-    cli, config, tokenizer, tmp_path, monkeypatch, tuning
-):
-    from erniekit.inference import generation
-
-    prompts = []
-    monkeypatch.setattr(
-        generation, "generate", lambda _, ids, *a, **k: iter(prompts.append(ids) or ())
-    )
+def test_a_result_remembers_how_it_was_prompted(cli, config, tokenizer, tmp_path, prompts, tuning):
     (tmp_path / "moody.jinja").write_text("{{ mood }}" + tiny.CHATML)
     settings = ["system=[Be brief]", "chat_template_kwargs=mood:calm", f"fine_tuning={tuning}"]
     cli("train", config, *settings, f"chat_template={tmp_path}/moody.jinja", "max_steps=1")
     cli("export", tmp_path / "out")
 
     def prompt(*words):
-        cli("chat", *words, "--prompt", "q")
+        cli("chat", *words, "--prompt", "q", "--max-new-tokens", 1)
         return tokenizer.decode(prompts[-1])
 
     for target in (config, tmp_path / "out", tmp_path / "out/export"):
         assert prompt(target).startswith("calmsystem\n[Be brief]\nuser\nq")
     assert prompt(config, "system=Other").startswith("calmsystem\nOther\n")
     assert prompt(config, "--system", "").startswith("calmuser\nq")
+
+
+@pytest.mark.parametrize(("tuning", "stage"), [("LoRA", "SFT"), ("Full", "DPO"), ("LoRA", "DPO")])
+def test_every_verb_takes_a_run_a_checkpoint_and_a_result(
+    cli, config, data, tmp_path, tuning, stage
+):
+    out, result = tmp_path / "out", "adapter" if tuning == "LoRA" else "model"
+    words = [f"fine_tuning={tuning}", f"stage={stage}", "save_steps=3", "eval_steps=3"]
+    if stage == "DPO":
+        words += [f"{split}_dataset_path={data(random_pairs(5))}" for split in ("train", "eval")]
+    cli("train", config, *words)
+    losses = dict(metrics(out, "eval_loss"))
+    rows = load_config(out / "settings.yaml").data.eval_dataset_path[0]
+
+    def loss(*target):
+        return json.loads(cli("eval", *target, "--json"))["eval_loss"]
+
+    def answers(target):
+        cli("predict", target, rows, "-o", tmp_path / "a.jsonl", "--max-new-tokens", 6)
+        return (tmp_path / "a.jsonl").read_text()
+
+    assert abs(losses[3] - losses[6]) > 1e-3
+    assert loss(out / "checkpoint-3") == pytest.approx(losses[3], abs=1e-4)
+    for target in (
+        [out],
+        [out / result],
+        [out / "checkpoint-6"],
+        [out / "settings.yaml", out / result],
+    ):
+        assert loss(*target) == pytest.approx(losses[6], abs=1e-4)
+    assert answers(out) == answers(out / "checkpoint-6")
+    cli("export", out / "checkpoint-3")
+    assert answers(out / "export-checkpoint-3") == answers(out / "checkpoint-3")
+    if stage == "SFT":
+        exported = loss(out / "export-checkpoint-3", f"eval_dataset_path={rows}", "max_seq_len=160")
+        assert exported == pytest.approx(losses[3], abs=1e-4)
+    assert "already finished" in cli("train", out)
+    assert "0 faults" in cli("check", out)
+
+
+def test_a_checkpoint_that_cannot_be_used_is_named(cli, config, tmp_path):
+    out = tmp_path / "out"
+    cli("train", config, "save_steps=3")
+    rewind(out, 6)
+    assert f"{out}/checkpoint-3, {out}/checkpoint-6" in cli("chat", out, exit_code=2)
+    assert "does not exist" in cli("chat", out / "checkpoint-4", exit_code=2)
+    (out / "checkpoint-3/weights.safetensors").write_bytes(b"cut")
+    assert "incomplete or damaged" in cli("eval", out / "checkpoint-3", exit_code=2)

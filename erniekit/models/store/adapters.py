@@ -1,6 +1,5 @@
 """Adapters in the files that Hugging Face's `peft` reads."""
 
-import os
 from pathlib import Path
 
 from erniekit.errors import ConfigError
@@ -10,7 +9,7 @@ from erniekit.messages import some_of
 from erniekit.models.lora import LoRA, adapters_of, add_adapters
 from erniekit.models.model import Model
 from erniekit.models.store.arrays import Arrays, read_array, stored_shapes, write_arrays
-from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, lasting
 from erniekit.models.store.tensors import assign
 
 _NOT_IMPLEMENTED = (
@@ -26,9 +25,7 @@ def save_adapter(folder: Path, model: Model, matrices: Arrays, lora: LoRA, base:
     description = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": on_hub.repository
-        if on_hub
-        else os.path.abspath(os.path.expanduser(base)),
+        "base_model_name_or_path": on_hub.repository if on_hub else lasting(base),
         **({"revision": on_hub.revision} if on_hub and on_hub.revision else {}),
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,

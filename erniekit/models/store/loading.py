@@ -1,7 +1,7 @@
 """Loading a model from its files, one tensor at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import paddle
 from paddle import Tensor, nn
@@ -13,13 +13,6 @@ from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import assign
 from erniekit.ops.choice import choose_ops
 from erniekit.runtime import Runtime
-
-
-def load_model(files: ModelFiles, runtime: Runtime) -> Model:
-    """On the current device, which is the runtime's."""
-    model = empty_model(files, runtime)
-    Loader(files, model).fill_all()
-    return model
 
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
@@ -54,6 +47,10 @@ class Loader:
             p for p, entry in files.stored.items() if entry.flipped != (p in linear)
         }
         self._check_fit()
+
+    def skip(self, paths: Collection[str]) -> None:
+        """These have their values from elsewhere."""
+        self._unfilled = {name: path for name, path in self._unfilled.items() if path not in paths}
 
     def fill(self, parameter: Tensor) -> None:
         """Does nothing for one that is filled already, or is not the base's."""

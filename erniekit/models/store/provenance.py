@@ -12,7 +12,9 @@ from erniekit.messages import some_of
 RESULT_VERSION = 1
 # `peft` warns of keys that it does not know, so ours have a file of their own.
 _FILE = "erniekit.json"
-_PROMPTING = ("system", "chat_template_kwargs", "keep_special_tokens")
+CHECKPOINT_STATE = "state.json"
+CHECKPOINT_WEIGHTS = "weights.safetensors"
+_PROMPTING = ("system", "chat_template_kwargs", "keep_special_tokens", "usual")
 
 
 def write_note(
@@ -40,7 +42,14 @@ def prompting(*layers: Mapping[str, Any] | Path) -> dict[str, Any]:
     return {key: note[key] for note in notes for key in _PROMPTING if note.get(key)}
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / CHECKPOINT_STATE).is_file() and (folder / CHECKPOINT_WEIGHTS).is_file()
+
+
 def _note(folder: Path) -> dict[str, Any]:
+    if is_checkpoint(folder):
+        state = read_json(folder / CHECKPOINT_STATE)
+        return state["settings"] | {"base": state.get("model"), "usual": state.get("usual")}
     note = read_json(folder / _FILE) if (folder / _FILE).is_file() else {}
     if note.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")
@@ -56,5 +65,6 @@ def changed_base(folder: Path, base: str, changed: list[str]) -> ConfigError:
     return ConfigError(
         f"{folder} was tuned from another model than {base} is now: its base has changed "
         f"({some_of(changed)}). Name the original with model_name_or_path=..., or train again. "
-        f"To use this one all the same, delete {folder / _FILE}."
+        + f"To use this one all the same, delete {folder / _FILE}."
+        * (not is_checkpoint(folder))
     )

@@ -1,25 +1,32 @@
-"""Loading a model for use, with its adapter if it has one."""
+"""Loading a model for use, with its adapter or checkpoint if it has one."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from erniekit.models.lora import adapters_of
+from erniekit.config import ModelArguments
+from erniekit.config.section import Mark, marked
+from erniekit.errors import ConfigError
+from erniekit.files import read_json
+from erniekit.models.lora import LoRA, adapters_of, add_adapters
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.adapters import load_adapter
-from erniekit.models.store.arrays import Arrays
+from erniekit.models.store.arrays import Arrays, read_array, stored_shapes
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import Loader, empty_model, load_model
-from erniekit.models.store.tensors import to_array
+from erniekit.models.store.loading import Loader, empty_model
+from erniekit.models.store.tensors import assign, to_array
 from erniekit.runtime import Runtime
 
 
 def load_tuned(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Model:
     """The adapter stays unmerged, so it can be switched off."""
-    model = load_model(base, runtime)
-    _adapt(model, base, adapter)
+    model = empty_model(base, runtime)
+    loader = Loader(base, model)
+    _adapt(model, loader, base, adapter)
+    loader.fill_all()
     return model
 
 
@@ -32,10 +39,10 @@ def load_merged(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mod
 
 
 def merged_weights(base: ModelFiles, adapter: Path | None) -> Arrays:
-    """In float32, on the CPU. Only the adapter and one of the base's tensors are held at a time."""
+    """In float32, on the CPU. Of the base, only one tensor is held at a time."""
     model = empty_model(base, Runtime(device="cpu"))
     loader, parameters = Loader(base, model), dict(model.named_parameters())
-    _adapt(model, base, adapter)
+    _adapt(model, loader, base, adapter)
     adapted = {f"{path}.weight": layer for path, layer in adapters_of(model).items()}
 
     def merged(path: str) -> NDArray[Any]:
@@ -49,11 +56,30 @@ def merged_weights(base: ModelFiles, adapter: Path | None) -> Arrays:
     return ((path, merged(path)) for path in parameters)
 
 
-def _adapt(model: Model, base: ModelFiles, adapter: Path | None) -> None:
-    if adapter:
-        provenance.recorded_base(adapter)  # A later format is refused before it is misread.
+def _adapt(model: Model, loader: Loader, base: ModelFiles, adapter: Path | None) -> None:
+    if not adapter:
+        return
+    provenance.recorded_base(adapter)  # A later format is refused before it is misread.
+    if provenance.is_checkpoint(adapter):
+        check_base(adapter, base)
+        loader.skip(_load_checkpoint(adapter, model))
+    else:
         load_adapter(adapter, model)
         check_base(adapter, base)
+
+
+def _load_checkpoint(folder: Path, model: Model) -> Collection[str]:
+    """Returns the paths of the parameters that it has."""
+    settings = read_json(folder / provenance.CHECKPOINT_STATE)["settings"]
+    shape = {key: settings[key] for key in marked(Mark.FIXED, ModelArguments) if key in settings}
+    if lora := LoRA.of(ModelArguments(**shape)):
+        add_adapters(model, lora, model.lora_targets())
+    file, trained = folder / provenance.CHECKPOINT_WEIGHTS, model.trained_parameters()
+    if stored_shapes(file) != {path: parameter.shape for path, parameter in trained.items()}:
+        raise ConfigError(f"{folder} does not fit its base. Use the model that it was trained on.")
+    for path, parameter in trained.items():
+        assign(parameter, read_array(file, path))
+    return trained.keys()
 
 
 def check_base(result: Path, base: ModelFiles) -> None:

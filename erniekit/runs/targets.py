@@ -1,0 +1,118 @@
+"""What a verb is pointed at: a config, a run, a checkpoint, an adapter or a model."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
+from erniekit.config.loading import given_keys
+from erniekit.config.section import Mark, marked
+from erniekit.errors import ConfigError
+from erniekit.hubs.names import qualified
+from erniekit.models.store import provenance
+from erniekit.models.store.locating import Located, base_of, locate
+from erniekit.runs.checkpoints import whole_state
+from erniekit.runs.folder import RunFolder
+
+Overrides = Sequence[str | tuple[str, Any]]
+
+#: A run hands down what it read and scored, and not where or in what precision it ran.
+_INHERITED = {
+    *(
+        field.name
+        for part in (DataArguments, FinetuningArguments)
+        for field in dataclasses.fields(part)
+    )
+} - {*marked(Mark.CIRCUMSTANCE, DataArguments, FinetuningArguments)} - {
+    *marked(Mark.ACCELERATOR, FinetuningArguments)
+} | {"eval_metrics", "max_new_tokens", "max_evaluate_steps"}
+_OF_THE_EVALUATION_DATA = (
+    "eval_split",
+    "eval_dataset_path",
+    "eval_dataset_prob",
+    "eval_dataset_type",
+)
+
+
+class Target(NamedTuple):
+    model: Located
+    #: Its `model_name_or_path` has the tokenizer, and it prompts as the model was trained.
+    config: Config
+    #: The system prompt and its like: what the model remembers, unless the config has its own.
+    prompting: dict[str, Any]
+    #: The whole model that it was tuned from, where that is known and it is no adapter.
+    origin: str | None = None
+
+
+def target_of(name: str | None, file: str | None, overrides: Overrides) -> Target:
+    """Without a name, a config means its result if there is one, and else its base."""
+    if name is None:
+        return result_or_base(load_config(file, overrides))
+    name, trained_with = _found(name)
+    keys = given_keys(file, overrides)
+    inherited = {key: value for key, value in trained_with.items() if key in _INHERITED - keys}
+    for key in _OF_THE_EVALUATION_DATA if keys & {"eval_split", "eval_dataset_path"} else ():
+        inherited.pop(key, None)
+    config = load_config(file, [*inherited.items(), ("model_name_or_path", name), *overrides])
+    given = config.model
+    moved = None if given.model_name_or_path == name else given.base
+    base, adapter = locate(name, moved)
+    if moved or not (adapter or file):
+        base = qualified(base, given.download_hub, given.revision)
+    origin = moved or (base_of(trained_with) if trained_with else None)
+    return _prompted(Located(base, adapter), config, origin)
+
+
+def result_or_base(config: Config) -> Target:
+    folder, base = RunFolder(config.finetuning.output_dir), config.model.base
+    return _prompted(folder.result_or_base(base), config, base if folder.result else None)
+
+
+def _found(name: str) -> tuple[str, Mapping[str, Any]]:
+    """Where the weights are, and the settings of the run that made them."""
+    folder = RunFolder(name)
+    is_named_so = (
+        re.fullmatch(r"checkpoint-\d+", folder.path.name)
+        and RunFolder(folder.path.parent).holds_a_run
+    )
+    if is_named_so or provenance.is_checkpoint(folder.path):
+        if state := whole_state(folder.path):
+            return name, state["settings"]
+        problem = "is incomplete or damaged" if folder.path.exists() else "does not exist"
+        raise ConfigError(
+            f"{folder.path} {problem}.{_checkpoints_in(RunFolder(folder.path.parent))}"
+        )
+    if folder.holds_a_run and folder.result is None:
+        raise ConfigError(
+            f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
+            + _checkpoints_in(folder)
+        )
+    result = folder.whole_result()
+    home = folder if result else RunFolder(os.path.dirname(os.path.abspath(folder.path)))
+    is_a_result = home.holds_a_run and (result or folder.path.name in ("model", "adapter"))
+    # A result carries its template, and the file that the run named may be gone.
+    return str(result or name), home.settings() | {"chat_template": None} if is_a_result else {}
+
+
+def _checkpoints_in(folder: RunFolder) -> str:
+    names = sorted((str(p) for p in folder.progress() if p.name[-1].isdigit()), key=len)
+    return f" These checkpoints can be named: {', '.join(names[-8:])}." if names else ""
+
+
+def _prompted(model: Located, config: Config, origin: str | None) -> Target:
+    prompting = provenance.prompting(model.adapter or Path(model.base).expanduser(), config.flat())
+    settings = {key: value for key, value in prompting.items() if key != "usual"}
+    source: dict[str, Any] = {
+        "model_name_or_path": model.tokenizer,
+        "download_hub": None,
+        "revision": None,
+    }
+    config = dataclasses.replace(
+        config,
+        data=dataclasses.replace(config.data, **settings),
+        model=dataclasses.replace(config.model, **source),
+    )
+    return Target(model, config, prompting, origin)

@@ -1,0 +1,133 @@
+"""A run's evaluations, and what follows from them: the best step, the comparison, the report."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from erniekit.evaluation.evaluation import Assessment, Evaluation
+from erniekit.metrics.tables import aligned, compared
+from erniekit.models.model import Model
+from erniekit.runs.best import Best
+from erniekit.runs.report import report_of
+from erniekit.runs.writing import Writer
+from erniekit.training.events import Voice
+from erniekit.training.journal import Journal
+from erniekit.training.keeper import Keeper
+
+
+@dataclass(kw_only=True)
+class Judge:
+    """Every rank calls its methods."""
+
+    model: Model
+    evaluation: Evaluation | None
+    best: Best
+    journal: Journal
+    keeper: Keeper
+    voice: Voice
+
+    def __post_init__(self) -> None:
+        #: By step, for the last and the best. After a resume, they are made again on need.
+        self._assessments: dict[int, Assessment] = {}
+        #: Whether the weights have gone back to an earlier step's.
+        self.has_gone_back = False
+
+    def resume(self, state: dict[str, Any] | None) -> None:
+        if not state:
+            return
+        if self.best.is_kept and not self.keeper.has_whole(state["step"]):
+            cause = (
+                f"the checkpoint of step {state['step']}, the best so far, is missing or damaged"
+            )
+        elif not self.best.restore(state):
+            cause = "the metric has changed"
+        else:
+            return
+        self.voice.warn(f"Warning: {cause}, so the best is chosen from the steps to come.")
+
+    def before(self) -> None:
+        if not self.evaluation:
+            return
+        assessment = self.evaluation.with_a_sample(self.model, self._assess(0, "before", bool))
+        for first in assessment.answers[:1]:
+            self.voice.note(f"Sample prompt: {_one_line(first['question'])}")
+            self.voice.note(f"Expected answer: {_one_line(first['reference'])}")
+        self._show_answers("before", assessment)
+
+    def at(self, step: int, moment: str, wants_stop: Callable[[], bool]) -> None:
+        if self.evaluation:
+            assessment = self._assess(step, moment, wants_stop)
+            self.best.consider(step, assessment.figures)
+            kept = {n: own for n, own in self._assessments.items() if n == self.best.step}
+            self._assessments = kept | {step: assessment}
+
+    def conclude(self, last: int) -> None:
+        """Leaves the model with the weights that are to be the result."""
+        step = self._go_to_the_best(last)
+        if self.evaluation:
+            assessment = self._assessments.get(step) or self.evaluation.run(self.model)
+            self._show_answers("after", self.evaluation.with_a_sample(self.model, assessment))
+            if self.keeper.writer:
+                before = self.keeper.folder.metrics.evaluation_at(0)
+                self.voice.note(aligned(compared({"before": before, "after": assessment.figures})))
+                self._say_which_is_best(step, before, assessment.figures)
+        self._write("the report", lambda writer: writer.report(report_of(self.keeper.folder, step)))
+
+    def _assess(self, step: int, moment: str, wants_stop: Callable[[], bool]) -> Assessment:
+        assert self.evaluation
+        assessment = self.evaluation.run(self.model, wants_stop)
+        self.journal.log_evaluation(step, moment, assessment.figures)
+        for warning in assessment.warnings:
+            self.voice.warn(warning)
+        return assessment
+
+    def _go_to_the_best(self, last: int) -> int:
+        best = self.best.step
+        if not (self.best.is_loaded and best):
+            return last
+        if best != last:
+            if not self.keeper.has_whole(best):
+                self.voice.warn(
+                    f"Warning: the checkpoint of step {best}, the best, is missing or damaged. "
+                    f"The result has the weights of step {last}."
+                )
+                return last
+            self.has_gone_back = True
+            self.keeper.load(best)
+        self.journal.log_best(last, best)
+        return best
+
+    def _say_which_is_best(self, step: int, before: dict[str, Any], after: dict[str, Any]) -> None:
+        best, key = self.best, f"eval_{self.best.metric}"
+        if best.step and (best.is_kept or best.step != step):
+            checkpoint = self.keeper.folder.checkpoints.folder(best.step)
+            where = "The result has those weights."
+            if best.step != step:
+                where = f"Its checkpoint is {checkpoint}. " * checkpoint.exists()
+                where += "With load_best_model_at_end=true, a run's result is its best step."
+            self.voice.note(
+                f"The best {best.metric} was {best.value:.4f}, at step {best.step}. {where}"
+            )
+        if key in before and key in after and best.is_better(before[key], after[key]):
+            self.voice.warn(
+                f"Warning: by {best.metric} on the evaluation rows, "
+                "the model is worse than before. Lower learning_rate, train less, or add rows."
+            )
+
+    def _show_answers(self, when: str, assessment: Assessment) -> None:
+        for first in assessment.answers[:1]:
+            self.voice.note(f"Sample answer {when}: {_one_line(first['prediction'])}")
+            self._write("the answers", lambda writer: writer.answers(when, assessment.answers))
+
+    def _write(self, what: str, write: Callable[[Writer], None]) -> None:
+        """None of this is worth a run."""
+        try:
+            if self.keeper.writer:
+                write(self.keeper.writer)
+        except OSError as error:
+            self.voice.warn(f"Warning: {what} could not be written: {error.strerror or error}.")
+
+
+def _one_line(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 180, max_lines=1, placeholder=" ...")
