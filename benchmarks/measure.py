@@ -1,5 +1,6 @@
 """Running a contender in its own process, and measuring it from outside."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -14,7 +15,8 @@ import psutil
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
-TRL = [HERE.parent / ".venv-peer/bin/python", HERE / "trl_peer.py"]
+PEER_PYTHON = HERE.parent / ".venv-peer/bin/python"
+TRL = [PEER_PYTHON, HERE / "trl_peer.py"]
 
 
 class Measured(NamedTuple):
@@ -42,3 +44,10 @@ def measure(*command, watch=None):
         if ended[1]:
             sys.exit(f"{command} failed:\n{errors.read()[-3000:]}")
         return Measured(output.read(), seconds, ended[2].ru_maxrss * 1024 / 1e9)
+
+
+def head_of(file, rows, folder):
+    head = Path(folder, Path(file).name)
+    with open(file, "rb") as lines:
+        head.write_bytes(b"".join(itertools.islice(lines, rows)))
+    return head

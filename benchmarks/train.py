@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import charts
-from measure import ERNIEKIT, HERE, MODEL, TRL, measure
+from measure import ERNIEKIT, HERE, MODEL, TRL, head_of, measure
 
 CONTENDERS = ("erniekit", "TRL bfloat16", "TRL float32", "PaddleNLP stock")
 
@@ -26,13 +26,6 @@ def ours(data, *settings):
             *(f"train_dataset_path={data}", f"output_dir={out}", "save_strategy=no", *settings),
         )
         return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-
-
-def head_of(file, rows, folder):
-    head = Path(folder, Path(file).name)
-    with open(file, "rb") as lines:
-        head.write_bytes(b"".join(itertools.islice(lines, rows)))
-    return head
 
 
 def speed_of(contender, data):

@@ -1,5 +1,6 @@
 """Readers that turn fine-tuning data into correct, dense PaddlePaddle batches, and a trainer."""
 
+from erniekit.answering.engine import Engine
 from erniekit.config import Config, DataArguments, FinetuningArguments, ModelArguments, load_config
 from erniekit.data.files.sources import Source
 from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError, Interrupted
@@ -17,6 +18,7 @@ __all__ = [
     "DataArguments",
     "DataError",
     "DeviceError",
+    "Engine",
     "ErnieKitError",
     "Event",
     "FinetuningArguments",

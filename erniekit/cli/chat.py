@@ -1,102 +1,109 @@
 """`erniekit chat`: stream a model's answers."""
 
 import argparse
-import contextlib
-import sys
-from collections.abc import Iterator
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from erniekit.answering.responder import Responder
+from erniekit.cli import generating, typed
 from erniekit.cli import options as shared
-from erniekit.data.rows.conversation import Conversation, Message, said
-from erniekit.data.text.dialect import Dialect
-from erniekit.data.text.template import ChatTemplate
-from erniekit.data.text.tokenizer import Tokenizer
-from erniekit.data.text.vocabulary import as_list
-from erniekit.device import take_device
+from erniekit.cli.generating import as_text, say
+from erniekit.data.files.record import parse_json
+from erniekit.data.rows.calls import tool_names, tools_of
+from erniekit.data.rows.conversation import Conversation, Message
+from erniekit.data.rows.fields import Fields
+from erniekit.data.samples.questions import question_of
 from erniekit.errors import ConfigError, DataError
-from erniekit.memory import exhaustion
-from erniekit.messages import printable
-from erniekit.runtime import Runtime
+from erniekit.inference.rows import Row
+from erniekit.messages import printable, some_of
+
+if TYPE_CHECKING:
+    from erniekit.inference.batcher import Batcher
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     parser.add_argument("--prompt", help="answer this once, and exit")
-    parser.add_argument("--system", help="default: the run's `system` setting")
-    parser.add_argument("--max-new-tokens", type=shared.count, default=512, help="default: 512")
     parser.add_argument(
-        "--temperature",
-        type=float,
-        default=0.0,
-        help="default: 0, which is greedy; seed=N repeats a draw",
+        "--tools", help="a JSON list of tools, or its file; default: those of all training rows"
     )
+    generating.add_sampling(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    model, config = shared.model_of(options)
-    if not 0 <= options.temperature < float("inf"):
-        raise ConfigError("--temperature must be 0 or more.")
-    device = take_device(config.finetuning.device)
-    tokenizer = Tokenizer(model.tokenizer)
-    prompting = shared.prompting_of(model, config)
-    variables = prompting.get("chat_template_kwargs", {}).items()
-    template = ChatTemplate(tokenizer, config.data.chat_template, variables)
-    dialect = Dialect(tokenizer, template, prompting.get("keep_special_tokens", ()))
-
-    from erniekit.inference.generation import generate, stream_text
-    from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.tuned import load_merged
-
-    files = ModelFiles(model.base)
-    with exhaustion.explained(device):
-        loaded = load_merged(files, model.adapter, Runtime.of(config.finetuning, device))
-    # Without a seed, each call draws anew.
-    random = np.random.default_rng(
-        config.finetuning.seed if shared.is_given(options, "seed") else None
+    target = shared.target_of(options)
+    generating.check_one_process("chat", options, target)
+    sampling, responder = (
+        generating.sampling_of(options, target),
+        generating.responder_of(options, target),
     )
-    print(printable(f"Model: {model}, on {device}"), file=sys.stderr)
-    system = prompting.get("system") if options.system is None else options.system
-    messages = [Message("system", system)] if system else []
-    for question in _typed_questions() if options.prompt is None else [options.prompt]:
-        messages.append(Message("user", question.encode(errors="replace").decode()))
-        prompt = dialect.template.render(*dialect.prepare(Conversation(messages)), prompt=True)
-        ids = as_list(dialect.encoder.encode(prompt))
-        if len(ids) > files.context:
-            print(
-                f"Warning: the conversation has {len(ids):,} tokens, and the model was made for "
-                f"{files.context:,.0f} (max_position_embeddings). Start a new one, or shorten it.",
-                file=sys.stderr,
-            )
-        tokens = generate(
-            loaded,
-            ids,
-            {*tokenizer.stop_ids, dialect.stop_id},
-            max_new_tokens=options.max_new_tokens,
-            temperature=options.temperature,
-            random=random,
-        )
-        answer = ""
-        for text in stream_text(tokenizer, tokens):
-            print(printable(text), end="", flush=True)
-            answer += text
-        print()
-        try:
-            messages.append(said("assistant", answer))
-        except DataError:  # It was cut off within its reasoning.
-            messages.append(Message("assistant", answer))
-
-
-def _typed_questions() -> Iterator[str]:
-    at_terminal = sys.stdin.isatty()
-    if at_terminal:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # Gives `input` line editing and a history.
-        print("Type a message. Ctrl-D ends the chat.", file=sys.stderr)
-    while True:
-        try:
-            line = input("> " if at_terminal else "")
-        except EOFError:
+    talk = Conversation([], _tools(options.tools, responder))
+    maker = responder.recipe.maker
+    # What the template cannot take is refused before the weights load.
+    question_of(dataclasses.replace(talk, messages=[Message("user", "?")]), maker)
+    say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
+    batcher = responder.load(1)
+    if options.prompt is None:
+        typed.introduce()
+    while options.prompt is None or not talk.messages:
+        if not _add_input(talk, options.prompt):
             return
-        if line.strip():
-            yield line
+        row = responder.row(question_of(talk, maker), sampling, len(talk.messages))
+        if row.prompt_length > (context := responder.files.context):
+            say(
+                f"Warning: the conversation has {row.prompt_length:,} tokens, and the model was "
+                f"made for {context:,.0f} (max_position_embeddings). Start a new, shorter one."
+            )
+        with responder.computing():
+            _show(row, batcher)
+        talk.messages.append(_as_message(row, len(talk.messages)))
+
+
+def _tools(given: str | None, responder: Responder) -> list[Any]:
+    if given is None:
+        if tools := responder.usual.get("tools"):
+            say(f"The model has the training rows' tools: {some_of(map(str, tool_names(tools)))}.")
+        elif "tools" in responder.usual:
+            say("The training rows differed in their tools. --tools gives some.")
+        return tools or []
+    try:
+        is_json = given.lstrip()[:1] in ("", "[", "{")
+        text = given if is_json else Path(given).expanduser().read_text("utf-8-sig")
+        tools = tools_of(Fields({"tools": parse_json(text.strip() or "[]", "It")}))
+    except (DataError, UnicodeError) as error:
+        raise ConfigError(f"--tools: {error}") from None
+    if tools:
+        responder.form.check_reads_calls()
+    return tools
+
+
+def _add_input(talk: Conversation, prompt: str | None) -> bool:
+    """The user's message, or a result for each call. False at the end of the input."""
+    calls = talk.messages[-1].tool_calls if talk.messages else ()
+    for call in calls or [None]:
+        label = printable(f"{call['name']} returns> ") if call else "> "
+        if (text := typed.message(label) if prompt is None else prompt) is None:
+            return False
+        labels = {"name": call["name"], "tool_call_id": call["id"]} if call else None
+        talk.messages.append(Message("tool" if call else "user", as_text(text), labels=labels))
+    return True
+
+
+def _show(row: Row, batcher: "Batcher") -> None:
+    batcher.add(row)
+    shown = 0
+    while not row.finish_reason:
+        batcher.step()
+        text = row.written()
+        print(printable(text[shown:]), end="", flush=True)
+        shown = len(text)
+    print()
+
+
+def _as_message(row: Row, place: int) -> Message:
+    reply = row.reply()
+    if not (row.tools and reply.tool_calls):
+        return Message("assistant", reply.text, reasoning=reply.reasoning)
+    calls = (call | {"id": f"c{place:04}{n:04}"} for n, call in enumerate(reply.tool_calls))
+    return Message("assistant", reply.content, reasoning=reply.reasoning, tool_calls=tuple(calls))

@@ -1,0 +1,1 @@
+"""A target's answers: for Python programs, for files, and for OpenAI's clients."""

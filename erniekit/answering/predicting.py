@@ -1,0 +1,171 @@
+"""An answer for each row of a file, written beside the row, and scored where it has a reference."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from tqdm import tqdm
+
+from erniekit.answering.inputs import Input, read_inputs, within
+from erniekit.answering.outputs import check_output, write_rows
+from erniekit.answering.progress import Progress
+from erniekit.answering.responder import Responder
+from erniekit.data.samples.questions import Question
+from erniekit.data.text.replies import Reply
+from erniekit.errors import ConfigError
+from erniekit.files import file_digest, json_digest
+from erniekit.inference.sampling import Sampling
+from erniekit.messages import counted, some_of
+from erniekit.metrics.metric import Pair
+from erniekit.metrics.scoring import Answered, Scoring
+
+_OURS = ("prediction", "reference", "reasoning", "error")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Prediction:
+    responder: Responder
+    file: str
+    output: Path
+    sampling: Sampling
+    batch_size: int
+    #: Without any, `exact_match` is given, and no row has its score.
+    metrics: Sequence[str]
+    say: Callable[[str], None]
+
+    def run(self) -> dict[str, Any]:
+        """Returns `rows`, `seconds` and the metrics."""
+        check_output(self.output)
+        source = os.path.expanduser(
+            self.file if os.path.exists(self.file) else self.file.split("#")[0]
+        )
+        if self.output.exists() and os.path.exists(source) and self.output.samefile(source):
+            raise ConfigError(f"--output would replace {self.file} itself. Choose another name.")
+        scoring, progress = Scoring(self.metrics or ["exact_match"]), Progress(self.output)
+        began = time.perf_counter()
+        rows, notes = read_inputs(self.file, self.responder)
+        for note in notes:
+            self.say(note)
+        check_output(self.output, len(rows))
+        if references := [
+            r.question.reference for r in rows if r.question and r.question.reference
+        ]:
+            scoring.check(references)
+            if scoring.reads_calls:
+                self.responder.form.check_reads_calls()
+        seconds = time.perf_counter() - began
+        rows = self._within_reach(rows)
+        questions = {number: row.question for number, row in enumerate(rows) if row.question}
+        with progress.held():
+            progress.begin(self._fingerprint(questions))
+            seconds += self._answer(questions, progress)
+            began = time.perf_counter()
+            figures = self._write(rows, progress.answers, scoring)
+            progress.path.unlink()
+        return {"rows": len(rows), "seconds": seconds + time.perf_counter() - began, **figures}
+
+    def _within_reach(self, rows: list[Input]) -> list[Input]:
+        limit = max(self.responder.files.context, self.responder.recipe.settings.max_seq_len)
+        kept = list(within(rows, limit))
+        if long := [f"{new.file}:{new.line}" for old, new in zip(rows, kept) if new is not old]:
+            self.say(
+                f"Warning: {counted(len(long), 'row')} will have no answer, for a prompt beyond "
+                f"the model's {limit:,.0f} tokens: {some_of(long)}."
+            )
+        return kept
+
+    def _fingerprint(self, questions: dict[int, Question]) -> str:
+        prompts = xxhash.xxh3_128()
+        for number, question in questions.items():
+            prompts.update(f"{number} {len(question.prompt)} ".encode() + question.prompt)
+        responder, sampling = self.responder, dataclasses.asdict(self.sampling)
+        tuned = responder.model.adapter.iterdir() if responder.model.adapter else ()
+        parts = ("adapter_config.json", "adapter_model.safetensors", "state.json")
+        weights = [
+            responder.files.identity,
+            sorted(file_digest(f) for f in tuned if f.name in parts),
+        ]
+        return json_digest(
+            [prompts.hexdigest(), sampling, weights, responder.runtime.compute_dtype]
+        )
+
+    def _answer(self, questions: dict[int, Question], progress: Progress) -> float:
+        """Returns the seconds that it took, without loading the model."""
+        responder, done = self.responder, len(progress.answers)
+        # In this order, rows that begin alike are in the batch together.
+        wanted = sorted(
+            questions.keys() - progress.answers.keys(), key=lambda n: questions[n].prompt
+        )
+        if done:
+            self.say(
+                f"Resuming from {progress.path}: {done:,} of {len(questions):,} rows are done."
+            )
+        if not wanted:
+            return 0
+        self.say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
+        batcher, began = responder.load(self.batch_size), time.perf_counter()
+        rows = (responder.row(questions[number], self.sampling, number) for number in wanted)
+        # Away from a terminal, each update is a line of a log.
+        interval = 0.2 if os.isatty(2) else 10
+        bar = tqdm(
+            desc="Answering",
+            total=len(questions),
+            initial=done,
+            unit="row",
+            mininterval=interval,
+            maxinterval=interval,
+            smoothing=0,
+        )
+        with responder.computing(), bar:
+            for row in batcher.answer(rows):
+                progress.add(row.number, {"reply": vars(row.reply()), "ended": row.finish_reason})
+                bar.update()
+        return time.perf_counter() - began
+
+    def _write(
+        self, rows: list[Input], answers: dict[int, Any], scoring: Scoring
+    ) -> dict[str, Any]:
+        added: list[dict[str, Any]] = []
+        judged: dict[int, Answered] = {}
+        for number, row in enumerate(rows):
+            if row.question is None:
+                added.append(
+                    {"prediction": None, "error": row.fault or "The reader leaves it out."}
+                )
+                continue
+            reply, reference = Reply(**answers[number]["reply"]), row.question.reference
+            added.append({"prediction": reply.text})
+            if reference:
+                added[-1]["reference"] = reference.text
+                judged[number] = Answered(f"{row.file}:{row.line}", Pair(reply, reference))
+            if reply.reasoning:
+                added[-1]["reasoning"] = reply.reasoning
+        scores = scoring.of(list(judged.values()))
+        for number, own in zip(judged, scores.rows) if self.metrics else ():
+            added[number] |= {f"eval_{name}": score for name, score in own.items()}
+        ours = [*_OURS, *(f"eval_{name}" for name in scoring.metrics)]
+        renamed = self._renamed(rows, {name for own in added for name in own})
+        merged = [
+            {renamed.get(k, k): v for k, v in row.fields.items()} | own
+            for row, own in zip(rows, added)
+        ]
+        write_rows(self.output, merged, ours)
+        for warning in scores.warnings:
+            self.say(warning)
+        cut = sum(answer["ended"] == "length" for answer in answers.values())
+        return scores.figures | {"answers": len(answers), "answers_cut_off": cut}
+
+    def _renamed(self, rows: list[Input], ours: set[str]) -> dict[str, str]:
+        """The input's own fields that have our names."""
+        theirs, renamed = {name for row in rows for name in row.fields}, {}
+        taken = {str(name).lower() for name in theirs}
+        for name in sorted(name for name in theirs if str(name).lower() in ours):
+            renamed[name] = f"input_{name}"
+            while renamed[name].lower() in taken:
+                renamed[name] = f"input_{renamed[name]}"
+            self.say(f"The rows' own {name!r} is written as {renamed[name]!r}.")
+        return renamed

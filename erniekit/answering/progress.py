@@ -1,0 +1,48 @@
+"""The answers so far of a `predict`, kept beside its output until that is written."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from erniekit.errors import ConfigError
+from erniekit.files import json_lines, try_lock, write_text
+
+PROGRESS_VERSION = 1
+
+
+class Progress:
+    """A header with the job's fingerprint, and then a line for each answer as it is finished."""
+
+    def __init__(self, output: Path) -> None:
+        self.path = output.with_name(f"{output.name}.partial")
+        #: By row number.
+        self.answers: dict[int, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with try_lock(self.path.with_name(f".{self.path.name}.lock")) as is_held:
+            if is_held is False:
+                raise ConfigError(
+                    f"Another command is writing {self.path}. Wait, or choose another --output."
+                )
+            yield
+
+    def begin(self, fingerprint: str) -> None:
+        """Takes over the answers that the same job has left."""
+        header = {"format_version": PROGRESS_VERSION, "fingerprint": fingerprint}
+        first, *lines = json_lines(self.path) or [header]
+        if first != header and (lines or not (isinstance(first, dict) and "fingerprint" in first)):
+            raise ConfigError(
+                f"{self.path} has answers for other rows, weights or settings. Put those back to "
+                "go on, delete the file to start anew, or choose another --output."
+            )
+        self.answers = {line["row"]: line for line in lines}
+        write_text(self.path, "".join(json.dumps(line) + "\n" for line in (header, *lines)))
+
+    def add(self, row: int, answer: dict[str, Any]) -> None:
+        self.answers[row] = answer | {"row": row}
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.answers[row]) + "\n")

@@ -1,0 +1,128 @@
+"""`erniekit.Engine`, and `chat` on the same model."""
+
+import io
+import json
+import os
+import pty
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support.pupil import AGENT, CALL, KNOWN, SYSTEM, TOOL
+from support.rows import chat
+from support.running import ERNIEKIT
+
+from erniekit import ConfigError, DataError, Engine
+
+
+@pytest.fixture(scope="module")
+def engine(pupil):
+    return Engine(pupil, device="cpu", batch_size=4)
+
+
+def test_prompts_of_every_kind(engine, tokenizer):
+    asking = {"messages": AGENT["messages"][:1], "tools": [TOOL]}
+    *plain, thinking, calling = engine.generate(
+        [
+            "red?",
+            chat("sat?")["messages"],
+            {"instruction": "hi?", "output": "unseen"},
+            "why?",
+            asking,
+        ]
+    )
+    assert [answer.text for answer in plain] == [KNOWN[key] for key in ("red?", "sat?", "hi?")]
+    assert plain[0].token_ids == tokenizer.encode("yes").ids and plain[0].finish_reason == "stop"
+    assert (thinking.reasoning, thinking.text) == ("hm so", "Because.")
+    assert (calling.content, calling.tool_calls) == ("Wait.", [CALL])
+
+
+def test_limits_and_streams(engine):
+    assert engine.generate(["sum?"], stop=" is")[0].text == "=1+2"
+    [cut] = engine.generate(["sum?"], max_new_tokens=2)
+    assert (cut.text, cut.finish_reason) == ("=1", "length")
+    pieces = list(engine.stream("hi?"))
+    assert "".join(pieces) == KNOWN["hi?"] and pieces[0] == "你"
+    next(abandoned := engine.stream("form?"))
+    assert engine.generate(["red?"])[0].text == "yes"
+    abandoned.close()
+    assert not engine._batcher
+
+
+def test_threads_share_it(engine):
+    with ThreadPoolExecutor(6) as threads:
+        answers = threads.map(lambda key: engine.generate([key])[0].text, [*KNOWN] * 3)
+    assert list(answers) == [*KNOWN.values()] * 3
+
+
+def test_wrong_arguments_are_named(engine):
+    with pytest.raises(TypeError, match="list of prompts"):
+        engine.generate("red?")
+    with pytest.raises(DataError, match="Prompt 2: The prompt is empty"):
+        engine.generate(["red?", " "])
+    with pytest.raises(ConfigError, match="Did you mean 'temperature'"):
+        engine.generate(["red?"], temprature=1)
+
+
+def test_an_adapter_answers_alike_merged_and_unmerged(cli, config, model, tmp_path):
+    cli("train", config, "fine_tuning=LoRA", "learning_rate=3e-2")
+    engines = [Engine(tmp_path / "out"), Engine(config, merge_adapter=False), Engine(model)]
+    merged, unmerged, base = (e.generate([*KNOWN], max_new_tokens=8) for e in engines)
+    assert merged == unmerged != base
+
+
+def test_chat_has_the_system_prompt_and_tools_of_the_rows(
+    cli, config, data, tmp_path, prompts, tokenizer
+):
+    def asked(*words):
+        printed = cli("chat", *words, "--prompt", "q", "--max-new-tokens", 1)
+        return printed, tokenizer.decode(prompts[-1])
+
+    rows = data([AGENT | {"system": SYSTEM}, chat("a", "b", system=SYSTEM) | {"tools": [TOOL]}])
+    common = ["chat_template=chatml", "max_steps=1", "max_seq_len=512", "save_steps=1"]
+    cli("train", config, f"train_dataset_path={rows}", *common)
+    cli("export", tmp_path / "out")
+    for target in ("out", "out/checkpoint-1", "out/export"):
+        printed, prompt = asked(tmp_path / target)
+        assert SYSTEM in printed and "tools: find" in printed
+        assert prompt.startswith(f"system\n{SYSTEM}") and '"find"' in prompt
+    assert asked(tmp_path / "out", "--system", "", "--tools", "")[1].startswith("user\nq")
+
+    cli("train", config, f"output_dir={tmp_path}/mixed", *common)
+    printed, prompt = asked(tmp_path / "mixed")
+    assert "differed in their system prompts" in printed and prompt.startswith("user\nq")
+
+
+def test_chat_asks_for_a_tools_result(cli, pupil, tmp_path, monkeypatch):
+    (tmp_path / "tools.json").write_text(json.dumps([TOOL], indent=2))
+    monkeypatch.setattr("sys.stdin", io.StringIO("where?\nmat\n"))
+    printed = cli("chat", pupil, "--tools", tmp_path / "tools.json")
+    assert "</tool_call>\nOn the mat.\n" in printed
+    assert "--tools: " in cli("chat", pupil, "--tools", "[{}]", exit_code=2)
+
+
+def test_fenced_lines_are_one_message(cli, pupil, monkeypatch, prompts, tokenizer):
+    monkeypatch.setattr("sys.stdin", io.StringIO('"""\none\n\n two\n"""\n'))
+    cli("chat", pupil, "--max-new-tokens", 1)
+    assert [tokenizer.decode(ids).partition("user\n")[2] for ids in prompts] == [
+        "one\n\n two\nassistant\n"
+    ]
+
+
+def test_a_paste_at_a_terminal_is_one_message(pupil):
+    ours, theirs = pty.openpty()
+    command = [*ERNIEKIT, "chat", pupil, "--max-new-tokens", "1"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        shown = b""
+        try:
+            for turn, typed in enumerate((b"one\ntwo\n\nthree\n", b"\x04"), 1):
+                while shown.count(b"> ") < turn:
+                    shown += os.read(ours, 1000)
+                os.write(ours, typed)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    os.write(theirs, b"end")
+    while not shown.endswith(b"end"):
+        shown += os.read(ours, 1000)
+    assert shown.count(b"> ") == 2
