@@ -11,7 +11,7 @@ from erniekit import SFTReader
 #: From the bottom up. A package may import its own modules, and those of the rows before its own.
 LAYERS = [
     "errors messages quiet registry signals",
-    "files processes",
+    "files processes user_code",
     "hubs",
     "device hub",
     "distributed",
@@ -23,11 +23,12 @@ LAYERS = [
     "data.index",
     "data.batches",
     "data.reports",
-    "readers ops",
+    "readers ops metrics",
     "models",
     "losses inference",
     "evaluation memory runs",
-    "training",
+    "training answering",
+    "serving",
     "cli",
 ]
 HEIGHTS = {layer: height for height, row in enumerate(LAYERS) for layer in row.split()}
@@ -47,8 +48,8 @@ LIBRARIES = {
 }
 #: These turn a whole Config into decisions. All others are handed the decisions.
 MAY_TAKE_A_CONFIG = {
-    *("config", "cli", "readers.base"),
-    *(f"training.{name}" for name in ("api", "session", "evaluating", "opening", "launch")),
+    *("config", "cli", "readers.base", "runs.targets"),
+    *(f"training.{name}" for name in ("api", "session", "opening", "launch")),
 }
 MODULES = {
     ".".join(path.relative_to(ROOT / "erniekit").with_suffix("").parts): path

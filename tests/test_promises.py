@@ -19,24 +19,27 @@ from support.running import ROOT
 
 import erniekit
 from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config, train
+from erniekit.answering.engine import Answer
 from erniekit.cli.main import VERBS, parser_of
 from erniekit.data.index import dataset
 from erniekit.data.index.tables import Index
 from erniekit.files import json_digest
+from erniekit.inference.sampling import Sampling
 
 FIXTURES = ROOT / "tests/fixtures"
+ENGINE = (erniekit.Engine, erniekit.Engine.generate, erniekit.Engine.stream)
 READERS = (BaseReader, SFTReader, DPOReader, TextReader)
 
 
 def interface(readers):
     """Every public name, argument, flag and key, with its default."""
     entries = [f"erniekit.{name}" for name in erniekit.__all__]
-    for function in (*READERS, SFTReader.from_config, Source, load_config, train):
+    for function in (*READERS, SFTReader.from_config, Source, load_config, train, *ENGINE):
         for place, parameter in enumerate(inspect.signature(function).parameters.values()):
             where = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
             bare = parameter.replace(annotation=parameter.empty)
             entries.append(f"{function.__name__}({where}{bare})")
-    for record in (erniekit.Config, erniekit.Event, erniekit.RunResult):
+    for record in (erniekit.Config, erniekit.Event, erniekit.RunResult, Answer, Sampling):
         entries += [f"{record.__name__}.{field.name}" for field in dataclasses.fields(record)]
     for reader in readers:
         entries += [f"reader.{name}" for name in dir(reader) if name[0] != "_"]
@@ -97,6 +100,13 @@ def test_a_version_1_adapter_gives_the_same_loss(cli, stored):
     shutil.copytree("adapter", "run/adapter")
     result = json.loads(cli("eval", "run/settings.yaml", "--json"))
     assert result["eval_loss"] == pytest.approx(stored["eval_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["run", "full", "dpo"])
+def test_a_version_1_checkpoint_is_a_model(cli, stored, name):
+    cli("train", f"{name}/settings.yaml", "output_dir=anew", "save_steps=2", "save_total_limit=9")
+    old, new = (cli("eval", f"{folder}/checkpoint-2", "--json") for folder in (name, "anew"))
+    assert json.loads(old)["eval_loss"] == pytest.approx(json.loads(new)["eval_loss"], abs=1e-4)
 
 
 def test_a_version_1_note_still_knows_its_base(cli, stored):

@@ -27,7 +27,7 @@ def extended(tmp_path_factory):
     root = tmp_path_factory.mktemp("extended")
     registry = shutil.copytree(ROOT / "erniekit", root / "erniekit") / "registry.py"
     examples = re.findall(EXAMPLE, PAGE, re.DOTALL)
-    assert len(examples) == 3
+    assert len(examples) == 4
     for path, code, table, line in examples:
         (root / path).write_text(code)
         opening = f"{table} = {{\n"
@@ -84,6 +84,15 @@ def test_a_loss(extended, config, data, tmp_path):
     assert result["eval_loss"] == pytest.approx(cases.golden("dpo")[setting]["eval_loss"], abs=1e-4)
     (_, before), (_, after) = metrics(tmp_path / "new", "eval_loss")
     assert before == pytest.approx(1) and after < before
+
+
+def test_a_metric(extended, pupil, data):
+    rows = data([{"prompt": "sum?", "completion": text} for text in ("1+2", "IS 3", "4")])
+    words = ["eval_metrics=contains", "--json"]
+    verbs = [["eval", pupil, f"eval_dataset_path={rows}", "system=Be brief.", *words]]
+    verbs += [["predict", pupil, rows, "-o", f"{rows}.csv", *words]]
+    printed = extended(VERBS, commands(*verbs)).splitlines()
+    assert [json.loads(s)["eval_contains"] for s in printed if s.startswith("{")] == [2 / 3] * 2
 
 
 def test_additions_do_not_break_a_stored_run(extended, tmp_path):

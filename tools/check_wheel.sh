@@ -24,3 +24,6 @@ cd project
 ../venv/bin/erniekit check configs/sft.yaml chat_template=chatml --html page.html
 ../venv/bin/erniekit train configs/sft.yaml --device cpu
 test -f output/sft/model/model.safetensors
+test -f output/sft/report.html
+../venv/bin/erniekit predict output/sft examples/data/tickets-eval.jsonl --output answers.xlsx
+../venv/bin/python -c 'import erniekit.serving.server, erniekit.serving.app'

@@ -1,0 +1,67 @@
+"""`erniekit serve`: OpenAI's chat completions, for one model."""
+
+import argparse
+import ipaddress
+import os
+from functools import partial
+
+from erniekit.answering.responder import Responder
+from erniekit.cli import generating
+from erniekit.cli import options as shared
+from erniekit.cli.generating import say
+from erniekit.errors import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_model(parser)
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument("--port", type=int, default=8188, help="default: 8188; 0 takes a free one")
+    parser.add_argument("--api-key", help="what clients must send; default: $ERNIEKIT_API_KEY")
+    generating.add_batch_size(parser)
+    parser.add_argument(
+        "--max-queue",
+        type=shared.count,
+        default=64,
+        help="requests that may wait beyond the batch, before others get 429; default: 64",
+    )
+    generating.add_sampling(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    from erniekit.serving import server
+    from erniekit.serving.app import build_app
+    from erniekit.serving.desk import Desk
+    from erniekit.serving.requests import read_request
+
+    if not 0 <= options.port < 1 << 16:
+        raise ConfigError(f"--port: {options.port} is not from 0 to 65535.")
+    api_key = os.getenv("ERNIEKIT_API_KEY") if options.api_key is None else options.api_key
+    if api_key is not None and not api_key.strip():  # Often a variable that was not set.
+        raise ConfigError(
+            "The API key is empty, which would let anyone in. Give one, or leave it out."
+        )
+    target = shared.target_of(options)
+    generating.check_one_process("serve", options, target)
+    sampling, responder = (
+        generating.sampling_of(options, target),
+        generating.responder_of(options, target),
+    )
+    with server.bound(options.host, options.port) as listener:
+        host, port, *_ = listener.getsockname()
+        if not (api_key or ipaddress.ip_address(host).is_loopback):
+            say(f"Warning: anyone who reaches {host} can use the model. --api-key prevents that.")
+        say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
+        desk, name = Desk(responder, responder.load(options.batch_size)), _name(options, responder)
+        read = partial(read_request, responder=responder, defaults=sampling)
+        places = options.batch_size + options.max_queue
+        app = build_app(desk, read, name=name, api_key=api_key and api_key.strip(), places=places)
+        listener.listen()
+        address = f"[{host}]" if ":" in host else host
+        say(f"Serving {name} at http://{address}:{port}/v1. Ctrl-C stops it.")
+        server.serve(app, desk, listener, say)
+
+
+def _name(options: argparse.Namespace, responder: Responder) -> str:
+    """As it was typed."""
+    _, names, _ = shared.sorted_words(options)
+    return os.path.normpath(names[0] if names else responder.model.adapter or responder.model.base)

@@ -1,0 +1,133 @@
+"""A request in OpenAI's words, and the errors that it can get."""
+
+import dataclasses
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from erniekit.answering.responder import Responder
+from erniekit.config.section import WrongSettings
+from erniekit.data.files.record import parse_json
+from erniekit.data.samples.turns import MAX_TOKEN_CHARS
+from erniekit.data.text.vocabulary import ID_BYTES
+from erniekit.errors import ErnieKitError
+from erniekit.inference.rows import Row
+from erniekit.inference.sampling import Sampling
+from erniekit.messages import excerpt
+
+#: For a model whose config.json names none.
+_CONTEXT = 32_768
+#: What would change the answer, and is not built -> the values that ask for nothing.
+_NOT_BUILT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "top_logprobs"), (0,)),
+    "logprobs": (False,),
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("auto", "none"),
+    "modalities": (["text"],),
+    **dict.fromkeys(("functions", "function_call", "audio", "web_search_options"), ()),
+}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ):
+        super().__init__(message)
+        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """Other fields, such as `user` and `model`, change nothing."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    stop: Any = None
+
+
+def read_request(body: bytes, responder: Responder, defaults: Sampling) -> tuple[ChatRequest, Row]:
+    """One thread at a time may call this, since it renders the template."""
+    try:
+        request = _parsed(body)
+        return request, _row(request, responder, defaults)
+    except WrongSettings as error:
+        raise Refusal(400, str(error), param=error.faults[0].key) from None
+    except ErnieKitError as error:
+        raise Refusal(400, str(error), param="messages") from None
+
+
+def _parsed(body: bytes) -> ChatRequest:
+    try:
+        given = parse_json(body.decode("utf-8-sig", "surrogateescape"), "The request")
+    except ErnieKitError as error:
+        raise Refusal(400, str(error), "invalid_json") from None
+    if not isinstance(given, dict):
+        raise Refusal(400, "The request is no JSON object. Send one with 'messages'.")
+    for name, harmless in _NOT_BUILT.items():
+        if given.get(name) is not None and given[name] not in harmless:
+            message = f"{name}: {excerpt(given[name])} is not supported. Leave it out."
+            raise Refusal(400, message, "unsupported_parameter", name)
+    try:
+        return ChatRequest.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise Refusal(400, f"{place}: {fault['msg']}.", param=str(fault["loc"][0])) from None
+
+
+def _row(request: ChatRequest, responder: Responder, defaults: Sampling) -> Row:
+    context = responder.files.context
+    context = _CONTEXT if context == float("inf") else int(context)
+    row: dict[str, Any] = {"messages": request.messages}
+    if request.tools and request.tool_choice != "none":
+        responder.form.check_reads_calls()
+        row["tools"] = request.tools
+    if request.chat_template_kwargs:
+        row["chat_template_kwargs"] = request.chat_template_kwargs
+    if len(str(row)) > context * MAX_TOKEN_CHARS:
+        raise _too_long(context, f"far more than {context:,} tokens")
+    question = responder.question(row, answered=False)
+    prompt = len(question.prompt) // ID_BYTES
+    wanted = request.max_completion_tokens or request.max_tokens
+    if prompt + (wanted or 1) > context:
+        raise _too_long(
+            context,
+            f"{prompt:,} tokens" + (f", and {wanted:,} more are asked for" if wanted else ""),
+        )
+    names = ("temperature", "top_p", "top_k", "seed", "stop")
+    given = {name: getattr(request, name) for name in names if getattr(request, name) is not None}
+    given["max_new_tokens"] = wanted or min(defaults.max_new_tokens, context - prompt)
+    if given.get("top_k") == -1:  # As vLLM spells "all".
+        given["top_k"] = 0
+    return responder.row(question, dataclasses.replace(defaults, **given))
+
+
+def _too_long(context: int, what: str) -> Refusal:
+    return Refusal(
+        400,
+        f"This model's maximum context length is {context:,} tokens. The messages have {what}. "
+        "Shorten them, or lower max_tokens.",
+        "context_length_exceeded",
+        "messages",
+    )
