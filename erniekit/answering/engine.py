@@ -1,5 +1,6 @@
 """`erniekit.Engine`. Importing it costs nothing: Paddle comes with the first one that is made."""
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -62,8 +63,11 @@ class Engine:
         if isinstance(prompts, str | Mapping):
             raise TypeError("generate takes a list of prompts, as in generate([prompt]).")
         rows = self._rows(prompts, Sampling(**sampling))
-        for _ in self._steps(rows):
-            pass
+        with self._responder.computing(), self._in_the_batch(rows):
+            for row in rows:
+                while not row.finish_reason:
+                    with self._turn:
+                        self._batcher.step()
         return [
             Answer(
                 **vars(row.reply()),
@@ -76,12 +80,16 @@ class Engine:
     def stream(self, prompt: Any, **sampling: Any) -> Iterator[str]:
         """One answer's `text`, in pieces as they come."""
         [row], shown = self._rows([prompt], Sampling(**sampling)), 0
-        for _ in self._steps([row]):
-            with self._turn:
-                text = row.reply().text
-            if text[shown:]:
-                yield text[shown:]
-                shown = len(text)
+        with self._in_the_batch([row]):
+            is_last = False
+            while not is_last:
+                # The caller's own code runs between the pieces, so nothing is held over them.
+                with self._turn, self._responder.computing():
+                    self._batcher.step()
+                    text, is_last = row.reply().text, bool(row.finish_reason)
+                if text[shown:]:
+                    yield text[shown:]
+                    shown = len(text)
 
     def _rows(self, prompts: Iterable[Any], sampling: Sampling) -> list[Row]:
         rows = []
@@ -94,17 +102,12 @@ class Engine:
             rows.append(self._responder.row(question, sampling, number))
         return rows
 
-    def _steps(self, rows: list[Row]) -> Iterator[None]:
-        """Yields after each pass, and at the end. No lock or setting is held meanwhile."""
+    @contextlib.contextmanager
+    def _in_the_batch(self, rows: list[Row]) -> Iterator[None]:
         try:
             with self._turn:
                 for row in rows:
                     self._batcher.add(row)
-            for row in rows:
-                while not row.finish_reason:
-                    with self._turn, self._responder.computing():
-                        self._batcher.step()
-                    yield
             yield
         finally:
             with self._turn:

@@ -70,6 +70,19 @@ class Batcher:
 
     def step(self) -> list[Row]:
         """One pass of the model. Returns the rows that got a token."""
+        try:
+            return self._step()
+        except BaseException:
+            # The cache may be half written, or larger than memory. Rows that stay begin again.
+            unfinished = [row for row in self._running if not row.finish_reason]
+            self._waiting.extendleft(reversed(unfinished))
+            for row in self._waiting:
+                row.slots = row.slots[:0]
+            self._cache, self._running = Cache(self._model.shape), []
+            self._remembered.clear()
+            raise
+
+    def _step(self) -> list[Row]:
         while self._waiting and len(self._running) < self._most_rows and self._admit():
             self._running.append(self._waiting.popleft())
         if not self._running:
@@ -86,12 +99,7 @@ class Batcher:
                 self._cache.is_filled[row.slots[start:end]] = True
                 parts[row], room = slice(start, end), room - (end - start)
         ready = [row for row, part in parts.items() if part.stop == len(row.ids)]
-        try:
-            logits = self._logits(parts, ready)
-        except BaseException:
-            self._cache.is_filled[:] = False  # Whatever comes next computes its tokens anew.
-            raise
-        for row, own in zip(ready, logits):
+        for row, own in zip(ready, self._logits(parts, ready)):
             row.draw(own)
             if row.finish_reason:
                 self.remove(row)

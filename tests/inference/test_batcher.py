@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import paddle
 import pytest
 from peer import cases
 from support.models import load, logits, rows_for
@@ -119,3 +120,27 @@ def test_draws_follow_their_distribution(settings, shares):
     generator = sampling.generator()
     counts = Counter(sampling.draw(scores, generator) for _ in range(4000))
     np.testing.assert_allclose([counts[n] / 4000 for n in range(4)], shares, atol=0.025)
+
+
+@pytest.mark.parametrize("earlier_passes", [0, 1])
+def test_a_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_passes):
+    engine, empty = Batcher(load(model), 4, 10_000), paddle.empty
+
+    def scarce(shape, dtype):
+        if np.prod(shape) > 5000:
+            raise MemoryError
+        return empty(shape, dtype)
+
+    monkeypatch.setattr(paddle, "empty", scarce)
+    small, alone = (rows_for(model, [[1, 2, 3]], max_new_tokens=5)[0] for _ in range(2))
+    [large] = rows_for(model, [[4]], max_new_tokens=5000)
+    engine.add(small)
+    for _ in range(earlier_passes):
+        engine.step()
+    engine.add(large)
+    with pytest.raises(MemoryError):
+        engine.step()
+    engine.remove(large)
+    assert list(engine.answer([])) == [small]
+    list(Batcher(load(model), 1, 99).answer([alone]))
+    assert answer_of(small) == answer_of(alone)
