@@ -83,6 +83,11 @@ def given_keys(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -
     return {key for key, entry in entries.items() if entry.value is not None}
 
 
+def overridden_keys(overrides: Overrides) -> set[str]:
+    """Also those that are set to nothing."""
+    return set(_override_entries(overrides))
+
+
 def _section(section: type[Built], given: Mapping[str, Any], faults: list[Fault]) -> Built:
     """Faulty values are noted and left at their defaults, so that the checks can go on."""
     own = {key: value for key, value in given.items() if _KEYS[key] is section}

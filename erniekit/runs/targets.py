@@ -3,12 +3,12 @@
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
-from erniekit.config.loading import given_keys
+from erniekit.config.loading import given_keys, overridden_keys
 from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.hubs.names import qualified
@@ -49,8 +49,9 @@ class Target(NamedTuple):
 
 def target_of(name: str | None, file: str | None, overrides: Overrides) -> Target:
     """Without a name, a config means its result if there is one, and else its base."""
+    typed = overridden_keys(overrides)
     if name is None:
-        return result_or_base(load_config(file, overrides))
+        return result_or_base(load_config(file, overrides), typed)
     name, trained_with = _found(name)
     keys = given_keys(file, overrides)
     inherited = {key: value for key, value in trained_with.items() if key in _INHERITED - keys}
@@ -60,15 +61,17 @@ def target_of(name: str | None, file: str | None, overrides: Overrides) -> Targe
     given = config.model
     moved = None if given.model_name_or_path == name else given.base
     base, adapter = locate(name, moved)
-    if moved or not (adapter or file):
+    if typed & {"download_hub", "revision"}:
         base = qualified(base, given.download_hub, given.revision)
     origin = moved or (base_of(trained_with) if trained_with else None)
-    return _prompted(Located(base, adapter), config, origin)
+    if not origin and file and "model_name_or_path" in given_keys(file):
+        origin = load_config(file, overrides).model.base
+    return _prompted(Located(base, adapter), config, origin, typed)
 
 
-def result_or_base(config: Config) -> Target:
+def result_or_base(config: Config, typed: Collection[str] = ()) -> Target:
     folder, base = RunFolder(config.finetuning.output_dir), config.model.base
-    return _prompted(folder.result_or_base(base), config, base if folder.result else None)
+    return _prompted(folder.result_or_base(base), config, base if folder.result else None, typed)
 
 
 def _found(name: str) -> tuple[str, Mapping[str, Any]]:
@@ -102,8 +105,12 @@ def _checkpoints_in(folder: RunFolder) -> str:
     return f" These checkpoints can be named: {', '.join(names[-8:])}." if names else ""
 
 
-def _prompted(model: Located, config: Config, origin: str | None) -> Target:
+def _prompted(model: Located, config: Config, origin: str | None, typed: Collection[str]) -> Target:
+    """The keys that are `typed` win even where they are empty."""
     prompting = provenance.prompting(model.adapter or Path(model.base).expanduser(), config.flat())
+    prompting = {key: v for key, v in prompting.items() if key not in typed or config.flat()[key]}
+    if "system" in typed:
+        prompting.get("usual", {}).pop("system", None)
     settings = {key: value for key, value in prompting.items() if key != "usual"}
     source: dict[str, Any] = {
         "model_name_or_path": model.tokenizer,

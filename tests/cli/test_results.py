@@ -9,6 +9,7 @@ from support.rows import random_pairs
 from support.running import metrics, result_bytes, rewind, write_config
 
 from erniekit import load_config
+from erniekit.runs.targets import target_of
 
 
 @pytest.fixture
@@ -77,6 +78,8 @@ def test_a_result_remembers_how_it_was_prompted(cli, config, tokenizer, tmp_path
     for target in (config, tmp_path / "out", tmp_path / "out/export"):
         assert prompt(target).startswith("calmsystem\n[Be brief]\nuser\nq")
     assert prompt(config, "system=Other").startswith("calmsystem\nOther\n")
+    for target in (config, tmp_path / "out"):
+        assert prompt(target, "system=", "chat_template_kwargs=").startswith("user\nq")
     assert prompt(config, "--system", "").startswith("calmuser\nq")
 
 
@@ -114,6 +117,10 @@ def test_every_verb_takes_a_run_a_checkpoint_and_a_result(
     if stage == "SFT":
         exported = loss(out / "export-checkpoint-3", f"eval_dataset_path={rows}", "max_seq_len=160")
         assert exported == pytest.approx(losses[3], abs=1e-4)
+    else:
+        exported = [out / "export-checkpoint-3", "stage=DPO", f"eval_dataset_path={rows}"]
+        assert "its own reference" in cli("eval", *exported)
+        assert loss(config, *exported) == pytest.approx(losses[3], abs=1e-4)
     assert "already finished" in cli("train", out)
     assert "0 faults" in cli("check", out)
 
@@ -126,3 +133,9 @@ def test_a_checkpoint_that_cannot_be_used_is_named(cli, config, tmp_path):
     assert "does not exist" in cli("chat", out / "checkpoint-4", exit_code=2)
     (out / "checkpoint-3/weights.safetensors").write_bytes(b"cut")
     assert "incomplete or damaged" in cli("eval", out / "checkpoint-3", exit_code=2)
+
+
+def test_a_hub_and_a_revision_apply_to_an_adapters_base(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/m"}')
+    target = target_of(str(tmp_path), None, ["download_hub=modelscope", "revision=v1"])
+    assert target.model.base == "modelscope:org/m@v1"
