@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from erniekit.answering.inputs import Input, read_inputs, within
 from erniekit.answering.outputs import check_output, write_rows
 from erniekit.answering.progress import Progress
 from erniekit.answering.responder import Responder
+from erniekit.config import FinetuningArguments
 from erniekit.data.samples.questions import Question
 from erniekit.data.text.replies import Reply
 from erniekit.errors import ConfigError
@@ -33,8 +34,8 @@ class Prediction:
     output: Path
     sampling: Sampling
     batch_size: int
-    #: Without any, `exact_match` is given, and no row has its score.
-    metrics: Sequence[str]
+    #: Without `eval_metrics` there, `exact_match` is given, and no row has its score.
+    settings: FinetuningArguments
     say: Callable[[str], None]
 
     def run(self) -> dict[str, Any]:
@@ -45,7 +46,7 @@ class Prediction:
         )
         if self.output.exists() and os.path.exists(source) and self.output.samefile(source):
             raise ConfigError(f"--output would replace {self.file} itself. Choose another name.")
-        scoring, progress = Scoring(self.metrics or ["exact_match"]), Progress(self.output)
+        scoring, progress = Scoring(()), Progress(self.output)
         began = time.perf_counter()
         rows, notes = read_inputs(self.file, self.responder)
         for note in notes:
@@ -54,6 +55,8 @@ class Prediction:
         if references := [
             r.question.reference for r in rows if r.question and r.question.reference
         ]:
+            is_set = self.settings.eval_metrics
+            scoring = Scoring.of_run(self.settings) if is_set else Scoring(["exact_match"])
             scoring.check(references)
             if scoring.reads_calls:
                 self.responder.form.check_reads_calls()
@@ -145,10 +148,10 @@ class Prediction:
             if reply.reasoning:
                 added[-1]["reasoning"] = reply.reasoning
         scores = scoring.of(list(judged.values()))
-        for number, own in zip(judged, scores.rows) if self.metrics else ():
+        for number, own in zip(judged, scores.rows) if self.settings.eval_metrics else ():
             added[number] |= {f"eval_{name}": score for name, score in own.items()}
         ours = [*_OURS, *(f"eval_{name}" for name in scoring.metrics)]
-        renamed = self._renamed(rows, {name for own in added for name in own})
+        renamed = self._renamed(rows, set(ours))
         merged = [
             {renamed.get(k, k): v for k, v in row.fields.items()} | own
             for row, own in zip(rows, added)

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
         output=options.output.expanduser(),
         sampling=sampling,
         batch_size=options.batch_size,
-        metrics=settings.eval_metrics,
+        settings=settings,
         say=generating.say,
     )
     try:

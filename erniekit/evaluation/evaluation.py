@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.data.batches.stream import Stream
 from erniekit.data.text.replies import Reply
@@ -13,7 +14,7 @@ from erniekit.evaluation.examples import Example, examples_of, question_in
 from erniekit.losses.loss import Loss
 from erniekit.messages import counted
 from erniekit.metrics.metric import Pair
-from erniekit.metrics.scoring import Answered, Scoring
+from erniekit.metrics.scoring import Answered, Scores, Scoring
 from erniekit.metrics.tables import figures_in
 from erniekit.models.model import Model
 from erniekit.runtime import Runtime
@@ -60,7 +61,9 @@ class Evaluation:
                 "eval_metrics: Plain text has no prompt and answer to score. Give the evaluation "
                 "rows a prompt and a completion, or remove the key."
             )
-        scoring.check([example.reference for example in self._examples])
+        if scoring.metrics:
+            references = [example.reference for example in self._examples]
+            distributed.from_first_rank(lambda: scoring.check(references))
 
     def run(self, model: Model, wants_stop: Callable[[], bool] = bool) -> Assessment:
         """Raises Abandoned if it is asked to stop while it generates, which can take long."""
@@ -69,9 +72,11 @@ class Evaluation:
         examples, limit = self._examples, self._max_new_tokens
         replies, cut = zip(*self._answering.answers(model, examples, limit, wants_stop))
         figures = self._loss.run(model)
-        scores = self._scoring.of(
-            [Answered(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)]
-        )
+        pairs = [
+            Answered(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
+        ]
+        # A user's function may cost money or vary, and ranks must agree on the best step.
+        scores = Scores(*distributed.from_first_rank(lambda: self._scoring.of(pairs)))
         for name, own in figures["sources"].items():
             own |= self._scoring.means(
                 [s for e, s in zip(examples, scores.rows) if e.source == name]

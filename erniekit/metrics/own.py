@@ -1,5 +1,6 @@
 """A user's metric, `file.py:function`, which takes the prediction and the reference as text."""
 
+import contextlib
 from typing import SupportsFloat
 
 from erniekit.data.text.replies import Reply
@@ -26,6 +27,7 @@ class OwnMetric(Metric):
             ) from None
         if score is None:
             return None
-        if not (isinstance(score, SupportsFloat) and 0 <= float(score) <= 1):
-            raise DataError(f"{self._setting} returned {excerpt(score)}, and not 0 to 1")
-        return float(score)
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            if isinstance(score, SupportsFloat) and 0 <= float(score) <= 1:
+                return float(score)
+        raise DataError(f"{self._setting} returned {excerpt(score)}, and not 0 to 1")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from erniekit import registry
+from erniekit.config import FinetuningArguments
 from erniekit.config.values import metric_name
 from erniekit.data.text.replies import Reply
 from erniekit.errors import ConfigError, DataError
@@ -39,6 +40,15 @@ class Scoring:
         }
         self.reads_calls = any(metric.reads_calls for metric in self.metrics.values())
 
+    @classmethod
+    def of_run(cls, run: FinetuningArguments) -> "Scoring":
+        """`greater_is_better` is how a run says that a function of the user's counts errors."""
+        scoring, chosen = cls(run.eval_metrics), metric_name(run.metric_for_best_model or "")
+        for name, metric in scoring.metrics.items():
+            if isinstance(metric, OwnMetric) and chosen in (name, f"eval_{name}"):
+                metric.lower_is_better = run.greater_is_better is False
+        return scoring
+
     def check(self, references: Sequence[Reply]) -> None:
         """Before any answer is generated, each metric must be able to score a perfect one."""
         for name, metric in self.metrics.items():
@@ -60,7 +70,7 @@ class Scoring:
                 try:
                     score = metric.score(*pair) if is_last or metric.reads_calls else None
                 except DataError as error:  # A bad answer must not cost the run.
-                    score = 0.0
+                    score = float(metric.lower_is_better)
                     faults.append(f"{place}: {error}")
                 if score is not None:
                     row[name] = score
@@ -68,7 +78,7 @@ class Scoring:
             if faults:
                 scores.warnings.append(
                     f"Warning: {name} failed on {counted(len(faults), 'row')}, for which it counts "
-                    f"0. The first, {faults[0]}."
+                    f"{metric.lower_is_better:d}. The first, {faults[0]}."
                 )
             if table := metric.table(judged):
                 scores.figures.setdefault("tables", {})[name] = table

@@ -44,7 +44,9 @@ def report_of(folder: RunFolder, step: int) -> str:
         after=after,
         comparison=compared({"before": before, "after": after}),
         tables=list(tables_in(after)),
-        charts={name: chart for name, lines in series.items() if (chart := _chart(lines, last))},
+        charts={
+            name: chart for name, lines in series.items() if (chart := _chart(name, lines, last))
+        },
         is_scored=any(answer["scores"] for answer in answers),
         counts=(len(imperfect), len(answers)),
         rows=[
@@ -63,12 +65,13 @@ def _points(entries: list[dict[str, Any]], key: str) -> _Points:
     return [tuple(part.mean(0)) for part in np.array_split(np.array(points), _MOST_POINTS)]
 
 
-def _chart(lines: dict[str, _Points], last: int) -> dict[str, Any] | None:
+def _chart(title: str, lines: dict[str, _Points], last: int) -> dict[str, Any] | None:
     """With coordinates from 0 to 1, and a mark for each end and the middle of the value's axis."""
     values = [value for points in lines.values() for _, value in points]
     if not values:
         return None
-    low, high = min(0, *values), max(0, *values)
+    is_a_score = title != "loss" and not lines["training"] and 0 <= min(values) <= max(values) <= 1
+    low, high = min(0, *values), max(is_a_score, *values)
     unit = 10 ** math.floor(math.log10((high - low) or 1)) / 5
     low, high = math.floor(low / unit) * unit, math.ceil(high / unit - 1e-9) * unit
     span = (high - low) or 1

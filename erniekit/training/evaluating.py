@@ -27,7 +27,7 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
     scored, config, run = target.model, target.config, target.config.finetuning
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
-    scoring = Scoring(run.eval_metrics)
+    scoring = Scoring.of_run(run)
     with on_device(run.device), exhaustion.explained(import_paddle().get_device()):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
         if len(set(distributed.exchange(str(scored)))) > 1:
@@ -40,6 +40,11 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
         runtime, loss = Runtime.of(run, import_paddle().get_device()), loss_of(run)
         evaluation = Evaluation(stream, loss, scoring, runtime, run)
         voice.note("Loading the weights ...")
+        if loss.needs_reference and not (scored.adapter or target.origin):
+            voice.warn(
+                "The model is its own reference here, so all rewards are 0. If it was tuned, add "
+                "model_name_or_path= with the model that it was tuned from."
+            )
         if loss.needs_reference:
             model = _after_its_references(evaluation, target, files, runtime)
         else:

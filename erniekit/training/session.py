@@ -77,7 +77,7 @@ class _Session:
         ):
             return self._confirm_finished()
         self._note_settings()
-        scoring = Scoring(self._run.eval_metrics)
+        scoring = Scoring.of_run(self._run)
         best = self._best(scoring)
         streams = self._open_streams()
         files = ModelFiles(self._base)

@@ -120,6 +120,10 @@ def test_nothing_of_the_input_is_lost(cli, predict, pupil, data, tmp_path):
         "predict", pupil, rows, "-o", "a.csv", "nproc_per_node=2", exit_code=2
     )
     assert list(predict(pupil, rows)[0][0].values()) == ["red?", "old", "older", "yes"]
+    [written], _ = predict(
+        pupil, data([{"prompt": "red?", "error": "E42"}]), "eval_metrics=gone.py:f"
+    )
+    assert written == {"prompt": "red?", "input_error": "E42", "prediction": "yes"}
 
 
 TEXTS = ["=1+2", " @x", "-2+3", "-5", "007", "#N/A", "猫\x07\r\n", "_x0041_", "🐈" * 20_000]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from erniekit import ConfigError, load_config
+from erniekit import ConfigError, FinetuningArguments, load_config
 from erniekit.data.text.replies import Reply
 from erniekit.metrics.metric import Pair
 from erniekit.metrics.scoring import Answered, Scoring
@@ -129,3 +129,14 @@ def test_a_users_function(tmp_path):
 def test_wrong_names(setting, words):
     with pytest.raises(ConfigError, match=words):
         load_config(None, {"model_name_or_path": "m", "eval_metrics": setting})
+
+
+def test_a_function_that_counts_errors_fails_with_the_worst_score(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "import numpy\ndef error(said, meant):\n    return 0.25 if said else numpy.zeros(2)\n"
+    )
+    best = {"metric_for_best_model": "eval_error", "greater_is_better": False}
+    scoring = Scoring.of_run(FinetuningArguments(eval_metrics=f"{file}:error", **best))
+    pairs = [Pair(Reply.plain(said), Reply.plain("a")) for said in ("b", "")]
+    rows = scoring.of([Answered("f:1", pair) for pair in pairs]).rows
+    assert [(row["error"], scoring.quality(row)) for row in rows] == [(0.25, 0.75), (1, 0)]

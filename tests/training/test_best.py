@@ -125,6 +125,14 @@ def test_two_ranks_agree_on_the_best(cli, overfits, tmp_path):
     assert loss == pytest.approx(best_of(tmp_path / "ranks")[1], abs=1e-4)
 
 
+def test_ranks_agree_on_a_metric_that_varies(overfits, tmp_path):
+    (tmp_path / "noisy.py").write_text("import random\ndef luck(*_):\n    return random.random()")
+    words = [f"eval_metrics={tmp_path}/noisy.py:luck", "metric_for_best_model=luck"]
+    run("train", overfits, *words, *KEEPING, "max_new_tokens=1", "nproc_per_node=2")
+    best, _ = best_of(tmp_path / "out", "eval_luck", max)
+    assert metrics(tmp_path / "out", "best_step") == [(16, best)]
+
+
 @pytest.mark.parametrize(
     ("words", "named"),
     [
