@@ -44,6 +44,9 @@ class RunFolder:
         paths = [*self.path.glob("checkpoint-[0-9]*"), self.model, self.adapter]
         return [path for path in paths if path.exists()]
 
+    def findings(self) -> list[Path]:
+        return [path for path in (self.report, *self.answers.values()) if path.exists()]
+
     def settings(self) -> dict[str, Any]:
         try:
             return dict(yaml.safe_load(self.settings_file.read_text(encoding="utf-8")))

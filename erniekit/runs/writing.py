@@ -81,8 +81,8 @@ class Claim:
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
         for path in [*folder.progress(), folder.charts] if anew else ():
             remove_folder(path)
-        for path in (folder.report, *folder.answers.values()) if anew else ():
-            path.unlink(missing_ok=True)
+        for path in folder.findings() if anew else ():
+            path.unlink()
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
         write_text(
@@ -99,7 +99,7 @@ class Claim:
 @contextmanager
 def claimed(folder: RunFolder) -> Iterator[Claim]:
     with _locked(folder.path):
-        if not folder.holds_a_run and (strangers := folder.progress()):
+        if not folder.holds_a_run and (strangers := folder.progress() + folder.findings()):
             raise ConfigError(
                 f"{folder.path} holds {some_of(path.name for path in strangers)}, which erniekit "
                 "did not write and will neither resume nor delete. Choose another output_dir."

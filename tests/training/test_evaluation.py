@@ -151,3 +151,9 @@ def test_dpo_logs_each_sides_reward(cli, config, data, tmp_path):
     assert last["eval_reward_margin"] == pytest.approx(
         last["eval_reward_chosen"] - last["eval_reward_rejected"], abs=1e-4
     )
+
+
+def test_a_report_of_the_users_own_is_not_replaced(cli, config, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.html").write_text("mine")
+    assert "report.html, which erniekit did not write" in cli("train", config, exit_code=2)

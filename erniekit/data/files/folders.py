@@ -15,6 +15,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", 
 _NEVER_DATA = re.compile(r"index-[0-9a-f]{32}|(skipped-rows|digest)(-[0-9a-f]{32})?\.jsonl?|~\$.*")
 _OF_A_RUN = re.compile(
     r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|model|adapter|export|visualdl"
+    r"|export-checkpoint-\d+|report\.html|answers-(before|after)\.jsonl"
 )
 
 
