@@ -15,7 +15,7 @@ def main(data, model_name, rows_per_step=8):
     from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
     from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.loading import load_model
+    from erniekit.models.store.tuned import load_tuned
     from erniekit.runtime import Runtime
 
     rows = []
@@ -25,7 +25,7 @@ def main(data, model_name, rows_per_step=8):
     folder = hub.model_folder(model_name)
     settings = json.loads((folder / "config.json").read_text()) | {"torch_dtype": "float32"}
     model = LlamaForCausalLM(LlamaConfig(**settings))
-    weights = load_model(ModelFiles(model_name), Runtime(device="cpu")).state_dict()
+    weights = load_tuned(ModelFiles(model_name), None, Runtime(device="cpu")).state_dict()
     model.set_state_dict({name.replace("model.", "llama."): w for name, w in weights.items()})
     del weights
     moments = []

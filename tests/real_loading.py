@@ -29,12 +29,12 @@ from erniekit.device import take_device
 folder, device, dtype = sys.argv[1:]
 device = take_device(device)
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import load_model
+from erniekit.models.store.tuned import load_tuned
 from erniekit.runtime import Runtime
 
 files = ModelFiles(folder)
 files.identity
-model = load_model(files, Runtime(device=device, compute_dtype=dtype))
+model = load_tuned(files, None, Runtime(device=device, compute_dtype=dtype))
 assert all(p._is_initialized() and str(p.dtype).endswith(dtype) for p in model.parameters())
 assert float(model.model.norm.weight.astype("float32").sum()) == 1024
 """
