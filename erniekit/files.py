@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import shutil
+import time
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ import xxhash
 from erniekit.errors import ConfigError
 
 PARTIAL = ".partial-"
+SETTLED_SECONDS = 3
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p
 
@@ -162,3 +164,17 @@ def json_lines(path: Path) -> list[Any]:
         with suppress(ValueError):
             entries.append(json.loads(line))
     return entries
+
+
+def settled_stamp(path: Path) -> list[int] | None:
+    """Changes if the file's content does. None for a file that was written a moment ago."""
+    status = path.stat()
+    # No write leaves the change time as it was, unless it falls into the same tick of the clock.
+    if time.time() - status.st_ctime < SETTLED_SECONDS:
+        return None
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cache_folder(setting: str | None) -> Path:
+    default = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "erniekit"
+    return Path(setting or os.getenv("ERNIEKIT_CACHE") or default).expanduser()

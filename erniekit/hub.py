@@ -22,6 +22,11 @@ TOKENIZER_SIDE_FILES = (
 )
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 MODEL_SIDE_FILES = ("config.json", "generation_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+#: In an adapter of a vision model, its base's config.json. Loaders would misread that name.
+BASE_CONFIG = "base_config.json"
+#: All that any loader may want of a vision model besides its weights, its own code too.
+SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.yml", "*.yaml")
 SHARD_INDEX = "model.safetensors.index.json"
 
 
@@ -46,6 +51,19 @@ def config_folder(name: str) -> Path:
         return (folder / "config.json").is_file()
 
     return _locate(name, lambda fetch: fetch([*MODEL_SIDE_FILES]), has_config, "config.json")
+
+
+def processor_folder(name: str) -> Path:
+    """With all of a vision model's side files."""
+
+    def has_processor(folder: Path) -> bool:
+        return any((folder / file).is_file() for file in PROCESSOR_FILES)
+
+    def download(fetch: Callable[[list[str]], Path]) -> Path:
+        return fetch([*PROCESSOR_FILES, *SIDE_FILE_PATTERNS])
+
+    path = Path(name).parent if os.path.isfile(name) else name
+    return _locate(str(path), download, has_processor, PROCESSOR_FILES[0])
 
 
 def model_folder(name: str) -> Path:

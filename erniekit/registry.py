@@ -12,6 +12,8 @@ class Stage(NamedTuple):
     reader: str
     #: None where `loss_type` names it.
     loss: str | None = None
+    #: Takes the reader's place for a model with a tower.
+    vision_reader: str | None = None
 
 
 class LossType(NamedTuple):
@@ -19,10 +21,14 @@ class LossType(NamedTuple):
     takes_label_smoothing: bool = False
 
 
+_VISION_READER = "readers.vision:VisionSFTReader"
+
 STAGES = {
-    "SFT": Stage("readers.sft:SFTReader", "losses.token:TokenLoss"),
+    "SFT": Stage("readers.sft:SFTReader", "losses.token:TokenLoss", _VISION_READER),
     "DPO": Stage("readers.dpo:DPOReader"),
     "PT": Stage("readers.text:TextReader", "losses.token:TokenLoss"),
+    "VL-SFT": Stage(_VISION_READER, "losses.token:TokenLoss"),
+    "OCR-VL-SFT": Stage(_VISION_READER, "losses.token:TokenLoss"),
 }
 
 LOSS_TYPES = {
@@ -52,6 +58,18 @@ FAMILIES = {
     "qwen2": "models.families.qwen2:Qwen2",
     "qwen3": "models.families.qwen3:Qwen3",
     "ernie4_5": "models.families.ernie4_5:Ernie45",
+    "idefics3": "models.families.smolvlm:Idefics3",
+    "smolvlm": "models.families.smolvlm:SmolVLM",
+    "paddleocr_vl": "models.families.paddleocr_vl:PaddleOCRVL",
+    "qwen3_vl": "models.families.qwen3_vl:Qwen3VL",
+}
+
+#: For the families that take pictures, the rule that makes their tokens and pixels.
+PROCESSORS = {
+    "idefics3": "data.pictures.tiles:Tiles",
+    "smolvlm": "data.pictures.tiles:Tiles",
+    "paddleocr_vl": "data.pictures.grids:PaddleOCRGrid",
+    "qwen3_vl": "data.pictures.grids:QwenGrid",
 }
 
 #: A row has the first format that recognises it.
@@ -60,6 +78,7 @@ ROW_FORMATS = {
     "messages": "data.rows.formats.messages:Messages",
     "sharegpt": "data.rows.formats.sharegpt:ShareGPT",
     "erniekit": "data.rows.formats.erniekit:ErnieKit",
+    "erniekit_vl": "data.rows.formats.erniekit_vl:ErnieKitVL",
     "alpaca": "data.rows.formats.alpaca:Alpaca",
     "pairs": "data.rows.formats.pairs:Pairs",
     "openai_preference": "data.rows.formats.openai_preference:OpenAIPreference",

@@ -88,7 +88,25 @@ class DataArguments(Section):
     )
     packing: bool = setting(True, "Put several samples in a pack. They never see each other.")
     share_prefixes: bool = setting(True, "Compute a prefix once for all its samples in a pack.")
+    packing_size: Annotated[int, Field(ge=1, le=1024)] | None = setting(
+        None,
+        "Rows in a pack, as in ERNIEKit. `max_seq_len` then bounds each row, and not the pack.",
+    )
     shuffle: bool = setting(True, "Draw a new order for each epoch.")
+    image_root: Name | None = setting(
+        None,
+        "Where pictures' relative paths start. By default, at their data file's folder.",
+        Mark.CIRCUMSTANCE,
+    )
+    download_images: bool = setting(
+        False, "Fetch pictures that are web addresses, once, into the cache.", Mark.CIRCUMSTANCE
+    )
+    min_pixels: values.Pixels | None = setting(
+        None, "Smaller pictures are scaled up to this area. By default, the model's.", Mark.SAMPLES
+    )
+    max_pixels: values.Pixels | None = setting(
+        None, "Larger pictures are scaled down to this area. By default, the model's.", Mark.SAMPLES
+    )
     cache_dir: Name | None = setting(
         None,
         "Where indices live. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`.",
@@ -117,7 +135,13 @@ class ModelArguments(Section):
         "LoRA", "`Full` or `LoRA`.", Mark.FIXED
     )
     lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] = setting(
-        8, "The rank of the adapters on all attention and MLP projections.", Mark.FIXED
+        8, "The rank of the adapters.", Mark.FIXED
+    )
+    lora_target_modules: values.Layers = setting(
+        (),
+        "The linear layers that get adapters, as in `q_proj,v_proj`. By default all but the head. "
+        "A name that the decoder has means only the decoder's, and `*q_proj` the tower's too.",
+        Mark.FIXED,
     )
     lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(
         -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED
@@ -127,6 +151,11 @@ class ModelArguments(Section):
         False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
     )
     lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
+    freeze_config: values.Frozen = setting(
+        (),
+        f"The parts of a vision model that are not trained: any of {_choices(*values.FREEZABLE)}.",
+        Mark.FIXED,
+    )
 
     @property
     def base(self) -> str:
@@ -139,7 +168,10 @@ class FinetuningArguments(Section):
     """How and where the training runs."""
 
     stage: Annotated[str, one_of(*registry.STAGES)] = setting(
-        "SFT", "`SFT` for conversations, `DPO` for preferences, `PT` for plain text.", Mark.FIXED
+        "SFT",
+        "`SFT` for conversations, `DPO` for preferences, `PT` for plain text. `VL-SFT` and "
+        "`OCR-VL-SFT` are `SFT` for a vision model.",
+        Mark.FIXED,
     )
     device: values.Device = setting(
         "auto",
@@ -271,6 +303,11 @@ class FinetuningArguments(Section):
 
     recompute: bool = setting(
         False, "Recompute each layer in the backward pass, to save memory.", Mark.CIRCUMSTANCE
+    )
+    image_cache_gb: Amount = setting(
+        2.0,
+        "Host memory of each rank, in GiB, for a frozen tower's outputs that are needed again.",
+        Mark.CIRCUMSTANCE,
     )
     compute_type: Annotated[
         str,

@@ -7,6 +7,7 @@ from typing import Any
 from erniekit import registry
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.section import Fault, WrongSettings
+from erniekit.config.values import FREEZABLE
 
 MAX_EPOCHS = 1_000_000
 
@@ -38,6 +39,12 @@ class Config:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in settings.items()}
 
 
+def default_settings() -> dict[str, Any]:
+    settings = Config(model=ModelArguments(model_name_or_path="none")).flat()
+    del settings["model_name_or_path"]
+    return settings
+
+
 def _conflicts(
     data: DataArguments, model: ModelArguments, run: FinetuningArguments
 ) -> Iterator[Fault]:
@@ -55,6 +62,10 @@ def _conflicts(
             yield Fault(f"{split}_dataset_type", problem)
     if data.eval_split and data.eval_dataset_path:
         yield Fault("eval_split", "eval_dataset_path is set too. Keep one of the two.")
+    if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
+        yield Fault("min_pixels", f"It is above max_pixels ({data.max_pixels}). Lower it.")
+    if len(model.freeze_config) == len(FREEZABLE):
+        yield Fault("freeze_config", "It leaves nothing to train. Remove one of its parts.")
     if model.lora_alpha <= 0 and model.lora_alpha != -1:
         yield Fault("lora_alpha", "Give a number above 0, or -1 for the default.")
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):

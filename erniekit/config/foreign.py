@@ -40,6 +40,11 @@ OTHER_NAMES = {
     "generation_max_length": "max_new_tokens",
     "metrics": "eval_metrics",
     "interleave_probs": "train_dataset_prob",
+    "lora_target": "lora_target_modules",
+    "target_modules": "lora_target_modules",
+    "image_max_pixels": "max_pixels",
+    "image_min_pixels": "min_pixels",
+    "media_dir": "image_root",
 }
 
 #: Other tools' keys whose wish is met in another way -> that way.
@@ -47,8 +52,8 @@ OTHER_WAYS = {
     **{name: f"Write compute_type: {name}." for name in ("bf16", "fp16")},
     "pure_bf16": "Write compute_type: bf16.",
     **dict.fromkeys(
-        ("lora_target", "target_modules", "lora_target_modules"),
-        "With fine_tuning: LoRA, all attention and MLP projections are adapted. Remove it.",
+        ("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
+        "Write freeze_config, with any of freeze_vision, freeze_aligner and freeze_lm.",
     ),
     **dict.fromkeys(
         ("plot_loss", "report_to"),
@@ -90,6 +95,17 @@ INERT = (
     "unified_checkpoint*",
     "disable_ckpt_quant",
     "use_sp_callback",
+    "prefetch_factor",
+    "pre_alloc_memory",
+    "padding",
+    "convert_from_hf",
+    "save_to_hf",
+    "multimodal",
+    # The model's own template and image processor decide these.
+    "sft_replace_ids",
+    "sft_image_normalize",
+    "sft_image_rescale",
+    "image_dtype",
     # These matter only together with a value that the table below refuses.
     "sequence_parallel",
     "tensor_parallel_config",
@@ -114,15 +130,14 @@ REFUSED = {
     "weight_quantize_algo": ((), "Quantised training is not built. Remove the key and use LoRA."),
     "*moe*": ((), "Mixture-of-experts models are not built. Use a dense model; remove the key."),
     "*expert*": (("false",), "Mixture-of-experts models are not built. Remove the key."),
-    **dict.fromkeys(
-        ("*vision*", "*video*", "*image*", "*vit_*", "*multimodal*", "freeze_config"),
-        ((), "Vision models are not built. Use a text model and remove the key."),
-    ),
+    "from_scratch": (("0", "false"), "Training from random weights is not built. Set it to 0."),
+    "use_pic_id": (("false",), "Pictures are numbered only if the template does it. Remove it."),
+    "*video*": ((), "Video is not built. Give frames as pictures, and remove the key."),
+    "*vit_*": ((), "The tower has no settings of its own but freeze_config. Remove the key."),
 }
 
 #: Settings of ours for which ERNIEKit knows more values: key -> value pattern -> remedy.
 REFUSED_VALUES = {
-    "stage": {"*vl*": "Vision models are not built. Use SFT, DPO or PT with a text model."},
     "compute_type": dict.fromkeys(
         ("*int[48]*", "*fp[48]*", "nf4"),
         "Quantised types are not built. Use bf16, with fine_tuning: LoRA to save memory.",
@@ -130,8 +145,13 @@ REFUSED_VALUES = {
 }
 
 
+_PASSED_OVER_IF_UNSET = ("vision", "image", "multimodal")
+
+
 def is_foreign(key: str, value: object) -> bool:
     """Whether the key is another tool's, and so to be accepted or refused and not just unknown."""
+    if value is None and any(word in key for word in _PASSED_OVER_IF_UNSET):
+        return True
     if any(fnmatchcase(key, pattern) for pattern in INERT):
         return True
     pattern = next((pattern for pattern in REFUSED if fnmatchcase(key, pattern)), None)

@@ -13,7 +13,8 @@ from erniekit.device import device_name
 from erniekit.messages import did_you_mean
 
 #: Those for which a card may have a fused kernel.
-OPERATIONS = ("rms_norm", "swiglu", "rope", "attention")
+OPERATIONS = ("rms_norm", "swiglu", "rope", "attention", "tower_attention")
+FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
 _ALWAYS_GIVEN = ("loss", "token_accuracy")
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
@@ -40,6 +41,15 @@ def _items(value: Any) -> Any:
 
 def _words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _as_a_set(words: tuple[str, ...]) -> tuple[str, ...]:
+    """So that another order is no other run."""
+    return tuple(sorted(set(words)))
+
+
+def _unless_all(names: tuple[str, ...]) -> tuple[str, ...]:
+    return () if {"all", "all-linear"} & set(names) else names
 
 
 def _paths(value: Any) -> Any:
@@ -143,6 +153,13 @@ Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
 RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Operations = Annotated[tuple[Annotated[str, one_of(*OPERATIONS)], ...], BeforeValidator(_words)]
+Layers = Annotated[Words, AfterValidator(_as_a_set), AfterValidator(_unless_all)]
+Frozen = Annotated[
+    tuple[Annotated[str, one_of(*FREEZABLE)], ...],
+    BeforeValidator(_words),
+    AfterValidator(_as_a_set),
+]
+Pixels = Annotated[int, Field(ge=1, le=1 << 26)]
 Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
 Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]
 Metrics = Annotated[tuple[str, ...], BeforeValidator(_metrics)]

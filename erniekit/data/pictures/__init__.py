@@ -1,0 +1,1 @@
+"""Pictures: finding and checking them, their tokens, and their pixels."""

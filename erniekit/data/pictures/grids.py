@@ -1,0 +1,108 @@
+"""PaddleOCR-VL's and Qwen3-VL's rule: a picture keeps its shape, as one grid within an area."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from erniekit.config import DataArguments
+from erniekit.data.pictures.picture import Unusable
+from erniekit.data.pictures.processor import Grid, Layout, Processor, View
+
+MAX_RATIO = 200
+
+
+class _OneGrid(Processor):
+    defaults = {
+        "resample": Image.Resampling.BICUBIC,
+        "rescale_factor": 1 / 255,
+        "image_mean": (0.48145466, 0.4578275, 0.40821073),
+        "image_std": (0.26862954, 0.26130258, 0.27577711),
+        "patch_size": 14,
+        "merge_size": 2,
+    }
+    has_three_positions = True
+
+    def batch_arrays(self, views: list[View], patches: list[Any]) -> dict[str, NDArray[Any]]:
+        grids = [view.layout.grids[0] for view in views]
+        return {
+            "pixel_values": np.concatenate(list(map(self._as_given_there, patches, grids))),
+            "image_grid_thw": np.array([(1, *grid) for grid in grids], np.int64),
+        }
+
+    def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
+        given = self._given
+        self.patch, self._merge = given["patch_size"], given["merge_size"]
+        self.tag_ids = [
+            model[f"{name}_token_id"] for name in ("vision_start", "image", "vision_end")
+        ]
+        least, most = (
+            given.get(key) or given["size"].get(key) or given["size"][edge]
+            for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
+        )
+        # The user's one bound wins over the model's other.
+        self._least = settings.min_pixels or min(least, settings.max_pixels or least)
+        self._most = settings.max_pixels or max(most, self._least)
+
+    def _layout(self, width: int, height: int) -> Layout:
+        columns, rows = self._cells(width, height)
+        start, placeholder, end = self.tag_ids
+        ids = np.array([start, *[placeholder] * (rows * columns), end], np.int64)
+        positions = np.zeros((3, len(ids)), np.int64)
+        positions[:, 1:-1] = 1 + np.indices((1, rows, columns)).reshape(3, -1)
+        positions[:, -1] = 1 + max(rows, columns)
+        grid = rows * self._merge, columns * self._merge
+        return Layout(ids, np.arange(1, len(ids) - 1), (grid,), positions)
+
+    def _frames(self, image: Image.Image) -> list[Image.Image]:
+        width, height = (cells * self.patch * self._merge for cells in self._cells(*image.size))
+        return [image.resize((width, height), self._resample)]
+
+    def _cells(self, *sides: int) -> list[int]:
+        """Tokens along the width and the height."""
+        if max(sides) / min(sides) > MAX_RATIO:
+            raise Unusable(
+                f"is over {MAX_RATIO} times as long as it is wide, which this model does not take. "
+                "Cut it into parts, or add a margin."
+            )
+        cell, area = self.patch * self._merge, math.prod(sides)
+        nearest = [round(side / cell) for side in sides]
+        if math.prod(nearest) * cell**2 > self._most:
+            return [
+                max(1, math.floor(side / math.sqrt(area / self._most) / cell)) for side in sides
+            ]
+        if math.prod(nearest) * cell**2 < self._least:
+            return [math.ceil(side * math.sqrt(self._least / area) / cell) for side in sides]
+        return nearest
+
+
+class PaddleOCRGrid(_OneGrid):
+    def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+        return patches.reshape(-1, 3, self.patch, self.patch)
+
+    def _cells(self, *sides: int) -> list[int]:
+        (width, height), cell = sides, self.patch * self._merge
+        if height < cell:
+            width, height = round(width * cell / height), cell
+        if width < cell:
+            width, height = cell, round(height * cell / width)
+        return super()._cells(width, height)
+
+
+class QwenGrid(_OneGrid):
+    def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+        """Cell by cell, and as a video of equal frames."""
+        still = patches[cell_order(grid, self._merge)].reshape(len(patches), 3, 1, -1)
+        return still.repeat(self._given.get("temporal_patch_size", 2), 2).reshape(len(patches), -1)
+
+
+def cell_order(grid: Grid, merge: int) -> NDArray[np.int64]:
+    """A grid's patches, with those that become one token together."""
+    places = np.arange(math.prod(grid)).reshape(grid[0] // merge, merge, -1, merge)
+    return places.transpose(0, 2, 1, 3).ravel()

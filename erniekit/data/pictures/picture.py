@@ -1,0 +1,105 @@
+"""A picture: what is known of it without its pixels, and decoding it as a person would see it."""
+
+import io
+import os
+import stat
+import threading
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+from xxhash import xxh3_128_digest
+
+from erniekit.errors import DataError
+
+#: Where Pillow begins to suspect a decompression bomb.
+MAX_PIXELS = 89_478_485
+MAX_BYTES = 256 << 20
+# Some of Pillow's other formats start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_TOO_MANY_PIXELS = f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down."
+_WARNINGS = threading.Lock()
+
+
+class Unusable(Exception):
+    """The argument completes "The picture ...", and ends with the remedy."""
+
+
+class Picture(NamedTuple):
+    #: Of the encoded file.
+    digest: bytes
+    #: Upright.
+    width: int
+    height: int
+    #: Its file, or that file's content.
+    source: Path | bytes
+
+    def load(self, place: str = "") -> Image.Image:
+        """`place` is the row that has it."""
+        try:
+            content = self.source if isinstance(self.source, bytes) else read_file(self.source)
+            if xxh3_128_digest(content) == self.digest:
+                return decoded(content)
+            what = "has changed"
+        except Unusable:
+            what = "has gone or become unreadable"
+        raise DataError(
+            f"{place + ': ' if place else ''}The picture {self.source!s} {what} since the data was "
+            "read. Put it back, and run the same command again. To use the pictures as they are "
+            "now, start a new run."
+        )
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise Unusable("is a folder or a device. Name the picture's own file.")
+        check_size(status.st_size)
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        raise Unusable(
+            "does not exist. Relative paths start at the data file's folder, or at image_root."
+        ) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise Unusable(f"cannot be read: {cause}. Mend the path or the file.") from None
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise Unusable(f"is over the limit of {MAX_BYTES >> 20} MiB. Save it smaller.")
+
+
+def decoded(content: bytes) -> Image.Image:
+    """Upright, in 8-bit RGB, and on white where it is transparent."""
+    try:
+        with _WARNINGS, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Unusable(_TOO_MANY_PIXELS)
+        # A camera's MPO is a JPEG with a second view.
+        if getattr(image, "is_animated", False) and image.format != "MPO":
+            raise Unusable("has several frames or pages. Save each that you want as a picture.")
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return _as_rgb(image)
+    except Image.DecompressionBombError:
+        raise Unusable(_TOO_MANY_PIXELS) from None
+    except Image.UnidentifiedImageError:
+        raise Unusable("is in no known format. Save it as PNG, JPEG, WebP or TIFF.") from None
+    except (Unusable, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise Unusable(f"is damaged or cut short: {str(error)[:80]}. Copy it again.") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would make all from 255 up white.
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,160 @@
+"""How a family turns a picture into tokens and pixels. Each rule has a line in registry.py."""
+
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from erniekit import hub, registry
+from erniekit.config import DataArguments
+from erniekit.data.pictures.picture import Picture
+from erniekit.data.text.encoder import TextEncoder
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.errors import ConfigError
+from erniekit.files import json_digest, read_json
+
+#: Rows and columns of patches, which attend to each other.
+Grid = tuple[int, int]
+_ALWAYS_DONE = ("do_resize", "do_rescale", "do_normalize")
+
+
+class Layout(NamedTuple):
+    """Of any picture of one size."""
+
+    #: Its run of tokens, with the markers.
+    ids: NDArray[np.int64]
+    #: Where the placeholders are in that.
+    slots: NDArray[np.int64]
+    grids: tuple[Grid, ...]
+    #: [3, tokens] from the run's start, or None where a token's position is its depth.
+    positions: NDArray[np.int64] | None = None
+
+
+class View(NamedTuple):
+    """A picture as one model is given it."""
+
+    picture: Picture
+    layout: Layout
+    processor: "Processor"
+    #: The row that has it, as `file:line`.
+    place: str = ""
+
+    @property
+    def key(self) -> bytes:
+        """Equal where the model sees the same."""
+        return self.picture.digest + repr(self.layout.grids).encode()
+
+    def patches(self) -> NDArray[np.float32]:
+        """[patches, channels x side x side], grid by grid and row by row."""
+        return self.processor.patches(self.picture.load(self.place))
+
+
+class Processor:
+    """`model` is the content of config.json, and `given` that of the image processor's file."""
+
+    #: Those of its class in `transformers`.
+    defaults: Mapping[str, Any] = {}
+    #: Whether a token has three positions: time, row and column.
+    has_three_positions = False
+    #: The side of a patch, in pixels.
+    patch: int
+    #: The tokens that a template writes for a picture.
+    tag_ids: list[int]
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        model: Mapping[str, Any],
+        given: Mapping[str, Any],
+        settings: DataArguments,
+    ) -> None:
+        self._tokenizer, self._given = tokenizer, {**self.defaults, **given}
+        self.placeholder: int = model["image_token_id"]
+        self._resample = Image.Resampling(self._given["resample"])
+        self._read(model, settings)
+        self.fingerprint = json_digest([self._given, self.tag_ids, self.patch])
+        self.layout = lru_cache(1024)(self._layout)
+
+    @cached_property
+    def tag(self) -> list[str]:
+        texts = {token.id: text for text, token in self._tokenizer.added_tokens.items()}
+        if missing := [number for number in self.tag_ids if number not in texts]:
+            raise ConfigError(
+                f"The config.json of {self._tokenizer.name} names the token {missing[0]} for "
+                "pictures, and its tokenizer has no such special token. Fetch the model again."
+            )
+        return [texts[number] for number in self.tag_ids]
+
+    def view(self, picture: Picture, place: str = "") -> View:
+        """May raise Unusable."""
+        return View(picture, self.layout(picture.width, picture.height), self, place)
+
+    def patches(self, image: Image.Image) -> NDArray[np.float32]:
+        side, parts = self.patch, []
+        for frame in map(np.asarray, self._frames(image)):
+            cut = frame.reshape(frame.shape[0] // side, side, -1, side, 3)
+            parts.append(cut.transpose(0, 2, 4, 1, 3).reshape(-1, 3, side * side))
+        mean, spread = (
+            np.reshape(self._given[key], (-1, 1)) for key in ("image_mean", "image_std")
+        )
+        values = np.concatenate(parts) * (self._given["rescale_factor"] / spread).astype(np.float32)
+        values -= (mean / spread).astype(np.float32)
+        return values.reshape(len(values), -1)
+
+    def batch_arrays(self, views: list[View], patches: list[Any]) -> dict[str, NDArray[Any]]:
+        """A reader's pictures, under the names and in the shapes that `transformers` has."""
+        raise NotImplementedError
+
+    def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
+        """Sets `patch` and `tag_ids`."""
+        raise NotImplementedError
+
+    def _layout(self, width: int, height: int) -> Layout:
+        raise NotImplementedError
+
+    def _frames(self, image: Image.Image) -> list[Image.Image]:
+        """One for each grid."""
+        raise NotImplementedError
+
+    @cached_property
+    def _encoder(self) -> TextEncoder:
+        return TextEncoder(self._tokenizer, self.tag)
+
+
+def has_tower(folder: Path) -> bool:
+    """Whether a tokenizer's folder is that of a model that takes pictures."""
+    return _model_settings(folder).get("model_type") in registry.PROCESSORS
+
+
+def processor_of(tokenizer: Tokenizer, settings: DataArguments) -> Processor | None:
+    if not has_tower(tokenizer.folder):
+        return None
+    model, folder = _model_settings(tokenizer.folder), hub.processor_folder(tokenizer.name)
+    own, joint = (_json(folder / name) for name in hub.PROCESSOR_FILES)
+    given = {k: v for k, v in (joint.get("image_processor") or own).items() if v is not None}
+    try:
+        if off := [key for key in _ALWAYS_DONE if not given.get(key, True)]:
+            raise ConfigError(
+                f"The image processor of {tokenizer.name} has {off[0]} off, which is not "
+                "implemented. Turn it on in a copy of the model's folder."
+            )
+        return registry.load(registry.PROCESSORS[model["model_type"]])(
+            tokenizer, model, given, settings
+        )
+    except KeyError as error:
+        raise ConfigError(
+            f"The config.json or {hub.PROCESSOR_FILES[0]} of {tokenizer.name} lacks {error}. "
+            "Restore the file."
+        ) from None
+
+
+def _model_settings(folder: Path) -> dict[str, Any]:
+    return _json(folder / "config.json") or _json(folder / hub.BASE_CONFIG)
+
+
+def _json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}
