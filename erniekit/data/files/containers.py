@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 from erniekit.data.files.csv_files import csv_records
 from erniekit.data.files.expansion import check_expansion
 from erniekit.data.files.json_files import json_records
+from erniekit.data.files.label_files import has_labels, label_records
 from erniekit.data.files.parquet_files import parquet_records
 from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
 from erniekit.data.files.tables import Headers
@@ -34,6 +35,7 @@ class Reading(NamedTuple):
 
     encoding: str
     headers: Headers
+    has_pictures: bool = False
 
 
 def data_suffix(path: Path) -> str:
@@ -61,7 +63,7 @@ def read_records(
             marked = next((n for m, n in _BYTE_ORDER_MARKS.items() if start.startswith(m)), None)
             # Undecodable bytes become surrogates, which make their own row a fault.
             text = io.TextIOWrapper(file, marked or reading.encoding, errors="surrogateescape")
-            yield from _text_records(text, path, reading.headers)
+            yield from _text_records(text, path, reading)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         if isinstance(error, UnicodeError) and not marked:
             raise ConfigError(
@@ -86,12 +88,16 @@ def _unzipped(file: IO[bytes], name: str) -> Any:
     return unzipped
 
 
-def _text_records(text: IO[str], path: Path, headers: Headers) -> Iterator[Record | Remark]:
-    start = _peek(text, _START_CHARS).lstrip()
+def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Record | Remark]:
+    start, headers = _peek(text, _START_CHARS).lstrip(), reading.headers
     looks_like_json = re.match(r'(\[\s*)*\{\s*"', start)
     first_cells = start.partition("\n")[0].split("\t")
     # Excel's "Unicode Text" is a table that is named .txt.
     is_table = len(first_cells) > 1 and headers.strength(first_cells)
+    if reading.has_pictures and has_labels(start) and not looks_like_json:
+        lines = (line.split("\t") for line in start.split("\n", 3)[:3])
+        if not any(headers.strength(cells) for cells in lines if not has_labels("\t".join(cells))):
+            return label_records(text)
     if (is_table or data_suffix(path) in (".csv", ".tsv")) and not looks_like_json:
         return csv_records(text, str(path), headers)
     if data_suffix(path) in (".txt", ".md") and not looks_like_json:

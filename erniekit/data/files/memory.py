@@ -1,9 +1,11 @@
 """Records out of rows in memory: a list, a pandas frame or a `datasets.Dataset`."""
 
 import datetime
+import io
 import sys
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -58,6 +60,9 @@ def _rows(rows: Any) -> Iterator[Any]:
         return (dict(zip(rows.columns, row)) for row in cells)
     # A transform of the user's stays.
     if is_a(rows, "datasets", "Dataset") and rows.format["type"] != "custom":
+        if "Image(" in repr(rows.features):  # Arrow has the files, which it would decode.
+            tables = rows.with_format("arrow", columns=rows.format["columns"]).iter(16)
+            return (row for table in tables for row in table.to_pylist())
         rows = rows.with_format(None, columns=rows.format["columns"])
     return iter(rows)
 
@@ -88,4 +93,17 @@ class _Copier:
             return value if value == value else None
         if isinstance(value, _KEPT):
             return value
+        if isinstance(value, PurePath):
+            return str(value)
+        if is_a(value, "PIL.Image", "Image"):
+            return self.plain(as_a_file(value), depth)
         return Unreadable(f"is a {type(value).__name__}. Give text.")
+
+
+def as_a_file(image: Any) -> bytes | Unreadable:
+    file, kind = io.BytesIO(), "PNG" if image.mode in ("RGB", "RGBA", "P", "L") else "TIFF"
+    try:
+        image.save(file, kind, exif=image.getexif(), compress_level=1)
+    except (OSError, ValueError) as error:
+        return Unreadable(f"is a picture that cannot be read ({error}). Give its file.")
+    return file.getvalue()

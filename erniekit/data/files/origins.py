@@ -25,6 +25,8 @@ Digest = Callable[[Path], str]
 class Origin(Protocol):
     #: What stands before the line in `file:line`.
     name: str
+    #: Where its rows' relative paths start.
+    folder: Path
 
     @property
     def size(self) -> int:
@@ -70,7 +72,7 @@ def find(source: Source, name_for_rows: str, split: str) -> Found:
 
 class File:
     def __init__(self, path: Path, sheet: str | None) -> None:
-        self._path, self._sheet = path, sheet
+        self._path, self._sheet, self.folder = path, sheet, path.parent
         self.name = f"{path}#{sheet}" if sheet else str(path)
 
     @property
@@ -98,7 +100,7 @@ class File:
 
 class Rows:
     def __init__(self, name: str, rows: Any) -> None:
-        self.name, self._rows, self._done = name, rows, 0
+        self.name, self._rows, self._done, self.folder = name, rows, 0, Path()
 
     @cached_property
     def _measured(self) -> tuple[str, int]:

@@ -8,6 +8,7 @@ from typing import Any
 from erniekit.data.files.record import Cells
 from erniekit.data.rows import recognition
 from erniekit.data.rows.fields import MEDIA, Fields
+from erniekit.data.rows.pictures import PICTURE_FIELDS
 from erniekit.data.rows.values import text_of
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import did_you_mean, excerpt
@@ -23,7 +24,7 @@ class Columns:
 
     def __init__(self, pairs: Iterable[tuple[str, str]]) -> None:
         self._pairs = dict(pairs)
-        known = recognition.readable_fields()
+        known = recognition.readable_fields().union(PICTURE_FIELDS)
         for ours, theirs in self._pairs.items():
             if ours not in known and (theirs or ours not in MEDIA):
                 raise ConfigError(

@@ -32,6 +32,8 @@ class Conversation:
     #: For the chat template, such as `enable_thinking`.
     variables: dict[str, Any] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes, compare=False)
+    #: Paths, addresses or files' contents. The messages' text has a mark for each.
+    pictures: list[Any] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -92,3 +94,9 @@ def check_conversation(conversation: Conversation) -> None:
         if message.trained and not (has_text or message.tool_calls):
             raise DataError("An answer is empty, which teaches silence. Fill it in or remove it.")
         has_prompt = has_text if message.role == "user" else has_prompt or has_text
+
+
+def conversations_in(row: Conversation | Preference | Document) -> list[Conversation]:
+    if isinstance(row, Preference):
+        return [row.chosen, row.rejected]
+    return [row] if isinstance(row, Conversation) else []

@@ -9,7 +9,7 @@ from erniekit.data.rows.values import is_blank
 from erniekit.errors import DataError
 from erniekit.messages import excerpt, some_of
 
-#: Fields that hold what a text model cannot see.
+#: Fields that hold something other than text.
 MEDIA = frozenset(
     f"{kind}{ending}"
     for kind in ("image", "audio", "video")
@@ -38,6 +38,8 @@ class Notes:
     #: Those of them that another format would have read, and whose text is not in the row anyway.
     left_over: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    #: The row's pictures so far, or None where it may have none.
+    pictures: list[Any] | None = None
 
 
 class Fields(dict[str, Any]):
@@ -136,10 +138,16 @@ class Fields(dict[str, Any]):
 
 
 def no_media(name: str) -> str:
-    return (
-        f"The row has {excerpt(name)}. Only text is trained, so the model would learn to answer "
-        "without it."
-    )
+    return f"The row has {excerpt(name)}. {why_not_read(name)}"
+
+
+def why_not_read(kind: str) -> str:
+    if "image" in kind.lower():
+        cause = "Only a vision model takes pictures, through VisionSFTReader or DPOReader"
+    else:
+        medium = next((name for name in ("video", "audio") if name in kind.lower()), "that")
+        cause = f"{medium.capitalize()} is not read"
+    return f"{cause}, so the model would learn to answer without it."
 
 
 def unknown_fields(fields: Fields, wanted: tuple[str, ...] = ("prompt", "completion")) -> DataError:

@@ -1,6 +1,7 @@
 """A record of any known format as a conversation, a preference or a document."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,12 @@ from erniekit.data.rows.conversation import (
     Message,
     Preference,
     check_length,
+    conversations_in,
 )
 from erniekit.data.rows.fields import Fields, UnknownFields, unknown_fields
 from erniekit.data.rows.messages import read_messages
 from erniekit.data.rows.parts import plain_text
+from erniekit.data.rows.pictures import listed_pictures, with_pictures
 from erniekit.data.rows.recognition import (
     ALTERNATIVES,
     CANDIDATES,
@@ -97,6 +100,14 @@ def parse_document(record: Any) -> Document:
     [document.trained], document.notes = labels_of(fields, 1), fields.notes
     account_for(fields, [Message("user", (document.prompt or "") + document.text)])
     return document
+
+
+def parse_with_pictures(parse: Callable[[Any], Any], record: Any) -> Any:
+    """`parse` is one of the above that makes conversations."""
+    fields = fields_of(record)
+    listed = listed_pictures(fields)
+    sides = [with_pictures(side, listed) for side in conversations_in(parse(fields))]
+    return Preference(*sides) if sides[1:] else sides[0]
 
 
 def _prompt_and_candidates(

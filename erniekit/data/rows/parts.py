@@ -1,4 +1,4 @@
-"""A message's content where it is a list of parts: text, reasoning, calls and tools' replies."""
+"""A message's content where it is a list of parts: text, pictures, reasoning, calls and replies."""
 
 import json
 from dataclasses import dataclass, field
@@ -6,7 +6,8 @@ from typing import Any
 
 from erniekit.data.rows.calls import call_of, read_call
 from erniekit.data.rows.conversation import Message
-from erniekit.data.rows.fields import MEDIA, Fields
+from erniekit.data.rows.fields import MEDIA, Fields, why_not_read
+from erniekit.data.rows.pictures import PICTURE_PARTS, read_picture_part
 from erniekit.data.rows.values import as_flag, text_of
 from erniekit.errors import DataError
 from erniekit.messages import excerpt
@@ -75,10 +76,12 @@ def _read_part(part: Fields, parts: Parts) -> None:
     # Gemini and Bedrock give no type: the name of the part's field is that.
     kind = str(part.get("type") or part.name_among((*_KINDS, "value")) or next(iter(part), "text"))
     kind = "text" if kind == "value" else kind.lower()
+    if kind in PICTURE_PARTS and part.notes.pictures is not None:
+        parts.texts.append(read_picture_part(part, kind))
+        return part.settle(_KNOWN, "a picture's part")
     if kind not in _KINDS:
         raise DataError(
-            f"It has a part of type {excerpt(kind)}. Only text is trained, so the model would "
-            "learn to answer without it. Remove the row."
+            f"It has a part of type {excerpt(kind)}. {why_not_read(kind)} Remove the row."
         )
     value = part.first(("text", "value", kind))
     for flag in FLAGS:  # A part cannot be left out of the loss alone, so only a yes is read.

@@ -76,6 +76,8 @@ def header_strength(names: Iterable[str]) -> int:
 def only_format(record: Any, name: str) -> Fields:
     """Hide the fields of other formats, so that the row can be read as `name` alone."""
     fields, form = fields_of(record), formats()[name]
+    relatives = (formats()[other] for other in form.relatives)
+    form = next((other for other in relatives if any(map(fields.has, other.markers))), form)
     if not form.recognises(fields):
         needed = (form.markers or form.loose)[0]
         raise DataError(

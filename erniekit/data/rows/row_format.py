@@ -22,6 +22,8 @@ class RowFormat:
     loose: tuple[str, ...] = ()
     #: Fields that make a whole row by themselves, and so a table's header.
     sufficient: tuple[str, ...] = ()
+    #: Formats whose rows a dataset of this type may have too.
+    relatives: tuple[str, ...] = ()
 
     def recognises(self, fields: Fields) -> bool:
         return not fields.keys().isdisjoint(self.markers)

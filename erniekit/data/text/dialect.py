@@ -1,11 +1,12 @@
 """A conversation as one chat template wants it, and the tokens that end its turns."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from erniekit.data.rows.conversation import Conversation, Message
+from erniekit.data.rows.pictures import MARKS
 from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
 from erniekit.data.text.encoder import TextEncoder
 from erniekit.data.text.probes import ANSWER, QUESTION, Probes, written_call
@@ -29,10 +30,15 @@ class Prepared(NamedTuple):
 
 class Dialect:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate, kept: Collection[str] = ()
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        kept: Collection[str] = (),
+        picture_tag: Sequence[str] = (),
     ) -> None:
         """`kept` are the special tokens that users' text may write."""
         self.template, self.probes = template, Probes(template)
+        self._picture_tag = "".join(picture_tag)
         self._shown: set[Any] = set()
         last = self.probes.exchange
         if QUESTION["content"] not in last or ANSWER["content"] not in last:
@@ -49,7 +55,9 @@ class Dialect:
             for text in tokenizer.added_tokens
             if text[0] in "<[" and len(text) > 2 and text in last + followed + with_system
         ]
-        self.encoder = TextEncoder(tokenizer, [*markers, THINK_OPEN, THINK_CLOSE], kept)
+        self.encoder = TextEncoder(
+            tokenizer, [*markers, *picture_tag, THINK_OPEN, THINK_CLOSE], kept
+        )
 
         #: What the template writes after a last answer.
         self.closing = last.rpartition(ANSWER["content"])[2]
@@ -138,6 +146,8 @@ class Dialect:
             if "<tool_response>" in self.probes.rendered_reply:
                 content = _unwrapped(content)
         prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
+        if self._picture_tag and MARKS.search(content):
+            prepared["content"] = self._with_pictures(prepared["content"])
         if message.labels:
             prepared |= quote(message.labels)
         if message.reasoning or message.typed_reasoning:
@@ -154,6 +164,16 @@ class Dialect:
                 written_call(quote(call), as_text) for call in message.tool_calls
             ]
         return prepared
+
+    def _with_pictures(self, content: str) -> Any:
+        """As parts, or with the model's tag in the text if the template knows no pictures."""
+        if self._picture_tag not in self.probes.rendered_picture:
+            return MARKS.sub(lambda _: self._picture_tag, content)
+        return [
+            {"type": "image"} if number % 2 else {"type": "text", "text": part}
+            for number, part in enumerate(MARKS.split(content))
+            if part
+        ]
 
     def _find_end_of_turn(self, between: str, stop_ids: list[int]) -> str | None:
         closers = [c for c in self.encoder.controls_in(self.closing) if c != THINK_OPEN]

@@ -51,6 +51,18 @@ class Probes:
         return "tool_probe" in self.render([QUESTION], [TOOL])
 
     @cached_property
+    def rendered_picture(self) -> str:
+        parts = [{"type": "image"}, {"type": "text", "text": QUESTION["content"]}]
+        return self.render([{**QUESTION, "content": parts}])
+
+    @cached_property
+    def spacing(self) -> str:
+        """What the template writes between a prompt and its answer."""
+        before = self.exchange.partition(ANSWER["content"])[0]
+        between = before.removeprefix(self.render([QUESTION], prompt=True))
+        return between if between.isspace() else ""
+
+    @cached_property
     def shows_names(self) -> bool:
         return "NameProbe" in self.render([{**QUESTION, "name": "NameProbe"}])
 

@@ -80,8 +80,14 @@ class ReplyFormat:
         reasoning = before_a_start_of([THINK_CLOSE], reasoning).strip()
         return Reply(text=rest, reasoning=reasoning, content=words.rstrip())
 
+    def without_spacing(self, text: str) -> str:
+        """SmolVLM's answers begin with the space that its template puts after the prompt."""
+        spacing = self._dialect.probes.spacing if self._dialect else ""
+        return "" if spacing.startswith(text) else text.removeprefix(spacing)
+
     def _thought_and_rest(self, text: str, in_thought: bool) -> tuple[str, str]:
         if not in_thought:
+            text = self.without_spacing(text)
             if not (self._dialect and text.lstrip().startswith(THINK_OPEN)):
                 return "", text
             text = text.partition(THINK_OPEN)[2]

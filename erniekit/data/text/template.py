@@ -58,6 +58,17 @@ class ChatTemplate:
         prompt: bool,
     ) -> str:
         """Render the messages, followed by the generation prompt if `prompt` is set."""
+        if self._needs_parts:
+            messages = list(map(_in_parts, messages))
+        return self._render(messages, tools, variables, prompt)
+
+    def _render(
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        variables: Mapping[str, Any] | None,
+        prompt: bool,
+    ) -> str:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         template = self._compiled[name]
         if variables:
@@ -86,6 +97,19 @@ class ChatTemplate:
         """The variables that it looks at."""
         trees = map(self._sandbox.parse, self.sources.values())
         return {name.name for tree in trees for name in tree.find_all(jinja2.nodes.Name)}
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates show content only if it is a list of parts."""
+
+        def shows(message: dict[str, Any]) -> bool:
+            try:
+                return "PartsProbe" in self._render([message], [], None, False)
+            except DataError:
+                return False
+
+        question = {"role": "user", "content": "PartsProbe"}
+        return not shows(question) and shows(_in_parts(question))
 
     @cached_property
     def _contexts(self) -> dict[str, Context]:
@@ -129,6 +153,11 @@ class ChatTemplate:
             raise ConfigError(
                 f"The chat template {self.name} nests too deeply. Mend it, or set chat_template."
             ) from None
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    is_text = isinstance(text := message.get("content"), str)
+    return message | {"content": [{"type": "text", "text": text}]} if is_text else message
 
 
 def _read(choice: str, tokenizer: Tokenizer) -> str:

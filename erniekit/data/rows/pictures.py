@@ -1,0 +1,125 @@
+"""A row's pictures. In a message's text, each is one character that no valid record has."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from erniekit.data.files.memory import as_a_file, is_a
+from erniekit.data.rows.conversation import Conversation, Message
+from erniekit.data.rows.fields import Fields, Unwanted, no_media
+from erniekit.data.rows.values import is_blank, structure_of
+from erniekit.errors import DataError
+from erniekit.messages import counted, excerpt
+
+MAX_PICTURES = 256
+#: The fields that list a row's pictures.
+PICTURE_FIELDS = ("images", "image", "image_urls", "image_url", "image_paths", "image_path")
+#: The types of a part that is a picture.
+PICTURE_PARTS = ("image", "image_url", "input_image")
+TAG = "<image>"
+
+# Halves of surrogate pairs. The first awaits the next of the listed pictures.
+_PLACE, _FIRST_MARK = "\ud801", 0xD802
+MARKS = re.compile(f"([{chr(_FIRST_MARK)}-{chr(_FIRST_MARK + MAX_PICTURES)}])")
+
+
+def numbers_in(text: str) -> list[int]:
+    """Of the row's pictures, in the order in which the text has them."""
+    return [ord(mark) - _FIRST_MARK for mark in MARKS.findall(text)]
+
+
+def mark_of(given: Any, fields: Fields, name: str) -> str:
+    """Adds a picture to the row's."""
+    if (pictures := fields.notes.pictures) is None:
+        raise Unwanted(f"{no_media(name)} Remove the row.", name)
+    if (reference := _reference(given, name)) not in pictures:
+        pictures.append(reference)
+    _check_count(len(pictures))
+    return chr(_FIRST_MARK + pictures.index(reference))
+
+
+def read_picture_part(part: Fields, kind: str) -> str:
+    given = part.first(("image", "image_url", "url", "path", "source", "value"))
+    part.get("detail")
+    return _PLACE if is_blank(given) else mark_of(given, part, kind)
+
+
+def listed_pictures(fields: Fields) -> list[str]:
+    """Begins the reading of a row that may have pictures. Returns the marks of those it lists."""
+    fields.notes.pictures = []
+    if not (names := list(filter(fields.has, PICTURE_FIELDS))):
+        return []
+    # Many sets have a picture's former path beside the picture itself.
+    for other in names[1:]:
+        if not other.endswith(("_url", "_urls", "_path", "_paths")) and not _same(
+            fields, other, names[0]
+        ):
+            raise Unwanted(f"The row has both '{names[0]}' and '{other}'. Keep one.", other)
+        fields.hide(other)
+    given = structure_of(fields[names[0]])
+    given = given if isinstance(given, list | tuple) else [given]
+    _check_count(len(given))
+    return [mark_of(one, fields, names[0]) for one in given]
+
+
+def with_pictures(conversation: Conversation, listed: list[str]) -> Conversation:
+    """The listed pictures go to the parts that await one, or else to the tags, or else first."""
+    messages = conversation.messages
+    askers = [n for n, message in enumerate(messages) if message.role in ("user", "tool")]
+    places = sum(message.content.count(_PLACE) for message in messages)
+    tags = sum(messages[n].content.count(TAG) for n in askers)
+    spelled, count = (_PLACE, places) if places or not listed else (TAG, tags)
+    if count and count != len(listed):
+        what = counted(count, "image part" if places else f"{TAG} tag")
+        raise DataError(
+            f"The row has {what} and {counted(len(listed), 'picture')}. Give one for each."
+        )
+    if any(TAG in m.content for n, m in enumerate(messages) if spelled != TAG or n not in askers):
+        remark = f"The row spells {TAG} and has no picture for it, so that is read as plain text."
+        conversation.notes.remarks.append(remark)
+    for message in messages:
+        has_one = _PLACE in message.content or MARKS.search(message.content + message.reasoning)
+        if has_one and message.role not in ("user", "tool"):
+            raise DataError(f"The {message.role} message has a picture. Give it to the user.")
+    messages, marks = [*messages], iter(listed)
+    for number in askers if count else ():
+        filled = re.sub(spelled, lambda _: next(marks), messages[number].content)
+        messages[number] = replace(messages[number], content=filled)
+    if listed and not count:
+        messages = _with_pictures_first(messages, "".join(listed))
+    _check_count(sum(len(numbers_in(message.content)) for message in messages))
+    return replace(conversation, messages=messages, pictures=conversation.notes.pictures or [])
+
+
+def _with_pictures_first(messages: list[Message], marks: str) -> list[Message]:
+    first = next((n for n, message in enumerate(messages) if message.role == "user"), None)
+    if first is None:
+        raise DataError("The row has a picture and no user's message. Add the question.")
+    asking = replace(messages[first], content=marks + messages[first].content)
+    return [*messages[:first], asking, *messages[first + 1 :]]
+
+
+def _reference(given: Any, name: str) -> str | bytes:
+    """A path, an address or data URI, or the content of a file."""
+    if isinstance(given, dict):
+        if given.get("type") == "base64":  # As Anthropic has it.
+            return f"data:;base64,{given.get('data')}"
+        given = next(filter(None, map(given.get, ("bytes", "path", "url"))), given)
+    if isinstance(given, str | Path) and str(given).strip():
+        return str(given).strip()
+    if is_a(given, "PIL.Image", "Image"):
+        given = as_a_file(given)
+    if isinstance(given, bytes) and given:
+        return given
+    raise DataError(f"A picture in '{name}' is {excerpt(given)}. Give a path or a data URI.")
+
+
+def _same(fields: Fields, *names: str) -> bool:
+    first, second = (structure_of(fields.peek(name)) for name in names)
+    return first == second or [first] == second
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_PICTURES:
+        raise DataError(f"The row is over the limit of {MAX_PICTURES} pictures. Split it.")
