@@ -4,7 +4,7 @@ from erniekit.answering.engine import Engine
 from erniekit.config import Config, DataArguments, FinetuningArguments, ModelArguments, load_config
 from erniekit.data.files.sources import Source
 from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError, Interrupted
-from erniekit.readers import BaseReader, DPOReader, SFTReader, TextReader
+from erniekit.readers import BaseReader, DPOReader, SFTReader, TextReader, VisionSFTReader
 from erniekit.training.api import train
 from erniekit.training.events import Event, RunResult
 
@@ -28,6 +28,7 @@ __all__ = [
     "SFTReader",
     "Source",
     "TextReader",
+    "VisionSFTReader",
     "load_config",
     "train",
 ]

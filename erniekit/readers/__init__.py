@@ -4,5 +4,6 @@ from erniekit.readers.base import BaseReader
 from erniekit.readers.dpo import DPOReader
 from erniekit.readers.sft import SFTReader
 from erniekit.readers.text import TextReader
+from erniekit.readers.vision import VisionSFTReader
 
-__all__ = ["BaseReader", "DPOReader", "SFTReader", "TextReader"]
+__all__ = ["BaseReader", "DPOReader", "SFTReader", "TextReader", "VisionSFTReader"]

@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 
 from erniekit import distributed
 from erniekit.config import Config, DataArguments
-from erniekit.data.batches.forest import dense_mask
+from erniekit.data.batches.forest import dense_mask, depths_under
 from erniekit.data.batches.geometry import Geometry
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.reader_state import check_ranks_agree
@@ -22,6 +22,7 @@ from erniekit.data.files.sources import configured_sources, given_sources, is_na
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.remarks import remarks_on
 from erniekit.data.index.tables import REJECTS
+from erniekit.data.pictures.decoding import Decoding, start_decoding
 from erniekit.data.reports.highlight import Decoder, pack_texts
 from erniekit.data.rows import parsers
 from erniekit.data.samples.recipe import Recipe
@@ -118,7 +119,7 @@ class BaseReader(loaders.Loadable):
         `super().parse` makes of one, or a list of several. None leaves the record out; DataError
         marks it as faulty.
         """
-        return cls._row_task.parse(record)
+        return cls._row_task.read(record)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._exhausted:
@@ -130,7 +131,10 @@ class BaseReader(loaders.Loadable):
             place = paddle.CPUPlace()  # A forked process cannot use a card. The loader uploads.
             if os.getpid() != self._maker_process:
                 batches = itertools.islice(batches, worker.id, None, worker.num_workers)
-        for batch, arrays in self._feed.consume(batches, self._arrays):
+        for batch, (arrays, decoding) in self._feed.consume(batches, self._prepare):
+            if views := [placed.view for placed in batch.forest.pictures]:
+                patches = [decoding[view.key].result() for view in views]
+                arrays |= views[0].processor.batch_arrays(views, patches)
             self._step = batch.step
             # Set before the last batch goes out: a loop that stops on it never comes back here.
             self._exhausted = batch.step.ends_epoch and not batch.position.packs_into_step
@@ -157,6 +161,9 @@ class BaseReader(loaders.Loadable):
         """A batch for reading, with its trained text in ⟦these brackets⟧."""
         dataset = self._feed.dataset
         arrays = {key: batch[key].numpy() for key in ("input_ids", "position_ids", "labels")}
+        if arrays["position_ids"].ndim > 2:
+            mask = batch["attention_mask" if self._dense_mask else "attn_mask_startend_row_indices"]
+            arrays["position_ids"] = depths_under(mask.numpy())
         pad_id = dataset.sources[0].index.manifest["pad_id"]
         return printable("\n".join(pack_texts(arrays, Decoder(dataset.recipe.maker), pad_id)))
 
@@ -191,11 +198,16 @@ class BaseReader(loaders.Loadable):
         """
         return self._feed
 
+    def _prepare(self, batch: Batch) -> tuple[dict[str, Any], Decoding]:
+        return self._arrays(batch), start_decoding(one.view for one in batch.forest.pictures)
+
     def _arrays(self, batch: Batch) -> dict[str, Any]:
         forest = batch.forest
         arrays: dict[str, Any] = {
             "input_ids": forest.input_ids,
-            "position_ids": forest.position_ids,
+            "position_ids": forest.position_ids
+            if forest.spatial_ids is None
+            else forest.spatial_ids,
             "labels": forest.labels,
         }
         if self._dense_mask:

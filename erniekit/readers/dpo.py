@@ -12,12 +12,13 @@ class DPOReader(BaseReader):
     """Pairs of a chosen and a rejected answer, in one pack behind one copy of their prompt.
 
     A batch adds `pair_ids` (the pair's number in the batch) and `side_ids` (0 for chosen, 1 for
-    rejected). Both are -1 where there is no label.
+    rejected). Both are -1 where there is no label. For a vision model, prompts may have pictures.
     """
 
     _row_task = Task(
         name="parse_preference",
         parse=parsers.parse_preference,
+        reads_pictures=True,
         batch_keys={"pair_ids": "piece_ids", "side_ids": "sides"},
     )
 

@@ -53,6 +53,11 @@ class ReaderOptions(TypedDict, total=False):
     system: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     keep_special_tokens: Sequence[str]
+    packing_size: int | None
+    image_root: PathLike | None
+    download_images: bool
+    min_pixels: int | None
+    max_pixels: int | None
 
 
 #: The defaults of the keywords that are no settings, or that a reader spells otherwise.

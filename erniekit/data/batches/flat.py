@@ -1,16 +1,18 @@
 """A batch as a model computes it: one run of positions, without the packs' padding."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from erniekit.data.batches.forest import IGNORE, Forest
+from erniekit.data.batches.placing import Placed
 
 
 class Flat(NamedTuple):
     ids: NDArray[np.int64]
-    #: Each token's depth in its own sample.
+    #: Each token's depth in its own sample, or [3, tokens] with its time, row and column.
     positions: NDArray[np.int64]
     visible_until: NDArray[np.int64]
     #: The length of each pack. No position sees another pack's.
@@ -20,6 +22,7 @@ class Flat(NamedTuple):
     labels: NDArray[np.int64]
     #: Whether the batch had no label, and its scored positions only stand in.
     is_padding: bool = False
+    pictures: Sequence[Placed] = ()
 
     @classmethod
     def of_sequence(cls, ids: NDArray[np.int64], depth: int = 0) -> "Flat":
@@ -39,12 +42,15 @@ def flatten(forest: Forest) -> Flat:
     needed = np.logical_or.accumulate(trained[:, ::-1], axis=1)[:, ::-1]
     sizes = needed.sum(axis=1, keepdims=True)
     until = np.minimum(forest.visible_until, sizes) + np.cumsum(sizes, axis=0) - sizes
+    positions = forest.position_ids if forest.spatial_ids is None else forest.spatial_ids
+    moved = np.cumsum(needed) - 1
     return Flat(
         ids=forest.input_ids[needed],
-        positions=forest.position_ids[needed],
+        positions=positions[..., needed],
         visible_until=until[needed],
         sizes=sizes[sizes > 0].tolist(),
         scored=np.flatnonzero(trained[needed]),
         labels=np.maximum(forest.labels[trained], 0),
         is_padding=is_padding,
+        pictures=[one._replace(places=moved[one.places]) for one in forest.pictures],
     )

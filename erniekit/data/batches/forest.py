@@ -14,34 +14,48 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from erniekit.data.batches.placing import Placed, placed
 from erniekit.data.batches.plan import Entries
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.tables import Index
+from erniekit.data.pictures.stamps import revealed
 
 IGNORE = -100
 
 
 class Forest(NamedTuple):
-    """Arrays of shape [packs, max_seq_len]. The last two are -1 where there is no label."""
+    """Arrays of shape [packs, max_seq_len]."""
 
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     visible_until: NDArray[np.int32]
-    #: The piece's number in this batch.
+    #: The piece's number in this batch. Like `sides`, it is -1 where there is no label.
     piece_ids: NDArray[np.int64]
     sides: NDArray[np.int64]
+    #: Their places count through the packs.
+    pictures: Sequence[Placed] = ()
+    #: [3, packs, max_seq_len], where pictures make a token's positions other than its depth.
+    spatial_ids: NDArray[np.int64] | None = None
 
 
 def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
     """Rows beyond the given packs are padding, which is untrained and sees only itself."""
-    shape = (rows, dataset.recipe.settings.max_seq_len)
+    sizes = (int(pack["size"].sum() - pack["shared"].sum()) for pack in packs)
+    # Only `packing_size` makes longer ones.
+    shape = (rows, max([dataset.recipe.settings.max_seq_len, *sizes]))
+    gallery = dataset.recipe.maker.gallery
+    is_spatial = gallery and gallery.processor.has_three_positions and dataset.has_pictures
+    pictures: list[Placed] = []
     forest = Forest(
         np.full(shape, dataset.sources[0].index.manifest["pad_id"], np.int64),
         np.zeros(shape, np.int64),
         np.full(shape, IGNORE, np.int64),
         np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (rows, 1)),
-        *(np.full(shape, -1, np.int64) for _ in range(2)),
+        np.full(shape, -1, np.int64),
+        np.full(shape, -1, np.int64),
+        pictures,
+        np.zeros((3, *shape), np.int64) if is_spatial else None,
     )
     piece_number = 0
     for row, entries in enumerate(packs):
@@ -54,6 +68,15 @@ def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
                 shared = int(branch["shared"] if number else entry["shared"])
                 tokens, labels = branch_arrays(index, branch)
                 own = np.arange(cursor, cursor + len(tokens) - shared)
+                if gallery:
+                    sample = entry["sample"] - dataset.first_ids[entry["source"]]
+                    sightings = index.sightings(sample, branch, gallery)
+                    tokens, positions = revealed(tokens, sightings)
+                    pictures += placed(
+                        sightings, slice(shared, len(tokens)), row * shape[1] + cursor
+                    )
+                    if forest.spatial_ids is not None:
+                        forest.spatial_ids[:, row, own] = positions[:, shared:]
                 forest.visible_until[row, path[shared:]] = cursor
                 path = np.concatenate([path[:shared], own])
                 forest.input_ids[row, own] = tokens[shared:]
@@ -83,3 +106,13 @@ def dense_mask(visible_until: NDArray[Any]) -> NDArray[np.bool_]:
     positions = np.arange(visible_until.shape[-1], dtype=np.int32)
     queries = positions[:, None]
     return (positions <= queries) & (queries < visible_until[:, None, None, :])
+
+
+def depths_under(mask: NDArray[Any]) -> NDArray[np.int64]:
+    """How many earlier positions each one sees, from either form of a batch's mask."""
+    if mask.dtype == bool:
+        return mask[:, 0].sum(-1) - 1
+    places = np.arange(mask.shape[2])
+    return places - np.array(
+        [np.sort(ends).searchsorted(places, "right") for ends in mask[:, 0, :, 0]]
+    )

@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
-from erniekit.data.batches import plan as plans
 from erniekit.data.batches.stream import Batch, Position, Stream
 from erniekit.messages import counted
 
@@ -42,6 +41,13 @@ class Length:
         """The same wherever the run stands, for a warm-up that is a share of it."""
         is_counted = self._is_fixed or self._can_count(Position())
         return self.total if is_counted else self._steps_from(Position())
+
+    def repeats(self) -> bool:
+        """Whether the run goes on into another epoch."""
+        epoch = self._stream.position.epoch
+        if not self._is_fixed:
+            return self._epochs > epoch + 1
+        return self.total - self._done > Length(self._stream, -1, epoch + 1).total
 
     def batches(self) -> Iterator[Batch]:
         """This rank's, from here to the run's end. The position does not move."""
@@ -88,7 +94,7 @@ class Length:
             return sum(self._steps(end - start) for start, end in zip(starts, ends))
         packs, steps = self._estimates
         window, first = self._plan.landmark(position.epoch, position.packs)
-        ahead = max(0, 1 - window * plans.WINDOW / sum(self._plan.quotas))
+        ahead = max(0, 1 - window * self._plan.window_size / sum(self._plan.quotas))
         end = max(first + packs * ahead, position.packs + 1) if ahead else first
         now = self._steps(min(end, self._most(position.epoch)) - position.packs)
         if len(epochs) == 1:
@@ -108,7 +114,7 @@ class Length:
             return sum(counts) / len(counts), sum(map(self._steps, counts)) / len(counts)
         whole = plan.window_count - 1  # The last one is shorter.
         counts = [plan.packs_in(0, number * whole // probes) for number in range(probes)]
-        packs = sum(counts) / probes * sum(plan.quotas) / plans.WINDOW
+        packs = sum(counts) / probes * sum(plan.quotas) / plan.window_size
         return packs, self._steps(packs)
 
     @property

@@ -32,9 +32,7 @@ def pack(
         shared = [0] * len(sizes)
         return [pieces for _, pieces in _best_fit(items, 0, capacity, shared)], shared
 
-    order = sorted(range(len(sizes)), key=prefixes.__getitem__)
-    in_order = [prefixes[piece] for piece in order]
-    common = [0, *map(common_length, in_order, in_order[1:])]
+    order, common = in_one_pack(prefixes)
 
     def subtree(start: int, end: int, levels: int, shared: list[int]) -> list[_Bundle]:
         depth = min(common[start + 1 : end], default=0)
@@ -69,6 +67,13 @@ def pack(
     if sum(size for size, _ in packs) < _POOR_FILL * capacity * (len(packs) - 1):
         packs, shared = min((packs, shared), attempt(0), key=lambda result: len(result[0]))
     return [pieces for _, pieces in packs], shared
+
+
+def in_one_pack(prefixes: Sequence[Ids]) -> tuple[list[int], list[int]]:
+    """The order in which pieces share the most, and what each shares there with the one before."""
+    order = sorted(range(len(prefixes)), key=prefixes.__getitem__)
+    in_order = [prefixes[piece] for piece in order]
+    return order, [0, *map(common_length, in_order, in_order[1:])]
 
 
 def _best_fit(items: list[_Bundle], depth: int, capacity: int, shared: list[int]) -> list[_Bundle]:

@@ -73,7 +73,10 @@ class Plan:
         self._weights = [source.weight if split == "train" else None for source in dataset.sources]
         sizes = [len(source) for source in dataset.sources]
         self.quotas = mixing.quotas(sizes, self._weights, self.settings.mix_strategy)
-        self.window_count = math.ceil(sum(self.quotas) / WINDOW)
+        #: Samples in a pack, where that is fixed.
+        self.packing_size = self.settings.packing and self.settings.packing_size
+        self.window_size = WINDOW + -WINDOW % (self.packing_size or 1)
+        self.window_count = math.ceil(sum(self.quotas) / self.window_size)
         self._pack_counts: dict[tuple[int, int], int] = {}
         #: By epoch, the windows whose first packs are known.
         self._landmarks: dict[int, set[Landmark]] = {}
@@ -87,6 +90,7 @@ class Plan:
             "seed": self.seed if self.shuffle else None,
             "shuffle": self.shuffle,
             "packing": self.settings.packing,
+            **({"packing_size": self.packing_size} if self.packing_size else {}),
             "share_prefixes": self.settings.share_prefixes,
             "max_seq_len": self.settings.max_seq_len,
             "eval_split": self.settings.eval_split,
@@ -159,8 +163,17 @@ class Plan:
         )
 
     def _make_window(self, epoch: int, number: int) -> Window:
-        entries = self._entries(self._order(epoch)[number * WINDOW : (number + 1) * WINDOW])
-        if self.settings.packing:
+        entries = self._entries(self._order(epoch)[number * self.window_size :][: self.window_size])
+        if self.packing_size:
+            bounds = [
+                *np.flatnonzero(entries["opens_sample"])[:: self.packing_size].tolist(),
+                len(entries),
+            ]
+            for start, end in itertools.pairwise(bounds) if self.settings.share_prefixes else ():
+                order, shared = packing.in_one_pack(self._prefixes(entries[start:end]))
+                entries[start:end] = entries[start:end][order]
+                entries["shared"][start:end] = shared
+        elif self.settings.packing:
             prefixes = self._prefixes(entries) if self.settings.share_prefixes else None
             packs, entries["shared"] = packing.pack(
                 entries["size"].tolist(), prefixes, self.settings.max_seq_len, self.version > 1

@@ -63,6 +63,7 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         for name, value in new[part].items()
         if old[part].get(name, value) != value and name != "recipe version"
     ]
+    settings += sorted(old["order"].keys() ^ new["order"].keys())
     if len(old["sources"]) != len(new["sources"]):
         return ["the list of data files"]
     data = [

@@ -19,7 +19,8 @@ from erniekit.data.files.origins import Origin
 from erniekit.data.files.record import Record, Remark
 from erniekit.data.index.chunks import Chunk, process
 from erniekit.data.index.findings import Findings
-from erniekit.data.index.tables import INDEX_VERSION, MANIFEST, REJECTS, TABLES
+from erniekit.data.index.tables import INDEX_VERSION, MANIFEST, REJECTS, TABLES, WATCHED
+from erniekit.data.pictures.stamps import OPENS
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.text.stand_in import StandInDisagrees
 from erniekit.errors import ErnieKitError
@@ -37,11 +38,12 @@ _OFFSET_COLUMNS = {
     "first_span": "spans",
     "first_branch": "branches",
     "first_piece": "pieces",
+    "first_byte": "paths",
 }
 
 #: Told how many bytes of the source have been read.
 Progress = Callable[[int], None]
-_Task = tuple[list[Record | Remark], int, str]
+_Task = tuple[list[Record | Remark], int, str, Path]
 _worker_recipe: Recipe
 
 
@@ -57,8 +59,12 @@ def build_index(
             chunks = ((task[1], process(recipe, *task)) for task in tasks)
         else:
             chunks = _in_workers(tasks, recipe, stand_in)
-        with closing(chunks):
-            _write(folder, [origin.name for origin in origins], recipe, chunks)
+        try:
+            with closing(chunks):
+                _write(folder, [origin.name for origin in origins], recipe, chunks)
+        finally:
+            if gallery := recipe.maker.gallery:  # The next index must list its own files.
+                gallery.finder.forget()
 
     try:
         build(stand_in=True)
@@ -78,10 +84,10 @@ def _tasks(
             if isinstance(record, Record):
                 chars += len(record.json_text or "") or _size(record.value)
             if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
-                yield records, number, row_format
+                yield records, number, row_format, origin.folder
                 records, chars = [], 0
                 progress(bytes_before + origin.bytes_read())
-        yield records, number, row_format
+        yield records, number, row_format, origin.folder
         bytes_before += origin.size
         progress(bytes_before)
 
@@ -144,7 +150,9 @@ def _write(
             name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES
         }
         rejects = stack.enter_context((folder / REJECTS).open("w", encoding="utf-8"))
+        watched = stack.enter_context((folder / WATCHED).open("w", encoding="utf-8"))
         for file_number, chunk in chunks:
+            watched.writelines(json.dumps(entry) + "\n" for entry in chunk.watched)
             for name, table in chunk.tables.items():
                 for column in _OFFSET_COLUMNS.keys() & set(table.dtype.names or ()):
                     table[column] += lengths[_OFFSET_COLUMNS[column]]
@@ -157,7 +165,9 @@ def _write(
                 place = {"file": short_names[file_number], "file_number": file_number, "line": line}
                 rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
             findings.add(chunk, file_number)
-            largest_id = int(chunk.tables["tokens"].max(initial=largest_id))
+            tokens = chunk.tables["tokens"]
+            is_text = tokens < OPENS if len(chunk.tables["pictures"]) else True
+            largest_id = int(tokens.max(initial=largest_id, where=is_text))
 
     tokenizer = recipe.maker.tokenizer
     pad_id = tokenizer.named_id("pad_token")

@@ -1,36 +1,33 @@
 """The cache of indices, each under a key made from content alone."""
 
-import os
 import re
-import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from erniekit import distributed
 from erniekit.data.files.origins import Found
 from erniekit.data.index.builder import build_index
-from erniekit.data.index.tables import INDEX_VERSION, Index, is_whole
+from erniekit.data.index.tables import INDEX_VERSION, WATCHED, Index, is_whole
+from erniekit.data.pictures.finder import STORE
+from erniekit.data.pictures.watching import changes
 from erniekit.data.samples.recipe import Recipe
 from erniekit.errors import ConfigError, DataError, ErnieKitError
 from erniekit.files import (
+    cache_folder,
     file_digest,
     json_digest,
     read_json,
     remove_folder,
+    settled_stamp,
     write_json,
     write_text,
 )
 
 REMEMBERED_FROM_BYTES = 256 << 20
-SETTLED_SECONDS = 3
-
-
-def cache_folder(setting: str | None) -> Path:
-    default = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "erniekit"
-    return Path(setting or os.getenv("ERNIEKIT_CACHE") or default).expanduser()
 
 
 def cached_indices(cache: Path) -> list[Path]:
@@ -53,6 +50,10 @@ def cached_notes(cache: Path) -> list[Path]:
     return [path for path in cache.glob("*") if re.fullmatch(pattern, path.name)]
 
 
+def cached_pictures(cache: Path) -> list[Path]:
+    return [p for p in (cache / STORE).glob("*") if re.fullmatch(r"(web-)?[0-9a-f]{32}", p.name)]
+
+
 def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
     """Open the source's index, building it first if this node has none."""
     cache, origins = cache_folder(recipe.settings.cache_dir), found.origins
@@ -63,8 +64,10 @@ def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
         content = [origin.identity(partial(_digest, cache)) for origin in origins]
     except OSError as error:
         raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    key = json_digest([INDEX_VERSION, content, row_format, recipe.ingredients()])
-    target = cache / f"index-{key}"
+    key = [INDEX_VERSION, content, row_format, recipe.ingredients()]
+    if gallery := recipe.maker.gallery:
+        finder = gallery.finder
+        key += [finder.downloads, *(str(finder.start_of(origin.folder)) for origin in origins)]
 
     def build(folder: Path) -> None:
         bar = tqdm(
@@ -86,8 +89,7 @@ def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
             raise DataError(f"{found.name} changed while it was read. Run again once it is whole.")
 
     try:
-        if target.exists() and not is_whole(target):
-            remove_folder(target)
+        target = _current(cache, key)
         distributed.build_once(target, build)
         return Index.open(target, [origin.name for origin in origins])
     except OSError as error:
@@ -97,13 +99,24 @@ def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
         ) from None
 
 
+def _current(cache: Path, key: list[Any]) -> Path:
+    """The folder of the index that holds now, or where to build it.
+
+    Changed pictures lead on to another key, since other ranks may be reading the old index.
+    """
+    while True:
+        target = cache / f"index-{json_digest(key)}"
+        if target.exists() and not is_whole(target):
+            remove_folder(target)
+        if not (target.exists() and (changed := changes(target / WATCHED, cache / STORE))):
+            return target
+        key = [*key, changed]
+
+
 def _digest(cache: Path, file: Path) -> str:
     """A large file is read once, so that a run on it starts as soon as one on a small file."""
-    status = file.stat()
-    # No write leaves the change time as it was, unless it falls into the same tick of the clock.
-    if status.st_size < REMEMBERED_FROM_BYTES or time.time() - status.st_ctime < SETTLED_SECONDS:
+    if file.stat().st_size < REMEMBERED_FROM_BYTES or not (stamp := settled_stamp(file)):
         return file_digest(file)
-    stamp = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     note = cache / f"digest-{json_digest(str(file.resolve()))}.json"
     with suppress(OSError, ValueError, KeyError):
         if (known := read_json(note))["stamp"] == stamp:

@@ -1,8 +1,10 @@
 """A run of records as rows of the index's tables: what one worker makes at a time."""
 
+import os
 from collections import Counter
 from dataclasses import dataclass, field
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from xxhash import xxh3_64_intdigest
 from erniekit.data.files.record import Record, Remark
 from erniekit.data.index.tables import TABLES
 from erniekit.data.index.usual import Usual, of_rows
+from erniekit.data.pictures.picture import Picture
+from erniekit.data.pictures.watching import Entry
+from erniekit.data.rows.conversation import conversations_in
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.samples.sample import Sample, TooLong
 from erniekit.data.samples.sampling import Parsed
@@ -35,17 +40,20 @@ class Chunk:
     columns: set[str] = field(default_factory=set)
     records: int = 0
     usual: Usual = field(default_factory=dict)
+    watched: list[Entry] = field(default_factory=list)
 
 
 def process(
-    recipe: Recipe, records: list[Record | Remark], file_number: int, row_format: str
+    recipe: Recipe, records: list[Record | Remark], file_number: int, row_format: str, folder: Path
 ) -> Chunk:
     chunk, tables = Chunk(), _Tables(file_number)
+    if gallery := recipe.maker.gallery:
+        gallery.finder.watched = chunk.watched
     # Each kind of work is done for all rows at once, which keeps its code in the processor's cache.
     rows = [
         (record.line, row)
         for record in records
-        for row in _parse(record, recipe, row_format, chunk)
+        for row in _parse(record, recipe, row_format, folder, chunk)
     ]
     recipe.maker.expect(row for _, row in rows)
     samples = [(line, _sample(row, line, recipe, chunk)) for line, row in rows]
@@ -63,7 +71,9 @@ def process(
     return chunk
 
 
-def _parse(record: Record | Remark, recipe: Recipe, row_format: str, chunk: Chunk) -> list[Parsed]:
+def _parse(
+    record: Record | Remark, recipe: Recipe, row_format: str, folder: Path, chunk: Chunk
+) -> list[Parsed]:
     if isinstance(record, Remark):
         chunk.remarks.append(record)
         return []
@@ -71,7 +81,7 @@ def _parse(record: Record | Remark, recipe: Recipe, row_format: str, chunk: Chun
     try:
         if record.repeats_header:
             reject = "header", "It repeats the header."
-        elif rows := recipe.parse(record, row_format, chunk.columns):
+        elif rows := recipe.parse(record, row_format, chunk.columns, folder):
             return rows
         else:
             reject = _UNTRAINED
@@ -90,11 +100,13 @@ def _sample(row: Parsed, line: int, recipe: Recipe, chunk: Chunk) -> Sample | No
     except DataError as error:
         reject = "faulty", str(error)
     except TooLong as needed:
+        has_pictures = any(talk.pictures for talk in conversations_in(row))
         reject = (
             "too_long",
             (
                 f"Longer than max_seq_len ({limit}): it needs at least {needed} tokens. "
-                "Raise that, shorten the row, or change too_long."
+                f"Raise that, {'lower max_pixels, ' * has_pictures}shorten the row, "
+                "or change too_long."
             ),
         )
     chunk.rejects.append((line, *reject))
@@ -105,10 +117,10 @@ class _Tables:
     def __init__(self, file_number: int) -> None:
         self._file_number = file_number
         self._rows: dict[str, list[Any]] = {name: [] for name in TABLES}
-        self._token_count = 0
+        self._token_count = self._byte_count = 0
 
     def add(self, sample: Sample, line: int) -> None:
-        tokens, spans, branches, pieces, samples = self._rows.values()
+        tokens, spans, branches, pieces, samples, *_ = self._rows.values()
         first_piece, digest = len(pieces), 0
         for piece in sample.pieces:
             start = (len(branches), self._token_count, len(piece))
@@ -120,6 +132,8 @@ class _Tables:
                 branches.append((*row, branch.shared, branch.side))
                 tokens.append(branch.ids)
                 spans += branch.spans
+                for place, view in branch.pictures:
+                    self._add_picture(self._token_count + place, view.picture)
                 self._token_count += length
                 unshared_size += length
                 saved += branch.shared
@@ -138,10 +152,18 @@ class _Tables:
             (first_piece, line, digest, prompt_digest, len(sample.pieces), self._file_number)
         )
 
+    def _add_picture(self, first_token: int, picture: Picture) -> None:
+        path, size = os.fsencode(picture.source), (picture.width, picture.height)
+        self._rows["pictures"].append(
+            (first_token, self._byte_count, picture.digest, len(path), *size)
+        )
+        self._rows["paths"].append(path)
+        self._byte_count += len(path)
+
     def arrays(self) -> dict[str, NDArray[Any]]:
         return {
             name: np.frombuffer(b"".join(rows), TABLES[name])
-            if name == "tokens"
+            if name in ("tokens", "paths")
             else np.array(rows, TABLES[name])
             for name, rows in self._rows.items()
         }

@@ -94,6 +94,10 @@ class Dataset:
         source = self.source_of(sample_id)
         return self.sources[source].index.place(sample_id - self.first_ids[source])
 
+    @property
+    def has_pictures(self) -> bool:
+        return any(len(source.index.pictures) for source in self.sources)
+
     def rejects(self) -> Iterator[Reject]:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
 

@@ -1,6 +1,8 @@
 """The index: one source's samples as memory-mapped tables, and the format of its folder."""
 
 import json
+import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from erniekit.data.pictures.picture import Picture
+from erniekit.data.pictures.stamps import Sighting
+from erniekit.data.samples.gallery import Gallery
 from erniekit.files import mapped, read_json
 
-INDEX_VERSION = 1
+#: Version 1 has no tables for pictures.
+INDEX_VERSION = 2
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
+#: The picture files that it depends on.
+WATCHED = "watched.jsonl"
 
 #: Each table is a file of packed rows. `first_*` and `*_count` give a run of another table.
 TABLES: dict[str, np.dtype[Any]] = {
@@ -51,6 +59,18 @@ TABLES: dict[str, np.dtype[Any]] = {
             ("file", "<i4"),
         ]
     ),
+    # One for each stamp among the tokens.
+    "pictures": np.dtype(
+        [
+            ("first_token", "<i8"),
+            ("first_byte", "<i8"),
+            ("digest", "V16"),
+            ("byte_count", "<i4"),
+            ("width", "<i4"),
+            ("height", "<i4"),
+        ]
+    ),
+    "paths": np.dtype("u1"),
 }
 
 
@@ -78,12 +98,16 @@ class Index:
     branches: NDArray[Any]
     pieces: NDArray[Any]
     samples: NDArray[Any]
+    pictures: NDArray[Any]
+    paths: NDArray[Any]
 
     @classmethod
     def open(cls, folder: Path, files: list[str]) -> "Index":
         manifest = read_json(folder / MANIFEST)
         tables = {
-            name: np.frombuffer(mapped(folder / f"{name}.bin"), dtype)
+            name: np.frombuffer(
+                mapped(folder / f"{name}.bin") if f"{name}.bin" in manifest["sizes"] else b"", dtype
+            )
             for name, dtype in TABLES.items()
         }
         return cls(folder, files, manifest, **tables)
@@ -92,6 +116,19 @@ class Index:
         """A sample's `file:line`."""
         row = self.samples[sample]
         return f"{self.files[row['file']]}:{row['line']}"
+
+    def sightings(self, sample: int, branch: Any, gallery: Gallery | None) -> list[Sighting]:
+        """The pictures of one of a sample's branches."""
+        if gallery is None:
+            return []
+        first, starts, found = int(branch["first_token"]), self.pictures["first_token"], []
+        # NumPy's search would copy the column.
+        own = slice(bisect_left(starts, first), bisect_left(starts, first + branch["length"]))
+        for start, first_byte, digest, byte_count, width, height in self.pictures[own].tolist():
+            path = Path(os.fsdecode(self.paths[first_byte:][:byte_count].tobytes()))
+            view = gallery.processor.view(Picture(digest, width, height, path), self.place(sample))
+            found.append(Sighting(start - first, view))
+        return found
 
     def rejects(self) -> Iterator[Reject]:
         with (self.folder / REJECTS).open(encoding="utf-8") as lines:

@@ -10,13 +10,21 @@ from numpy.typing import NDArray
 
 from erniekit.data.batches.forest import IGNORE, branch_arrays
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.pictures.picture import Picture
+from erniekit.data.pictures.processor import View
 from erniekit.data.samples.sampling import SampleMaker
+
+
+class Run(NamedTuple):
+    text: str
+    is_trained: bool = False
+    #: Where the text stands for one.
+    picture: Picture | None = None
 
 
 class Shown(NamedTuple):
     title: str
-    #: Text, and whether it is trained.
-    runs: list[tuple[str, bool]]
+    runs: list[Run]
 
 
 class Decoder:
@@ -61,24 +69,29 @@ def pack_texts(batch: Mapping[str, NDArray[Any]], decode: Decoder, pad_id: int) 
 def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
     source = dataset.source_of(sample_id)
     index = dataset.sources[source].index
-    sample = index.samples[sample_id - dataset.first_ids[source]]
+    sample = index.samples[own_id := sample_id - dataset.first_ids[source]]
     pieces = index.pieces[sample["first_piece"] :][: sample["piece_count"]]
     branches = index.branches[pieces[0]["first_branch"] :][: pieces["branch_count"].sum()]
     decode = Decoder(dataset.recipe.maker)
     for number, branch in enumerate(branches, 1):
         tokens = branch_arrays(index, branch)[0].tolist()
-        runs, cursor, trained = [], 0, 0
+        sightings = index.sightings(own_id, branch, dataset.recipe.maker.gallery)
+        runs: list[Run] = []
+        cursor = trained = 0
         for start, end, stop in index.spans[branch["first_span"] :][
             : branch["span_count"]
         ].tolist():
+            for place, view in (one for one in sightings if cursor <= one.start < start):
+                runs += [Run(decode(tokens[cursor:place])), _picture_run(view)]
+                cursor = place + len(view.layout.ids)
             runs += [
-                (decode(tokens[cursor:start]), False),
-                (decode([*tokens[start:end], stop]), True),
+                Run(decode(tokens[cursor:start])),
+                Run(decode([*tokens[start:end], stop]), True),
             ]
             # Where the trained stop token is not the input's next, both are shown.
             cursor = end + (tokens[end : end + 1] == [stop])
             trained += end - start + 1
-        runs.append((decode(tokens[cursor:]), False))
+        runs.append(Run(decode(tokens[cursor:])))
         title = dataset.place(sample_id)
         if branches["side"].any():
             title += ", rejected" if branch["side"] else ", chosen"
@@ -86,3 +99,9 @@ def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
             title += f", part {number} of {len(branches)}"
         title += f" ({len(tokens):,} tokens, {trained:,} trained)"
         yield Shown(title, [run for run in runs if run[0]])
+
+
+def _picture_run(view: View) -> Run:
+    _, width, height, path = view.picture
+    text = f"«picture {path!s}, {width} x {height}, as {len(view.layout.ids):,} tokens»"
+    return Run(text, picture=view.picture)

@@ -3,10 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit.data.files.containers import Reading
 from erniekit.data.files.record import Record
+from erniekit.data.pictures.stamps import Sighting
 from erniekit.data.rows import parsers
 from erniekit.data.rows.conversation import (
     Conversation,
@@ -31,6 +33,8 @@ class Question(NamedTuple):
     prompt: Ids
     reference: Reply | None = None
     tools: Sequence[Any] = ()
+    #: `prompt` has their stamps.
+    pictures: Sequence[Sighting] = ()
 
 
 def question_of(parsed: Parsed, maker: SampleMaker) -> Question:
@@ -62,12 +66,15 @@ def _next_turn(conversation: Conversation, maker: SampleMaker) -> Question:
         raise DataError(_EMPTY)
     whole = maker.with_system(dataclasses.replace(conversation, messages=messages))
     prompt, written = asked(whole, maker.dialect)
+    pictures: Sequence[Sighting] = ()
+    if gallery := maker.gallery:
+        prompt, pictures = gallery.stamped(prompt, gallery.views_before(whole, len(whole.messages)))
     if last is None or not last.trained:
-        return Question(prompt, None, conversation.tools)
+        return Question(prompt, None, conversation.tools, pictures)
     text = maker.replies.read(written, THINK_CLOSE in written).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
     reference = Reply(text=text, reasoning=last.reasoning, content=last.content, tool_calls=calls)
-    return Question(prompt, reference, conversation.tools)
+    return Question(prompt, reference, conversation.tools, pictures)
 
 
 def _ends_in_silence(history: list[Message]) -> bool:
@@ -95,11 +102,13 @@ class Asker:
 
         return reading._replace(headers=reading.headers._replace(strength=strength))
 
-    def parse(self, record: Record, row_format: str = "auto") -> list[Parsed]:
+    def parse(
+        self, record: Record, row_format: str = "auto", folder: Path = Path()
+    ) -> list[Parsed]:
         faults = []
         for form, recipe in itertools.product(dict.fromkeys([row_format, "auto"]), self._recipes):
             try:
-                return recipe.parse(record, form, set())
+                return recipe.parse(record, form, set(), folder)
             except DataError as fault:
                 faults.append(fault)
         # A row without an answer looks unknown to the first, which then has nothing to say.

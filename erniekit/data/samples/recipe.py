@@ -1,8 +1,9 @@
 """Everything but the data that decides a sample."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit import registry
@@ -11,10 +12,14 @@ from erniekit.config.section import Mark, marked
 from erniekit.data.files.containers import Reading
 from erniekit.data.files.record import Record
 from erniekit.data.files.tables import Headers
+from erniekit.data.pictures.finder import Finder
+from erniekit.data.pictures.processor import has_tower, processor_of
 from erniekit.data.rows import recognition
 from erniekit.data.rows.columns import Columns
+from erniekit.data.rows.conversation import conversations_in
 from erniekit.data.rows.fields import Fields, UnknownFields, Unwanted
 from erniekit.data.rows.messages import are_messages
+from erniekit.data.samples.gallery import Gallery
 from erniekit.data.samples.sampling import Parsed, SampleMaker
 from erniekit.data.samples.task import Task
 from erniekit.data.text.template import ChatTemplate
@@ -57,11 +62,14 @@ class Recipe:
             template = ChatTemplate(
                 tokenizer, settings.chat_template, settings.chat_template_kwargs
             )
-        return cls(settings, task, SampleMaker(tokenizer, template, settings), own_parser)
+        gallery = _gallery_of(task, tokenizer, settings)
+        task = replace(task, reads_pictures=gallery is not None)
+        return cls(settings, task, SampleMaker(tokenizer, template, settings, gallery), own_parser)
 
     def ingredients(self) -> dict[str, Any]:
-        template = self.maker.template
+        template, gallery = self.maker.template, self.maker.gallery
         return {
+            **({"image processor": gallery.processor.fingerprint} if gallery else {}),
             "recipe version": RECIPE_VERSION,
             "row formats": list(registry.ROW_FORMATS),
             "tokenizer": self.maker.tokenizer.fingerprint,
@@ -79,10 +87,23 @@ class Recipe:
         def strength(names: Iterable[str]) -> int:
             return recognition.header_strength(map(self.columns.as_ours, names))
 
-        return Reading(self.settings.encoding, Headers(strength, self.own_parser is not None))
+        headers = Headers(strength, self.own_parser is not None)
+        return Reading(self.settings.encoding, headers, self.task.reads_pictures)
 
-    def parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:
-        """Only a user's parser makes several rows of a record, or none. Adds to `columns` found."""
+    def parse(
+        self, record: Record, row_format: str, columns: set[str], folder: Path = Path()
+    ) -> list[Parsed]:
+        """Only a user's parser makes several rows of a record, or none. Adds to `columns` found.
+
+        `folder` has the record's file.
+        """
+        rows = self._parse(record, row_format, columns)
+        if gallery := self.maker.gallery:
+            for talk in (talk for row in rows for talk in conversations_in(row)):
+                talk.pictures = [gallery.finder.anchored(one, folder) for one in talk.pictures]
+        return rows
+
+    def _parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:
         value = given = record.load()
         try:
             if self.columns and not isinstance(value, str):
@@ -93,7 +114,7 @@ class Recipe:
                 return self._parse_as_the_user_does(self.own_parser, value)
             if row_format != "auto":
                 value = recognition.only_format(value, row_format)
-            parsed = self.task.parse(value)
+            parsed = self.task.read(value)
             for name in parsed.notes.left_over:
                 raise Unwanted(
                     f"The row has '{name}', which has no place beside its other fields and would "
@@ -118,7 +139,7 @@ class Recipe:
                 is_one = result is value or not isinstance(result, list | tuple)
                 rows = [result] if is_one or are_messages(result) else result
             return [
-                row if isinstance(row, Parsed) else self.task.parse(row)
+                row if isinstance(row, Parsed) else self.task.read(row)
                 for row in rows
                 if row is not None
             ]
@@ -129,3 +150,17 @@ class Recipe:
                 f"Your reader's parse raised {type(error).__name__}: {str(error)[:200]}. "
                 "Mend the row or the reader."
             ) from None
+
+
+def _gallery_of(task: Task, tokenizer: Tokenizer, settings: DataArguments) -> Gallery | None:
+    if task.reads_pictures and (processor := processor_of(tokenizer, settings)):
+        return Gallery(Finder(settings), processor)
+    if task.needs_tower:
+        raise ConfigError(
+            f"{tokenizer.name} is not known to take pictures. Give the name or folder of a model "
+            f"of type {', '.join(registry.PROCESSORS)}. For text, set stage: SFT or use SFTReader."
+        )
+    for key in ("min_pixels", "max_pixels"):
+        if getattr(settings, key) and not has_tower(tokenizer.folder):
+            raise ConfigError(f"{key}: {tokenizer.name} takes no pictures. Remove it.")
+    return None

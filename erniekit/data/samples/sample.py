@@ -1,7 +1,9 @@
 """A sample: the tokens of one record, and which of them are trained."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from erniekit.data.pictures.stamps import CONTINUES, Sighting, whole_part
 from erniekit.data.text.vocabulary import ID_BYTES, Ids
 
 
@@ -25,6 +27,8 @@ class Branch(NamedTuple):
     shared: int = 0
     #: In a preference pair, 0 for the chosen side and 1 for the rejected.
     side: int = 0
+    #: `ids` has their stamps.
+    pictures: Sequence[Sighting] = ()
 
     @property
     def length(self) -> int:
@@ -51,7 +55,10 @@ class TooLong(Exception):
 
 
 def common_length(first: Ids, second: Ids) -> int:
-    """How many leading ids the two have in common."""
+    """How many leading ids the two have in common. That never ends inside a picture."""
     size = min(len(first), len(second))
     difference = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
-    return (size - (difference.bit_length() + 7) // 8) // ID_BYTES
+    common = (size - (difference.bit_length() + 7) // 8) // ID_BYTES
+    if difference and first[common * ID_BYTES + 3] >= CONTINUES >> 24:
+        return whole_part(memoryview(first).cast("I"), common)
+    return common

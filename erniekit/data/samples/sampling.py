@@ -14,7 +14,11 @@ from erniekit.data.rows.conversation import (
     Message,
     Preference,
     check_conversation,
+    conversations_in,
 )
+from erniekit.data.rows.fields import no_media
+from erniekit.data.rows.pictures import TAG, numbers_in
+from erniekit.data.samples.gallery import Gallery
 from erniekit.data.samples.sample import Branch, Piece, Sample, Span, TooLong, common_length
 from erniekit.data.samples.turns import MAX_TOKEN_CHARS, leading_branches
 from erniekit.data.text.dialect import Dialect
@@ -23,23 +27,31 @@ from erniekit.data.text.replies import ReplyFormat
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import ID_BYTES, Place, as_ids, as_list
+from erniekit.errors import DataError
 
 Parsed = Conversation | Preference | Document
 
 
 class SampleMaker:
     def __init__(
-        self, tokenizer: Tokenizer, template: ChatTemplate | None, settings: DataArguments
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        settings: DataArguments,
+        gallery: Gallery | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
+        #: None where rows may have no pictures.
+        self.gallery = gallery
         self._settings = settings
         self._limit = settings.max_seq_len
 
     @cached_property
     def dialect(self) -> Dialect:
         assert self.template is not None
-        return Dialect(self.tokenizer, self.template, self._settings.keep_special_tokens)
+        tag = self.gallery.processor.tag if self.gallery else ()
+        return Dialect(self.tokenizer, self.template, self._settings.keep_special_tokens, tag)
 
     @cached_property
     def encoder(self) -> TextEncoder:
@@ -55,13 +67,11 @@ class SampleMaker:
     def expect(self, rows: Iterable[Parsed]) -> None:
         """These rows are about to be made."""
         if self.template:
-            sides = (
-                (row.chosen, row.rejected) if isinstance(row, Preference) else [row] for row in rows
-            )
-            talks = (
-                one.messages for side in sides for one in side if isinstance(one, Conversation)
-            )
-            self.encoder.expect(self.dialect.likely_pieces(itertools.chain.from_iterable(talks)))
+            talks = [talk for row in rows for talk in conversations_in(row)]
+            messages = itertools.chain.from_iterable(talk.messages for talk in talks)
+            self.encoder.expect(self.dialect.likely_pieces(messages))
+            if self.gallery:
+                self.gallery.expect(talks)
 
     def make(self, parsed: Parsed) -> Sample | None:
         """Return None if the record asks for nothing to be trained. May raise TooLong."""
@@ -80,10 +90,13 @@ class SampleMaker:
             f"The row spells the special token {token}, which is read as plain text. To have it "
             f"read as that token, add {shlex.quote(f'keep_special_tokens={token}')}"
             for token in self.encoder.quoted
+            if not (self.gallery and token == TAG)
         ]
         return sample
 
     def _checked(self, conversation: Conversation) -> Conversation:
+        if conversation.pictures and not self.gallery:
+            raise DataError(f"{no_media('images')} Remove the row.")
         if self._settings.system and conversation.messages:
             check_conversation(conversation)  # An opening greeting is known by its being first.
         return self.with_system(conversation)
@@ -100,7 +113,7 @@ class SampleMaker:
     def _conversation(self, conversation: Conversation) -> Sample | None:
         if not self._select_turns(conversation):
             return None
-        branches, needed = leading_branches(conversation, self.dialect, self._limit)
+        branches, needed = leading_branches(conversation, self.dialect, self._limit, self.gallery)
         if not needed or (branches and self._settings.too_long == "trim"):
             return Sample([[branch] for branch in branches], trimmed=bool(needed))
 
@@ -138,7 +151,7 @@ class SampleMaker:
         messages = conversation.messages
         system = [message for message in messages[:start] if message.role == "system"]
         rest = replace(conversation, messages=system + messages[start:])
-        branches, needed = leading_branches(rest, self.dialect, self._limit)
+        branches, needed = leading_branches(rest, self.dialect, self._limit, self.gallery)
         if needed:
             raise TooLong(needed)
         return branches
@@ -167,7 +180,11 @@ class SampleMaker:
                 return False
 
         if self._settings.too_long == "trim_oldest":
-            starts = [number for number, message in enumerate(history) if message.role == "user"]
+            # Later turns are about the picture, so a turn that has one is never left out.
+            end = next(
+                (n for n, one in enumerate(history) if numbers_in(one.content)), len(history)
+            )
+            starts = [n for n, message in enumerate(history[: end + 1]) if message.role == "user"]
             if (first := bisect.bisect_left(starts, True, key=fits)) < len(starts):
                 return Sample(pieces(starts[first]), trimmed=True)
         raise error

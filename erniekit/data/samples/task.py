@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from erniekit.data.rows.parsers import parse_with_pictures
 from erniekit.data.samples.sampling import Parsed
 
 
@@ -14,5 +15,13 @@ class Task:
     #: What a record of a known format becomes.
     parse: Callable[[Any], Parsed]
     uses_template: bool = True
+    #: Whether its rows may have pictures, if the model takes them, and whether it must take them.
+    reads_pictures: bool = False
+    needs_tower: bool = False
     #: A batch's keys beside the usual ones -> the arrays of the forest that they hold.
     batch_keys: Mapping[str, str] = field(default_factory=dict)
+
+    def read(self, record: Any) -> Parsed:
+        return (
+            parse_with_pictures(self.parse, record) if self.reads_pictures else self.parse(record)
+        )

@@ -1,10 +1,12 @@
 """A conversation to branches, so that each trained token sees what inference would show it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from erniekit.data.pictures.stamps import Sighting
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.samples.answers import answer_after
+from erniekit.data.samples.gallery import Gallery
 from erniekit.data.samples.sample import Branch, Span
 from erniekit.data.text.dialect import Dialect, Prepared, loses
 from erniekit.data.text.encoder import QUOTE_MARK
@@ -18,7 +20,7 @@ _NO_PROMPT = "The prompt has no tokens. Fill it in or remove the row."
 
 
 def leading_branches(
-    conversation: Conversation, dialect: Dialect, limit: int
+    conversation: Conversation, dialect: Dialect, limit: int, gallery: Gallery | None = None
 ) -> tuple[list[Branch], int]:
     """Branches for the trained turns before the first that exceeds `limit`.
 
@@ -27,7 +29,7 @@ def leading_branches(
     encoder = dialect.encoder
     branches: list[Branch] = []
     learned = b""
-    for prompt, answer, closer, stop in _trained_turns(conversation, dialect):
+    for number, prompt, answer, closer, stop in _trained_turns(conversation, dialect):
         if len(prompt) + len(answer) > limit * MAX_TOKEN_CHARS:
             return branches, limit + 1
         ids, context = encoder.encode_with_and_without(prompt, answer)
@@ -35,12 +37,17 @@ def leading_branches(
             raise DataError(_NO_PROMPT)
         if not ids.startswith(context):  # A token would straddle the boundary.
             ids = context + encoder.encode(answer, Place.MID_TEXT)
+        pictures: Sequence[Sighting] = ()
+        if gallery:
+            answer_ids = gallery.stamped(ids[len(context) :], [])[0]
+            context, pictures = gallery.stamped(context, gallery.views_before(conversation, number))
+            ids = context + answer_ids
         if (length := len(ids) // ID_BYTES + 1) > limit:
             return branches, length
         spans = [Span(len(context) // ID_BYTES, len(ids) // ID_BYTES, stop)]
         if branches and len(context) > len(learned) and context.startswith(learned):
             spans = branches.pop().spans + spans
-        branches.append(Branch(ids + as_ids([closer]), spans))
+        branches.append(Branch(ids + as_ids([closer]), spans, pictures=pictures))
         learned = ids
     return branches, 0
 
@@ -64,15 +71,15 @@ def asked(conversation: Conversation, dialect: Dialect) -> tuple[Ids, str]:
 
 def _trained_turns(
     conversation: Conversation, dialect: Dialect
-) -> Iterator[tuple[str, str, int, int]]:
-    """For each: its prompt, its answer, the token after it in the input, and the trained one."""
+) -> Iterator[tuple[int, str, str, int, int]]:
+    """For each: its number, prompt and answer, the input's next token, and the trained one."""
     prepared, unseen = dialect.prepare(conversation), _unusual_places(conversation.messages)
     for number, message in enumerate(conversation.messages):
         if message.trained:
             prompt = _prompt(prepared, number, unseen, dialect)
             # A template may forget old replies, but not a system prompt.
             unseen = [n for n in unseen if n > number or prepared.messages[n]["role"] == "system"]
-            yield prompt, *_answer(prepared, number, prompt, message, dialect)
+            yield number, prompt, *_answer(prepared, number, prompt, message, dialect)
 
 
 def _prompt(prepared: Prepared, number: int, unseen: list[int], dialect: Dialect) -> str:
@@ -106,7 +113,8 @@ def _unusual_places(messages: list[Message]) -> list[int]:
 def _check_shown(place: int, prompt: str, history: Prepared, dialect: Dialect) -> None:
     message = history.messages[place]
     # A short text may be there by chance, and one that is missing may only have been escaped.
-    is_there = len(message["content"] or "") > _DISTINCT_CHARS and message["content"] in prompt
+    text = message["content"]
+    is_there = isinstance(text, str) and len(text) > _DISTINCT_CHARS and text in prompt
     if not is_there and not dialect.shows(place, history):
         raise loses(f"the {message['role']} message in place {place + 1}")
 
