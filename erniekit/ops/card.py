@@ -60,6 +60,18 @@ class CardOps(Ops):
             return super().attention(layout)
         return _FlashMask(layout.visible_until, self._dtype)
 
+    def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if "tower_attention" not in self._kernels or not _suits_flash(query.shape[-1]):
+            return super().tower_attention(query, key, value)
+        parts = _all_or_none_trained(
+            *(_as_batch(part, self._dtype) for part in (query, key, value))
+        )
+        seed, mask, dropout, causal, returns_softmax, is_test = None, None, 0.0, False, False, False
+        attended = _C_ops.flash_attn(
+            *parts, seed, mask, dropout, causal, returns_softmax, is_test, ""
+        )
+        return attended[0].reshape(query.shape).astype(value.dtype)
+
 
 def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:
     """Operation -> the kernel that this card has for it, forward and backward."""
@@ -69,7 +81,8 @@ def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:
         "rms_norm": norms.get(runtime.kind, [*norms["xpu"], *norms["gpu"]]),
         "swiglu": ["swiglu"],
         "rope": ["fused_rotary_position_embedding"],
-        "attention": ["flashmask_attention"] * _suits_flashmask(runtime, head_dim),
+        "attention": ["flashmask_attention"] * (_has_flash(runtime) and _suits_flash(head_dim)),
+        "tower_attention": ["flash_attn"] * _has_flash(runtime),
     }
     found: dict[str, str] = {}
     for operation, names in candidates.items():
@@ -82,10 +95,13 @@ def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:
     return found
 
 
-def _suits_flashmask(runtime: Runtime, head_dim: int) -> bool:
+def _has_flash(runtime: Runtime) -> bool:
     is_too_old = runtime.kind == "gpu" and paddle.device.cuda.get_device_capability()[0] < 8
-    fits = runtime.compute_dtype != "float32" and head_dim % 8 == 0 and head_dim <= 256
-    return fits and not is_too_old
+    return runtime.compute_dtype != "float32" and not is_too_old
+
+
+def _suits_flash(head_dim: int) -> bool:
+    return head_dim % 8 == 0 and head_dim <= 256
 
 
 def _all_or_none_trained(*inputs: Tensor) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """The reference operations: plain Paddle, which every device has. Other sets subclass these."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -9,6 +10,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
 from erniekit.ops.attention import Attend, Attention, Layout, attend_by_group, by_head, mask_of
+from erniekit.ops.two_way import TwoWay
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
@@ -27,6 +29,7 @@ class Ops:
     ways: Mapping[str, str] = {
         **dict.fromkeys(("rms_norm", "swiglu", "rope"), "reference"),
         "attention": "dense",
+        "tower_attention": "blocks",
         "label_scores": "reference",
     }
     #: In a chunk of the head, whatever the vocabulary.
@@ -63,6 +66,20 @@ class Ops:
 
     def attention(self, layout: Layout) -> Attention:
         return _DenseAttention(layout)
+
+    def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Within one grid of patches, on [patches, heads, dim]."""
+        scaled = query * query.shape[-1] ** -0.5
+        return by_head(TwoWay.apply(by_head(scaled), by_head(key), by_head(value)))
+
+    def gelu(self, hidden: Tensor) -> Tensor:
+        """In its form with tanh."""
+        return functional.gelu(hidden, approximate=True)
+
+    def side_by_side(self, compute: Callable[[Any], Tensor], jobs: Sequence[Any]) -> list[Tensor]:
+        """For jobs that need no gradient. No result may depend on what the other jobs are."""
+        with paddle.no_grad():
+            return list(map(compute, jobs))
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""

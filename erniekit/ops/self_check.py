@@ -42,6 +42,7 @@ _TRIALS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "swiglu": (lambda ops, *inputs: ops.swiglu(*inputs), [_ROWS, _ROWS]),
     "rope": (_rope, [_QUERIES, _KEYS]),
     "attention": (_attention, [_QUERIES, _KEYS, _KEYS]),
+    "tower_attention": (lambda ops, *inputs: ops.tower_attention(*inputs), [_KEYS] * 3),
     "label_scores": (
         lambda ops, hidden, head: ops.label_scores(hidden, head * 0.1, paddle.arange(LENGTH)),
         [_ROWS, _ROWS],

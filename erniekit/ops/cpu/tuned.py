@@ -1,6 +1,8 @@
 """The CPU's set of operations."""
 
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import paddle
@@ -9,7 +11,7 @@ from paddle import Tensor
 from erniekit.ops import reference
 from erniekit.ops.attention import Attention, Layout
 from erniekit.ops.cpu import head as tuned_head
-from erniekit.ops.cpu import kernels
+from erniekit.ops.cpu import kernels, mkl, towers
 from erniekit.ops.cpu.blocks import BlockAttention
 
 
@@ -43,6 +45,14 @@ class CpuOps(reference.Ops):
 
     def attention(self, layout: Layout) -> Attention:
         return BlockAttention(layout)
+
+    def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if paddle.is_grad_enabled() or not mkl.library():
+            return super().tower_attention(query, key, value)
+        return towers.attention(query, key, value)
+
+    def side_by_side(self, compute: Callable[[Any], Tensor], jobs: Sequence[Any]) -> list[Tensor]:
+        return (towers.side_by_side if mkl.library() else super().side_by_side)(compute, jobs)
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         slices = self.chunks(hidden.shape[0], head.shape[0])

@@ -1,0 +1,45 @@
+"""The MKL that Paddle brings, for what Paddle does not pass on: strides, and threads' own cores."""
+
+import ctypes
+import math
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+_BY_ROWS, _AS_IS, _TRANSPOSED = 101, 111, 112
+
+
+@cache
+def library() -> Any:
+    """None for a build of Paddle without it."""
+    file = Path(paddle.__file__).with_name("libs") / "libmklml_intel.so"
+    if not file.exists():
+        return None
+    loaded, number, matrix = ctypes.CDLL(str(file)), ctypes.c_float, [ctypes.c_void_p, ctypes.c_int]
+    loaded.cblas_sgemm.argtypes = [*[ctypes.c_int] * 6, number, *matrix * 2, number, *matrix]
+    return loaded
+
+
+def multiply(
+    left: NDArray[Any],
+    right: NDArray[Any],
+    result: NDArray[Any],
+    *,
+    transposed: bool = False,
+    scale: float = 1,
+) -> None:
+    """Float32 matrices whose rows may lie apart. `transposed` is about the right one."""
+    first, second, third = ((m.ctypes.data, m.strides[0] // 4) for m in (left, right, result))
+    form = _BY_ROWS, _AS_IS, _TRANSPOSED if transposed else _AS_IS, *result.shape, left.shape[1]
+    library().cblas_sgemm(*form, scale, *first, *second, 0, *third)
+
+
+def memory_of(tensor: Tensor) -> NDArray[np.float32]:
+    """Of a contiguous float32 tensor, which must be held on to while this is used."""
+    memory = (ctypes.c_char * (4 * math.prod(tensor.shape))).from_address(tensor.data_ptr())
+    return np.ndarray(tensor.shape, np.float32, memory)

@@ -1,0 +1,69 @@
+"""A frozen tower on the CPU: pictures side by side, and attention in blocks that stay in cache."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from erniekit.ops.cpu import mkl
+
+_BLOCK_SCORES, _FEWEST_QUERIES = 1 << 19, 128
+# Within this, exp needs no shift: it neither overflows nor gives denormal numbers, which are slow.
+_SAFE_SCORE = 60
+_MOST_WORKERS = 8
+
+
+def side_by_side(compute: Callable[[Any], Tensor], jobs: Sequence[Any]) -> list[Tensor]:
+    """Each job gets cores of its own. Paddle computes all but products on one thread."""
+    cores, results = mkl.library().MKL_Get_Max_Threads(), list[Tensor]()
+
+    def run(job: Any, share: int) -> Tensor:
+        mkl.library().MKL_Set_Num_Threads_Local(share)
+        with paddle.no_grad():
+            return compute(job)
+
+    while jobs:
+        # Jobs that fill no round come last, with more cores each.
+        workers = min(cores, len(jobs), _MOST_WORKERS)
+        now, jobs = jobs[: len(jobs) // workers * workers], jobs[len(jobs) // workers * workers :]
+        if workers == 1:
+            with paddle.no_grad():
+                results += map(compute, now)
+        else:
+            results += _threads(os.getpid(), workers).map(run, now, [cores // workers] * len(now))
+    return results
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Where no gradient is wanted. NumPy's exp is twice as fast as Paddle's."""
+    length, heads, dim = query.shape
+    tensors = [*(part.contiguous() for part in (query, key, value)), paddle.empty(query.shape)]
+    queries, keys, values, attended = map(mkl.memory_of, tensors)
+    rows = max(_FEWEST_QUERIES, _BLOCK_SCORES // length)
+    scores, totals = (
+        np.empty((min(rows, length), length), np.float32),
+        np.empty((length, heads), np.float32),
+    )
+    floor = np.full(length, -_SAFE_SCORE, np.float32)
+    for head, start in itertools.product(range(heads), range(0, length, rows)):
+        block, weights = slice(start, start + rows), scores[: length - start]
+        mkl.multiply(queries[block, head], keys[:, head], weights, transposed=True, scale=dim**-0.5)
+        if not -_SAFE_SCORE < weights.min() <= weights.max() < _SAFE_SCORE:
+            weights -= weights.max(1, keepdims=True)
+            np.maximum(weights, floor, out=weights)
+        np.exp(weights, out=weights)
+        totals[block, head] = np.einsum("ij->i", weights)
+        mkl.multiply(weights, values[:, head], attended[block, head])
+    attended /= totals[..., None]
+    return tensors[-1]
+
+
+@cache
+def _threads(process: int, count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "towers")
