@@ -51,7 +51,9 @@ class Budget:
     ) -> None:
         workload, geometry = Workload(stream, run.max_steps), stream.geometry
         self.capacity, self._has_bf16 = card.capacity, card.has_bf16
-        self._estimator = Estimator(Census(model), workload, card.has_flashmask)
+        self._estimator = Estimator(
+            Census(model, lora.targets if lora else ()), workload, card.has_flashmask
+        )
         self._setup = Setup(
             runtime=runtime,
             lora=lora,

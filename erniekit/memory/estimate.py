@@ -1,12 +1,16 @@
 """The peak memory of one rank, by counting what each part of a step holds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from erniekit.memory.towers import tower_values
 from erniekit.memory.workload import Load, Workload
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
+from erniekit.models.vision.model import VisionModel
+from erniekit.models.vision.shape import VisionShape
 from erniekit.ops.card import CardOps
 from erniekit.ops.cpu.head import KEPT_CHUNKS
 from erniekit.ops.reference import Ops
@@ -34,18 +38,24 @@ class Setup:
 class Census:
     """An empty model's sizes, in numbers of values. It has no adapters yet."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, lora_targets: Sequence[str] = ()) -> None:
         self.shape = model.shape
+        self.unfrozen = sum(int(p.size) for p in model.trained_parameters().values())
         self.weights = sum(int(p.size) for p in model.parameters())
         self.largest_weight = max(int(p.size) for p in model.parameters())
         self.head = int(model.head.weight.size)
         blocks = [block for block in model.blocks() if block.sublayers()]
         self.layer = max(sum(int(p.size) for p in block.parameters()) for block in blocks)
         layers = dict(model.named_sublayers())
-        adapted = [layers[path].weight.shape for path in model.lora_targets()]
+        adapted = [layers[path].weight.shape for path in model.lora_targets(lora_targets)]
         self.adapters = len(adapted)
         self.adapter_inputs = sum(inputs for inputs, _ in adapted)
         self.adapter_widths = sum(map(sum, adapted))
+        tower = model.sight.tower.parameters() if isinstance(model, VisionModel) else ()
+        in_tower = {parameter.name for parameter in tower if not parameter.stop_gradient}
+        targets = (layers[path].weight.name for path in model.lora_targets(lora_targets))
+        #: Whether the tower learns under full tuning, and under LoRA.
+        self.trains_tower = bool(in_tower), not in_tower.isdisjoint(targets)
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,7 @@ class _Step:
             "activations": self._activations(),
             "attention": self._attention(),
             "head": self._head(),
+            **self._pictures(),
         }
         # A tied table's second gradient is added to its first.
         at_the_end = dict.fromkeys(at_the_head, 0.0) | {
@@ -109,7 +120,7 @@ class _Step:
     @cached_property
     def _trained(self) -> int:
         lora = self._setup.lora
-        return self._census.adapter_widths * lora.rank if lora else self._census.weights
+        return self._census.adapter_widths * lora.rank if lora else self._census.unfrozen
 
     @cached_property
     def _owned(self) -> float:
@@ -176,6 +187,18 @@ class _Step:
             return layers * (scores + copies * shape.head_dim * 4) + masks + scores
         scores = load.dense_pairs * shape.num_attention_heads
         return scores * (layers * (4 if self._value == 4 else 6) + 12) + load.dense_pairs * 4
+
+    def _pictures(self) -> dict[str, float]:
+        if not isinstance(self._shape, VisionShape):
+            return {}
+        is_trained, recomputes = (
+            self._census.trains_tower[bool(self._setup.lora)],
+            self._runtime.recompute,
+        )
+        values = tower_values(
+            self._shape.tower, self._load, is_trained=is_trained, recomputes=recomputes
+        )
+        return {"tower": values * self._value}
 
     def _head(self) -> float:
         vocabulary, labels = self._shape.vocab_size, self._load.labels

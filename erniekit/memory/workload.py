@@ -23,17 +23,23 @@ class Load(NamedTuple):
     block_pairs: float
     #: Keys, counted once for each block that sees them.
     block_keys: float
+    #: Of its pictures, and of its largest grid.
+    patches: float = 0
+    grid: float = 0
 
     @classmethod
     def of(cls, flat: Flat) -> "Load":
         blocks = [(len(b.queries), len(b.keys)) for b in attention_blocks(flat.visible_until)]
         pairs, keys = sum(q * k for q, k in blocks), sum(k for _, k in blocks)
-        return cls(len(flat.ids), len(flat.labels), len(flat.ids) ** 2, pairs, keys)
+        views = {one.view.key: one.view for one in flat.pictures}.values()
+        grids = [rows * columns for view in views for rows, columns in view.layout.grids]
+        of_text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, pairs, keys
+        return cls(*of_text, sum(grids), max(grids, default=0))
 
     def within(self, max_seq_len: int) -> "Load":
         """About what the pack would be if it were cut to that length."""
         share = min(1, max_seq_len / self.positions)
-        return Load(*np.multiply(self, share ** np.array([1, 1, 2, 2, 1])))
+        return Load(*np.multiply(self, share ** np.array([1, 1, 2, 2, 1, 1, 0])))
 
 
 class Workload:
@@ -46,6 +52,8 @@ class Workload:
         packs = itertools.islice(stream.plan.packs(0, 0), min(count, used))
         self._packs = [Load.of(flatten(lay_out(dataset, [pack], 1))) for pack in packs]
         self._has_more = len(self._packs) == count < used
+        #: With `packing_size`, a pack's length does not follow max_seq_len.
+        self._is_cut = not stream.plan.packing_size
         if self._has_more:
             longest = max(s.index.branches["length"].max(initial=1) for s in dataset.sources)
             load = Load.of(Flat.of_sequence(np.zeros(longest, np.int64)))
@@ -53,8 +61,11 @@ class Workload:
 
     def batches(self, batch_size: int, max_seq_len: int) -> list[Load]:
         """Those that are the largest in some respect."""
-        loads = np.array([pack.within(max_seq_len) for pack in self._packs])
+        loads = np.array(
+            [pack.within(max_seq_len) if self._is_cut else pack for pack in self._packs]
+        )
         if self._has_more and batch_size > len(loads):
             loads *= batch_size / len(loads)
         sums = np.add.reduceat(loads, range(0, len(loads), batch_size))
-        return [Load(*sums[row]) for row in set(sums.argmax(axis=0))]
+        grid = max(pack.grid for pack in self._packs)
+        return [Load(*sums[row])._replace(grid=grid) for row in set(sums.argmax(axis=0))]

@@ -53,6 +53,9 @@ class Family:
     defaults: Mapping[str, Any] = {}
     implemented: Mapping[str, tuple[Any, ...]] = _IMPLEMENTED
 
+    def given(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self.defaults, **without_nulls(settings)}
+
     def shape(self, given: Mapping[str, Any]) -> Shape:
         return Shape.read(given)
 
@@ -62,6 +65,13 @@ class Family:
     def parameters(self, shape: Shape, tensors: list[Stored]) -> dict[str, Stored]:
         """The files' tensors, by the paths of the parameters that they fill."""
         return {tensor.name: tensor for tensor in tensors}
+
+    def is_unused(self, name: str) -> bool:
+        """Whether a stored tensor is one that the model does not need, and other loaders expect."""
+        return False
+
+    def saved_name(self, path: str, stored: Stored) -> str:
+        return path
 
     def not_implemented(self, given: Mapping[str, Any]) -> Iterator[str]:
         """What config.json asks for that the model would not compute."""
@@ -76,3 +86,7 @@ class Family:
         for name in given.get("architectures", ()):
             if not name.endswith("ForCausalLM"):
                 yield f"architectures: {name}"
+
+
+def without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}

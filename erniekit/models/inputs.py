@@ -1,5 +1,7 @@
 """A batch on its way to a model: packed on the host, and sent to the device in one piece."""
 
+from collections.abc import Container
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +10,29 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from erniekit.data.batches.flat import Flat
+from erniekit.data.pictures.decoding import start_decoding
 from erniekit.ops.attention import Attend, Attention
+
+
+class Pictures:
+    """A batch's pictures, each once however often it is shown. Decoding them begins at once."""
+
+    def __init__(
+        self, flat: Flat, kept: Container[bytes], held: dict[bytes, Tensor] | None
+    ) -> None:
+        """`held` has finished features, and gets the new ones. Of `kept`, no pixels are needed."""
+        self.views = list({one.view.key: one.view for one in flat.pictures}.values())
+        self.held = {} if held is None else held
+        sizes = (len(view.layout.slots) for view in self.views)
+        firsts = dict(
+            zip((view.key for view in self.views), accumulate(sizes, initial=len(flat.ids)))
+        )
+        #: For each position, its row among the text's embeddings followed by the features.
+        self.rows = np.arange(len(flat.ids))
+        for view, places, features in flat.pictures:
+            self.rows[places] = firsts[view.key] + features
+        new = (view for view in self.views if view.key not in kept and view.key not in self.held)
+        self.decoding = start_decoding(new)
 
 
 class ModelInput(NamedTuple):
@@ -22,19 +46,27 @@ class ModelInput(NamedTuple):
     is_padding: bool
     #: What the loss sent along.
     targets: Tensor | None
+    #: For a vision model: the pictures, and their `rows`.
+    pictures: tuple[Pictures, Tensor] | None = None
 
 
 class HostInput:
     """Needs no device, so the thread that makes batches makes this too."""
 
     def __init__(
-        self, flat: Flat, attention: Attention, targets: NDArray[Any] | None = None
+        self,
+        flat: Flat,
+        attention: Attention,
+        targets: NDArray[Any] | None = None,
+        pictures: Pictures | None = None,
     ) -> None:
-        self._attention, self._targets = attention, targets
+        self._attention, self._targets, self._pictures = attention, targets, pictures
+        self._axes = flat.positions.shape[:-1]
         self.is_padding = flat.is_padding
         #: The length of the longest sequence.
         self.depth = int(flat.positions.max()) + 1
-        vectors = [flat.ids, flat.positions, flat.scored, flat.labels, *attention.arrays.values()]
+        vectors = [flat.ids, flat.positions.ravel(), flat.scored, flat.labels]
+        vectors += [*attention.arrays.values(), *([pictures.rows] if pictures else ())]
         self._sizes = list(map(len, vectors))
         self._integers = np.concatenate(vectors, dtype=np.int64)
 
@@ -43,4 +75,8 @@ class HostInput:
         ids, positions, scored, labels, *rest = paddle.to_tensor(self._integers).split(self._sizes)
         attend = self._attention.on_device(dict(zip(self._attention.arrays, rest)))
         targets = None if self._targets is None else paddle.to_tensor(self._targets)
-        return ModelInput(ids, positions, scored, labels, attend, self.is_padding, targets)
+        positions = positions.reshape([*self._axes, -1]) if self._axes else positions
+        pictures = (self._pictures, rest[-1]) if self._pictures else None
+        return ModelInput(
+            ids, positions, scored, labels, attend, self.is_padding, targets, pictures
+        )

@@ -26,7 +26,7 @@ class TokenTable(nn.Layer):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.weight = self.create_parameter([shape.vocab_size, shape.hidden_size], _unset())
+        self.weight = self.create_parameter([shape.vocab_size, shape.hidden_size], unset())
 
     def forward(self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
         """`use` takes the inputs and the table, which under sharding is whole only in this call."""
@@ -42,7 +42,7 @@ class Linear(nn.Linear):
 class RMSNorm(nn.Layer):
     def __init__(self, width: int, epsilon: float, ops: Ops) -> None:
         super().__init__()
-        self.weight = self.create_parameter([width], _unset())
+        self.weight = self.create_parameter([width], unset())
         self._epsilon, self._ops = epsilon, ops
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -109,8 +109,18 @@ class DecoderLayer(nn.Layer):
 
 
 def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
-    return Linear(inputs, outputs, _unset(), None if bias else False)
+    return Linear(inputs, outputs, unset(), None if bias else False)
 
 
-def _unset() -> Any:
+def place(root: nn.Layer, path: str, layer: nn.Layer) -> None:
+    """Give a layer its path, with empty layers on the way."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        if not hasattr(root, parent):
+            root.add_sublayer(parent, nn.Layer())
+        root = getattr(root, parent)
+    root.add_sublayer(name, layer)
+
+
+def unset() -> Any:
     return paddle.ParamAttr(initializer=nn.initializer.Constant(0))

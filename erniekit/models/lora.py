@@ -23,6 +23,8 @@ class LoRA:
     dropout: float = 0.0
     #: LoRA+: the factor on the B matrices' learning rate.
     plus_scale: float = 1.0
+    #: As `lora_target_modules` has them.
+    targets: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, settings: ModelArguments) -> "LoRA | None":
@@ -35,6 +37,7 @@ class LoRA:
             rank_stabilised=settings.rslora,
             dropout=settings.lora_dropout,
             plus_scale=settings.lora_plus_scale,
+            targets=settings.lora_target_modules,
         )
 
     @property

@@ -1,5 +1,7 @@
 """What the trainer, the losses and generation need from a model of any family."""
 
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -7,7 +9,9 @@ from numpy.typing import NDArray
 from paddle import Tensor, nn
 
 from erniekit.data.batches.flat import Flat
-from erniekit.models.inputs import HostInput, ModelInput
+from erniekit.errors import ConfigError
+from erniekit.messages import did_you_mean
+from erniekit.models.inputs import HostInput, ModelInput, Pictures
 from erniekit.models.layers import TokenTable
 from erniekit.models.rotary import RotaryTable
 from erniekit.models.shape import Shape
@@ -21,9 +25,10 @@ class Model(nn.Layer):
     def __init__(self, shape: Shape, ops: Ops) -> None:
         super().__init__()
         self.shape, self.ops = shape, ops
-        self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim))
+        self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim), shape.rope_axes())
         #: Whether training computes each layer again in the backward pass, to save memory.
         self.recomputes = False
+        self._frozen_layers: set[str] = set()
 
     @property
     def head(self) -> TokenTable:
@@ -44,14 +49,38 @@ class Model(nn.Layer):
         """For each parameter's path, how far it is from the input: 0 to 1 at the head."""
         raise NotImplementedError
 
-    def lora_targets(self) -> list[str]:
-        """The paths of the linear layers that LoRA adapts."""
-        raise NotImplementedError
+    def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
+        """The paths of the linear layers that these names mean, or of all that may be adapted."""
+        layers = self.named_sublayers()
+        paths = [path for path, layer in layers if isinstance(layer, nn.Linear)]
+        paths = [path for path in paths if path not in self._frozen_layers]
+        chosen = {path for name in names for path in self._meant(name, paths)}
+        return [path for path in paths if path in chosen or not names]
+
+    def freeze(self, parts: Collection[str]) -> None:
+        """`parts` are the words of `freeze_config`. Call this before adapters are added."""
+        if parts:
+            raise ConfigError("freeze_config: This model has no tower, and so no parts. Remove it.")
+
+    def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
+        """Have what frozen parts make of a picture kept for its next showing."""
+
+    def _meant(self, name: str, paths: list[str]) -> list[str]:
+        if found := [path for path in paths if fnmatchcase(f".{path}", f"*.{name}")]:
+            return found
+        known = dict.fromkeys(path.rpartition(".")[2] for path in paths)
+        raise ConfigError(
+            f"lora_target_modules: No layer that can be adapted is named {name!r}."
+            f"{did_you_mean(name, known)} There are {', '.join(known)}."
+        )
 
     def prepare(self, flat: Flat, targets: NDArray[Any] | None = None) -> HostInput:
         heads = self.shape.num_attention_heads, self.shape.num_key_value_heads
         attention = self.ops.attention(Layout(flat.visible_until, flat.sizes, *heads))
-        return HostInput(flat, attention, targets)
+        return HostInput(flat, attention, targets, self.pictures_of(flat))
+
+    def pictures_of(self, flat: Flat, held: dict[bytes, Tensor] | None = None) -> Pictures | None:
+        return None
 
     def upload(self, prepared: HostInput) -> ModelInput:
         self.rotary.reach(prepared.depth)

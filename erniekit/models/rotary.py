@@ -1,6 +1,6 @@
 """Rotary positions: what a config says of them, and their table on the device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,12 @@ class Rope:
 class RotaryTable:
     """No layer and no buffer, so that mixed precision leaves it in float32."""
 
-    def __init__(self, frequencies: NDArray[np.float32]) -> None:
+    def __init__(self, frequencies: NDArray[np.float32], axes: Sequence[int] = ()) -> None:
+        """Where a token has three positions, `axes` says which of them each channel takes."""
         self._frequencies = frequencies
+        self._masks = [
+            paddle.to_tensor(np.equal(axes, axis), "float32") for axis in range(3) if axes
+        ]
         self._fill(_SHORTEST_TABLE)
 
     def reach(self, length: int) -> None:
@@ -74,9 +78,15 @@ class RotaryTable:
             self._fill(1 << (length - 1).bit_length())
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [positions, dim]."""
+        """cos and sin, [tokens, dim], for positions that are [tokens] or [3, tokens]."""
         with paddle.amp.auto_cast(False):
-            return paddle.gather(self._cos, positions), paddle.gather(self._sin, positions)
+            return self._rows(self._cos, positions), self._rows(self._sin, positions)
+
+    def _rows(self, table: Tensor, positions: Tensor) -> Tensor:
+        if positions.ndim == 1:
+            return paddle.gather(table, positions)
+        by_axis = paddle.gather(table, positions.flatten()).split([positions.shape[1]] * 3)
+        return paddle.add_n([rows * mask for rows, mask in zip(by_axis, self._masks)])
 
     def _fill(self, length: int) -> None:
         angles = np.outer(np.arange(length, dtype=np.float32), self._frequencies)

@@ -47,6 +47,10 @@ class Shape:
             **switches,
         )
 
+    def rope_axes(self) -> tuple[int, ...]:
+        """Where a token has three positions, the one that each channel of a head takes."""
+        return ()
+
     def described(self) -> dict[str, Any]:
         """All that decides what the model computes from its weights, as flat JSON values."""
         fields = dataclasses.asdict(self)

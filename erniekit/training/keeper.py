@@ -129,7 +129,10 @@ class Keeper:
             if self.lora:
                 adapters.save_adapter(folder, model, weights, self.lora, self.base.name)
             else:
-                saving.save_model(folder, model, weights, self.base.settings, dtype)
+                saving.save_model(
+                    folder, model, weights, self.base, dtype, self.sharding.parameters
+                )
             saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
+            saving.save_side_files(folder, self.base, self.maker.template)
             prompting = provenance.prompting(self.origin.settings, {"usual": self.usual})
             provenance.write_note(folder, self.origin.model, prompting, self.base.name)

@@ -15,7 +15,7 @@ from erniekit.readers.choice import reader_class
 
 def open_streams(config: Config, *splits: str) -> list[Stream]:
     """Through the reader's own constructor, which a user's subclass may have a say in."""
-    reader = reader_class(config.finetuning.stage, config.data.reader)
+    reader = reader_class(config.finetuning.stage, config.data.reader, config.model.base)
     with unlogged("erniekit.readers"), sharing_recipes():
         return [reader.from_config(config, split).as_stream() for split in splits]
 

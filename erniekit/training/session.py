@@ -88,6 +88,7 @@ class _Session:
         for held_out in streams[1:]:
             evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
         model = empty_model(files, runtime)
+        model.freeze(self._config.model.freeze_config)
         budget = self._budget(model, streams[0], runtime)
         origin = resuming.Origin(
             settings=self._settings,
@@ -192,6 +193,8 @@ class _Session:
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
+        if stream.dataset.recipe.maker.gallery:
+            model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
         self._voice.note("Loading the weights ...")
         sharding = load_for_training(files, model, self._lora, run, runtime, schedule)
         stepper = Stepper(sharding, stream=stream, loss=self._loss, length=length, seed=run.seed)

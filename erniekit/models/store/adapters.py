@@ -31,7 +31,7 @@ def save_adapter(folder: Path, model: Model, matrices: Arrays, lora: LoRA, base:
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         "lora_dropout": lora.dropout,
         "use_rslora": lora.rank_stabilised,
-        "target_modules": list(dict.fromkeys(p.rpartition(".")[2] for p in adapters_of(model))),
+        "target_modules": _target_modules(model),
         "bias": "none",
         "inference_mode": True,
     }
@@ -59,6 +59,14 @@ def load_adapter(folder: Path, model: Model) -> None:
         )
     for key, matrix in matrices.items():
         assign(matrix, read_array(folder / ADAPTER_WEIGHTS, key).T)
+
+
+def _target_modules(model: Model) -> list[str]:
+    """`peft` adapts every layer whose path ends in one of these."""
+    adapted = adapters_of(model)
+    names = list(dict.fromkeys(path.rpartition(".")[2] for path in adapted))
+    meant = {path for path, _ in model.named_sublayers() if path.rpartition(".")[2] in names}
+    return names if meant == adapted.keys() else list(adapted)
 
 
 def _key(path: str) -> str:

@@ -26,7 +26,7 @@ class ModelFiles:
                 f"Use a dense model of type {', '.join(registry.FAMILIES)}."
             )
         self.family: Family = registry.load(registry.FAMILIES[kind])()
-        given = {**self.family.defaults, **{k: v for k, v in settings.items() if v is not None}}
+        given = self.family.given(settings)
         if unknown := list(self.family.not_implemented(given)):
             raise ConfigError(
                 f"{path} asks for {', '.join(unknown)}, which is not implemented. "
@@ -49,16 +49,24 @@ class ModelFiles:
     @cached_property
     def stored(self) -> dict[str, Stored]:
         """By the path of the parameter that each fills."""
-        tensors = [
+        tensors = [tensor for tensor in self._tensors if not self.family.is_unused(tensor.name)]
+        stored = self.family.parameters(self.shape, tensors)
+        if self.shape.tie_word_embeddings:
+            stored.pop("lm_head.weight", None)
+        return stored
+
+    @property
+    def unused(self) -> list[Stored]:
+        return [tensor for tensor in self._tensors if self.family.is_unused(tensor.name)]
+
+    @cached_property
+    def _tensors(self) -> list[Stored]:
+        return [
             Stored(file, name, dimensions)
             for file in hub.weight_files(self.folder)
             for name, dimensions in stored_shapes(file).items()
             if not name.endswith("rotary_emb.inv_freq")
         ]
-        stored = self.family.parameters(self.shape, tensors)
-        if self.shape.tie_word_embeddings:
-            stored.pop("lm_head.weight", None)
-        return stored
 
     @cached_property
     def identity(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.hubs.names import HubName, qualified
@@ -23,8 +24,10 @@ class Located(NamedTuple):
     @property
     def tokenizer(self) -> str:
         """Our adapters carry the tokenizer and template that they were trained with."""
-        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
-        return str(self.adapter) if has_own else self.base
+        files = {file.name for file in self.adapter.iterdir()} if self.adapter else set()
+        # Others' adapters of vision models do not say what their pictures become.
+        is_whole = hub.BASE_CONFIG in files or files.isdisjoint(hub.PROCESSOR_FILES)
+        return str(self.adapter) if "tokenizer_config.json" in files and is_whole else self.base
 
     def __str__(self) -> str:
         return f"{self.adapter} on {self.base}" if self.adapter else self.base

@@ -11,10 +11,17 @@ from erniekit.messages import some_of
 
 RESULT_VERSION = 1
 # `peft` warns of keys that it does not know, so ours have a file of their own.
-_FILE = "erniekit.json"
+NOTE = "erniekit.json"
 CHECKPOINT_STATE = "state.json"
 CHECKPOINT_WEIGHTS = "weights.safetensors"
-_PROMPTING = ("system", "chat_template_kwargs", "keep_special_tokens", "usual")
+_PROMPTING = (
+    "system",
+    "chat_template_kwargs",
+    "keep_special_tokens",
+    "usual",
+    "min_pixels",
+    "max_pixels",
+)
 
 
 def write_note(
@@ -24,7 +31,7 @@ def write_note(
     note = {"format_version": RESULT_VERSION, "base": base, **prompting}
     if (on_hub := HubName.parse(name)) and on_hub.hub != DEFAULT_HUB:
         note["download_hub"] = on_hub.hub
-    write_json(folder / _FILE, {key: value for key, value in note.items() if value})
+    write_json(folder / NOTE, {key: value for key, value in note.items() if value})
 
 
 def recorded_base(folder: Path) -> dict[str, Any] | None:
@@ -50,7 +57,7 @@ def _note(folder: Path) -> dict[str, Any]:
     if is_checkpoint(folder):
         state = read_json(folder / CHECKPOINT_STATE)
         return state["settings"] | {"base": state.get("model"), "usual": state.get("usual")}
-    note = read_json(folder / _FILE) if (folder / _FILE).is_file() else {}
+    note = read_json(folder / NOTE) if (folder / NOTE).is_file() else {}
     if note.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")
     return note
@@ -65,6 +72,6 @@ def changed_base(folder: Path, base: str, changed: list[str]) -> ConfigError:
     return ConfigError(
         f"{folder} was tuned from another model than {base} is now: its base has changed "
         f"({some_of(changed)}). Name the original with model_name_or_path=..., or train again. "
-        + f"To use this one all the same, delete {folder / _FILE}."
+        + f"To use this one all the same, delete {folder / NOTE}."
         * (not is_checkpoint(folder))
     )

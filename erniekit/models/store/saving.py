@@ -1,7 +1,9 @@
 """Writing a model that `transformers` loads, with its tokenizer, template and stop tokens."""
 
+import itertools
 import math
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,18 @@ import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from erniekit import hub
+from erniekit.data.pictures.processor import has_tower
 from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.data.text.vocabulary import Place
 from erniekit.files import read_json, write_json
 from erniekit.models.model import Model
-from erniekit.models.store.arrays import Arrays, stream_arrays
+from erniekit.models.store import provenance
+from erniekit.models.store.arrays import Arrays, read_array, stream_arrays
+from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import linear_weights
+from erniekit.models.store.locating import ADAPTER_CONFIG
 
 SHARD_BYTES = 4_000_000_000
 #: To `transformers`. Any other gives way to a class that only follows the vocabulary's file.
@@ -28,14 +34,26 @@ _KNOWN_TOKENIZERS = (
 
 
 def save_model(
-    folder: Path, model: Model, weights: Arrays, settings: dict[str, Any], dtype: str
+    folder: Path,
+    model: Model,
+    weights: Arrays,
+    base: ModelFiles,
+    dtype: str,
+    paths: Collection[str] | None = None,
 ) -> None:
-    """Write the weights, and `settings` as config.json. Call `save_tokenizer` too.
+    """Write the weights and config.json. Call `save_tokenizer` and `save_side_files` too.
 
-    `model` gives only the paths and shapes of `weights`.
+    `model` gives only paths and shapes. Where `weights` has only `paths`, the rest are the base's.
     """
-    linear = linear_weights(model)
-    shapes = {path: p.shape[:: -1 if path in linear else 1] for path, p in model.named_parameters()}
+    linear, parameters = linear_weights(model), dict(model.named_parameters())
+    names = {path: base.family.saved_name(path, base.stored[path]) for path in parameters}
+    shapes = {names[p]: own.shape[:: -1 if p in linear else 1] for p, own in parameters.items()}
+    copied = [base.stored[path] for path in parameters if paths is not None and path not in paths]
+    shapes |= {tensor.name: tensor.shape for tensor in base.unused}
+    arrays = itertools.chain(
+        ((names[path], array.T if path in linear else array) for path, array in weights),
+        ((own.name, read_array(own.file, own.name)) for own in (*copied, *base.unused)),
+    )
     shards = split_state_dict_into_shards_factory(
         shapes,
         get_storage_size=lambda shape: math.prod(shape) * np.dtype(dtype).itemsize,
@@ -46,13 +64,19 @@ def save_model(
         folder / file: {path: shapes[path] for path in paths}
         for file, paths in shards.filename_to_tensors.items()
     }
-    stream_arrays(files, dtype, ((p, array.T if p in linear else array) for p, array in weights))
+    stream_arrays(files, dtype, arrays)
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         write_json(folder / hub.SHARD_INDEX, index)
-    settings = settings | {"torch_dtype": dtype}
+    settings = base.settings | {"torch_dtype": dtype}
     settings.pop("dtype", None)  # FastDeploy refuses the two together, and misreads this one alone.
-    settings.pop("auto_map", None)  # It names code that is not copied.
+    for key, part in settings.items():
+        if key.endswith("_config") and isinstance(part, dict):
+            settings[key] = part | {
+                name: dtype for name in ("dtype", "torch_dtype") if part.get(name)
+            }
+    if not any(file.suffix == ".py" for file in _side_files(base)):
+        settings.pop("auto_map", None)  # It names code that is not copied.
     write_json(folder / "config.json", settings)
 
 
@@ -90,3 +114,25 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
     generation = existing("generation_config.json") | {"eos_token_id": stop_ids}
     generation.pop("_from_model_config", None)  # With it, `transformers` may prefer config.json.
     write_json(folder / "generation_config.json", generation)
+
+
+def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | None) -> None:
+    """A vision model keeps its base's other files, so that whatever loads the base loads it."""
+    ours = {"config.json", "generation_config.json", hub.SHARD_INDEX, provenance.NOTE}
+    if not (files := _side_files(base)):
+        return
+    if (folder / ADAPTER_CONFIG).exists():
+        shutil.copyfile(base.folder / "config.json", folder / hub.BASE_CONFIG)
+        files = [file for file in files if file.name in hub.PROCESSOR_FILES]
+    elif template and template.sources != Tokenizer(base.name).chat_templates():
+        ours |= {"chat_template.jinja", "chat_template.json"}
+    for file in files:
+        if file.name not in ours:
+            shutil.copyfile(file, folder / file.name)
+
+
+def _side_files(base: ModelFiles) -> list[Path]:
+    if not has_tower(base.folder):
+        return []
+    folder = hub.processor_folder(base.name)
+    return [file for name in hub.SIDE_FILE_PATTERNS for file in folder.glob(name) if file.is_file()]

@@ -72,8 +72,10 @@ def _load_checkpoint(folder: Path, model: Model) -> Collection[str]:
     """Returns the paths of the parameters that it has."""
     settings = read_json(folder / provenance.CHECKPOINT_STATE)["settings"]
     shape = {key: settings[key] for key in marked(Mark.FIXED, ModelArguments) if key in settings}
-    if lora := LoRA.of(ModelArguments(**shape)):
-        add_adapters(model, lora, model.lora_targets())
+    tuning = ModelArguments(**shape)
+    model.freeze(tuning.freeze_config)
+    if lora := LoRA.of(tuning):
+        add_adapters(model, lora, model.lora_targets(lora.targets))
     file, trained = folder / provenance.CHECKPOINT_WEIGHTS, model.trained_parameters()
     if stored_shapes(file) != {path: parameter.shape for path, parameter in trained.items()}:
         raise ConfigError(f"{folder} does not fit its base. Use the model that it was trained on.")

@@ -1,0 +1,1 @@
+"""What the families that take pictures have in common."""

@@ -1,0 +1,123 @@
+"""The layers of a tower. They are built without values, which loading gives them."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import recompute
+from paddle.nn import functional
+
+from erniekit.models.layers import linear, place, unset
+from erniekit.models.vision.patches import Patches
+from erniekit.models.vision.shape import TowerShape
+from erniekit.ops.reference import Ops
+
+
+class LayerNames(NamedTuple):
+    """The paths within a tower's layer. The defaults are SigLIP's."""
+
+    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
+    #: Three, or one that makes queries, keys and values together.
+    inputs: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output: str = "self_attn.out_proj"
+    mlp: tuple[str, str] = ("mlp.fc1", "mlp.fc2")
+
+
+class LayerNorm(nn.Layer):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.bias = (self.create_parameter([width], unset()) for _ in range(2))
+        self._width, self._epsilon = width, epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Rows are joined or divided to have its width."""
+        rows = hidden.reshape([-1, self._width])
+        return functional.layer_norm(rows, [self._width], self.weight, self.bias, self._epsilon)
+
+
+class PatchEmbedding(nn.Layer):
+    """A convolution whose stride is its size, and so one product."""
+
+    def __init__(self, shape: TowerShape) -> None:
+        super().__init__()
+        self._frames = shape.frames or 1
+        kernel = [3, *([shape.frames] if shape.frames else ()), shape.patch, shape.patch]
+        self.weight = self.create_parameter([shape.width, *kernel], unset())
+        self.bias = self.create_parameter([shape.width], unset())
+
+    def forward(self, patches: Patches) -> Tensor:
+        count = patches.pixels.shape[0]
+        by_channel = patches.pixels.astype(self.weight.dtype).reshape([count, 3, -1])
+        pixels = paddle.concat([by_channel] * self._frames, 2).reshape([count, -1])
+        kernel = self.weight.reshape([self.weight.shape[0], -1])
+        return self.bias + paddle.matmul(pixels, kernel, transpose_y=True)
+
+
+class PositionTable(nn.Layer):
+    def __init__(self, shape: TowerShape) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([shape.table_side**2, shape.width], unset())
+
+    def forward(self, patches: Patches) -> Tensor:
+        return patches.positions_from(self.weight)
+
+
+class TowerLayer(nn.Layer):
+    def __init__(self, shape: TowerShape, ops: Ops, names: LayerNames) -> None:
+        super().__init__()
+        self._shape, self._ops, self._names, width = shape, ops, names, shape.width
+        for name in names.norms:
+            place(self, name, LayerNorm(width, shape.epsilon))
+        for name in names.inputs:
+            place(self, name, linear(width, 3 * width // len(names.inputs), True))
+        place(self, names.output, linear(width, width, True))
+        place(self, names.mlp[0], linear(width, shape.inner_width, True))
+        place(self, names.mlp[1], linear(shape.inner_width, width, True))
+
+    def forward(self, hidden: Tensor, patches: Patches, recomputes: bool) -> Tensor:
+        if recomputes and paddle.is_grad_enabled():
+            return recompute(partial(self._compute, patches), hidden, use_reentrant=False)
+        return self._compute(patches, hidden)
+
+    def _compute(self, patches: Patches, hidden: Tensor) -> Tensor:
+        names, (count, width) = self._names, hidden.shape
+        normed = self._call(names.norms[0], hidden)
+        parts = [self._call(name, normed) for name in names.inputs]
+        query, key, value = (
+            part.reshape([count, self._shape.heads, -1])
+            for part in (parts if parts[1:] else parts[0].split([width] * 3, 1))
+        )
+        attended = self._attend([*patches.rotate(query, key), value], patches.sizes)
+        hidden = hidden + self._call(names.output, attended.reshape([count, width]))
+        inner = self._call(names.mlp[0], self._call(names.norms[1], hidden))
+        return hidden + self._call(names.mlp[1], self._ops.gelu(inner))
+
+    def _attend(self, parts: Sequence[Tensor], sizes: list[int]) -> Tensor:
+        if len(sizes) == 1 and not paddle.is_grad_enabled():
+            return self._ops.tower_attention(*parts)
+        by_grid = (part.split(sizes) for part in parts)
+        return paddle.concat(list(map(self._ops.tower_attention, *by_grid)))
+
+    def _call(self, path: str, hidden: Tensor) -> Tensor:
+        """By its path, since LoRA replaces layers."""
+        return attrgetter(path)(self)(hidden)
+
+
+class SiglipTower(nn.Layer):
+    def __init__(self, shape: TowerShape, ops: Ops) -> None:
+        super().__init__()
+        place(self, "embeddings.patch_embedding", PatchEmbedding(shape))
+        place(self, "embeddings.position_embedding", PositionTable(shape))
+        layers = [TowerLayer(shape, ops, LayerNames()) for _ in range(shape.layers)]
+        place(self, "encoder.layers", nn.LayerList(layers))
+        self.post_layernorm = LayerNorm(shape.width, shape.epsilon)
+
+    def forward(self, patches: Patches, recomputes: bool) -> Tensor:
+        embeddings = self.embeddings
+        hidden = embeddings.position_embedding(patches) + embeddings.patch_embedding(patches)
+        for layer in self.encoder.layers:
+            hidden = layer(hidden, patches, recomputes)
+        return self.post_layernorm(hidden)
