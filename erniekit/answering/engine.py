@@ -58,6 +58,7 @@ class Engine:
     def generate(self, prompts: Iterable[Any], **sampling: Any) -> list[Answer]:
         """An answer for each prompt: a text, a list of messages, or a row of any known format.
 
+        A row's pictures may also be files' bytes or Pillow images.
         `sampling` takes `max_new_tokens`, `temperature`, `top_p`, `top_k`, `seed` and `stop`.
         """
         if isinstance(prompts, str | Mapping):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from erniekit.answering.responder import Responder
-from erniekit.data.files.origins import find
+from erniekit.data.files.origins import Origin, find
 from erniekit.data.files.record import Record, Remark
 from erniekit.data.files.sources import Source
 from erniekit.data.index.findings import MAX_FAULTS
@@ -43,7 +43,7 @@ def read_inputs(name: str, responder: Responder) -> Inputs:
                 remarks.add(record.text, [(origin.name, record.line)])
                 continue
             for row in (
-                () if record.repeats_header else _inputs(record, origin.name, row_format, responder)
+                () if record.repeats_header else _inputs(record, origin, row_format, responder)
             ):
                 rows.append(row)
                 if row.fault:
@@ -74,12 +74,12 @@ def within(rows: list[Input], limit: float) -> Iterator[Input]:
         yield row
 
 
-def _inputs(record: Record, file: str, row_format: str, responder: Responder) -> list[Input]:
+def _inputs(record: Record, origin: Origin, row_format: str, responder: Responder) -> list[Input]:
     """A user's reader may make several rows of a record. One that it leaves out has no answer."""
-    row = Input(file, record.line, {})
+    row = Input(origin.name, record.line, {})
     try:
         row = row._replace(fields=_fields(record.load()))
-        parsed = responder.asker.parse(record, row_format)
+        parsed = responder.asker.parse(record, row_format, origin.folder)
         questions = [question_of(one, responder.recipe.maker) for one in parsed]
     except DataError as error:
         return [row._replace(fault=str(error))]

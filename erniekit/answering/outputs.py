@@ -113,6 +113,8 @@ def _as_json(value: Any) -> str:
 def _spelled(value: Any) -> str | None:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat().removesuffix("T00:00:00")
+    if isinstance(value, bytes):
+        return f"<{len(value):,} bytes>"
     return None if isinstance(value, Unreadable) else str(value)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from erniekit.data.files.record import Record
+from erniekit.data.pictures.stamps import OPENS
 from erniekit.data.rows.conversation import Conversation
 from erniekit.data.samples.questions import Asker, Question, question_of
 from erniekit.data.samples.recipe import Recipe
@@ -17,7 +18,7 @@ from erniekit.inference.rows import Row
 from erniekit.inference.sampling import Sampling
 from erniekit.memory import exhaustion
 from erniekit.messages import excerpt
-from erniekit.readers.base import BaseReader, recipe_of
+from erniekit.readers.base import recipe_of
 from erniekit.readers.choice import reader_class
 from erniekit.runs.targets import Target
 from erniekit.runtime import Runtime
@@ -41,15 +42,15 @@ class Responder:
         self.usual = target.prompting.get("usual", {})
         #: What a user should hear of the prompts.
         self.notes: list[str] = []
-        data, reader = config.data, BaseReader
-        if reads_files:
-            reader = reader_class(self._run.stage, data.reader)
-        else:
-            data = dataclasses.replace(data, columns=())
+        data = (
+            config.data
+            if reads_files
+            else dataclasses.replace(config.data, columns=(), image_root=None)
+        )
         if system is None and not data.system and "system" in self.usual:
             system = self.usual["system"]
             self.notes.append(
-                f"The default system prompt is the training rows': {excerpt(system)}."
+                f"The default system prompt is the training rows': {excerpt(system)}"
                 if system
                 else "The training rows differed in their system prompts. --system gives one."
             )
@@ -57,6 +58,8 @@ class Responder:
             data = dataclasses.replace(data, system=system or None)
         self.device = take_device(self._run.device)  # Before anything is fetched.
         self.runtime = Runtime.of(self._run, self.device)
+        stage, own_reader = (self._run.stage, data.reader) if reads_files else ("SFT", None)
+        reader = reader_class(stage, own_reader, config.model.base)
         self.recipe: Recipe = recipe_of(reader, config.model.base, data)
         self.asker, self.form = Asker(self.recipe), self.recipe.maker.replies
 
@@ -71,6 +74,8 @@ class Responder:
 
         If it may be `answered`, an answer at its end is the reference, and no part of the prompt.
         """
+        if gallery := self.recipe.maker.gallery:  # A file may have changed since the last prompt.
+            gallery.finder.forget()
         [parsed] = self.asker.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
         if (
             not answered
@@ -85,12 +90,12 @@ class Responder:
 
     def row(self, question: Question, sampling: Sampling, number: int = 0) -> Row:
         ids, known = as_list(question.prompt), self.files.shape.vocab_size
-        if max(ids) >= known:
+        if (largest := max((one for one in ids if one < OPENS), default=0)) >= known:
             raise ConfigError(
-                f"A prompt has the token id {max(ids)}, and {self.files.name} has only {known} "
+                f"A prompt has the token id {largest}, and {self.files.name} has only {known} "
                 "embeddings. Its tokenizer and weights do not match."
             )
-        return Row(ids, sampling, self.form, number, question.tools)
+        return Row(ids, sampling, self.form, number, question.tools, question.pictures)
 
     def load(self, batch_size: int, *, merges: bool = True) -> "Batcher":
         files = self.files

@@ -4,11 +4,11 @@ import argparse
 
 from erniekit.cli import options as shared
 from erniekit.config import load_config
-from erniekit.data.index.cache import cache_folder, cached_indices, cached_notes
+from erniekit.data.index.cache import cached_indices, cached_notes, cached_pictures
 from erniekit.data.index.tables import MANIFEST, is_whole
 from erniekit.distributed import remove_abandoned_builds
 from erniekit.errors import ConfigError
-from erniekit.files import read_json, remove_folder
+from erniekit.files import cache_folder, read_json, remove_folder
 from erniekit.messages import counted, printable, some_of
 
 
@@ -40,9 +40,14 @@ def run(options: argparse.Namespace) -> None:
                     f"max_seq_len {manifest['ingredients']['max_seq_len']}"
                 )
             )
+    pictures = cached_pictures(cache)
+    total += sum(path.stat().st_size for path in pictures)
     if options.clear:
         remove_abandoned_builds(cache)
-        for path in cached_notes(cache):
+        for path in (*cached_notes(cache), *pictures):
             path.unlink(missing_ok=True)
-    amount = f"{len(indices)} {'index' if len(indices) == 1 else 'indices'}, {total / 1e6:,.1f} MB"
+    amount = f"{len(indices)} {'index' if len(indices) == 1 else 'indices'}"
+    amount += (
+        f" and {counted(len(pictures), 'picture')}" * bool(pictures) + f", {total / 1e6:,.1f} MB"
+    )
     print(f"Removed {amount} from {cache}." if options.clear else f"{cache} holds {amount}.")

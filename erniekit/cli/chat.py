@@ -13,6 +13,7 @@ from erniekit.data.files.record import parse_json
 from erniekit.data.rows.calls import tool_names, tools_of
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.rows.fields import Fields
+from erniekit.data.rows.pictures import listed_pictures, with_pictures
 from erniekit.data.samples.questions import question_of
 from erniekit.errors import ConfigError, DataError
 from erniekit.inference.rows import Row
@@ -28,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tools", help="a JSON list of tools, or its file; default: those of all training rows"
     )
+    parser.add_argument(
+        "--image", action="append", default=[], help="goes with the first message; may be repeated"
+    )
     generating.add_sampling(parser)
 
 
@@ -40,8 +44,9 @@ def run(options: argparse.Namespace) -> None:
     )
     talk = Conversation([], _tools(options.tools, responder))
     maker = responder.recipe.maker
+    marks = _add_pictures(talk, options.image, responder)
     # What the template cannot take is refused before the weights load.
-    question_of(dataclasses.replace(talk, messages=[Message("user", "?")]), maker)
+    question_of(dataclasses.replace(talk, messages=[Message("user", marks + "?")]), maker)
     say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
     batcher = responder.load(1)
     if options.prompt is None:
@@ -49,6 +54,8 @@ def run(options: argparse.Namespace) -> None:
     while options.prompt is None or not talk.messages:
         if not _add_input(talk, options.prompt):
             return
+        if marks and len(talk.messages) == 1:
+            talk.messages = with_pictures(talk, [*marks]).messages
         row = responder.row(question_of(talk, maker), sampling, len(talk.messages))
         if row.prompt_length > (context := responder.files.context):
             say(
@@ -76,6 +83,18 @@ def _tools(given: str | None, responder: Responder) -> list[Any]:
     if tools:
         responder.form.check_reads_calls()
     return tools
+
+
+def _add_pictures(talk: Conversation, given: list[str], responder: Responder) -> str:
+    """Gives the conversation these pictures, and returns their marks."""
+    if not given:
+        return ""
+    if not (gallery := responder.recipe.maker.gallery):
+        raise ConfigError(f"--image: {responder.model.base} takes no pictures. Use a vision model.")
+    fields = Fields({"images": given}, talk.notes)
+    marks = listed_pictures(fields)
+    talk.pictures = [gallery.finder.anchored(one, Path()) for one in talk.notes.pictures or ()]
+    return "".join(marks)
 
 
 def _add_input(talk: Conversation, prompt: str | None) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.cli import options as shared
-from erniekit.cli.page import write_page
+from erniekit.cli.page import write_check_page
 from erniekit.cli.plans import open_datasets
 from erniekit.data.index.dataset import Dataset, grouped
 from erniekit.data.index.remarks import remarks_on
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
         raise
     report = _report(datasets)
     if options.html:
-        write_page(options.html, config, datasets, report)
+        write_check_page(options.html, config, datasets, report)
     if options.json:
         print(json.dumps(report))
     else:

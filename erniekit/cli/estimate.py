@@ -41,6 +41,7 @@ def run(options: argparse.Namespace) -> None:
     card = dataclasses.replace(card, capacity=given or card.capacity)
     select_device("cpu")
     model = empty_model(files, Runtime(device="cpu"))
+    model.freeze(config.model.freeze_config)
     budget = Budget(model, stream, settings, LoRA.of(config.model), runtime, card)
     if options.json:
         remedies = budget.remedies(card.capacity) if card.capacity and not budget.fits else []

@@ -55,8 +55,9 @@ def run(options: argparse.Namespace) -> None:
     )
     remove_partials(target.resolve().parent, target.resolve().name)
     with atomic_folder(target.resolve()) as folder:
-        saving.save_model(folder, layout, weights, files.settings, options.dtype)
+        saving.save_model(folder, layout, weights, files, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template)
+        saving.save_side_files(folder, files, template)
         if prompting:
             provenance.write_note(folder, None, prompting)
     print(f"Exported {model} to {target}.")

@@ -1,4 +1,4 @@
-"""The self-contained page that `check --html` writes."""
+"""The self-contained pages that `check` and `preview` write with `--html`."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from erniekit.config import Config
 from erniekit.data.batches.plan import Plan
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.pictures.thumbnails import thumbnail
 from erniekit.data.reports.highlight import shown_branches
 from erniekit.data.reports.summary import summarise
 from erniekit.files import write_text
@@ -19,7 +20,7 @@ _BINS = 24
 _SAMPLES_PER_SOURCE = 3
 
 
-def write_page(
+def write_check_page(
     path: Path, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
 ) -> None:
     splits = [
@@ -40,12 +41,19 @@ def write_page(
         for split, dataset in datasets.items()
         if any(map(len, dataset.sources))
     ]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["number"] = "{:,}".format
-    environment.filters["percent"] = "{:.1%}".format
-    template = environment.from_string(Path(__file__).with_name("page.jinja").read_text("utf-8"))
+    write_page(path, "check", config=config, report=report, splits=splits)
+
+
+def write_page(path: Path, verb: str, **content: Any) -> None:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format}
+    environment.filters["thumbnail"] = thumbnail
+    page = environment.get_template(f"{verb}.jinja").render(verb=verb, **content)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, printable(template.render(config=config, report=report, splits=splits)))
+    write_text(path, printable(page))
 
 
 def _per_sample(dataset: Dataset, column: str) -> NDArray[Any]:

@@ -24,7 +24,7 @@ _REASONS = {
 def open_datasets(config: Config) -> dict[str, Dataset]:
     """`train`, and `eval` if the config has such data. No policy is enforced yet."""
     recipe = recipe_of(
-        reader_class(config.finetuning.stage, config.data.reader),
+        reader_class(config.finetuning.stage, config.data.reader, config.model.base),
         config.model.base,
         config.data,
     )

@@ -8,9 +8,10 @@ from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, source_lines, training_stream
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.plan import Plan
-from erniekit.data.index.cache import cache_folder, cache_list
+from erniekit.data.index.cache import cache_list
 from erniekit.data.index.remarks import remarks_on
 from erniekit.data.reports.summary import summarise
+from erniekit.files import cache_folder
 from erniekit.messages import counted, printable
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.writing import list_before_a_run, skipped_rows

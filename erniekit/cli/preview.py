@@ -4,8 +4,10 @@ import argparse
 import itertools
 import os
 import sys
+from pathlib import Path
 
 from erniekit.cli import options as shared
+from erniekit.cli.page import write_page
 from erniekit.cli.plans import open_datasets, training_stream
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
@@ -21,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n", "--samples", type=shared.count, help="how many: 3 of each source, or none of a step"
     )
     parser.add_argument("--step", type=shared.count, help="list the source lines of this step")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with pictures")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -32,25 +35,28 @@ def run(options: argparse.Namespace) -> None:
         stream = training_stream(config.finetuning, dataset)
         length = Length(stream, config.finetuning.max_steps, config.finetuning.num_train_epochs)
         sample_ids = _list_step(stream, length, options.step)
-        del sample_ids[options.samples or 0 :]
+        del sample_ids[options.samples or (3 if options.html else 0) :]
     else:
         sample_ids = [n for ids in dataset.members() for n in ids[: options.samples or 3]]
     coloured = sys.stdout.isatty() and not os.getenv("NO_COLOR")
     opening, closing = ("\x1b[1;32m⟦", "⟧\x1b[0m") if coloured else ("⟦", "⟧")
     if sample_ids:
         print(f"Trained text stands {opening}in these brackets{closing}.")
-    for sample_id in sample_ids:
-        for title, runs in shown_branches(dataset, sample_id):
-            print(f"\n--- {printable(title)}")
-            print(
-                "".join(opening + printable(t) + closing if on else printable(t) for t, on in runs)
-            )
+    samples = [shown for sample_id in sample_ids for shown in shown_branches(dataset, sample_id)]
+    for title, runs in samples:
+        print(f"\n--- {printable(title)}")
+        print(
+            "".join(opening + printable(t) + closing if on else printable(t) for t, on, _ in runs)
+        )
     if sample_ids:
         notes = [note for _, note in dataset.notes() if "faulty" not in note]
         for line in [*notes, *remarks_on([dataset])]:
             print(f"\n{printable(line)}")
     if faults := dataset.count("faulty"):
         print(f"\nNot shown: {counted(faults, 'faulty row')}. `erniekit check` lists them.")
+    if options.html:
+        write_page(options.html, "preview", samples=samples)
+        print(f"\nWrote {options.html}.")
 
 
 def _list_step(stream: Stream, length: Length, number: int) -> list[int]:

@@ -46,6 +46,8 @@ def run(options: argparse.Namespace) -> None:
         generating.sampling_of(options, target),
         generating.responder_of(options, target),
     )
+    if gallery := responder.recipe.maker.gallery:
+        gallery.finder.reads_outside = False
     with server.bound(options.host, options.port) as listener:
         host, port, *_ = listener.getsockname()
         if not (api_key or ipaddress.ip_address(host).is_loopback):
@@ -54,7 +56,14 @@ def run(options: argparse.Namespace) -> None:
         desk, name = Desk(responder, responder.load(options.batch_size)), _name(options, responder)
         read = partial(read_request, responder=responder, defaults=sampling)
         places = options.batch_size + options.max_queue
-        app = build_app(desk, read, name=name, api_key=api_key and api_key.strip(), places=places)
+        app = build_app(
+            desk,
+            read,
+            name=name,
+            api_key=api_key and api_key.strip(),
+            places=places,
+            takes_pictures=gallery is not None,
+        )
         listener.listen()
         address = f"[{host}]" if ":" in host else host
         say(f"Serving {name} at http://{address}:{port}/v1. Ctrl-C stops it.")

@@ -48,7 +48,10 @@ class Answering:
         order = sorted(range(len(examples)), key=lambda n: examples[n].prompt.tobytes())
         own = order[distributed.rank() :: distributed.world_size()]
         sampling = Sampling(max_new_tokens=max_new_tokens)
-        rows = (Row(examples[n].prompt.tolist(), sampling, self._form, n) for n in own)
+        rows = (
+            Row(examples[n].prompt.tolist(), sampling, self._form, n, (), examples[n].pictures)
+            for n in own
+        )
         finished = Batcher(model, _ROWS_AT_ONCE, self._most_tokens).answer(rows, busiest)
         with self._runtime.autocast():
             bar = tqdm(finished, "Answering", len(own), leave=False, disable=None, delay=1)

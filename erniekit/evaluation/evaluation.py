@@ -99,6 +99,11 @@ class Evaluation:
         return {
             "row": example.place,
             "question": question_in(example.prompt, self._maker),
+            **(
+                {"pictures": [str(s.view.picture.source) for s in example.pictures]}
+                if example.pictures
+                else {}
+            ),
             "reference": example.reference.text,
             "prediction": reply.text,
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),

@@ -2,12 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from erniekit.data.batches.flat import Flat
+from erniekit.data.batches.placing import placed
 from erniekit.inference.attention import CachedAttention, Stretch
 from erniekit.inference.cache import Cache
 from erniekit.inference.rows import Row
@@ -29,6 +31,8 @@ class Batcher:
         self._running: list[Row] = []
         #: Rows that have left, oldest first. Others share their slots, until those are needed.
         self._remembered: deque[Row] = deque()
+        #: Of the pictures that the last pass has read in part.
+        self._features: dict[bytes, Tensor] = {}
         #: How many positions the model has computed.
         self.computed = 0
         model.eval()
@@ -132,14 +136,26 @@ class Batcher:
             cache.grow(cache.capacity * 5 // 4 + count)
 
     def _logits(self, parts: dict[Row, slice], ready: Collection[Row]) -> Iterable[np.ndarray]:
-        ids = np.concatenate([row.ids[part] for row, part in parts.items()])
-        positions = np.concatenate([np.arange(part.start, part.stop) for part in parts.values()])
+        own_ids, own_positions = zip(*(row.given(part) for row, part in parts.items()))
+        ids, axes = np.concatenate(own_ids), max(map(len, own_positions))
+        positions = np.hstack([own.repeat(axes // len(own), 0) for own in own_positions])
+        firsts = accumulate(map(len, own_ids), initial=0)
+        pictures = [
+            one
+            for (row, part), first in zip(parts.items(), firsts)
+            for one in placed(row.pictures, part, first)
+        ]
         stretches = [Stretch(row.slots[: p.stop], p.stop - p.start) for row, p in parts.items()]
         lasts = np.cumsum([stretch.new for stretch in stretches]) - 1
         scored = lasts[[row in ready for row in parts]] if ready else lasts[:1]
-        flat = Flat.of_sequence(ids)._replace(positions=positions, scored=scored)
+        flat = Flat.of_sequence(ids)._replace(
+            positions=positions if axes > 1 else positions[0], scored=scored, pictures=pictures
+        )
+        attention = CachedAttention(self._cache, stretches)
+        prepared = HostInput(flat, attention, None, self._model.pictures_of(flat, self._features))
         with paddle.no_grad():
-            inputs = self._model.upload(HostInput(flat, CachedAttention(self._cache, stretches)))
-            logits = self._model.logits(inputs).astype("float32").numpy()
+            logits = self._model.logits(self._model.upload(prepared)).astype("float32").numpy()
+        unread = {one.view.key for row in parts if row not in ready for one in row.pictures}
+        self._features = {key: own for key, own in self._features.items() if key in unread}
         self.computed += len(ids)
         return logits

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from erniekit.data.pictures.stamps import Sighting, revealed, whole_part
 from erniekit.data.text.replies import Reply, ReplyFormat, before_a_start_of
 from erniekit.inference.sampling import Sampling
 
@@ -18,10 +19,12 @@ class Row:
         form: ReplyFormat,
         number: int = 0,
         tools: Sequence[Any] = (),
+        pictures: Sequence[Sighting] = (),
     ) -> None:
         """`number` tells the rows of one job apart, and gives each other draws from one seed."""
         self.number, self.prompt_length, self.tools = number, len(prompt), tools
-        #: The prompt, and then the answer without its stop token.
+        self.pictures = pictures
+        #: The prompt, with its pictures' stamps, and then the answer without its stop token.
         self.ids = np.array(prompt, np.int64)
         #: Where the cache has the leading `ids`.
         self.slots = np.empty(0, np.int64)
@@ -44,7 +47,16 @@ class Row:
     def slots_of(self, ids: NDArray[Any]) -> NDArray[np.int64]:
         """Its slots for as much as it has in common with the start of `ids`."""
         length = min(len(ids), len(self.slots))
-        return self.slots[: np.append(self.ids[:length] == ids[:length], False).argmin()]
+        common = int(np.append(self.ids[:length] == ids[:length], False).argmin())
+        return self.slots[: whole_part(ids, common) if common < length else common]
+
+    def given(self, part: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """What the model takes for a part of it: ids, and one row of positions or three."""
+        if not self.pictures:
+            return self.ids[part], np.arange(part.start, part.stop)[None]
+        ids, positions = revealed(self.ids, self.pictures)
+        axes = 3 if self.pictures[0].view.processor.has_three_positions else 1
+        return ids[part], positions[:axes, part]
 
     def draw(self, logits: NDArray[Any]) -> None:
         token, checked = self._sampling.draw(logits, self._random), len(self._text)
@@ -63,16 +75,18 @@ class Row:
 
     def written(self) -> str:
         """All of its text. Until the end, this leaves out what may begin a stop string."""
-        return (
-            self._text if self.finish_reason else before_a_start_of(self._sampling.stop, self._text)
-        )
+        return self._form.without_spacing(self._settled())
 
     def reply(self) -> Reply:
         """So far. Until the end, this leaves out what later tokens might change."""
         if self.finish_reason:
             is_cut = self.finish_reason == "length"
             return self._form.read(self._text, self._begins_in_thought, self.tools, is_cut=is_cut)
-        return self._form.read_so_far(self.written(), self._begins_in_thought)
+        return self._form.read_so_far(self._settled(), self._begins_in_thought)
+
+    def _settled(self) -> str:
+        stops = () if self.finish_reason else self._sampling.stop
+        return before_a_start_of(stops, self._text)
 
     def _decode(self) -> None:
         """A character may take several tokens, and a token's spacing depends on the one before."""

@@ -7,6 +7,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from erniekit.data.pictures.thumbnails import thumbnail
 from erniekit.files import json_lines
 from erniekit.messages import printable
 from erniekit.metrics.tables import cell_text, compared, figures_in, tables_in
@@ -34,7 +35,7 @@ def report_of(folder: RunFolder, step: int) -> str:
     answers = sorted(json_lines(folder.answers["after"]), key=lambda answer: answer["quality"])
     imperfect = [answer for answer in answers if answer["quality"] < 1]
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["cell"] = cell_text
+    environment.filters |= {"cell": cell_text, "thumbnail": thumbnail}
     template = environment.from_string(Path(__file__).with_name("report.jinja").read_text("utf-8"))
     page = template.render(
         name=folder.path.resolve().name,

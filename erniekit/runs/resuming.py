@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from erniekit.config.arguments import SECTIONS
+from erniekit.config.config import default_settings
 from erniekit.config.section import Mark, marked
 from erniekit.data.batches import reader_state
 from erniekit.data.batches.stream import Stream
@@ -18,6 +19,8 @@ from erniekit.runs.folder import RunFolder
 _CIRCUMSTANCES, _FIXED, _STEP_SIZE = (
     marked(mark, *SECTIONS).keys() for mark in (Mark.CIRCUMSTANCE, Mark.FIXED, Mark.STEP_SIZE)
 )
+#: A run that was stored before a setting existed had its default.
+_LATER_DEFAULTS = default_settings()
 _START_ANEW = "start anew with another output_dir or with overwrite_output_dir=true."
 
 
@@ -125,6 +128,7 @@ def _changed_model(differences: list[str]) -> list[str]:
 def _changed_settings(
     then: Mapping[str, Any], now: Mapping[str, Any]
 ) -> dict[str, tuple[Any, Any]]:
+    then = {**_LATER_DEFAULTS, **then}
     return {
         key: (then[key], value)
         for key, value in now.items()

@@ -23,7 +23,9 @@ _SECTIONS = (DataArguments, FinetuningArguments)
 _KEYS = {field.name for section in _SECTIONS for field in dataclasses.fields(section)}
 _OF_ITS_PLACE = {*marked(Mark.CIRCUMSTANCE, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
 #: A run hands down what it read and scored, and not where or in what precision it ran.
-_INHERITED = (_KEYS - _OF_ITS_PLACE) | {"eval_metrics", "max_new_tokens", "max_evaluate_steps"}
+_INHERITED = (_KEYS - _OF_ITS_PLACE) | {
+    *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images")
+}
 _OF_THE_EVALUATION_DATA = (
     "eval_split",
     "eval_dataset_path",

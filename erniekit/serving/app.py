@@ -20,7 +20,7 @@ from erniekit.serving.desk import Desk, Update
 from erniekit.serving.requests import ChatRequest, Refusal
 from erniekit.serving.responses import Completion
 
-MAX_REQUEST_BYTES = 4 << 20
+MAX_REQUEST_BYTES, MAX_BYTES_WITH_PICTURES = 4 << 20, 32 << 20
 _LEFT = Refusal(499, "The client has left.")
 
 
@@ -31,6 +31,7 @@ def build_app(
     name: str,
     api_key: str | None,
     places: int,
+    takes_pictures: bool = False,
 ) -> FastAPI:
     """`places` is how many requests may be answered or waiting at once."""
 
@@ -56,7 +57,9 @@ def build_app(
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
-        body = await _body(request)
+        body = await _body(
+            request, MAX_BYTES_WITH_PICTURES if takes_pictures else MAX_REQUEST_BYTES
+        )
         with contextlib.ExitStack() as stack:
             stack.enter_context(free.one())
             asked, row = await asyncio.get_running_loop().run_in_executor(reading, read, body)
@@ -148,16 +151,14 @@ async def _events(completion: Completion, updates: asyncio.Queue[Any]) -> AsyncI
     yield "data: [DONE]\n\n"
 
 
-async def _body(request: Request) -> bytes:
-    too_large = Refusal(
-        413, f"The request is over {MAX_REQUEST_BYTES >> 20} MiB.", "request_too_large"
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+async def _body(request: Request, limit: int) -> bytes:
+    too_large = Refusal(413, f"The request is over {limit >> 20} MiB.", "request_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_REQUEST_BYTES:
+        if len(body) > limit:
             raise too_large
     return bytes(body)
 

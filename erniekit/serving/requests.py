@@ -1,6 +1,7 @@
 """A request in OpenAI's words, and the errors that it can get."""
 
 import dataclasses
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -28,6 +29,7 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     **dict.fromkeys(("functions", "function_call", "audio", "web_search_options"), ()),
 }
+_DATA_URI = re.compile(r"'data:[\w/.+-]*;base64,[^']*'")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -105,7 +107,7 @@ def _row(request: ChatRequest, responder: Responder, defaults: Sampling) -> Row:
         row["tools"] = request.tools
     if request.chat_template_kwargs:
         row["chat_template_kwargs"] = request.chat_template_kwargs
-    if len(str(row)) > context * MAX_TOKEN_CHARS:
+    if len(_DATA_URI.sub("", str(row))) > context * MAX_TOKEN_CHARS:
         raise _too_long(context, f"far more than {context:,} tokens")
     question = responder.question(row, answered=False)
     prompt = len(question.prompt) // ID_BYTES
