@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import tiny
+from support import pictures, tiny
 from support.models import inputs, load
 from support.rows import random_chats
 from support.running import ROOT, metrics, run
@@ -37,6 +37,9 @@ def project(cli, tmp_path, monkeypatch, model):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_every_config_trains(cli, project, model, path):
     here = ["device=cpu", "nnodes=1", "max_steps=2", "max_seq_len=512", "max_evaluate_steps=1"]
+    if path.stem == "vision":
+        run(ROOT / "examples/draw_receipts.py", "output/receipts", command=[sys.executable])
+        model = pictures.write_model(project / "seeing", "idefics3")
     cli("train", path, f"model_name_or_path={model}", *here)
     assert len(metrics(project / load_config(path).finetuning.output_dir)) == 2
 

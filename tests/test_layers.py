@@ -19,6 +19,7 @@ LAYERS = [
     "data.files runtime",
     "data.rows",
     "data.text",
+    "data.pictures",
     "data.samples",
     "data.index",
     "data.batches",

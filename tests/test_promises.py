@@ -13,12 +13,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import tiny
+from support import pictures, tiny
 from support.rows import chat, contents, random_pairs
 from support.running import ROOT
 
 import erniekit
-from erniekit import BaseReader, DPOReader, SFTReader, Source, TextReader, load_config, train
+from erniekit import (
+    BaseReader,
+    DPOReader,
+    SFTReader,
+    Source,
+    TextReader,
+    VisionSFTReader,
+    load_config,
+    train,
+)
 from erniekit.answering.engine import Answer
 from erniekit.cli.main import VERBS, parser_of
 from erniekit.data.index import dataset
@@ -28,7 +37,7 @@ from erniekit.inference.sampling import Sampling
 
 FIXTURES = ROOT / "tests/fixtures"
 ENGINE = (erniekit.Engine, erniekit.Engine.generate, erniekit.Engine.stream)
-READERS = (BaseReader, SFTReader, DPOReader, TextReader)
+READERS = (BaseReader, SFTReader, DPOReader, TextReader, VisionSFTReader)
 
 
 def interface(readers):
@@ -50,11 +59,18 @@ def interface(readers):
     return entries + [f"{key}: {json.dumps(value)}" for key, value in defaults.items()]
 
 
-def test_the_interface_is_as_promised(model, data):
+def test_the_interface_is_as_promised(model, data, tmp_path):
     rows = {DPOReader: random_pairs(1), TextReader: [{"text": "a"}]}
+    rows[VisionSFTReader] = pictures.mixed_rows(tmp_path)[:1]
+    models = {VisionSFTReader: pictures.write_model(tmp_path / "seeing", "qwen3_vl")}
     offered = set(
         interface(
-            reader(data(rows.get(reader, [chat("q", "a")])), model, max_seq_len=64, mask=mask)
+            reader(
+                data(rows.get(reader, [chat("q", "a")])),
+                models.get(reader, model),
+                max_seq_len=64,
+                mask=mask,
+            )
             for reader in READERS
             for mask in ("flashmask", "dense")
         )

@@ -4,9 +4,12 @@ The plug-in also refuses a product that relies on a broadcast, which XPU gets wr
 kernel's arguments that a card's could not take. So each run on it is a guard for those too.
 """
 
+import itertools
+
 import pytest
 import yaml
-from peer.cases import with_tokenizer
+from peer.cases import TEXT_FAMILIES, with_tokenizer
+from support import pictures
 from support.rows import random_pairs
 from support.running import ROOT, run_all
 
@@ -16,11 +19,20 @@ from erniekit.evaluation.kernel_log import LOGGING, calls_in
 TABLE = ROOT / "tests/fixtures/xpu_kernels.yaml"
 #: What XPU leaves to the CPU: two numbers for each preference pair.
 ON_THE_CPU = {"xpu3": set(), "xpu2": {("logsumexp", "float32"), ("logsumexp_grad", "float32")}}
-FUSED = ("fused_rms_norm_ext", "swiglu", "fused_rotary_position_embedding", "flashmask_attention")
+FUSED = (
+    "fused_rms_norm_ext",
+    "swiglu",
+    "fused_rotary_position_embedding",
+    "flashmask_attention",
+    "flash_attn",
+)
 #: A generation of XPU -> its precisions, and the fused kernels that it lacks.
 CARDS = {
     "xpu3": (("fp32", "bf16", "fp16"), ()),
-    "xpu2": (("fp32", "fp16"), ("fused_rms_norm_ext", "flashmask_attention", "half scatter")),
+    "xpu2": (
+        ("fp32", "fp16"),
+        ("fused_rms_norm_ext", "flashmask_attention", "flash_attn", "half scatter"),
+    ),
 }
 
 
@@ -38,9 +50,10 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     (precisions, lacking), pairs = CARDS[card], data(random_pairs(2))
     dpo = ["stage=DPO", f"train_dataset_path={pairs}", f"eval_dataset_path={pairs}"]
     jobs = [["batch_size=2"], [*dpo, "fine_tuning=LoRA", "lora_dropout=0.1", "recompute=true"]]
-    cases = [(family, job) for family in registry.FAMILIES for job in jobs]
+    cases = [(family, job) for family in TEXT_FAMILIES for job in jobs]
     cases += [("llama", [*jobs[1], f"loss_type={name}"]) for name in registry.LOSS_TYPES]
-    models = {family: with_tokenizer(family, tmp_path / family) for family in registry.FAMILIES}
+    models = {family: with_tokenizer(family, tmp_path / family) for family in TEXT_FAMILIES}
+    seeing = {family: pictures.write_model(tmp_path / family, family) for family in pictures.KINDS}
     commands = []
     for precision in precisions:
         for family, job in cases:
@@ -48,6 +61,24 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
             common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
             commands.append(["train", *common, *job, "do_eval=false", "save_steps=1"])
             commands.append(["chat", *common, "--prompt", "the cat", "--max-new-tokens", "2"])
+        for family, job in itertools.product(pictures.KINDS, jobs):
+            rows = pictures.write_mixed(tmp_path, "DPO" if job is jobs[1] else "SFT")
+            common = [config, "device=sim", f"model_name_or_path={seeing[family]}", "max_steps=1"]
+            common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
+            commands.append(["train", *common, *job, "do_eval=false", f"train_dataset_path={rows}"])
+            commands.append(
+                [
+                    "chat",
+                    *common,
+                    "--prompt",
+                    "?",
+                    "--image",
+                    "images/0.png",
+                    "--max-new-tokens",
+                    "2",
+                ]
+            )
+        common = [config, "device=sim", f"compute_type={precision}"]
         # Rows that decode together, behind a prefix, and the loss with its token accuracy.
         scoring = ["eval_metrics=exact_match", "max_new_tokens=3", f"system={'x' * 140}"]
         commands.append(["eval", *common, *scoring, "max_seq_len=400"])
@@ -57,7 +88,7 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     assert called >= {(name, "float16") for name in FUSED if name not in lacking}
     assert called >= {(name, "float16") for name in ("adamw", "matmul_grad", "embedding_grad")}
     assert not {name for name, _ in called} & set(lacking)
-    assert unlisted(called, card) == ON_THE_CPU[card]
+    assert sorted(unlisted(called, card)) == sorted(ON_THE_CPU[card])
 
 
 def test_sharding_and_mixed_precision_call_only_kernels_that_xpu3_lists(config, sim, tmp_path):

@@ -19,7 +19,7 @@ from support.running import run
         (["chat", "some/model", "Hello"], "--prompt"),
         (["train", "val_size=0.1"], "Did you mean 'eval_split'"),
         (["train", "pref_loss=ipo"], "Did you mean 'loss_type'"),
-        (["train", "lora_target=all"], "all attention and MLP projections"),
+        (["train", "lora_target=all"], "Did you mean 'lora_target_modules'"),
         (["train", "plot_loss=true"], "metrics.jsonl"),
         (["train", "bf16=true"], "compute_type: bf16"),
     ],

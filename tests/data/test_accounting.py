@@ -11,7 +11,7 @@ from support import shapes, tiny
 from support.containers import CONTAINERS
 from support.running import ROOT
 
-from erniekit import ConfigError, DataArguments, DPOReader, SFTReader, Source, TextReader, registry
+from erniekit import DataArguments, DPOReader, SFTReader, Source, TextReader, registry
 from erniekit.data.files.sources import given_sources
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.remarks import remarks_on
@@ -21,8 +21,6 @@ from erniekit.readers.base import recipe_of
 
 STOCK = ROOT / ".venv/templates/trl/chat_templates"
 TEMPLATES = [file.stem for file in sorted(STOCK.glob("*.jinja")) if "_training" not in file.stem]
-#: Their content must be parts.
-FOR_PICTURES = ("idefics2", "idefics3", "llava_next", "smolvlm")
 WORD = re.compile(r"W\d+x")
 STRAYS = ("input", "history", "answer", "images", "label", "source", "sort", "Remark")
 
@@ -83,8 +81,8 @@ def check_accounts(recipe, container, rows, stem):
     assert lines[0] == first_line
     for sample, line in enumerate(trained):
         (row, stray), branches = rows[lines.index(line)], list(shown_branches(dataset, sample))
-        texts = ["".join(text for text, _ in branch.runs) for branch in branches]
-        learned = WORD.findall("".join(text for b in branches for text, on in b.runs if on))
+        texts = ["".join(text for text, *_ in branch.runs) for branch in branches]
+        learned = WORD.findall("".join(text for b in branches for text, on, _ in b.runs if on))
         assert len(learned) == len(set(learned))
         for word in set(WORD.findall(json.dumps(row))):
             counts = [text.count(word) for text in texts]
@@ -97,7 +95,7 @@ def check_accounts(recipe, container, rows, stem):
 
 def check_think_tags(runs):
     """From the end of each prompt to the end of its answer, they are closed and single."""
-    for (before, _), (text, is_trained) in itertools.pairwise(runs):
+    for (before, *_), (text, is_trained, _) in itertools.pairwise(runs):
         opened = re.search(r"(<think>\s*)?(</think>\s*)?$", before[-40:])[0]
         tags = re.findall("</?think>", opened + text) if is_trained else []
         assert tags in ([], ["<think>", "</think>"], ["</think>"]), (before[-40:], text)
@@ -127,10 +125,6 @@ def test_every_stock_template(tmp_path, name):
     )
     settings = DataArguments(max_seq_len=8192)
     recipes = {reader: recipe_of(reader, folder, settings) for reader in (SFTReader, DPOReader)}
-    if name in FOR_PICTURES:
-        with pytest.raises(ConfigError, match="does not render a plain question"):
-            recipes[SFTReader].maker.dialect  # noqa: B018
-        return
     for kind in (shapes.chats, shapes.agents, shapes.thinkers, shapes.preferences):
         rows = random_rows(kind, generator.choice(list(kind(shapes.Talk(*"abcdefg")))), generator)
         container, stem = generator.choice(CONTAINERS), tmp_path / kind.__name__

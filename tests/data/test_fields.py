@@ -90,7 +90,7 @@ def test_a_known_field_that_is_left_over_is_a_fault_whose_remedy_works(
         (PAIR | {"Prompt": "other"}, "'prompt' and 'Prompt' differ"),
         (answering(value="b"), "'value' in a message"),
         (answering(mask=True), "'mask' in a message"),
-        (answering(image="cat.png"), "'image'. Only text"),
+        (answering(image="cat.png"), "'image'. Only a vision model"),
         (answering([{"type": "text", "text": "a", "loss": False}]), "'loss' in a part"),
         (answering([{"inlineData": {"data": "x"}}]), "type 'inlinedata'"),
         (answering("<think>Add"), "never closes"),

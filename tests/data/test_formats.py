@@ -78,7 +78,7 @@ def test_a_format_can_be_forced(model, tokenizer, data):
         (chat("q", " "), "answer is empty"),
         (chat("", "a", system="s"), "prompt is empty"),
         (chat("q", None), "answer is empty"),
-        (chat([{"type": "image_url"}], "a"), "Only text"),
+        (chat([{"type": "image_url"}], "a"), "Only a vision model"),
         ({"src": ["a", "b"], "tgt": ["c"]}, "equally many"),
         ({"src": ["a"], "tgt": ["c"], "label": [1, 0]}, "2 items for 1"),
         ({"messages": [turn("user", "q"), turn("assistant", "a", weight=0.5)]}, "1 for yes"),

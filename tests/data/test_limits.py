@@ -159,7 +159,7 @@ def test_sources_hold_no_descriptors(model, data):
 
 def test_a_large_file_is_digested_once_until_it_changes(model, data, monkeypatch):
     monkeypatch.setattr(index_cache, "REMEMBERED_FROM_BYTES", 0)
-    monkeypatch.setattr(index_cache, "SETTLED_SECONDS", 0)
+    monkeypatch.setattr("erniekit.files.SETTLED_SECONDS", 0)
     digested, digest = [], index_cache.file_digest
     monkeypatch.setattr(index_cache, "file_digest", lambda f: digested.append(f) or digest(f))
     rows = data([chat("q", "cat")])

@@ -9,7 +9,6 @@ import pytest
 from peer import cases
 from support.models import load, logits, rows_for
 
-from erniekit import registry
 from erniekit.inference import attention, batcher
 from erniekit.inference.batcher import Batcher
 from erniekit.inference.sampling import Sampling
@@ -20,7 +19,7 @@ def answer_of(row):
 
 
 @pytest.mark.parametrize(("most_rows", "most_tokens"), [(1, 10_000), (5, 400), (32, 10_000)])
-@pytest.mark.parametrize("name", registry.FAMILIES)
+@pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
 def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
     rows = rows_for(model, cases.PROMPTS, max_new_tokens=cases.ANSWER_LENGTH)
     list(Batcher(load(cases.family_folder(name)), most_rows, most_tokens).answer(rows))

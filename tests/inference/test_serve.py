@@ -9,11 +9,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import numpy as np
 import openai
 import pytest
-from support import tiny
+from PIL import Image
+from support import pictures, tiny
 from support.pupil import CALL, KNOWN, SYSTEM, TOOL
 from support.running import finish, start
+
+from erniekit import Engine
 
 
 @contextlib.contextmanager
@@ -62,6 +66,35 @@ def test_an_answer_with_its_usage(client, pupil, tokenizer):
     assert [whole.usage.prompt_tokens, whole.usage.completion_tokens] == counts
     assert ask(client, "sum?", max_tokens=2).choices[0].finish_reason == "length"
     assert ask(client, "sum?", stop=[" is"]).choices[0].message.content == "=1+2"
+
+
+def test_pictures_come_as_data_uris_and_never_from_the_servers_files(tmp_path):
+    folder, [name] = (
+        pictures.write_model(tmp_path / "model", "qwen3_vl"),
+        pictures.draw_files(tmp_path, 1),
+    )
+    noise = Image.fromarray(np.random.RandomState(0).randint(0, 256, (1200, 1200, 3), np.uint8))
+
+    def showing(url):
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "q"}]
+        return [{"role": "user", "content": parts}]
+
+    asked = [
+        showing(pictures.data_uri(one)) for one in (pictures.drawn(0), pictures.drawn(1), noise)
+    ]
+    expected = [answer.text for answer in Engine(folder).generate(asked, max_new_tokens=8)]
+    with serving(folder, "download_images=true") as (client, _):
+        answers = [ask(client, one, max_tokens=8).choices[0].message.content for one in asked]
+        assert answers == expected and len(set(answers)) > 1
+        for outside in (
+            str(tmp_path / name),
+            f"file://{tmp_path / name}",
+            f"{client.base_url}models",
+        ):
+            with pytest.raises(openai.BadRequestError, match="as a data URI"):
+                ask(client, showing(outside))
+        with pytest.raises(openai.BadRequestError, match="no known format"):
+            ask(client, showing("data:image/png;base64,AAAA"))
 
 
 def test_streams(client):

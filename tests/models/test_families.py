@@ -10,15 +10,16 @@ from peer import cases
 from support import tiny
 from support.models import load, logits, sequence
 
-from erniekit import ConfigError, registry
+from erniekit import ConfigError
 from erniekit.models.store import loading, saving
+from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import to_array
 from erniekit.ops import reference
 from erniekit.ops.cpu import head
 
 
 @pytest.mark.parametrize("ops", ["tuned", "reference"])
-@pytest.mark.parametrize("name", registry.FAMILIES)
+@pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
 def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_LOGITS", 96 * 32)  # Some are kept, and some recomputed.
     monkeypatch.setattr(head, "KEPT_CHUNKS", 2)
@@ -61,7 +62,7 @@ def test_half_precision_weights_load_and_save(tmp_path):
     source = cases.family_folder("ernie4_5")
     loaded = load(source, dtype="bfloat16")
     weights = ((path, to_array(parameter)) for path, parameter in loaded.named_parameters())
-    saving.save_model(tmp_path, loaded, weights, {}, "bfloat16")
+    saving.save_model(tmp_path, loaded, weights, ModelFiles(str(source)), "bfloat16")
     assert cases.form(tmp_path)["model.safetensors"] == cases.form(source)["model.safetensors"]
     assert stored_values(tmp_path) == stored_values(source)
 

@@ -13,6 +13,7 @@ from support import tiny
 from support.rows import chat, random_chats, random_pairs, write_rows
 from support.running import ROOT
 
+from erniekit import registry
 from erniekit.cli.main import main
 
 GOLDENS = ROOT / "tests/goldens"
@@ -54,6 +55,8 @@ FAMILIES = {
     "qwen3": ({"head_dim": 8, "tie_word_embeddings": True}, _FLOAT32),
     "ernie4_5": ({"head_dim": 8}, {"dtype": "bfloat16"}),
 }
+#: The others have their goldens from vision_cases.py.
+TEXT_FAMILIES = [name for name in registry.FAMILIES if name not in registry.PROCESSORS]
 #: What docs/architecture.md adds as its example.
 EXAMPLE_FAMILIES = {"mistral": ({"sliding_window": None}, _FLOAT32)}
 #: Two long prefixes, one inside the other, a copy, a prompt that begins another, and strangers.

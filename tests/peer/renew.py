@@ -13,20 +13,20 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from peer import cases
+from peer import cases, vision_cases
 from peer.cases import GOLDENS, IDS
-from support import tiny
+from support import pictures, tiny
 from support.running import ROOT
 
 from erniekit.cli.main import main
 
 
-def ask(job, folder, **request):
-    """Run a function of oracle.py in the peers' venv."""
+def ask(job, folder, oracle="oracle.py", **request):
+    """Run a function of an oracle in the peers' venv."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "request.json").write_text(json.dumps(request, default=str))
-    oracle = [ROOT / ".venv-peer/bin/python", Path(__file__).with_name("oracle.py")]
-    subprocess.run([*oracle, job, folder], check=True)
+    command = [ROOT / ".venv-peer/bin/python", Path(__file__).with_name(oracle)]
+    subprocess.run([*command, job, folder], check=True)
     return json.loads((folder / "reply.json").read_text())
 
 
@@ -127,9 +127,46 @@ def real_model(scratch):
     store("real_model", ask("real_model", scratch, name=tiny.REAL_MODEL, **request))
 
 
+def vision_families(scratch):
+    _, row = vision_cases.write_conversation(scratch)
+    models = {
+        name: (settings | vision_cases.token_ids(scratch / name, name), processing)
+        for name, (settings, processing) in vision_cases.FAMILIES.items()
+    }
+    request = {"models": models, "row": row, "length": vision_cases.ANSWER_LENGTH}
+    ask("random_models", scratch, "vision_oracle.py", **request)
+    shutil.rmtree(GOLDENS / "vision", ignore_errors=True)
+    for name in models:
+        ignored = shutil.ignore_patterns("tokenizer*", "generation_config.json")
+        shutil.copytree(scratch / name, pictures.golden_folder(name), ignore=ignored)
+
+
+def vision_grids(scratch):
+    request = {"processors": vision_cases.REAL_PROCESSORS, "sizes": vision_cases.MANY_SIZES}
+    replies = ask("grids", scratch, "vision_oracle.py", **request)
+    store("vision_grids", {name: ",".join(map(str, own)) for name, own in replies.items()})
+
+
+def vision_written(scratch):
+    _, row = vision_cases.write_conversation(scratch)
+    models = {
+        f"{family} {name}": paths
+        for family in (*pictures.KINDS, "published")
+        for name, paths in vision_cases.tuned_models(scratch / family, family).items()
+    }
+    store("vision_written", ask("losses", scratch, "vision_oracle.py", models=models, row=row))
+
+
+def real_vision(scratch):
+    rows = vision_cases.real_rows(scratch)
+    request = {"name": vision_cases.REAL_MODEL, "cases": list(rows.items())}
+    store("real_vision", dict(zip(rows, ask("real_model", scratch, "vision_oracle.py", **request))))
+
+
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
-    for job in (families, greedy, written, curve, preferences, renderings, real_model):
+    of_text = (families, greedy, written, curve, preferences, renderings, real_model)
+    for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["ERNIEKIT_CACHE"] = f"{folder}/cache"

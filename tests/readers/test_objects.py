@@ -84,7 +84,7 @@ def test_a_data_sets_selection_and_transform_hold(model, tokenizer):
         ),
         (lambda: [[{"prompt": "q", "response": "a"}]], ConfigError, r"Source\(rows\)"),
         (lambda: [{"prompt": object(), "completion": "a"}], DataError, "'prompt' is a object"),
-        (lambda: [chat("q", "a") | {"image": object()}], DataError, "Only text"),
+        (lambda: [chat("q", "a") | {"image": object()}], DataError, "Only a vision model"),
     ],
 )
 def test_what_is_no_rows_is_named(model, given, error, cause):

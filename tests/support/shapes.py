@@ -58,6 +58,11 @@ def chats(t):
     return {
         "openai": {"messages": t.messages},
         "sharegpt": sharegpt(*zip(("human", "gpt", "human", "gpt"), t.turns), system=t.system),
+        "erniekit_vl": {
+            "text_info": [
+                {"text": text, "tag": tag} for text, tag in zip(t.turns, ("mask", "no_mask") * 2)
+            ]
+        },
         "paddlenlp": {
             "src": [*t.turns[::2]],
             "tgt": [*t.turns[1::2]],

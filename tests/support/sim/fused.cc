@@ -99,10 +99,11 @@ struct Attention {
   const int64_t length, heads, key_heads, dim;
   const float scale = 1 / std::sqrt(float(dim));
 
-  Attention(In query, In key, In value, In indices, bool causal)
-      : q(read(query)), k(read(key)), v(read(value)), hidden_from(indices.data<int32_t>()),
+  // Without indices, every query sees every key.
+  Attention(In query, In key, In value, const Tensor* indices, bool causal)
+      : q(read(query)), k(read(key)), v(read(value)), hidden_from(indices ? indices->data<int32_t>() : nullptr),
         length(query.dims()[1]), heads(query.dims()[2]), key_heads(key.dims()[2]), dim(query.dims()[3]) {
-    require(causal && query.dims()[0] == 1 && indices.numel() == length, "FlashMask got another mask");
+    require(query.dims()[0] == 1 && (indices ? causal && indices->numel() == length : !causal), "FlashMask got another mask");
     require(key.dtype() == query.dtype() && value.dtype() == query.dtype(), "FlashMask needs one type");
     require(dim % 8 == 0 && dim <= 256, "FlashMask has no such head size");
   }
@@ -117,8 +118,8 @@ struct Attention {
       const int64_t position = row / heads, key_head = row % heads / (heads / key_heads);
       std::vector<std::pair<int64_t, float>> scores;
       float most = -INFINITY, total = 0;
-      for (int64_t key = 0; key <= position; ++key) {
-        if (position >= hidden_from[key]) continue;
+      for (int64_t key = 0; key < (hidden_from ? position + 1 : length); ++key) {
+        if (hidden_from && position >= hidden_from[key]) continue;
         const int64_t at = (key * key_heads + key_head) * dim;
         most = std::max(most, scores.emplace_back(at, dot(&q[row * dim], &k[at]) * scale).second);
       }
@@ -128,9 +129,7 @@ struct Attention {
   }
 };
 
-void flashmask(const Context& context, In q, In k, In v, In indices, Maybe, float, bool causal, bool,
-               bool, const std::string&, Out result, Out, Out log_sums, Out seed) {
-  const Attention a(q, k, v, indices, causal);
+void attend(const Context& context, const Attention& a, Out result, Out log_sums, Out seed) {
   Values sums(a.q.size());
   a.for_each_term([&](int64_t i, int64_t j, float weight) { a.add_to(&sums[i], weight, &a.v[j]); });
   write(context, sums.data(), result);
@@ -138,10 +137,9 @@ void flashmask(const Context& context, In q, In k, In v, In indices, Maybe, floa
   context.Alloc<int64_t>(&seed->Resize({2}));
 }
 
-void flashmask_gradient(const Context& context, In q, In k, In v, In indices, In result, In, In,
-                        In above, float, bool causal, Out for_q, Out for_k, Out for_v) {
-  require(for_q && for_k && for_v, "FlashMask writes every gradient");
-  const Attention a(q, k, v, indices, causal);
+void attend_backwards(const Context& context, const Attention& a, In result, In above, Out for_q,
+                      Out for_k, Out for_v) {
+  require(for_q && for_k && for_v, "Flash attention writes every gradient");
   Values o = read(result), g = read(above), dq(a.q.size()), dk(a.k.size()), dv(a.v.size());
   a.for_each_term([&](int64_t i, int64_t j, float weight) {
     const float slope = weight * (a.dot(&g[i], &a.v[j]) - a.dot(&g[i], &o[i])) * a.scale;
@@ -154,6 +152,26 @@ void flashmask_gradient(const Context& context, In q, In k, In v, In indices, In
   write(context, dv.data(), for_v);
 }
 
+void flashmask(const Context& context, In q, In k, In v, In indices, Maybe, float, bool causal, bool,
+               bool, const std::string&, Out result, Out, Out log_sums, Out seed) {
+  attend(context, {q, k, v, &indices, causal}, result, log_sums, seed);
+}
+
+void flashmask_gradient(const Context& context, In q, In k, In v, In indices, In result, In, In,
+                        In above, float, bool causal, Out for_q, Out for_k, Out for_v) {
+  attend_backwards(context, {q, k, v, &indices, causal}, result, above, for_q, for_k, for_v);
+}
+
+void flash(const Context& context, In q, In k, In v, Maybe, Maybe, float, bool causal, bool, bool,
+           const std::string&, Out result, Out, Out log_sums, Out seed) {
+  attend(context, {q, k, v, nullptr, causal}, result, log_sums, seed);
+}
+
+void flash_gradient(const Context& context, In q, In k, In v, In result, In, In, Maybe, In above, float,
+                    bool causal, Out for_q, Out for_k, Out for_v) {
+  attend_backwards(context, {q, k, v, nullptr, causal}, result, above, for_q, for_k, for_v);
+}
+
 const bool added = [] {
   add("fused_rms_norm_ext", norm);
   add("fused_rms_norm_ext_grad", xpu_norm_gradient);
@@ -163,6 +181,8 @@ const bool added = [] {
   add("fused_rotary_position_embedding_grad", rope_gradient);
   add("flashmask_attention", flashmask, kHalf);
   add("flashmask_attention_grad", flashmask_gradient, kHalf);
+  add("flash_attn", flash, kHalf);
+  add("flash_attn_grad", flash_gradient, kHalf);
   return true;
 }();
 }  // namespace

@@ -64,8 +64,9 @@ void on_cpu(const std::string& name, const Context& context, Arguments... argume
   Loan loan{context};
   kernel.GetVariadicKernelFn<void (*)(const phi::DeviceContext&, Arguments...)>()(
       loan.cpu, loan.lend(arguments)...);
-  // Cards add half precision to float32, and mix types nowhere else.
-  require(!loan.is_mixed || (name == "add" && loan.type == DataType::FLOAT32), name + " got mixed types");
+  // Cards add half precision to float32, and keep a norm's moments in float32. Nothing else mixes types.
+  const bool may_mix = (name == "add" && loan.type == DataType::FLOAT32) || name == "layer_norm_grad";
+  require(!loan.is_mixed || may_mix, name + " got mixed types");
   for (auto [copy, tensor] : loan.results) {
     tensor->Resize(copy->dims());
     write(context, copy->template data<float>(), tensor);
@@ -127,6 +128,10 @@ const bool added = [] {
   BORROW(embedding_grad, kReal, In, In, In, int64_t, Out);
   BORROW(gather, kHalf, In, In, Number, Out);
   BORROW(gather_grad, kHalf, In, In, In, Number, Out);
+  BORROW(gelu, kHalf, In, bool, Out);
+  BORROW(gelu_grad, kHalf, In, In, bool, Out);
+  BORROW(layer_norm, kHalf, In, Maybe, Maybe, float, int, Out, Out, Out);
+  BORROW(layer_norm_grad, kHalf, In, Maybe, Maybe, In, In, In, float, int, Out, Out, Out);
   BORROW(multiply, kHalf, In, In, Out);
   BORROW(multiply_grad, kHalf, In, In, In, int, Out, Out);
   BORROW(silu, kHalf, In, Out);

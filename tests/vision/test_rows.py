@@ -1,0 +1,230 @@
+"""Every way of writing a row with pictures gives one batch, and what is wrong is named."""
+
+import base64
+import json
+
+import datasets
+import pandas
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+from support import tiny
+from support.pictures import about, data_uri, draw_files
+from support.rows import chat
+
+from erniekit import ConfigError, DataError, DPOReader, SFTReader, VisionSFTReader
+
+A, B = "images/0.png", "images/1.png"
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path):
+    draw_files(tmp_path, 2)
+
+
+def batches(source, model, reader=VisionSFTReader, **options):
+    every = reader(source, model, max_seq_len=200, shuffle=False, **options)
+    return [{key: value.numpy().tolist() for key, value in batch.items()} for batch in every]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def spellings(folder):
+    """Of: picture A, "one", "cat"; "two", picture B, "or", "dog"."""
+
+    def parts(first, second, **more):
+        return chat([first, text("one")], "cat", [text("two"), second, text("or")], "dog") | more
+
+    def link(address):
+        return {"type": "image_url", "image_url": address}
+
+    tagged, slot = chat("<image>one", "cat", "two<image>or", "dog"), {"type": "image"}
+    uris = [data_uri(Image.open(folder / name)) for name in (A, B)]
+    encoded = base64.b64encode((folder / B).read_bytes()).decode()
+    turns = [
+        ("one", "mask"),
+        ("cat", "no_mask"),
+        ("two", "mask"),
+        ("or", "mask"),
+        ("dog ", "no_mask"),
+    ]
+    sharegpt = [{"from": m["role"], "value": m["content"]} for m in tagged["messages"]]
+    alpaca = {"history": [["<image>one", "cat"]], "instruction": "two<image>or", "output": "dog"}
+    return [
+        tagged | {"images": [A, B]},
+        tagged | {"Images": [f" {folder / A}", "images\\1.png"], "videos": [], "image": None},
+        tagged | {"images": json.dumps([A, B])},
+        tagged | {"images": [{"path": A, "bytes": None}, f"file://{folder / B}"]},
+        {"conversations": sharegpt, "image": [A, B]},
+        alpaca | {"images": [A, B]},
+        parts(slot, slot | {"text": None}, images=[A, B]),
+        parts(slot | {"image": A}, slot, image=B),
+        parts(link({"url": uris[0], "detail": "high"}), link(uris[1])),
+        parts({"image": A}, slot | {"source": {"type": "base64", "data": encoded}}),
+        {
+            "text_info": [{"text": words, "tag": tag} for words, tag in turns],
+            "image_info": [
+                {"image_url": B, "matched_text_index": 3},
+                {"image_url": A, "matched_text_index": 0},
+            ],
+        },
+    ]
+
+
+def test_every_spelling_gives_the_same_batch(qwen, data, tmp_path):
+    first, *others = spellings(tmp_path)
+    expected = batches(data([first]), qwen)
+    assert len(expected[0]["image_grid_thw"]) == 2
+    for row in others:
+        assert batches(data([row]), qwen) == expected, row
+
+
+def test_every_container_gives_the_same_batch(qwen, data, tmp_path, monkeypatch):
+    expected, plain = (
+        batches(data([about([A], "<image>OCR:", 'a "b", c')]), qwen),
+        chat("OCR:", 'a "b", c'),
+    )
+    inside = {"bytes": (tmp_path / A).read_bytes(), "path": "gone.png"}
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([plain | {"image": inside}]), tmp_path / "a.parquet"
+    )
+    frame = pandas.DataFrame([{"Photo": A, "prompt": "OCR:", "completion": 'a "b", c'}])
+    frame.to_csv(tmp_path / "a.csv", sep=";", index=False)
+    frame.rename(columns={"Photo": "image"}).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
+    frame.rename(columns={"Photo": "Image"}).to_excel(tmp_path / "a.xlsx", index=False)
+    (tmp_path / "labels.txt").write_text(f'\ufeffMy labels\r\n\r\n{A}\ta "b", c\r\n')
+    boxes = [{"transcription": words, "points": [[0, 0]] * 4} for words in ("###", 'a "b", c')]
+    (tmp_path / "boxes.txt").write_text(f"{A}\t{json.dumps(boxes)}\n")
+    for name in ("a.parquet", "a.tsv", "a.xlsx", "labels.txt", "boxes.txt"):
+        assert batches(tmp_path / name, qwen) == expected, name
+    assert batches(tmp_path / "a.csv", qwen, columns={"image": "Photo"}) == expected
+    table = datasets.Dataset.from_list([plain | {"image": inside}]).cast_column(
+        "image", datasets.Image()
+    )
+    for rows in (
+        table,
+        [plain | {"image": Image.open(tmp_path / A)}],
+        [plain | {"image": tmp_path / A}],
+    ):
+        assert batches(rows, qwen) == expected
+    assert batches([plain | {"image": "0.png"}], qwen, image_root=tmp_path / "images") == expected
+    monkeypatch.chdir(tmp_path)
+    assert batches([plain | {"image": A}], qwen) == expected
+
+
+def test_erniekits_system_prompt_and_untrained_answers(qwen, data):
+    texts = [("be brief", "mask"), ("-", "no_mask"), ("one", "mask"), ("cat", "no_mask")]
+    texts += [("two", "mask"), ("dog", "no_mask")]
+    row = {"is_system": 1, "text_info": [{"text": words, "tag": tag} for words, tag in texts]}
+    row["text_info"][3]["label"] = 0
+    row["image_info"] = [{"image_url": name, "matched_text_index": 2} for name in (B, A)]
+    plain = about([B, A], "one", "cat", "two", "dog", system="be brief")
+    assert batches(data([row]), qwen) == batches(data([plain]), qwen, train_turns="last")
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_a_tag_without_a_picture_stays_text(seeing, data, family, caplog):
+    placeholder = json.loads((seeing[family] / "config.json").read_text())["image_token_id"]
+    [batch] = batches(data([chat("what is <image>?", "a tag")]), seeing[family])
+    assert placeholder not in batch["input_ids"][0] and "pixel_values" not in batch
+    assert "read as plain text" in caplog.text
+    [batch] = batches(data([about([A], "<image>as SVG", "<image>")]), seeing[family])
+    assert placeholder not in batch["labels"][0]
+    with pytest.raises(DataError, match="token for a picture where there is none"):
+        batches(data([chat("<image>?", "a")]), seeing[family], keep_special_tokens=["all"])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (about([A], "<image><image>", "a"), "2 <image> tags and 1 picture"),
+        (about([A, B], "<image>", "a"), "1 <image> tag and 2 pictures"),
+        (chat([{"type": "image"}], "a"), "1 image part and 0 pictures"),
+        (chat("q", [{"type": "image", "image": A}]), "assistant message has a picture"),
+        (about([A] * 257, "q", "a"), "limit of 256 pictures"),
+        (about([3], "q", "a"), "is 3. Give a path"),
+        (about([A], "q", "a") | {"image": B}, "both 'images' and 'image'"),
+        (about(["data:image/png;base64,@@@@@"], "q", "a"), "no known format"),
+        (about(["clip.mp4"], "q", "a"), "video is not read"),
+        (chat("<video>q", "a") | {"videos": ["a.mp4"]}, "'videos'. Video is not read"),
+        (chat([{"type": "video", "video": "a.mp4"}], "a"), "Video is not read"),
+        ({"text_info": [{"text": "q", "tag": "mask"}], "video_info": [1]}, "Video is not read"),
+        ({"text_info": [{"text": "q", "tag": "user"}]}, "Give mask for a question"),
+        ({"text_info": [], "image_info": [{"matched_text_index": 0}]}, "'matched_text_index' is 0"),
+    ],
+)
+def test_a_faulty_row_is_named_with_its_cause(qwen, data, row, cause):
+    with pytest.raises(DataError, match=f"rows0.jsonl:2: .*{cause}"):
+        batches(data([chat("q", "a"), row]), qwen)
+
+
+def test_a_template_gets_the_tag_if_it_knows_no_pictures_and_may_not_lose_one(qwen, data, tmp_path):
+    rows = data([about([A], "one", "cat", "two", "dog")])
+    assert batches(rows, qwen, chat_template="chatml") == batches(rows, qwen)
+    blind = tiny.CHATML.replace(
+        "m.content", "m.content | string | replace('<start><image><end>', '')"
+    )
+    (tmp_path / "short.jinja").write_text(blind)
+    with pytest.raises(DataError, match="template ignores a picture"):
+        batches(rows, qwen, chat_template=tmp_path / "short.jinja")
+
+
+def test_a_long_row_never_loses_its_picture_or_a_part_of_it(qwen, data):
+    row = about([A], "one", "cat", "x" * 180, "dog")
+    [batch] = batches(data([row]), qwen)
+    assert [batch] == batches(data([about([A], "one", "cat")]), qwen)
+    with pytest.raises(DataError, match="lower max_pixels"):
+        batches(data([row]), qwen, too_long="trim_oldest")
+
+
+@pytest.mark.parametrize(
+    ("family", "bounds", "patches"),
+    [
+        ("qwen3_vl", {}, 60),
+        ("qwen3_vl", {"max_pixels": 100}, 4),
+        ("paddleocr_vl", {"min_pixels": 4000}, 280),
+        ("idefics3", {}, 80),
+        ("idefics3", {"max_pixels": 256}, 16),
+        ("idefics3", {"max_pixels": 1023}, 16),
+    ],
+)
+def test_the_bounds_on_pixels(seeing, data, family, bounds, patches):
+    reader = VisionSFTReader(data([about([A], "q", "a")]), seeing[family], **bounds)
+    pixels = next(iter(reader))["pixel_values"]
+    assert pixels.size == patches * 48 * (2 if family == "qwen3_vl" else 1)
+
+
+def test_models_and_readers_that_do_not_fit_are_refused(qwen, model, data):
+    rows = data([about([A], "q", "a")])
+    with pytest.raises(ConfigError, match="not known to take pictures"):
+        batches(rows, model)
+    with pytest.raises(ConfigError, match="max_pixels: .* takes no pictures"):
+        batches(rows, model, SFTReader, max_pixels=99)
+    with pytest.raises(DataError, match="through VisionSFTReader"):
+        batches(rows, qwen, SFTReader)
+    pair = data([{"prompt": "q", "chosen": "a", "rejected": "b", "image": A}])
+    with pytest.raises(DataError, match="Only a vision model takes pictures"):
+        batches(pair, model, DPOReader)
+    assert len(batches(pair, qwen, DPOReader)[0]["image_grid_thw"]) == 1
+
+
+def test_a_users_reader_may_return_rows_with_pictures(qwen, data):
+    class Captions(VisionSFTReader):
+        @classmethod
+        def parse(cls, record):
+            return {"image": record["file"], "prompt": "q", "completion": record["caption"]}
+
+    expected = batches(data([about([A], "q", "a")]), qwen)
+    assert batches(data([{"file": A, "caption": "a"}]), qwen, Captions) == expected
+
+
+@pytest.mark.parametrize("mask", ["flashmask", "dense"])
+def test_a_batch_reads_as_text(qwen, data, mask):
+    reader = VisionSFTReader(
+        data([about([A], "one", "cat"), about([A], "two", "dog")]), qwen, mask=mask
+    )
+    shown = reader.as_text(next(iter(reader)))
+    assert shown.count("<start>") == 1 and "after 20 tokens of the one above" in shown
