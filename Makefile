@@ -2,10 +2,14 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train test test-cards test-real test-estimates lint soak wheel-check peer peer-venv docs lock
+.PHONY: train train-vision test test-cards test-real test-estimates lint soak wheel-check peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
+
+train-vision: .venv/.ready
+	$(BIN)/python examples/draw_receipts.py output/receipts
+	$(BIN)/python tools/train.py -c configs/vision.yaml --device $(DEVICE)
 
 test: .venv/templates/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q --ignore tests/cards
@@ -14,9 +18,9 @@ test: .venv/templates/.ready
 test-cards: .venv/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q tests/cards
 
-# The main job on the real model, and the load of a large one.
+# The main job on the real model, a real vision model's loss, and the load of a large one.
 test-real: .venv/.ready
-	$(BIN)/python -m pytest -q tests/real_model.py tests/real_loading.py
+	$(BIN)/python -m pytest -q tests/real_model.py tests/real_vision.py tests/real_loading.py
 
 # Trains two real models, and needs 8 GB of memory.
 test-estimates: .venv/.ready

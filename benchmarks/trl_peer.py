@@ -5,10 +5,18 @@ import json
 import os
 import tempfile
 import time
+from pathlib import Path
 
 import datasets
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
 from trl import SFTConfig, SFTTrainer
 
 
@@ -101,6 +109,59 @@ def train(options, scratch):
     return {"rows_per_second": len(rows) / sum(clock.seconds), "curve": curve}
 
 
+def pictured(path):
+    """One-answer rows with one picture each, which stands first."""
+    rows = []
+    for row in map(json.loads, Path(path).read_text().splitlines()):
+        question, answer = (
+            message["content"].replace("<image>", "") for message in row["messages"]
+        )
+        parts = [{"type": "image", "text": None}, {"type": "text", "text": question}]
+        rows.append(
+            {
+                "prompt": [{"role": "user", "content": parts}],
+                "completion": [
+                    {"role": "assistant", "content": [{"type": "text", "text": answer}]}
+                ],
+                "images": [str(Path(path).parent / row["images"][0])],
+            }
+        )
+    return datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
+
+
+def vision(options, scratch):
+    """LoRA on the decoder's attention, with one tile a picture. The time includes collating."""
+    import peft
+
+    rows, batch = pictured(options.data), options.batch_size
+    settings = SFTConfig(
+        output_dir=scratch,
+        use_cpu=True,
+        bf16=options.precision == "bfloat16",
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=options.rows_per_step // batch,
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        num_train_epochs=1,
+        max_length=None,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+    )
+    trainer = SFTTrainer(
+        AutoModelForImageTextToText.from_pretrained(options.model, dtype=torch.float32),
+        settings,
+        train_dataset=rows,
+        processing_class=AutoProcessor.from_pretrained(options.model, size={"longest_edge": 512}),
+        peft_config=peft.LoraConfig(
+            r=8, lora_alpha=16, target_modules=r".*text_model.*[qkvo]_proj"
+        ),
+    )
+    trainable = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+    seconds = trainer.train().metrics["train_runtime"]
+    return {"rows_per_second": len(rows) / seconds, "parameters": trainable}
+
+
 @torch.no_grad()
 def held_out_loss(model, rows):
     """The mean over all trained tokens. TRL's own figure is a mean of means."""
@@ -114,14 +175,18 @@ def held_out_loss(model, rows):
     return total / count
 
 
+JOBS = {"prepare": prepare, "train": train, "vision": vision}
+
+
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("job", choices=("prepare", "train"))
+    parser.add_argument("job", choices=JOBS)
     parser.add_argument("data")
     parser.add_argument("--model", required=True)
     parser.add_argument("--max-seq-len", type=int, default=2048)
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rows-per-step", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=1, help="of the vision job")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--eval-data")
     parser.add_argument("--eval-steps", type=int, default=8)
@@ -129,7 +194,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps({"prepare": prepare, "train": train}[options.job](options, scratch)))
+        print(json.dumps(JOBS[options.job](options, scratch)))
 
 
 if __name__ == "__main__":
