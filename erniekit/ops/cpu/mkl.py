@@ -20,7 +20,8 @@ def library() -> Any:
     file = Path(paddle.__file__).with_name("libs") / "libmklml_intel.so"
     if not file.exists():
         return None
-    loaded, number, matrix = ctypes.CDLL(str(file)), ctypes.c_float, [ctypes.c_void_p, ctypes.c_int]
+    loaded, number = ctypes.CDLL(str(file)), ctypes.c_float
+    matrix: list[Any] = [ctypes.c_void_p, ctypes.c_int]
     loaded.cblas_sgemm.argtypes = [*[ctypes.c_int] * 6, number, *matrix * 2, number, *matrix]
     return loaded
 
@@ -42,4 +43,4 @@ def multiply(
 def memory_of(tensor: Tensor) -> NDArray[np.float32]:
     """Of a contiguous float32 tensor, which must be held on to while this is used."""
     memory = (ctypes.c_char * (4 * math.prod(tensor.shape))).from_address(tensor.data_ptr())
-    return np.ndarray(tensor.shape, np.float32, memory)
+    return np.ndarray(tensor.shape, np.float32, memoryview(memory))
