@@ -67,7 +67,7 @@ def spellings(folder):
         {
             "text_info": [{"text": words, "tag": tag} for words, tag in turns],
             "image_info": [
-                {"image_url": B, "matched_text_index": 3},
+                {"image_url": B, "matched_text_index": 3.0},
                 {"image_url": A, "matched_text_index": 0},
             ],
         },
@@ -95,7 +95,7 @@ def test_every_container_gives_the_same_batch(qwen, data, tmp_path, monkeypatch)
     frame.to_csv(tmp_path / "a.csv", sep=";", index=False)
     frame.rename(columns={"Photo": "image"}).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
     frame.rename(columns={"Photo": "Image"}).to_excel(tmp_path / "a.xlsx", index=False)
-    (tmp_path / "labels.txt").write_text(f'\ufeffMy labels\r\n\r\n{A}\ta "b", c\r\n')
+    (tmp_path / "labels.txt").write_text(f'\ufeffMy labels\r\n\r\n{A}\ta "b", c\t\r\n')
     boxes = [{"transcription": words, "points": [[0, 0]] * 4} for words in ("###", 'a "b", c')]
     (tmp_path / "boxes.txt").write_text(f"{A}\t{json.dumps(boxes)}\n")
     for name in ("a.parquet", "a.tsv", "a.xlsx", "labels.txt", "boxes.txt"):
@@ -113,6 +113,21 @@ def test_every_container_gives_the_same_batch(qwen, data, tmp_path, monkeypatch)
     assert batches([plain | {"image": "0.png"}], qwen, image_root=tmp_path / "images") == expected
     monkeypatch.chdir(tmp_path)
     assert batches([plain | {"image": A}], qwen) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "fault"),
+    [
+        (f"{A} cat\n{B} dog\n", "1: The line has no tab"),
+        (f"{A},cat\n", "1: The line has no tab"),
+        (f"{A}\tcat\n{B} dog\n", "2: The line has no tab"),
+        (f"{A}\tcat\t0.98\n", "1: The line has a third column"),
+    ],
+)
+def test_a_label_file_with_other_separators_says_so(qwen, tmp_path, lines, fault):
+    (tmp_path / "labels.txt").write_text(lines)
+    with pytest.raises(DataError, match=f"labels.txt:{fault}"):
+        batches(tmp_path / "labels.txt", qwen)
 
 
 def test_erniekits_system_prompt_and_untrained_answers(qwen, data):

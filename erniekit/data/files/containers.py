@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from erniekit.data.files.csv_files import csv_records
 from erniekit.data.files.expansion import check_expansion
 from erniekit.data.files.json_files import json_records
-from erniekit.data.files.label_files import has_labels, label_records
+from erniekit.data.files.label_files import NO_TAB, has_labels, label_records, lacks_tabs
 from erniekit.data.files.parquet_files import parquet_records
 from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
 from erniekit.data.files.tables import Headers
@@ -101,6 +101,8 @@ def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Recor
     if (is_table or data_suffix(path) in (".csv", ".tsv")) and not looks_like_json:
         return csv_records(text, str(path), headers)
     if data_suffix(path) in (".txt", ".md") and not looks_like_json:
+        if reading.has_pictures and lacks_tabs(start):
+            return iter([Record(1, fault=NO_TAB)])
         document = text.read(MAX_RECORD_CHARS + 1)
         too_large = len(document) > MAX_RECORD_CHARS
         return iter([Record(1, fault=TOO_LARGE) if too_large else Record(1, {"text": document})])

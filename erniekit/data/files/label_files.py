@@ -8,7 +8,10 @@ from typing import IO, Any
 from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
 
 PROMPT = "OCR:"
-_LABELLED = re.compile(r"(?i)[^\t]+\.(png|jpe?g|bmp|webp|tiff?|gif|ppm|pgm)\s*?\t")
+NO_TAB = "The line has no tab. Write a picture's path, a tab and the text."
+_SUFFIX = r"\.(png|jpe?g|bmp|webp|tiff?|gif|ppm|pgm)"
+_LABELLED = re.compile(rf"(?i)[^\t]+{_SUFFIX}\s*?\t")
+_WITHOUT_TAB = re.compile(rf"(?i)\S+{_SUFFIX}[ ,;|]")
 _LINES_ABOVE = 3
 _UNREADABLE_BOX = "###"
 
@@ -17,6 +20,11 @@ def has_labels(start: str) -> bool:
     """Whether one of a text's first lines is such a label."""
     lines = filter(str.strip, start.split("\n", 100))
     return any(_LABELLED.match(line) for _, line in zip(range(_LINES_ABOVE), lines))
+
+
+def lacks_tabs(start: str) -> bool:
+    """Whether a text begins like labels that have another separator."""
+    return bool(_WITHOUT_TAB.match(start))
 
 
 def label_records(text: IO[str]) -> Iterator[Record | Remark]:
@@ -33,7 +41,9 @@ def label_records(text: IO[str]) -> Iterator[Record | Remark]:
         elif not has_begun:
             yield Remark(number, "This line stands above the labels, and is not read.")
         elif not tab:
-            yield Record(number, fault="The line has no tab. Write a path, a tab and the text.")
+            yield Record(number, fault=NO_TAB)
+        elif "\t" in (label := label.rstrip("\t")):
+            yield Record(number, fault="The line has a third column. Keep the path and the text.")
         else:
             if (boxes := _boxes(label)) is not None:
                 yield Remark(

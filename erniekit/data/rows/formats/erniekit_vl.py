@@ -25,12 +25,13 @@ class ErnieKitVL(RowFormat):
         for given in reversed(list_of(fields.get("image_info"), "image_info")):
             picture = fields.inner(given, "An item of 'image_info'")
             number = picture.get("matched_text_index", first)
-            if str(number) not in map(str, range(first, len(turns))):
+            # pandas writes whole numbers with a point.
+            if (digits := str(number).removesuffix(".0")) not in map(str, range(first, len(turns))):
                 raise DataError(
                     f"'matched_text_index' is {excerpt(number)}. Give the number of the question "
                     f"that the picture stands before, from {first}."
                 )
-            turn = turns[int(number)]
+            turn = turns[int(digits)]
             turn.content = mark_of(picture.get("image_url"), fields, "image_info") + turn.content
             picture.settle((), "'image_info'")
         messages = [Message("system", turn.content) for turn in turns[:1] if first]
