@@ -59,9 +59,11 @@ def chats(t):
         "openai": {"messages": t.messages},
         "sharegpt": sharegpt(*zip(("human", "gpt", "human", "gpt"), t.turns), system=t.system),
         "erniekit_vl": {
+            "is_system": 1,
             "text_info": [
-                {"text": text, "tag": tag} for text, tag in zip(t.turns, ("mask", "no_mask") * 2)
-            ]
+                {"text": text, "tag": tag}
+                for text, tag in zip((t.system, "-", *t.turns), ("mask", "no_mask") * 3)
+            ],
         },
         "paddlenlp": {
             "src": [*t.turns[::2]],
