@@ -76,8 +76,18 @@ class Ops:
         """In its form with tanh."""
         return functional.gelu(hidden, approximate=True)
 
-    def side_by_side(self, compute: Callable[[Any], Tensor], jobs: Sequence[Any]) -> list[Tensor]:
-        """For jobs that need no gradient. No result may depend on what the other jobs are."""
+    def side_by_side(
+        self,
+        compute: Callable[[Any], Tensor],
+        jobs: Sequence[Any],
+        sizes: Sequence[int],
+        *,
+        steady: bool,
+    ) -> list[Tensor]:
+        """For jobs that need no gradient, of `sizes` patches.
+
+        Where `steady`, no bit of a result may depend on what the other jobs are.
+        """
         with paddle.no_grad():
             return list(map(compute, jobs))
 

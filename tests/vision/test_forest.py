@@ -17,7 +17,7 @@ from erniekit.data.samples.sample import common_length
 from erniekit.models.vision.shelf import Shelf
 from erniekit.models.vision.sight import Sight
 from erniekit.ops import reference, two_way
-from erniekit.ops.cpu import towers
+from erniekit.ops.cpu import mkl, towers
 from erniekit.ops.cpu.tuned import CpuOps
 
 
@@ -139,3 +139,22 @@ def test_pictures_side_by_side_give_the_same_run(run_config, tmp_path):
         ]
         run(*words, OMP_NUM_THREADS=threads, MKL_DYNAMIC="false")
     assert_same_run(tmp_path / "1", tmp_path / "3")
+
+
+@pytest.mark.skipif(not mkl.library(), reason="This build of Paddle has no MKL.")
+def test_a_kept_picture_has_the_same_cores_in_any_company():
+    def cores_of(sizes, steady):
+        def count(job):
+            return job, mkl.library().MKL_Get_Max_Threads()
+
+        return CpuOps().side_by_side(count, sizes, sizes, steady=steady)
+
+    before = mkl.library().MKL_Set_Num_Threads_Local(2)
+    try:
+        small, page = cores_of([64, 64], True)[0], cores_of([9000], True)[0]
+        assert (small, page) == ((64, 1), (9000, mkl.library().MKL_Get_Max_Threads()))
+        assert cores_of([64], True) == [small]
+        assert cores_of([64, 9000, 64, 64], True) == [small, page, small, small]
+        assert cores_of([64] * 3, False) == [small, small, (64, page[1])]
+    finally:
+        mkl.library().MKL_Set_Num_Threads_Local(before)

@@ -14,6 +14,7 @@ class Shelf:
 
     def __init__(self, most_bytes: int = 0, *, of_training: bool = False) -> None:
         """Without `of_training`, it keeps only what evaluation and DPO's references see."""
+        self.is_in_use = most_bytes > 0
         self._room, self._of_training = most_bytes, of_training
         self._arrays: dict[bytes, NDArray[Any]] = {}
 

@@ -77,7 +77,9 @@ class Sight(nn.Layer):
             states = encode(Patches([frame], self._shape, self._ops), False)
             return align(states) if aligns else states
 
-        return self._ops.side_by_side(compute, frames)
+        sizes = [len(pixels) for _, pixels in frames]
+        # After a resume the shelf is empty, so a picture is computed in other company.
+        return self._ops.side_by_side(compute, frames, sizes, steady=self.shelf.is_in_use)
 
     def _blank(self) -> Frame:
         """Every trained weight must get a gradient from every batch, also from one of text."""

@@ -2,9 +2,10 @@
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,28 +17,35 @@ from erniekit.ops.cpu import mkl
 _BLOCK_SCORES, _FEWEST_QUERIES = 1 << 19, 128
 # Within this, exp needs no shift: it neither overflows nor gives denormal numbers, which are slow.
 _SAFE_SCORE = 60
-_MOST_WORKERS = 8
+_MOST_WORKERS, _PATCHES_AT_ONCE = 8, 8192
 
 
-def side_by_side(compute: Callable[[Any], Tensor], jobs: Sequence[Any]) -> list[Tensor]:
-    """Each job gets cores of its own. Paddle computes all but products on one thread."""
-    cores, results = mkl.library().MKL_Get_Max_Threads(), list[Tensor]()
+def side_by_side(
+    compute: Callable[[Any], Tensor], jobs: Sequence[Any], sizes: Sequence[int], *, steady: bool
+) -> list[Tensor]:
+    """Each job gets cores of its own. Paddle computes all but products on one thread.
 
-    def run(job: Any, share: int) -> Tensor:
+    How many it gets changes its rounding. So where `steady`, only its size decides that.
+    """
+    cores = mkl.library().MKL_Get_Max_Threads()
+
+    def run(number: int, share: int) -> Tensor:
         mkl.library().MKL_Set_Num_Threads_Local(share)
         with paddle.no_grad():
-            return compute(job)
+            return compute(jobs[number])
 
-    while jobs:
-        # Jobs that fill no round come last, with more cores each.
-        workers = min(cores, len(jobs), _MOST_WORKERS)
-        now, jobs = jobs[: len(jobs) // workers * workers], jobs[len(jobs) // workers * workers :]
-        if workers == 1:
-            with paddle.no_grad():
-                results += map(compute, now)
-        else:
-            results += _threads(os.getpid(), workers).map(run, now, [cores // workers] * len(now))
-    return results
+    by_crowd: dict[int, list[int]] = defaultdict(list)
+    for number, size in enumerate(sizes):
+        by_crowd[max(1, min(cores, _MOST_WORKERS, _PATCHES_AT_ONCE // size))].append(number)
+    results: dict[int, Tensor] = {}
+    for crowd, numbers in by_crowd.items():
+        # Otherwise the jobs that fill no round come last, with more cores each.
+        end = len(numbers) - (0 if steady else len(numbers) % crowd)
+        for own, workers in ((numbers[:end], crowd), (numbers[end:], len(numbers) - end)):
+            if own:
+                threads, task = _threads(os.getpid(), workers), partial(run, share=cores // workers)
+                results.update(zip(own, threads.map(task, own)))
+    return [results[number] for number in range(len(jobs))]
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

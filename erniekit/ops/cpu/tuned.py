@@ -51,8 +51,16 @@ class CpuOps(reference.Ops):
             return super().tower_attention(query, key, value)
         return towers.attention(query, key, value)
 
-    def side_by_side(self, compute: Callable[[Any], Tensor], jobs: Sequence[Any]) -> list[Tensor]:
-        return (towers.side_by_side if mkl.library() else super().side_by_side)(compute, jobs)
+    def side_by_side(
+        self,
+        compute: Callable[[Any], Tensor],
+        jobs: Sequence[Any],
+        sizes: Sequence[int],
+        *,
+        steady: bool,
+    ) -> list[Tensor]:
+        way = towers.side_by_side if mkl.library() else super().side_by_side
+        return way(compute, jobs, sizes, steady=steady)
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         slices = self.chunks(hidden.shape[0], head.shape[0])
