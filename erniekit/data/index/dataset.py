@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from erniekit.data.files.origins import find
 from erniekit.data.files.sources import Source
+from erniekit.data.index import holding_out
 from erniekit.data.index.cache import open_index
 from erniekit.data.index.grouping import Groups
 from erniekit.data.index.tables import Index, Reject
@@ -193,10 +194,10 @@ def _check_columns(sources: list[IndexedSource], recipe: Recipe) -> None:
 
 def _divided(sources: list[IndexedSource], share: float, split: str) -> list[IndexedSource]:
     """Each source holds out a share of its own. No source trains a copy of any of those."""
-    held_out = [_held_out(source.index, share) for source in sources]
+    digests = [holding_out.keys_of(source.index) for source in sources]
+    held_out = [holding_out.held_out(s.index, own, share) for s, own in zip(sources, digests)]
     if split == "eval":
         return [replace(s, selection=np.flatnonzero(held)) for s, held in zip(sources, held_out)]
-    digests = [source.index.samples["digest"] for source in sources]
     everywhere = np.unique(np.concatenate([own[held] for own, held in zip(digests, held_out)]))
     divided = []
     for source, own, held in zip(sources, digests, held_out):
@@ -207,12 +208,3 @@ def _divided(sources: list[IndexedSource], share: float, split: str) -> list[Ind
         left_out = np.flatnonzero(copies) if copies.any() else None
         divided.append(replace(source, selection=np.flatnonzero(~held & ~copies), copies=left_out))
     return divided
-
-
-def _held_out(index: Index, share: float) -> NDArray[np.bool_]:
-    """Choose by content, so that seeds agree and no duplicate lands on both sides."""
-    digests = index.samples["digest"]
-    if len(digests) < 2:
-        return np.zeros(len(digests), bool)
-    count = min(max(1, round(share * len(digests))), len(digests) - 1)
-    return digests <= np.partition(digests, count - 1)[count - 1]

@@ -1,0 +1,35 @@
+"""Which samples `eval_split` holds out. It goes by content, so that seeds agree."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.data.index.tables import Index
+
+
+def keys_of(index: Index) -> NDArray[np.uint64]:
+    """Samples with one key stay on one side: duplicates, and all that ask about the same pictures.
+
+    A picture's key is its file's, so `max_pixels` does not move it.
+    """
+    keys = index.samples["digest"]
+    if not len(index.pictures):
+        return keys
+    starts = index.pieces["first_token"][index.samples["first_piece"]]
+    owners = np.searchsorted(starts, index.pictures["first_token"], "right") - 1
+    words = np.frombuffer(index.pictures["digest"].tobytes(), "<u8")[::2]
+    owners, words = np.unique([owners.astype(np.uint64), words], axis=1)
+    by_picture = keys.copy()
+    by_picture[owners] = 0
+    np.bitwise_xor.at(by_picture, owners, words)
+    # If all rows have the same pictures, only their words can divide them.
+    return by_picture if (by_picture != by_picture[0]).any() else keys
+
+
+def held_out(index: Index, keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
+    """Those with the smallest keys."""
+    if len(keys) < 2:
+        return np.zeros(len(keys), bool)
+    count = min(max(1, round(share * len(keys))), len(keys) - 1)
+    last = np.partition(keys, count - 1)[count - 1]
+    takes_every_picture = len(index.pictures) and keys.min() < last == keys.max()
+    return keys < last if takes_every_picture else keys <= last
