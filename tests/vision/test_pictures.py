@@ -63,6 +63,8 @@ def test_each_bad_file_is_a_fault_with_its_line_and_can_be_skipped(qwen, data, t
         "bomb.png": (encoded(Image.new("1", (14_000, 14_000))), "limit of 89,478,485 pixels"),
         "strip.png": (encoded(drawn(0, (3000, 10))), "over 200 times as long"),
         "pages.tif": (encoded(drawn(0), "TIFF", save_all=True, append_images=[drawn(1)]), "pages"),
+        "whole.tif": (encoded(Image.new("I", (40, 40), 200), "TIFF"), "no known range"),
+        "float.tif": (encoded(Image.new("F", (40, 40), 0.5), "TIFF"), "no known range"),
         "gone.png": (None, "does not exist"),
         "pipe.png": (None, "a folder or a device"),
     }
@@ -168,7 +170,7 @@ def test_addresses_are_fetched_once_and_only_when_allowed(qwen, data, tmp_path, 
     with pytest.raises(DataError, match="Set download_images: true"):
         VisionSFTReader(rows, qwen)
     assert not asked
-    with pytest.raises(DataError, match=r"(?s):3: .*HTTP 503.*:4: .*HTTP 404"):
+    with pytest.raises(DataError, match=r"(?s):3: .*HTTP 503.*:4: .*HTTP 404.*cache --clear"):
         VisionSFTReader(rows, qwen, download_images=True)
     reader = VisionSFTReader(rows, qwen, download_images=True, on_error="skip", packing=False)
     assert (

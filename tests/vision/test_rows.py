@@ -122,9 +122,13 @@ def test_every_container_gives_the_same_batch(qwen, data, tmp_path, monkeypatch)
         (f"{A},cat\n", "1: The line has no tab"),
         (f"{A}\tcat\n{B} dog\n", "2: The line has no tab"),
         (f"{A}\tcat\t0.98\n", "1: The line has a third column"),
+        (f"Photo\tFrage\tAntwort\n{A}\tWas?\tKatze\n", "2: The line has a third column"),
+        (f"{A}\t[]\n", "1: The detection label"),
+        (A + '\t[{"transcription": "cat", "points": [[0,', "1: The detection label"),
+        (A + '\t[{"transcription": null}]', "1: The detection label"),
     ],
 )
-def test_a_label_file_with_other_separators_says_so(qwen, tmp_path, lines, fault):
+def test_a_faulty_label_is_named_with_its_cause(qwen, tmp_path, lines, fault):
     (tmp_path / "labels.txt").write_text(lines)
     with pytest.raises(DataError, match=f"labels.txt:{fault}"):
         batches(tmp_path / "labels.txt", qwen)
@@ -163,6 +167,11 @@ def test_a_tag_without_a_picture_stays_text(seeing, data, family, caplog):
         (about([3], "q", "a"), "is 3. Give a path"),
         (about([A], "q", "a") | {"image": B}, "both 'images' and 'image'"),
         (about(["data:image/png;base64,@@@@@"], "q", "a"), "no known format"),
+        (about(["file://[bad"], "q", "a"), "does not exist"),
+        (
+            {"messages": [{"role": "user", "content": "q", "images": [A]}]},
+            "List pictures in the row's own 'images'",
+        ),
         (about(["clip.mp4"], "q", "a"), "video is not read"),
         (chat("<video>q", "a") | {"videos": ["a.mp4"]}, "'videos'. Video is not read"),
         (chat([{"type": "video", "video": "a.mp4"}], "a"), "Video is not read"),
@@ -224,6 +233,13 @@ def test_models_and_readers_that_do_not_fit_are_refused(qwen, model, data):
     with pytest.raises(DataError, match="Only a vision model takes pictures"):
         batches(pair, model, DPOReader)
     assert len(batches(pair, qwen, DPOReader)[0]["image_grid_thw"]) == 1
+
+
+def test_a_picture_is_neither_doubled_nor_lost_in_silence(qwen, data, caplog):
+    twice = chat([{"type": "image", "image": A}, text("q")], "a") | {"images": [A]}
+    assert batches(data([twice]), qwen) == batches(data([about([A], "q", "a")]), qwen)
+    batches(data([chat("q", "a") | {"file_name": A}]), qwen)
+    assert "columns=image:file_name" in caplog.text
 
 
 def test_a_users_reader_may_return_rows_with_pictures(qwen, data):

@@ -3,15 +3,20 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
 
 PROMPT = "OCR:"
 NO_TAB = "The line has no tab. Write a picture's path, a tab and the text."
+_THIRD_COLUMN = (
+    "The line has a third column. Keep the path and the text, or give the table a header "
+    "that has image, prompt and completion."
+)
 _SUFFIX = r"\.(png|jpe?g|bmp|webp|tiff?|gif|ppm|pgm)"
 _LABELLED = re.compile(rf"(?i)[^\t]+{_SUFFIX}\s*?\t")
 _WITHOUT_TAB = re.compile(rf"(?i)\S+{_SUFFIX}[ ,;|]")
+_OF_BOXES = re.compile(r"""\s*\[\s*(\]\s*$|\{.*["'](transcription|points)["'])""")
 _LINES_ABOVE = 3
 _UNREADABLE_BOX = "###"
 
@@ -43,20 +48,25 @@ def label_records(text: IO[str]) -> Iterator[Record | Remark]:
         elif not tab:
             yield Record(number, fault=NO_TAB)
         elif "\t" in (label := label.rstrip("\t")):
-            yield Record(number, fault="The line has a third column. Keep the path and the text.")
+            yield Record(number, fault=_THIRD_COLUMN)
+        elif not _OF_BOXES.match(label):
+            yield _row(number, path, label)
+        elif texts := _texts_of_boxes(label):
+            yield Remark(number, "Of detection labels, the texts are trained and not the boxes.")
+            yield _row(number, path, "\n".join(texts))
         else:
-            if (boxes := _boxes(label)) is not None:
-                yield Remark(
-                    number, "Of detection labels, the texts are trained and not the boxes."
-                )
-                label = "\n".join(box for box in boxes if box != _UNREADABLE_BOX)
-            yield Record(number, {"image": path, "prompt": PROMPT, "completion": label})
+            fault = "The detection label is damaged, or has no box with a text. Mend or remove it."
+            yield Record(number, fault=fault)
 
 
-def _boxes(label: str) -> list[str] | None:
-    """The texts of a detection label."""
+def _row(number: int, path: str, text: str) -> Record:
+    return Record(number, {"image": path, "prompt": PROMPT, "completion": text})
+
+
+def _texts_of_boxes(label: str) -> list[str]:
     try:
-        boxes: Any = json.loads(label) if '"transcription"' in label else None
-        return [str(box["transcription"]) for box in boxes]
+        texts = [box["transcription"] for box in json.loads(label, parse_int=str, parse_float=str)]
     except (ValueError, TypeError, KeyError, RecursionError):
-        return None
+        return []
+    are_texts = all(isinstance(text, str) for text in texts)
+    return [text for text in texts if are_texts and text != _UNREADABLE_BOX]

@@ -3,11 +3,12 @@
 import base64
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from xxhash import xxh3_128_digest
 
@@ -46,7 +47,8 @@ class Finder:
     def anchored(self, given: Reference, folder: Path) -> Reference:
         if not isinstance(given, str) or downloads.is_address(given) or _is_data(given):
             return given
-        path = unquote(urlsplit(given).path) if given.startswith("file://") else given
+        path = given.removeprefix("file://")
+        path = path if path == given else unquote(re.sub("^localhost/", "/", path))
         return self.start_of(folder) / os.path.expanduser(path.replace("\\", "/"))
 
     def expect(self, references: Iterable[Reference]) -> None:
@@ -86,7 +88,9 @@ class Finder:
         try:
             if isinstance(reference, bytes):
                 return self._of_content(reference)
-            return self._of_file(reference if isinstance(reference, Path) else self._get(reference))
+            if isinstance(reference, Path):
+                return self._of_file(reference)
+            return self._of_address(reference)
         except Unusable as problem:
             return str(problem)
 
@@ -110,15 +114,17 @@ class Finder:
                 self.watched.append(watching.entry(path, digest))
         return Picture(digest, *decoded(content).size, path)
 
-    def _get(self, address: str) -> Path:
+    def _of_address(self, address: str) -> Picture:
         if not self.downloads:
             raise Unusable("is on the web. Set download_images: true to fetch it into the cache.")
         try:
-            return downloads.fetched(address, self.store)
+            return self._of_file(downloads.fetched(address, self.store))
         except downloads.Unreachable:
             if self.watched is not None:
                 self.watched.append(watching.Entry(address, None, None))
             raise
+        except Unusable as problem:
+            raise Unusable(f"{problem} To fetch it anew, run `erniekit cache --clear`.") from None
 
 
 def named(reference: Reference) -> str:

@@ -84,6 +84,9 @@ def decoded(content: bytes) -> Image.Image:
         # A camera's MPO is a JPEG with a second view.
         if getattr(image, "is_animated", False) and image.format != "MPO":
             raise Unusable("has several frames or pages. Save each that you want as a picture.")
+        # Pillow holds the 16 bits of a PGM or PNG in 32.
+        if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+            raise Unusable("has values of no known range. Save it with 8 or 16 unsigned bits.")
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
         return _as_rgb(image)

@@ -124,6 +124,11 @@ class Fields(dict[str, Any]):
         """For an object inside a row: a known field that is unread is a fault. Others are named."""
         for name in self.unread():
             spelled = self.spelled[name]
+            if name.startswith("image") and name in MEDIA and self.notes.pictures is not None:
+                raise DataError(
+                    f"{excerpt(spelled)} in {where} is not read. List pictures in the row's own "
+                    "'images', and mark their places with <image>."
+                )
             if name in MEDIA:
                 raise DataError(f"{no_media(spelled)} Remove the row.")
             if name in known:

@@ -18,7 +18,7 @@ from erniekit.data.rows.conversation import (
 from erniekit.data.rows.fields import Fields, UnknownFields, unknown_fields
 from erniekit.data.rows.messages import read_messages
 from erniekit.data.rows.parts import plain_text
-from erniekit.data.rows.pictures import listed_pictures, with_pictures
+from erniekit.data.rows.pictures import listed_pictures, note_unread_pictures, with_pictures
 from erniekit.data.rows.recognition import (
     ALTERNATIVES,
     CANDIDATES,
@@ -107,6 +107,8 @@ def parse_with_pictures(parse: Callable[[Any], Any], record: Any) -> Any:
     fields = fields_of(record)
     listed = listed_pictures(fields)
     sides = [with_pictures(side, listed) for side in conversations_in(parse(fields))]
+    if not fields.notes.pictures:
+        note_unread_pictures(fields)
     return Preference(*sides) if sides[1:] else sides[0]
 
 

@@ -1,6 +1,7 @@
 """A row's pictures. In a message's text, each is one character that no valid record has."""
 
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ PICTURE_FIELDS = ("images", "image", "image_urls", "image_url", "image_paths", "
 #: The types of a part that is a picture.
 PICTURE_PARTS = ("image", "image_url", "input_image")
 TAG = "<image>"
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 # Halves of surrogate pairs. The first awaits the next of the listed pictures.
 _PLACE, _FIRST_MARK = "\ud801", 0xD802
@@ -86,10 +88,23 @@ def with_pictures(conversation: Conversation, listed: list[str]) -> Conversation
     for number in askers if count else ():
         filled = re.sub(spelled, lambda _: next(marks), messages[number].content)
         messages[number] = replace(messages[number], content=filled)
-    if listed and not count:
-        messages = _with_pictures_first(messages, "".join(listed))
+    # The list may only repeat what parts have named.
+    if unplaced := [mark for mark in listed if not any(mark in m.content for m in messages)]:
+        messages = _with_pictures_first(messages, "".join(unplaced))
     _check_count(sum(len(numbers_in(message.content)) for message in messages))
     return replace(conversation, messages=messages, pictures=conversation.notes.pictures or [])
+
+
+def note_unread_pictures(fields: Fields) -> None:
+    """For a row that has been read, and has none."""
+    for name in fields.unread():
+        given = fields.peek(name)
+        given = given[0] if isinstance(given, list) and given else given
+        if isinstance(given, str) and given.strip().lower().endswith(_SUFFIXES):
+            fields.notes.remarks.append(
+                f"The row is read without a picture. If {excerpt(fields.spelled[name])} has it, "
+                f"add {shlex.quote(f'columns=image:{fields.spelled[name]}')}."
+            )
 
 
 def _with_pictures_first(messages: list[Message], marks: str) -> list[Message]:
