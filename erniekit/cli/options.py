@@ -70,7 +70,7 @@ def data_config_of(options: argparse.Namespace) -> Config:
     return load_config(file, [*settings, *overrides] if data_files else overrides)
 
 
-def target_of(options: argparse.Namespace) -> Target:
+def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> Target:
     """A folder that is named beside a config is used with that config's settings."""
     file, names, overrides = sorted_words(options)
     if names[1:] or (file and names and not os.path.isdir(names[0])):
@@ -81,7 +81,8 @@ def target_of(options: argparse.Namespace) -> Target:
         )
     if not (file or names or overrides):
         raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")
-    return targets.target_of(names[0] if names else None, file, overrides)
+    name = names[0] if names else None
+    return targets.target_of(name, file, overrides, reads_its_data=reads_its_data)
 
 
 def is_given(options: argparse.Namespace, key: str) -> bool:

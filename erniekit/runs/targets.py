@@ -44,7 +44,9 @@ class Target(NamedTuple):
     origin: str | None = None
 
 
-def target_of(name: str | None, file: str | None, overrides: Overrides) -> Target:
+def target_of(
+    name: str | None, file: str | None, overrides: Overrides, *, reads_its_data: bool = False
+) -> Target:
     """Without a name, a config means its result if there is one, and else its base."""
     typed = overridden_keys(overrides)
     if name is None:
@@ -54,6 +56,9 @@ def target_of(name: str | None, file: str | None, overrides: Overrides) -> Targe
     inherited = {key: value for key, value in trained_with.items() if key in _INHERITED - keys}
     for key in _OF_THE_EVALUATION_DATA if keys & {"eval_split", "eval_dataset_path"} else ():
         inherited.pop(key, None)
+    # Other rows may have other pictures of the same names.
+    if not reads_its_data or keys & {"train_dataset_path", "eval_dataset_path"}:
+        inherited.pop("image_root", None)
     config = load_config(file, [*inherited.items(), ("model_name_or_path", name), *overrides])
     given = config.model
     moved = None if given.model_name_or_path == name else given.base
