@@ -125,7 +125,7 @@ def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | Non
         shutil.copyfile(base.folder / "config.json", folder / hub.BASE_CONFIG)
         files = [file for file in files if file.name in hub.PROCESSOR_FILES]
     elif template and template.sources != Tokenizer(base.name).chat_templates():
-        ours |= {"chat_template.jinja", "chat_template.json"}
+        ours |= {"chat_template.jinja", "chat_template.json", "tokenizer_config.json"}
     for file in files:
         if file.name not in ours:
             shutil.copyfile(file, folder / file.name)
