@@ -58,10 +58,12 @@ def run(options: argparse.Namespace) -> None:
     if "evaluation" in plan:
         lines.append("Evaluation data")
         lines += (line for s in plan["evaluation"]["sources"] for line in source_lines(s))
+    packs = f"{config.data.max_seq_len:,} tokens in the first epoch, {plan['pack_fill']:.1%} full"
+    if rows := config.data.packing_size:
+        packs = f"{counted(rows, 'row')} in the first epoch"
     lines += [
         *plan["notes"],
-        f"Packs: {plan['packs']:,} of {config.data.max_seq_len:,} tokens in the first epoch, "
-        f"{plan['pack_fill']:.1%} full",
+        f"Packs: {plan['packs']:,} of {packs}",
         f"Prefix sharing: {plan['input_tokens']:,} tokens are computed as "
         f"{plan['computed_tokens']:,} ({plan['sharing_saving']:.2f}x)",
         f"Steps: {'about ' * plan['steps_are_estimated']}{plan['steps']:,}, of "

@@ -53,9 +53,15 @@ class Model(nn.Layer):
         """The paths of the linear layers that these names mean, or of all that may be adapted."""
         layers = self.named_sublayers()
         paths = [path for path, layer in layers if isinstance(layer, nn.Linear)]
-        paths = [path for path in paths if path not in self._frozen_layers]
-        chosen = {path for name in names for path in self._meant(name, paths)}
-        return [path for path in paths if path in chosen or not names]
+        chosen = set() if names else {*paths} - {*self._frozen_layers}
+        for name in names:
+            if not (free := {*self._meant(name, paths)} - {*self._frozen_layers}):
+                raise ConfigError(
+                    f"lora_target_modules: {name!r} means layers that freeze_config freezes. "
+                    "Change one of the two."
+                )
+            chosen |= free
+        return [path for path in paths if path in chosen]
 
     def freeze(self, parts: Collection[str]) -> None:
         """`parts` are the words of `freeze_config`. Call this before adapters are added."""

@@ -1,6 +1,7 @@
 """Runs and verbs on vision models."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import safetensors.numpy
 from support import pictures
 from support.running import assert_same_run, metrics, result_arrays, result_bytes, rewind, run
 
-from erniekit import ConfigError, Engine, load_config
+from erniekit import ConfigError, Engine, VisionSFTReader, load_config
 
 PARTS = {
     "freeze_vision": ".visual.blocks.",
@@ -59,6 +60,8 @@ def test_settings_that_mean_nothing_are_refused(run_config, config, cli):
     assert "Did you mean 'q_proj'" in cli(
         "train", config, "fine_tuning=LoRA", "lora_target_modules=qproj", exit_code=2
     )
+    frozen = ["lora_target_modules=q_proj", "freeze_config=freeze_lm"]
+    assert "that freeze_config freezes" in cli("train", run_config, *frozen, exit_code=2)
     assert "has no tower" in cli("train", config, "freeze_config=freeze_vision", exit_code=2)
     assert "not known to take pictures" in cli("train", config, "stage=VL-SFT", exit_code=2)
     for wrong, cause in {
@@ -119,6 +122,7 @@ def test_erniekits_keys_keep_their_meaning(run_config, cli, tmp_path, seeing):
     ]
     cli("train", run_config, *theirs.split(), *paths, "do_eval=false")
     assert [count for _, count in metrics(tmp_path / "out", "samples")] == [6, 6, 2, 6]
+    assert "Packs: 5 of 3 rows" in cli("prepare", run_config, *theirs.split(), *paths, "do_eval=no")
 
 
 def test_every_verb_asks_as_training_did(run_config, cli, tmp_path, seeing, prompts):
@@ -178,3 +182,33 @@ def test_the_estimate_counts_a_tower_that_learns(run_config, cli):
         for part in ("", "freeze_vision")
     )
     assert learning["tower"] > frozen["tower"] > 0 and learning["optimizer"] > frozen["optimizer"]
+
+
+@pytest.mark.parametrize(("count", "least"), [(20, 16), (2, 4), (1, 1)])
+def test_a_split_goes_by_pictures_at_any_size(qwen, data, tmp_path, count, least):
+    names = pictures.draw_files(tmp_path, count)
+    rows = data([pictures.about([names[n // 4]], f"q{n}", "a") for n in range(4 * count)])
+
+    def asked(split, **options):
+        options |= {"eval_split": 0.2, "split": split, "packing": False}
+        reader = VisionSFTReader(rows, qwen, **options)
+        return {int(re.search(r"q(\d+)", reader.as_text(batch))[1]) for batch in reader}
+
+    held, trained = asked("eval"), asked("train")
+    assert len(held) == least and len(trained - held) == 4 * count - least
+    if count > 1:
+        assert held == asked("eval", max_pixels=100)
+        assert not {n // 4 for n in held} & {n // 4 for n in trained}
+
+
+def test_a_runs_image_root_is_for_its_own_rows(run_config, cli, data, tmp_path):
+    (tmp_path / "root").mkdir()
+    (tmp_path / "images").rename(tmp_path / "root/images")
+    cli("train", run_config, f"image_root={tmp_path}/root", "max_steps=1")
+    out, other = tmp_path / "out", data([pictures.about(["images/0.png"], "q", "a")])
+    cli("eval", out)
+    for words in (
+        ["eval", out, f"eval_dataset_path={other}"],
+        ["predict", out, other, "--output", tmp_path / "answers.jsonl"],
+    ):
+        assert f"({tmp_path}/images/0.png) does not exist" in cli(*words, exit_code=1)
