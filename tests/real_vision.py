@@ -51,4 +51,4 @@ def test_a_tower_learns_from_a_whole_page_without_holding_its_scores(tmp_path):
         settings = ["fine_tuning=Full", "max_pixels=999999", "max_seq_len=4096"]
         peaks.append(peak_of_training(tmp_path / name, "paddleocr_vl", rows, *settings))
     print(peaks)
-    assert peaks[1] - peaks[0] < 900 << 20
+    assert 0 < peaks[1] - peaks[0] < 900 << 20

@@ -15,6 +15,11 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
+_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print("", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 _EACH_COMMAND = """
 import json
 from erniekit.cli.main import main
@@ -70,13 +75,13 @@ def run(*words, exit_code=0, **options):
     return finish(start(*words, **options), exit_code)
 
 
-def peak_of(*words, **options):
-    """The largest resident set of a command or of any of its children, in bytes."""
-    process = start(*words, **options)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, output
-    return usage.ru_maxrss * 1024
+def peak_of(*words, command=ERNIEKIT, **options):
+    """The largest resident set of a command or of any of its children, in bytes.
+
+    A child starts with its parent's peak, so a small process stands between it and the tests.
+    """
+    output = run(*command, *words, command=[sys.executable, "-c", _PEAK], **options)
+    return int(output.split()[-1]) * 1024
 
 
 def run_all(commands, ranks=1, *, cwd, before="", after_each="", **environment):
