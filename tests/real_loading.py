@@ -9,9 +9,9 @@ import pytest
 from support import tiny
 from support.running import peak_of
 
+from erniekit.models.store.arrays import stream_arrays
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import empty_model
-from erniekit.models.store.saving import save_model
+from erniekit.models.store.loading import empty_model, linear_weights
 from erniekit.runtime import Runtime
 
 SIZES = {
@@ -43,12 +43,12 @@ assert float(model.model.norm.weight.astype("float32").sum()) == 1024
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tiny.write_model(tmp_path_factory.mktemp("large"), **SIZES)
-    files = ModelFiles(str(folder))
-    layout = empty_model(files, Runtime(device="cpu"))
-    shapes = {path: parameter.shape for path, parameter in layout.named_parameters()}
+    layout = empty_model(ModelFiles(str(folder)), Runtime(device="cpu"))
+    linear = linear_weights(layout)
+    shapes = {p: own.shape[:: -1 if p in linear else 1] for p, own in layout.named_parameters()}
     half = np.array(0.5, ml_dtypes.bfloat16)
     weights = ((path, np.broadcast_to(half, shape)) for path, shape in shapes.items())
-    save_model(folder, layout, weights, files.settings, "bfloat16")
+    stream_arrays({folder / "model.safetensors": shapes}, "bfloat16", weights)
     yield folder, sum(map(math.prod, shapes.values()))
     (folder / "model.safetensors").unlink()
 
