@@ -193,7 +193,7 @@ class _Session:
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
-        if stream.dataset.recipe.maker.gallery:
+        if maker.gallery and (length.repeats() or evaluation or self._loss.needs_reference):
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
         self._voice.note("Loading the weights ...")
         sharding = load_for_training(files, model, self._lora, run, runtime, schedule)
