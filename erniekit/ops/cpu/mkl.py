@@ -23,6 +23,7 @@ def library() -> Any:
     loaded, number = ctypes.CDLL(str(file)), ctypes.c_float
     matrix: list[Any] = [ctypes.c_void_p, ctypes.c_int]
     loaded.cblas_sgemm.argtypes = [*[ctypes.c_int] * 6, number, *matrix * 2, number, *matrix]
+    loaded.vsExp.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
     return loaded
 
 
@@ -38,6 +39,11 @@ def multiply(
     first, second, third = ((m.ctypes.data, m.strides[0] // 4) for m in (left, right, result))
     form = _BY_ROWS, _AS_IS, _TRANSPOSED if transposed else _AS_IS, *result.shape, left.shape[1]
     library().cblas_sgemm(*form, scale, *first, *second, 0, *third)
+
+
+def exponentiate(values: NDArray[Any]) -> None:
+    """In place, for contiguous float32. With AVX2, NumPy takes four times as long."""
+    library().vsExp(values.size, values.ctypes.data, values.ctypes.data)
 
 
 def memory_of(tensor: Tensor) -> NDArray[np.float32]:

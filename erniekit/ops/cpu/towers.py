@@ -49,7 +49,7 @@ def side_by_side(
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Where no gradient is wanted. NumPy's exp is twice as fast as Paddle's."""
+    """Where no gradient is wanted."""
     length, heads, dim = query.shape
     tensors = [*(part.contiguous() for part in (query, key, value)), paddle.empty(query.shape)]
     queries, keys, values, attended = map(mkl.memory_of, tensors)
@@ -65,7 +65,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if not -_SAFE_SCORE < weights.min() <= weights.max() < _SAFE_SCORE:
             weights -= weights.max(1, keepdims=True)
             np.maximum(weights, floor, out=weights)
-        np.exp(weights, out=weights)
+        mkl.exponentiate(weights)
         totals[block, head] = np.einsum("ij->i", weights)
         mkl.multiply(weights, values[:, head], attended[block, head])
     attended /= totals[..., None]
