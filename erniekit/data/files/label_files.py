@@ -8,12 +8,24 @@ from typing import IO
 from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
 
 PROMPT = "OCR:"
+PICTURE_SUFFIXES = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+)
 NO_TAB = "The line has no tab. Write a picture's path, a tab and the text."
 _THIRD_COLUMN = (
     "The line has a third column. Keep the path and the text, or give the table a header "
     "that has image, prompt and completion."
 )
-_SUFFIX = r"\.(png|jpe?g|bmp|webp|tiff?|gif|ppm|pgm)"
+_SUFFIX = f"({'|'.join(map(re.escape, PICTURE_SUFFIXES))})"
 _LABELLED = re.compile(rf"(?i)[^\t]+{_SUFFIX}\s*?\t")
 _WITHOUT_TAB = re.compile(rf"(?i)\S+{_SUFFIX}[ ,;|]")
 _OF_BOXES = re.compile(r"""\s*\[\s*(\]\s*$|\{.*["'](transcription|points)["'])""")

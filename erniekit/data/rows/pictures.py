@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from erniekit.data.files.label_files import PICTURE_SUFFIXES
 from erniekit.data.files.memory import as_a_file, is_a
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.rows.fields import Fields, Unwanted, no_media
@@ -19,7 +20,6 @@ PICTURE_FIELDS = ("images", "image", "image_urls", "image_url", "image_paths", "
 #: The types of a part that is a picture.
 PICTURE_PARTS = ("image", "image_url", "input_image")
 TAG = "<image>"
-_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 # Halves of surrogate pairs. The first awaits the next of the listed pictures.
 _PLACE, _FIRST_MARK = "\ud801", 0xD802
@@ -100,7 +100,7 @@ def note_unread_pictures(fields: Fields) -> None:
     for name in fields.unread():
         given = fields.peek(name)
         given = given[0] if isinstance(given, list) and given else given
-        if isinstance(given, str) and given.strip().lower().endswith(_SUFFIXES):
+        if isinstance(given, str) and given.strip().lower().endswith(PICTURE_SUFFIXES):
             fields.notes.remarks.append(
                 f"The row is read without a picture. If {excerpt(fields.spelled[name])} has it, "
                 f"add {shlex.quote(f'columns=image:{fields.spelled[name]}')}."
