@@ -47,9 +47,9 @@ class Finder:
     def anchored(self, given: Reference, folder: Path) -> Reference:
         if not isinstance(given, str) or downloads.is_address(given) or _is_data(given):
             return given
-        path = given.removeprefix("file://")
-        path = path if path == given else unquote(re.sub("^localhost/", "/", path))
-        return self.start_of(folder) / os.path.expanduser(path.replace("\\", "/"))
+        if scheme := re.match("file://(localhost(?=/))?", given):
+            given = unquote(given[scheme.end() :])
+        return self.start_of(folder) / os.path.expanduser(given.replace("\\", "/"))
 
     def expect(self, references: Iterable[Reference]) -> None:
         """Check these side by side. Pillow lets other threads run while it decodes."""
