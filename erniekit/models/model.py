@@ -53,9 +53,9 @@ class Model(nn.Layer):
         """The paths of the linear layers that these names mean, or of all that may be adapted."""
         layers = self.named_sublayers()
         paths = [path for path, layer in layers if isinstance(layer, nn.Linear)]
-        chosen = set() if names else {*paths} - {*self._frozen_layers}
+        chosen = set() if names else {*paths} - self._frozen_layers
         for name in names:
-            if not (free := {*self._meant(name, paths)} - {*self._frozen_layers}):
+            if not (free := {*self._meant(name, paths)} - self._frozen_layers):
                 raise ConfigError(
                     f"lora_target_modules: {name!r} means layers that freeze_config freezes. "
                     "Change one of the two."
