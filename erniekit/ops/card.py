@@ -8,8 +8,10 @@ from paddle import Tensor, _C_ops
 from paddle.nn import functional
 
 from erniekit.ops.attention import Attend, Attention, Layout
+from erniekit.ops.experts import Projection
 from erniekit.ops.kernels import has_kernels
 from erniekit.ops.reference import Ops, Rotate
+from erniekit.ops.routes import Routes
 from erniekit.runtime import Runtime
 
 
@@ -71,6 +73,11 @@ class CardOps(Ops):
             *parts, seed, mask, dropout, causal, returns_softmax, is_test, ""
         )
         return attended[0].reshape(query.shape).astype(value.dtype)
+
+    def experts(
+        self, hidden: Tensor, shares: Tensor, routes: Routes, first: Projection, last: Projection
+    ) -> Tensor:
+        return super().experts(hidden.astype(self._dtype), shares, routes, first, last)
 
 
 def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:

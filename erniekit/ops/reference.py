@@ -5,11 +5,13 @@ from functools import cache
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
 from erniekit.ops.attention import Attend, Attention, Layout, attend_by_group, by_head, mask_of
+from erniekit.ops.experts import Projection, mixed
+from erniekit.ops.routes import Routes, Span
 from erniekit.ops.two_way import TwoWay
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
@@ -30,6 +32,7 @@ class Ops:
         **dict.fromkeys(("rms_norm", "swiglu", "rope"), "reference"),
         "attention": "dense",
         "tower_attention": "blocks",
+        "experts": "reference",
         "label_scores": "reference",
     }
     #: In a chunk of the head, whatever the vocabulary.
@@ -44,6 +47,11 @@ class Ops:
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
+
+    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        """Its derivatives by each of the two."""
+        activated = functional.silu(gate)
+        return _C_ops.silu_grad(gate, activated, up), activated
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Rotate:
         """RoPE for all layers of one batch. `cos` and `sin` are [positions, dim].
@@ -90,6 +98,23 @@ class Ops:
         """
         with paddle.no_grad():
             return list(map(compute, jobs))
+
+    def experts(
+        self, hidden: Tensor, shares: Tensor, routes: Routes, first: Projection, last: Projection
+    ) -> Tensor:
+        return mixed(self, hidden, shares, routes, first, last)
+
+    def sum_by_token(self, routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
+        """`compute` takes a span and its tokens, and gives a row for each pair.
+
+        Adding them by index would leave their order, and so their rounding, to a card's threads.
+        """
+        rows = paddle.gather(compute(routes.whole(), routes.tokens), routes.original)
+        return rows.reshape([routes.length, routes.per_token, -1]).sum(1)
+
+    def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
+        """For one use, without a gradient."""
+        return weight if weight.dtype == dtype else weight.astype(dtype)
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""

@@ -9,7 +9,9 @@ from paddle import Tensor
 
 from erniekit.device import select_device
 from erniekit.ops.attention import Layout
+from erniekit.ops.experts import Projection
 from erniekit.ops.reference import Ops
+from erniekit.ops.routes import Routes
 
 HEADS, KV_HEADS, HEAD_DIM, LENGTH = 4, 2, 64, 256
 # A prompt of 40 tokens with two answers, then an unrelated sample: (length, depth, visible until).
@@ -34,6 +36,13 @@ def _attention(ops: Ops, *parts: Tensor) -> Tensor:
     return attention.on_device(tensors)(0, *parts)
 
 
+def _experts(ops: Ops, hidden: Tensor, shares: Tensor, *stacks: Tensor) -> Tensor:
+    """Each token has two of the first three experts, and the fourth is idle."""
+    routes = Routes(np.stack([POSITIONS % 3, (POSITIONS + 1) % 3], axis=1), 4)
+    first, last = (Projection((stack * 0.1,)) for stack in stacks)
+    return ops.experts(hidden, shares, routes, first, last)
+
+
 _QUERIES, _KEYS = (LENGTH, HEADS, HEAD_DIM), (LENGTH, KV_HEADS, HEAD_DIM)
 _ROWS = (LENGTH, HEAD_DIM)
 #: Operation -> a use of it, and the shapes of that use's inputs.
@@ -43,6 +52,7 @@ _TRIALS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "rope": (_rope, [_QUERIES, _KEYS]),
     "attention": (_attention, [_QUERIES, _KEYS, _KEYS]),
     "tower_attention": (lambda ops, *inputs: ops.tower_attention(*inputs), [_KEYS] * 3),
+    "experts": (_experts, [_ROWS, (LENGTH, 2), (4, 64, HEAD_DIM), (4, HEAD_DIM, 32)]),
     "label_scores": (
         lambda ops, hidden, head: ops.label_scores(hidden, head * 0.1, paddle.arange(LENGTH)),
         [_ROWS, _ROWS],

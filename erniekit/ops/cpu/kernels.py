@@ -25,6 +25,13 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return paddle.tanh(half).multiply_(half).add_(half).multiply_(up)
 
 
+def swiglu_slopes(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """Paddle's own gradient of SiLU is NaN below -88, which a real model's experts reach."""
+    sigmoid = paddle.tanh(gate * 0.5).scale_(0.5, 0.5)
+    activated = gate * sigmoid
+    return (activated + sigmoid).subtract_(activated * sigmoid).multiply_(up), activated
+
+
 class RMSNorm(PyLayer):
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -46,7 +46,8 @@ def exponentiate(values: NDArray[Any]) -> None:
     library().vsExp(values.size, values.ctypes.data, values.ctypes.data)
 
 
-def memory_of(tensor: Tensor) -> NDArray[np.float32]:
-    """Of a contiguous float32 tensor, which must be held on to while this is used."""
-    memory = (ctypes.c_char * (4 * math.prod(tensor.shape))).from_address(tensor.data_ptr())
-    return np.ndarray(tensor.shape, np.float32, memoryview(memory))
+def memory_of(tensor: Tensor, dtype: Any = np.float32) -> NDArray[Any]:
+    """Of a contiguous tensor of that type, which must be held on to while this is used."""
+    size = np.dtype(dtype).itemsize * math.prod(tensor.shape)
+    memory = (ctypes.c_char * size).from_address(tensor.data_ptr())
+    return np.ndarray(tensor.shape, dtype, memoryview(memory))

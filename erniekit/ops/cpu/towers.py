@@ -1,11 +1,8 @@
 """A frozen tower on the CPU: pictures side by side, and attention in blocks that stay in cache."""
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,38 +10,28 @@ import paddle
 from paddle import Tensor
 
 from erniekit.ops.cpu import mkl
+from erniekit.ops.cpu.threads import most_workers, on_threads
 
 _BLOCK_SCORES, _FEWEST_QUERIES = 1 << 19, 128
 # Within this, exp needs no shift: it neither overflows nor gives denormal numbers, which are slow.
 _SAFE_SCORE = 60
-_MOST_WORKERS, _PATCHES_AT_ONCE = 8, 8192
+_PATCHES_AT_ONCE = 8192
 
 
 def side_by_side(
     compute: Callable[[Any], Tensor], jobs: Sequence[Any], sizes: Sequence[int], *, steady: bool
 ) -> list[Tensor]:
-    """Each job gets cores of its own. Paddle computes all but products on one thread.
-
-    How many it gets changes its rounding. So where `steady`, only its size decides that.
-    """
-    cores = mkl.library().MKL_Get_Max_Threads()
-
-    def run(number: int, share: int) -> Tensor:
-        mkl.library().MKL_Set_Num_Threads_Local(share)
-        with paddle.no_grad():
-            return compute(jobs[number])
-
+    """How many cores a job gets changes its rounding. Where `steady`, only its size decides."""
     by_crowd: dict[int, list[int]] = defaultdict(list)
     for number, size in enumerate(sizes):
-        by_crowd[max(1, min(cores, _MOST_WORKERS, _PATCHES_AT_ONCE // size))].append(number)
+        by_crowd[max(1, min(most_workers(), _PATCHES_AT_ONCE // size))].append(number)
     results: dict[int, Tensor] = {}
     for crowd, numbers in by_crowd.items():
         # Otherwise the jobs that fill no round come last, with more cores each.
         end = len(numbers) - (0 if steady else len(numbers) % crowd)
         for own, workers in ((numbers[:end], crowd), (numbers[end:], len(numbers) - end)):
             if own:
-                threads, task = _threads(os.getpid(), workers), partial(run, share=cores // workers)
-                results.update(zip(own, threads.map(task, own)))
+                results.update(zip(own, on_threads(compute, [jobs[n] for n in own], workers)))
     return [results[number] for number in range(len(jobs))]
 
 
@@ -70,8 +57,3 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mkl.multiply(weights, values[:, head], attended[block, head])
     attended /= totals[..., None]
     return tensors[-1]
-
-
-@cache
-def _threads(process: int, count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, "towers")

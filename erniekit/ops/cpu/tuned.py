@@ -10,9 +10,11 @@ from paddle import Tensor
 
 from erniekit.ops import reference
 from erniekit.ops.attention import Attention, Layout
+from erniekit.ops.cpu import experts, kernels, mkl, towers
 from erniekit.ops.cpu import head as tuned_head
-from erniekit.ops.cpu import kernels, mkl, towers
 from erniekit.ops.cpu.blocks import BlockAttention
+from erniekit.ops.cpu.widening import widened
+from erniekit.ops.routes import Routes, Span
 
 
 class CpuOps(reference.Ops):
@@ -27,6 +29,9 @@ class CpuOps(reference.Ops):
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return (kernels.SwiGLU.apply if paddle.is_grad_enabled() else kernels.swiglu)(gate, up)
+
+    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return kernels.swiglu_slopes(gate, up)
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> reference.Rotate:
         dim = cos.shape[1]
@@ -61,6 +66,12 @@ class CpuOps(reference.Ops):
     ) -> list[Tensor]:
         way = towers.side_by_side if mkl.library() else super().side_by_side
         return way(compute, jobs, sizes, steady=steady)
+
+    def sum_by_token(self, routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
+        return (experts.sum_by_token if mkl.library() else super().sum_by_token)(routes, compute)
+
+    def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
+        return widened(weight) if weight.dtype == paddle.bfloat16 else weight
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         slices = self.chunks(hidden.shape[0], head.shape[0])

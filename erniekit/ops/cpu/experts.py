@@ -1,0 +1,32 @@
+"""Experts on the CPU: one at a time on each thread, so that its rows stay in the cache."""
+
+from collections.abc import Callable
+
+import paddle
+from paddle import Tensor
+
+from erniekit.ops.cpu.threads import most_workers, on_threads
+from erniekit.ops.routes import Routes, Span
+
+#: What an expert costs besides its rows, in rows: its weights are widened and packed.
+_SETUP_ROWS = 32
+
+
+def sum_by_token(routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
+    """Each thread adds up its own experts. They are dealt out beforehand, so a run repeats."""
+    hands: list[list[Span]] = [[] for _ in range(min(most_workers(), len(routes.counts)))]
+    for span in sorted(routes.by_expert(), key=lambda span: -span.size):
+        min(hands, key=lambda hand: sum(own.size + _SETUP_ROWS for own in hand)).append(span)
+
+    def add_up(hand: list[Span]) -> Tensor:
+        total = None
+        for span in hand:
+            rows = compute(span, tokens := span.of(routes.tokens))
+            total = paddle.zeros([routes.length, rows.shape[1]]) if total is None else total
+            total.index_add_(tokens, 0, rows)
+        return total
+
+    first, *rest = on_threads(add_up, hands, len(hands))
+    for total in rest:
+        first.add_(total)
+    return first
