@@ -3,12 +3,15 @@
 import contextlib
 import math
 import os
+import resource
 import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
+
+import psutil
 
 _DYING_SECONDS = 10
 
@@ -63,3 +66,12 @@ def kill_descendants(pid: int) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.01)
+
+
+def host_capacity(local_ranks: int) -> int:
+    """One rank's share of the memory, within the container's limit and the process's own."""
+    container = Path("/sys/fs/cgroup/memory.max")
+    words = container.read_text().split() if container.exists() else []
+    shared = min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, words))])
+    own, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return min(shared // local_ranks, shared if own == resource.RLIM_INFINITY else own)

@@ -57,6 +57,7 @@ class Runtime:
     #: Ranks in a sharding group, or -1 for all.
     sharding_degree: int = -1
     offload: bool = False
+    corrects_routing: bool = True
     #: Keys that were set, and do not apply on this device.
     idle_keys: tuple[str, ...] = ()
 
@@ -89,6 +90,7 @@ class Runtime:
             sharding=run.sharding,
             sharding_degree=-1 if run.sharding == "none" else run.sharding_parallel_degree,
             offload=run.offload_optim,
+            corrects_routing=run.moe_use_aux_free,
             idle_keys=idle,
         )
         if run.compute_type == "bf16" and runtime.uses_autocast and runtime.kind not in _CAST_BF16:

@@ -9,7 +9,7 @@ import pytest
 from support import tiny
 from support.running import peak_of
 
-from erniekit.models.store.arrays import stream_arrays
+from erniekit.models.store.arrays import Form, stream_arrays
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import empty_model, linear_weights
 from erniekit.runtime import Runtime
@@ -48,7 +48,8 @@ def large(tmp_path_factory):
     shapes = {p: own.shape[:: -1 if p in linear else 1] for p, own in layout.named_parameters()}
     half = np.array(0.5, ml_dtypes.bfloat16)
     weights = ((path, np.broadcast_to(half, shape)) for path, shape in shapes.items())
-    stream_arrays({folder / "model.safetensors": shapes}, "bfloat16", weights)
+    forms = {name: Form([*shape], "bfloat16") for name, shape in shapes.items()}
+    stream_arrays({folder / "model.safetensors": forms}, weights)
     yield folder, sum(map(math.prod, shapes.values()))
     (folder / "model.safetensors").unlink()
 

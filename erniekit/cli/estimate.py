@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
     select_device("cpu")
     model = empty_model(files, Runtime(device="cpu"))
     model.freeze(config.model.freeze_config)
-    budget = Budget(model, stream, settings, LoRA.of(config.model), runtime, card)
+    budget = Budget(files, model, stream, settings, LoRA.of(config.model), runtime, card)
     if options.json:
         remedies = budget.remedies(card.capacity) if card.capacity and not budget.fits else []
         report = {

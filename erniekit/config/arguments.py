@@ -241,6 +241,18 @@ class FinetuningArguments(Section):
         None, "DPO: rescale both answers to their mean length, for `sigmoid`. Off unless set."
     )
 
+    moe_aux_loss_lambda: Amount | None = setting(
+        None,
+        "Mixtures of experts: the weight of the balance loss. By default 1e-5, and 0 with LoRA.",
+    )
+    moe_z_loss_lambda: Amount = setting(0.0, "Mixtures of experts: the weight of the z loss.")
+    moe_orthogonal_loss_lambda: Amount = setting(
+        0.0, "Mixtures of experts: the weight of the routers' orthogonal loss."
+    )
+    moe_use_aux_free: bool = setting(
+        True, "With false, ERNIE's routers choose without their correction bias.", Mark.FIXED
+    )
+
     logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.CIRCUMSTANCE)
     logging_strategy: values.Strategy = setting(
         "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE

@@ -45,6 +45,7 @@ OTHER_NAMES = {
     "image_max_pixels": "max_pixels",
     "image_min_pixels": "min_pixels",
     "media_dir": "image_root",
+    "router_aux_loss_coef": "moe_aux_loss_lambda",
 }
 
 #: Other tools' keys whose wish is met in another way -> that way.
@@ -101,6 +102,10 @@ INERT = (
     "convert_from_hf",
     "save_to_hf",
     "multimodal",
+    "use_recompute_moe",
+    "moe_multimodal_dispatch_use_allgather",
+    "moe_with_send_router_loss",
+    "moe_use_hard_gate",  # It keeps text and pictures apart, so it does nothing to text alone.
     # The model's own template and image processor decide these.
     "sft_replace_ids",
     "sft_image_normalize",
@@ -111,9 +116,12 @@ INERT = (
     "tensor_parallel_config",
     "pipeline_parallel_config",
     "dropout_warmup_steps",
+    "multi_token_pred_lambda",
+    "use_recompute_mtp",
 )
 
 _DATA_PARALLEL = "Set it to 1, and spread the work with nproc_per_node, sharding or LoRA."
+_WHOLE_LAYERS = "Remove the key. `sharding: stage3` divides the experts' weights between ranks."
 
 #: Key pattern -> the values that ask for nothing, and what to do about any other.
 REFUSED = {
@@ -128,8 +136,14 @@ REFUSED = {
     "optim": (("adamw", "adamw_custom", "adamw_torch"), "Only AdamW is built. Set it to adamw."),
     "continue_training": (("true",), "Training from random weights is not built. Remove the key."),
     "weight_quantize_algo": ((), "Quantised training is not built. Remove the key and use LoRA."),
-    "*moe*": ((), "Mixture-of-experts models are not built. Use a dense model; remove the key."),
-    "*expert*": (("false",), "Mixture-of-experts models are not built. Remove the key."),
+    "moe_group": (("mp", "dummy"), f"Expert parallelism is not built. {_WHOLE_LAYERS}"),
+    "moe_group_experts": (("false",), "Routing within groups is not built. Set it to false."),
+    "*moe*": ((), "A router has no settings but the moe_* ones of docs/settings.md. Remove it."),
+    "*expert*": (("false",), f"Expert parallelism is not built. {_WHOLE_LAYERS}"),
+    "num_nextn_predict_layers": (
+        ("0",),
+        "Multi-token prediction is not trained, and its weights are copied. Set it to 0.",
+    ),
     "from_scratch": (("0", "false"), "Training from random weights is not built. Set it to 0."),
     "use_pic_id": (("false",), "Pictures are numbered only if the template does it. Remove it."),
     "*video*": ((), "Video is not built. Give frames as pictures, and remove the key."),

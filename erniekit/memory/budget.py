@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 
 from erniekit.config import FinetuningArguments
 from erniekit.data.batches.stream import Stream
-from erniekit.memory.estimate import Census, Estimator, Setup
+from erniekit.memory.census import Census
+from erniekit.memory.estimate import Estimator, Setup
 from erniekit.memory.remedies import Remedy, remedies
 from erniekit.memory.sizes import capacity, spelled
 from erniekit.memory.workload import Workload
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
+from erniekit.models.store.files import ModelFiles
 from erniekit.ops.card import fused_kernels
 from erniekit.runtime import Runtime, has_bfloat16
 
@@ -42,6 +44,7 @@ class Budget:
 
     def __init__(
         self,
+        files: ModelFiles,
         model: Model,
         stream: Stream,
         run: FinetuningArguments,
@@ -51,9 +54,8 @@ class Budget:
     ) -> None:
         workload, geometry = Workload(stream, run.max_steps), stream.geometry
         self.capacity, self._has_bf16 = card.capacity, card.has_bf16
-        self._estimator = Estimator(
-            Census(model, lora.targets if lora else ()), workload, card.has_flashmask
-        )
+        census = Census(model, lora.targets if lora else (), is_narrow=files.is_narrow)
+        self._estimator = Estimator(census, workload, card.has_flashmask)
         self._setup = Setup(
             runtime=runtime,
             lora=lora,

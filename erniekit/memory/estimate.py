@@ -1,15 +1,15 @@
 """The peak memory of one rank, by counting what each part of a step holds."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from erniekit.memory import mixtures
+from erniekit.memory.census import Census
 from erniekit.memory.towers import tower_values
 from erniekit.memory.workload import Load, Workload
 from erniekit.models.lora import LoRA
-from erniekit.models.model import Model
-from erniekit.models.vision.model import VisionModel
+from erniekit.models.mixture.shape import MixtureShape
 from erniekit.models.vision.shape import VisionShape
 from erniekit.ops.card import CardOps
 from erniekit.ops.cpu.head import KEPT_CHUNKS
@@ -33,29 +33,6 @@ class Setup:
     batch_size: int
     packs_per_step: int
     max_seq_len: int
-
-
-class Census:
-    """An empty model's sizes, in numbers of values. It has no adapters yet."""
-
-    def __init__(self, model: Model, lora_targets: Sequence[str] = ()) -> None:
-        self.shape = model.shape
-        self.unfrozen = sum(int(p.size) for p in model.trained_parameters().values())
-        self.weights = sum(int(p.size) for p in model.parameters())
-        self.largest_weight = max(int(p.size) for p in model.parameters())
-        self.head = int(model.head.weight.size)
-        blocks = [block for block in model.blocks() if block.sublayers()]
-        self.layer = max(sum(int(p.size) for p in block.parameters()) for block in blocks)
-        layers = dict(model.named_sublayers())
-        adapted = [layers[path].weight.shape for path in model.lora_targets(lora_targets)]
-        self.adapters = len(adapted)
-        self.adapter_inputs = sum(inputs for inputs, _ in adapted)
-        self.adapter_widths = sum(map(sum, adapted))
-        tower = model.sight.tower.parameters() if isinstance(model, VisionModel) else ()
-        in_tower = {parameter.name for parameter in tower if not parameter.stop_gradient}
-        targets = (layers[path].weight.name for path in model.lora_targets(lora_targets))
-        #: Whether the tower learns under full tuning, and under LoRA.
-        self.trains_tower = bool(in_tower), not in_tower.isdisjoint(targets)
 
 
 @dataclass(frozen=True)
@@ -103,12 +80,14 @@ class _Step:
             "attention": self._attention(),
             "head": self._head(),
             **self._pictures(),
+            **self._experts(),
         }
         # A tied table's second gradient is added to its first.
         at_the_end = dict.fromkeys(at_the_head, 0.0) | {
             "gradients": gradients + self._buckets(),
             "activations": self._layer_activations(),
             "head": 0 if setup.lora else self._census.head * self._gradient,
+            **self._experts(),
         }
         lasting = {"weights": self._weights(), "optimizer": self._optimizer()}
         process, lost = _OVERHEADS.get(self._runtime.kind, (0, 0.1))
@@ -133,7 +112,7 @@ class _Step:
         count: float = census.weights + (self._trained if self._setup.lora else 0)
         if self._stage == 3:
             count = count / self._shards + census.head + census.layer
-        return count * self._weight
+        return count * self._weight - 2 * census.narrow[bool(self._setup.lora)] * self._on_cpu
 
     def _optimizer(self) -> float:
         count = self._owned
@@ -163,28 +142,49 @@ class _Step:
 
     def _layer_activations(self) -> float:
         shape, census, lora = self._shape, self._census, self._setup.lora
-        hidden, inner, layers = shape.hidden_size, shape.intermediate_size, shape.num_hidden_layers
+        hidden, layers = shape.hidden_size, shape.num_hidden_layers
         queries = shape.num_attention_heads * shape.head_dim
         keys = shape.num_key_value_heads * shape.head_dim
         # What the backward pass needs of each position: the inputs of norms, products and SwiGLU.
-        width: float = 4 * hidden + 2 * queries + 2 * keys + (4 if self._on_cpu else 3) * inner
+        width: float = 4 * hidden + 2 * queries + 2 * keys + self._feed_forward_width()
         width += (queries + keys) * shape.normalises_heads
         if lora:
             width += census.adapters / layers * lora.rank
             width += census.adapter_inputs / layers * 1.5 * bool(lora.dropout)
-        copies = census.layer * (self._weight != self._value)  # Autocast's, of the weights.
+        # Autocast's, of the weights. Experts keep none.
+        copies = census.dense_layer * (self._weight != self._value)
         return (self._load.positions * width + copies) * self._value
+
+    def _feed_forward_width(self) -> float:
+        """The mean over the layers."""
+        shape, kept = self._shape, 4 if self._on_cpu else 3
+        if not isinstance(shape, MixtureShape):
+            return kept * shape.intermediate_size
+        share = len(shape.experts.layers) / shape.num_hidden_layers
+        routed = kept * shape.experts.shared_width + mixtures.kept_values(shape, self._value)
+        return share * routed + (1 - share) * kept * shape.intermediate_size
+
+    def _experts(self) -> dict[str, float]:
+        if not isinstance(shape := self._shape, MixtureShape):
+            return {}
+        values = mixtures.passing_values(
+            shape,
+            self._load.positions,
+            by_expert=self._on_cpu,
+            is_trained=not self._setup.lora,
+            is_adapted=bool(self._setup.lora) and self._census.adapts_experts,
+        )
+        return {"experts": values * self._value}
 
     def _attention(self) -> float:
         if self._flashes:
             return 0
         shape, load = self._shape, self._load
+        if self._on_cpu:  # The masks, and three tables of scores for the blocks under way.
+            masks = load.block_pairs * shape.num_attention_heads / shape.num_key_value_heads
+            under_way = min(load.block_pairs, 2 * load.block) * shape.num_attention_heads
+            return 4 * (masks + 3 * under_way)
         layers = 1 if self._runtime.recompute else shape.num_hidden_layers
-        if self._on_cpu:
-            scores = load.block_pairs * shape.num_attention_heads * 4
-            copies = (load.block_keys - load.positions) * 2 * shape.num_key_value_heads
-            masks = scores / shape.num_key_value_heads
-            return layers * (scores + copies * shape.head_dim * 4) + masks + scores
         scores = load.dense_pairs * shape.num_attention_heads
         return scores * (layers * (4 if self._value == 4 else 6) + 12) + load.dense_pairs * 4
 

@@ -2,12 +2,10 @@
 
 import re
 import resource
-from pathlib import Path
-
-import psutil
 
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError
+from erniekit.processes import host_capacity
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
@@ -30,21 +28,12 @@ def capacity(device: str, local_ranks: int) -> int | None:
     """For one rank, on a device that is here. None if its plug-in does not say."""
     paddle, (kind, _, card) = import_paddle(), device.partition(":")
     if kind == "cpu":
-        return _host_capacity(local_ranks)
+        return host_capacity(local_ranks)
     if kind == "gpu":
         return paddle.device.cuda.get_device_properties(int(card)).total_memory
     if kind == "xpu":
         return paddle.device.xpu.memory_total(int(card))
     return paddle.base.core.get_device_properties(kind, int(card)).total_memory or None
-
-
-def _host_capacity(local_ranks: int) -> int:
-    """Within the container's limit, and the process's own."""
-    container = Path("/sys/fs/cgroup/memory.max")
-    words = container.read_text().split() if container.exists() else []
-    shared = min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, words))])
-    own, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return min(shared // local_ranks, shared if own == resource.RLIM_INFINITY else own)
 
 
 def peak(device: str) -> int:

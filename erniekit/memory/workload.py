@@ -21,19 +21,18 @@ class Load(NamedTuple):
     #: Pairs of a query and a key under a dense mask, and in the CPU's blocks.
     dense_pairs: float
     block_pairs: float
-    #: Keys, counted once for each block that sees them.
-    block_keys: float
+    #: The pairs of its largest block.
+    block: float
     #: Of its pictures, and of its largest grid.
     patches: float = 0
     grid: float = 0
 
     @classmethod
     def of(cls, flat: Flat) -> "Load":
-        blocks = [(len(b.queries), len(b.keys)) for b in attention_blocks(flat.visible_until)]
-        pairs, keys = sum(q * k for q, k in blocks), sum(k for _, k in blocks)
+        blocks = [len(b.queries) * len(b.keys) for b in attention_blocks(flat.visible_until)]
         views = {one.view.key: one.view for one in flat.pictures}.values()
         grids = [rows * columns for view in views for rows, columns in view.layout.grids]
-        of_text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, pairs, keys
+        of_text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, sum(blocks), max(blocks)
         return cls(*of_text, sum(grids), max(grids, default=0))
 
     def within(self, max_seq_len: int) -> "Load":
@@ -64,8 +63,11 @@ class Workload:
         loads = np.array(
             [pack.within(max_seq_len) if self._is_cut else pack for pack in self._packs]
         )
+        largest = Load(*loads.max(axis=0))
         if self._has_more and batch_size > len(loads):
             loads *= batch_size / len(loads)
         sums = np.add.reduceat(loads, range(0, len(loads), batch_size))
-        grid = max(pack.grid for pack in self._packs)
-        return [Load(*sums[row])._replace(grid=grid) for row in set(sums.argmax(axis=0))]
+        return [
+            Load(*sums[row])._replace(block=largest.block, grid=largest.grid)
+            for row in set(sums.argmax(axis=0))
+        ]

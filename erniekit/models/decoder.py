@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from operator import attrgetter
 
-import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.models.inputs import ModelInput
-from erniekit.models.layers import Context, DecoderLayer, RMSNorm, TokenTable, place
+from erniekit.models.layers import Context, DecoderLayer, RMSNorm, TokenTable, only, place, times
 from erniekit.models.model import Model
+from erniekit.models.routing import Routing
 from erniekit.models.shape import Shape
 from erniekit.ops.reference import Ops
 
@@ -20,8 +20,7 @@ class Decoder(Model):
         super().__init__(shape, ops)
         self._path, stack = path, nn.Layer()
         stack.embed_tokens = TokenTable(shape)
-        layers = [DecoderLayer(shape, ops, number) for number in range(shape.num_hidden_layers)]
-        stack.layers = nn.LayerList(layers)
+        stack.layers = nn.LayerList(list(map(self._layer, range(shape.num_hidden_layers))))
         stack.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
         place(self, path, stack)
         if not shape.tie_word_embeddings:
@@ -41,15 +40,17 @@ class Decoder(Model):
     def hidden_states(self, inputs: ModelInput) -> Tensor:
         cos, sin = self.rotary.at(inputs.positions)
         rotate = self.ops.rope(cos, sin, interleaved=self.shape.rope.rope_interleaved)
-        context = Context(rotate, inputs.attend, self.recomputes and self.training)
+        context = Context(
+            rotate, inputs.attend, Routing(inputs.watch), self.recomputes and self.training
+        )
         hidden, *additions = self._embedded(inputs)
         for number, layer in enumerate(self.stack.layers, 1):
             # No later layer looks at the last one's other positions.
             wanted = inputs.scored if number == self.shape.num_hidden_layers else None
             hidden = layer(hidden, context, wanted)
             for addition in additions[number - 1 : number]:
-                hidden = hidden + (addition if wanted is None else paddle.gather(addition, wanted))
-        return self.stack.norm(hidden)
+                hidden = hidden + only(wanted, addition)
+        return times(self.stack.norm(hidden), self.shape.logit_factor)
 
     def depths(self) -> dict[str, float]:
         """As ERNIEKit counts: the embeddings beside the first layer, and the rest at the top."""
@@ -59,6 +60,10 @@ class Decoder(Model):
         levels = {p.name: level for level, layer in stack for p in layer.parameters()}
         return {path: levels.get(p.name, top) / top for path, p in self.named_parameters()}
 
+    def _layer(self, number: int) -> DecoderLayer:
+        return DecoderLayer(self.shape, self.ops, number)
+
     def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
         """The first layer's input, and then what is added after each of the first few layers."""
-        return [self.stack.embed_tokens(functional.embedding, inputs.ids)]
+        embedded = self.stack.embed_tokens(functional.embedding, inputs.ids)
+        return [times(embedded, self.shape.embedding_factor)]

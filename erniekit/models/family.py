@@ -1,13 +1,13 @@
 """What a model family is. Each has a file in families/, and a line in registry.py."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from erniekit.models.decoder import Decoder
 from erniekit.models.model import Model
 from erniekit.models.rotary import SCALINGS, rope_options
 from erniekit.models.shape import Shape
+from erniekit.models.store.stored import Source, Stored
 from erniekit.ops.reference import Ops
 
 #: Options that change what a model computes -> the values that we implement, besides null.
@@ -33,17 +33,6 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Stored(NamedTuple):
-    """Where a parameter's values are."""
-
-    file: Path
-    name: str
-    shape: list[int]
-    #: Whether the file has the transpose of what `transformers` would store.
-    flipped: bool = False
-    columns: slice = slice(None)
-
-
 class Family:
     """`given` is the content of config.json, over `defaults` and without its nulls."""
 
@@ -62,7 +51,7 @@ class Family:
     def build(self, shape: Shape, ops: Ops) -> Model:
         return Decoder(shape, ops)
 
-    def parameters(self, shape: Shape, tensors: list[Stored]) -> dict[str, Stored]:
+    def parameters(self, shape: Shape, tensors: list[Stored]) -> Mapping[str, Source]:
         """The files' tensors, by the paths of the parameters that they fill."""
         return {tensor.name: tensor for tensor in tensors}
 
@@ -70,8 +59,9 @@ class Family:
         """Whether a stored tensor is one that the model does not need, and other loaders expect."""
         return False
 
-    def saved_name(self, path: str, stored: Stored) -> str:
-        return path
+    def saved_as(self, path: str, source: Source) -> Source:
+        """Where a tuned model's files hold a parameter."""
+        return Stored(source.parts[0].file, path, source.upright_shape)
 
     def not_implemented(self, given: Mapping[str, Any]) -> Iterator[str]:
         """What config.json asks for that the model would not compute."""

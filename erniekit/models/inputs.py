@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from erniekit.data.batches.flat import Flat
 from erniekit.data.pictures.decoding import start_decoding
+from erniekit.models.routing import Watch
 from erniekit.ops.attention import Attend, Attention
 
 
@@ -48,6 +49,8 @@ class ModelInput(NamedTuple):
     targets: Tensor | None
     #: For a vision model: the pictures, and their `rows`.
     pictures: tuple[Pictures, Tensor] | None = None
+    #: For a mixture of experts in training: what its routers report to.
+    watch: Watch | None = None
 
 
 class HostInput:
@@ -62,7 +65,7 @@ class HostInput:
     ) -> None:
         self._attention, self._targets, self._pictures = attention, targets, pictures
         self._axes = flat.positions.shape[:-1]
-        self.is_padding = flat.is_padding
+        self.flat, self.is_padding = flat, flat.is_padding
         #: The length of the longest sequence.
         self.depth = int(flat.positions.max()) + 1
         vectors = [flat.ids, flat.positions.ravel(), flat.scored, flat.labels]

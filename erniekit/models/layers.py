@@ -1,14 +1,17 @@
-"""The layers of a dense decoder. They are built without values, which loading gives them."""
+"""The layers of a decoder. They are built without values, which loading gives them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import recompute
 
+from erniekit.models.routing import Routing
 from erniekit.models.shape import Shape
 from erniekit.ops.attention import Attend
+from erniekit.ops.cpu import widening
+from erniekit.ops.experts import Projection
 from erniekit.ops.reference import Ops, Rotate
 
 
@@ -17,6 +20,7 @@ class Context(NamedTuple):
 
     rotate: Rotate
     attend: Attend
+    routing: Routing
     #: Whether a layer keeps only its input, and computes again in the backward pass.
     recomputes: bool = False
 
@@ -35,8 +39,22 @@ class TokenTable(nn.Layer):
 
 class Linear(nn.Linear):
     def forward(self, hidden: Tensor) -> Tensor:
+        if is_narrow(self.weight):
+            result = widening.Product.apply(hidden, self.weight)
+            return result if self.bias is None else result + self.bias
         # Paddle's looks a flag up in each call, which takes as long as a small product.
         return paddle.matmul(hidden, self.weight) if self.bias is None else super().forward(hidden)
+
+
+class Stack(nn.Layer):
+    """A linear layer for each expert, [experts, out, in]."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([experts, outputs, inputs], unset())
+
+    def forward(self, tokens: int) -> Projection:
+        return Projection((self.weight,))
 
 
 class RMSNorm(nn.Layer):
@@ -71,29 +89,35 @@ class SelfAttention(nn.Layer):
         )
         if self._shape.normalises_heads:
             query, key = self.q_norm(query), self.k_norm(key)
+        key = times(key, self._shape.score_factor)  # The keys are the fewest numbers.
         attended = context.attend(self._number, *context.rotate(query, key), value)
         return self.o_proj(attended.reshape([length, -1]))
 
 
 class MLP(nn.Layer):
-    def __init__(self, shape: Shape, ops: Ops) -> None:
+    def __init__(self, shape: Shape, ops: Ops, width: int) -> None:
         super().__init__()
         self._ops = ops
-        self.gate_proj = linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
-        self.up_proj = linear(shape.hidden_size, shape.intermediate_size, shape.mlp_bias)
-        self.down_proj = linear(shape.intermediate_size, shape.hidden_size, shape.mlp_bias)
+        self.gate_proj = linear(shape.hidden_size, width, shape.mlp_bias)
+        self.up_proj = linear(shape.hidden_size, width, shape.mlp_bias)
+        self.down_proj = linear(width, shape.hidden_size, shape.mlp_bias)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self._ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
 
 
 class DecoderLayer(nn.Layer):
-    def __init__(self, shape: Shape, ops: Ops, number: int) -> None:
+    def __init__(
+        self, shape: Shape, ops: Ops, number: int, others: Mapping[str, nn.Layer] | None = None
+    ) -> None:
+        """`others` take the place of the MLP."""
         super().__init__()
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
         self.self_attn = SelfAttention(shape, ops, number)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
-        self.mlp = MLP(shape, ops)
+        self._factor = shape.residual_factor
+        for name, layer in (others or {"mlp": MLP(shape, ops, shape.intermediate_size)}).items():
+            self.add_sublayer(name, layer)
 
     def forward(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         if not context.recomputes:
@@ -102,10 +126,29 @@ class DecoderLayer(nn.Layer):
         return recompute(self._compute, hidden, context, wanted, use_reentrant=False)
 
     def _compute(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), context)
-        if wanted is not None:
-            hidden = paddle.gather(hidden, wanted)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+        hidden = hidden + times(self.self_attn(self.input_layernorm(hidden), context), self._factor)
+        hidden, added = self._feed_forward(hidden, context, wanted)
+        return hidden + times(added, self._factor)
+
+    def _feed_forward(
+        self, hidden: Tensor, context: Context, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The wanted positions, and what is added to them."""
+        hidden = only(wanted, hidden)
+        return hidden, self.mlp(self.post_attention_layernorm(hidden))
+
+
+def only(wanted: Tensor | None, rows: Tensor) -> Tensor:
+    return rows if wanted is None else paddle.gather(rows, wanted)
+
+
+def times(values: Tensor, factor: float) -> Tensor:
+    return values if factor == 1 else values * factor
+
+
+def is_narrow(weight: Tensor) -> bool:
+    """Whether it is held in bfloat16 on a CPU that computes in float32."""
+    return getattr(weight, "is_narrow", False)
 
 
 def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:

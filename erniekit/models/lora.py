@@ -10,8 +10,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.config import ModelArguments
-from erniekit.models.layers import Linear
+from erniekit.models.layers import Linear, Stack, is_narrow
 from erniekit.models.model import Model
+from erniekit.ops.experts import Projection
 from erniekit.ops.kernels import dtype_of
 
 
@@ -58,11 +59,8 @@ class LoRALinear(Linear):
         first = nn.initializer.KaimingUniform(
             negative_slope=math.sqrt(5), nonlinearity="leaky_relu"
         )
-        zeros = paddle.ParamAttr(
-            initializer=nn.initializer.Constant(0), learning_rate=lora.plus_scale
-        )
         self.lora_A = self.create_parameter([inputs, lora.rank], first, dtype)
-        self.lora_B = self.create_parameter([lora.rank, outputs], zeros, dtype)
+        self.lora_B = self.create_parameter([lora.rank, outputs], _zeros(lora), dtype)
 
     def forward(self, hidden: Tensor) -> Tensor:
         result = super().forward(hidden)
@@ -73,12 +71,48 @@ class LoRALinear(Linear):
         # The scale goes on the narrow side.
         return result + (hidden @ self.lora_A * self.lora.scale) @ self.lora_B
 
-    def merge(self) -> None:
-        """Fold the update into the weight for good. Half precision would round most of it away."""
-        with paddle.no_grad():
-            self.weight.set_value(self.weight + self.lora_A @ self.lora_B * self.lora.scale)
-        del self.lora_A, self.lora_B
-        self.is_on = False
+    def update(self) -> Tensor:
+        return self.lora_A @ self.lora_B
+
+
+class LoRAStack(Stack):
+    """Each expert has its own `lora_A`, [rank, in], and `lora_B`, [out, rank]."""
+
+    def __init__(self, base: Stack, lora: LoRA) -> None:
+        nn.Layer.__init__(self)
+        self.weight, self.lora, self.is_on = base.weight, lora, True
+        (experts, outputs, inputs), dtype = base.weight.shape, dtype_of(base.weight)
+        first = nn.initializer.Uniform(-(inputs**-0.5), inputs**-0.5)  # As a linear layer's.
+        self.lora_A = self.create_parameter([experts, lora.rank, inputs], first, dtype)
+        self.lora_B = self.create_parameter([experts, outputs, lora.rank], _zeros(lora), dtype)
+
+    def forward(self, tokens: int) -> Projection:
+        if not self.is_on:
+            return super().forward(tokens)
+        kept = None
+        if self.training and self.lora.dropout:
+            ones = paddle.ones([tokens, self.lora_A.shape[2]], self.lora_A.dtype)
+            kept = functional.dropout(ones, self.lora.dropout)
+        return Projection((self.weight, self.lora_A, self.lora_B), self.lora.scale, kept)
+
+    def update(self) -> Tensor:
+        return self.lora_B @ self.lora_A
+
+
+Adapter = LoRALinear | LoRAStack
+
+
+@paddle.no_grad()
+def merge(layer: Adapter) -> None:
+    """Fold the update into the weight for good. Half precision would round most of it away."""
+    assert not is_narrow(layer.weight)
+    layer.weight.set_value(layer.weight + layer.update() * layer.lora.scale)
+    del layer.lora_A, layer.lora_B
+    layer.is_on = False
+
+
+def _zeros(lora: LoRA) -> paddle.ParamAttr:
+    return paddle.ParamAttr(initializer=nn.initializer.Constant(0), learning_rate=lora.plus_scale)
 
 
 def add_adapters(model: Model, lora: LoRA, paths: Iterable[str]) -> None:
@@ -88,13 +122,14 @@ def add_adapters(model: Model, lora: LoRA, paths: Iterable[str]) -> None:
     layers = dict(model.named_sublayers(include_self=True))
     for path in paths:
         parent, _, name = path.rpartition(".")
-        setattr(layers[parent], name, LoRALinear(layers[path], lora))
+        kind = LoRAStack if isinstance(layers[path], Stack) else LoRALinear
+        setattr(layers[parent], name, kind(layers[path], lora))
     model.eval()
 
 
-def adapters_of(model: Model) -> dict[str, LoRALinear]:
+def adapters_of(model: Model) -> dict[str, Adapter]:
     layers = model.named_sublayers()
-    return {path: layer for path, layer in layers if isinstance(layer, LoRALinear) and layer.is_on}
+    return {path: layer for path, layer in layers if isinstance(layer, Adapter) and layer.is_on}
 
 
 @contextlib.contextmanager

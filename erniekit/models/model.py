@@ -12,7 +12,7 @@ from erniekit.data.batches.flat import Flat
 from erniekit.errors import ConfigError
 from erniekit.messages import did_you_mean
 from erniekit.models.inputs import HostInput, ModelInput, Pictures
-from erniekit.models.layers import TokenTable
+from erniekit.models.layers import Stack, TokenTable
 from erniekit.models.rotary import RotaryTable
 from erniekit.models.shape import Shape
 from erniekit.ops.attention import Layout
@@ -28,6 +28,8 @@ class Model(nn.Layer):
         self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim), shape.rope_axes())
         #: Whether training computes each layer again in the backward pass, to save memory.
         self.recomputes = False
+        #: The paths of frozen parameters that are 0, whatever the base's files hold.
+        self.zeroed: set[str] = set()
         self._frozen_layers: set[str] = set()
 
     @property
@@ -52,7 +54,7 @@ class Model(nn.Layer):
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
         """The paths of the linear layers that these names mean, or of all that may be adapted."""
         layers = self.named_sublayers()
-        paths = [path for path, layer in layers if isinstance(layer, nn.Linear)]
+        paths = [path for path, layer in layers if isinstance(layer, nn.Linear | Stack)]
         chosen = set() if names else {*paths} - self._frozen_layers
         for name in names:
             if not (free := {*self._meant(name, paths)} - self._frozen_layers):
@@ -68,11 +70,18 @@ class Model(nn.Layer):
         if parts:
             raise ConfigError("freeze_config: This model has no tower, and so no parts. Remove it.")
 
+    def drop_corrections(self) -> None:
+        """Have routers choose experts without a correction bias. Call this before loading."""
+
+    def exact_parameters(self) -> list[str]:
+        """The paths of those that are float32 in any precision."""
+        return []
+
     def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
         """Have what frozen parts make of a picture kept for its next showing."""
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
-        if found := [path for path in paths if fnmatchcase(f".{path}", f"*.{name}")]:
+        if found := [path for path in paths if is_meant(name, path)]:
             return found
         known = dict.fromkeys(path.rpartition(".")[2] for path in paths)
         raise ConfigError(
@@ -110,3 +119,7 @@ class Model(nn.Layer):
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {path: p for path, p in self.named_parameters() if not p.stop_gradient}
+
+
+def is_meant(name: str, path: str) -> bool:
+    return fnmatchcase(f".{path}", f"*.{name}")

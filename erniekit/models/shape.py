@@ -26,10 +26,16 @@ class Shape:
     mlp_bias: bool = False
     #: Whether each head's queries and keys are normalised.
     normalises_heads: bool = False
+    #: Factors on the embeddings, on attention's scores besides 1/sqrt(head_dim), on what a layer
+    #: adds to its input, and on the logits.
+    embedding_factor: float = 1.0
+    score_factor: float = 1.0
+    residual_factor: float = 1.0
+    logit_factor: float = 1.0
 
     @classmethod
     def read(
-        cls, given: Mapping[str, Any], *, rope_interleaved: bool = False, **switches: bool
+        cls, given: Mapping[str, Any], *, rope_interleaved: bool = False, **switches: Any
     ) -> "Shape":
         """The sizes under their usual names in config.json, with a family's own switches."""
         heads = given["num_attention_heads"]

@@ -15,6 +15,7 @@ from erniekit.training.gradients import GradientGate
 
 #: The kinds of state that are one number for a whole weight.
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")
+_MOMENTS = ("moment1", "moment2")
 #: Stage 3 puts this before a weight's name, to name a rank's slice of it.
 SLICE = "slice@"
 
@@ -66,7 +67,7 @@ class AdamW(paddle.optimizer.AdamW):
         self.gate, self._offloads = gate, runtime.offload
         self.rates = paddle.optimizer.lr.LambdaDecay(1.0, schedule.rate)
         has_masters = runtime.weight_dtype != "float32"
-        self.kinds = (*["master_weights"] * has_masters, "moment1", "moment2", *POWERS)
+        self.kinds = (*["master_weights"] * has_masters, *_MOMENTS, *POWERS)
         super().__init__(
             learning_rate=self.rates,
             beta1=run.adam_beta1,
@@ -84,12 +85,9 @@ class AdamW(paddle.optimizer.AdamW):
         is_new = weight.name not in self._already_create_accumulator
         block = paddle.base.framework.default_main_program().global_block()
         super()._create_accumulators(block, [weight])
-        state = {
-            kind: self._master_weights[weight.name]
-            if kind == "master_weights"
-            else self._get_accumulator_master(kind, weight)
-            for kind in self.kinds
-        }
+        state = {kind: self._get_accumulator_master(kind, weight) for kind in _MOMENTS + POWERS}
+        if weight.name in self._master_weights:
+            state["master_weights"] = self._master_weights[weight.name]
         if is_new and self._offloads:
             _move(state, paddle.CPUPlace())
         return state

@@ -15,6 +15,7 @@ from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluation import Evaluation
 from erniekit.losses.loss import loss_of
+from erniekit.losses.routers import side_losses_of
 from erniekit.memory import exhaustion
 from erniekit.memory.budget import Budget, Card
 from erniekit.messages import counted, some_of
@@ -89,7 +90,7 @@ class _Session:
             evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
         model = empty_model(files, runtime)
         model.freeze(self._config.model.freeze_config)
-        budget = self._budget(model, streams[0], runtime)
+        budget = self._budget(files, model, streams[0], runtime)
         origin = resuming.Origin(
             settings=self._settings,
             packs_per_step=streams[0].geometry.packs_per_step,
@@ -153,10 +154,10 @@ class _Session:
             )
         return runtime
 
-    def _budget(self, model: Model, stream: Stream, runtime: Runtime) -> Budget:
+    def _budget(self, files: ModelFiles, model: Model, stream: Stream, runtime: Runtime) -> Budget:
         """Warns before the weights are fetched."""
         card = Card.here(runtime, model.shape.head_dim, distributed.local_size())
-        budget = Budget(model, stream, self._run, self._lora, runtime, card)
+        budget = Budget(files, model, stream, self._run, self._lora, runtime, card)
         if warning := budget.warning():
             self._voice.warn(warning)
         return budget
@@ -197,7 +198,15 @@ class _Session:
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
         self._voice.note("Loading the weights ...")
         sharding = load_for_training(files, model, self._lora, run, runtime, schedule)
-        stepper = Stepper(sharding, stream=stream, loss=self._loss, length=length, seed=run.seed)
+        sides = side_losses_of(model.shape, run, trains_routers=not self._lora)
+        stepper = Stepper(
+            sharding,
+            stream=stream,
+            loss=self._loss,
+            side_losses=sides,
+            length=length,
+            seed=run.seed,
+        )
         if any(distributed.exchange(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 

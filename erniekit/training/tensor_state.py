@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from erniekit import distributed
 from erniekit.errors import ConfigError
 from erniekit.messages import some_of
-from erniekit.models.store.arrays import Arrays, read_array, stored_shapes, stream_arrays
+from erniekit.models.store.arrays import Arrays, Form, read_array, stored_shapes, stream_arrays
 from erniekit.models.store.tensors import assign, to_array
+from erniekit.ops.kernels import dtype_of
 from erniekit.training.optimizer import POWERS
 from erniekit.training.sharding.unsharded import Unsharded
 
@@ -26,14 +27,21 @@ def gathered_tensors(sharding: Unsharded) -> Arrays:
     yield from sharding.whole_weights()
     for kind in sharding.adamw.kinds:
         for path, shape in _shapes(sharding, kind).items():
-            yield path, sharding.whole_state(path, kind, shape)
+            if kind == "master_weights" and dtype_of(sharding.parameters[path]) == "float32":
+                yield path, sharding.whole_weight(path)  # It is its own master.
+            else:
+                yield path, sharding.whole_state(path, kind, shape)
 
 
 def write_tensors(folder: Path, sharding: Unsharded, tensors: Arrays) -> None:
     for kind in ("weights", *sharding.adamw.kinds):
-        shapes = _shapes(sharding, kind)
-        dtype = sharding.runtime.weight_dtype if kind == "weights" else "float32"
-        stream_arrays({_file(folder, kind): shapes}, dtype, islice(tensors, len(shapes)))
+        forms = {
+            path: Form(
+                shape, dtype_of(sharding.parameters[path]) if kind == "weights" else "float32"
+            )
+            for path, shape in _shapes(sharding, kind).items()
+        }
+        stream_arrays({_file(folder, kind): forms}, islice(tensors, len(forms)))
 
 
 def load_tensors(folder: Path, sharding: Unsharded) -> None:

@@ -29,8 +29,10 @@ def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     expected = cases.expected_arrays(cases.family_folder(name))
     np.testing.assert_allclose(logits(model, cases.IDS), expected["logits"], rtol=0, atol=1e-4)
     (-model(sequence(model, cases.IDS))[:-1].mean()).backward()
-    for key, parameter in model.named_parameters():
-        gradient = parameter.grad.numpy().T if "_proj.weight" in key else parameter.grad.numpy()
+    assert model.trained_parameters().keys() == expected.keys() - {"logits"}
+    for key, parameter in model.trained_parameters().items():
+        is_linear = "_proj.weight" in key and parameter.ndim == 2
+        gradient = parameter.grad.numpy().T if is_linear else parameter.grad.numpy()
         np.testing.assert_allclose(gradient, expected[key], rtol=1e-3, atol=1e-5)
 
 
@@ -70,7 +72,7 @@ def test_half_precision_weights_load_and_save(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "ernie4_5_moe"}, "ernie4_5_moe"),
+        ({"model_type": "mixtral"}, "mixtral"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act: gelu"),

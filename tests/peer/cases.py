@@ -48,13 +48,33 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 128,
 }
 _FLOAT32, _SHARDED = {"dtype": "float32"}, {"dtype": "bfloat16", "max_shard_size": "5KB"}
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+_ROUTED = {"num_hidden_layers": 3, "head_dim": 8, "moe_intermediate_size": 12}
 #: model_type -> its settings besides SIZES, and how `transformers` saves it.
 FAMILIES = {
     "llama": ({"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True, "head_dim": 8}, _FLOAT32),
     "qwen2": ({}, _SHARDED),
     "qwen3": ({"head_dim": 8, "tie_word_embeddings": True}, _FLOAT32),
     "ernie4_5": ({"head_dim": 8}, {"dtype": "bfloat16"}),
+    "granite": (_GRANITE, _FLOAT32),
+    "ernie4_5_moe": (
+        _ROUTED | {"moe_num_experts": 6, "moe_k": 2, "moe_num_shared_experts": 3},
+        {"dtype": "bfloat16"},
+    ),
+    "qwen3_moe": (
+        _ROUTED
+        | {"num_experts": 5, "num_experts_per_tok": 3}
+        | {"mlp_only_layers": [1], "norm_topk_prob": True},
+        _FLOAT32,
+    ),
+    "granitemoe": (_GRANITE | {"num_local_experts": 4}, {"dtype": "bfloat16"}),
 }
+MIXTURES = [name for name in FAMILIES if name.endswith("moe")]
 #: The others have their goldens from vision_cases.py.
 TEXT_FAMILIES = [name for name in registry.FAMILIES if name not in registry.PROCESSORS]
 #: What docs/architecture.md adds as its example.
@@ -91,7 +111,10 @@ def with_tokenizer(name, target):
 def as_paddle_layout(source, target):
     """ERNIE as its `-Paddle` repositories hold it."""
     stored = safetensors.numpy.load_file(source / "model.safetensors")
-    weights = {n.replace("model.", "ernie."): w.T if "proj" in n else w for n, w in stored.items()}
+    weights = {
+        name.replace("model.", "ernie."): weight.T if re.search(r"proj|gate\.", name) else weight
+        for name, weight in stored.items()
+    }
     for fused, parts in (("qkv", "qkv"), ("up_gate", ("gate", "up"))):
         for name in [name for name in weights if f".{parts[0]}_proj" in name]:
             columns = [weights.pop(name.replace(f".{parts[0]}_", f".{part}_")) for part in parts]
@@ -100,7 +123,8 @@ def as_paddle_layout(source, target):
     target.mkdir(parents=True)
     raw = {name: np.ascontiguousarray(weight).view(np.uint16) for name, weight in weights.items()}
     safetensors.numpy.save_file(raw, target / "model.safetensors")
-    shutil.copy(source / "config.json", target)
+    for file in source.glob("*.json"):
+        shutil.copy(file, target)
     return target
 
 

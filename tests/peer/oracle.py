@@ -33,9 +33,43 @@ def random_models(folder, models, ids):
         model = load(folder / name)
         output = model(torch.tensor([ids]), labels=torch.tensor([ids]))
         output.loss.backward()
-        gradients = {key: parameter.grad.tolist() for key, parameter in model.named_parameters()}
-        replies[name] = {"logits": output.logits[0].tolist(), "gradients": gradients}
+        replies[name] = {"logits": output.logits[0].tolist(), "gradients": gradients_of(model)}
     return replies
+
+
+def gradients_of(model):
+    """A stack of experts is named as a layer's weight would be."""
+    return {
+        key + ".weight" * key.endswith("_proj"): parameter.grad.tolist()
+        for key, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
+
+
+def router_losses(folder, model, samples, lambdas):
+    """ERNIEKit's three, over all tokens of unpacked samples, each (ids, first trained)."""
+    model = load(model)
+    outputs = [model(torch.tensor([ids[:-1]]), output_router_logits=True) for ids, _ in samples]
+    scores = [output.logits[0, start - 1 :] for output, (_, start) in zip(outputs, samples)]
+    labels = torch.tensor([token for ids, start in samples for token in ids[start:]])
+    losses, loads = dict.fromkeys(lambdas, 0), []
+    routers = [layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")]
+    for router, parts in zip(routers, zip(*(o.router_logits for o in outputs)), strict=True):
+        logits = torch.cat(parts)
+        probabilities, experts = logits.softmax(1), logits.shape[1]
+        likeliest, chosen = (
+            ranking.topk(router.top_k).indices.flatten().bincount(minlength=experts)
+            for ranking in (probabilities, router.moe_statics(probabilities))
+        )
+        losses["moe_aux_loss"] += experts * (likeliest / len(logits) * probabilities.mean(0)).sum()
+        losses["moe_z_loss"] += logits.logsumexp(1).square().mean()
+        units = torch.nn.functional.normalize(router.weight)
+        losses["moe_orthogonal_loss"] += (units @ units.T - torch.eye(experts)).square().mean()
+        loads.append(chosen.tolist())
+    loss = torch.nn.functional.cross_entropy(torch.cat(scores), labels)
+    (loss + sum(lambdas[name] * losses[name] for name in lambdas)).backward()
+    figures = {name: value.item() for name, value in {"loss": loss, **losses}.items()}
+    return {"figures": figures, "loads": loads, "gradients": gradients_of(model)}
 
 
 @torch.no_grad()
@@ -59,9 +93,9 @@ def greedy(folder, models, prompts, length):
 
 
 @torch.no_grad()
-def real_model(folder, name, question, rows):
+def real_model(folder, name, question, rows, adapter=None):
     """A greedy answer, and the loss on one-answer rows."""
-    model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = load(name, adapter), AutoTokenizer.from_pretrained(name)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from peer import cases, vision_cases
+from peer import cases, mixture_cases, vision_cases
 from peer.cases import GOLDENS, IDS
 from support import pictures, tiny
 from support.running import ROOT
@@ -86,6 +86,36 @@ def written(scratch):
     ours, theirs = ask("prompts", scratch, cases=[(f, turn, None) for f in (*models["full"], base)])
     assert ours == theirs
     store("accepted", {name: cases.form(paths[-1]) for name, paths in models.items()})
+
+
+def mixtures(scratch):
+    shutil.rmtree(folder := mixture_cases.FOLDER, ignore_errors=True)
+    models = {
+        name: [mixture_cases.write_model(family, scratch / name, **changes)]
+        for name, (family, changes) in mixture_cases.SWITCHES.items()
+    }
+    for name, (family, settings) in mixture_cases.RUNS.items():
+        base = mixture_cases.write_model(family, scratch / f"{name}-base")
+        run = cases.tune(scratch / name, base, "learning_rate=2e-2", *settings)
+        assert main(["export", str(run)]) == 0
+        models |= {name: [base, run / "adapter"], f"{name} merged": [run / "export"]}
+        (folder / name).mkdir(parents=True)
+        shutil.copy(run / "adapter/adapter_model.safetensors", folder / name)
+        description = cases.form(run / "adapter")["adapter_config.json"]
+        store(f"mixtures/{name}/adapter_config", description)
+    logits = ask("logits", scratch, models=models, ids=mixture_cases.IDS)
+    for name in mixture_cases.RUNS:
+        np.testing.assert_allclose(logits.pop(f"{name} merged"), logits[name], rtol=0, atol=1e-4)
+    store_arrays(folder, {name: np.array(own)[:, :96] for name, own in logits.items()})
+
+    model = mixture_cases.write_ernie(scratch / "routed")
+    samples = list(mixture_cases.samples_of(model))
+    reply = ask(
+        "router_losses", scratch, model=model, samples=samples, lambdas=mixture_cases.LAMBDAS
+    )
+    (folder / "routers").mkdir()
+    store_arrays(folder / "routers", reply.pop("gradients"))
+    store("mixtures/routers/figures", reply)
 
 
 def curve(scratch):
@@ -165,7 +195,7 @@ def real_vision(scratch):
 
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
-    of_text = (families, greedy, written, curve, preferences, renderings, real_model)
+    of_text = (families, greedy, written, mixtures, curve, preferences, renderings, real_model)
     for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:

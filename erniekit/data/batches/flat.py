@@ -1,7 +1,7 @@
 """A batch as a model computes it: one run of positions, without the packs' padding."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,17 @@ class Flat(NamedTuple):
         places = np.arange(len(ids))
         until = np.full(len(ids), len(ids))
         return cls(ids, depth + places, until, [len(ids)], places, np.roll(ids, -1))
+
+    def multiplicities(self) -> NDArray[np.int64]:
+        """For each position, how many sequences pass through it on the way to their last label."""
+
+        def in_subtrees(marks: NDArray[Any]) -> NDArray[np.int64]:
+            before = np.append(0, np.cumsum(marks))
+            return before[self.visible_until] - before[:-1]
+
+        is_labelled = np.zeros(len(self.ids), bool)
+        is_labelled[self.scored] = not self.is_padding
+        return in_subtrees(is_labelled & (in_subtrees(is_labelled) == 1))
 
 
 def flatten(forest: Forest) -> Flat:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from erniekit.models.family import Family, Stored
+from erniekit.models.family import Family
 from erniekit.models.shape import Shape
+from erniekit.models.store.stored import Stored
 
 
 class Ernie45(Family):
@@ -25,22 +26,23 @@ class Ernie45(Family):
     def parameters(self, shape: Shape, tensors: list[Stored]) -> dict[str, Stored]:
         if any(tensor.name.startswith("ernie.") for tensor in tensors):
             return dict(_from_paddle_layout(shape, tensors))
-        return super().parameters(shape, tensors)
+        return {tensor.name: tensor for tensor in tensors}
 
 
 def _from_paddle_layout(shape: Shape, tensors: list[Stored]) -> Iterator[tuple[str, Stored]]:
-    """Every matrix but the embeddings is [in, out] there, and some lie side by side."""
+    """Every linear layer is [in, out] there, and some lie side by side."""
     query_width = shape.num_attention_heads * shape.head_dim
     key_width = shape.num_key_value_heads * shape.head_dim
-    fused = {
-        "qkv_proj": {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width},
-        # Despite its name, the gate comes first.
-        "up_gate_proj": dict.fromkeys(("gate_proj", "up_proj"), shape.intermediate_size),
-    }
     for tensor in tensors:
+        fused = {
+            "qkv_proj": {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width},
+            # Despite its name, the gate comes first.
+            "up_gate_proj": dict.fromkeys(("gate_proj", "up_proj"), sum(tensor.shape[-1:]) // 2),
+        }
         path = tensor.name.replace("ernie.", "model.", 1)
         layer = path.split(".")[-2:][0]
-        tensor = tensor._replace(flipped=len(tensor.shape) == 2 and layer != "embed_tokens")
+        is_table = layer in ("embed_tokens", "moe_statics")
+        tensor = tensor._replace(flipped=len(tensor.shape) == 2 and not is_table)
         if layer in fused and tensor.shape[-1] == sum(fused[layer].values()):
             start = 0
             for part, width in fused[layer].items():

@@ -7,11 +7,11 @@ from typing import Any
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from erniekit.models.family import Stored
 from erniekit.models.layers import linear
 from erniekit.models.model import Model
 from erniekit.models.rotary import rope_options
 from erniekit.models.shape import Shape
+from erniekit.models.store.stored import Stored
 from erniekit.models.vision.family import VisionFamily, tower_theta
 from erniekit.models.vision.layers import LayerNorm, SiglipTower
 from erniekit.models.vision.model import VisionModel

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,15 @@ from erniekit.errors import ConfigError
 Arrays = Iterable[tuple[str, NDArray[Any]]]
 
 _TYPE_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+
+class Form(NamedTuple):
+    shape: list[int]
+    dtype: str
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 def stored_shapes(path: Path) -> dict[str, list[int]]:
@@ -40,24 +49,32 @@ def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library makes files private.
 
 
-def stream_arrays(files: Mapping[Path, Mapping[str, Any]], dtype: str, arrays: Arrays) -> None:
-    """Write arrays as they come, in any order. `files` has each file's names and shapes.
+def stream_arrays(
+    files: Mapping[Path, Mapping[str, Form]], arrays: Arrays, *, for_paddle: bool = False
+) -> None:
+    """Write arrays as they come, in any order.
 
     The library writes only from a whole file's arrays in memory.
     """
+    # Baidu's loaders refuse a file that says it is PyTorch's.
+    metadata = {"format": "np" if for_paddle else "pt"}
+    codes = _TYPE_CODES | ({"bfloat16": "U16"} if for_paddle else {})
     places: dict[str, tuple[Path, int]] = {}
-    for path, shapes in files.items():
-        entries, end = {}, 0
-        for name, shape in shapes.items():
-            span = [end, end := end + math.prod(shape) * np.dtype(dtype).itemsize]
-            entries[name] = {"dtype": _TYPE_CODES[dtype], "shape": [*shape], "data_offsets": span}
-        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    for path, forms in files.items():
+        entries: dict[str, Any] = {}
+        end = 0
+        # The widest first, so that each is aligned.
+        for name, form in sorted(forms.items(), key=lambda item: item[1].dtype != "float32"):
+            span = [end, end := end + form.size]
+            entries[name] = {"dtype": codes[form.dtype], "shape": form.shape, "data_offsets": span}
+        header = json.dumps({"__metadata__": metadata, **entries}).encode()
         header += b" " * (-len(header) % 8)
         start = path.write_bytes(len(header).to_bytes(8, "little") + header)
         places |= {name: (path, start + e["data_offsets"][0]) for name, e in entries.items()}
     for name, array in arrays:
         path, offset = places.pop(name)
-        assert array.shape == tuple(files[path][name]), name
+        shape, dtype = files[path][name]
+        assert list(array.shape) == shape, name
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(array.astype(dtype, order="C", copy=False).ravel().view(np.uint8).data)

@@ -9,8 +9,9 @@ import xxhash
 from erniekit import hub, registry
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
-from erniekit.models.family import Family, Stored
-from erniekit.models.store.arrays import read_array, stored_shapes
+from erniekit.models.family import Family
+from erniekit.models.store.arrays import stored_shapes
+from erniekit.models.store.stored import Source, Stored
 
 
 class ModelFiles:
@@ -23,7 +24,7 @@ class ModelFiles:
         if kind not in registry.FAMILIES:
             raise ConfigError(
                 f"{path}: the architecture {kind!r} is not implemented. "
-                f"Use a dense model of type {', '.join(registry.FAMILIES)}."
+                f"Use a model of type {', '.join(registry.FAMILIES)}."
             )
         self.family: Family = registry.load(registry.FAMILIES[kind])()
         given = self.family.given(settings)
@@ -36,8 +37,12 @@ class ModelFiles:
             self.shape = self.family.shape(given)
         except KeyError as error:
             raise ConfigError(f"{path} lacks {error}. Restore the file.") from None
+        except (ArithmeticError, TypeError, ValueError) as error:
+            raise ConfigError(f"{path} describes no model: {error}. Restore the file.") from None
         #: The content of config.json, to be saved with the tuned weights.
         self.settings: dict[str, Any] = settings | {"architectures": [self.family.class_name]}
+        #: Whether it says that the weights are stored in bfloat16.
+        self.is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))
         #: The longest sequence that the model was made for.
         self.context = given.get("max_position_embeddings", float("inf")) * self.shape.rope.stretch
 
@@ -47,10 +52,13 @@ class ModelFiles:
         return hub.model_folder(self.name)
 
     @cached_property
-    def stored(self) -> dict[str, Stored]:
+    def stored(self) -> dict[str, Source]:
         """By the path of the parameter that each fills."""
         tensors = [tensor for tensor in self._tensors if not self.family.is_unused(tensor.name)]
-        stored = self.family.parameters(self.shape, tensors)
+        try:
+            stored = dict(self.family.parameters(self.shape, tensors))
+        except ValueError as error:
+            raise self.misfit(str(error)) from None
         if self.shape.tie_word_embeddings:
             stored.pop("lm_head.weight", None)
         return stored
@@ -78,12 +86,15 @@ class ModelFiles:
         paths = ("model.layers.0.self_attn.o_proj.weight", "model.norm.weight")
         return self._digest([path for path in paths if path in self.stored])
 
-    def read(self, path: str) -> Any:
-        entry = self.stored[path]
-        return read_array(entry.file, entry.name)[..., entry.columns]
+    def misfit(self, *problems: str) -> ConfigError:
+        return ConfigError(
+            f"The weights in {self.folder} do not fit its config.json: it "
+            f"{'; it '.join(problems)}. Fetch the model again, or use one of a supported "
+            "architecture."
+        )
 
     def _digest(self, paths: list[str]) -> str:
         digest = xxhash.xxh3_128()
-        for path in paths:
-            digest.update(self.read(path).tobytes())
+        for part in (part for path in paths for part in self.stored[path].parts):
+            digest.update(part.read().tobytes())
         return digest.hexdigest()

@@ -2,17 +2,23 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from typing import Any
 
+import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from erniekit.errors import ConfigError
 from erniekit.messages import some_of
+from erniekit.models.layers import Linear, Stack
 from erniekit.models.model import Model
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import assign
 from erniekit.ops.choice import choose_ops
 from erniekit.runtime import Runtime
+
+#: Widening slows generation down, which in a smaller dense model is not worth the memory.
+FEWEST_NARROW = 1 << 27
 
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
@@ -20,6 +26,8 @@ def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
     with unfilled(runtime.weight_dtype):
         model = files.family.build(files.shape, choose_ops(runtime, files.shape.head_dim))
     model.recomputes = runtime.recompute
+    if not runtime.corrects_routing:
+        model.drop_corrections()
     model.eval()
     return model
 
@@ -40,23 +48,27 @@ class Loader:
     """Gives an empty model's parameters their values."""
 
     def __init__(self, files: ModelFiles, model: Model) -> None:
-        self._files, self._parameters = files, dict(model.named_parameters())
+        self._files, self._model = files, model
+        self._parameters, self._linear = dict(model.named_parameters()), linear_weights(model)
         self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
-        linear = linear_weights(model)
-        self._transposed = {
-            p for p, entry in files.stored.items() if entry.flipped != (p in linear)
-        }
+        self._narrow: set[str] = set()
         self._check_fit()
 
     def skip(self, paths: Collection[str]) -> None:
         """These have their values from elsewhere."""
         self._unfilled = {name: path for name, path in self._unfilled.items() if path not in paths}
 
+    def keep_narrow(self) -> None:
+        """On the CPU, have frozen layers stay in bfloat16 if they are stored so."""
+        self._narrow = {weight.name for weight in narrowable(self._model) if weight.stop_gradient}
+
     def fill(self, parameter: Tensor) -> None:
         """Does nothing for one that is filled already, or is not the base's."""
         if path := self._unfilled.pop(parameter.name, None):
-            array = self._files.read(path)
-            assign(parameter, array.T if path in self._transposed else array)
+            array = initial_values(self._files, self._model, path)
+            parameter.is_narrow = parameter.name in self._narrow and array.dtype == "bfloat16"
+            dtype = "bfloat16" if parameter.is_narrow else None
+            assign(parameter, array.T if path in self._linear else array, dtype)
 
     def fill_all(self) -> None:
         # The host holds a few copies of the tensor on its way, so the largest go first.
@@ -72,15 +84,27 @@ class Loader:
                 path
                 for path, entry in stored.items()
                 if path in parameters
-                and entry.shape[:: -1 if path in self._transposed else 1] != parameters[path].shape
+                and entry.upright_shape[:: -1 if path in self._linear else 1]
+                != parameters[path].shape
             ],
         }
         if found := [f"{problem} {some_of(names)}" for problem, names in problems.items() if names]:
-            raise ConfigError(
-                f"The weights in {self._files.folder} do not fit its config.json: it "
-                f"{'; it '.join(found)}. Fetch the model again, or use one of a supported "
-                "architecture."
-            )
+            raise self._files.misfit(*found)
+
+
+def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
+    """As `transformers` holds them."""
+    array = files.stored[path].upright()
+    return np.zeros_like(array) if path in model.zeroed else array
+
+
+def narrowable(model: Model) -> list[Tensor]:
+    """The weights that the CPU would hold in bfloat16 while they are frozen."""
+    layers = model.sublayers()
+    weights = [layer.weight for layer in layers if isinstance(layer, Linear | Stack)]
+    has_experts = any(isinstance(layer, Stack) for layer in layers)
+    is_large = sum(int(weight.size) for weight in weights) >= FEWEST_NARROW
+    return weights if has_experts or is_large else []
 
 
 def linear_weights(model: Model) -> set[str]:

@@ -1,14 +1,11 @@
-"""Writing a model that `transformers` loads, with its tokenizer, template and stop tokens."""
+"""Writing a whole model, with its tokenizer, template and stop tokens."""
 
 import itertools
-import math
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
-import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from erniekit import hub
@@ -20,10 +17,11 @@ from erniekit.data.text.vocabulary import Place
 from erniekit.files import read_json, write_json
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
-from erniekit.models.store.arrays import Arrays, read_array, stream_arrays
+from erniekit.models.store.arrays import Arrays, Form, stream_arrays
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import linear_weights
+from erniekit.models.store.loading import initial_values, linear_weights
 from erniekit.models.store.locating import ADAPTER_CONFIG
+from erniekit.models.store.stored import as_stored, shapes_of
 
 SHARD_BYTES = 4_000_000_000
 #: To `transformers`. Any other gives way to a class that only follows the vocabulary's file.
@@ -46,25 +44,31 @@ def save_model(
     `model` gives only paths and shapes. Where `weights` has only `paths`, the rest are the base's.
     """
     linear, parameters = linear_weights(model), dict(model.named_parameters())
-    names = {path: base.family.saved_name(path, base.stored[path]) for path in parameters}
-    shapes = {names[p]: own.shape[:: -1 if p in linear else 1] for p, own in parameters.items()}
-    copied = [base.stored[path] for path in parameters if paths is not None and path not in paths]
-    shapes |= {tensor.name: tensor.shape for tensor in base.unused}
-    arrays = itertools.chain(
-        ((names[path], array.T if path in linear else array) for path, array in weights),
-        ((own.name, read_array(own.file, own.name)) for own in (*copied, *base.unused)),
+    sources = {path: base.family.saved_as(path, base.stored[path]) for path in parameters}
+    exact = {sources[path].name for path in model.exact_parameters()}
+    forms = {
+        name: Form(shape, "float32" if name in exact else dtype)
+        for name, shape in shapes_of([*sources.values(), *base.unused]).items()
+    }
+    copied = [path for path in parameters if paths is not None and path not in paths]
+    upright = itertools.chain(
+        ((path, array.T if path in linear else array) for path, array in weights),
+        ((path, initial_values(base, model, path)) for path in copied),
     )
+    unused = ((tensor.name, tensor.read()) for tensor in base.unused)
     shards = split_state_dict_into_shards_factory(
-        shapes,
-        get_storage_size=lambda shape: math.prod(shape) * np.dtype(dtype).itemsize,
+        forms,
+        get_storage_size=lambda form: form.size,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
     files = {
-        folder / file: {path: shapes[path] for path in paths}
-        for file, paths in shards.filename_to_tensors.items()
+        folder / file: {name: forms[name] for name in names}
+        for file, names in shards.filename_to_tensors.items()
     }
-    stream_arrays(files, dtype, arrays)
+    for_paddle = any(part.flipped for source in sources.values() for part in source.parts)
+    arrays = itertools.chain(as_stored(sources, upright), unused)
+    stream_arrays(files, arrays, for_paddle=for_paddle)
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         write_json(folder / hub.SHARD_INDEX, index)

@@ -16,10 +16,13 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
     return with_bfloat16(tensor.numpy())
 
 
-def assign(tensor: Tensor, array: NDArray[Any]) -> None:
-    """Give a tensor values, in its own type and memory. An empty one goes to the current device."""
+def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> None:
+    """Give a tensor values in its own memory, and by default in its own type.
+
+    An empty one goes to the current device.
+    """
     assert list(array.shape) == tensor.shape
-    array = array.astype(dtype_of(tensor), order="C", copy=False)
+    array = array.astype(dtype or dtype_of(tensor), order="C", copy=False)
     is_on_host = tensor._is_initialized() and tensor.place.is_cpu_place()
     tensor.get_tensor().set(
         array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array,

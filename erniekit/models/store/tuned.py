@@ -4,13 +4,15 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import paddle
 from numpy.typing import NDArray
 
+from erniekit import distributed
 from erniekit.config import ModelArguments
 from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
-from erniekit.models.lora import LoRA, adapters_of, add_adapters
+from erniekit.models.lora import LoRA, adapters_of, add_adapters, merge
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.adapters import load_adapter
@@ -18,6 +20,7 @@ from erniekit.models.store.arrays import Arrays, read_array, stored_shapes
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import Loader, empty_model
 from erniekit.models.store.tensors import assign, to_array
+from erniekit.processes import host_capacity
 from erniekit.runtime import Runtime
 
 
@@ -26,6 +29,12 @@ def load_tuned(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mode
     model = empty_model(base, runtime)
     loader = Loader(base, model)
     _adapt(model, loader, base, adapter)
+    # In float32 it answers faster, where there is room for that.
+    wide_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
+    if runtime.device == "cpu" and wide_bytes > host_capacity(distributed.local_size()) / 2:
+        for parameter in model.parameters():
+            parameter.stop_gradient = True
+        loader.keep_narrow()
     loader.fill_all()
     return model
 
@@ -33,8 +42,9 @@ def load_tuned(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mode
 def load_merged(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Model:
     """Merges the adapter into float32 weights, which is faster. Half precision would lose it."""
     model = load_tuned(base, adapter, runtime)
-    for layer in adapters_of(model).values() if runtime.weight_dtype == "float32" else ():
-        layer.merge()
+    for layer in adapters_of(model).values():
+        if layer.weight.dtype == paddle.float32:
+            merge(layer)
     return model
 
 
@@ -48,7 +58,7 @@ def merged_weights(base: ModelFiles, adapter: Path | None) -> Arrays:
     def merged(path: str) -> NDArray[Any]:
         loader.fill(parameters[path])
         if path in adapted:
-            adapted[path].merge()
+            merge(adapted[path])
         array = to_array(parameters[path])
         parameters[path]._clear_data()
         return array
@@ -74,6 +84,8 @@ def _load_checkpoint(folder: Path, model: Model) -> Collection[str]:
     shape = {key: settings[key] for key in marked(Mark.FIXED, ModelArguments) if key in settings}
     tuning = ModelArguments(**shape)
     model.freeze(tuning.freeze_config)
+    if not settings.get("moe_use_aux_free", True):
+        model.drop_corrections()
     if lora := LoRA.of(tuning):
         add_adapters(model, lora, model.lora_targets(lora.targets))
     file, trained = folder / provenance.CHECKPOINT_WEIGHTS, model.trained_parameters()

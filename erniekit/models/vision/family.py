@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from erniekit.models.family import Family, Stored, without_nulls
+from erniekit.models.family import Family, without_nulls
 from erniekit.models.rotary import rope_options
+from erniekit.models.store.stored import Source
 
 _OF_THE_TOWER = {
     "hidden_act": ("gelu_pytorch_tanh",),
@@ -38,8 +39,8 @@ class VisionFamily(Family):
             if given["vision_config"].get(key, implemented[0]) not in implemented:
                 yield f"the tower's {key}: {given['vision_config'][key]}"
 
-    def saved_name(self, path: str, stored: Stored) -> str:
-        return stored.name
+    def saved_as(self, path: str, source: Source) -> Source:
+        return source
 
 
 def tower_theta(tower: Mapping[str, Any]) -> float:

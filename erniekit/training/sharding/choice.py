@@ -37,6 +37,8 @@ def load_for_training(
         # One seed gives other numbers on another model of card.
         for matrix in model.trained_parameters().values() if ranks > 1 else ():
             paddle.distributed.broadcast(matrix, 0)
+    if runtime.device == "cpu":
+        loader.keep_narrow()
     groups = Groups.join(runtime.sharding_group(ranks))
     gate = GradientGate(run.max_grad_norm, runtime, groups)
     adamw = AdamW(model, run, runtime, schedule, gate)

@@ -87,7 +87,7 @@ class _ByBlock(paddles.GroupShardedStage3):
     ) -> None:
         self.__dict__.update(_loader=loader, _after_slicing=after_slicing)
         # What is smaller than any matrix of the base is not worth a collective of its own.
-        base = (p for p in model.parameters() if p.ndim > 1 and not p._is_initialized())
+        base = (p for p in model.parameters() if p.size > p.shape[-1] and not p._is_initialized())
         super().__init__(
             model,
             optimizer,

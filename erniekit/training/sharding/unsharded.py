@@ -41,6 +41,8 @@ class Unsharded:
         loader.fill_all()
         # This averages during the backward pass, but knows nothing of master gradients.
         if self.groups.replicas and not self.runtime.master_grad:
+            for parameter in self.model.parameters():
+                parameter.no_sync = parameter.stop_gradient  # Each rank has read those itself.
             self.wrapped = paddle.DataParallel(self.model)
             self.adamw.gate.replicas = None
 

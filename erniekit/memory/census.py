@@ -1,0 +1,42 @@
+"""The sizes of a model that its memory depends on."""
+
+import math
+from collections.abc import Sequence
+
+from erniekit.models.model import Model
+from erniekit.models.store.loading import narrowable
+from erniekit.models.vision.model import VisionModel
+
+
+class Census:
+    """An empty model's sizes, in numbers of values. It has no adapters yet."""
+
+    def __init__(self, model: Model, lora_targets: Sequence[str], *, is_narrow: bool) -> None:
+        """`is_narrow` is whether its files are in bfloat16."""
+        self.shape = model.shape
+        self.unfrozen = sum(int(p.size) for p in model.trained_parameters().values())
+        self.weights = sum(int(p.size) for p in model.parameters())
+        self.largest_weight = max(int(p.size) for p in model.parameters())
+        self.head = int(model.head.weight.size)
+        blocks = [block for block in model.blocks() if block.sublayers()]
+        self.layer = max(sum(int(p.size) for p in block.parameters()) for block in blocks)
+        self.dense_layer = max(
+            sum(int(p.size) for p in block.parameters() if p.ndim != 3) for block in blocks
+        )
+        layers = dict(model.named_sublayers())
+        adapted = [layers[path].weight.shape for path in model.lora_targets(lora_targets)]
+        self.adapters = sum(len(shape) == 2 for shape in adapted)
+        self.adapts_experts = self.adapters < len(adapted)
+        self.adapter_inputs = sum(shape[0 if len(shape) == 2 else 2] for shape in adapted)
+        self.adapter_widths = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in adapted)
+        narrow = narrowable(model) if is_narrow else []
+        #: What the CPU holds in bfloat16 under full tuning, and under LoRA.
+        self.narrow = (
+            sum(int(weight.size) for weight in narrow if weight.stop_gradient),
+            sum(int(weight.size) for weight in narrow),
+        )
+        tower = model.sight.tower.parameters() if isinstance(model, VisionModel) else ()
+        in_tower = {parameter.name for parameter in tower if not parameter.stop_gradient}
+        targets = (layers[path].weight.name for path in model.lora_targets(lora_targets))
+        #: Whether the tower learns under full tuning, and under LoRA.
+        self.trains_tower = bool(in_tower), not in_tower.isdisjoint(targets)

@@ -1,0 +1,86 @@
+"""Where a parameter's values lie among a model's files, and the way from the one to the other."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.models.store.arrays import Arrays, read_array
+
+
+class Stored(NamedTuple):
+    """A tensor of a file, or some of its columns."""
+
+    file: Path
+    name: str
+    shape: list[int]
+    #: Whether the file has the transpose of what `transformers` would store.
+    flipped: bool = False
+    columns: slice = slice(None)
+
+    @property
+    def parts(self) -> list["Stored"]:
+        return [self]
+
+    @property
+    def upright_shape(self) -> list[int]:
+        return self.shape[:: -1 if self.flipped else 1]
+
+    def read(self) -> NDArray[Any]:
+        """As the file has it."""
+        return read_array(self.file, self.name)[..., self.columns]
+
+    def upright(self) -> NDArray[Any]:
+        """As `transformers` holds it."""
+        return self.read().T if self.flipped else self.read()
+
+
+class Stacked(NamedTuple):
+    """A stack of experts that the files hold as matrices, whose rows follow each other."""
+
+    parts: list[Stored]
+    upright_shape: list[int]
+
+    @property
+    def name(self) -> str:
+        return self.parts[0].name
+
+    def upright(self) -> NDArray[Any]:
+        return np.concatenate([part.upright() for part in self.parts]).reshape(self.upright_shape)
+
+
+Source = Stored | Stacked
+
+
+def shapes_of(sources: Iterable[Source]) -> dict[str, list[int]]:
+    """Of the whole tensors that these lie in."""
+    shapes: dict[str, list[int]] = {}
+    for part in (part for source in sources for part in source.parts):
+        earlier = shapes.get(part.name)
+        shapes[part.name] = (
+            [*part.shape[:-1], part.shape[-1] + earlier[-1]] if earlier else part.shape
+        )
+    return shapes
+
+
+def as_stored(sources: Mapping[str, Source], upright: Arrays) -> Arrays:
+    """From parameters to tensors. One that holds several is given when the last has come."""
+    shapes = shapes_of(sources.values())
+    begun: dict[str, dict[int, NDArray[Any]]] = {}
+    for path, array in upright:
+        for part, values in _cut(sources[path], array):
+            own = begun.setdefault(part.name, {})
+            own[part.columns.start or 0] = values
+            if sum(piece.size for piece in own.values()) == math.prod(shapes[part.name]):
+                pieces = [piece for _, piece in sorted(begun.pop(part.name).items())]
+                yield part.name, np.concatenate(pieces, axis=-1) if pieces[1:] else values
+
+
+def _cut(source: Source, array: NDArray[Any]) -> Iterator[tuple[Stored, NDArray[Any]]]:
+    count = len(source.parts)
+    pieces = [array] if isinstance(source, Stored) else array.reshape(count, -1, array.shape[-1])
+    for part, piece in zip(source.parts, pieces):
+        yield part, piece.T if part.flipped else piece
