@@ -144,6 +144,8 @@ def cpu_environment(processes: int) -> dict[str, str]:
     Paddle starts with one thread, and its MKL takes a slow generic path on AMD processors.
     """
     environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
+    # MKL's idle threads would spin for 200 ms, on the cores that our own threads need.
+    environment["KMP_BLOCKTIME"] = "1"
     description = Path("/proc/cpuinfo")
     words = set(description.read_text().split()) if description.exists() else set()
     if "AuthenticAMD" in words:

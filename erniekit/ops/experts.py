@@ -50,28 +50,30 @@ class _Job(NamedTuple):
 class _Experts(PyLayer):
     @staticmethod
     def forward(context: Any, job: _Job, hidden: Tensor, shares: Tensor, *_: Tensor) -> Tensor:
-        first, last, kept = _Pass(job.ops, job.first), _Pass(job.ops, job.last), {}
+        first, last = _Pass(job.ops, job.first), _Pass(job.ops, job.last)
+        # In one piece. What the CPU's threads allocate serves no other thread afterwards.
+        size = [shares.shape[0], job.first.stacks[0].shape[1]]
+        kept = paddle.empty(size, hidden.dtype) if job.has_backward else None
 
         def compute(span: Span, tokens: Tensor) -> Tensor:
-            gate, up = _halves(first.forward(span, tokens, paddle.gather(hidden, tokens)))
-            if job.has_backward:
-                kept[span.start] = gate, up
-            return last.forward(span, tokens, job.ops.swiglu(gate, up) * span.of(shares))
+            both = first.forward(span, tokens, paddle.gather(hidden, tokens))
+            if kept is not None:
+                span.of(kept).copy_(both, False)
+            return last.forward(span, tokens, job.ops.swiglu(*_halves(both)) * span.of(shares))
 
         result = job.ops.sum_by_token(job.routes, compute)
-        context.job, context.starts = job, sorted(kept)
-        context.wanted = not hidden.stop_gradient, not shares.stop_gradient
-        context.save_for_backward(hidden, shares, *(t for n in sorted(kept) for t in kept[n]))
+        context.job, context.wanted = job, (not hidden.stop_gradient, not shares.stop_gradient)
+        if kept is not None:
+            context.save_for_backward(hidden, shares, kept)
         return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        job, (hidden, shares, *saved) = context.job, context.saved_tensor()
-        kept = dict(zip(context.starts, zip(saved[::2], saved[1::2])))
+        job, (hidden, shares, kept) = context.job, context.saved_tensor()
         first, last, for_shares = _Pass(job.ops, job.first), _Pass(job.ops, job.last), {}
 
         def compute(span: Span, tokens: Tensor) -> Tensor:
-            (gate, up), share = kept[span.start], span.of(shares)
+            (gate, up), share = _halves(span.of(kept)), span.of(shares)
             slopes = job.ops.swiglu_slopes(gate, up)
             inner = slopes[1] * up
             above = paddle.gather(gradient, tokens)
@@ -85,7 +87,7 @@ class _Experts(PyLayer):
 
         with paddle.amp.auto_cast(False):
             for_hidden = job.ops.sum_by_token(job.routes, compute)
-            own = for_hidden, paddle.concat([for_shares[start] for start in context.starts])
+            own = for_hidden, _joined(for_shares)
             wanted = (one if is_wanted else None for one, is_wanted in zip(own, context.wanted))
             return *wanted, *first.gradients(), *last.gradients()
 
@@ -125,12 +127,12 @@ class _Pass:
         ]
 
     def _times(self, number: int, span: Span, rows: Tensor, *, back: bool = False) -> Tensor:
-        height, results = self._stacks[number].shape[1], []
+        height, results = self._stacks[number].shape[1], {}
         for expert, own in span.parts(rows):
             matrix = rows_of(self._tables[number], expert * height, height)
             matrix = self._ops.cast(matrix, rows.dtype)
-            results.append(paddle.matmul(own, matrix, transpose_y=not back))
-        return paddle.concat(results) if results[1:] else results[0]
+            results[expert] = paddle.matmul(own, matrix, transpose_y=not back)
+        return _joined(results)
 
     def _back(self, number: int, span: Span, inputs: Callable[[], Tensor], above: Tensor) -> Tensor:
         if not self._stacks[number].stop_gradient:
@@ -142,6 +144,11 @@ class _Pass:
         if self._kept is None:
             return rows
         return rows * paddle.gather(self._kept, tokens).astype(rows.dtype)
+
+
+def _joined(parts: dict[int, Tensor]) -> Tensor:
+    in_order = [parts[key] for key in sorted(parts)]
+    return paddle.concat(in_order) if in_order[1:] else in_order[0]
 
 
 def _halves(rows: Tensor) -> list[Tensor]:

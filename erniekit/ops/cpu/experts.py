@@ -5,7 +5,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from erniekit.ops.cpu.threads import most_workers, on_threads
+from erniekit.ops.cpu.threads import dealt, on_threads
 from erniekit.ops.routes import Routes, Span
 
 #: What an expert costs besides its rows, in rows: its weights are widened and packed.
@@ -13,10 +13,8 @@ _SETUP_ROWS = 32
 
 
 def sum_by_token(routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
-    """Each thread adds up its own experts. They are dealt out beforehand, so a run repeats."""
-    hands: list[list[Span]] = [[] for _ in range(min(most_workers(), len(routes.counts)))]
-    for span in sorted(routes.by_expert(), key=lambda span: -span.size):
-        min(hands, key=lambda hand: sum(own.size + _SETUP_ROWS for own in hand)).append(span)
+    """Each thread adds up its own experts."""
+    hands = dealt(routes.by_expert(), lambda span: span.size + _SETUP_ROWS)
 
     def add_up(hand: list[Span]) -> Tensor:
         total = None

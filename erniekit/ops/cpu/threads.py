@@ -4,25 +4,41 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import paddle
-from paddle import Tensor
 
 from erniekit.ops.cpu import mkl
 
 _MOST_WORKERS = 8
 
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
 
 def most_workers() -> int:
-    return min(mkl.library().MKL_Get_Max_Threads(), _MOST_WORKERS)
+    return min(mkl.library().MKL_Get_Max_Threads(), _MOST_WORKERS) if mkl.library() else 1
 
 
-def on_threads(compute: Callable[[Any], Tensor], jobs: Sequence[Any], workers: int) -> list[Tensor]:
+def dealt(jobs: Sequence[Job], cost: Callable[[Job], float]) -> list[list[Job]]:
+    """A hand for each worker. Dealing beforehand makes a run repeat to the bit."""
+    hands: list[list[Job]] = [[] for _ in range(min(most_workers(), len(jobs)))]
+    totals = [0.0] * len(hands)
+    for job in sorted(jobs, key=cost, reverse=True):
+        lightest = totals.index(min(totals))
+        hands[lightest].append(job)
+        totals[lightest] += cost(job)
+    return hands
+
+
+def on_threads(compute: Callable[[Job], Result], jobs: Sequence[Job], workers: int) -> list[Result]:
     """Without gradients. The number of workers changes the results' rounding."""
+    if workers == 1:
+        with paddle.no_grad():
+            return list(map(compute, jobs))
     share = mkl.library().MKL_Get_Max_Threads() // workers
 
-    def run(job: Any) -> Tensor:
+    def run(job: Job) -> Result:
         mkl.library().MKL_Set_Num_Threads_Local(share)
         with paddle.no_grad():
             return compute(job)

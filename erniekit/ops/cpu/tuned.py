@@ -68,7 +68,7 @@ class CpuOps(reference.Ops):
         return way(compute, jobs, sizes, steady=steady)
 
     def sum_by_token(self, routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
-        return (experts.sum_by_token if mkl.library() else super().sum_by_token)(routes, compute)
+        return experts.sum_by_token(routes, compute)
 
     def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
         return widened(weight) if weight.dtype == paddle.bfloat16 else weight
