@@ -74,9 +74,9 @@ def train(options, scratch):
         "output_dir": scratch,
         "use_cpu": True,
         "bf16": options.precision == "bfloat16",
-        "per_device_train_batch_size": 1,
+        "per_device_train_batch_size": options.batch_size,
         "per_device_eval_batch_size": 1,
-        "gradient_accumulation_steps": options.rows_per_step,
+        "gradient_accumulation_steps": options.rows_per_step // options.batch_size,
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "learning_rate": options.learning_rate,
@@ -86,10 +86,19 @@ def train(options, scratch):
         "disable_tqdm": True,
         "report_to": [],
     }
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    loading, adapter = {"dtype": torch.float32}, None
+    if options.experts:
+        import peft
+
+        # Frozen weights need no float32 copy. TRL would add the config's balance loss.
+        loading = {"dtype": options.precision, "experts_implementation": options.experts}
+        settings |= {"router_aux_loss_coef": 0.0}
+        adapter = peft.LoraConfig(r=8, lora_alpha=16, target_modules=r".*[qkvo]_proj")
+    model = AutoModelForCausalLM.from_pretrained(options.model, **loading)
     trainer = SFTTrainer(
         model,
         SFTConfig(**settings | json.loads(options.settings)),
+        peft_config=adapter,
         train_dataset=rows,
         processing_class=tokenizer,
         callbacks=[clock := StepClock()],
@@ -186,7 +195,8 @@ def main():
     parser.add_argument("--max-seq-len", type=int, default=2048)
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rows-per-step", type=int, default=8)
-    parser.add_argument("--batch-size", type=int, default=1, help="of the vision job")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--experts", help="a way to compute them; trains LoRA on the attention")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--eval-data")
     parser.add_argument("--eval-steps", type=int, default=8)

@@ -6,18 +6,10 @@ import shutil
 import ml_dtypes
 import numpy as np
 import pytest
-from support.jobs import on_cards, write_job
+from support.jobs import assert_trains_alike, on_cards, write_job
 from support.running import metrics, result_arrays, result_bytes, rewind, run, run_all
 
 LONGER = {"max_steps": 6, "max_grad_norm": 1.0, "save_steps": 3}
-
-
-def assert_trains_alike(config, name):
-    """Within 2% of float32's loss, and nearer to it than a model that learned nothing would be."""
-    for key in ("loss", "eval_loss"):
-        exact, rounded = (np.array(metrics(config.parent / n, key))[:, 1] for n in ("cpu", name))
-        np.testing.assert_allclose(rounded, exact, rtol=0.02, err_msg=name)
-    assert rounded[0] - rounded[-1] == pytest.approx(exact[0] - exact[-1], rel=0.15), name
 
 
 @pytest.mark.parametrize(("tuning", "ranks"), [("Full", 1), ("LoRA", 1), ("Full", 2), ("LoRA", 2)])

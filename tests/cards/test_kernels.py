@@ -17,7 +17,7 @@ from erniekit import registry
 from erniekit.evaluation.kernel_log import LOGGING, calls_in
 
 TABLE = ROOT / "tests/fixtures/xpu_kernels.yaml"
-#: What XPU leaves to the CPU: two numbers for each preference pair.
+#: What XPU leaves to the CPU: two numbers for each preference pair, and the routers' z loss.
 ON_THE_CPU = {"xpu3": set(), "xpu2": {("logsumexp", "float32"), ("logsumexp_grad", "float32")}}
 FUSED = (
     "fused_rms_norm_ext",
@@ -51,6 +51,7 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     dpo = ["stage=DPO", f"train_dataset_path={pairs}", f"eval_dataset_path={pairs}"]
     jobs = [["batch_size=2"], [*dpo, "fine_tuning=LoRA", "lora_dropout=0.1", "recompute=true"]]
     cases = [(family, job) for family in TEXT_FAMILIES for job in jobs]
+    cases += [("ernie4_5_moe", [*jobs[0], "moe_z_loss_lambda=1", "moe_orthogonal_loss_lambda=1"])]
     cases += [("llama", [*jobs[1], f"loss_type={name}"]) for name in registry.LOSS_TYPES]
     models = {family: with_tokenizer(family, tmp_path / family) for family in TEXT_FAMILIES}
     seeing = {family: pictures.write_model(tmp_path / family, family) for family in pictures.KINDS}

@@ -60,6 +60,15 @@ def test_the_estimate_follows_one_cards_peak(words, sim, tmp_path):
         assert estimate == pytest.approx(peak, rel=0.2), case
 
 
+def test_the_estimate_follows_a_mixtures_peak(words, sim, tmp_path):
+    model = tiny.write_model(tmp_path / "mixture", hidden=64, layers=6, experts=16)
+    cases = ["", "fine_tuning=LoRA", "fine_tuning=LoRA lora_target_modules=q_proj"]
+    cases = [f"model_name_or_path={model} batch_size=4 compute_type=bf16 {case}" for case in cases]
+    cases += [f"{case} recompute=true" for case in cases]
+    for case, (estimate, peak) in peaks(words, cases, 1, tmp_path, sim).items():
+        assert estimate == pytest.approx(peak, rel=0.2), case
+
+
 def test_each_stage_holds_less_also_while_it_saves(words, sim, tmp_path):
     stages = [
         f"recompute=true sharding={stage}" for stage in ("none", "stage1", "stage2", "stage3")

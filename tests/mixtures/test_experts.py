@@ -9,7 +9,7 @@ from support.rows import random_chats
 
 from erniekit import SFTReader
 from erniekit.models.store import loading
-from erniekit.ops.cpu import experts
+from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.tuned import CpuOps
 from erniekit.ops.experts import Projection
 from erniekit.ops.reference import Ops
@@ -31,7 +31,7 @@ def every_expert_on_every_token(hidden, shares, chosen, first, last):
 @pytest.mark.parametrize("seed", range(8))
 def test_results_and_gradients_equal_a_dense_calculation(ops, seed, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(experts, "most_workers", lambda: 1 + seed % 3)
+    monkeypatch.setattr(threads, "most_workers", lambda: 1 + seed % 3)
     tokens, count = int(random.choice([1, 2, 30])), int(random.integers(1, 7))
     each = int(random.integers(1, count + 1))
     chosen = np.array([random.permutation(count)[:each] for _ in range(tokens)])

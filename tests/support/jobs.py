@@ -1,7 +1,9 @@
 """Short runs on the CPU, for the plug-in cards to repeat."""
 
+import numpy as np
+import pytest
 from support import rows, tiny
-from support.running import write_config
+from support.running import metrics, write_config
 
 from erniekit import load_config, train
 
@@ -35,3 +37,11 @@ def write_job(folder, tuning, stage, head, **changes):
 
 def on_cards(config, name, *settings):
     return ["train", config, "device=sim", f"output_dir={config.parent / name}", *settings]
+
+
+def assert_trains_alike(config, name):
+    """Within 2% of float32's loss, and nearer to it than a model that learned nothing would be."""
+    for key in ("loss", "eval_loss"):
+        exact, rounded = (np.array(metrics(config.parent / n, key))[:, 1] for n in ("cpu", name))
+        np.testing.assert_allclose(rounded, exact, rtol=0.02, err_msg=name)
+    assert rounded[0] - rounded[-1] == pytest.approx(exact[0] - exact[-1], rel=0.15), name

@@ -58,10 +58,25 @@ def load_tokenizer(folder):
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def write_model(folder, seed=0, hidden=32, layers=2, vocabulary=320, has_head=False, **changes):
+def write_model(
+    folder, seed=0, hidden=32, layers=2, vocabulary=320, has_head=False, experts=0, **changes
+):
     """`changes` go to config.json alone."""
     inner, head_dim = 2 * hidden, hidden // 4
     shapes = {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
+    feed_forward = {
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    if experts:
+        feed_forward = {
+            "block_sparse_moe.router.layer": (experts, hidden),
+            "block_sparse_moe.input_linear": (experts, 2 * inner, hidden),
+            "block_sparse_moe.output_linear": (experts, hidden, inner),
+        }
+        routed = {"model_type": "granitemoe", "num_local_experts": experts}
+        changes = routed | {"num_experts_per_tok": 4, "attention_multiplier": 0.2} | changes
     for number in range(layers):
         for name, shape in {
             "input_layernorm": (hidden,),
@@ -70,9 +85,7 @@ def write_model(folder, seed=0, hidden=32, layers=2, vocabulary=320, has_head=Fa
             "self_attn.k_proj": (2 * head_dim, hidden),
             "self_attn.v_proj": (2 * head_dim, hidden),
             "self_attn.o_proj": (hidden, hidden),
-            "mlp.gate_proj": (inner, hidden),
-            "mlp.up_proj": (inner, hidden),
-            "mlp.down_proj": (hidden, inner),
+            **feed_forward,
         }.items():
             shapes[f"model.layers.{number}.{name}.weight"] = shape
     if has_head:
