@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet.utils import recompute
 
 from erniekit.models.routing import Routing
 from erniekit.models.shape import Shape
 from erniekit.ops.attention import Attend
 from erniekit.ops.cpu import widening
 from erniekit.ops.experts import Projection
+from erniekit.ops.recomputing import recomputed
 from erniekit.ops.reference import Ops, Rotate
 
 
@@ -122,8 +122,7 @@ class DecoderLayer(nn.Layer):
     def forward(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         if not context.recomputes:
             return self._compute(hidden, context, wanted)
-        # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
-        return recompute(self._compute, hidden, context, wanted, use_reentrant=False)
+        return recomputed(self._compute, hidden, context, wanted)
 
     def _compute(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
         hidden = hidden + times(self.self_attn(self.input_layernorm(hidden), context), self._factor)

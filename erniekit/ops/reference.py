@@ -1,16 +1,16 @@
 """The reference operations: plain Paddle, which every device has. Other sets subclass these."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops
-from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
 from erniekit.ops.attention import Attend, Attention, Layout, attend_by_group, by_head, mask_of
 from erniekit.ops.experts import Projection, mixed
+from erniekit.ops.recomputing import recomputed
 from erniekit.ops.routes import Routes, Span
 from erniekit.ops.two_way import TwoWay
 
@@ -118,11 +118,7 @@ class Ops:
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""
-
-        def recomputed(*inputs: Tensor) -> Tensor:
-            return recompute(_scores, *inputs, use_reentrant=False, preserve_rng_state=False)
-
-        run = recomputed if paddle.is_grad_enabled() else _scores
+        run = partial(recomputed, _scores, is_random=False) if paddle.is_grad_enabled() else _scores
         labels = labels.unsqueeze(1)
         chunks = self.chunks(hidden.shape[0], head.shape[0])
         return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])

@@ -6,7 +6,7 @@ import safetensors.numpy
 from peer import cases
 from support import tiny
 from support.models import load, logits
-from support.running import metrics
+from support.running import metrics, run
 
 from erniekit.models.lora import adapters_of, switched_off
 from erniekit.models.store.files import ModelFiles
@@ -77,6 +77,12 @@ def test_lora_plus_and_layer_decay_scale_the_first_update(cli, config, tmp_path)
     for layer, factor in enumerate((0.5, 0.5 + 0.5 / 4)):
         moved = stored[f"base_model.model.model.layers.{layer}.mlp.up_proj.lora_B.weight"]
         assert np.abs(moved).max() == pytest.approx(3e-3 * 4 * factor, rel=1e-3)
+
+
+def test_recomputing_under_lora_prints_no_warning_of_paddles(config):
+    assert "WARNING" not in run(
+        "train", config, "fine_tuning=LoRA", "recompute=true", "max_steps=1"
+    )
 
 
 def test_export_protects_its_target_and_checks_the_base(cli, config, tmp_path):

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
 from erniekit.models.layers import linear, place, unset
 from erniekit.models.vision.patches import Patches
 from erniekit.models.vision.shape import TowerShape
+from erniekit.ops.recomputing import recomputed
 from erniekit.ops.reference import Ops
 
 
@@ -79,7 +79,7 @@ class TowerLayer(nn.Layer):
 
     def forward(self, hidden: Tensor, patches: Patches, recomputes: bool) -> Tensor:
         if recomputes and paddle.is_grad_enabled():
-            return recompute(partial(self._compute, patches), hidden, use_reentrant=False)
+            return recomputed(partial(self._compute, patches), hidden)
         return self._compute(patches, hidden)
 
     def _compute(self, patches: Patches, hidden: Tensor) -> Tensor:
