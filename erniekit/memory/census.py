@@ -29,6 +29,7 @@ class Census:
         self.adapts_experts = self.adapters < len(adapted)
         self.adapter_inputs = sum(shape[0 if len(shape) == 2 else 2] for shape in adapted)
         self.adapter_widths = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in adapted)
+        self.widest_adapter = max((math.prod(s[:-2]) * max(s[-2:]) for s in adapted), default=0)
         narrow = narrowable(model) if is_narrow else []
         #: What the CPU holds in bfloat16 under full tuning, and under LoRA.
         self.narrow = (

@@ -117,7 +117,8 @@ class _Step:
     def _optimizer(self) -> float:
         count = self._owned
         if self._runtime.offload:
-            count = min(count, self._census.largest_weight)
+            lora, census = self._setup.lora, self._census
+            count = min(count, census.widest_adapter * lora.rank if lora else census.largest_weight)
         return count * (8 if self._weight == 4 else 12)
 
     def _gradients(self) -> float:

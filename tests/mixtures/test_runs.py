@@ -58,5 +58,7 @@ def test_the_21b_is_estimated_from_its_config_alone(cli, config, ernie, data, tm
     assert card["parts"]["weights"] == 2 * (weights + adapters)
     assert card["parts"]["optimizer"] == 12 * adapters
     assert card["fits"] and card["peak_bytes"] > 48 << 30
+    offloaded = json.loads(cli("estimate", *words, "device=gpu", "offload_optim=true"))
+    assert offloaded["parts"]["optimizer"] == 12 * 64 * 3072 * 32  # The largest matrix's state.
     on_cpu = json.loads(cli("estimate", *words, "lora_target_modules=q_proj"))
     assert 2 * weights < on_cpu["parts"]["weights"] < 2.03 * weights
