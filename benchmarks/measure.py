@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
 PEER_PYTHON = HERE.parent / ".venv-peer/bin/python"
 TRL = [PEER_PYTHON, HERE / "trl_peer.py"]
+ON_ATTENTION = "lora_target_modules=q_proj,k_proj,v_proj,o_proj"
 
 
 class Measured(NamedTuple):
@@ -51,3 +53,38 @@ def head_of(file, rows, folder):
     with open(file, "rb") as lines:
         head.write_bytes(b"".join(itertools.islice(lines, rows)))
     return head
+
+
+def precisions():
+    """Without the instructions, PyTorch's bfloat16 is tens of times slower than its float32."""
+    return ["float32"] + ["bfloat16"] * ("bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def compare(data, settings, ways, repeats):
+    """Our training with these settings, in turn with TRL's under each list of arguments."""
+    runs = {way: [] for way in [(), *(tuple(map(str, way)) for way in ways)]}
+    names = {way: " ".join(("TRL", *way[4:])) if way else "erniekit" for way in runs}
+    for _, way in itertools.product(range(repeats), runs):
+        runs[way].append(result := _theirs(way) if way else _ours(data, settings))
+        print(f"{data}, {names[way]}: {result[0]:.4f} rows/s, {result[1]:.1f} GB", flush=True)
+    medians = {way: statistics.median(rate for rate, _ in own) for way, own in runs.items()}
+    ours = medians.pop(())
+    best = max(medians, key=medians.get)
+    print(
+        f"median {data}: {ours:.4f} rows/s, and {medians[best]:.4f} for {names[best]}; "
+        f"ours {ours / medians[best]:.2f}x",
+        flush=True,
+    )
+
+
+def _ours(data, settings):
+    with tempfile.TemporaryDirectory() as out:
+        given = (f"train_dataset_path={data}", f"output_dir={out}", "device=cpu")
+        run = measure(*ERNIEKIT, "train", *given, *settings, "save_strategy=no")
+        steps = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+    return sum(s["samples"] for s in steps) / sum(s["seconds"] for s in steps), run.peak_gb
+
+
+def _theirs(way):
+    run = measure(*TRL, *way)
+    return run.reply["rows_per_second"], run.peak_gb

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import charts
-from measure import ERNIEKIT, HERE, MODEL, TRL, head_of, measure
+from measure import ERNIEKIT, HERE, MODEL, TRL, head_of, measure, precisions
 
 CONTENDERS = ("erniekit", "TRL bfloat16", "TRL float32", "PaddleNLP stock")
 
@@ -41,9 +41,7 @@ def speed_of(contender, data):
 
 
 def speed(options, folder):
-    # Without the instructions, PyTorch's bfloat16 is tens of times slower than its float32.
-    has_bfloat16 = "bf16" in Path("/proc/cpuinfo").read_text()
-    names = [name for name in CONTENDERS if has_bfloat16 or "bfloat16" not in name]
+    names = [name for name in CONTENDERS if "bfloat16" in precisions() or "bfloat16" not in name]
     runs = {Path(file).stem: {name: [] for name in names} for file in options.files}
     for repeat, file, name in itertools.product(range(options.repeats), options.files, names):
         if name == "PaddleNLP stock" and repeat:  # Only a baseline, and the slowest.
