@@ -93,13 +93,13 @@ def greedy(folder, models, prompts, length):
 
 
 @torch.no_grad()
-def real_model(folder, name, question, rows, adapter=None):
+def real_model(folder, name, question, rows, adapter=None, length=40):
     """A greedy answer, and the loss on one-answer rows."""
     model, tokenizer = load(name, adapter), AutoTokenizer.from_pretrained(name)
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )
-    ids = model.generate(**prompt, do_sample=False, max_new_tokens=40)
+    ids = model.generate(**prompt, do_sample=False, max_new_tokens=length)
     answer = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], True)
     total = count = 0
     for row in rows:
