@@ -1,4 +1,4 @@
-"""`erniekit export`: a run's result as one whole model that `transformers` loads."""
+"""`erniekit export`: a run's result as one whole model, with its adapter merged."""
 
 import argparse
 from pathlib import Path
