@@ -29,7 +29,15 @@ def report_of(folder: RunFolder, step: int) -> str:
     before, after = (folder.metrics.evaluation_at(number) for number in (0, step))
     last = max((entry["step"] for entry in entries), default=step)
     series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in figures_in(after)}
-    for name in ("loss", *series, "grad_norm", "learning_rate"):
+    for name in (
+        "loss",
+        *series,
+        "moe_aux_loss",
+        "expert_load_max",
+        "idle_experts",
+        "grad_norm",
+        "learning_rate",
+    ):
         series[name] = {"training": _points(entries, name), **series.get(name, {})}
     earlier = {(a["row"], a["question"]): a for a in json_lines(folder.answers["before"])}
     answers = sorted(json_lines(folder.answers["after"]), key=lambda answer: answer["quality"])
