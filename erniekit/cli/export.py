@@ -49,10 +49,8 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.models.store.tuned import merged_weights
 
     files = ModelFiles(model.base)
-    layout, weights = (
-        empty_model(files, Runtime(device="cpu")),
-        merged_weights(files, model.adapter),
-    )
+    runtime = Runtime(device="cpu", corrects_routing=config.finetuning.moe_use_aux_free)
+    layout, weights = empty_model(files, runtime), merged_weights(files, model.adapter, runtime)
     remove_partials(target.resolve().parent, target.resolve().name)
     with atomic_folder(target.resolve()) as folder:
         saving.save_model(folder, layout, weights, files, options.dtype)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import paddle
@@ -115,12 +115,12 @@ def _zeros(lora: LoRA) -> paddle.ParamAttr:
     return paddle.ParamAttr(initializer=nn.initializer.Constant(0), learning_rate=lora.plus_scale)
 
 
-def add_adapters(model: Model, lora: LoRA, paths: Iterable[str]) -> None:
+def add_adapters(model: Model, by_path: Mapping[str, LoRA]) -> None:
     """Freeze the model, and put a trainable adapter on each of these linear layers."""
     for parameter in model.parameters():
         parameter.stop_gradient = True
     layers = dict(model.named_sublayers(include_self=True))
-    for path in paths:
+    for path, lora in by_path.items():
         parent, _, name = path.rpartition(".")
         kind = LoRAStack if isinstance(layers[path], Stack) else LoRALinear
         setattr(layers[parent], name, kind(layers[path], lora))

@@ -72,6 +72,15 @@ def router_losses(folder, model, samples, lambdas):
     return {"figures": figures, "loads": loads, "gradients": gradients_of(model)}
 
 
+def random_adapter(folder, model, target):
+    import peft
+
+    names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=2, target_modules=names, use_rslora=True, init_lora_weights=False)
+    peft.get_peft_model(load(model), settings).save_pretrained(target)
+
+
 @torch.no_grad()
 def logits(folder, models, ids):
     return {

@@ -103,6 +103,10 @@ def mixtures(scratch):
         shutil.copy(run / "adapter/adapter_model.safetensors", folder / name)
         description = cases.form(run / "adapter")["adapter_config.json"]
         store(f"mixtures/{name}/adapter_config", description)
+    models["pefts"] = [cases.family_folder("ernie4_5_moe"), folder / "pefts"]
+    ask("random_adapter", scratch, model=models["pefts"][0], target=scratch / "pefts")
+    shutil.copytree(scratch / "pefts", folder / "pefts", ignore=shutil.ignore_patterns("*.md"))
+    store("mixtures/pefts/adapter_config", cases.form(folder / "pefts")["adapter_config.json"])
     logits = ask("logits", scratch, models=models, ids=mixture_cases.IDS)
     for name in mixture_cases.RUNS:
         np.testing.assert_allclose(logits.pop(f"{name} merged"), logits[name], rtol=0, atol=1e-4)

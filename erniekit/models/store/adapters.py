@@ -1,5 +1,6 @@
 """Adapters in the files that Hugging Face's `peft` reads."""
 
+import dataclasses
 import itertools
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -20,10 +21,10 @@ from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, last
 from erniekit.models.store.tensors import assign
 
 _PREFIX = "base_model.model."
-_NOT_IMPLEMENTED = (
-    *("use_dora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "layer_replication"),
-    "alora_invocation_tokens",
-)
+_NOT_IMPLEMENTED = ("use_dora", "fan_in_fan_out", "layer_replication", "alora_invocation_tokens")
+#: `peft` gives the experts' first stack twice the rank and alpha, where both its halves are named.
+_FUSED_PATTERN = r".*\.gate_up_proj"
+_PATTERNS = ("rank_pattern", "alpha_pattern")
 
 
 def save_adapter(folder: Path, model: Model, matrices: Arrays, lora: LoRA, base: str) -> None:
@@ -54,7 +55,9 @@ def save_adapter(folder: Path, model: Model, matrices: Arrays, lora: LoRA, base:
 def load_adapter(folder: Path, model: Model) -> None:
     """Put a saved adapter on the model, unmerged."""
     description = read_json(folder / ADAPTER_CONFIG)
-    if options := [key for key in _NOT_IMPLEMENTED if description.get(key)]:
+    options = [key for key in _NOT_IMPLEMENTED if description.get(key)]
+    options += [key for key in _PATTERNS if {*(description.get(key) or ())} - {_FUSED_PATTERN}]
+    if options:
         raise ConfigError(f"{folder} uses {some_of(options)}, which is not implemented.")
     lora = LoRA(
         rank=description["r"],
@@ -63,7 +66,10 @@ def load_adapter(folder: Path, model: Model) -> None:
     )
     file = folder / ADAPTER_WEIGHTS
     shapes = stored_shapes(file)
-    add_adapters(model, lora, _adapted(model, shapes, description.get("target_parameters") or ()))
+    rank, alpha = ((description.get(key) or {}).get(_FUSED_PATTERN) for key in _PATTERNS)
+    fused = dataclasses.replace(lora, rank=rank or lora.rank, alpha=alpha or lora.alpha)
+    paths = _adapted(model, shapes, description.get("target_parameters") or ())
+    add_adapters(model, {path: fused if path.endswith(".gate_up_proj") else lora for path in paths})
     others = [key for key in shapes if ".lora_" not in key]
     if others and not any(read_array(file, key).any() for key in others):
         model.drop_corrections()

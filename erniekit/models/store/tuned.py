@@ -48,9 +48,9 @@ def load_merged(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mod
     return model
 
 
-def merged_weights(base: ModelFiles, adapter: Path | None) -> Arrays:
-    """In float32, on the CPU. Of the base, only one tensor is held at a time."""
-    model = empty_model(base, Runtime(device="cpu"))
+def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Arrays:
+    """`runtime` is in float32. Of the base, only one tensor is held at a time."""
+    model = empty_model(base, runtime)
     loader, parameters = Loader(base, model), dict(model.named_parameters())
     _adapt(model, loader, base, adapter)
     adapted = {f"{path}.weight": layer for path, layer in adapters_of(model).items()}
@@ -87,7 +87,7 @@ def _load_checkpoint(folder: Path, model: Model) -> Collection[str]:
     if not settings.get("moe_use_aux_free", True):
         model.drop_corrections()
     if lora := LoRA.of(tuning):
-        add_adapters(model, lora, model.lora_targets(lora.targets))
+        add_adapters(model, dict.fromkeys(model.lora_targets(lora.targets), lora))
     file, trained = folder / provenance.CHECKPOINT_WEIGHTS, model.trained_parameters()
     if stored_shapes(file) != {path: parameter.shape for path, parameter in trained.items()}:
         raise ConfigError(f"{folder} does not fit its base. Use the model that it was trained on.")

@@ -33,7 +33,7 @@ def load_for_training(
     loader, ranks = Loader(files, model), distributed.world_size()
     if lora:
         paddle.seed(run.seed)
-        add_adapters(model, lora, model.lora_targets(lora.targets))
+        add_adapters(model, dict.fromkeys(model.lora_targets(lora.targets), lora))
         # One seed gives other numbers on another model of card.
         for matrix in model.trained_parameters().values() if ranks > 1 else ():
             paddle.distributed.broadcast(matrix, 0)
