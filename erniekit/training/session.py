@@ -84,6 +84,8 @@ class _Session:
         files = ModelFiles(self._base)
         for warning in check_fit(files, (stream.dataset for stream in streams)):
             self._voice.warn(warning)
+        for option in files.passed_over:
+            self._voice.warn(f"Warning: the model asks for {option}, and is trained without it.")
         runtime = self._resolve_runtime()
         evaluation = None
         for held_out in streams[1:]:

@@ -1,5 +1,6 @@
 """What is read and written: both of ERNIE's layouts, adapters for `peft`, and narrow weights."""
 
+import itertools
 import json
 
 import numpy as np
@@ -81,6 +82,40 @@ def test_an_adapter_is_written_and_read_as_peft_does(cli, tmp_path, name):
         np.testing.assert_allclose(logits(loaded, IDS), trained, 0, 1e-4)
     scored = json.loads(cli("eval", run, "--json"))["eval_loss"]
     assert scored == pytest.approx(metrics(run, "eval_loss")[-1][1], abs=1e-5)
+
+
+def test_an_adapter_of_pefts_own_loads():
+    model = load(cases.family_folder("ernie4_5_moe"), mixture_cases.FOLDER / "pefts")
+    expected = cases.expected_arrays(mixture_cases.FOLDER)["pefts"]
+    np.testing.assert_allclose(logits(model, IDS), expected, 0, 1e-4)
+
+
+def test_stacks_load_as_transformers_holds_them_too(tmp_path):
+    folder = mixture_cases.write_model("qwen3_moe", tmp_path / "model")
+    expected, weights = logits(load(folder), IDS), stored(folder)
+    for layer, kinds in itertools.product((0, 2), (("gate", "up"), ("down",))):
+        block = f"model.layers.{layer}.mlp.experts"
+        parts = [
+            [weights.pop(f"{block}.{n}.{kind}_proj.weight") for kind in kinds] for n in range(5)
+        ]
+        weights[f"{block}.{'_'.join(kinds)}_proj"] = np.stack(list(map(np.concatenate, parts)))
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    assert np.array_equal(logits(load(folder), IDS), expected)
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_the_bias_is_turned_off_by_a_setting_or_by_config_json(cli, ernie, tmp_path, is_stored):
+    cli("export", ernie, "moe_use_aux_free=false", "--output", tmp_path / "set")
+    expected = logits(load(tmp_path / "set"), IDS)
+    assert np.abs(logits(load(ernie), IDS) - expected).max() > 0.01
+    folder = mixture_cases.write_ernie(tmp_path / "said", moe_use_aux_free=False)
+    weights = {name: w for name, w in stored(folder).items() if is_stored or "e_score" not in name}
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    cli("export", folder, "--output", tmp_path / "again")
+    for loaded in (load(folder), load(tmp_path / "again")):
+        assert np.array_equal(logits(loaded, IDS), expected)
+    result = cases.tune(tmp_path / "job", folder, "fine_tuning=Full") / "model"
+    assert stored(result).keys() == weights.keys()
 
 
 def test_a_model_that_was_tuned_without_the_bias_is_saved_without_it(ernie, tmp_path):

@@ -30,6 +30,15 @@ def test_a_run_learns_and_resumes_to_the_bit(cli, config, data, tmp_path, stage,
     assert "Resuming" in cli("train", *words, "logging_steps=2", f"output_dir={again}")
     assert result_bytes(again) == result_bytes(whole)
     assert metrics(again, "expert_load_max") == metrics(whole, "expert_load_max") != []
+    assert "expert_load_max" in (whole / "report.html").read_text()
+
+
+@pytest.mark.parametrize("family", ["granite", "granitemoe"])
+def test_granites_dropout_is_left_out_with_a_warning(cli, config, tmp_path, family):
+    base = mixture_cases.write_model(family, tmp_path / "base", attention_dropout=0.1)
+    words = [config, f"model_name_or_path={base}", "max_steps=1"]
+    assert "attention_dropout: 0.1, and is trained without it" in cli("train", *words)
+    assert "attention_dropout" not in cli("eval", *words)
 
 
 def test_erniekits_keys_are_taken_and_mean_nothing_to_a_dense_model(cli, config, tmp_path):

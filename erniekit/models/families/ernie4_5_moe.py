@@ -44,13 +44,16 @@ class Ernie45Moe(MixtureFamily):
             layers=tuple(n for n in numbers if (n + 1) % given["moe_layer_interval"] == 0),
             shared_width=given["moe_intermediate_size"] * given["moe_num_shared_experts"],
             least_sum=given["moe_norm_min"],
-            has_correction=given["moe_use_aux_free"],
+            has_correction=True,
+            ignores_correction=not given["moe_use_aux_free"],
             has_exact_router=True,
         )
 
     def parameters(self, shape: Shape, tensors: list[Stored]) -> Mapping[str, Source]:
         sources = super().parameters(shape, tensors).items()
-        return {path.replace(".moe_statics.", ".gate.moe_statics."): own for path, own in sources}
+        return {
+            path.replace("mlp.moe_statics", "mlp.gate.moe_statics"): own for path, own in sources
+        }
 
     def is_unused(self, name: str) -> bool:
         """The layer that predicts a second token, for speculative decoding."""

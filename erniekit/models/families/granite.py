@@ -21,6 +21,7 @@ _RENAMED = {
 
 class Granite(Llama):
     class_name = "GraniteForCausalLM"
+    passed_over = ("attention_dropout",)  # Published models have it.
 
     def shape(self, given: Mapping[str, Any]) -> Shape:
         plain = super().shape(given)
@@ -37,6 +38,7 @@ class Granite(Llama):
 class GraniteMoe(MixtureFamily):
     class_name = "GraniteMoeForCausalLM"
     dense = Granite()
+    passed_over = Granite.passed_over
     names = Names("block_sparse_moe", "router")
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
@@ -49,7 +51,7 @@ class GraniteMoe(MixtureFamily):
         )
 
     def parameters(self, shape: Shape, tensors: list[Stored]) -> Mapping[str, Source]:
-        return {_path(tensor.name): tensor for tensor in tensors}
+        return {_path(path): own for path, own in super().parameters(shape, tensors).items()}
 
 
 def _path(name: str) -> str:

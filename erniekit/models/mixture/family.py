@@ -38,7 +38,9 @@ class MixtureFamily(Family):
     def parameters(self, shape: Shape, tensors: list[Stored]) -> Mapping[str, Source]:
         """Stacks the experts that the files hold one by one."""
         assert isinstance(shape, MixtureShape)
-        sources = dict(self.dense.parameters(shape, tensors))
+        # `transformers` can also save its stacks as it holds them.
+        stored = self.dense.parameters(shape, tensors).items()
+        sources = {path + ".weight" * path.endswith("_proj"): own for path, own in stored}
         for block in sorted({found[1] for found in map(_OF_AN_EXPERT.fullmatch, sources) if found}):
             for kinds, (height, width) in {
                 ("gate", "up"): (shape.experts.width, shape.hidden_size),

@@ -19,6 +19,8 @@ class MixtureModel(Decoder):
     def __init__(self, shape: MixtureShape, ops: Ops, names: Names) -> None:
         self.__dict__["_names"] = names
         super().__init__(shape, ops)
+        if shape.experts.ignores_correction:
+            self.drop_corrections()
 
     def drop_corrections(self) -> None:
         self.zeroed |= {path for path, _ in self.named_parameters() if ".moe_statics." in path}

@@ -23,6 +23,8 @@ class ExpertShape:
     least_sum: float = 0.0
     #: Whether a frozen bias on the probabilities has a say in the choice.
     has_correction: bool = False
+    #: Whether that bias counts as 0, so that the files need not have it.
+    ignores_correction: bool = False
     #: Whether the router stays in float32 in a model of half precision.
     has_exact_router: bool = False
 

@@ -41,6 +41,7 @@ class ModelFiles:
             raise ConfigError(f"{path} describes no model: {error}. Restore the file.") from None
         #: The content of config.json, to be saved with the tuned weights.
         self.settings: dict[str, Any] = settings | {"architectures": [self.family.class_name]}
+        self.passed_over = [f"{k}: {given[k]}" for k in self.family.passed_over if given.get(k)]
         #: Whether it says that the weights are stored in bfloat16.
         self.is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))
         #: The longest sequence that the model was made for.

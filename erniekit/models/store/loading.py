@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -77,8 +78,9 @@ class Loader:
 
     def _check_fit(self) -> None:
         parameters, stored = self._parameters, self._files.stored
+        known = stored.keys() | self._model.zeroed
         problems = {
-            "lacks": [path for path in parameters if path not in stored],
+            "lacks": [path for path in parameters if path not in known],
             "has the unexpected": [e.name for path, e in stored.items() if path not in parameters],
             "has the wrong shape for": [
                 path
@@ -94,8 +96,9 @@ class Loader:
 
 def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
     """As `transformers` holds them."""
-    array = files.stored[path].upright()
-    return np.zeros_like(array) if path in model.zeroed else array
+    if path in model.zeroed:
+        return np.zeros(attrgetter(path)(model).shape, np.float32)
+    return files.stored[path].upright()
 
 
 def narrowable(model: Model) -> list[Tensor]:

@@ -44,15 +44,20 @@ def save_model(
     `model` gives only paths and shapes. Where `weights` has only `paths`, the rest are the base's.
     """
     linear, parameters = linear_weights(model), dict(model.named_parameters())
-    sources = {path: base.family.saved_as(path, base.stored[path]) for path in parameters}
-    exact = {sources[path].name for path in model.exact_parameters()}
+    held = [path for path in parameters if path in base.stored]  # It may lack what counts as 0.
+    sources = {path: base.family.saved_as(path, base.stored[path]) for path in held}
+    exact = {sources[path].name for path in model.exact_parameters() if path in sources}
     forms = {
         name: Form(shape, "float32" if name in exact else dtype)
         for name, shape in shapes_of([*sources.values(), *base.unused]).items()
     }
-    copied = [path for path in parameters if paths is not None and path not in paths]
+    copied = [path for path in held if paths is not None and path not in paths]
     upright = itertools.chain(
-        ((path, array.T if path in linear else array) for path, array in weights),
+        (
+            (path, array.T if path in linear else array)
+            for path, array in weights
+            if path in sources
+        ),
         ((path, initial_values(base, model, path)) for path in copied),
     )
     unused = ((tensor.name, tensor.read()) for tensor in base.unused)
