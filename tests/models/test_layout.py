@@ -11,6 +11,7 @@ from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Position
 from erniekit.models.store import loading
 from erniekit.ops import card
+from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.blocks import attention_blocks
 from erniekit.ops.cpu.tuned import CpuOps
 from erniekit.ops.reference import Ops
@@ -56,7 +57,8 @@ def loss_and_gradient(model, reader):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed):
+def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, monkeypatch):
+    monkeypatch.setattr(threads, "most_workers", lambda: 1 + seed)
     rows = data(random_chats(24, seed))
     expected = loss_and_gradient(load(model), SFTReader(rows, model, packing=False))
 
