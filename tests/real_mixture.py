@@ -36,4 +36,5 @@ def test_lora_lowers_the_loss_and_peft_loads_it(cli, data, tmp_path):
         theirs = ask("real_model", tmp_path / "peer", adapter=adapter, length=1, **request)
         print(theirs)
         assert theirs["tokens"] == metrics(out, "trained_tokens")[0][1]
-        assert ours == pytest.approx(theirs["loss"], abs=1e-4)
+        # Rounding can change a token's last expert.
+        assert ours == pytest.approx(theirs["loss"], abs=5e-4)
