@@ -197,7 +197,13 @@ def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
     assert "agrees with the reference operations" in cli("doctor")
     right = getattr(CpuOps, operation)
     monkeypatch.setattr(CpuOps, operation, lambda *given, **more: spoil(right, *given, **more))
+    also = ", experts" * (operation == "swiglu")  # They use it.
     assert re.search(
-        f"DISAGREES.* in (loss, )?gradients, (generation, )?{operation}\n",
+        f"DISAGREES.* in (loss, )?gradients, (generation, )?{operation}{also}\n",
         cli("doctor", exit_code=1),
     )
+
+
+def test_doctor_names_a_wrong_gradient_of_the_experts(cli, monkeypatch):
+    monkeypatch.setattr(CpuOps, "swiglu_slopes", lambda _, gate, up: (up, gate))
+    assert re.search("DISAGREES.* in experts\n", cli("doctor", exit_code=1))
