@@ -9,7 +9,7 @@ from support import tiny
 from support.running import ROOT, metrics, run
 
 
-def test_the_main_job(tmp_path, cli, monkeypatch):
+def test_the_main_job(tmp_path, cli):
     out, theirs = tmp_path / "out", cases.golden("real_model")
     words = ["-c", "configs/sft.yaml", "--device", "cpu", f"output_dir={out}"]
     printed = run(*words, command=[sys.executable, "tools/train.py"], cwd=ROOT)
@@ -22,9 +22,10 @@ def test_the_main_job(tmp_path, cli, monkeypatch):
     assert before < 0.1 and after > 0.85
     assert ["json_fields", f"{before:.4f}", f"{after:.4f}"] in map(str.split, printed.splitlines())
 
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     _, question, ticket = (message["content"] for message in cases.held_out_tickets()[0])
-    answer = cli("chat", out, "--prompt", question).splitlines()[0]
+    # In a process of its own, since the hub's library would stay offline for the later tests.
+    said = run("chat", out, "--prompt", question, HF_HUB_OFFLINE="1")
+    [answer] = [line for line in said.splitlines() if line.startswith("{")]
     assert json.loads(answer).keys() == json.loads(ticket).keys()
     assert f"Sample answer after: {answer}\n" in printed
     rows = ROOT / "examples/data/tickets-eval.jsonl"
