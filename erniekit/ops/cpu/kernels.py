@@ -29,7 +29,11 @@ def swiglu_slopes(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """Paddle's own gradient of SiLU is NaN below -88, which a real model's experts reach."""
     sigmoid = paddle.tanh(gate * 0.5).scale_(0.5, 0.5)
     activated = gate * sigmoid
-    return (activated + sigmoid).subtract_(activated * sigmoid).multiply_(up), activated
+    return _slope_by_gate(sigmoid, activated, up), activated
+
+
+def _slope_by_gate(sigmoid: Tensor, activated: Tensor, up: Tensor) -> Tensor:
+    return (activated + sigmoid).subtract_(activated * sigmoid).multiply_(up)
 
 
 class RMSNorm(PyLayer):
@@ -68,8 +72,7 @@ class SwiGLU(PyLayer):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         sigmoid, activated, up = context.saved_tensor()
-        slope = (activated + sigmoid).subtract_(activated * sigmoid)
-        return slope.multiply_(up).multiply_(gradient), gradient * activated
+        return _slope_by_gate(sigmoid, activated, up).multiply_(gradient), gradient * activated
 
 
 class Rotate(PyLayer):
