@@ -65,7 +65,7 @@ def compare(data, settings, ways, repeats):
     runs = {way: [] for way in [(), *(tuple(map(str, way)) for way in ways)]}
     names = {way: " ".join(("TRL", *way[4:])) if way else "erniekit" for way in runs}
     for _, way in itertools.product(range(repeats), runs):
-        runs[way].append(result := _theirs(way) if way else _ours(data, settings))
+        runs[way].append(result := their_speed(*way) if way else our_speed(data, *settings))
         print(f"{data}, {names[way]}: {result[0]:.4f} rows/s, {result[1]:.1f} GB", flush=True)
     medians = {way: statistics.median(rate for rate, _ in own) for way, own in runs.items()}
     ours = medians.pop(())
@@ -77,14 +77,20 @@ def compare(data, settings, ways, repeats):
     )
 
 
-def _ours(data, settings):
+def trained(data, *settings):
+    """Train, and return the measurement and the lines of metrics.jsonl."""
     with tempfile.TemporaryDirectory() as out:
         given = (f"train_dataset_path={data}", f"output_dir={out}", "device=cpu")
-        run = measure(*ERNIEKIT, "train", *given, *settings, "save_strategy=no")
-        steps = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+        run = measure(*ERNIEKIT, "train", *given, "save_strategy=no", *settings)
+        return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+
+
+def our_speed(data, *settings):
+    """Rows a second over all steps, without loading and saving; and peak memory."""
+    run, steps = trained(data, *settings)
     return sum(s["samples"] for s in steps) / sum(s["seconds"] for s in steps), run.peak_gb
 
 
-def _theirs(way):
-    run = measure(*TRL, *way)
+def their_speed(*arguments):
+    run = measure(*TRL, *arguments)
     return run.reply["rows_per_second"], run.peak_gb

@@ -13,30 +13,18 @@ import tempfile
 from pathlib import Path
 
 import charts
-from measure import ERNIEKIT, HERE, MODEL, TRL, head_of, measure, precisions
+from measure import HERE, MODEL, TRL, head_of, measure, our_speed, precisions, their_speed, trained
 
 CONTENDERS = ("erniekit", "TRL bfloat16", "TRL float32", "PaddleNLP stock")
-
-
-def ours(data, *settings):
-    """Train, and return the measurement and the lines of metrics.jsonl."""
-    with tempfile.TemporaryDirectory() as out:
-        run = measure(
-            *(*ERNIEKIT, "train", f"model_name_or_path={MODEL}", "fine_tuning=Full", "device=cpu"),
-            *(f"train_dataset_path={data}", f"output_dir={out}", "save_strategy=no", *settings),
-        )
-        return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+FULL = (f"model_name_or_path={MODEL}", "fine_tuning=Full")
 
 
 def speed_of(contender, data):
-    """Rows a second over all steps, without loading and saving; and peak memory."""
     if contender == "erniekit":
-        run, steps = ours(data)
-        return sum(s["samples"] for s in steps) / sum(s["seconds"] for s in steps), run.peak_gb
+        return our_speed(data, *FULL)
     if contender.startswith("TRL"):
-        run = measure(*TRL, "train", data, "--model", MODEL, "--precision", contender.split()[1])
-    else:
-        run = measure(sys.executable, HERE / "stock_peer.py", data, MODEL)
+        return their_speed("train", data, "--model", MODEL, "--precision", contender.split()[1])
+    run = measure(sys.executable, HERE / "stock_peer.py", data, MODEL)
     return run.reply["rows_per_second"], run.peak_gb
 
 
@@ -65,7 +53,9 @@ def speed(options, folder):
 
 def quality(options, folder):
     data, held_out = head_of(options.files[0], options.rows, folder), options.files[1]
-    _, lines = ours(data, f"eval_dataset_path={held_out}", f"eval_steps={options.eval_steps}")
+    _, lines = trained(
+        data, *FULL, f"eval_dataset_path={held_out}", f"eval_steps={options.eval_steps}"
+    )
     steps = [line for line in lines if "loss" in line]
     seen = [0, *itertools.accumulate(step["samples"] for step in steps)]
     curves = {"erniekit": [[seen[e["step"]], e["eval_loss"]] for e in lines if "eval_loss" in e]}
