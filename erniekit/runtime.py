@@ -10,6 +10,7 @@ from typing import Any
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.section import Mark, marked
+from erniekit.config.values import QUANTISED
 from erniekit.device import freed_memory_kept, import_paddle, take_device
 from erniekit.errors import ConfigError
 
@@ -46,6 +47,8 @@ class Runtime:
     device: str
     #: Of products.
     compute_dtype: str = "float32"
+    #: `wint8` or `nf4`, where frozen projections are held so.
+    quantisation: str | None = None
     amp_level: str = "O2"
     white_list: tuple[str, ...] = ()
     black_list: tuple[str, ...] = ()
@@ -64,6 +67,9 @@ class Runtime:
     @classmethod
     def of(cls, run: FinetuningArguments, device: str, has_bf16: bool | None = None) -> "Runtime":
         """Without `has_bf16`, the current device is asked."""
+        quantisation = run.compute_type if run.compute_type in QUANTISED else None
+        if quantisation:
+            run = dataclasses.replace(run, compute_type="auto")
         if has_bf16 is None:
             has_bf16 = run.compute_type in ("auto", "bf16") and has_bfloat16(device)
         if run.compute_type == "auto":
@@ -78,6 +84,7 @@ class Runtime:
         runtime = cls(
             device=device,
             compute_dtype=_DTYPES[run.compute_type],
+            quantisation=quantisation,
             amp_level=run.fp16_opt_level,
             white_list=run.amp_custom_white_list,
             black_list=run.amp_custom_black_list,
@@ -136,7 +143,17 @@ class Runtime:
         """Of the sharding that takes effect, or 0."""
         return int(self.sharding[-1]) if self.sharding_group(ranks) > 1 else 0
 
-    def check_trainable(self, ranks: int) -> None:
+    def check_trainable(self, ranks: int, *, is_lora: bool) -> None:
+        if self.quantisation and not is_lora:
+            raise ConfigError(
+                f"compute_type: {self.quantisation} is for frozen weights. Set fine_tuning: LoRA, "
+                "or another compute_type."
+            )
+        if self.quantisation and self.stage(ranks) == 3:
+            raise ConfigError(
+                f"sharding: stage3 cannot divide weights in {self.quantisation}. Use stage2, or "
+                "another compute_type."
+            )
         if ranks % (degree := self.sharding_group(ranks)):
             raise ConfigError(f"sharding_parallel_degree: {degree} does not divide {ranks} ranks.")
         if self.kind == "xpu" and os.getenv("xpu_adamw_moment_dtype") == "fp16":  # noqa: SIM112

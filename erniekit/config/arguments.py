@@ -323,11 +323,21 @@ class FinetuningArguments(Section):
     )
     compute_type: Annotated[
         str,
-        one_of("auto", "fp32", "bf16", "fp16", float32="fp32", bfloat16="bf16", float16="fp16"),
+        one_of(
+            "auto",
+            "fp32",
+            "bf16",
+            "fp16",
+            *values.QUANTISED,
+            float32="fp32",
+            bfloat16="bf16",
+            float16="fp16",
+        ),
     ] = setting(
         "auto",
         "`fp32`, `bf16` or `fp16`. `auto` is `bf16` on a card that has it, else `fp32`. "
-        "The CPU always computes in `fp32`. Quantised types are not built.",
+        "The CPU always computes in `fp32`. `wint8` and `nf4` compute as `auto`, and hold the "
+        "frozen projections in 8 or 4 bits.",
         Mark.ACCELERATOR,
     )
     fp16_opt_level: Annotated[str, one_of("O1", "O2")] = setting(

@@ -51,6 +51,10 @@ OTHER_NAMES = {
 #: Other tools' keys whose wish is met in another way -> that way.
 OTHER_WAYS = {
     **{name: f"Write compute_type: {name}." for name in ("bf16", "fp16")},
+    **dict.fromkeys(
+        ("quantization_bit", "quantization_method", "quant_bits", "load_in_4bit", "load_in_8bit"),
+        "Write compute_type: nf4 for 4 bits, or wint8 for 8.",
+    ),
     "pure_bf16": "Write compute_type: bf16.",
     **dict.fromkeys(
         ("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
@@ -135,7 +139,7 @@ REFUSED = {
     "offset_alpha": (("0",), "DPO with a score offset is not built. Set it to 0."),
     "optim": (("adamw", "adamw_custom", "adamw_torch"), "Only AdamW is built. Set it to adamw."),
     "continue_training": (("true",), "Training from random weights is not built. Remove the key."),
-    "weight_quantize_algo": ((), "Quantised training is not built. Remove the key and use LoRA."),
+    "weight_quantize_algo": ((), "Remove the key, and write compute_type: wint8 or nf4."),
     "moe_group": (("mp", "dummy"), f"Expert parallelism is not built. {_WHOLE_LAYERS}"),
     "moe_group_experts": (("false",), "Routing within groups is not built. Set it to false."),
     "*moe*": ((), "A router has no settings but the moe_* ones of docs/settings.md. Remove it."),
@@ -153,8 +157,8 @@ REFUSED = {
 #: Settings of ours for which ERNIEKit knows more values: key -> value pattern -> remedy.
 REFUSED_VALUES = {
     "compute_type": dict.fromkeys(
-        ("*int[48]*", "*fp[48]*", "nf4"),
-        "Quantised types are not built. Use bf16, with fine_tuning: LoRA to save memory.",
+        ("*int4*", "int8", "*fp[48]*"),
+        "Of the quantised types, wint8 and nf4 are built. Use one of those.",
     ),
 }
 

@@ -14,6 +14,7 @@ from erniekit.messages import did_you_mean
 
 #: Those for which a card may have a fused kernel.
 OPERATIONS = ("rms_norm", "swiglu", "rope", "attention", "tower_attention")
+QUANTISED = ("wint8", "nf4")
 FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
 _ALWAYS_GIVEN = ("loss", "token_accuracy")
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)

@@ -7,7 +7,17 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.models.inputs import ModelInput
-from erniekit.models.layers import Context, DecoderLayer, RMSNorm, TokenTable, only, place, times
+from erniekit.models.layers import (
+    Context,
+    DecoderLayer,
+    Linear,
+    RMSNorm,
+    Stack,
+    TokenTable,
+    only,
+    place,
+    times,
+)
 from erniekit.models.model import Model
 from erniekit.models.routing import Routing
 from erniekit.models.shape import Shape
@@ -59,6 +69,10 @@ class Decoder(Model):
         stack = [*((0, block) for block in below), *enumerate(self.stack.layers)]
         levels = {p.name: level for level, layer in stack for p in layer.parameters()}
         return {path: levels.get(p.name, top) / top for path, p in self.named_parameters()}
+
+    def projections(self) -> list[Tensor]:
+        layers = self.stack.sublayers()
+        return [layer.weight for layer in layers if isinstance(layer, Linear | Stack)]
 
     def _layer(self, number: int) -> DecoderLayer:
         return DecoderLayer(self.shape, self.ops, number)

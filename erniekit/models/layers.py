@@ -8,6 +8,7 @@ from paddle import Tensor, nn
 
 from erniekit.models.routing import Routing
 from erniekit.models.shape import Shape
+from erniekit.ops import quantised
 from erniekit.ops.attention import Attend
 from erniekit.ops.cpu import widening
 from erniekit.ops.experts import Projection
@@ -39,11 +40,15 @@ class TokenTable(nn.Layer):
 
 class Linear(nn.Linear):
     def forward(self, hidden: Tensor) -> Tensor:
-        if is_narrow(self.weight):
+        if packed := packed_of(self.weight):
+            result = quantised.Product.apply(hidden, packed)
+        elif is_narrow(self.weight):
             result = widening.Product.apply(hidden, self.weight)
-            return result if self.bias is None else result + self.bias
-        # Paddle's looks a flag up in each call, which takes as long as a small product.
-        return paddle.matmul(hidden, self.weight) if self.bias is None else super().forward(hidden)
+        elif self.bias is None:  # Paddle's looks a flag up, which takes as long as a small product.
+            return paddle.matmul(hidden, self.weight)
+        else:
+            return super().forward(hidden)
+        return result if self.bias is None else result + self.bias
 
 
 class Stack(nn.Layer):
@@ -54,7 +59,7 @@ class Stack(nn.Layer):
         self.weight = self.create_parameter([experts, outputs, inputs], unset())
 
     def forward(self, tokens: int) -> Projection:
-        return Projection((self.weight,))
+        return Projection((self.weight,), packed=packed_of(self.weight))
 
 
 class RMSNorm(nn.Layer):
@@ -148,6 +153,11 @@ def times(values: Tensor, factor: float) -> Tensor:
 def is_narrow(weight: Tensor) -> bool:
     """Whether it is held in bfloat16 on a CPU that computes in float32."""
     return getattr(weight, "is_narrow", False)
+
+
+def packed_of(weight: Tensor) -> quantised.Packed | None:
+    """The values of a quantised weight, which itself has a shape and no memory."""
+    return getattr(weight, "packed", None)
 
 
 def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:

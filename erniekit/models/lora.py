@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.config import ModelArguments
-from erniekit.models.layers import Linear, Stack, is_narrow
+from erniekit.models.layers import Linear, Stack, is_narrow, packed_of
 from erniekit.models.model import Model
 from erniekit.ops.experts import Projection
 from erniekit.ops.kernels import dtype_of
@@ -93,7 +93,8 @@ class LoRAStack(Stack):
         if self.training and self.lora.dropout:
             ones = paddle.ones([tokens, self.lora_A.shape[2]], self.lora_A.dtype)
             kept = functional.dropout(ones, self.lora.dropout)
-        return Projection((self.weight, self.lora_A, self.lora_B), self.lora.scale, kept)
+        stacks = self.weight, self.lora_A, self.lora_B
+        return Projection(stacks, self.lora.scale, kept, packed_of(self.weight))
 
     def update(self) -> Tensor:
         return self.lora_B @ self.lora_A
@@ -105,7 +106,7 @@ Adapter = LoRALinear | LoRAStack
 @paddle.no_grad()
 def merge(layer: Adapter) -> None:
     """Fold the update into the weight for good. Half precision would round most of it away."""
-    assert not is_narrow(layer.weight)
+    assert not (is_narrow(layer.weight) or packed_of(layer.weight))
     layer.weight.set_value(layer.weight + layer.update() * layer.lora.scale)
     del layer.lora_A, layer.lora_B
     layer.is_on = False

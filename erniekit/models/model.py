@@ -51,6 +51,10 @@ class Model(nn.Layer):
         """For each parameter's path, how far it is from the input: 0 to 1 at the head."""
         raise NotImplementedError
 
+    def projections(self) -> list[Tensor]:
+        """The weights of the decoder's linear layers and experts, which may be quantised."""
+        raise NotImplementedError
+
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
         """The paths of the linear layers that these names mean, or of all that may be adapted."""
         layers = self.named_sublayers()

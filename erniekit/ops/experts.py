@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
+from erniekit.ops.quantised import Packed
 from erniekit.ops.routes import Routes, Span, rows_of
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Projection(NamedTuple):
     lora_scale: float = 1.0
     #: [tokens, in]: dropout's factors on the adapter's input. A token's experts share them.
     kept: Tensor | None = None
+    #: The first stack's values, where that is quantised and has only its shape.
+    packed: Packed | None = None
 
 
 def mixed(
@@ -96,8 +99,10 @@ class _Pass:
     """One projection, one way. Several threads may give it spans at once."""
 
     def __init__(self, ops: "Ops", projection: Projection) -> None:
-        self._ops, (self._stacks, self._scale, self._kept) = ops, projection
-        self._tables = [stack.detach().reshape([-1, stack.shape[2]]) for stack in self._stacks]
+        self._ops, (self._stacks, self._scale, self._kept, packed) = ops, projection
+        self._tables: list[Any] = [packed] if packed else []
+        for stack in self._stacks[len(self._tables) :]:
+            self._tables.append(stack.detach().reshape([-1, stack.shape[2]]))
         self._gradients: list[dict[int, Tensor]] = [{} for _ in self._stacks]
 
     def forward(self, span: Span, tokens: Tensor, inputs: Tensor) -> Tensor:
@@ -127,10 +132,12 @@ class _Pass:
         ]
 
     def _times(self, number: int, span: Span, rows: Tensor, *, back: bool = False) -> Tensor:
-        height, results = self._stacks[number].shape[1], {}
+        table, height, results = self._tables[number], self._stacks[number].shape[1], {}
         for expert, own in span.parts(rows):
-            matrix = rows_of(self._tables[number], expert * height, height)
-            matrix = self._ops.cast(matrix, rows.dtype)
+            if isinstance(table, Packed):
+                matrix = table.expanded(rows.dtype, expert * height, height)
+            else:
+                matrix = self._ops.cast(rows_of(table, expert * height, height), rows.dtype)
             results[expert] = paddle.matmul(own, matrix, transpose_y=not back)
         return _joined(results)
 

@@ -149,7 +149,7 @@ class _Session:
 
     def _resolve_runtime(self) -> Runtime:
         runtime = Runtime.of(self._run, paddle.get_device())
-        runtime.check_trainable(distributed.world_size())
+        runtime.check_trainable(distributed.world_size(), is_lora=bool(self._lora))
         if idle := ", ".join(runtime.idle_keys):
             self._voice.note(
                 f"The CPU computes in float32, unsharded, so these do not apply: {idle}."
@@ -283,6 +283,7 @@ class _Session:
             f"Plan: {schedule.length} of {counted(packs, 'pack')}, "
             f"training {parameters:,} parameters"
             + f" in {runtime.compute_dtype}" * (runtime.device != "cpu")
+            + f", beside frozen projections in {runtime.quantisation}" * bool(runtime.quantisation)
             + (f". Resuming from {self._folder.checkpoints.folder(done)}." if done else "")
         )
         if schedule.warmup >= schedule.length.total:

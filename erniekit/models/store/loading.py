@@ -16,6 +16,7 @@ from erniekit.models.model import Model
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import assign
 from erniekit.ops.choice import choose_ops
+from erniekit.ops.quantised import PACKINGS, Packed
 from erniekit.runtime import Runtime
 
 #: Widening slows generation down, which in a smaller dense model is not worth the memory.
@@ -53,6 +54,7 @@ class Loader:
         self._parameters, self._linear = dict(model.named_parameters()), linear_weights(model)
         self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
         self._narrow: set[str] = set()
+        self._packings: dict[str, type[Packed]] = {}
         self._check_fit()
 
     def skip(self, paths: Collection[str]) -> None:
@@ -63,10 +65,18 @@ class Loader:
         """On the CPU, have frozen layers stay in bfloat16 if they are stored so."""
         self._narrow = {weight.name for weight in narrowable(self._model) if weight.stop_gradient}
 
+    def quantise(self, kind: str | None) -> None:
+        """Have the frozen projections held as that `compute_type` says."""
+        frozen = (weight.name for weight in self._model.projections() if weight.stop_gradient)
+        self._packings = dict.fromkeys(frozen, PACKINGS[kind]) if kind else {}
+
     def fill(self, parameter: Tensor) -> None:
         """Does nothing for one that is filled already, or is not the base's."""
         if path := self._unfilled.pop(parameter.name, None):
             array = initial_values(self._files, self._model, path)
+            if packing := self._packings.get(parameter.name):
+                parameter.packed = packing(array.reshape(-1, array.shape[-1]))
+                return
             parameter.is_narrow = parameter.name in self._narrow and array.dtype == "bfloat16"
             dtype = "bfloat16" if parameter.is_narrow else None
             assign(parameter, array.T if path in self._linear else array, dtype)

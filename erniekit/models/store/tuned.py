@@ -12,6 +12,7 @@ from erniekit.config import ModelArguments
 from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.models.layers import packed_of
 from erniekit.models.lora import LoRA, adapters_of, add_adapters, merge
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
@@ -29,11 +30,12 @@ def load_tuned(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mode
     model = empty_model(base, runtime)
     loader = Loader(base, model)
     _adapt(model, loader, base, adapter)
+    for parameter in model.parameters():
+        parameter.stop_gradient = True
+    loader.quantise(runtime.quantisation)
     # In float32 it answers faster, where there is room for that.
     wide_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
     if runtime.device == "cpu" and wide_bytes > host_capacity(distributed.local_size()) / 2:
-        for parameter in model.parameters():
-            parameter.stop_gradient = True
         loader.keep_narrow()
     loader.fill_all()
     return model
@@ -43,7 +45,7 @@ def load_merged(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mod
     """Merges the adapter into float32 weights, which is faster. Half precision would lose it."""
     model = load_tuned(base, adapter, runtime)
     for layer in adapters_of(model).values():
-        if layer.weight.dtype == paddle.float32:
+        if layer.weight.dtype == paddle.float32 and not packed_of(layer.weight):
             merge(layer)
     return model
 

@@ -39,6 +39,7 @@ def load_for_training(
             paddle.distributed.broadcast(matrix, 0)
     if runtime.device == "cpu":
         loader.keep_narrow()
+    loader.quantise(runtime.quantisation)
     groups = Groups.join(runtime.sharding_group(ranks))
     gate = GradientGate(run.max_grad_norm, runtime, groups)
     adamw = AdamW(model, run, runtime, schedule, gate)
