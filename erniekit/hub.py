@@ -28,6 +28,8 @@ BASE_CONFIG = "base_config.json"
 #: All that any loader may want of a vision model besides its weights, its own code too.
 SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.yml", "*.yaml")
 SHARD_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 #: Takes the hub's `fetch`, and calls it for the files that are needed.
@@ -75,6 +77,33 @@ def model_folder(name: str) -> Path:
     return _locate(name, download, _has_weights, "config.json with all its .safetensors weights")
 
 
+def adapter_folder(name: str) -> Path:
+    """Of an adapter or a checkpoint. A run's folder means its adapter."""
+    folder = Path(name).expanduser()
+    if (folder / "state.json").is_file():
+        return folder
+    if (folder / "adapter").is_dir():
+        name = str(folder / "adapter")
+
+    def download(fetch: Callable[[list[str]], Path]) -> Path:
+        fetch([ADAPTER_CONFIG, *SIDE_FILE_PATTERNS])
+        return fetch([ADAPTER_WEIGHTS])
+
+    def has_adapter(folder: Path) -> bool:
+        return (folder / ADAPTER_CONFIG).is_file() and (folder / ADAPTER_WEIGHTS).is_file()
+
+    return _locate(name, download, has_adapter, ADAPTER_WEIGHTS, _what_adapter_to_name)
+
+
+def tokenizer_of(base: str, adapter: Path | None) -> str:
+    """Our adapters carry the tokenizer and template that they were trained with."""
+    files = {file.name for file in adapter.iterdir()} if adapter else set()
+    # Others' adapters of vision models do not say what their pictures become.
+    is_whole = BASE_CONFIG in files or files.isdisjoint(PROCESSOR_FILES)
+    has_one = "tokenizer_config.json" in files and not files.isdisjoint(VOCABULARY_FILES)
+    return str(adapter) if has_one and is_whole else base
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / SHARD_INDEX).is_file():
         shards = set(read_json(folder / SHARD_INDEX)["weight_map"].values())
@@ -92,7 +121,11 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _locate(
-    name: str, download: _Download, is_complete: Callable[[Path], bool], needed: str
+    name: str,
+    download: _Download,
+    is_complete: Callable[[Path], bool],
+    needed: str,
+    advice: Callable[[Path], str] | None = None,
 ) -> Path:
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -104,7 +137,7 @@ def _locate(
         cached = hub.cached()
         folder = cached if cached and is_complete(cached) else _fetched(hub, download)
     if not is_complete(folder):
-        raise ConfigError(f"'{name}' holds no {needed}. {_what_to_name(folder)}")
+        raise ConfigError(f"'{name}' holds no {needed}. {(advice or _what_to_name)(folder)}")
     return folder
 
 
@@ -112,10 +145,21 @@ def _what_to_name(folder: Path) -> str:
     if (folder / "state.json").is_file():
         return f"Make the checkpoint a model with `erniekit export {folder}`, and name that."
     if (folder / "adapter").is_dir() or (folder / "adapter_config.json").is_file():
-        return f"Merge the adapter with `erniekit export {folder}`, and name what that writes."
+        return (
+            "To go on from this adapter, name it in adapter_name_or_path, and its base here. "
+            f"Or merge it with `erniekit export {folder}`, and name what that writes."
+        )
     if (folder / "model").is_dir():
         return f"Name {folder / 'model'}."
     return "Name a model in Hugging Face layout."
+
+
+def _what_adapter_to_name(folder: Path) -> str:
+    if (folder / ADAPTER_CONFIG).is_file():
+        return "Pickled weights are never loaded. Have peft save the adapter again, as safetensors."
+    if (folder / "model").is_dir() or (folder / "config.json").is_file():
+        return "That is a whole model: name it in model_name_or_path."
+    return "Name a finished run of LoRA, one of its checkpoints, or an adapter of peft."
 
 
 def _near_folder(name: str) -> str:

@@ -64,10 +64,16 @@ class Responder:
         self.asker, self.form = Asker(self.recipe), self.recipe.maker.replies
 
     @cached_property
-    def files(self) -> "ModelFiles":
+    def _base(self) -> "ModelFiles":
         from erniekit.models.store.files import ModelFiles
 
         return ModelFiles(self.model.base)
+
+    @cached_property
+    def files(self) -> "ModelFiles":
+        from erniekit.models.store.tuned import tuned_files
+
+        return tuned_files(self._base, self.model.adapter)
 
     def question(self, row: Any, *, answered: bool = True) -> Question:
         """For text, a list of messages, or a row of any known format.
@@ -98,7 +104,7 @@ class Responder:
         return Row(ids, sampling, self.form, number, question.tools, question.pictures)
 
     def load(self, batch_size: int, *, merges: bool = True) -> "Batcher":
-        files = self.files
+        files = self._base
         from erniekit.inference.batcher import Batcher
         from erniekit.models.store.tuned import load_merged, load_tuned
 

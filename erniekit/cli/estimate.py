@@ -30,9 +30,8 @@ def run(options: argparse.Namespace) -> None:
     stream = training_stream(settings, dataset)
 
     from erniekit.memory.budget import Budget, Card
-    from erniekit.models.lora import LoRA
     from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.loading import empty_model
+    from erniekit.models.store.subject import Subject
 
     files, ranks = ModelFiles(config.model.base), stream.geometry.world_size
     runtime = Runtime.of(settings, settings.device, has_bf16=None if is_here else True)
@@ -40,15 +39,15 @@ def run(options: argparse.Namespace) -> None:
     card = Card.here(runtime, files.shape.head_dim, ranks // settings.nnodes) if is_here else Card()
     card = dataclasses.replace(card, capacity=given or card.capacity)
     select_device("cpu")
-    model = empty_model(files, Runtime(device="cpu"))
-    model.freeze(config.model.freeze_config)
-    budget = Budget(files, model, stream, settings, LoRA.of(config.model), runtime, card)
+    subject = Subject(files, config.model, dataset.recipe.maker.tokenizer, Runtime(device="cpu"))
+    budget = Budget(subject, stream, settings, runtime, card)
     if options.json:
         remedies = budget.remedies(card.capacity) if card.capacity and not budget.fits else []
         report = {
             "device": runtime.kind,
             "ranks": ranks,
             "compute_type": runtime.compute_dtype,
+            "quantisation": runtime.quantisation,
             "peak_bytes": budget.peak,
             "parts": budget.parts,
             "memory_bytes": card.capacity,
@@ -59,7 +58,9 @@ def run(options: argparse.Namespace) -> None:
         return
     lines = [
         f"{files.name} ({settings.stage}, {config.model.fine_tuning}) on {runtime.kind}, "
-        f"{counted(ranks, 'rank')}, in {runtime.compute_dtype}",
+        f"{counted(ranks, 'rank')}, in {runtime.compute_dtype}"
+        + f", with frozen projections in {runtime.quantisation}"
+        * bool(runtime.quantisation),
         f"Peak memory on each device: about {spelled(budget.peak)}",
         *(f"  {name:12}{spelled(size):>12}" for name, size in budget.parts.items()),
     ]

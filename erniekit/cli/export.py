@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    model, config, prompting, _ = shared.target_of(options)
+    model, config, prompting, *_ = shared.target_of(options)
     home = RunFolder((model.adapter or Path(model.base)).parent)
     if options.output is None and not (model.adapter or home.holds_a_run):
         raise ConfigError(
@@ -46,11 +46,12 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.models.store import saving
     from erniekit.models.store.files import ModelFiles
     from erniekit.models.store.loading import empty_model
-    from erniekit.models.store.tuned import merged_weights
+    from erniekit.models.store.tuned import merged_weights, tuned_files
 
-    files = ModelFiles(model.base)
+    base = ModelFiles(model.base)
+    files = tuned_files(base, model.adapter)
     runtime = Runtime(device="cpu", corrects_routing=config.finetuning.moe_use_aux_free)
-    layout, weights = empty_model(files, runtime), merged_weights(files, model.adapter, runtime)
+    layout, weights = empty_model(files, runtime), merged_weights(base, model.adapter, runtime)
     remove_partials(target.resolve().parent, target.resolve().name)
     with atomic_folder(target.resolve()) as folder:
         saving.save_model(folder, layout, weights, files, options.dtype)

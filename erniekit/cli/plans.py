@@ -12,6 +12,7 @@ from erniekit.data.index.dataset import Dataset
 from erniekit.messages import counted
 from erniekit.readers.base import recipe_of
 from erniekit.readers.choice import reader_class
+from erniekit.readers.options import tokenizer_name
 
 _REASONS = {
     "faulty": "faulty",
@@ -25,7 +26,7 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
     """`train`, and `eval` if the config has such data. No policy is enforced yet."""
     recipe = recipe_of(
         reader_class(config.finetuning.stage, config.data.reader, config.model.base),
-        config.model.base,
+        tokenizer_name(config.model),
         config.data,
     )
     splits = ["train", "eval"] if config.data.has_eval_data else ["train"]

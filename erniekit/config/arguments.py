@@ -72,6 +72,11 @@ class DataArguments(Section):
         "Special tokens that the data's text may write, or `all`. Others are text.",
         Mark.SAMPLES,
     )
+    new_special_tokens: values.Tokens = setting(
+        (),
+        "Tokens to add to the vocabulary, as in `<plan>,</plan>`. Their rows are trained.",
+        Mark.FIXED,
+    )
     train_turns: Annotated[str, one_of("all", "last")] = setting(
         "all", "Train `all` assistant turns, or the `last` only.", Mark.SAMPLES
     )
@@ -123,6 +128,11 @@ class ModelArguments(Section):
     """Which model is tuned, and which of its weights."""
 
     model_name_or_path: str = setting("", "A hub name, or a folder.")
+    adapter_name_or_path: Name | None = setting(
+        None,
+        "An adapter to go on from: a run's folder, an adapter's, a checkpoint or a hub name. It "
+        "keeps its own layers, ranks and alphas.",
+    )
     download_hub: Annotated[str, one_of(*registry.HUBS)] | None = setting(
         None,
         f"Where a hub name is fetched from: {_choices(*registry.HUBS)}. By default the first.",
@@ -151,6 +161,17 @@ class ModelArguments(Section):
         False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
     )
     lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
+    modules_to_save: values.Modules = setting(
+        (),
+        "Modules that are trained whole beside the adapters, as in `embed_tokens,lm_head`. They "
+        "are trained even where `freeze_modules` names them.",
+        Mark.FIXED,
+    )
+    freeze_modules: values.Modules = setting(
+        (),
+        "Modules that are not trained and get no adapters, as in `embed_tokens,layers.0-11`.",
+        Mark.FIXED,
+    )
     freeze_config: values.Frozen = setting(
         (),
         f"The parts of a vision model that are not trained: any of {_choices(*values.FREEZABLE)}.",
@@ -161,6 +182,12 @@ class ModelArguments(Section):
     def base(self) -> str:
         """The folder, or the hub name with its hub and revision."""
         return qualified(self.model_name_or_path, self.download_hub, self.revision)
+
+    @property
+    def adapter(self) -> str | None:
+        """The same of the adapter to go on from."""
+        name = self.adapter_name_or_path
+        return name and qualified(name, self.download_hub, None)
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)

@@ -66,6 +66,12 @@ def _conflicts(
         yield Fault("min_pixels", f"It is above max_pixels ({data.max_pixels}). Lower it.")
     if len(model.freeze_config) == len(FREEZABLE):
         yield Fault("freeze_config", "It leaves nothing to train. Remove one of its parts.")
+    if model.adapter_name_or_path and model.fine_tuning == "Full":
+        yield Fault(
+            "adapter_name_or_path",
+            "Full tuning starts from a whole model. Set fine_tuning: LoRA, or merge the adapter "
+            "with `erniekit export` and name that in model_name_or_path.",
+        )
     if model.lora_alpha <= 0 and model.lora_alpha != -1:
         yield Fault("lora_alpha", "Give a number above 0, or -1 for the default.")
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):

@@ -49,6 +49,14 @@ def _as_a_set(words: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(sorted(set(words)))
 
 
+def _tokens(texts: tuple[str, ...]) -> tuple[str, ...]:
+    if odd := [text for text in texts if len(text) < 2 or text != text.strip()]:
+        raise ValueError(
+            f"{odd[0]!r} would change how plain text is read. Give tokens such as <|plan|>."
+        )
+    return tuple(dict.fromkeys(texts))
+
+
 def _unless_all(names: tuple[str, ...]) -> tuple[str, ...]:
     return () if {"all", "all-linear"} & set(names) else names
 
@@ -155,6 +163,8 @@ RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Operations = Annotated[tuple[Annotated[str, one_of(*OPERATIONS)], ...], BeforeValidator(_words)]
 Layers = Annotated[Words, AfterValidator(_as_a_set), AfterValidator(_unless_all)]
+Modules = Annotated[Words, AfterValidator(_as_a_set)]
+Tokens = Annotated[Words, AfterValidator(_tokens)]
 Frozen = Annotated[
     tuple[Annotated[str, one_of(*FREEZABLE)], ...],
     BeforeValidator(_words),

@@ -9,9 +9,7 @@ from erniekit.memory.estimate import Estimator, Setup
 from erniekit.memory.remedies import Remedy, remedies
 from erniekit.memory.sizes import capacity, spelled
 from erniekit.memory.workload import Workload
-from erniekit.models.lora import LoRA
-from erniekit.models.model import Model
-from erniekit.models.store.files import ModelFiles
+from erniekit.models.store.subject import Subject
 from erniekit.ops.card import fused_kernels
 from erniekit.runtime import Runtime, has_bfloat16
 
@@ -40,25 +38,25 @@ class Card:
 
 
 class Budget:
-    """`model` is empty, and has no adapters yet."""
+    """The subject's model is empty, and has no adapters yet."""
 
     def __init__(
         self,
-        files: ModelFiles,
-        model: Model,
+        subject: Subject,
         stream: Stream,
         run: FinetuningArguments,
-        lora: LoRA | None,
         runtime: Runtime,
         card: Card,
     ) -> None:
         workload, geometry = Workload(stream, run.max_steps), stream.geometry
         self.capacity, self._has_bf16 = card.capacity, card.has_bf16
-        census = Census(model, lora.targets if lora else (), is_narrow=files.is_narrow)
+        census = Census(subject.model, subject.tuning, is_narrow=subject.files.is_narrow)
+        adapters = (subject.tuning.adapters or {}).values()
         self._estimator = Estimator(census, workload, card.has_flashmask)
         self._setup = Setup(
             runtime=runtime,
-            lora=lora,
+            lora=max(adapters, key=lambda lora: lora.rank, default=None),
+            keeps_rank=subject.start is not None,
             ranks=geometry.world_size,
             nodes=run.nnodes,
             batch_size=geometry.batch_size,

@@ -13,6 +13,7 @@ from erniekit.models.mixture.shape import MixtureShape
 from erniekit.models.vision.shape import VisionShape
 from erniekit.ops.card import CardOps
 from erniekit.ops.cpu.head import KEPT_CHUNKS
+from erniekit.ops.quantised import PACKINGS
 from erniekit.ops.reference import Ops
 from erniekit.runtime import STAGE_2_BUCKET, Runtime
 
@@ -20,6 +21,8 @@ from erniekit.runtime import STAGE_2_BUCKET, Runtime
 #: allocator loses between them. The CPU's are measured. A CUDA context and XPU's workspace are not.
 _OVERHEADS = {"cpu": (640 << 20, 0.3), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
 _PARALLEL_BUCKET_BYTES = 25 << 20
+#: For each value of a quantised matrix: its float32 before and after its scale.
+_BYTES_TO_EXPAND = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,8 @@ class Setup:
 
     runtime: Runtime
     lora: LoRA | None
+    #: Whether the run goes on from an adapter, whose rank no setting changes.
+    keeps_rank: bool
     ranks: int
     nodes: int
     batch_size: int
@@ -86,7 +91,7 @@ class _Step:
         at_the_end = dict.fromkeys(at_the_head, 0.0) | {
             "gradients": gradients + self._buckets(),
             "activations": self._layer_activations(),
-            "head": 0 if setup.lora else self._census.head * self._gradient,
+            "head": self._census.head * self._gradient * self._trains_head,
             **self._experts(),
         }
         lasting = {"weights": self._weights(), "optimizer": self._optimizer()}
@@ -98,27 +103,41 @@ class _Step:
 
     @cached_property
     def _trained(self) -> int:
-        lora = self._setup.lora
-        return self._census.adapter_widths * lora.rank if lora else self._census.unfrozen
+        lora, census = self._setup.lora, self._census
+        return census.adapter_widths * lora.rank + census.saved if lora else census.unfrozen
+
+    @property
+    def _trains_head(self) -> bool:
+        return self._census.trains_head[bool(self._setup.lora)]
+
+    @property
+    def _largest_trained(self) -> int:
+        lora, census = self._setup.lora, self._census
+        if lora:
+            return max(census.widest_adapter * lora.rank, census.largest_saved)
+        return census.largest_weight
 
     @cached_property
     def _owned(self) -> float:
         """By the fullest rank. Stages 1 and 2 give each weight to one rank, whole."""
-        is_whole = self._stage in (1, 2) and not self._setup.lora
-        return max(self._trained / self._shards, self._census.largest_weight * is_whole)
+        return max(self._trained / self._shards, self._largest_trained * (self._stage in (1, 2)))
 
     def _weights(self) -> float:
         census = self._census
-        count: float = census.weights + (self._trained if self._setup.lora else 0)
+        count: float = census.weights + (self._trained - census.saved if self._setup.lora else 0)
         if self._stage == 3:
             count = count / self._shards + census.head + census.layer
-        return count * self._weight - 2 * census.narrow[bool(self._setup.lora)] * self._on_cpu
+        narrow, packed = census.narrow[bool(self._setup.lora)], 0.0
+        if kind := self._runtime.quantisation:
+            count, narrow = count - census.packed, census.narrow_unpacked
+            packed = census.packed * PACKINGS[kind].bytes_per_value
+            packed += census.largest_packed * _BYTES_TO_EXPAND
+        return count * self._weight + packed - 2 * narrow * self._on_cpu
 
     def _optimizer(self) -> float:
         count = self._owned
         if self._runtime.offload:
-            lora, census = self._setup.lora, self._census
-            count = min(count, census.widest_adapter * lora.rank if lora else census.largest_weight)
+            count = min(count, self._largest_trained)
         return count * (8 if self._weight == 4 else 12)
 
     def _gradients(self) -> float:
@@ -210,5 +229,5 @@ class _Step:
             )
         else:
             logits = min(labels, rows) * 3
-        copies = 0 if self._setup.lora else min(2, math.ceil(labels / rows))
+        copies = min(2, math.ceil(labels / rows)) * self._trains_head
         return logits * vocabulary * 4 + copies * self._census.head * self._value

@@ -6,9 +6,12 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from erniekit.config.values import QUANTISED
+from erniekit.errors import ConfigError
 from erniekit.memory.estimate import Estimator, Setup
 from erniekit.memory.sizes import spelled
 from erniekit.models.lora import LoRA
+from erniekit.runtime import Runtime
 
 _MOST_REMEDIES = 5
 _SHORTEST_PACK, _SMALL_RANK, _MOST_CARDS = 256, 8, 8
@@ -40,7 +43,7 @@ def remedies(estimator: Estimator, setup: Setup, limit: int, has_bf16: bool) -> 
         rungs, changes = zip(*choice)
         if not any(all(map(int.__ge__, rungs, earlier)) for earlier in found):
             changed, settings = _changed(setup, changes)
-            if (peak := estimator.peak(changed)) <= limit:
+            if _can_run(changed) and (peak := estimator.peak(changed)) <= limit:
                 found[rungs] = Remedy(settings, peak)
         if len(found) == _MOST_REMEDIES:
             break
@@ -70,7 +73,7 @@ def _ladders(setup: Setup, has_bf16: bool) -> Iterator[list[_Change]]:
         yield [_Change(1, "recompute=true", of_runtime={"recompute": True})]
     if setup.batch_size > 1:
         yield [_Change(0.5, "batch_size=1", {"batch_size": 1})]
-    if setup.lora is None or setup.lora.rank > _SMALL_RANK:
+    if setup.lora is None or (setup.lora.rank > _SMALL_RANK and not setup.keeps_rank):
         small = dataclasses.replace(setup.lora or LoRA(rank=1, alpha=1), rank=_SMALL_RANK)
         settings = "fine_tuning=LoRA " * (setup.lora is None) + f"lora_rank={_SMALL_RANK}"
         yield [_Change(8, settings, {"lora": small})]
@@ -80,15 +83,33 @@ def _ladders(setup: Setup, has_bf16: bool) -> Iterator[list[_Change]]:
         for n, length in enumerate(lengths)
         if length >= _SHORTEST_PACK
     ]
+    yield list(_fewer_bits(runtime, has_bf16))
     if runtime.device == "cpu":
         return
     if not runtime.offload:
         yield [_Change(4, "offload_optim=true", of_runtime={"offload": True})]
-    if runtime.weight_dtype == "float32":
+    yield list(_more_sharding(setup))
+
+
+def _fewer_bits(runtime: Runtime, has_bf16: bool) -> Iterator[_Change]:
+    is_card, held = runtime.device != "cpu", runtime.quantisation
+    if is_card and runtime.weight_dtype == "float32" and not held:
         name, dtype = ("bf16", "bfloat16") if has_bf16 else ("fp16", "float16")
         settings = f"compute_type={name}" + " fp16_opt_level=O2" * (runtime.amp_level != "O2")
-        yield [_Change(2, settings, of_runtime={"compute_dtype": dtype, "amp_level": "O2"})]
-    yield list(_more_sharding(setup))
+        yield _Change(2, settings, of_runtime={"compute_dtype": dtype, "amp_level": "O2"})
+    dtype = "bfloat16" if is_card and has_bf16 else "float32"
+    for number, kind in enumerate(QUANTISED):
+        if not held or number > QUANTISED.index(held):
+            changes = {"quantisation": kind, "compute_dtype": dtype}
+            yield _Change(5 + 2 * number, f"compute_type={kind}", of_runtime=changes)
+
+
+def _can_run(setup: Setup) -> bool:
+    try:
+        setup.runtime.check_trainable(setup.ranks, is_lora=bool(setup.lora))
+    except ConfigError:
+        return False
+    return True
 
 
 def _more_sharding(setup: Setup) -> Iterator[_Change]:

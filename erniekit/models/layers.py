@@ -33,8 +33,13 @@ class TokenTable(nn.Layer):
         super().__init__()
         self.weight = self.create_parameter([shape.vocab_size, shape.hidden_size], unset())
 
-    def forward(self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor) -> Tensor:
-        """`use` takes the inputs and the table, which under sharding is whole only in this call."""
+    def forward(
+        self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, labels: Tensor | None = None
+    ) -> Tensor:
+        """`use` takes the inputs and the table, which under sharding is whole only in this call.
+
+        `labels` are given where it makes their log-probabilities.
+        """
         return use(inputs, self.weight)
 
 

@@ -1,8 +1,7 @@
 """LoRA: a low-rank update beside a frozen linear layer."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import paddle
@@ -117,30 +116,14 @@ def _zeros(lora: LoRA) -> paddle.ParamAttr:
 
 
 def add_adapters(model: Model, by_path: Mapping[str, LoRA]) -> None:
-    """Freeze the model, and put a trainable adapter on each of these linear layers."""
-    for parameter in model.parameters():
-        parameter.stop_gradient = True
+    """Put a trainable adapter on each of these linear layers."""
     layers = dict(model.named_sublayers(include_self=True))
     for path, lora in by_path.items():
         parent, _, name = path.rpartition(".")
         kind = LoRAStack if isinstance(layers[path], Stack) else LoRALinear
         setattr(layers[parent], name, kind(layers[path], lora))
-    model.eval()
 
 
 def adapters_of(model: Model) -> dict[str, Adapter]:
     layers = model.named_sublayers()
     return {path: layer for path, layer in layers if isinstance(layer, Adapter) and layer.is_on}
-
-
-@contextlib.contextmanager
-def switched_off(model: Model) -> Iterator[None]:
-    """For a while, the model is its base."""
-    adapters = adapters_of(model).values()
-    for adapter in adapters:
-        adapter.is_on = False
-    try:
-        yield
-    finally:
-        for adapter in adapters:
-            adapter.is_on = True

@@ -1,5 +1,6 @@
 """What the trainer, the losses and generation need from a model of any family."""
 
+import re
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
@@ -30,7 +31,6 @@ class Model(nn.Layer):
         self.recomputes = False
         #: The paths of frozen parameters that are 0, whatever the base's files hold.
         self.zeroed: set[str] = set()
-        self._frozen_layers: set[str] = set()
 
     @property
     def head(self) -> TokenTable:
@@ -55,19 +55,39 @@ class Model(nn.Layer):
         """The weights of the decoder's linear layers and experts, which may be quantised."""
         raise NotImplementedError
 
+    def tables(self) -> list[str]:
+        """The paths of the embeddings, and then of the head unless that is the same."""
+        paths = [path for path, layer in self.named_sublayers() if isinstance(layer, TokenTable)]
+        return sorted(paths, key=lambda path: path == "lm_head")
+
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
         """The paths of the linear layers that these names mean, or of all that may be adapted."""
-        layers = self.named_sublayers()
-        paths = [path for path, layer in layers if isinstance(layer, nn.Linear | Stack)]
-        chosen = set() if names else {*paths} - self._frozen_layers
+        layers = dict(self.named_sublayers())
+        paths = [path for path, layer in layers.items() if isinstance(layer, nn.Linear | Stack)]
+        frozen = {path for path in paths if layers[path].weight.stop_gradient}
+        chosen = set() if names else {*paths} - frozen
         for name in names:
-            if not (free := {*self._meant(name, paths)} - self._frozen_layers):
+            meant = self._meant(name, paths)
+            if not meant:
+                raise _unknown("lora_target_modules", "layer that can be adapted", name, paths)
+            if frozen.issuperset(meant):
                 raise ConfigError(
-                    f"lora_target_modules: {name!r} means layers that freeze_config freezes. "
-                    "Change one of the two."
+                    f"lora_target_modules: {name!r} means layers that freeze_config or "
+                    "freeze_modules freezes. Change one of the two."
                 )
-            chosen |= free
+            chosen |= {*meant} - frozen
         return [path for path in paths if path in chosen]
+
+    def parameters_in(self, names: Sequence[str], key: str) -> set[str]:
+        """The paths of those in the modules that a setting names."""
+        modules, found = [path for path, _ in self.named_sublayers()], set()
+        for name in names:
+            meant = self.tables()[-1:] if name == "lm_head" else self._meant(name, modules)
+            if not meant:
+                raise _unknown(key, "module", name, modules)
+            starts = tuple(f"{path}." for path in meant)
+            found |= {path for path, _ in self.named_parameters() if path.startswith(starts)}
+        return found
 
     def freeze(self, parts: Collection[str]) -> None:
         """`parts` are the words of `freeze_config`. Call this before adapters are added."""
@@ -85,13 +105,7 @@ class Model(nn.Layer):
         """Have what frozen parts make of a picture kept for its next showing."""
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
-        if found := [path for path in paths if is_meant(name, path)]:
-            return found
-        known = dict.fromkeys(path.rpartition(".")[2] for path in paths)
-        raise ConfigError(
-            f"lora_target_modules: No layer that can be adapted is named {name!r}."
-            f"{did_you_mean(name, known)} There are {', '.join(known)}."
-        )
+        return [path for path in paths if is_meant(name, path)]
 
     def prepare(self, flat: Flat, targets: NDArray[Any] | None = None) -> HostInput:
         heads = self.shape.num_attention_heads, self.shape.num_key_value_heads
@@ -108,7 +122,7 @@ class Model(nn.Layer):
     def forward(self, inputs: ModelInput) -> Tensor:
         """The log-probability of each label."""
         score = partial(self.ops.label_scores, labels=inputs.labels)
-        scores = self.head(score, self.hidden_states(inputs))
+        scores = self.head(score, self.hidden_states(inputs), inputs.labels)
         return scores * 0 if inputs.is_padding else scores
 
     def results(self, inputs: ModelInput) -> Tensor:
@@ -126,4 +140,18 @@ class Model(nn.Layer):
 
 
 def is_meant(name: str, path: str) -> bool:
-    return fnmatchcase(f".{path}", f"*.{name}")
+    """A name is the end of a path, with wildcards, and perhaps with a range such as 0-11."""
+    names = [name]
+    if span := re.search(r"(\d{1,6})-(\d{1,6})(?![^\[]*\])", name):
+        inside = (n for n in re.findall(r"\d+", path) if int(span[1]) <= int(n) <= int(span[2]))
+        names = [name[: span.start()] + number + name[span.end() :] for number in inside]
+    return any(fnmatchcase(f".{path}", f"*.{own}") for own in names)
+
+
+def _unknown(key: str, kind: str, name: str, paths: list[str]) -> ConfigError:
+    ends = (re.sub(r".*\.(?=\D)", "", path) for path in paths)
+    known = dict.fromkeys(re.sub(r"\.\d+$", ".N", end) for end in ends)
+    return ConfigError(
+        f"{key}: No {kind} is named {name!r}.{did_you_mean(name, known)} "
+        f"There are {', '.join(known)}."
+    )

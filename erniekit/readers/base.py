@@ -39,6 +39,7 @@ from erniekit.readers.options import (
     TokenizerLike,
     keywords_among,
     shows_options,
+    tokenizer_name,
 )
 
 Reader = TypeVar("Reader", bound="BaseReader")
@@ -97,7 +98,7 @@ class BaseReader(loaders.Loadable):
         run = config.finetuning
         arguments = {
             "sources": configured_sources(config.data, split),
-            "tokenizer": config.model.base,
+            "tokenizer": tokenizer_name(config.model),
             "device": run.device,
             "split": split,
             **keywords_among(config.data),

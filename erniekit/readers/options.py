@@ -8,8 +8,8 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
 import tokenizers
 
-from erniekit import distributed
-from erniekit.config import DataArguments, FinetuningArguments
+from erniekit import distributed, hub
+from erniekit.config import DataArguments, FinetuningArguments, ModelArguments
 from erniekit.data.batches.geometry import Geometry
 from erniekit.data.files.sources import Source
 from erniekit.errors import ConfigError
@@ -53,6 +53,7 @@ class ReaderOptions(TypedDict, total=False):
     system: str | None
     chat_template_kwargs: Mapping[str, Any] | None
     keep_special_tokens: Sequence[str]
+    new_special_tokens: Sequence[str]
     packing_size: int | None
     image_root: PathLike | None
     download_images: bool
@@ -77,6 +78,12 @@ def keywords_among(section: Any) -> dict[str, Any]:
     return {
         key: value for key, value in vars(section).items() if key in ReaderOptions.__annotations__
     }
+
+
+def tokenizer_name(model: ModelArguments) -> str:
+    return hub.tokenizer_of(
+        model.base, hub.adapter_folder(model.adapter) if model.adapter else None
+    )
 
 
 def shows_options(init: Init) -> Init:

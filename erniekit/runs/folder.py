@@ -9,8 +9,9 @@ import yaml
 from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from erniekit.models.store.arrays import stored_shapes
-from erniekit.models.store.locating import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Located, base_of, locate
+from erniekit.models.store.locating import Located, base_of, locate
 from erniekit.runs.checkpoints import Checkpoints
 from erniekit.runs.metrics import MetricsFile
 
@@ -81,10 +82,10 @@ class RunFolder:
             )
         return self.result
 
-    def result_or_base(self, base: str) -> Located:
-        """The model that a config with this `output_dir` and `model_name_or_path` means."""
+    def result_or_base(self, base: str, adapter: str | None) -> Located:
+        """The model that a config means, with this `output_dir`, base and adapter to go on from."""
         if (result := self.whole_result()) is None:
-            return locate(base)
+            return Located(base, hub.adapter_folder(adapter)) if adapter else locate(base)
         # The adapter knows its base by a full path, which holds from any working directory.
         then = self.settings() if self.holds_a_run else {"model_name_or_path": base}
         is_as_trained = base_of(then) == base

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from erniekit import hub
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.config import default_settings
 from erniekit.config.section import Mark, marked
@@ -33,6 +34,8 @@ class Origin:
     #: `ModelFiles.identity` and `ModelFiles.short_digest`.
     model: Mapping[str, Any]
     model_digest: str
+    #: The adapter that it goes on from, as `provenance.start_of` gives it.
+    start: Mapping[str, str] | None
 
 
 def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
@@ -45,7 +48,10 @@ def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
 
 
 def check_same_basis(
-    folder: RunFolder, stream: Stream, identify_model: Callable[[], Mapping[str, Any]]
+    folder: RunFolder,
+    stream: Stream,
+    identify_model: Callable[[], Mapping[str, Any]],
+    adapter: str | None,
 ) -> None:
     """Raise if the finished run was made from other data or another model."""
     assert folder.result is not None
@@ -55,6 +61,9 @@ def check_same_basis(
         changed = reader_state.changes(earlier, reader)
     elif base := provenance.recorded_base(folder.result):
         changed = _changed_model(provenance.differences(base, identify_model()))
+    if adapter:
+        start = provenance.start_of(adapter, hub.adapter_folder(adapter))
+        changed += _changed_start(provenance.recorded_start(folder.result), start)
     if changed:
         raise _another_run(folder, f"from before this changed: {some_of(changed)}")
 
@@ -118,7 +127,12 @@ def _broken_basis(state: Mapping[str, Any], origin: Origin) -> list[str]:
         model = provenance.differences(state["model"], origin.model)
     else:
         model = ["weights"] * (state["model_digest"] != origin.model_digest)
-    return [key for key in changes_since(state, origin) if key in _FIXED] + _changed_model(model)
+    fixed = [key for key in changes_since(state, origin) if key in _FIXED]
+    return fixed + _changed_model(model) + _changed_start(state.get("start"), origin.start)
+
+
+def _changed_start(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> list[str]:
+    return [] if provenance.is_same_start(then, now) else ["adapter_name_or_path (its weights)"]
 
 
 def _changed_model(differences: list[str]) -> list[str]:

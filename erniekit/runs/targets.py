@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from erniekit import hub
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
 from erniekit.config.loading import given_keys, overridden_keys
 from erniekit.config.section import Mark, marked
@@ -42,6 +43,8 @@ class Target(NamedTuple):
     prompting: dict[str, Any]
     #: The whole model that it was tuned from, where that is known and it is no adapter.
     origin: str | None = None
+    #: `adapter_name_or_path`, where that is set.
+    start: str | None = None
 
 
 def target_of(
@@ -65,6 +68,8 @@ def target_of(
     base, adapter = locate(name, moved)
     if typed & {"download_hub", "revision"}:
         base = qualified(base, given.download_hub, given.revision)
+    if given.adapter and not (adapter or trained_with):
+        adapter = hub.adapter_folder(given.adapter)
     origin = moved or (base_of(trained_with) if trained_with else None)
     if not origin and file and "model_name_or_path" in given_keys(file):
         origin = load_config(file, overrides).model.base
@@ -73,7 +78,8 @@ def target_of(
 
 def result_or_base(config: Config, typed: Collection[str] = ()) -> Target:
     folder, base = RunFolder(config.finetuning.output_dir), config.model.base
-    return _prompted(folder.result_or_base(base), config, base if folder.result else None, typed)
+    model = folder.result_or_base(base, config.model.adapter)
+    return _prompted(model, config, base if folder.result else None, typed)
 
 
 def _found(name: str) -> tuple[str, Mapping[str, Any]]:
@@ -118,10 +124,12 @@ def _prompted(model: Located, config: Config, origin: str | None, typed: Collect
         "model_name_or_path": model.tokenizer,
         "download_hub": None,
         "revision": None,
+        "adapter_name_or_path": None,
     }
+    start = config.model.adapter
     config = dataclasses.replace(
         config,
         data=dataclasses.replace(config.data, **settings),
         model=dataclasses.replace(config.model, **source),
     )
-    return Target(model, config, prompting, origin)
+    return Target(model, config, prompting, origin, start)

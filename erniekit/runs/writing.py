@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from erniekit import hub
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import ConfigError
 from erniekit.files import (
@@ -59,13 +60,14 @@ class Claim:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
-    def check_replaceable(self, base: str) -> None:
-        model = Path(base).expanduser().resolve()
-        if any(model.is_relative_to(path.resolve()) for path in self._folder.progress()):
-            raise ConfigError(
-                f"overwrite_output_dir would delete {model}, which is the model to be tuned. "
-                "Choose another output_dir."
-            )
+    def check_replaceable(self, base: str, adapter: str | None) -> None:
+        for needed in filter(None, (Path(base), adapter and hub.adapter_folder(adapter))):
+            model = Path(needed).expanduser().resolve()
+            if any(model.is_relative_to(path.resolve()) for path in self._folder.progress()):
+                raise ConfigError(
+                    f"overwrite_output_dir would delete {model}, which is the model to be tuned. "
+                    "Choose another output_dir."
+                )
 
     def begin(
         self,

@@ -1,8 +1,10 @@
 """Scoring a model on the evaluation data, without training."""
 
+import contextlib
+import gc
 from pathlib import Path
 
-from erniekit import distributed
+from erniekit import distributed, hub
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluation import Evaluation, describe
@@ -10,11 +12,11 @@ from erniekit.losses.loss import loss_of
 from erniekit.memory import exhaustion
 from erniekit.metrics.scoring import Scoring
 from erniekit.metrics.tables import aligned, tables_in
-from erniekit.models.lora import adapters_of, switched_off
 from erniekit.models.model import Model
+from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.locating import locate
-from erniekit.models.store.tuned import check_base, load_merged, load_tuned
+from erniekit.models.store.tuned import check_base, load_merged, tuned_files
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.targets import Target
 from erniekit.runtime import Runtime, on_device
@@ -35,7 +37,8 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
         [stream], files = open_streams(config, "eval"), ModelFiles(scored.base)
-        for warning in data_notes([stream.dataset]) + check_fit(files, [stream.dataset]):
+        tuned = tuned_files(files, scored.adapter)
+        for warning in data_notes([stream.dataset]) + check_fit(tuned, [stream.dataset]):
             voice.warn(warning)
         runtime, loss = Runtime.of(run, import_paddle().get_device()), loss_of(run)
         evaluation = Evaluation(stream, loss, scoring, runtime, run)
@@ -45,11 +48,10 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
                 "The model is its own reference here, so all rewards are 0. If it was tuned, add "
                 "model_name_or_path= with the model that it was tuned from."
             )
-        if loss.needs_reference:
-            model = _after_its_references(evaluation, target, files, runtime)
-        else:
-            model = load_merged(files, scored.adapter, runtime)
-        result, _, warnings = evaluation.run(model)
+        if loss.needs_reference:  # One model is in memory at a time.
+            evaluation.add_references(_reference(target, files, runtime, tuned.shape.vocab_size))
+            gc.collect()
+        result, _, warnings = evaluation.run(load_merged(files, scored.adapter, runtime))
     for warning in warnings:
         voice.warn(warning)
     metrics = {"model": str(scored), **result}
@@ -58,21 +60,27 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
     return RunResult(folder=RunFolder(run.output_dir).path, steps=0, metrics=metrics)
 
 
-def _after_its_references(
-    evaluation: Evaluation, target: Target, files: ModelFiles, runtime: Runtime
-) -> Model:
-    """One model is in memory at a time. An adapter that is switched off is its own reference."""
+def _reference(target: Target, files: ModelFiles, runtime: Runtime, vocab_size: int) -> Model:
+    """The model that the target was tuned from."""
     base, tuned = target.model
-    if tuned is None and target.origin:
-        initial = locate(target.origin)
-        check_base(Path(base), initial_files := ModelFiles(initial.base))
-        evaluation.add_references(load_merged(initial_files, initial.adapter, runtime))
-        return load_merged(files, None, runtime)
-    model = load_tuned(files, tuned, runtime)
-    if tuned and not adapters_of(model):  # A checkpoint of full tuning.
-        del model
-        evaluation.add_references(load_tuned(files, None, runtime))
-        return load_tuned(files, tuned, runtime)
-    with switched_off(model):
-        evaluation.add_references(model)
-    return model
+    if tuned:
+        return load_merged(files, _start_of(tuned, target.start), runtime, vocab_size)
+    initial = locate(target.origin or base)
+    if target.origin:
+        check_base(Path(base), files := ModelFiles(initial.base))
+    return load_merged(files, initial.adapter, runtime, vocab_size)
+
+
+def _start_of(tuned: Path, given: str | None) -> Path | None:
+    """The adapter that a run went on from. `given` says where that is now."""
+    if not (recorded := provenance.recorded_start(tuned)):
+        return hub.adapter_folder(given) if given else None
+    name = given or recorded["name"]
+    with contextlib.suppress(ConfigError):
+        folder = hub.adapter_folder(name)
+        if folder == tuned or provenance.is_same_start(recorded, provenance.start_of(name, folder)):
+            return folder
+    raise ConfigError(
+        f"The reference of {tuned} is the adapter that it went on from, and {name} is gone or "
+        "holds another. Say where it is now, with adapter_name_or_path=FOLDER."
+    )

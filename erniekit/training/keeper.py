@@ -12,11 +12,11 @@ from erniekit.data.index.usual import Usual
 from erniekit.data.samples.sampling import SampleMaker
 from erniekit.errors import ErnieKitError
 from erniekit.losses.references import References
-from erniekit.models.lora import LoRA
 from erniekit.models.store import adapters, provenance, saving
 from erniekit.models.store.arrays import Arrays
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.locating import lasting
+from erniekit.models.tuning import Tuning
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.resuming import Origin
 from erniekit.runs.writing import Writer
@@ -30,7 +30,7 @@ class Keeper:
 
     sharding: Unsharded
     base: ModelFiles
-    lora: LoRA | None
+    tuning: Tuning
     maker: SampleMaker
     usual: Usual
     references: References
@@ -47,12 +47,13 @@ class Keeper:
 
     @property
     def result(self) -> Path:
-        return self.folder.adapter if self.lora else self.folder.model
+        return self.folder.adapter if self.tuning.adapters else self.folder.model
 
     def save_checkpoint(self, state: Mapping[str, Any], best: int | None) -> None:
         """The checkpoint of the step `best` is not deleted."""
         state = {**state, **dataclasses.asdict(self.origin)}
         state |= {"base": lasting(self.base.name), "usual": self.usual}
+        state["tuning"] = self.tuning.state()
         tensors = tensor_state.gathered_tensors(self.sharding)
         if cause := self._save(tensors, partial(self._write_checkpoint, state, best)):
             raise self.cannot_save(self.folder.checkpoints.folder(state["step"]), cause)
@@ -122,17 +123,24 @@ class Keeper:
         with writer.checkpoint(state, self.checkpoints_kept, best) as folder:
             tensor_state.write_tensors(folder, self.sharding, tensors)
             self.references.save(folder)
+            if self.maker.tokenizer.new_tokens or self.origin.start:  # The base's would not do.
+                self._write_tokenizer(folder)
 
     def _write_result(self, writer: Writer, weights: Arrays) -> None:
         model, dtype = self.sharding.model, self.sharding.runtime.weight_dtype
         with writer.result(self.result) as folder:
-            if self.lora:
-                adapters.save_adapter(folder, model, weights, self.lora, self.base.name)
+            if self.tuning.adapters:
+                adapters.save_adapter(folder, model, weights, self.tuning, self.base)
             else:
                 saving.save_model(
                     folder, model, weights, self.base, dtype, self.sharding.parameters
                 )
-            saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
-            saving.save_side_files(folder, self.base, self.maker.template)
+            self._write_tokenizer(folder)
             prompting = provenance.prompting(self.origin.settings, {"usual": self.usual})
-            provenance.write_note(folder, self.origin.model, prompting, self.base.name)
+            provenance.write_note(
+                folder, self.origin.model, prompting, self.base.name, self.origin.start
+            )
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
+        saving.save_side_files(folder, self.base, self.maker.template)

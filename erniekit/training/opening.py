@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from erniekit.config import Config
+from erniekit.data.batches.forest import branch_arrays
 from erniekit.data.batches.stream import Stream
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.remarks import remarks_on
@@ -11,6 +14,8 @@ from erniekit.models.store.files import ModelFiles
 from erniekit.quiet import unlogged
 from erniekit.readers.base import sharing_recipes
 from erniekit.readers.choice import reader_class
+
+_SAMPLED_BRANCHES = 2000
 
 
 def open_streams(config: Config, *splits: str) -> list[Stream]:
@@ -24,6 +29,15 @@ def data_notes(datasets: Iterable[Dataset]) -> list[str]:
     datasets = list(datasets)
     notes = dict.fromkeys(note for dataset in datasets for _, note in dataset.notes())
     return [*notes, *remarks_on(datasets)]
+
+
+def trained_specials(dataset: Dataset) -> set[int]:
+    """The added tokens that the first samples of each source teach, such as the end of a turn."""
+    found: set[int] = set()
+    for index in (source.index for source in dataset.sources):
+        for branch in index.branches[:_SAMPLED_BRANCHES]:
+            found.update(np.unique(branch_arrays(index, branch)[1]).tolist())
+    return found & {token.id for token in dataset.recipe.maker.tokenizer.added_tokens.values()}
 
 
 def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:

@@ -20,11 +20,9 @@ from erniekit.memory import exhaustion
 from erniekit.memory.budget import Budget, Card
 from erniekit.messages import counted, some_of
 from erniekit.metrics.scoring import Scoring
-from erniekit.models.lora import LoRA
-from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import empty_model
+from erniekit.models.store.subject import Subject
 from erniekit.runs import resuming, writing
 from erniekit.runs.best import Best
 from erniekit.runs.folder import RunFolder
@@ -33,7 +31,7 @@ from erniekit.training.events import RunResult, Voice
 from erniekit.training.journal import Journal
 from erniekit.training.judge import Judge
 from erniekit.training.keeper import Keeper
-from erniekit.training.opening import check_fit, data_notes, open_streams
+from erniekit.training.opening import check_fit, data_notes, open_streams, trained_specials
 from erniekit.training.optimizer import Schedule
 from erniekit.training.run import Cadence, Run
 from erniekit.training.sharding.choice import load_for_training
@@ -66,13 +64,13 @@ class _Session:
         self._config, self._run, self._settings = config, config.finetuning, config.flat()
         self._base = config.model.base
         self._folder, self._claim, self._voice, self._stop = folder, claim, voice, stop
-        self._loss, self._lora = loss_of(self._run), LoRA.of(config.model)
+        self._loss, self._is_lora = loss_of(self._run), config.model.fine_tuning == "LoRA"
         self._evaluates = config.data.has_eval_data and self._run.do_eval
 
     def complete(self) -> None:
         if self._run.overwrite_output_dir:
             if self._claim:
-                self._claim.check_replaceable(self._base)
+                self._claim.check_replaceable(self._base, self._config.model.adapter)
         elif distributed.from_first_rank(
             lambda: resuming.is_finished(self._folder, self._settings)
         ):
@@ -82,35 +80,40 @@ class _Session:
         best = self._best(scoring)
         streams = self._open_streams()
         files = ModelFiles(self._base)
-        for warning in check_fit(files, (stream.dataset for stream in streams)):
-            self._voice.warn(warning)
         for option in files.passed_over:
             self._voice.warn(f"Warning: the model asks for {option}, and is trained without it.")
         runtime = self._resolve_runtime()
+        tokenizer = streams[0].dataset.recipe.maker.tokenizer
+        subject = Subject(files, self._config.model, tokenizer, runtime)
+        for warning in check_fit(subject.files, (stream.dataset for stream in streams)):
+            self._voice.warn(warning)
         evaluation = None
         for held_out in streams[1:]:
             evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
-        model = empty_model(files, runtime)
-        model.freeze(self._config.model.freeze_config)
-        budget = self._budget(files, model, streams[0], runtime)
+        budget = self._budget(subject, streams[0], runtime)
         origin = resuming.Origin(
             settings=self._settings,
             packs_per_step=streams[0].geometry.packs_per_step,
             model=_agreed_identity(files),
             model_digest=files.short_digest(),
+            start=_agreed_start(subject),
         )
         resumed = self._resume(origin, streams[0])
+        self._settle(subject, resumed, streams[0])
         with exhaustion.explained(runtime.device, budget.after_running_out):
-            self._train(files, model, runtime, origin, resumed, streams, evaluation, best)
+            self._train(subject, runtime, origin, resumed, streams, evaluation, best)
 
     def _confirm_finished(self) -> None:
         [stream] = open_streams(self._config, "train")
         distributed.from_first_rank(
             lambda: resuming.check_same_basis(
-                self._folder, stream, lambda: ModelFiles(self._base).identity
+                self._folder,
+                stream,
+                lambda: ModelFiles(self._base).identity,
+                self._config.model.adapter,
             )
         )
-        result = self._folder.adapter if self._lora else self._folder.model
+        result = self._folder.adapter if self._is_lora else self._folder.model
         self._voice.note(
             f"This run is already finished: see {result}. "
             "To redo it, add overwrite_output_dir=true."
@@ -149,17 +152,17 @@ class _Session:
 
     def _resolve_runtime(self) -> Runtime:
         runtime = Runtime.of(self._run, paddle.get_device())
-        runtime.check_trainable(distributed.world_size(), is_lora=bool(self._lora))
+        runtime.check_trainable(distributed.world_size(), is_lora=self._is_lora)
         if idle := ", ".join(runtime.idle_keys):
             self._voice.note(
                 f"The CPU computes in float32, unsharded, so these do not apply: {idle}."
             )
         return runtime
 
-    def _budget(self, files: ModelFiles, model: Model, stream: Stream, runtime: Runtime) -> Budget:
+    def _budget(self, subject: Subject, stream: Stream, runtime: Runtime) -> Budget:
         """Warns before the weights are fetched."""
-        card = Card.here(runtime, model.shape.head_dim, distributed.local_size())
-        budget = Budget(files, model, stream, self._run, self._lora, runtime, card)
+        card = Card.here(runtime, subject.files.shape.head_dim, distributed.local_size())
+        budget = Budget(subject, stream, self._run, runtime, card)
         if warning := budget.warning():
             self._voice.warn(warning)
         return budget
@@ -181,10 +184,21 @@ class _Session:
                 self._voice.warn(f"Changed since the checkpoint: {listed}.")
         return state or {}
 
+    def _settle(self, subject: Subject, resumed: dict[str, Any], stream: Stream) -> None:
+        """What is trained, as far as that depends on the base's weights."""
+        if subject.start:
+            distributed.from_first_rank(subject.check_start)
+            self._voice.note(
+                f"Going on from {subject.start.folder}, with its own layers, ranks and alphas."
+            )
+        if resumed:
+            subject.keep_rows(resumed)
+        elif finding := subject.teach(trained_specials(stream.dataset)):
+            self._voice.warn(finding)
+
     def _train(
         self,
-        files: ModelFiles,
-        model: Model,
+        subject: Subject,
         runtime: Runtime,
         origin: resuming.Origin,
         resumed: dict[str, Any],
@@ -192,15 +206,15 @@ class _Session:
         evaluation: Evaluation | None,
         best: Best,
     ) -> None:
-        stream = streams[0]
+        stream, model = streams[0], subject.model
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
         schedule = Schedule.of(run, length)
         if maker.gallery and (length.repeats() or evaluation or self._loss.needs_reference):
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
         self._voice.note("Loading the weights ...")
-        sharding = load_for_training(files, model, self._lora, run, runtime, schedule)
-        sides = side_losses_of(model.shape, run, trains_routers=not self._lora)
+        sharding = load_for_training(subject, run, runtime, schedule)
+        sides = side_losses_of(model.shape, run, trains_routers=subject.trains_routers)
         stepper = Stepper(
             sharding,
             stream=stream,
@@ -216,8 +230,8 @@ class _Session:
         self._note_plan(sharding, schedule, origin.packs_per_step, done)
         keeper = Keeper(
             sharding=sharding,
-            base=files,
-            lora=self._lora,
+            base=subject.files,
+            tuning=subject.tuning,
             maker=maker,
             usual=stream.dataset.usual(),
             references=self._loss.references,
@@ -303,4 +317,11 @@ def _agreed_identity(files: ModelFiles) -> Mapping[str, Any]:
                 f"The nodes' copies of {files.name} differ ({some_of(changed)}). "
                 "Give each the same model."
             )
+    return first
+
+
+def _agreed_start(subject: Subject) -> Mapping[str, str] | None:
+    first, *others = distributed.exchange(subject.start_record)
+    if not all(provenance.is_same_start(first, other) for other in others):
+        raise ConfigError("The nodes' copies of adapter_name_or_path differ. Give each the same.")
     return first

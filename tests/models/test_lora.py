@@ -8,7 +8,7 @@ from support import tiny
 from support.models import load, logits
 from support.running import metrics, run
 
-from erniekit.models.lora import adapters_of, switched_off
+from erniekit.models.lora import adapters_of
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import to_array
 from erniekit.models.store.tuned import load_merged
@@ -18,13 +18,11 @@ IDS = cases.IDS[:20]
 
 
 @pytest.mark.parametrize("name", cases.ADAPTERS)
-def test_unmerged_merged_and_peft_agree_and_off_is_the_base(model, name):
+def test_unmerged_merged_and_peft_agree(model, name):
     adapter = cases.GOLDENS / "adapters" / name
     expected, base = cases.expected_arrays(adapter)["logits"], logits(load(model), IDS)
     assert np.abs(base - expected).max() > 0.1
     unmerged = load(model, adapter)
-    with switched_off(unmerged):
-        assert np.array_equal(logits(unmerged, IDS), base)
     merged = load_merged(ModelFiles(str(model)), adapter, Runtime(device="cpu"))
     assert adapters_of(unmerged) and not adapters_of(merged)
     for tuned in (unmerged, merged):

@@ -93,7 +93,7 @@ def family_folder(name):
 
 
 def with_tokenizer(name, target):
-    """A family's model with the tiny tokenizer, and with embeddings repeated until it fits."""
+    """A family's model with the tiny tokenizer, and with shifted copies of rows until it fits."""
     tiny.write_tokenizer(shutil.copytree(family_folder(name), target))
     settings = json.loads((target / "config.json").read_text())
     (target / "config.json").write_text(
@@ -102,7 +102,9 @@ def with_tokenizer(name, target):
     for file in target.glob("model*.safetensors"):
         weights = safetensors.numpy.load_file(file)
         tables = {
-            n: np.tile(w, (4, 1)) for n, w in weights.items() if len(w) == SIZES["vocab_size"]
+            n: np.concatenate([np.roll(w, shift, 1) for shift in range(4)])
+            for n, w in weights.items()
+            if len(w) == SIZES["vocab_size"]
         }
         safetensors.numpy.save_file(weights | tables, file)
     return target

@@ -56,7 +56,7 @@ class Recipe:
         for key in ("system", "chat_template_kwargs"):
             if getattr(settings, key) and not task.uses_template:
                 raise ConfigError(f"{key}: Plain text has no chat template to take it. Remove it.")
-        tokenizer = Tokenizer(given_tokenizer)
+        tokenizer = Tokenizer(given_tokenizer, settings.new_special_tokens)
         template = None
         if task.uses_template:
             template = ChatTemplate(

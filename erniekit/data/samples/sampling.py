@@ -46,23 +46,27 @@ class SampleMaker:
         self.gallery = gallery
         self._settings = settings
         self._limit = settings.max_seq_len
+        # Rows write the tokens that were added for them, but never those that part the turns.
+        source = "".join(template.sources.values()) if template else ""
+        own = (text for text in tokenizer.users_tokens if text not in source)
+        self._kept = (*settings.keep_special_tokens, *own)
 
     @cached_property
     def dialect(self) -> Dialect:
         assert self.template is not None
         tag = self.gallery.processor.tag if self.gallery else ()
-        return Dialect(self.tokenizer, self.template, self._settings.keep_special_tokens, tag)
+        return Dialect(self.tokenizer, self.template, self._kept, tag)
 
     @cached_property
     def encoder(self) -> TextEncoder:
         if self.template:
             return self.dialect.encoder
-        return TextEncoder(self.tokenizer, kept=self._settings.keep_special_tokens)
+        return TextEncoder(self.tokenizer, kept=self._kept)
 
     @cached_property
     def replies(self) -> ReplyFormat:
         dialect = self.dialect if self.template else None
-        return ReplyFormat(self.tokenizer, dialect, self._settings.keep_special_tokens)
+        return ReplyFormat(self.tokenizer, dialect, self._kept)
 
     def expect(self, rows: Iterable[Parsed]) -> None:
         """These rows are about to be made."""

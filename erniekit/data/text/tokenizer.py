@@ -1,7 +1,8 @@
 """A model's tokenizer files: its vocabulary, named tokens, stop tokens and chat template."""
 
+import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,12 +12,16 @@ from erniekit.data.text.vocabulary import AddedToken, JsonVocabulary, PieceVocab
 from erniekit.errors import ConfigError
 from erniekit.files import file_digest, json_digest, read_json
 
+#: In tokenizer_config.json: the tokens that `new_special_tokens` has ever added.
+USERS_TOKENS = "erniekit_added"
+
 
 class Tokenizer:
     """Loads the vocabulary only when asked, which a warm index never does."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, new_tokens: Sequence[str] = ()) -> None:
         """`given` is a hub name, a folder, or a tokenizer of another library."""
+        self.new_tokens = tuple(new_tokens)
         if isinstance(given, str | os.PathLike):
             self.name, self.folder = str(given), hub.tokenizer_folder(given)
         else:
@@ -34,6 +39,7 @@ class Tokenizer:
         """Covers what decides ids, and nothing that saving a tuned model would change."""
         switches = [self.settings.get(key) for key in ("legacy", "add_bos_token")]
         switches += ["no start"] * self._refuses_start
+        switches += self.users_tokens
         declared = sorted(self._declared_tokens().items(), key=str)
         stop = None if "eos_token" in self._named_in_settings() else self._configured_stop_ids()
         return json_digest(
@@ -62,10 +68,19 @@ class Tokenizer:
             token_id = declared_id if token_id is None else token_id
             if text not in added and token_id is not None:
                 added[text] = AddedToken(token_id, special=True)
-        for text in self.named_tokens.values():
+        free = itertools.count(max([self.vocabulary.size, *(t.id + 1 for t in added.values())]))
+        for text in (text for text in self.new_tokens if text not in added):
+            known = self.vocabulary.token_id(text)
+            added[text] = AddedToken(next(free) if known is None else known, special=True)
+        for text in (*self.named_tokens.values(), *self.new_tokens):
             if text in added:
                 added[text] = added[text]._replace(special=True)
         return added
+
+    @property
+    def users_tokens(self) -> list[str]:
+        """The new tokens, and those of the runs that this tokenizer has come through."""
+        return list(dict.fromkeys([*self.settings.get(USERS_TOKENS, ()), *self.new_tokens]))
 
     def named_id(self, name: str) -> int | None:
         token = self.added_tokens.get(self.named_tokens.get(name, ""))

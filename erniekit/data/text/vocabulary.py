@@ -42,6 +42,8 @@ class Vocabulary(Protocol):
     added_tokens: dict[str, AddedToken]
     named_tokens: dict[str, str]
     start_ids: list[int]
+    #: It may leave the added tokens out.
+    size: int
 
     def token_id(self, text: str) -> int | None: ...
 
@@ -56,6 +58,7 @@ class JsonVocabulary:
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_file(str(file))
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        self.size: int = tokenizer.get_vocab_size(with_added_tokens=False)
         self.named_tokens: dict[str, str] = {}
         self.added_tokens = {
             token.content: AddedToken(token_id, token.special, token.lstrip, token.rstrip)
@@ -118,7 +121,7 @@ class PieceVocabulary:
         self._model: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
         self._model.ParseFromString(file.read_bytes())
         self._processor = processor = self._variant((), leading_space=True)
-        kinds = self._model.SentencePiece
+        kinds, self.size = self._model.SentencePiece, len(self._model.pieces)
         self.start_ids: list[int] = []
         self.added_tokens = {
             piece.piece: AddedToken(number, special=piece.type != kinds.USER_DEFINED)

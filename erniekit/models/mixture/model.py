@@ -43,9 +43,18 @@ class MixtureModel(Decoder):
                 )
         return targets
 
+    def parameters_in(self, names: Sequence[str], key: str) -> set[str]:
+        found = super().parameters_in(names, key)
+        for experts in {path.partition(".experts.")[0] for path in found if ".experts." in path}:
+            if sum(path.startswith(f"{experts}.experts.") for path in found) == 1:
+                raise ConfigError(
+                    f"{key}: A layer's experts are one module. Name `experts`, or a path that "
+                    "leaves them out."
+                )
+        return found
+
     def _meant(self, name: str, paths: list[str]) -> list[str]:
-        found = [path for path in paths if any(is_meant(name, own) for own in _spellings(path))]
-        return found or super()._meant(name, paths)
+        return [path for path in paths if any(is_meant(name, own) for own in _spellings(path))]
 
     def _layer(self, number: int) -> DecoderLayer:
         if number not in self.shape.experts.layers:

@@ -1,5 +1,6 @@
 """A model's files, read once: its family and shape at once, and its weights on need."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,10 @@ class ModelFiles:
         if self.shape.tie_word_embeddings:
             stored.pop("lm_head.weight", None)
         return stored
+
+    def layout(self, paths: Iterable[str]) -> dict[str, Source]:
+        """Where a tuned model's files hold these parameters."""
+        return {path: self.family.saved_as(path, self.stored[path]) for path in paths}
 
     @property
     def unused(self) -> list[Stored]:

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hub import ADAPTER_CONFIG
 from erniekit.hubs.names import HubName, qualified
 from erniekit.models.store import provenance
-
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class Located(NamedTuple):
@@ -23,11 +21,7 @@ class Located(NamedTuple):
 
     @property
     def tokenizer(self) -> str:
-        """Our adapters carry the tokenizer and template that they were trained with."""
-        files = {file.name for file in self.adapter.iterdir()} if self.adapter else set()
-        # Others' adapters of vision models do not say what their pictures become.
-        is_whole = hub.BASE_CONFIG in files or files.isdisjoint(hub.PROCESSOR_FILES)
-        return str(self.adapter) if "tokenizer_config.json" in files and is_whole else self.base
+        return hub.tokenizer_of(self.base, self.adapter)
 
     def __str__(self) -> str:
         return f"{self.adapter} on {self.base}" if self.adapter else self.base

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.errors import ConfigError
-from erniekit.files import read_json, write_json
+from erniekit.files import file_digest, read_json, write_json
+from erniekit.hub import ADAPTER_WEIGHTS
 from erniekit.hubs.names import DEFAULT_HUB, HubName
 from erniekit.messages import some_of
 
@@ -25,10 +26,14 @@ _PROMPTING = (
 
 
 def write_note(
-    folder: Path, base: Mapping[str, Any] | None, prompting: Mapping[str, Any], name: str = ""
+    folder: Path,
+    base: Mapping[str, Any] | None,
+    prompting: Mapping[str, Any],
+    name: str = "",
+    start: Mapping[str, str] | None = None,
 ) -> None:
     """`base` is the identity of the model that `name` means."""
-    note = {"format_version": RESULT_VERSION, "base": base, **prompting}
+    note = {"format_version": RESULT_VERSION, "base": base, "start": start, **prompting}
     if (on_hub := HubName.parse(name)) and on_hub.hub != DEFAULT_HUB:
         note["download_hub"] = on_hub.hub
     write_json(folder / NOTE, {key: value for key, value in note.items() if value})
@@ -37,6 +42,21 @@ def write_note(
 def recorded_base(folder: Path) -> dict[str, Any] | None:
     """The identity of the base, which others' folders and our earliest do not record."""
     return _note(folder).get("base")
+
+
+def start_of(name: str, folder: Path) -> dict[str, str]:
+    """What is recorded of the adapter that a run goes on from."""
+    weights = folder / (CHECKPOINT_WEIGHTS if is_checkpoint(folder) else ADAPTER_WEIGHTS)
+    return {"name": name, "digest": file_digest(weights)}
+
+
+def recorded_start(folder: Path) -> dict[str, str] | None:
+    return _note(folder).get("start")
+
+
+def is_same_start(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> bool:
+    """Wherever it lies."""
+    return (then or {}).get("digest") == (now or {}).get("digest")
 
 
 def recorded_hub(folder: Path) -> str | None:
@@ -56,7 +76,8 @@ def is_checkpoint(folder: Path) -> bool:
 def _note(folder: Path) -> dict[str, Any]:
     if is_checkpoint(folder):
         state = read_json(folder / CHECKPOINT_STATE)
-        return state["settings"] | {"base": state.get("model"), "usual": state.get("usual")}
+        own = {key: state.get(key) for key in ("usual", "start")}
+        return state["settings"] | own | {"base": state.get("model")}
     note = read_json(folder / NOTE) if (folder / NOTE).is_file() else {}
     if note.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")

@@ -12,7 +12,7 @@ from erniekit import hub
 from erniekit.data.pictures.processor import has_tower
 from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.template import ChatTemplate
-from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.data.text.tokenizer import USERS_TOKENS, Tokenizer
 from erniekit.data.text.vocabulary import Place
 from erniekit.files import read_json, write_json
 from erniekit.models.model import Model
@@ -20,7 +20,6 @@ from erniekit.models.store import provenance
 from erniekit.models.store.arrays import Arrays, Form, stream_arrays
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import initial_values, linear_weights
-from erniekit.models.store.locating import ADAPTER_CONFIG
 from erniekit.models.store.stored import as_stored, shapes_of
 
 SHARD_BYTES = 4_000_000_000
@@ -45,7 +44,7 @@ def save_model(
     """
     linear, parameters = linear_weights(model), dict(model.named_parameters())
     held = [path for path in parameters if path in base.stored]  # It may lack what counts as 0.
-    sources = {path: base.family.saved_as(path, base.stored[path]) for path in held}
+    sources = base.layout(held)
     exact = {sources[path].name for path in model.exact_parameters() if path in sources}
     forms = {
         name: Form(shape, "float32" if name in exact else dtype)
@@ -110,6 +109,8 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
         )
         if first == later:
             settings["add_prefix_space"] = False
+    if tokenizer.new_tokens:
+        settings |= _with_new_tokens(folder, tokenizer, settings)
     stop_ids = tokenizer.stop_ids
     if template:
         stop_ids = list(dict.fromkeys([*stop_ids, Dialect(tokenizer, template).stop_id]))
@@ -125,16 +126,39 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
     write_json(folder / "generation_config.json", generation)
 
 
+def _with_new_tokens(
+    folder: Path, tokenizer: Tokenizer, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """Adds them to tokenizer.json, and returns the changes to tokenizer_config.json."""
+    entries = {
+        token.id: {"content": text, "single_word": False, "normalized": False}
+        | {key: getattr(token, key) for key in ("lstrip", "rstrip", "special")}
+        for text, token in tokenizer.added_tokens.items()
+    }
+    new = {n: entry for n, entry in entries.items() if entry["content"] in tokenizer.new_tokens}
+    if (file := folder / "tokenizer.json").is_file():
+        definition = read_json(file)
+        # The library numbers them as they come, so those that only side files had go in too.
+        listed = entries | {token["id"]: token for token in definition["added_tokens"]} | new
+        definition["added_tokens"] = [{"id": n, **listed[n]} for n in sorted(listed)]
+        write_json(file, definition)
+    decoder = {str(n): entry for n, entry in entries.items()}
+    decoder |= settings.get("added_tokens_decoder", {}) | {str(n): new[n] for n in new}
+    return {"added_tokens_decoder": decoder, USERS_TOKENS: tokenizer.users_tokens}
+
+
 def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | None) -> None:
     """A vision model keeps its base's other files, so that whatever loads the base loads it."""
     ours = {"config.json", "generation_config.json", hub.SHARD_INDEX, provenance.NOTE}
     if not (files := _side_files(base)):
         return
-    if (folder / ADAPTER_CONFIG).exists():
+    if not (folder / "config.json").exists():  # An adapter, or a checkpoint.
         shutil.copyfile(base.folder / "config.json", folder / hub.BASE_CONFIG)
         files = [file for file in files if file.name in hub.PROCESSOR_FILES]
     elif template and template.sources != Tokenizer(base.name).chat_templates():
         ours |= {"chat_template.jinja", "chat_template.json", "tokenizer_config.json"}
+    if read_json(folder / "tokenizer_config.json").get(USERS_TOKENS):
+        ours |= {*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES}
     for file in files:
         if file.name not in ours:
             shutil.copyfile(file, folder / file.name)

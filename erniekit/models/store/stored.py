@@ -52,7 +52,33 @@ class Stacked(NamedTuple):
         return np.concatenate([part.upright() for part in self.parts]).reshape(self.upright_shape)
 
 
-Source = Stored | Stacked
+class Resized(NamedTuple):
+    """A table with more tokens than the files have, or fewer."""
+
+    table: Any
+    upright_shape: list[int]
+
+    @property
+    def parts(self) -> list[Stored]:
+        return self.table.parts
+
+    @property
+    def name(self) -> str:
+        return self.table.name
+
+    def upright(self) -> NDArray[Any]:
+        return resized(self.table.upright(), self.upright_shape[0])
+
+
+Source = Stored | Stacked | Resized
+
+
+def resized(table: NDArray[Any], tokens: int) -> NDArray[Any]:
+    """A new row is the mean of the others, so its token starts no likelier than an average one."""
+    if tokens <= len(table):
+        return table[:tokens]
+    mean = table.mean(0, np.float64).astype(table.dtype)
+    return np.concatenate([table, np.tile(mean, (tokens - len(table), 1))])
 
 
 def shapes_of(sources: Iterable[Source]) -> dict[str, list[int]]:

@@ -1,6 +1,5 @@
 """Loading a model for use, with its adapter or checkpoint if it has one."""
 
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,42 +7,61 @@ import paddle
 from numpy.typing import NDArray
 
 from erniekit import distributed
-from erniekit.config import ModelArguments
-from erniekit.config.section import Mark, marked
-from erniekit.errors import ConfigError
-from erniekit.files import read_json
 from erniekit.models.layers import packed_of
-from erniekit.models.lora import LoRA, adapters_of, add_adapters, merge
+from erniekit.models.lora import adapters_of, merge
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
-from erniekit.models.store.adapters import load_adapter
-from erniekit.models.store.arrays import Arrays, read_array, stored_shapes
+from erniekit.models.store.arrays import Arrays
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import Loader, empty_model
-from erniekit.models.store.tensors import assign, to_array
+from erniekit.models.store.peft_reading import PeftAdapter
+from erniekit.models.store.resizing import with_tables
+from erniekit.models.store.saved import Saved, give_values, read_checkpoint
+from erniekit.models.store.tensors import to_array
+from erniekit.models.token_rows import TokenRows
+from erniekit.models.tuning import Tables
 from erniekit.processes import host_capacity
 from erniekit.runtime import Runtime
 
 
-def load_tuned(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Model:
-    """The adapter stays unmerged, so it can be switched off."""
-    model = empty_model(base, runtime)
-    loader = Loader(base, model)
-    _adapt(model, loader, base, adapter)
-    for parameter in model.parameters():
-        parameter.stop_gradient = True
-    loader.quantise(runtime.quantisation)
+def read_saved(folder: Path, base: ModelFiles) -> Saved:
+    """Reads no weights of the base, and so does not check them: see `check_base`."""
+    provenance.recorded_base(folder)  # A later format is refused before it is misread.
+    runtime = Runtime(device="cpu")
+    if provenance.is_checkpoint(folder):
+        return read_checkpoint(folder, empty_model(base, runtime))
+    adapter = PeftAdapter(folder)
+    files = with_tables(base, adapter.tables(Tables.of(base.shape)))
+    return adapter.saved(files, empty_model(files, runtime))
+
+
+def tuned_files(base: ModelFiles, adapter: Path | None) -> ModelFiles:
+    """With the vocabulary and head that it has under the adapter."""
+    return with_tables(base, read_saved(adapter, base).tuning.tables) if adapter else base
+
+
+def load_tuned(
+    base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int = 0
+) -> Model:
+    """The adapter stays unmerged. A vocabulary below `vocab_size` grows as it would in a run."""
+    model, loader = _adapted(base, adapter, runtime, vocab_size)
     # In float32 it answers faster, where there is room for that.
     wide_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
-    if runtime.device == "cpu" and wide_bytes > host_capacity(distributed.local_size()) / 2:
+    is_tight = runtime.device == "cpu" and wide_bytes > host_capacity(distributed.local_size()) / 2
+    for parameter in model.parameters() if is_tight or runtime.quantisation else ():
+        parameter.stop_gradient = True
+    if is_tight:
         loader.keep_narrow()
+    loader.quantise(runtime.quantisation)
     loader.fill_all()
     return model
 
 
-def load_merged(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Model:
+def load_merged(
+    base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int = 0
+) -> Model:
     """Merges the adapter into float32 weights, which is faster. Half precision would lose it."""
-    model = load_tuned(base, adapter, runtime)
+    model = load_tuned(base, adapter, runtime, vocab_size)
     for layer in adapters_of(model).values():
         if layer.weight.dtype == paddle.float32 and not packed_of(layer.weight):
             merge(layer)
@@ -52,15 +70,17 @@ def load_merged(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Mod
 
 def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Arrays:
     """`runtime` is in float32. Of the base, only one tensor is held at a time."""
-    model = empty_model(base, runtime)
-    loader, parameters = Loader(base, model), dict(model.named_parameters())
-    _adapt(model, loader, base, adapter)
-    adapted = {f"{path}.weight": layer for path, layer in adapters_of(model).items()}
+    model, loader = _adapted(base, adapter, runtime, 0)
+    layers, adapters = dict(model.named_sublayers()), adapters_of(model)
+    of_tuning = (".lora_A", ".lora_B", ".rows")
+    parameters = {path: p for path, p in model.named_parameters() if not path.endswith(of_tuning)}
 
     def merged(path: str) -> NDArray[Any]:
         loader.fill(parameters[path])
-        if path in adapted:
-            merge(adapted[path])
+        if (layer := path.removesuffix(".weight")) in adapters:
+            merge(adapters[layer])
+        elif isinstance(layers.get(layer), TokenRows):
+            layers[layer].write_rows()
         array = to_array(parameters[path])
         parameters[path]._clear_data()
         return array
@@ -68,34 +88,22 @@ def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> 
     return ((path, merged(path)) for path in parameters)
 
 
-def _adapt(model: Model, loader: Loader, base: ModelFiles, adapter: Path | None) -> None:
-    if not adapter:
-        return
-    provenance.recorded_base(adapter)  # A later format is refused before it is misread.
-    if provenance.is_checkpoint(adapter):
+def _adapted(
+    base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int
+) -> tuple[Model, Loader]:
+    """The loader has the values that the adapter does not give."""
+    saved = None
+    if adapter:
+        saved = read_saved(adapter, base)
         check_base(adapter, base)
-        loader.skip(_load_checkpoint(adapter, model))
-    else:
-        load_adapter(adapter, model)
-        check_base(adapter, base)
-
-
-def _load_checkpoint(folder: Path, model: Model) -> Collection[str]:
-    """Returns the paths of the parameters that it has."""
-    settings = read_json(folder / provenance.CHECKPOINT_STATE)["settings"]
-    shape = {key: settings[key] for key in marked(Mark.FIXED, ModelArguments) if key in settings}
-    tuning = ModelArguments(**shape)
-    model.freeze(tuning.freeze_config)
-    if not settings.get("moe_use_aux_free", True):
-        model.drop_corrections()
-    if lora := LoRA.of(tuning):
-        add_adapters(model, dict.fromkeys(model.lora_targets(lora.targets), lora))
-    file, trained = folder / provenance.CHECKPOINT_WEIGHTS, model.trained_parameters()
-    if stored_shapes(file) != {path: parameter.shape for path, parameter in trained.items()}:
-        raise ConfigError(f"{folder} does not fit its base. Use the model that it was trained on.")
-    for path, parameter in trained.items():
-        assign(parameter, read_array(file, path))
-    return trained.keys()
+    size, is_tied = saved.tuning.tables if saved else Tables.of(base.shape)
+    files = with_tables(base, Tables(max(size, vocab_size), is_tied))
+    model = empty_model(files, runtime)
+    loader = Loader(files, model)
+    if saved:
+        saved.tuning.apply(model)
+        loader.skip(give_values(model, files, saved))
+    return model, loader
 
 
 def check_base(result: Path, base: ModelFiles) -> None:

@@ -37,8 +37,6 @@ class VisionModel(Decoder):
             "freeze_lm": [self.stack, self.head],
         }
         roots = [root for part in parts for root in every[part]]
-        frozen = {id(layer) for root in roots for layer in root.sublayers()}
-        self._frozen_layers = {path for path, own in self.named_sublayers() if id(own) in frozen}
         for parameter in (parameter for root in roots for parameter in root.parameters()):
             parameter.stop_gradient = True
 

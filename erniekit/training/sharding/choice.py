@@ -4,10 +4,8 @@ import paddle
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
-from erniekit.models.lora import LoRA, add_adapters
-from erniekit.models.model import Model
-from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import Loader
+from erniekit.models.lora import adapters_of
+from erniekit.models.store.subject import Subject
 from erniekit.runtime import Runtime
 from erniekit.training.gradients import GradientGate
 from erniekit.training.optimizer import AdamW, Schedule
@@ -22,20 +20,13 @@ _SHARDINGS: tuple[type[Unsharded], ...] = (Unsharded, Stage1, Stage2, Stage3)
 
 
 def load_for_training(
-    files: ModelFiles,
-    model: Model,
-    lora: LoRA | None,
-    run: FinetuningArguments,
-    runtime: Runtime,
-    schedule: Schedule,
+    subject: Subject, run: FinetuningArguments, runtime: Runtime, schedule: Schedule
 ) -> Unsharded:
     """Every rank calls this."""
-    loader, ranks = Loader(files, model), distributed.world_size()
-    if lora:
-        paddle.seed(run.seed)
-        add_adapters(model, dict.fromkeys(model.lora_targets(lora.targets), lora))
-        # One seed gives other numbers on another model of card.
-        for matrix in model.trained_parameters().values() if ranks > 1 else ():
+    model, loader, ranks = subject.model, subject.adapted(run.seed), distributed.world_size()
+    # One seed gives other numbers on another model of card.
+    for adapter in adapters_of(model).values() if ranks > 1 else ():
+        for matrix in (adapter.lora_A, adapter.lora_B):
             paddle.distributed.broadcast(matrix, 0)
     if runtime.device == "cpu":
         loader.keep_narrow()

@@ -1,0 +1,105 @@
+"""The model that a run tunes: its base, the adapter that it goes on from, and what learns."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+import paddle
+
+from erniekit import hub
+from erniekit.config import ModelArguments
+from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.errors import ConfigError
+from erniekit.messages import some_of
+from erniekit.models.mixture.layers import Router
+from erniekit.models.store import provenance
+from erniekit.models.store.files import ModelFiles
+from erniekit.models.store.loading import Loader, empty_model
+from erniekit.models.store.locating import lasting
+from erniekit.models.store.resizing import with_tables
+from erniekit.models.store.saved import give_values
+from erniekit.models.store.tuned import check_base, read_saved
+from erniekit.models.store.untrained import without_a_row_of_their_own
+from erniekit.models.tuning import Tables, Tuning
+from erniekit.runtime import Runtime
+
+
+class Subject:
+    """Making one fetches none of the base's weights. `model` is empty until it is loaded."""
+
+    def __init__(
+        self, base: ModelFiles, settings: ModelArguments, tokenizer: Tokenizer, runtime: Runtime
+    ) -> None:
+        self._base, self._start_name, self._tokenizer = base, settings.adapter, tokenizer
+        self.start = None
+        if settings.adapter:
+            self.start = read_saved(hub.adapter_folder(settings.adapter), base)
+            if self.start.tuning.adapters is None:
+                raise ConfigError(
+                    f"adapter_name_or_path: {self.start.folder} is of full tuning. Make it a model "
+                    "with `erniekit export`, and name that in model_name_or_path."
+                )
+        new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]
+        size, is_tied = self.start.tuning.tables if self.start else Tables.of(base.shape)
+        self.files = with_tables(base, Tables(max([size, *(n + 1 for n in new_ids)]), is_tied))
+        self.model = empty_model(self.files, runtime)
+        self.tuning = Tuning.chosen(self.model, settings, self.start and self.start.tuning)
+        trainable = self.model.trained_parameters()
+        self._free_tables = [path for path in self.model.tables() if f"{path}.weight" in trainable]
+        if new_ids and self._free_tables != self.model.tables():
+            raise ConfigError(
+                "new_special_tokens need their embeddings and the head trained, and freeze_modules "
+                "or freeze_config freezes those. Change one of the two."
+            )
+        self.tuning = self.tuning.with_rows(self._free_tables, new_ids)
+
+    @property
+    def trains_routers(self) -> bool:
+        routers = (path for path, own in self.model.named_sublayers() if isinstance(own, Router))
+        return any(f"{path}.weight" in self.tuning.whole for path in routers)
+
+    @cached_property
+    def start_record(self) -> dict[str, str] | None:
+        if not (self.start and self._start_name):
+            return None
+        return provenance.start_of(lasting(self._start_name), self.start.folder)
+
+    def check_start(self) -> None:
+        if self.start:
+            check_base(self.start.folder, self._base)
+
+    def teach(self, ids: Collection[int]) -> str | None:
+        """Train the rows of those among these tokens that the frozen head cannot tell apart.
+
+        Returns what to say of that.
+        """
+        head = self.model.tables()[-1]
+        ids = sorted({*ids} - {*self.tuning.rows.get(head, ())})
+        if not ids or f"{head}.weight" in self.tuning.whole:
+            return None
+        Loader(self.files, self.model)  # Files that do not fit are refused before they are read.
+        ids = without_a_row_of_their_own(self.files.stored[f"{head}.weight"].upright(), ids)
+        if not ids:
+            return None
+        tokens = some_of(self._tokenizer.decode([token]) for token in ids)
+        if head not in self._free_tables:
+            return (
+                f"Warning: the base has never learned {tokens}, and cannot while its head is "
+                "frozen. It may never stop. Add modules_to_save=lm_head."
+            )
+        self.tuning = self.tuning.with_rows(self._free_tables, ids)
+        return f"The base has never learned {tokens}. Their own rows of the tables are trained too."
+
+    def keep_rows(self, checkpoint: Mapping[str, Any]) -> None:
+        """A resumed run trains the rows that it began with."""
+        rows = Tuning.from_state(checkpoint["tuning"]).rows if "tuning" in checkpoint else {}
+        self.tuning = dataclasses.replace(self.tuning, rows=rows)
+
+    def adapted(self, seed: int) -> Loader:
+        """Gives the model what it trains beside the base. The loader has the rest."""
+        loader = Loader(self.files, self.model)
+        paddle.seed(seed)
+        self.tuning.apply(self.model)
+        loader.skip(give_values(self.model, self.files, self.start))
+        return loader
