@@ -4,7 +4,14 @@ from erniekit.answering.engine import Engine
 from erniekit.config import Config, DataArguments, FinetuningArguments, ModelArguments, load_config
 from erniekit.data.files.sources import Source
 from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError, Interrupted
-from erniekit.readers import BaseReader, DPOReader, SFTReader, TextReader, VisionSFTReader
+from erniekit.readers import (
+    BaseReader,
+    DPOReader,
+    KTOReader,
+    SFTReader,
+    TextReader,
+    VisionSFTReader,
+)
 from erniekit.training.api import train
 from erniekit.training.events import Event, RunResult
 
@@ -23,6 +30,7 @@ __all__ = [
     "Event",
     "FinetuningArguments",
     "Interrupted",
+    "KTOReader",
     "ModelArguments",
     "RunResult",
     "SFTReader",

@@ -18,7 +18,8 @@ class Stage(NamedTuple):
 
 class LossType(NamedTuple):
     loss: str
-    takes_label_smoothing: bool = False
+    #: Its own among the settings that other losses refuse.
+    takes: tuple[str, ...] = ()
 
 
 _VISION_READER = "readers.vision:VisionSFTReader"
@@ -26,15 +27,23 @@ _VISION_READER = "readers.vision:VisionSFTReader"
 STAGES = {
     "SFT": Stage("readers.sft:SFTReader", "losses.token:TokenLoss", _VISION_READER),
     "DPO": Stage("readers.dpo:DPOReader"),
+    "KTO": Stage("readers.kto:KTOReader", "losses.kto:KTO"),
     "PT": Stage("readers.text:TextReader", "losses.token:TokenLoss"),
     "VL-SFT": Stage(_VISION_READER, "losses.token:TokenLoss"),
     "OCR-VL-SFT": Stage(_VISION_READER, "losses.token:TokenLoss"),
 }
 
 LOSS_TYPES = {
-    "sigmoid": LossType("losses.sigmoid:Sigmoid", takes_label_smoothing=True),
+    "sigmoid": LossType("losses.sigmoid:Sigmoid", ("label_smoothing", "offset_alpha")),
     "ipo": LossType("losses.ipo:IPO"),
-    "simpo": LossType("losses.simpo:SimPO", takes_label_smoothing=True),
+    "simpo": LossType("losses.simpo:SimPO", ("label_smoothing",)),
+    "orpo": LossType("losses.orpo:ORPO"),
+    "or": LossType("losses.odds_ratio:OddsRatio"),
+    "hinge": LossType("losses.hinge:Hinge"),
+    "dpop": LossType("losses.dpop:DPOP"),
+    "kto_pair": LossType("losses.kto_pair:KTOPair"),
+    "sppo_hard": LossType("losses.sppo_hard:SPPOHard"),
+    "nca_pair": LossType("losses.nca_pair:NCAPair"),
 }
 
 METRICS = {

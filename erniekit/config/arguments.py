@@ -196,8 +196,8 @@ class FinetuningArguments(Section):
 
     stage: Annotated[str, one_of(*registry.STAGES)] = setting(
         "SFT",
-        "`SFT` for conversations, `DPO` for preferences, `PT` for plain text. `VL-SFT` and "
-        "`OCR-VL-SFT` are `SFT` for a vision model.",
+        "`SFT` for conversations, `DPO` for preferences, `KTO` for good and bad answers, `PT` for "
+        "plain text. `VL-SFT` and `OCR-VL-SFT` are `SFT` for a vision model.",
         Mark.FIXED,
     )
     device: values.Device = setting(
@@ -258,14 +258,27 @@ class FinetuningArguments(Section):
     loss_type: Annotated[str, one_of(*registry.LOSS_TYPES)] = setting(
         "sigmoid", f"DPO: {_choices(*registry.LOSS_TYPES)}."
     )
-    beta: Positive = setting(0.1, "DPO: scales the rewards.")
+    beta: Positive = setting(
+        0.1, "DPO and KTO: scales the rewards. For `orpo`, the weight of the odds ratio."
+    )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = setting(
-        0.0, "DPO: the share of preferences taken to be wrong. Not for `ipo`."
+        0.0, "DPO: the share of preferences taken to be wrong, for `sigmoid` and `simpo`."
     )
     simpo_gamma: Amount = setting(0.5, "DPO: the reward margin that `simpo` aims for.")
-    sft_loss_ratio: Amount = setting(0.0, "DPO: the weight of an SFT loss on the chosen answers.")
+    offset_alpha: Amount = setting(
+        0.0, "DPO: `sigmoid` aims for a margin of this times the log of a row's gap in scores."
+    )
+    dpop_lambda: Amount = setting(50.0, "DPO: `dpop`'s penalty on a chosen answer that sinks.")
+    pref_loss_ratio: Amount = setting(1.0, "DPO: the weight of the preference loss.")
+    desirable_weight: Amount = setting(1.0, "KTO: the weight of rows whose label is true.")
+    undesirable_weight: Amount = setting(1.0, "KTO: the weight of rows whose label is false.")
+    sft_loss_ratio: Amount = setting(
+        0.0, "DPO and KTO: the weight of an SFT loss on the good answers. For `orpo`, 0 means 1."
+    )
     normalize_logps: bool | None = setting(
-        None, "DPO: rescale both answers to their mean length, for `sigmoid`. Off unless set."
+        None,
+        "DPO: rescale both answers to their mean length. Off unless set. `ipo`, `simpo`, `orpo` "
+        "and `or` always go by the token.",
     )
 
     moe_aux_loss_lambda: Amount | None = setting(

@@ -79,9 +79,10 @@ def _conflicts(
             yield Fault(key, "Give a number from 1, or -1 for no limit.")
     if run.max_steps < 0 and run.num_train_epochs > MAX_EPOCHS:
         yield Fault("num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps.")
-    smoothing = [name for name, loss in registry.LOSS_TYPES.items() if loss.takes_label_smoothing]
-    if run.label_smoothing and (registry.STAGES[run.stage].loss or run.loss_type not in smoothing):
-        yield Fault("label_smoothing", f"Only DPO's {', '.join(smoothing)} use it. Remove it.")
+    for key in dict.fromkeys(key for loss in registry.LOSS_TYPES.values() for key in loss.takes):
+        takers = [name for name, loss in registry.LOSS_TYPES.items() if key in loss.takes]
+        if getattr(run, key) and (registry.STAGES[run.stage].loss or run.loss_type not in takers):
+            yield Fault(key, f"Only DPO's {', '.join(takers)} can use it. Remove it.")
     if run.lr_scheduler_type == "constant" and (run.warmup_steps or run.warmup_ratio):
         yield Fault("lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup.")
     if run.nnodes > 1 and not run.master:

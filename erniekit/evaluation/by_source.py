@@ -24,6 +24,7 @@ class HeldOutLoss:
     def __init__(self, whole: Stream, loss: Loss, runtime: Runtime, max_batches: int) -> None:
         """`max_batches` is over all sources, or -1 for no limit."""
         self._loss, self._runtime = loss, runtime
+        loss.check(whole.dataset)
         recipe = whole.dataset.recipe
         self._streams = {
             source.name: Stream(
@@ -39,7 +40,7 @@ class HeldOutLoss:
     def add_references(self, initial: Model) -> None:
         with self._runtime.autocast():
             for name in self._quotas:
-                self._loss.references.add(initial, self._batches(name))
+                self._loss.add_references(initial, self._batches(name))
 
     def samples(self) -> Iterator[tuple[IndexedSource, list[int]]]:
         """Each source, with the numbers of the samples that are scored."""
@@ -63,6 +64,7 @@ class HeldOutLoss:
     def _source(self, model: Model, name: str) -> tuple[Any, Counter[str]]:
         sums: Any = 0
         counts: Counter[str] = Counter()
+        self._loss.survey(model, self._batches(name))
         prepare = partial(self._loss.prepare, model)
         for batch, prepared in self._streams[name].consume(self._batches(name), prepare):
             counts += batch.step.counts  # Without accumulation, each is a step of its own.
@@ -77,7 +79,8 @@ class HeldOutLoss:
 
     def _metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
         metrics = self._loss.metrics(sums[:-1], counts)
-        metrics["token_accuracy"] = sums[-1] / counts["chosen_tokens"]
+        if counts["chosen_tokens"]:
+            metrics["token_accuracy"] = sums[-1] / counts["chosen_tokens"]
         named = {f"eval_{name}": float(value) for name, value in metrics.items()}
         return named | {"trained_tokens": counts["tokens"]}
 

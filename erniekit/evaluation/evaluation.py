@@ -20,6 +20,8 @@ from erniekit.models.model import Model
 from erniekit.runtime import Runtime
 
 SAMPLE_TOKENS = 64
+#: The sample is the first of this many rows whose answer is a good one.
+_SAMPLE_AMONG = 1000
 
 
 class Assessment(NamedTuple):
@@ -50,7 +52,9 @@ class Evaluation:
             chosen = list(self._loss.samples())
         else:  # Only the sample answer is wanted.
             source = next(source for source in whole.dataset.sources if len(source))
-            chosen = [(source, [0 if source.selection is None else source.selection[0]])]
+            pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_AMONG]]
+            first = int((pieces["trained_chosen"] > 0).argmax())
+            chosen = [(source, [first if source.selection is None else source.selection[first]])]
         self._examples = [
             example
             for own in chosen
@@ -58,8 +62,8 @@ class Evaluation:
         ]
         if scoring.metrics and not self._examples:
             raise ConfigError(
-                "eval_metrics: Plain text has no prompt and answer to score. Give the evaluation "
-                "rows a prompt and a completion, or remove the key."
+                "eval_metrics: No evaluation row has a prompt and a good answer to score. Plain "
+                "text has neither. Give rows that have both, or remove the key."
             )
         if scoring.metrics:
             references = [example.reference for example in self._examples]
@@ -119,7 +123,8 @@ def describe(result: dict[str, Any]) -> str:
         text += f", reward accuracy {figures.pop('reward_accuracy'):.0%}"
         text += f", margin {figures.pop('reward_margin'):.4f}"
         del figures["reward_chosen"], figures["reward_rejected"]
-    text += f", token accuracy {figures.pop('token_accuracy'):.1%}"
+    if "token_accuracy" in figures:
+        text += f", token accuracy {figures.pop('token_accuracy'):.1%}"
     text += "".join(f", {name} {value:.4f}" for name, value in figures.items())
     if cut := result.get("answers_cut_off"):
         text += f" ({cut:,} of {counted(result['answers'], 'answer')} cut off at max_new_tokens)"

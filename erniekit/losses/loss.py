@@ -4,15 +4,18 @@ So no split into batches, packs or ranks can change a loss or its gradient.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit import registry
+from erniekit import distributed, registry
 from erniekit.config import FinetuningArguments
 from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Batch
+from erniekit.data.index.dataset import Dataset
 from erniekit.losses.references import References
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
@@ -21,6 +24,8 @@ from erniekit.models.model import Model
 class Loss:
     #: Whether it compares answers with their scores under the initial weights.
     needs_reference = False
+    #: Whether a row's loss depends on the other rows of its step: see `survey`.
+    needs_survey = False
     #: Those of its `metrics` of which higher is better, and which can choose the best step.
     figures: tuple[str, ...] = ()
 
@@ -32,6 +37,20 @@ class Loss:
         """What a user should hear of these settings as a run starts."""
         return []
 
+    def check(self, dataset: Dataset) -> None:
+        """Raise if rows lack what this loss needs."""
+
+    def add_references(
+        self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None
+    ) -> None:
+        """Every rank calls this. Once `whole` has its references, later batches are passed over."""
+
+    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+        """Look at this rank's batches of a step, or of an evaluation source, before their `sums`.
+
+        Every rank calls this.
+        """
+
     def targets(self, batch: Batch) -> NDArray[Any] | None:
         """Real numbers that `sums` needs on the device. Runs in the thread that makes batches."""
         return None
@@ -41,7 +60,7 @@ class Loss:
         raise NotImplementedError
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        """`loss`, and whatever else is logged. Linear in `sums`."""
+        """`loss`, and whatever else is logged. Linear in `sums`. One without rows is left out."""
         raise NotImplementedError
 
     def prepare(self, model: Model, batch: Batch) -> HostInput:
@@ -51,3 +70,9 @@ class Loss:
 def loss_of(run: FinetuningArguments) -> Loss:
     line = registry.STAGES[run.stage].loss or registry.LOSS_TYPES[run.loss_type].loss
     return registry.load(line)(run)
+
+
+def pooled(own: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+    """The rows of all ranks' arrays."""
+    rows = [row for array in own for row in array.tolist()]
+    return np.array([row for part in distributed.exchange(rows) for row in part])

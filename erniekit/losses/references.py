@@ -1,19 +1,15 @@
-"""Both sides' log-probabilities under the initial weights, worked out once for each pair."""
+"""Two log-probabilities for each row under the initial weights, worked out once."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import paddle
 from numpy.typing import NDArray
 
 from erniekit import distributed
-from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Batch
-from erniekit.losses.pairs import side_totals
-from erniekit.models.model import Model
 from erniekit.models.store.arrays import read_array, write_arrays
 
 _FILE = "reference.safetensors"
@@ -24,26 +20,29 @@ class References:
         self._scores: dict[int, NDArray[np.float32]] = {}
 
     def of(self, keys: list[int]) -> NDArray[np.float32]:
-        return np.stack([self._scores[key] for key in keys])
+        return np.reshape([self._scores[key] for key in keys], (-1, 2))
 
-    def add(self, initial: Model, batches: Iterable[Batch], every: Any = None) -> None:
-        """Score the pairs of these batches that have no reference yet. Every rank calls this.
+    def add(
+        self,
+        batches: Iterable[Batch],
+        keys_of: Callable[[Batch], list[int]],
+        score: Callable[[Batch], NDArray[Any]],
+        every: Any,
+    ) -> None:
+        """Score the rows of these batches that have no reference yet. Every rank calls this.
 
         `every` has all keys that the batches can hold, so that later epochs need not be looked at.
         """
-        initial.eval()
-        # Ranks share their scores after each epoch, since the next deals the same pairs out anew.
+        # Ranks share their scores after each epoch, since the next deals the same rows out anew.
         for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
             if every is not None and all(int(key) in self._scores for key in every):
                 return
             found: dict[int, list[float]] = {}
             for batch in epoch:
+                keys = keys_of(batch)
                 # Where ranks divide the weights, none can compute without the others.
-                if distributed.largest(not all(key in self._scores for key in batch.keys)):
-                    with paddle.no_grad():
-                        scores = initial(initial.upload(initial.prepare(flatten(batch.forest))))
-                    if batch.keys:
-                        found.update(zip(batch.keys, side_totals(scores, batch.forest).tolist()))
+                if distributed.largest(not all(key in self._scores for key in keys)):
+                    found.update(zip(keys, score(batch).tolist()))
             self._share(found)
 
     def save(self, folder: Path) -> None:

@@ -258,6 +258,7 @@ def chosen_class(asked: type[Reader], setting: str | None) -> type[Reader]:
     if asked is not BaseReader and reader._row_task.batch_keys != asked._row_task.batch_keys:
         raise ConfigError(
             f"reader: {setting} gives other batches than {asked.__name__}, so it does not fit "
-            "this stage. A subclass of DPOReader goes with stage: DPO, and only with that."
+            "this stage. A subclass of DPOReader goes only with stage: DPO, and one of "
+            "KTOReader only with KTO."
         )
     return reader

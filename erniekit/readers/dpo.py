@@ -19,6 +19,7 @@ class DPOReader(BaseReader):
         name="parse_preference",
         parse=parsers.parse_preference,
         reads_pictures=True,
+        verdicts=("chosen", "rejected"),
         batch_keys={"pair_ids": "piece_ids", "side_ids": "sides"},
     )
 

@@ -42,6 +42,10 @@ class Journal:
     def add_step(
         self, step: int, metrics: dict[str, float], counts: Counter[str], seconds: float
     ) -> None:
+        # A step of KTO has no mean reward for a kind of row that it lacks.
+        known = self._means().keys()
+        self._window.update(f"without {name}" for name in known - metrics.keys())
+        self._window.update({f"without {n}": self._window["steps"] for n in metrics.keys() - known})
         for tally in (self._window, self._run):
             tally.update(counts, steps=1, seconds=seconds)
         self._window.update({f"mean {name}": value for name, value in metrics.items()})
@@ -50,12 +54,7 @@ class Journal:
 
     def log_step(self, step: int, state: dict[str, Any]) -> None:
         """`state` has the figures that hold at this step, and are no mean since the last."""
-        window, self._window = self._window, Counter()
-        means = {
-            name.removeprefix("mean "): total / window["steps"]
-            for name, total in window.items()
-            if name.startswith("mean ")
-        }
+        means, window, self._window = self._means(), self._window, Counter()
         entry = means | state | {"epochs_done": self._run["samples"] / self._epoch_rows}
         entry |= {name: window[name] for name in ("samples", "tokens", "seconds")}
         self._write(step, entry)
@@ -87,6 +86,11 @@ class Journal:
             f"{tally['input_tokens']:,} tokens as {tally['positions']:,} "
             f"({tally['input_tokens'] / tally['positions']:.2f}x)."
         )
+
+    def _means(self) -> dict[str, float]:
+        window = self._window
+        names = [key.removeprefix("mean ") for key in window if key.startswith("mean ")]
+        return {n: window[f"mean {n}"] / (window["steps"] - window[f"without {n}"]) for n in names}
 
     def _write(self, step: int, entry: dict[str, Any]) -> None:
         if self._files:

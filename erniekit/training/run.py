@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from tqdm import tqdm
 
 from erniekit import distributed
@@ -96,9 +95,8 @@ class Run:
         count = max(0, self.length.total - done) * self.stream.geometry.accumulation
         title = "Scoring with the initial weights"
         bar = tqdm(self.length.batches(), title, count, leave=False, disable=None)
-        keys = [source.samples["digest"] for source in self.stream.dataset.sources]
         with self.runtime.autocast(), bar:
-            self.loss.references.add(self.model, bar, every=np.concatenate(keys))
+            self.loss.add_references(self.model, bar, self.stream.dataset)
         if self.judge.evaluation:
             self.judge.evaluation.add_references(self.model)
 

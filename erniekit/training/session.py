@@ -144,6 +144,7 @@ class _Session:
     def _open_streams(self) -> list[Stream]:
         """For training, and then for evaluation if there is any."""
         streams = open_streams(self._config, "train", *["eval"] * self._evaluates)
+        self._loss.check(streams[0].dataset)
         first, *rest = (counted(sum(stream.plan.quotas), "row") for stream in streams)
         self._voice.note(f"Data: {first} an epoch" + "".join(f", {n} for evaluation" for n in rest))
         for note in data_notes(stream.dataset for stream in streams):

@@ -57,7 +57,9 @@ class Stepper:
         with contextlib.closing(self._stream.consume(self._length.batches(), prepare)) as batches:
             for first in batches:
                 side = self._side_losses()
-                passes = side.surveyed(_rest_of_step(first, batches), self._rehearse)
+                passes = side.surveyed(
+                    self._surveyed(_rest_of_step(first, batches)), self._rehearse
+                )
                 sums: Any = sum(self._add_gradients(*one, side) for one in passes)
                 yield self._update(first[0].step, sums, side, wants_stop())
 
@@ -69,6 +71,13 @@ class Stepper:
         self.steps_done = state["step"]
         self._rates.step(state["schedule_step"])
         self._gate.restore(state)
+
+    def _surveyed(self, passes: Passes) -> Passes:
+        if self._loss.needs_survey:
+            passes = list(passes)
+            with self._sharding.runtime.autocast():
+                self._loss.survey(self._model, (batch for batch, _ in passes))
+        return passes
 
     def _add_gradients(self, batch: Batch, prepared: HostInput, side: SideLosses) -> Tensor:
         """Returns the loss's sums over the batch."""

@@ -18,7 +18,7 @@ from erniekit.data.batches.placing import Placed, placed
 from erniekit.data.batches.plan import Entries
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.tables import Index
-from erniekit.data.pictures.stamps import revealed
+from erniekit.data.pictures.stamps import Sighting, revealed
 
 IGNORE = -100
 
@@ -39,9 +39,42 @@ class Forest(NamedTuple):
     spatial_ids: NDArray[np.int64] | None = None
 
 
+class Strand(NamedTuple):
+    """A branch at its place in a pack."""
+
+    #: With stamps, where it has pictures.
+    tokens: NDArray[Any]
+    labels: NDArray[np.int64]
+    #: Leading positions that it has in common with the strand before it.
+    shared: int
+    side: int
+    sightings: Sequence[Sighting]
+
+
 def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
     """Rows beyond the given packs are padding, which is untrained and sees only itself."""
-    sizes = (int(pack["size"].sum() - pack["shared"].sum()) for pack in packs)
+    return forest_of(dataset, [[strands_of(dataset, e) for e in pack] for pack in packs], rows)
+
+
+def strands_of(dataset: Dataset, entry: Any) -> list[Strand]:
+    """Of one piece."""
+    index, gallery = dataset.sources[entry["source"]].index, dataset.recipe.maker.gallery
+    sample = entry["sample"] - dataset.first_ids[entry["source"]]
+    branches = index.branches[entry["first_branch"] :][: entry["branch_count"]]
+    return [
+        Strand(
+            *branch_arrays(index, branch),
+            int(branch["shared"] if number else entry["shared"]),
+            branch["side"],
+            index.sightings(sample, branch, gallery),
+        )
+        for number, branch in enumerate(branches)
+    ]
+
+
+def forest_of(dataset: Dataset, packs: Sequence[Sequence[list[Strand]]], rows: int) -> Forest:
+    """Each pack is a list of pieces."""
+    sizes = (sum(len(s.tokens) - s.shared for piece in pack for s in piece) for pack in packs)
     # Only `packing_size` makes longer ones.
     shape = (rows, max([dataset.recipe.settings.max_seq_len, *sizes]))
     gallery = dataset.recipe.maker.gallery
@@ -58,19 +91,13 @@ def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
         np.zeros((3, *shape), np.int64) if is_spatial else None,
     )
     piece_number = 0
-    for row, entries in enumerate(packs):
+    for row, pieces in enumerate(packs):
         cursor = 0
         path = np.empty(0, np.int64)  # The positions from the root to the last token laid out.
-        for entry in entries:
-            index = dataset.sources[entry["source"]].index
-            branches = index.branches[entry["first_branch"] :][: entry["branch_count"]]
-            for number, branch in enumerate(branches):
-                shared = int(branch["shared"] if number else entry["shared"])
-                tokens, labels = branch_arrays(index, branch)
+        for piece in pieces:
+            for tokens, labels, shared, side, sightings in piece:
                 own = np.arange(cursor, cursor + len(tokens) - shared)
                 if gallery:
-                    sample = entry["sample"] - dataset.first_ids[entry["source"]]
-                    sightings = index.sightings(sample, branch, gallery)
                     tokens, positions = revealed(tokens, sightings)
                     pictures += placed(
                         sightings, slice(shared, len(tokens)), row * shape[1] + cursor
@@ -84,7 +111,7 @@ def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
                 forest.labels[row, own] = labels[shared:]
                 trained = own[labels[shared:] != IGNORE]
                 forest.piece_ids[row, trained] = piece_number
-                forest.sides[row, trained] = branch["side"]
+                forest.sides[row, trained] = side
                 cursor += len(own)
             piece_number += 1
         forest.visible_until[row, path] = cursor

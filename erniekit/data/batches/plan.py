@@ -42,6 +42,7 @@ def count_entries(entries: Entries) -> Counter[str]:
     """`tokens` are trained; `input_tokens` are all of the samples'; `positions` are computed."""
     return Counter(
         samples=int(entries["opens_sample"].sum()),
+        chosen_samples=int((entries["opens_sample"] & (entries["trained_chosen"] > 0)).sum()),
         tokens=int(entries["trained"].sum()),
         chosen_tokens=int(entries["trained_chosen"].sum()),
         input_tokens=int(entries["unshared_size"].sum()),

@@ -55,6 +55,9 @@ class Batch(NamedTuple):
     step: Step
     #: Where the stream stands once this batch is used.
     position: Position
+    #: What the forest is laid out from.
+    dataset: Dataset
+    packs: list[Entries]
 
 
 class Stream:
@@ -93,7 +96,8 @@ class Stream:
                 used = offset + shape.packs_at_once
                 position = Position(start.epoch, first + used, used % shape.packs_per_step)
                 keys = [key for pack in own for key in pack["digest"].tolist()]
-                yield Batch(lay_out(self.dataset, own, shape.batch_size), keys, step, position)
+                forest = lay_out(self.dataset, own, shape.batch_size)
+                yield Batch(forest, keys, step, position, self.dataset, own)
             first, done = first + shape.packs_per_step, 0
 
     def consume(

@@ -144,6 +144,8 @@ class _Tables:
             pieces.append(
                 (*start, unshared_size - saved, unshared_size, prefix, sum(trained), trained[0])
             )
+        if sample.value is not None:
+            self._rows["values"].append((first_piece, sample.value))
         first = sample.pieces[0][0]
         has_prompt = first.spans[0].start > 1
         prompt = first.ids[: first.spans[0].start * ID_BYTES]

@@ -43,6 +43,12 @@ class IndexedSource:
     def samples(self) -> NDArray[Any]:
         return self.index.samples if self.selection is None else self.index.samples[self.selection]
 
+    @cached_property
+    def by_digest(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+        """This split's different digests in order, and a sample of the index for each."""
+        digests, places = np.unique(self.samples["digest"], return_index=True)
+        return digests, places if self.selection is None else self.selection[places]
+
 
 class Dataset:
     """Numbers the samples of all its indices in a row: a sample's id is its place in that row."""

@@ -16,8 +16,8 @@ from erniekit.data.pictures.stamps import Sighting
 from erniekit.data.samples.gallery import Gallery
 from erniekit.files import mapped, read_json
 
-#: Version 1 has no tables for pictures.
-INDEX_VERSION = 2
+#: Version 1 has no tables for pictures, and version 2 none for values.
+INDEX_VERSION = 3
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 #: The picture files that it depends on.
@@ -71,6 +71,8 @@ TABLES: dict[str, np.dtype[Any]] = {
         ]
     ),
     "paths": np.dtype("u1"),
+    # One for each sample that has a value.
+    "values": np.dtype([("first_piece", "<i8"), ("value", "<f8")]),
 }
 
 
@@ -100,6 +102,7 @@ class Index:
     samples: NDArray[Any]
     pictures: NDArray[Any]
     paths: NDArray[Any]
+    values: NDArray[Any]
 
     @classmethod
     def open(cls, folder: Path, files: list[str]) -> "Index":
@@ -116,6 +119,11 @@ class Index:
         """A sample's `file:line`."""
         row = self.samples[sample]
         return f"{self.files[row['file']]}:{row['line']}"
+
+    def value(self, sample: int) -> float:
+        """Of a sample that has one."""
+        place = bisect_left(self.values["first_piece"], self.samples[sample]["first_piece"])
+        return float(self.values[place]["value"])
 
     def sightings(self, sample: int, branch: Any, gallery: Gallery | None) -> list[Sighting]:
         """The pictures of one of a sample's branches."""

@@ -93,8 +93,8 @@ def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
             trained += end - start + 1
         runs.append(Run(decode(tokens[cursor:])))
         title = dataset.place(sample_id)
-        if branches["side"].any():
-            title += ", rejected" if branch["side"] else ", chosen"
+        if verdicts := dataset.recipe.task.verdicts:
+            title += f", {verdicts[branch['side']]}"
         elif len(branches) > 1:
             title += f", part {number} of {len(branches)}"
         title += f" ({len(tokens):,} tokens, {trained:,} trained)"

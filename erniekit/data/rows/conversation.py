@@ -34,6 +34,8 @@ class Conversation:
     notes: Notes = field(default_factory=Notes, compare=False)
     #: Paths, addresses or files' contents. The messages' text has a mark for each.
     pictures: list[Any] = field(default_factory=list)
+    #: Whether its last answer is a good one, where the row says so.
+    is_good: bool | None = None
 
 
 @dataclass(slots=True)
@@ -42,6 +44,8 @@ class Preference:
 
     chosen: Conversation
     rejected: Conversation
+    #: By how much the chosen one's score is higher, where the row has scores.
+    gap: float | None = None
 
     @property
     def notes(self) -> Notes:

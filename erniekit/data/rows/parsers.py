@@ -31,6 +31,7 @@ from erniekit.data.rows.recognition import (
 )
 from erniekit.data.rows.row_format import RowFormat
 from erniekit.data.rows.values import object_of, structure_of
+from erniekit.data.rows.verdicts import gap_of, taken_verdict
 from erniekit.errors import DataError
 
 _PREFERENCE_FIELDS = frozenset((*(chosen for chosen, _ in CANDIDATES), *ALTERNATIVES))
@@ -39,11 +40,7 @@ _PARTS = re.compile(r'\[\s*\{\s*"(text|type)"|\{\s*("role":[^,]*,\s*)?"parts"')
 
 def parse_conversation(record: Any) -> Conversation:
     fields = fields_of(record)
-    form = format_of(fields)
-    if any(map(fields.has, _PREFERENCE_FIELDS & fields.keys())) or (
-        form and form.is_preference(fields)
-    ):
-        raise DataError("This is a preference row. Set stage: DPO, or use DPOReader.")
+    _refuse_preference(fields, form := format_of(fields))
     if form is None:
         raise unknown_fields(fields)
     messages = form.conversation(fields)
@@ -53,6 +50,20 @@ def parse_conversation(record: Any) -> Conversation:
     conversation = _conversation(fields, form.tools(fields), messages)
     account_for(fields, conversation.messages)
     return conversation
+
+
+def parse_judged(record: Any) -> Conversation:
+    """The label speaks of all that the assistant says after the last question."""
+    fields = fields_of(record)
+    _refuse_preference(fields, format_of(fields))
+    is_good = taken_verdict(fields)
+    conversation = parse_conversation(fields)
+    roles = [message.role for message in conversation.messages]
+    answered = max((n for n, role in enumerate(roles) if role == "assistant"), default=0)
+    question = max((n for n, role in enumerate(roles[:answered]) if role == "user"), default=0)
+    for message in conversation.messages[:question]:
+        message.trained = False
+    return replace(conversation, is_good=is_good)
 
 
 def parse_prompt(record: Any) -> Conversation:
@@ -81,7 +92,8 @@ def parse_preference(record: Any) -> Preference:
         raise DataError("Both candidates are the same, so neither is preferred. Remove the row.")
     context = [replace(message, trained=False) for message in prompt]
     tools = (form or RowFormat()).tools(fields)
-    pair = Preference(*(_conversation(fields, tools, context + side) for side in candidates))
+    chosen, rejected = (_conversation(fields, tools, context + side) for side in candidates)
+    pair = Preference(chosen, rejected, gap_of(fields))
     account_for(fields, pair.chosen.messages + pair.rejected.messages)
     return pair
 
@@ -106,10 +118,18 @@ def parse_with_pictures(parse: Callable[[Any], Any], record: Any) -> Any:
     """`parse` is one of the above that makes conversations."""
     fields = fields_of(record)
     listed = listed_pictures(fields)
-    sides = [with_pictures(side, listed) for side in conversations_in(parse(fields))]
+    parsed = parse(fields)
+    sides = [with_pictures(side, listed) for side in conversations_in(parsed)]
     if not fields.notes.pictures:
         note_unread_pictures(fields)
-    return Preference(*sides) if sides[1:] else sides[0]
+    return replace(parsed, chosen=sides[0], rejected=sides[1]) if sides[1:] else sides[0]
+
+
+def _refuse_preference(fields: Fields, form: RowFormat | None) -> None:
+    if any(map(fields.has, _PREFERENCE_FIELDS & fields.keys())) or (
+        form and form.is_preference(fields)
+    ):
+        raise DataError("This is a preference row. Set stage: DPO, or use DPOReader.")
 
 
 def _prompt_and_candidates(

@@ -69,7 +69,7 @@ def _next_turn(conversation: Conversation, maker: SampleMaker) -> Question:
     pictures: Sequence[Sighting] = ()
     if gallery := maker.gallery:
         prompt, pictures = gallery.stamped(prompt, gallery.views_before(whole, len(whole.messages)))
-    if last is None or not last.trained:
+    if last is None or not last.trained or conversation.is_good is False:
         return Question(prompt, None, conversation.tools, pictures)
     text = maker.replies.read(written, THINK_CLOSE in written).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]

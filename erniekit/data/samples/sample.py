@@ -25,7 +25,7 @@ class Branch(NamedTuple):
     spans: list[Span]
     #: Leading positions that it has in common with the branch before it in its piece.
     shared: int = 0
-    #: In a preference pair, 0 for the chosen side and 1 for the rejected.
+    #: 1 for a pair's rejected side, and for an answer that is labelled bad.
     side: int = 0
     #: `ids` has their stamps.
     pictures: Sequence[Sighting] = ()
@@ -48,6 +48,8 @@ class Sample(NamedTuple):
     pieces: list[Piece]
     #: Whether turns were left out to make it fit.
     trimmed: bool = False
+    #: A number of its own for the loss: a pair's gap in scores.
+    value: float | None = None
 
 
 class TooLong(Exception):

@@ -80,12 +80,13 @@ class SampleMaker:
     def make(self, parsed: Parsed) -> Sample | None:
         """Return None if the record asks for nothing to be trained. May raise TooLong."""
         self.encoder.quoted.clear()
-        if isinstance(parsed, Conversation):
+        if isinstance(parsed, Preference):
+            sample = self._in_one_piece({0: parsed.chosen, 1: parsed.rejected})
+            sample = sample and sample._replace(value=parsed.gap)
+        elif isinstance(parsed, Conversation) and parsed.is_good is not None:
+            sample = self._in_one_piece({int(not parsed.is_good): parsed})
+        elif isinstance(parsed, Conversation):
             sample = self._conversation(self._checked(parsed))
-        elif isinstance(parsed, Preference):
-            sample = self._preference(
-                Preference(*map(self._checked, (parsed.chosen, parsed.rejected)))
-            )
         elif not parsed.trained:
             return None
         else:
@@ -127,13 +128,15 @@ class SampleMaker:
         last_trained = max(n for n, message in enumerate(conversation.messages) if message.trained)
         return self._without_oldest(conversation.messages[:last_trained], pieces, TooLong(needed))
 
-    def _preference(self, pair: Preference) -> Sample | None:
-        if not all(self._select_turns(side) for side in (pair.chosen, pair.rejected)):
+    def _in_one_piece(self, given: dict[int, Conversation]) -> Sample | None:
+        """By side. These losses need each answer's whole score at once."""
+        sides = {side: self._checked(conversation) for side, conversation in given.items()}
+        if not all(map(self._select_turns, sides.values())):
             return None
 
         def pieces(start: int) -> list[Piece]:
             piece: Piece = []
-            for side, conversation in enumerate((pair.chosen, pair.rejected)):
+            for side, conversation in sides.items():
                 for branch in self._all_branches(conversation, start):
                     shared = common_length(piece[-1].prefix, branch.prefix) if piece else 0
                     piece.append(branch._replace(shared=shared, side=side))
@@ -146,9 +149,9 @@ class SampleMaker:
         except TooLong as error:
             prompt_end = min(
                 next(n for n, message in enumerate(side.messages) if message.trained)
-                for side in (pair.chosen, pair.rejected)
+                for side in sides.values()
             )
-            return self._without_oldest(pair.chosen.messages[:prompt_end], pieces, error)
+            return self._without_oldest(sides[min(sides)].messages[:prompt_end], pieces, error)
 
     def _all_branches(self, conversation: Conversation, start: int) -> list[Branch]:
         """For the system prompt and the messages from `start` on."""

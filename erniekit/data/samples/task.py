@@ -18,6 +18,8 @@ class Task:
     #: Whether its rows may have pictures, if the model takes them, and whether it must take them.
     reads_pictures: bool = False
     needs_tower: bool = False
+    #: What a branch's side means, where samples have sides.
+    verdicts: tuple[str, ...] = ()
     #: A batch's keys beside the usual ones -> the arrays of the forest that they hold.
     batch_keys: Mapping[str, str] = field(default_factory=dict)
 

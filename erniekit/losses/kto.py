@@ -1,0 +1,94 @@
+"""KTO: a good answer is pushed above a level, and a bad one below it.
+
+The level is how much likelier the model has made answers that belong to other prompts. TRL takes
+it over a batch. Here it is over the step, whatever its layout.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+from paddle.nn.functional import sigmoid
+
+from erniekit.data.batches.forest import Forest
+from erniekit.data.batches.mismatches import keys_with_partners, mismatched
+from erniekit.data.batches.stream import Batch
+from erniekit.data.index.dataset import Dataset
+from erniekit.losses.loss import Loss, pooled
+from erniekit.losses.pairs import measured, piece_lengths, totals
+from erniekit.models.model import Model
+
+
+class KTO(Loss):
+    """A row's references are those of its own answer, and of its partner's."""
+
+    needs_reference = needs_survey = True
+    figures = ("reward_margin", "reward_chosen")
+
+    def add_references(
+        self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None
+    ) -> None:
+        def score(batch: Batch) -> NDArray[Any]:
+            return np.stack([_scores(initial, f) for f in (batch.forest, mismatched(batch))], 1)
+
+        every = whole and np.concatenate(
+            [keys_with_partners(source, source.samples["digest"]) for source in whole.sources]
+        )
+        self.references.add(batches, _keys, score, every)
+
+    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+        drifts = (
+            _scores(model, mismatched(batch)) - self.references.of(_keys(batch))[:, 1]
+            for batch in batches
+        )
+        self._level = max(0.0, float(pooled(drifts).mean()))
+
+    def targets(self, batch: Batch) -> NDArray[Any] | None:
+        if not batch.keys:
+            return None
+        is_good = np.concatenate(batch.packs)["trained_chosen"] > 0
+        weights = np.where(
+            is_good, self.settings.desirable_weight, self.settings.undesirable_weight
+        )
+        initial = self.references.of(_keys(batch))[:, 0]
+        return np.stack([initial, weights, is_good], dtype=np.float32)
+
+    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        if targets is None:
+            return scores.sum() * paddle.zeros([5])
+        with paddle.amp.auto_cast(False):
+            policy, is_good = totals(scores, piece_lengths(batch.forest)), targets[2]
+            rewards = self.settings.beta * (policy - targets[0])
+            above = rewards - self.settings.beta * self._level
+            losses = targets[1] * sigmoid(above * (1 - 2 * is_good))
+            good, level = rewards.detach() * is_good, paddle.full_like(is_good, self._level)
+            parts = (losses, -policy * is_good, level, good, rewards.detach() - good)
+            return paddle.stack([part.sum() for part in parts])
+
+    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
+        rows, good = counts["samples"], counts["chosen_samples"]
+        sft_term = sums[1] * (self.settings.sft_loss_ratio / max(1, counts["chosen_tokens"]))
+        metrics = {"loss": sums[0] * (1 / rows) + sft_term, "reward_kl": sums[2] * (1 / rows)}
+        if good:
+            metrics["reward_chosen"] = sums[3] * (1 / good)
+        if good < rows:
+            metrics["reward_rejected"] = sums[4] * (1 / (rows - good))
+        if 0 < good < rows:
+            metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
+        return metrics
+
+
+def _scores(model: Model, forest: Forest) -> NDArray[Any]:
+    return measured(model, forest, piece_lengths(forest))
+
+
+def _keys(batch: Batch) -> list[int]:
+    return [
+        int(keys_with_partners(batch.dataset.sources[source], pack["digest"][[place]])[0])
+        for pack in batch.packs
+        for place, source in enumerate(pack["source"])
+    ]
