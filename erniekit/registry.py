@@ -1,4 +1,4 @@
-"""What plugs in: one line for each stage, loss, metric, hub, model family and row format.
+"""What plugs in: one line for each stage, loss, metric, tracker, hub, model family and row format.
 
 A line names its class as text. So the settings can check a name without importing what it means,
 which may need Paddle.
@@ -53,6 +53,13 @@ METRICS = {
     "tool_calls": "metrics.tool_calls:ToolCalls",
     "number": "metrics.number:LastNumber",
     "rouge_l": "metrics.rouge_l:RougeL",
+}
+
+TRACKERS = {
+    "visualdl": "trackers.visualdl:VisualDL",
+    "tensorboard": "trackers.tensorboard:TensorBoard",
+    "wandb": "trackers.wandb:WandB",
+    "swanlab": "trackers.swanlab:SwanLab",
 }
 
 HUBS = {

@@ -297,8 +297,13 @@ class FinetuningArguments(Section):
     logging_strategy: values.Strategy = setting(
         "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
     )
+    report_to: values.Trackers = setting(
+        ("visualdl",),
+        f"Where curves go besides `metrics.jsonl`: any of {_choices(*registry.TRACKERS, 'none')}.",
+        Mark.CIRCUMSTANCE,
+    )
     logging_dir: Name | None = setting(
-        None, "For VisualDL. By default `output_dir/visualdl`.", Mark.CIRCUMSTANCE
+        None, "For their files. By default `output_dir/visualdl`, and so on.", Mark.CIRCUMSTANCE
     )
     disable_tqdm: bool = setting(
         False, "Print a line per logged step instead of a bar.", Mark.CIRCUMSTANCE

@@ -68,10 +68,9 @@ OTHER_WAYS = {
         ("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),
         "Write freeze_config, with any of freeze_vision, freeze_aligner and freeze_lm.",
     ),
-    **dict.fromkeys(
-        ("plot_loss", "report_to"),
-        "Curves always go to report.html, metrics.jsonl and VisualDL's logging_dir. Remove it.",
-    ),
+    "plot_loss": "Curves always go to report.html and metrics.jsonl. Remove it.",
+    "use_swanlab": "Write report_to: swanlab.",
+    "run_name": "A run is named after its output_dir, or by WANDB_NAME or SWANLAB_EXP_NAME.",
     **dict.fromkeys(
         ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_parameters_ratio"),
         "Write fine_tuning: Full, and what stays as it is in freeze_modules, as in layers.0-11.",

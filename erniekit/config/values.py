@@ -170,6 +170,11 @@ Frozen = Annotated[
     BeforeValidator(_words),
     AfterValidator(_as_a_set),
 ]
+Trackers = Annotated[
+    tuple[Annotated[str, one_of(*registry.TRACKERS, "none", no="none", false="none")], ...],
+    BeforeValidator(_words),
+    AfterValidator(lambda names: _as_a_set(tuple(name for name in names if name != "none"))),
+]
 Pixels = Annotated[int, Field(ge=1, le=1 << 26)]
 Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
 Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from erniekit import hub
+from erniekit import hub, registry
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -25,7 +25,8 @@ class RunFolder:
         self.skipped_file = self.path / "skipped-rows.jsonl"
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.checkpoints = Checkpoints(self.path)
-        self.charts, self.export = self.path / "visualdl", self.path / "export"
+        self.charts = {name: self.path / name for name in registry.TRACKERS}
+        self.tracking_file, self.export = self.path / "tracking-id", self.path / "export"
         self.report = self.path / "report.html"
         #: The answers to the evaluation rows, by `before` and `after`.
         self.answers = {when: self.path / f"answers-{when}.jsonl" for when in ("before", "after")}
@@ -41,8 +42,13 @@ class RunFolder:
         return next((path for path in (self.model, self.adapter) if path.is_dir()), None)
 
     def progress(self) -> list[Path]:
-        """The checkpoints, and then the result."""
-        paths = [*self.path.glob("checkpoint-[0-9]*"), self.model, self.adapter]
+        """The checkpoints, the results from before the run was made longer, and then the result."""
+        patterns = ("checkpoint-[0-9]*", "model-step-[0-9]*", "adapter-step-[0-9]*")
+        paths = [
+            *(path for pattern in patterns for path in self.path.glob(pattern)),
+            self.model,
+            self.adapter,
+        ]
         return [path for path in paths if path.exists()]
 
     def findings(self) -> list[Path]:

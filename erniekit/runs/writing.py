@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -44,6 +45,12 @@ class Writer:
         lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
         write_text(self._folder.answers[when], "".join(lines))
 
+    def tracking_id(self, *, anew: bool) -> str:
+        file = self._folder.tracking_file
+        if anew or not file.is_file():
+            write_text(file, secrets.token_hex(8))
+        return file.read_text(encoding="utf-8")
+
     def report(self, page: str) -> None:
         write_text(self._folder.report, page)
 
@@ -69,6 +76,13 @@ class Claim:
                     "Choose another output_dir."
                 )
 
+    def set_result_aside(self, step: int) -> Path:
+        """For a run that is made longer. With a result, it would count as finished."""
+        result = self._folder.result
+        assert result is not None
+        remove_folder(target := result.with_name(f"{result.name}-step-{step}"))
+        return result.rename(target)
+
     def begin(
         self,
         settings: Mapping[str, Any],
@@ -81,7 +95,7 @@ class Claim:
         folder = self._folder
         remove_partials(folder.path)
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
-        for path in [*folder.progress(), folder.charts] if anew else ():
+        for path in [*folder.progress(), *folder.charts.values()] if anew else ():
             remove_folder(path)
         for path in folder.findings() if anew else ():
             path.unlink()

@@ -1,13 +1,13 @@
-"""A run's figures: tallied, told to its listeners, and written to metrics.jsonl and VisualDL."""
+"""A run's figures: tallied, told to its listeners, and written to metrics.jsonl and trackers."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from erniekit.data.batches.length import Length
 from erniekit.evaluation.evaluation import describe
 from erniekit.messages import counted
 from erniekit.runs.metrics import MetricsFile
+from erniekit.trackers.tracker import Trackers
 from erniekit.training.events import Voice
 
 
@@ -20,14 +20,12 @@ class Journal:
         #: Sums since the last logged step, and over the whole run.
         self._window: Any = Counter(tallies.get("window"))
         self._run: Any = Counter(tallies.get("run"))
-        self._files: tuple[MetricsFile, Any] | None = None
+        self._files: tuple[MetricsFile, Trackers] | None = None
 
-    def write_to(self, metrics: MetricsFile, charts: Path, step: int, evaluated: int) -> None:
+    def write_to(self, metrics: MetricsFile, trackers: Trackers, step: int, evaluated: int) -> None:
         """On the rank that writes. Steps and evaluations after these are yet to come."""
-        from visualdl import LogWriter
-
         metrics.forget_after(step, evaluated)
-        self._files = metrics, LogWriter(str(charts))
+        self._files = metrics, trackers
 
     def close(self) -> None:
         if self._files:
@@ -70,9 +68,8 @@ class Journal:
     def log_evaluation(self, step: int, moment: str, result: dict[str, Any]) -> None:
         self._write(step, result)
         if self._files and len(result["sources"]) > 1:
-            for name, own in result["sources"].items():
-                tag = f"eval_loss/{name}".replace("%", "_")
-                self._files[1].add_scalar(tag, own["eval_loss"], step)
+            sources = result["sources"].items()
+            self._files[1].add(step, {f"eval_loss/{n}": own["eval_loss"] for n, own in sources})
         self.tell("evaluation", step, f"Evaluation loss {moment}: {describe(result)}", result)
 
     def log_best(self, step: int, best_step: int) -> None:
@@ -94,8 +91,7 @@ class Journal:
 
     def _write(self, step: int, entry: dict[str, Any]) -> None:
         if self._files:
-            metrics, charts = self._files
+            metrics, trackers = self._files
             metrics.append({"step": step, **entry})
-            for name, value in entry.items():
-                if isinstance(value, float):
-                    charts.add_scalar(name, value, step)
+            if figures := {name: v for name, v in entry.items() if isinstance(v, float)}:
+                trackers.add(step, figures)

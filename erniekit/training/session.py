@@ -27,6 +27,7 @@ from erniekit.runs import resuming, writing
 from erniekit.runs.best import Best
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, on_device
+from erniekit.trackers.tracker import Tracked, Trackers, check_installed
 from erniekit.training.events import RunResult, Voice
 from erniekit.training.journal import Journal
 from erniekit.training.judge import Judge
@@ -75,6 +76,7 @@ class _Session:
             lambda: resuming.is_finished(self._folder, self._settings)
         ):
             return self._confirm_finished()
+        distributed.from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)
         best = self._best(scoring)
@@ -245,10 +247,9 @@ class _Session:
         journal = Journal(self._voice, length, sum(stream.plan.quotas), resumed.get("tallies", {}))
         with contextlib.closing(journal), contextlib.closing(sharding):
             if writer:
-                charts = Path(run.logging_dir or self._folder.charts).expanduser()
                 # An evaluation comes before its step's checkpoint, but for the last.
                 is_owed = done >= length.total or resumed.get("owes_evaluation", False)
-                journal.write_to(writer.metrics, charts, done, done - is_owed)
+                journal.write_to(writer.metrics, self._trackers(writer, done), done, done - is_owed)
             Run(
                 model=model,
                 stream=stream,
@@ -290,6 +291,12 @@ class _Session:
         if replaces and folder.export.exists():
             self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
         return writer
+
+    def _trackers(self, writer: writing.Writer, done: int) -> Trackers:
+        folder, run = self._folder, self._run
+        folders = {n: Path(run.logging_dir or folder.charts[n]).expanduser() for n in run.report_to}
+        own = Tracked(folder.path.resolve().name, writer.tracking_id(anew=not done), self._settings)
+        return Trackers(folders, own, self._voice.warn)
 
     def _note_plan(self, sharding: Unsharded, schedule: Schedule, packs: int, done: int) -> None:
         parameters = sum(int(p.size) for p in sharding.parameters.values())

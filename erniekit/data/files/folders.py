@@ -14,7 +14,8 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", 
 #: What a cache holds, and the lock file of an open workbook.
 _NEVER_DATA = re.compile(r"index-[0-9a-f]{32}|(skipped-rows|digest)(-[0-9a-f]{32})?\.jsonl?|~\$.*")
 _OF_A_RUN = re.compile(
-    r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|model|adapter|export|visualdl"
+    r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
+    r"|visualdl|tensorboard|wandb|swanlab|tracking-id"
     r"|export-checkpoint-\d+|report\.html|answers-(before|after)\.jsonl"
 )
 

@@ -1,0 +1,1 @@
+"""Where a run's curves go besides its own folder: a file for each library."""
