@@ -21,6 +21,7 @@ import erniekit
 from erniekit import (
     BaseReader,
     DPOReader,
+    KTOReader,
     SFTReader,
     Source,
     TextReader,
@@ -37,7 +38,7 @@ from erniekit.inference.sampling import Sampling
 
 FIXTURES = ROOT / "tests/fixtures"
 ENGINE = (erniekit.Engine, erniekit.Engine.generate, erniekit.Engine.stream)
-READERS = (BaseReader, SFTReader, DPOReader, TextReader, VisionSFTReader)
+READERS = (BaseReader, SFTReader, DPOReader, TextReader, VisionSFTReader, KTOReader)
 
 
 def interface(readers):
@@ -61,6 +62,7 @@ def interface(readers):
 
 def test_the_interface_is_as_promised(model, data, tmp_path):
     rows = {DPOReader: random_pairs(1), TextReader: [{"text": "a"}]}
+    rows[KTOReader] = [chat("q", "a") | {"label": False}]
     rows[VisionSFTReader] = pictures.mixed_rows(tmp_path)[:1]
     models = {VisionSFTReader: pictures.write_model(tmp_path / "seeing", "qwen3_vl")}
     offered = set(

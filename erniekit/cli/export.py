@@ -8,8 +8,9 @@ from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
-from erniekit.files import atomic_folder, remove_partials
+from erniekit.files import atomic_folder, remove_partials, write_text
 from erniekit.models.store import provenance
+from erniekit.runs.card import CARD, card_of
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime
 
@@ -57,6 +58,8 @@ def run(options: argparse.Namespace) -> None:
         saving.save_model(folder, layout, weights, files, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template)
         saving.save_side_files(folder, files, template)
+        name = home.path.resolve().name if options.output is None else target.resolve().name
+        write_text(folder / CARD, card_of(model, name, options.dtype, prompting))
         if prompting:
             provenance.write_note(folder, None, prompting)
     print(f"Exported {model} to {target}.")

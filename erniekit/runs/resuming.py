@@ -13,7 +13,7 @@ from erniekit.data.batches import reader_state
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.files import read_json
-from erniekit.messages import some_of
+from erniekit.messages import counted, some_of
 from erniekit.models.store import provenance
 from erniekit.runs.folder import RunFolder
 
@@ -22,6 +22,7 @@ _CIRCUMSTANCES, _FIXED, _STEP_SIZE = (
 )
 #: A run that was stored before a setting existed had its default.
 _LATER_DEFAULTS = default_settings()
+_LENGTHS = {"max_steps", "num_train_epochs"}
 _START_ANEW = "start anew with another output_dir or with overwrite_output_dir=true."
 
 
@@ -42,9 +43,23 @@ def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
     """Whether this run has its result, whole. Raises if the result is another run's."""
     if folder.result is None:
         return False
-    if changed := _changed_settings(folder.settings(), settings):
+    if (changed := _changed_settings(folder.settings(), settings)).keys() - _LENGTHS:
         raise _another_run(folder, f"with other settings ({some_of(changed)})")
-    return folder.damage_to_result() is None
+    return not changed and folder.damage_to_result() is None
+
+
+def steps_to_outgrow(folder: RunFolder, settings: Mapping[str, Any]) -> int:
+    """Those of a finished run that is given another length, or 0."""
+    is_given = folder.result and _changed_settings(folder.settings(), settings).keys() & _LENGTHS
+    return folder.metrics.latest().get("step", 1) if is_given else 0
+
+
+def no_longer(folder: RunFolder, steps: int) -> ConfigError:
+    return _another_run(
+        folder,
+        f"with other settings: it has {counted(steps, 'step')}, and max_steps and "
+        "num_train_epochs ask for no more",
+    )
 
 
 def check_same_basis(
@@ -73,8 +88,9 @@ def find_checkpoint(
 ) -> dict[str, Any] | None:
     """The state to go on from, or None for a start at step 1."""
     state, damaged = folder.checkpoints.newest()
+    broken = folder.result and folder.damage_to_result()
     if state is None:
-        if lost := [folder.damage_to_result(), *damaged] if folder.result else damaged:
+        if lost := [broken, *damaged] if broken else damaged:
             raise ErnieKitError(
                 f"{some_of(map(str, lost))} {'are' if lost[1:] else 'is'} incomplete or damaged, "
                 f"and no whole checkpoint is left to go on from. Restore a copy, or {_START_ANEW}"
@@ -86,8 +102,8 @@ def find_checkpoint(
             f"Put it back, or {_START_ANEW}"
         )
     reader_state.check_resumable(state["reader"], stream.identity_like(state["reader"]))
-    if folder.result:
-        warn(f"{folder.damage_to_result()} is missing or damaged, so the result is saved again.")
+    if broken:
+        warn(f"{broken} is missing or damaged, so the result is saved again.")
     for path in damaged:
         warn(f"{path} is incomplete or damaged, and is passed over.")
     return state

@@ -74,6 +74,7 @@ class Run:
             step, best = self.stepper.steps_done, self.judge.best
             if is_complete := step >= self.length.total:
                 self.keeper.check_finite(step)
+                self._save_the_last_checkpoint()
                 self._evaluate(step, "after")
             elif best.is_out_of_patience:
                 self.voice.note(
@@ -166,13 +167,21 @@ class Run:
         if (step := self.stepper.steps_done) == self.keeper.saved_step:
             return
         self.keeper.check_finite(step)
-        best = self.judge.best
+        best, is_owed = self.judge.best, self._owes_evaluation or step >= self.length.total
         state: dict[str, Any] = {"reader": self.stream.state(), "tallies": self.journal.state()}
-        state |= {"best": best.state(), "owes_evaluation": self._owes_evaluation}
+        state |= {"best": best.state(), "owes_evaluation": is_owed}
         self.keeper.save_checkpoint(
             self.stepper.counters() | state, best.step if best.is_kept else None
         )
         self.journal.tell("checkpoint", step, f"Saved {self.keeper.checkpoint}.")
+
+    def _save_the_last_checkpoint(self) -> None:
+        """It lets the run be made longer, which is not worth its result."""
+        try:
+            if self.saving.strategy != "no":
+                self._save_checkpoint()
+        except ErnieKitError:
+            self.voice.warn("Warning: there is no room for a checkpoint of the last step.")
 
     def _save_result(self) -> None:
         if cause := self.keeper.save_result():

@@ -67,6 +67,8 @@ class _Session:
         self._folder, self._claim, self._voice, self._stop = folder, claim, voice, stop
         self._loss, self._is_lora = loss_of(self._run), config.model.fine_tuning == "LoRA"
         self._evaluates = config.data.has_eval_data and self._run.do_eval
+        #: The steps of the finished run in the folder, if that is being made longer.
+        self._outgrown = 0
 
     def complete(self) -> None:
         if self._run.overwrite_output_dir:
@@ -76,11 +78,17 @@ class _Session:
             lambda: resuming.is_finished(self._folder, self._settings)
         ):
             return self._confirm_finished()
+        else:
+            self._outgrown = distributed.from_first_rank(
+                lambda: resuming.steps_to_outgrow(self._folder, self._settings)
+            )
         distributed.from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)
         best = self._best(scoring)
         streams = self._open_streams()
+        if self._outgrown:
+            self._check_same_basis(streams[0])
         files = ModelFiles(self._base)
         for option in files.passed_over:
             self._voice.warn(f"Warning: the model asks for {option}, and is trained without it.")
@@ -106,7 +114,14 @@ class _Session:
             self._train(subject, runtime, origin, resumed, streams, evaluation, best)
 
     def _confirm_finished(self) -> None:
-        [stream] = open_streams(self._config, "train")
+        self._check_same_basis(*open_streams(self._config, "train"))
+        result = self._folder.adapter if self._is_lora else self._folder.model
+        self._voice.note(
+            f"This run is already finished: see {result}. To go on, raise num_train_epochs or "
+            "max_steps. To redo it, add overwrite_output_dir=true."
+        )
+
+    def _check_same_basis(self, stream: Stream) -> None:
         distributed.from_first_rank(
             lambda: resuming.check_same_basis(
                 self._folder,
@@ -114,11 +129,6 @@ class _Session:
                 lambda: ModelFiles(self._base).identity,
                 self._config.model.adapter,
             )
-        )
-        result = self._folder.adapter if self._is_lora else self._folder.model
-        self._voice.note(
-            f"This run is already finished: see {result}. "
-            "To redo it, add overwrite_output_dir=true."
         )
 
     def _note_settings(self) -> None:
@@ -212,6 +222,8 @@ class _Session:
         stream, model = streams[0], subject.model
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
+        if length.total <= self._outgrown:
+            raise resuming.no_longer(self._folder, self._outgrown)
         schedule = Schedule.of(run, length)
         if maker.gallery and (length.repeats() or evaluation or self._loss.needs_reference):
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
@@ -283,12 +295,18 @@ class _Session:
             return None
         folder, replaces = self._folder, anew and self._run.overwrite_output_dir
         skipped = writing.skipped_rows(stream.dataset for stream in streams)
+        if self._outgrown:
+            aside = self._claim.set_result_aside(self._outgrown)
+            self._voice.note(
+                f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
+                + " It has no checkpoint, so it starts at step 1." * anew
+            )
         writer = self._claim.begin(self._settings, streams[0].state(), skipped, anew=replaces)
         if skipped:
             self._voice.note(
                 f"The rows that are not trained whole are listed in {folder.skipped_file}."
             )
-        if replaces and folder.export.exists():
+        if (replaces or self._outgrown) and folder.export.exists():
             self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
         return writer
 

@@ -169,7 +169,11 @@ def form(folder):
                 parts = {name: file.get_slice(name) for name in sorted(file.keys())}
                 shapes = {name: f"{p.get_dtype()} {p.get_shape()}" for name, p in parts.items()}
                 return (file.metadata() or {}) | shapes
-        if path.name in ("tokenizer.json", "erniekit.json"):  # A plain copy, and a file of ours.
+        if path.name in (
+            "tokenizer.json",
+            "erniekit.json",
+            "README.md",
+        ):  # A copy, and two of ours.
             return None
         if path.suffix == ".json":
             return json.loads(path.read_text()) | {"base_model_name_or_path": None}
