@@ -76,8 +76,9 @@ def save_model(
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         write_json(folder / hub.SHARD_INDEX, index)
-    settings = base.settings | {"torch_dtype": dtype}
-    settings.pop("dtype", None)  # FastDeploy refuses the two together, and misreads this one alone.
+    # FastDeploy tells the two layouts apart by this key's name, and refuses both names together.
+    settings = {k: v for k, v in base.settings.items() if k not in ("dtype", "torch_dtype")}
+    settings["dtype" if for_paddle else "torch_dtype"] = dtype
     for key, part in settings.items():
         if key.endswith("_config") and isinstance(part, dict):
             settings[key] = part | {
