@@ -4,7 +4,11 @@ checkpoint-N/
   state.json             format version, step, reader state, settings, model, and each file's digest
   weights.safetensors    the trained parameters by layer path: with LoRA, only the adapter
   moment1.safetensors    and so on, one file for each kind of optimizer state
-  reference.safetensors  DPO only: the reference log-probabilities
+  reference.safetensors  DPO and KTO: the reference log-probabilities
+  tokenizer.json         and so on, where the base's tokenizer would not do
+
+last-step/ is the same for the end of a run. It takes no checkpoint's place, and becomes one only if
+the run is made longer.
 """
 
 import re
@@ -22,13 +26,15 @@ CHECKPOINT_VERSION = 1
 
 class Checkpoints:
     def __init__(self, output: Path) -> None:
-        self._output = output
+        self._output, self.last_step = output, output / "last-step"
 
     def folder(self, step: int) -> Path:
         return self._output / f"checkpoint-{step}"
 
-    def newest(self) -> tuple[dict[str, Any] | None, list[Path]]:
+    def newest(self, *, or_last_step: bool = False) -> tuple[dict[str, Any] | None, list[Path]]:
         """The state of the newest checkpoint that is whole, and the newer ones that are not."""
+        if or_last_step and (state := whole_state(self.last_step)):
+            return state, []
         damaged: list[Path] = []
         for step in self._steps():
             if state := self._state(step):
@@ -41,19 +47,17 @@ class Checkpoints:
         self, state: dict[str, Any], keep: int, best: int | None = None
     ) -> Iterator[Path]:
         """Yield a folder for the tensors. Old checkpoints go only once this one is whole."""
-        target = self.folder(state["step"])
-        remove_folder(target)  # Only a damaged one can be there: a whole one is resumed.
-        with atomic_folder(target) as folder:
+        with written(self.folder(state["step"]), state) as folder:
             yield folder
-            files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
-            write_json(
-                folder / CHECKPOINT_STATE,
-                {"format_version": CHECKPOINT_VERSION, **state, "files": files},
-            )
         spared = {state["step"], best} & set(self._steps())
         others = [step for step in self._steps() if step < state["step"] and step not in spared]
         for step in others[max(0, keep - len(spared)) :]:
             remove_folder(self.folder(step))
+
+    def promote_last_step(self) -> None:
+        if state := whole_state(self.last_step):
+            remove_folder(target := self.folder(state["step"]))
+            self.last_step.rename(target)
 
     def is_whole(self, step: int) -> bool:
         return self._state(step) is not None
@@ -66,6 +70,16 @@ class Checkpoints:
         names = (path.name for path in self._output.iterdir())
         matches = (re.fullmatch(r"checkpoint-([1-9]\d*)", name) for name in names)
         return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+@contextmanager
+def written(target: Path, state: dict[str, Any]) -> Iterator[Path]:
+    remove_folder(target)  # Only a damaged one can be there: a whole one is resumed.
+    with atomic_folder(target) as folder:
+        yield folder
+        files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+        versioned = {"format_version": CHECKPOINT_VERSION, **state, "files": files}
+        write_json(folder / CHECKPOINT_STATE, versioned)
 
 
 def whole_state(folder: Path) -> dict[str, Any] | None:

@@ -43,7 +43,7 @@ class RunFolder:
 
     def progress(self) -> list[Path]:
         """The checkpoints, the results from before the run was made longer, and then the result."""
-        patterns = ("checkpoint-[0-9]*", "model-step-[0-9]*", "adapter-step-[0-9]*")
+        patterns = ("checkpoint-[0-9]*", "model-step-[0-9]*", "adapter-step-[0-9]*", "last-step")
         paths = [
             *(path for pattern in patterns for path in self.path.glob(pattern)),
             self.model,

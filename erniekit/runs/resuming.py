@@ -87,7 +87,8 @@ def find_checkpoint(
     folder: RunFolder, origin: Origin, stream: Stream, warn: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """The state to go on from, or None for a start at step 1."""
-    state, damaged = folder.checkpoints.newest()
+    is_made_longer = bool(steps_to_outgrow(folder, origin.settings))
+    state, damaged = folder.checkpoints.newest(or_last_step=is_made_longer)
     broken = folder.result and folder.damage_to_result()
     if state is None:
         if lost := [broken, *damaged] if broken else damaged:

@@ -22,6 +22,7 @@ from erniekit.files import (
     write_text,
 )
 from erniekit.messages import some_of
+from erniekit.runs.checkpoints import written
 from erniekit.runs.folder import RunFolder
 
 
@@ -40,6 +41,15 @@ class Writer:
         self, state: dict[str, Any], keep: int, best: int | None
     ) -> AbstractContextManager[Path]:
         return self._checkpoints.committing(state, keep, best)
+
+    def last_step(self, state: dict[str, Any]) -> AbstractContextManager[Path]:
+        return written(self._checkpoints.last_step, state)
+
+    def remove_last_step(self) -> bool:
+        """Whether there was one."""
+        was_there = self._checkpoints.last_step.exists()
+        remove_folder(self._checkpoints.last_step)
+        return was_there
 
     def answers(self, when: str, answers: list[dict[str, Any]]) -> None:
         lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
@@ -80,6 +90,7 @@ class Claim:
         """For a run that is made longer. With a result, it would count as finished."""
         result = self._folder.result
         assert result is not None
+        self._folder.checkpoints.promote_last_step()
         remove_folder(target := result.with_name(f"{result.name}-step-{step}"))
         return result.rename(target)
 
@@ -94,6 +105,7 @@ class Claim:
         """With `anew`, an earlier run is removed."""
         folder = self._folder
         remove_partials(folder.path)
+        remove_folder(folder.checkpoints.last_step)
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
         for path in [*folder.progress(), *folder.charts.values()] if anew else ():
             remove_folder(path)

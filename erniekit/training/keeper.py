@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -51,13 +51,20 @@ class Keeper:
 
     def save_checkpoint(self, state: Mapping[str, Any], best: int | None) -> None:
         """The checkpoint of the step `best` is not deleted."""
-        state = {**state, **dataclasses.asdict(self.origin)}
-        state |= {"base": lasting(self.base.name), "usual": self.usual}
-        state["tuning"] = self.tuning.state()
-        tensors = tensor_state.gathered_tensors(self.sharding)
-        if cause := self._save(tensors, partial(self._write_checkpoint, state, best)):
+        whole, keep = self._whole(state), self.checkpoints_kept
+        if cause := self._save_state(lambda writer: writer.checkpoint(whole, keep, best)):
             raise self.cannot_save(self.folder.checkpoints.folder(state["step"]), cause)
         self.saved_step = state["step"]
+
+    def save_last_step(self, state: Mapping[str, Any]) -> str | None:
+        """Returns why that failed, if it did."""
+        return self._save_state(lambda writer: writer.last_step(self._whole(state)))
+
+    def give_up_last_step(self) -> bool:
+        """Whether there was one, whose room is now free."""
+        return distributed.from_first_rank(
+            lambda: bool(self.writer and self.writer.remove_last_step())
+        )
 
     def has_whole(self, step: int) -> bool:
         return distributed.from_first_rank(lambda: self.folder.checkpoints.is_whole(step))
@@ -117,14 +124,19 @@ class Keeper:
             pass
         return distributed.from_first_rank(lambda: cause)  # This wait has no time limit.
 
-    def _write_checkpoint(
-        self, state: dict[str, Any], best: int | None, writer: Writer, tensors: Arrays
-    ) -> None:
-        with writer.checkpoint(state, self.checkpoints_kept, best) as folder:
-            tensor_state.write_tensors(folder, self.sharding, tensors)
-            self.references.save(folder)
-            if self.maker.tokenizer.new_tokens or self.origin.start:  # The base's would not do.
-                self._write_tokenizer(folder)
+    def _whole(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        own = {"base": lasting(self.base.name), "usual": self.usual, "tuning": self.tuning.state()}
+        return {**state, **dataclasses.asdict(self.origin), **own}
+
+    def _save_state(self, opened: Callable[[Writer], AbstractContextManager[Path]]) -> str | None:
+        def write(writer: Writer, tensors: Arrays) -> None:
+            with opened(writer) as folder:
+                tensor_state.write_tensors(folder, self.sharding, tensors)
+                self.references.save(folder)
+                if self.maker.tokenizer.new_tokens or self.origin.start:
+                    self._write_tokenizer(folder)
+
+        return self._save(tensor_state.gathered_tensors(self.sharding), write)
 
     def _write_result(self, writer: Writer, weights: Arrays) -> None:
         model, dtype = self.sharding.model, self.sharding.runtime.weight_dtype

@@ -74,7 +74,7 @@ class Run:
             step, best = self.stepper.steps_done, self.judge.best
             if is_complete := step >= self.length.total:
                 self.keeper.check_finite(step)
-                self._save_the_last_checkpoint()
+                self._save_last_step()
                 self._evaluate(step, "after")
             elif best.is_out_of_patience:
                 self.voice.note(
@@ -167,24 +167,29 @@ class Run:
         if (step := self.stepper.steps_done) == self.keeper.saved_step:
             return
         self.keeper.check_finite(step)
-        best, is_owed = self.judge.best, self._owes_evaluation or step >= self.length.total
-        state: dict[str, Any] = {"reader": self.stream.state(), "tallies": self.journal.state()}
-        state |= {"best": best.state(), "owes_evaluation": is_owed}
-        self.keeper.save_checkpoint(
-            self.stepper.counters() | state, best.step if best.is_kept else None
-        )
+        best = self.judge.best
+        self.keeper.save_checkpoint(self._state(), best.step if best.is_kept else None)
         self.journal.tell("checkpoint", step, f"Saved {self.keeper.checkpoint}.")
 
-    def _save_the_last_checkpoint(self) -> None:
+    def _state(self) -> dict[str, Any]:
+        # If the run is made longer, its last evaluation is made again, to count towards the best.
+        is_owed = self._owes_evaluation or self.stepper.steps_done >= self.length.total
+        state: dict[str, Any] = {"reader": self.stream.state(), "tallies": self.journal.state()}
+        state |= {"best": self.judge.best.state(), "owes_evaluation": is_owed}
+        return self.stepper.counters() | state
+
+    def _save_last_step(self) -> None:
         """It lets the run be made longer, which is not worth its result."""
-        try:
-            if self.saving.strategy != "no":
-                self._save_checkpoint()
-        except ErnieKitError:
-            self.voice.warn("Warning: there is no room for a checkpoint of the last step.")
+        is_wanted = self.saving.strategy != "no" and self.keeper.saved_step < self.length.total
+        if is_wanted and (cause := self.keeper.save_last_step(self._state())):
+            self.voice.warn(f"Warning: the last step's state is not kept: {cause}.")
 
     def _save_result(self) -> None:
-        if cause := self.keeper.save_result():
+        cause = self.keeper.save_result()
+        if cause and self.keeper.give_up_last_step():
+            self.voice.warn(f"Warning: the last step's state is not kept: {cause}.")
+            cause = self.keeper.save_result()
+        if cause:
             if not self.judge.has_gone_back:
                 # An adapter's checkpoint is often smaller than its folder with the tokenizer.
                 with contextlib.suppress(ErnieKitError):

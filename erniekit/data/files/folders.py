@@ -15,8 +15,8 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", 
 _NEVER_DATA = re.compile(r"index-[0-9a-f]{32}|(skipped-rows|digest)(-[0-9a-f]{32})?\.jsonl?|~\$.*")
 _OF_A_RUN = re.compile(
     r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
-    r"|visualdl|tensorboard|wandb|swanlab|tracking-id"
-    r"|export-checkpoint-\d+|report\.html|answers-(before|after)\.jsonl"
+    r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step"
+    r"|export-(checkpoint-\d+|last-step)|report\.html|answers-(before|after)\.jsonl"
 )
 
 
