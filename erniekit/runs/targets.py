@@ -68,11 +68,12 @@ def target_of(
     base, adapter = locate(name, moved)
     if typed & {"download_hub", "revision"}:
         base = qualified(base, given.download_hub, given.revision)
-    if given.adapter and not (adapter or trained_with):
-        adapter = hub.adapter_folder(given.adapter)
     origin = moved or (base_of(trained_with) if trained_with else None)
     if not origin and file and "model_name_or_path" in given_keys(file):
         origin = load_config(file, overrides).model.base
+    # Beside a model that was tuned from another, the adapter belongs to that one.
+    if given.adapter and not adapter and origin in (None, base):
+        adapter = hub.adapter_folder(given.adapter)
     return _prompted(Located(base, adapter), config, origin, typed)
 
 
@@ -103,7 +104,7 @@ def _found(name: str) -> tuple[str, Mapping[str, Any]]:
         )
     result = folder.whole_result()
     home = folder if result else RunFolder(os.path.dirname(os.path.abspath(folder.path)))
-    is_a_result = home.holds_a_run and (result or folder.path.name in ("model", "adapter"))
+    is_a_result = home.holds_a_run and (result or home.path / folder.path.name in home.progress())
     # A result carries its template, and the file that the run named may be gone.
     return str(result or name), home.settings() | {"chat_template": None} if is_a_result else {}
 

@@ -65,10 +65,12 @@ def _reference(target: Target, files: ModelFiles, runtime: Runtime, vocab_size: 
     base, tuned = target.model
     if tuned:
         return load_merged(files, _start_of(tuned, target.start), runtime, vocab_size)
-    initial = locate(target.origin or base)
-    if target.origin:
-        check_base(Path(base), files := ModelFiles(initial.base))
-    return load_merged(files, initial.adapter, runtime, vocab_size)
+    if not target.origin:
+        return load_merged(files, None, runtime)
+    initial, adapter = locate(target.origin)
+    check_base(Path(base), files := ModelFiles(initial))
+    adapter = hub.adapter_folder(target.start) if target.start else adapter
+    return load_merged(files, adapter, runtime, vocab_size)
 
 
 def _start_of(tuned: Path, given: str | None) -> Path | None:

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from peer.cases import TEXT_FAMILIES, with_tokenizer
 from support import pictures
-from support.rows import random_pairs
+from support.rows import random_judged, random_pairs
 from support.running import ROOT, run_all
 
 from erniekit import registry
@@ -53,6 +53,8 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     cases = [(family, job) for family in TEXT_FAMILIES for job in jobs]
     cases += [("ernie4_5_moe", [*jobs[0], "moe_z_loss_lambda=1", "moe_orthogonal_loss_lambda=1"])]
     cases += [("llama", [*jobs[1], f"loss_type={name}"]) for name in registry.LOSS_TYPES]
+    judged = ["stage=KTO", f"train_dataset_path={data(random_judged(3))}", "eval_dataset_path="]
+    cases += [("llama", [*judged, "fine_tuning=LoRA", "new_special_tokens=yes,<b>"])]
     models = {family: with_tokenizer(family, tmp_path / family) for family in TEXT_FAMILIES}
     seeing = {family: pictures.write_model(tmp_path / family, family) for family in pictures.KINDS}
     commands = []
@@ -83,6 +85,10 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
         # Rows that decode together, behind a prefix, and the loss with its token accuracy.
         scoring = ["eval_metrics=exact_match", "max_new_tokens=3", f"system={'x' * 140}"]
         commands.append(["eval", *common, *scoring, "max_seq_len=400"])
+    for family, kind in (("llama", "nf4"), ("granitemoe", "nf4"), ("llama", "wint8")):
+        common = [config, "device=sim", f"model_name_or_path={models[family]}", "max_steps=1"]
+        common += [f"output_dir=out-{len(commands)}", f"compute_type={kind}", "fine_tuning=LoRA"]
+        commands.append(["train", *common, "do_eval=false"])
     without = ",".join(["rms_norm", *lacking])
     calls = calls_in(run_all(commands, cwd=tmp_path, SIM_WITHOUT=without, **sim, **LOGGING))
     called = {(call.kernel, call.dtype) for call in calls}

@@ -55,6 +55,8 @@ def test_the_estimate_follows_one_cards_peak(words, sim, tmp_path):
         "compute_type=fp16 fp16_opt_level=O1",
         "compute_type=bf16 amp_master_grad=true gradient_accumulation_steps=2",
         "recompute=true offload_optim=true",
+        "compute_type=nf4 fine_tuning=LoRA recompute=true",
+        "compute_type=wint8 fine_tuning=LoRA recompute=true modules_to_save=lm_head,layers.15",
     ]
     for case, (estimate, peak) in peaks(words, cases, 1, tmp_path, sim).items():
         assert estimate == pytest.approx(peak, rel=0.2), case

@@ -58,14 +58,13 @@ def test_all_faults_come_together_with_their_lines(load):
     [
         "tensor_parallel_degree: 2",
         "pipeline_parallel_degree: 10",
-        "compute_type: wint8",
+        "compute_type: wint4",
         "moe_group: dp",
         "moe_group_experts: true",
         "use_expert_parallel: true",
         "video_fps: 2",
         "from_scratch: 1",
         "attention_probs_dropout_prob: 0.1",
-        "offset_alpha: 1.0",
         "optim: sgd",
     ],
 )
@@ -82,8 +81,8 @@ def test_a_features_name_inside_another_word_means_nothing(load, key):
 
 
 def test_hints_without_effect_are_listed(load):
-    config = load("fuse_rope: True\ntensor_parallel_degree: 1\noffset_alpha: 0.0\n")
-    assert config.inert_keys == ("fuse_rope", "tensor_parallel_degree", "offset_alpha")
+    config = load("fuse_rope: True\ntensor_parallel_degree: 1\nfrom_scratch: 0.0\n")
+    assert config.inert_keys == ("fuse_rope", "tensor_parallel_degree", "from_scratch")
 
 
 @pytest.mark.parametrize(

@@ -198,7 +198,7 @@ DPO_VARIANTS = {
     "sft_loss_ratio=0.5": {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.5]},
 }
 #: What docs/architecture.md adds as its example.
-EXAMPLE_DPO_VARIANTS = {"loss_type=hinge": {"loss_type": ["hinge"]}}
+EXAMPLE_DPO_VARIANTS = {"loss_type=discopop": {"loss_type": ["discopop"]}}
 
 
 def write_policy_and_reference(policy, reference):

@@ -9,11 +9,13 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def load(folder, adapter=None):
+def load(folder, adapter=None, vocabulary=None):
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values()), report
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
     if adapter:
         import peft
 
@@ -72,13 +74,27 @@ def router_losses(folder, model, samples, lambdas):
     return {"figures": figures, "loads": loads, "gradients": gradients_of(model)}
 
 
-def random_adapter(folder, model, target):
+def random_adapters(folder, adapters):
+    """Each is a model, a size of its vocabulary or None, a target, and `peft`'s options."""
     import peft
 
-    names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
-    torch.manual_seed(0)
-    settings = peft.LoraConfig(r=2, target_modules=names, use_rslora=True, init_lora_weights=False)
-    peft.get_peft_model(load(model), settings).save_pretrained(target)
+    for base, vocabulary, target, options in adapters:
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"], **options})
+        model = peft.get_peft_model(load(base, vocabulary=vocabulary), settings)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and "e_score" not in name:  # That never has a gradient.
+                parameter.data += 0.1 * torch.randn_like(parameter)
+        model.save_pretrained(target)
+
+
+@torch.no_grad()
+def logits_as_users_load(folder, adapter, ids):
+    """This finds the base and the size of the vocabulary by itself."""
+    import peft
+
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
+    return model(torch.tensor([ids])).logits[0].tolist()
 
 
 @torch.no_grad()
@@ -183,7 +199,11 @@ def adamw_curve(folder, model, samples, rates, weight_decay):
     return losses
 
 
-if __name__ == "__main__":
-    job, folder = globals()[sys.argv[1]], Path(sys.argv[2])
+def main(jobs):
+    job, folder = jobs[sys.argv[1]], Path(sys.argv[2])
     reply = job(folder, **json.loads((folder / "request.json").read_text()))
     (folder / "reply.json").write_text(json.dumps(reply))
+
+
+if __name__ == "__main__":
+    main(globals())

@@ -13,11 +13,15 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from peer import cases, mixture_cases, vision_cases
+from peer import adapter_cases, cases, loss_cases, mixture_cases, vision_cases
 from peer.cases import GOLDENS, IDS
 from support import pictures, tiny
+from support.models import load
+from support.models import logits as our_logits
+from support.rows import write_rows
 from support.running import ROOT
 
+from erniekit import KTOReader
 from erniekit.cli.main import main
 
 
@@ -104,7 +108,15 @@ def mixtures(scratch):
         description = cases.form(run / "adapter")["adapter_config.json"]
         store(f"mixtures/{name}/adapter_config", description)
     models["pefts"] = [cases.family_folder("ernie4_5_moe"), folder / "pefts"]
-    ask("random_adapter", scratch, model=models["pefts"][0], target=scratch / "pefts")
+    options = {
+        "target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"],
+        "use_rslora": True,
+    }
+    ask(
+        "random_adapters",
+        scratch,
+        adapters=[(models["pefts"][0], None, scratch / "pefts", options)],
+    )
     shutil.copytree(scratch / "pefts", folder / "pefts", ignore=shutil.ignore_patterns("*.md"))
     store("mixtures/pefts/adapter_config", cases.form(folder / "pefts")["adapter_config.json"])
     logits = ask("logits", scratch, models=models, ids=mixture_cases.IDS)
@@ -142,6 +154,69 @@ def preferences(scratch):
     replies = ask("dpo_losses", scratch, rows=rows, variants=[*variants.values()], **models)
     keys = ("eval_loss", "eval_rewards/margins", "eval_rewards/accuracies")
     store("dpo", {name: {key: r[key] for key in keys} for name, r in zip(variants, replies)})
+
+
+def losses(scratch):
+    jobs = []
+    for settings, is_swapped in loss_cases.CASES:
+        function, arguments = loss_cases.VARIANTS[settings]
+        models, rows = loss_cases.write_models(scratch, is_swapped), loss_cases.PAIRS
+        if function == "kto":  # TRL's partner is the row before.
+            reader = KTOReader(write_rows(scratch / "rows.jsonl", loss_cases.JUDGED), models[0])
+            rows = [
+                loss_cases.JUDGED[n] for n in reader.as_stream().dataset.sources[0].by_digest[1]
+            ]
+        jobs.append((function, arguments, *models, rows))
+    replies = ask("gradients", scratch, "loss_oracle.py", jobs=jobs, weights=loss_cases.WEIGHTS)
+    replies = {loss_cases.key_of(*case): reply for case, reply in zip(loss_cases.CASES, replies)}
+    loss_cases.FOLDER.mkdir(exist_ok=True)
+    store("losses/figures", {key: reply["figures"] for key, reply in replies.items()})
+    gradients = {f"{k} {n}": g for k, r in replies.items() for n, g in r["gradients"].items()}
+    store_arrays(loss_cases.FOLDER, gradients)
+
+
+def pefts(scratch):
+    """Those that `peft` made, and then what becomes of them and of ours in a run and an export."""
+    shutil.rmtree(folder := adapter_cases.FOLDER, ignore_errors=True)
+    made, models, ids = [], {}, adapter_cases.IDS
+    for name, (family, size, options) in adapter_cases.PEFTS.items():
+        base = cases.with_tokenizer(family, scratch / f"{name}-base")
+        made.append((base, size, scratch / f"{name}-made", options))
+        models[name] = [base, folder / name, size]
+    ask("random_adapters", scratch, adapters=made)
+    for name, (*_, source, _) in zip(adapter_cases.PEFTS, made):
+        shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("*.md"))
+        store(f"pefts/{name}/adapter_config", cases.form(source)["adapter_config.json"])
+    for name in (names := [*adapter_cases.PEFTS, *adapter_cases.OURS]):
+        base, run = adapter_cases.tuned(name, scratch / name)
+        assert main(["export", str(run)]) == 0
+        size = adapter_cases.PEFTS.get(name, (None, None))[1]
+        models |= {
+            f"{name} tuned": [base, run / "adapter", size],
+            f"{name} merged": [run / "export"],
+        }
+    logits = ask("logits", scratch, models=models, ids=ids)
+    for name in names:
+        ours = our_logits(load(*models[f"{name} tuned"][:2]), ids)
+        for theirs in (logits.pop(f"{name} merged"), logits[f"{name} tuned"]):
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4, err_msg=name)
+    store_arrays(folder, {name: adapter_cases.shortened(own) for name, own in logits.items()})
+    forms = {name: cases.form(models[f"{name} tuned"][1]) for name in names}
+    accepted = {n: {k: f[k] for k in f if k.startswith("adapter_")} for n, f in forms.items()}
+    store("pefts/accepted", accepted)
+
+
+def chain(scratch):
+    exports = []
+    for run in (runs := adapter_cases.chain(scratch)):
+        assert main(["export", str(run)]) == 0
+        exports.append(run / "export")
+    ids = [*cases.IDS[:6], 292, 293]
+    theirs = ask("logits_as_users_load", scratch, adapter=runs[1] / "adapter", ids=ids)
+    np.testing.assert_allclose(our_logits(load(exports[1]), ids), theirs, rtol=0, atol=1e-4)
+    job = ("dpo", {}, *exports[::-1], adapter_cases.CHAIN_PAIRS)
+    [reply] = ask("gradients", scratch, "loss_oracle.py", jobs=[job], weights=[])
+    store("chain", reply["figures"])
 
 
 def renderings(scratch):
@@ -200,6 +275,7 @@ def real_vision(scratch):
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
     of_text = (families, greedy, written, mixtures, curve, preferences, renderings, real_model)
+    of_text += (losses, pefts, chain)
     for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:

@@ -1,12 +1,11 @@
 """What `transformers` and `peft` say of vision models. Runs as oracle.py does."""
 
-import json
-import sys
 from pathlib import Path
 
 import safetensors.torch
 import torch
 import transformers
+from oracle import main
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
@@ -155,6 +154,4 @@ def real_model(folder, name, cases):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # With more, a process's first pass has been seen to be less exact.
-    job, folder = globals()[sys.argv[1]], Path(sys.argv[2])
-    reply = job(folder, **json.loads((folder / "request.json").read_text()))
-    (folder / "reply.json").write_text(json.dumps(reply))
+    main(globals())

@@ -11,7 +11,7 @@ from erniekit import load_config, train
 def write_job(folder, tuning, stage, head, **changes):
     """Its gradients are clipped in every step."""
     folder.mkdir()
-    draw = rows.random_chats if stage == "SFT" else rows.random_pairs
+    draw = {"SFT": rows.random_chats, "DPO": rows.random_pairs, "KTO": rows.random_judged}[stage]
     settings = {
         "model_name_or_path": tiny.write_model(folder / "base", has_head=head == "untied"),
         "fine_tuning": tuning,

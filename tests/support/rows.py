@@ -51,6 +51,16 @@ def random_pairs(count, seed=0):
     ]
 
 
+def random_judged(count, seed=0):
+    """Two in three are good. Neighbours share a prompt, as those of pairs that were taken apart."""
+    pairs = random_pairs(count, seed)
+    return [
+        {"prompt": pairs[n // 2]["prompt"], "completion": pair[side], "label": side == "chosen"}
+        for n, pair in enumerate(pairs)
+        for side in ["chosen" if n % 3 else "rejected"]
+    ]
+
+
 def targets(batches):
     """Every (context, target) pair, with the context read off the mask as a kernel would."""
     pairs = Counter()

@@ -120,13 +120,13 @@ def test_erniekit_keys_are_honoured_or_listed(cli, config):
 def test_a_group_of_shards_must_divide_the_ranks():
     run = FinetuningArguments(sharding="stage1", sharding_parallel_degree=2, compute_type="fp32")
     runtime = Runtime.of(run, "xpu:0")
-    runtime.check_trainable(4)
+    runtime.check_trainable(4, is_lora=False)
     with pytest.raises(ConfigError, match="2 does not divide 3 ranks"):
-        runtime.check_trainable(3)
+        runtime.check_trainable(3, is_lora=False)
 
 
 def test_moments_that_a_checkpoint_would_lose_are_refused(monkeypatch):
     monkeypatch.setenv("xpu_adamw_moment_dtype", "fp16")
-    Runtime(device="gpu:0").check_trainable(1)
+    Runtime(device="gpu:0").check_trainable(1, is_lora=False)
     with pytest.raises(ConfigError, match="Unset the variable"):
-        Runtime(device="xpu:0").check_trainable(1)
+        Runtime(device="xpu:0").check_trainable(1, is_lora=False)

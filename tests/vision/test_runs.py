@@ -61,7 +61,9 @@ def test_settings_that_mean_nothing_are_refused(run_config, config, cli):
         "train", config, "fine_tuning=LoRA", "lora_target_modules=qproj", exit_code=2
     )
     frozen = ["lora_target_modules=q_proj", "freeze_config=freeze_lm"]
-    assert "that freeze_config freezes" in cli("train", run_config, *frozen, exit_code=2)
+    assert "that freeze_config or freeze_modules freezes" in cli(
+        "train", run_config, *frozen, exit_code=2
+    )
     assert "has no tower" in cli("train", config, "freeze_config=freeze_vision", exit_code=2)
     assert "not known to take pictures" in cli("train", config, "stage=VL-SFT", exit_code=2)
     for wrong, cause in {

@@ -76,11 +76,14 @@ class PeftOptions(BaseModel):
             rank_stabilised=self.use_rslora,
         )
 
-    def tokens_of(self, table: str) -> list[int]:
-        """A bare list is for the embeddings."""
+    @property
+    def tokens(self) -> dict[str, list[int]]:
+        """By the end of a table's path. A bare list is for the embeddings."""
         given = self.trainable_token_indices
-        by_name = given if isinstance(given, dict) else {"embed_tokens": given}
-        return next((ids for name, ids in by_name.items() if table.endswith(name)), [])
+        return given if isinstance(given, dict) else {"embed_tokens": given}
+
+    def tokens_of(self, table: str) -> list[int]:
+        return next((ids for name, ids in self.tokens.items() if table.endswith(name)), [])
 
 
 def _by_pattern(patterns: dict[str, Any], path: str, otherwise: Any) -> Any:

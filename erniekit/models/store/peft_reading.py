@@ -25,7 +25,7 @@ from erniekit.models.tuning import Tables, Tuning
 
 _Read = Callable[[], NDArray[Any]]
 #: `peft` puts these between a module that it wraps and that module's own tensors.
-_WRAPPERS = re.compile(r"(\.(base_layer|token_adapter))+(?=\.(weight|bias)$)")
+_WRAPPERS = re.compile(r"(\.(base_layer|token_adapter|modules_to_save))+(?=\.(weight|bias)$)")
 _TABLES = ("embed_tokens", "lm_head")
 
 
@@ -39,7 +39,9 @@ class PeftAdapter:
                 "peft save the adapter again."
             )
         stored = stored_shapes(self._file)
-        self._keys = {_WRAPPERS.sub("", key.removeprefix(peft_names.PREFIX)): key for key in stored}
+        # A resized table is also saved from within its wrapper. The plainest name is what counts.
+        keys = sorted((key for key in stored if ".original_module." not in key), key=len)[::-1]
+        self._keys = {_WRAPPERS.sub("", key.removeprefix(peft_names.PREFIX)): key for key in keys}
         self._shapes = {name: stored[key] for name, key in self._keys.items()}
         self._unused = set(self._keys)
 
@@ -47,7 +49,7 @@ class PeftAdapter:
         """`peft` unties a table that it wraps, unless it is told not to."""
         options, shapes = self._options, self._shapes.items()
         whole = [s[0] for name, s in shapes if s and name.removesuffix(".weight").endswith(_TABLES)]
-        ids = [token for table in _TABLES for token in options.tokens_of(table)]
+        ids = [token for own in options.tokens.values() for token in own]
         adapts = any(re.search(rf"({'|'.join(_TABLES)})\.lora_", name) for name in self._keys)
         saves = any(name.endswith(_TABLES) for name in options.modules_to_save)
         unties = (adapts or saves) and not options.ensure_weight_tying
@@ -148,7 +150,8 @@ class PeftAdapter:
         if own and len(own) == len(frozen) and not any(values.any() for values in own.values()):
             return True
         for path, values in own.items():
-            if not np.allclose(values, files.stored[path].upright(), rtol=0.01):
+            both = (array.astype(np.float32) for array in (values, files.stored[path].upright()))
+            if not np.allclose(*both, rtol=0.01):  # `peft` may have rounded them.
                 raise self._misfit([path])
         return False
 
