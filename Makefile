@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train train-vision test test-cards test-real test-mixture test-estimates lint soak wheel-check peer peer-venv docs lock
+.PHONY: train train-vision test test-cards test-real test-mixture test-base test-estimates lint soak wheel-check peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -25,6 +25,9 @@ test-real: .venv/.ready
 # Tunes the real Granite, which is 2.7 GB, and needs 10 GB of memory.
 test-mixture: .venv/.ready peer-venv
 	$(BIN)/python -m pytest -q -rP tests/real_mixture.py
+
+test-base: .venv/.ready
+	$(BIN)/python -m pytest -q -rP tests/real_base.py
 
 # Trains two real models, and needs 8 GB of memory.
 test-estimates: .venv/.ready

@@ -19,6 +19,7 @@ from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STAGES = {"chosen|sort": "DPO", '^{"text"': "PT", '"(label|kto_tag)": (true|false)}$': "KTO"}
 
 
 def blocks(page, language):
@@ -76,13 +77,7 @@ def test_the_docs_run_as_written(cli, project, page, data):
     for code in blocks(page, "python"):
         exec(compile(code, page.name, "exec"), namespace)
     for line in "".join(blocks(page, "jsonl")).splitlines():
-        stage = (
-            "DPO"
-            if "chosen" in line or "sort" in line
-            else "PT"
-            if line.startswith('{"text"')
-            else "SFT"
-        )
+        stage = next((stage for sign, stage in STAGES.items() if re.search(sign, line)), "SFT")
         words = [data([json.loads(line)]), "--tokenizer", tiny.REAL_MODEL, "chat_template=chatml"]
         assert "1 row: 0 faults" in cli("check", *words, f"stage={stage}")
     for command in re.findall(r"^\$ erniekit (.*)", "".join(blocks(page, "console")), re.MULTILINE):

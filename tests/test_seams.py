@@ -83,7 +83,7 @@ def test_a_loss(extended, config, data, tmp_path):
     result = json.loads(extended(VERBS, verbs).splitlines()[-1])
     assert result["eval_loss"] == pytest.approx(cases.golden("dpo")[setting]["eval_loss"], abs=1e-4)
     (_, before), (_, after) = metrics(tmp_path / "new", "eval_loss")
-    assert before == pytest.approx(1) and after < before
+    assert before == pytest.approx((1 + np.log(2)) / 2) and after < before
 
 
 def test_a_metric(extended, pupil, data):

@@ -40,6 +40,9 @@ def test_both_of_ernies_layouts_are_one_model(ernie, paddles):
 def test_an_export_has_its_bases_layout_and_all_its_tensors(cli, ernie, paddles, tmp_path, dtype):
     for base, kind in ((ernie, "pt"), (paddles, "np")):
         cli("export", base, "--output", tmp_path / kind, "--dtype", dtype)
+        settings = json.loads((tmp_path / kind / "config.json").read_text())
+        key = "dtype" if base is paddles else "torch_dtype"
+        assert {name: settings[name] for name in settings if "dtype" in name} == {key: dtype}
         ours, theirs = stored(tmp_path / kind), stored(base)
         assert ours.keys() == theirs.keys() and sum("mtp_" in name for name in ours) >= 9
         for name, array in ours.items():
