@@ -3,7 +3,6 @@
 import contextlib
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -27,8 +26,9 @@ from erniekit.runs import resuming, writing
 from erniekit.runs.best import Best
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, on_device
-from erniekit.trackers.tracker import Tracked, Trackers, check_installed
+from erniekit.trackers.tracker import check_installed
 from erniekit.training.events import RunResult, Voice
+from erniekit.training.home import Home
 from erniekit.training.journal import Journal
 from erniekit.training.judge import Judge
 from erniekit.training.keeper import Keeper
@@ -64,31 +64,21 @@ class _Session:
     ) -> None:
         self._config, self._run, self._settings = config, config.finetuning, config.flat()
         self._base = config.model.base
-        self._folder, self._claim, self._voice, self._stop = folder, claim, voice, stop
+        self._folder, self._voice, self._stop = folder, voice, stop
+        self._home = Home(
+            folder, claim, voice, model=config.model, run=self._run, settings=self._settings
+        )
         self._loss, self._is_lora = loss_of(self._run), config.model.fine_tuning == "LoRA"
         self._evaluates = config.data.has_eval_data and self._run.do_eval
-        #: The steps of the finished run in the folder, if that is being made longer.
-        self._outgrown = 0
 
     def complete(self) -> None:
-        if self._run.overwrite_output_dir:
-            if self._claim:
-                self._claim.check_replaceable(self._base, self._config.model.adapter)
-        elif distributed.from_first_rank(
-            lambda: resuming.is_finished(self._folder, self._settings)
-        ):
-            return self._confirm_finished()
-        else:
-            self._outgrown = distributed.from_first_rank(
-                lambda: resuming.steps_to_outgrow(self._folder, self._settings)
-            )
+        if self._home.is_finished:
+            return self._home.confirm_finished(*open_streams(self._config, "train"))
         distributed.from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)
         best = self._best(scoring)
         streams = self._open_streams()
-        if self._outgrown:
-            self._check_same_basis(streams[0])
         files = ModelFiles(self._base)
         for option in files.passed_over:
             self._voice.warn(f"Warning: the model asks for {option}, and is trained without it.")
@@ -108,28 +98,10 @@ class _Session:
             model_digest=files.short_digest(),
             start=_agreed_start(subject),
         )
-        resumed = self._resume(origin, streams[0])
+        resumed = self._home.resume(origin, streams[0])
         self._settle(subject, resumed, streams[0])
         with exhaustion.explained(runtime.device, budget.after_running_out):
             self._train(subject, runtime, origin, resumed, streams, evaluation, best)
-
-    def _confirm_finished(self) -> None:
-        self._check_same_basis(*open_streams(self._config, "train"))
-        result = self._folder.adapter if self._is_lora else self._folder.model
-        self._voice.note(
-            f"This run is already finished: see {result}. To go on, raise num_train_epochs or "
-            "max_steps. To redo it, add overwrite_output_dir=true."
-        )
-
-    def _check_same_basis(self, stream: Stream) -> None:
-        distributed.from_first_rank(
-            lambda: resuming.check_same_basis(
-                self._folder,
-                stream,
-                lambda: ModelFiles(self._base).identity,
-                self._config.model.adapter,
-            )
-        )
 
     def _note_settings(self) -> None:
         config, ranks = self._config, distributed.world_size()
@@ -180,23 +152,6 @@ class _Session:
             self._voice.warn(warning)
         return budget
 
-    def _resume(self, origin: resuming.Origin, stream: Stream) -> dict[str, Any]:
-        """The checkpoint's state, or nothing. Moves the stream there."""
-        find = (
-            resuming.find_own_progress
-            if self._run.overwrite_output_dir
-            else resuming.find_checkpoint
-        )
-        state = distributed.from_first_rank(
-            lambda: find(self._folder, origin, stream, self._voice.warn)
-        )
-        if state:
-            stream.restore(state["reader"])
-            if changed := resuming.changes_since(state, origin).items():
-                listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed)
-                self._voice.warn(f"Changed since the checkpoint: {listed}.")
-        return state or {}
-
     def _settle(self, subject: Subject, resumed: dict[str, Any], stream: Stream) -> None:
         """What is trained, as far as that depends on the base's weights."""
         if subject.start:
@@ -222,8 +177,7 @@ class _Session:
         stream, model = streams[0], subject.model
         run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
         length = Length(stream, run.max_steps, run.num_train_epochs, done)
-        if length.total <= self._outgrown:
-            raise resuming.no_longer(self._folder, self._outgrown)
+        self._home.check_length(length.total)
         schedule = Schedule.of(run, length)
         if maker.gallery and (length.repeats() or evaluation or self._loss.needs_reference):
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
@@ -241,7 +195,7 @@ class _Session:
         if any(distributed.exchange(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 
-        writer = self._begin(streams, anew=not resumed)
+        writer = self._home.begin(streams, anew=not resumed)
         self._note_plan(sharding, schedule, origin.packs_per_step, done)
         keeper = Keeper(
             sharding=sharding,
@@ -261,7 +215,9 @@ class _Session:
             if writer:
                 # An evaluation comes before its step's checkpoint, but for the last.
                 is_owed = done >= length.total or resumed.get("owes_evaluation", False)
-                journal.write_to(writer.metrics, self._trackers(writer, done), done, done - is_owed)
+                journal.write_to(
+                    writer.metrics, self._home.trackers(writer, done), done, done - is_owed
+                )
             Run(
                 model=model,
                 stream=stream,
@@ -289,32 +245,6 @@ class _Session:
         self._voice.note(journal.summary())
         chat = f"erniekit chat {shlex.quote(str(self._folder.path))}"
         self._voice.note(f"Saved {keeper.result} and {self._folder.report}. Try it: {chat}")
-
-    def _begin(self, streams: list[Stream], *, anew: bool) -> writing.Writer | None:
-        if self._claim is None:
-            return None
-        folder, replaces = self._folder, anew and self._run.overwrite_output_dir
-        skipped = writing.skipped_rows(stream.dataset for stream in streams)
-        if self._outgrown:
-            aside = self._claim.set_result_aside(self._outgrown)
-            self._voice.note(
-                f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
-                + " It has no checkpoint, so it starts at step 1." * anew
-            )
-        writer = self._claim.begin(self._settings, streams[0].state(), skipped, anew=replaces)
-        if skipped:
-            self._voice.note(
-                f"The rows that are not trained whole are listed in {folder.skipped_file}."
-            )
-        if (replaces or self._outgrown) and folder.export.exists():
-            self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
-        return writer
-
-    def _trackers(self, writer: writing.Writer, done: int) -> Trackers:
-        folder, run = self._folder, self._run
-        folders = {n: Path(run.logging_dir or folder.charts[n]).expanduser() for n in run.report_to}
-        own = Tracked(folder.path.resolve().name, writer.tracking_id(anew=not done), self._settings)
-        return Trackers(folders, own, self._voice.warn)
 
     def _note_plan(self, sharding: Unsharded, schedule: Schedule, packs: int, done: int) -> None:
         parameters = sum(int(p.size) for p in sharding.parameters.values())
