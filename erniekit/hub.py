@@ -28,6 +28,8 @@ BASE_CONFIG = "base_config.json"
 #: All that any loader may want of a vision model besides its weights, its own code too.
 SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.yml", "*.yaml")
 SHARD_INDEX = "model.safetensors.index.json"
+# `peft` warns of keys that it does not know, so ours have a file of their own.
+NOTE = "erniekit.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -86,7 +88,10 @@ def adapter_folder(name: str) -> Path:
         name = str(folder / "adapter")
 
     def download(fetch: Callable[[list[str]], Path]) -> Path:
-        fetch([ADAPTER_CONFIG, *SIDE_FILE_PATTERNS])
+        # A hub that cannot list its files goes by the plain names.
+        of_pictures = (*PROCESSOR_FILES, BASE_CONFIG)
+        fetch([ADAPTER_CONFIG, NOTE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *of_pictures])
+        fetch(["generation_config.json", NAMED_TEMPLATES])
         return fetch([ADAPTER_WEIGHTS])
 
     def has_adapter(folder: Path) -> bool:

@@ -96,3 +96,14 @@ def test_a_folder_wins_over_any_hub(model, tmp_path, monkeypatch):
 def test_a_revision_cannot_leave_the_cache():
     with pytest.raises(ConfigError, match="revision"):
         ModelArguments(model_name_or_path=NAME, revision="../../x")
+
+
+@pytest.mark.parametrize("hub", registry.HUBS)
+def test_a_run_goes_on_from_an_adapter_on_a_hub(cli, config, hubs, tmp_path, hub):
+    words = ["train", config, "fine_tuning=LoRA", "max_steps=2", "new_special_tokens=cat"]
+    cli(*words, f"output_dir={tmp_path}/first")
+    cli(*words[:-1], f"adapter_name_or_path={tmp_path}/first")
+    hubs.revisions["tuned"] = tmp_path / "first/adapter"
+    from_hub = [f"adapter_name_or_path={NAME}@tuned", f"download_hub={hub}", "output_dir=fetched"]
+    run(*words[:-1], *from_hub, cwd=tmp_path, **hubs.environment(tmp_path))
+    assert_same_run(tmp_path / "out", tmp_path / "fetched")

@@ -73,7 +73,7 @@ class Responder:
     def files(self) -> "ModelFiles":
         from erniekit.models.store.tuned import tuned_files
 
-        return tuned_files(self._base, self.model.adapter)
+        return tuned_files(self._base, self.model.adapter, self.recipe.maker.tokenizer.rows_needed)
 
     def question(self, row: Any, *, answered: bool = True) -> Question:
         """For text, a list of messages, or a row of any known format.
@@ -104,12 +104,14 @@ class Responder:
         return Row(ids, sampling, self.form, number, question.tools, question.pictures)
 
     def load(self, batch_size: int, *, merges: bool = True) -> "Batcher":
-        files = self._base
+        files, size = self._base, self.files.shape.vocab_size
         from erniekit.inference.batcher import Batcher
         from erniekit.models.store.tuned import load_merged, load_tuned
 
         with exhaustion.explained(take_device(self.device)):
-            model = (load_merged if merges else load_tuned)(files, self.model.adapter, self.runtime)
+            model = (load_merged if merges else load_tuned)(
+                files, self.model.adapter, self.runtime, size
+            )
         return Batcher(model, batch_size, batch_size * _TOKENS_A_ROW)
 
     @contextlib.contextmanager

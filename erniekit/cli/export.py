@@ -28,15 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model, config, prompting, *_ = shared.target_of(options)
-    home = RunFolder((model.adapter or Path(model.base)).parent)
+    source = model.adapter or Path(model.base)
+    home = RunFolder(source.parent)
     if options.output is None and not (model.adapter or home.holds_a_run):
         raise ConfigError(
             f"There is no finished run in {config.finetuning.output_dir}. Train first, or convert "
             f"{model} itself by adding --output DIR."
         )
     target = options.output or home.export
-    if not options.output and model.adapter and provenance.is_checkpoint(model.adapter):
-        target = target.with_name(f"export-{model.adapter.name}")
+    if not options.output and (provenance.is_checkpoint(source) or "-step-" in source.name):
+        target = target.with_name(f"export-{source.name}")
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists. Remove it, or choose another --output.")
     select_device("cpu")
@@ -56,12 +57,14 @@ def run(options: argparse.Namespace) -> None:
     remove_partials(target.resolve().parent, target.resolve().name)
     with atomic_folder(target.resolve()) as folder:
         saving.save_model(folder, layout, weights, files, options.dtype)
-        saving.save_tokenizer(folder, tokenizer, template)
+        saving.save_tokenizer(folder, tokenizer, template, files)
         saving.save_side_files(folder, files, template)
         name = home.path.resolve().name if options.output is None else target.resolve().name
         write_text(folder / CARD, card_of(model, name, options.dtype, prompting))
-        if prompting:
-            provenance.write_note(folder, None, prompting)
+        start = model.adapter and provenance.recorded_start(model.adapter)
+        if prompting or start:  # An export is for others, so it names no folder of this machine.
+            digest = {"digest": start["digest"]} if start else None
+            provenance.write_note(folder, None, prompting, start=digest)
     print(f"Exported {model} to {target}.")
     if model.adapter and options.dtype != "float32":
         print(

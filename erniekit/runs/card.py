@@ -23,7 +23,10 @@ CARD = "README.md"
 _ALWAYS_SHOWN = ("stage", "fine_tuning", "learning_rate", "max_seq_len")
 #: The card is for others, so of these it gives no more than the files' names.
 _PATHS = ("adapter_name_or_path", "eval_dataset_path", "chat_template", "reader")
-_SHOWN_ELSEWHERE = ("model_name_or_path", "train_dataset_path")
+#: These are shown elsewhere. A run's length may have changed since, so its steps are given.
+_LEFT_OUT = ("model_name_or_path", "train_dataset_path", "max_steps", "num_train_epochs")
+#: An adapter that a run goes on from keeps its own.
+_OF_NEW_ADAPTERS = ("lora_rank", "lora_alpha", "lora_target_modules", "rslora")
 
 
 def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any]) -> str:
@@ -49,7 +52,7 @@ def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any])
         lines += ["## Data", _table([["file", "rows"], *sources])]
     if settings:
         shown = _table([["key", "value"], *_settings(settings)])
-        lines += ["## Settings", "Those that are not listed had their defaults.", shown]
+        lines += ["## Settings", "Those that differ from the defaults, and a few more:", shown]
     if is_of_the_run:
         lines += _metrics(run, state.get("step") or _step_of(result, run))
     else:
@@ -67,8 +70,9 @@ def _prompt(prompting: Mapping[str, Any]) -> Iterator[str]:
 def _settings(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
     defaults, hidden = (
         default_settings(),
-        {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_SHOWN_ELSEWHERE},
+        {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_LEFT_OUT},
     )
+    hidden.update(_OF_NEW_ADAPTERS if settings.get("adapter_name_or_path") else ())
     for key, value in settings.items():
         if key not in hidden and (key in _ALWAYS_SHOWN or value != defaults.get(key)):
             items = map(str, value if isinstance(value, list) else [value])
@@ -79,15 +83,18 @@ def _step_of(result: Path, run: RunFolder) -> int:
     """The one whose weights the result has."""
     if earlier := re.search(r"-step-(\d+)$", result.name):
         return int(earlier[1])
-    latest = run.metrics.latest()
-    return latest.get("best_step", latest.get("step", 0))
+    return run.metrics.step_of_the_result()
 
 
 def _metrics(run: RunFolder, step: int) -> Iterator[str]:
     yield "## Metrics"
     logged = [e for e in run.metrics.entries() if "loss" in e and e["step"] <= step]
     if logged:
-        yield f"After {counted(step, 'step')}. The last training loss was {logged[-1]['loss']:.4f}."
+        last = logged[-1]
+        yield (
+            f"After {counted(step, 'step')}. At step {last['step']}, the training loss was "
+            f"{last['loss']:.4f}, with {last.get('epochs_done', last['epoch']):.3g} epochs done."
+        )
     before, after = (run.metrics.evaluation_at(number) for number in (0, step))
     if not after:
         yield "These weights were not evaluated."

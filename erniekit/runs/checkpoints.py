@@ -7,8 +7,8 @@ checkpoint-N/
   reference.safetensors  DPO and KTO: the reference log-probabilities
   tokenizer.json         and so on, where the base's tokenizer would not do
 
-last-step/ is the same for the end of a run. It takes no checkpoint's place, and becomes one only if
-the run is made longer.
+The end of a run gets one beyond `save_total_limit`. Once the result is there, that is renamed to
+last-step/, where only a longer run or a damaged result looks for it.
 """
 
 import re
@@ -54,10 +54,12 @@ class Checkpoints:
         for step in others[max(0, keep - len(spared)) :]:
             remove_folder(self.folder(step))
 
-    def promote_last_step(self) -> None:
-        if state := whole_state(self.last_step):
-            remove_folder(target := self.folder(state["step"]))
-            self.last_step.rename(target)
+    def take_last_step(self, step: int) -> None:
+        """Makes it the checkpoint of this step, or removes it if it is another's."""
+        if (whole_state(self.last_step) or {}).get("step") == step:
+            remove_folder(self.folder(step))
+            self.last_step.rename(self.folder(step))
+        remove_folder(self.last_step)
 
     def is_whole(self, step: int) -> bool:
         return self._state(step) is not None

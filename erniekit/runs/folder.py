@@ -1,5 +1,6 @@
 """A run's `output_dir`, as any verb reads it. Needs no Paddle."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,13 @@ class RunFolder:
             self.adapter,
         ]
         return [path for path in paths if path.exists()]
+
+    def own_charts(self) -> list[Path]:
+        """A user may keep folders of the same names here, from other runs."""
+        names = ["visualdl"]
+        with contextlib.suppress(ConfigError, OSError):
+            names += self.settings().get("report_to", ())
+        return [path for name, path in self.charts.items() if name in names]
 
     def findings(self) -> list[Path]:
         return [path for path in (self.report, *self.answers.values()) if path.exists()]

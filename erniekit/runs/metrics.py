@@ -23,6 +23,10 @@ class MetricsFile:
             latest |= self.evaluation_at(latest["best_step"]) | {"step": latest["step"]}
         return latest
 
+    def step_of_the_result(self) -> int:
+        latest = self.latest()
+        return latest.get("best_step", latest.get("step", 0))
+
     def evaluation_at(self, step: int) -> dict[str, Any]:
         return next((e for e in self.entries() if e["step"] == step and "eval_loss" in e), {})
 

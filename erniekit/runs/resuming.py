@@ -9,6 +9,7 @@ from erniekit import hub
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.config import default_settings
 from erniekit.config.section import Mark, marked
+from erniekit.config.values import QUANTISED
 from erniekit.data.batches import reader_state
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError, ErnieKitError
@@ -62,6 +63,16 @@ def no_longer(folder: RunFolder, steps: int) -> ConfigError:
     )
 
 
+def check_patience(folder: RunFolder, state: Mapping[str, Any], steps: int, patience: int) -> None:
+    """Of a finished run that is to be made longer. One that reached its end has that state."""
+    if state.get("step") != steps or (state.get("best") or {}).get("waited", 0) >= patience:
+        raise ConfigError(
+            f"The run in {folder.path} stopped early, or has not kept its last step, so more steps "
+            "would change nothing. Train its result in a new output_dir, with adapter_name_or_path "
+            "or model_name_or_path."
+        )
+
+
 def check_same_basis(
     folder: RunFolder,
     stream: Stream,
@@ -87,8 +98,14 @@ def find_checkpoint(
     folder: RunFolder, origin: Origin, stream: Stream, warn: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """The state to go on from, or None for a start at step 1."""
-    is_made_longer = bool(steps_to_outgrow(folder, origin.settings))
-    state, damaged = folder.checkpoints.newest(or_last_step=is_made_longer)
+    changed = (
+        _changed_settings(folder.settings(), origin.settings)
+        if folder.checkpoints.last_step.exists()
+        else {}
+    )
+    # Whoever has removed the result for another reason means to go back, or to start anew.
+    goes_on = bool(folder.result or (changed and changed.keys() <= _LENGTHS))
+    state, damaged = folder.checkpoints.newest(or_last_step=goes_on)
     broken = folder.result and folder.damage_to_result()
     if state is None:
         if lost := [broken, *damaged] if broken else damaged:
@@ -145,6 +162,10 @@ def _broken_basis(state: Mapping[str, Any], origin: Origin) -> list[str]:
     else:
         model = ["weights"] * (state["model_digest"] != origin.model_digest)
     fixed = [key for key in changes_since(state, origin) if key in _FIXED]
+    kinds = {state["settings"].get("compute_type"), origin.settings["compute_type"]}
+    # The references are those of the weights as they were rounded then.
+    if len(kinds) > 1 and kinds & {*QUANTISED} and "reference.safetensors" in state["files"]:
+        fixed.append("compute_type")
     return fixed + _changed_model(model) + _changed_start(state.get("start"), origin.start)
 
 

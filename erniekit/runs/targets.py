@@ -45,6 +45,8 @@ class Target(NamedTuple):
     origin: str | None = None
     #: `adapter_name_or_path`, where that is set.
     start: str | None = None
+    #: The `compute_type` of the run that made it, where that is known.
+    trained_in: str | None = None
 
 
 def target_of(
@@ -74,7 +76,8 @@ def target_of(
     # Beside a model that was tuned from another, the adapter belongs to that one.
     if given.adapter and not adapter and origin in (None, base):
         adapter = hub.adapter_folder(given.adapter)
-    return _prompted(Located(base, adapter), config, origin, typed)
+    target = _prompted(Located(base, adapter), config, origin, typed)
+    return target._replace(trained_in=trained_with.get("compute_type"))
 
 
 def result_or_base(config: Config, typed: Collection[str] = ()) -> Target:

@@ -42,14 +42,16 @@ class Writer:
     ) -> AbstractContextManager[Path]:
         return self._checkpoints.committing(state, keep, best)
 
-    def last_step(self, state: dict[str, Any]) -> AbstractContextManager[Path]:
-        return written(self._checkpoints.last_step, state)
+    def last_checkpoint(self, state: dict[str, Any]) -> AbstractContextManager[Path]:
+        """It takes no other's place."""
+        return written(self._checkpoints.folder(state["step"]), state)
 
-    def remove_last_step(self) -> bool:
-        """Whether there was one."""
-        was_there = self._checkpoints.last_step.exists()
-        remove_folder(self._checkpoints.last_step)
-        return was_there
+    def set_checkpoint_aside(self, step: int) -> None:
+        with suppress(OSError):  # It is as good where it is.
+            self._checkpoints.folder(step).rename(self._checkpoints.last_step)
+
+    def remove_checkpoint(self, step: int) -> None:
+        remove_folder(self._checkpoints.folder(step))
 
     def answers(self, when: str, answers: list[dict[str, Any]]) -> None:
         lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
@@ -86,11 +88,13 @@ class Claim:
                     "Choose another output_dir."
                 )
 
-    def set_result_aside(self, step: int) -> Path:
+    def go_on_from(self, step: int) -> None:
+        self._folder.checkpoints.take_last_step(step)
+
+    def set_result_aside(self) -> Path:
         """For a run that is made longer. With a result, it would count as finished."""
-        result = self._folder.result
+        result, step = self._folder.result, self._folder.metrics.step_of_the_result()
         assert result is not None
-        self._folder.checkpoints.promote_last_step()
         remove_folder(target := result.with_name(f"{result.name}-step-{step}"))
         return result.rename(target)
 
@@ -105,9 +109,8 @@ class Claim:
         """With `anew`, an earlier run is removed."""
         folder = self._folder
         remove_partials(folder.path)
-        remove_folder(folder.checkpoints.last_step)
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
-        for path in [*folder.progress(), *folder.charts.values()] if anew else ():
+        for path in [*folder.progress(), *folder.own_charts()] if anew else ():
             remove_folder(path)
         for path in folder.findings() if anew else ():
             path.unlink()

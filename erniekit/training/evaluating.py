@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+from collections.abc import Iterator
 from pathlib import Path
 
 from erniekit import distributed, hub
+from erniekit.config.values import QUANTISED
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluation import Evaluation, describe
@@ -37,27 +39,51 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
         [stream], files = open_streams(config, "eval"), ModelFiles(scored.base)
-        tuned = tuned_files(files, scored.adapter)
+        tuned = tuned_files(
+            files, scored.adapter, stream.dataset.recipe.maker.tokenizer.rows_needed
+        )
+        size = tuned.shape.vocab_size
         for warning in data_notes([stream.dataset]) + check_fit(tuned, [stream.dataset]):
             voice.warn(warning)
         runtime, loss = Runtime.of(run, import_paddle().get_device()), loss_of(run)
         evaluation = Evaluation(stream, loss, scoring, runtime, run)
         voice.note("Loading the weights ...")
-        if loss.needs_reference and not (scored.adapter or target.origin):
-            voice.warn(
-                "The model is its own reference here, so all rewards are 0. If it was tuned, add "
-                "model_name_or_path= with the model that it was tuned from."
-            )
+        for caveat in _caveats(target, loss.needs_reference):
+            voice.warn(caveat)
         if loss.needs_reference:  # One model is in memory at a time.
-            evaluation.add_references(_reference(target, files, runtime, tuned.shape.vocab_size))
+            evaluation.add_references(_reference(target, files, runtime, size))
             gc.collect()
-        result, _, warnings = evaluation.run(load_merged(files, scored.adapter, runtime))
+        result, _, warnings = evaluation.run(load_merged(files, scored.adapter, runtime, size))
     for warning in warnings:
         voice.warn(warning)
     metrics = {"model": str(scored), **result}
     lines = [f"Model: {scored}", f"Evaluation loss: {describe(result)}"]
     voice.tell("evaluation", "\n".join([*lines, *map(aligned, tables_in(result))]), metrics=metrics)
     return RunResult(folder=RunFolder(run.output_dir).path, steps=0, metrics=metrics)
+
+
+def _caveats(target: Target, needs_reference: bool) -> Iterator[str]:
+    base, adapter = target.model
+    if (
+        target.trained_in in QUANTISED
+        and target.config.finetuning.compute_type != target.trained_in
+    ):
+        yield (
+            "This scores the adapter on the unrounded base, as an export has it. For the run's own "
+            f"figures, add compute_type={target.trained_in}."
+        )
+    if adapter or not needs_reference:
+        return
+    if not target.origin:
+        yield (
+            "The model is its own reference here, so all rewards are 0. If it was tuned, add "
+            "model_name_or_path= with the model that it was tuned from."
+        )
+    elif provenance.recorded_start(Path(base).expanduser()) and not target.start:
+        yield (
+            f"This model's run went on from an adapter, which was its reference. Unless "
+            f"{target.origin} has that merged in, add it as adapter_name_or_path=."
+        )
 
 
 def _reference(target: Target, files: ModelFiles, runtime: Runtime, vocab_size: int) -> Model:

@@ -72,6 +72,8 @@ class Home:
         state = distributed.from_first_rank(
             lambda: find(self._folder, origin, stream, self._voice.warn)
         )
+        if self._outgrown and (patience := self._run.early_stopping_patience):
+            resuming.check_patience(self._folder, state or {}, self._outgrown, patience)
         if state:
             stream.restore(state["reader"])
             if changed := resuming.changes_since(state, origin).items():
@@ -83,16 +85,17 @@ class Home:
         if steps <= self._outgrown:
             raise resuming.no_longer(self._folder, self._outgrown)
 
-    def begin(self, streams: list[Stream], *, anew: bool) -> writing.Writer | None:
+    def begin(self, streams: list[Stream], done: int) -> writing.Writer | None:
         if self._claim is None:
             return None
-        folder, replaces = self._folder, anew and self._run.overwrite_output_dir
+        self._claim.go_on_from(done)
+        folder, replaces = self._folder, not done and self._run.overwrite_output_dir
         skipped = writing.skipped_rows(stream.dataset for stream in streams)
         if self._outgrown:
-            aside = self._claim.set_result_aside(self._outgrown)
+            aside = self._claim.set_result_aside()
             self._voice.note(
                 f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
-                + " It has no checkpoint, so it starts at step 1." * anew
+                + " It has no checkpoint, so it starts at step 1." * (not done)
             )
         writer = self._claim.begin(self._settings, streams[0].state(), skipped, anew=replaces)
         if skipped:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluation import Assessment, Evaluation
 from erniekit.metrics.tables import aligned, compared
 from erniekit.models.model import Model
@@ -50,6 +51,11 @@ class Judge:
         if not self.evaluation:
             return
         assessment = self.evaluation.with_a_sample(self.model, self._assess(0, "before", bool))
+        if self.best.is_kept and f"eval_{self.best.metric}" not in assessment.figures:
+            raise ConfigError(
+                f"metric_for_best_model: The evaluation rows give no {self.best.metric}. Choose "
+                "another, or add rows of the label that they lack."
+            )
         for first in assessment.answers[:1]:
             self.voice.note(f"Sample prompt: {_one_line(first['question'])}")
             self.voice.note(f"Expected answer: {_one_line(first['reference'])}")

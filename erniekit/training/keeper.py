@@ -1,7 +1,9 @@
 """Saving a run's checkpoints and result, and saying truly how to go on when that fails."""
 
 import dataclasses
+import errno
 import math
+import os
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -40,6 +42,8 @@ class Keeper:
     checkpoints_kept: int
     #: The step of the newest whole checkpoint, or 0.
     saved_step: int
+    #: What that was, once `save_last_step` has added a checkpoint.
+    _step_before_the_last: int | None = None
 
     @property
     def checkpoint(self) -> Path:
@@ -58,13 +62,10 @@ class Keeper:
 
     def save_last_step(self, state: Mapping[str, Any]) -> str | None:
         """Returns why that failed, if it did."""
-        return self._save_state(lambda writer: writer.last_step(self._whole(state)))
-
-    def give_up_last_step(self) -> bool:
-        """Whether there was one, whose room is now free."""
-        return distributed.from_first_rank(
-            lambda: bool(self.writer and self.writer.remove_last_step())
-        )
+        cause = self._save_state(lambda writer: writer.last_checkpoint(self._whole(state)))
+        if not cause:
+            self._step_before_the_last, self.saved_step = self.saved_step, state["step"]
+        return cause
 
     def has_whole(self, step: int) -> bool:
         return distributed.from_first_rank(lambda: self.folder.checkpoints.is_whole(step))
@@ -74,7 +75,17 @@ class Keeper:
 
     def save_result(self) -> str | None:
         """Returns why that failed, if it did."""
-        return self._save(self.sharding.whole_weights(), self._write_result)
+        cause = self._save(self.sharding.whole_weights(), self._write_result)
+        if self._step_before_the_last is None:
+            return cause
+        if cause and os.strerror(errno.ENOSPC) in cause:  # The result is worth more.
+            if self.writer:
+                self.writer.remove_checkpoint(self.saved_step)
+            self.saved_step, self._step_before_the_last = self._step_before_the_last, None
+            return self.save_result()
+        if self.writer and not cause:
+            self.writer.set_checkpoint_aside(self.saved_step)
+        return cause
 
     def cannot_save(self, target: Path, cause: str | None) -> ErnieKitError:
         return ErnieKitError(
@@ -133,7 +144,8 @@ class Keeper:
             with opened(writer) as folder:
                 tensor_state.write_tensors(folder, self.sharding, tensors)
                 self.references.save(folder)
-                if self.maker.tokenizer.new_tokens or self.origin.start:
+                own = (self.origin.settings[key] for key in ("new_special_tokens", "chat_template"))
+                if any(own) or self.origin.start:  # The base's would not do.
                     self._write_tokenizer(folder)
 
         return self._save(tensor_state.gathered_tensors(self.sharding), write)
@@ -154,5 +166,5 @@ class Keeper:
             )
 
     def _write_tokenizer(self, folder: Path) -> None:
-        saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template)
+        saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template, self.base)
         saving.save_side_files(folder, self.base, self.maker.template)

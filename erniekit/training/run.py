@@ -185,11 +185,7 @@ class Run:
             self.voice.warn(f"Warning: the last step's state is not kept: {cause}.")
 
     def _save_result(self) -> None:
-        cause = self.keeper.save_result()
-        if cause and self.keeper.give_up_last_step():
-            self.voice.warn(f"Warning: the last step's state is not kept: {cause}.")
-            cause = self.keeper.save_result()
-        if cause:
+        if cause := self.keeper.save_result():
             if not self.judge.has_gone_back:
                 # An adapter's checkpoint is often smaller than its folder with the tokenizer.
                 with contextlib.suppress(ErnieKitError):

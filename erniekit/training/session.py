@@ -195,7 +195,7 @@ class _Session:
         if any(distributed.exchange(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 
-        writer = self._home.begin(streams, anew=not resumed)
+        writer = self._home.begin(streams, done)
         self._note_plan(sharding, schedule, origin.packs_per_step, done)
         keeper = Keeper(
             sharding=sharding,

@@ -140,5 +140,5 @@ def rewind(out, step):
     """Make a finished run look as if it had been killed after that step's checkpoint."""
     for path in out.iterdir():
         later = path.name.startswith("checkpoint-") and int(path.name.split("-")[1]) > step
-        if later or path.name in ("model", "adapter"):
+        if later or path.name in ("model", "adapter", "last-step"):
             shutil.rmtree(path)

@@ -107,7 +107,8 @@ def test_a_damaged_result_is_saved_again(cli, config, tmp_path, tuning, name):
     assert f"{out / name} is missing or damaged" in cli(*words)
     assert ((out / name).read_bytes(), metrics(out)) == expected
 
-    shutil.rmtree(out / "checkpoint-4")
+    for step in (4, 6):
+        shutil.rmtree(out / f"checkpoint-{step}")
     truncate(out / name)
     assert "no whole checkpoint" in cli(*words, exit_code=1)
 

@@ -53,3 +53,10 @@ def test_a_tracker_that_fails_costs_no_run(cli, config, tmp_path, monkeypatch, m
     monkeypatch.setattr(VisualDL, method, failing)
     assert cli("train", config).count("visualdl failed (RuntimeError: no answer)") == 1
     assert (tmp_path / "out/model").is_dir()
+
+
+def test_overwriting_removes_only_the_earlier_runs_curves(cli, config, tmp_path):
+    (theirs := tmp_path / "out/wandb/run").mkdir(parents=True)
+    cli("train", config, "report_to=tensorboard", "overwrite_output_dir=true")
+    cli("train", config, "overwrite_output_dir=true")
+    assert theirs.is_dir() and not (tmp_path / "out/tensorboard").exists()

@@ -96,6 +96,8 @@ def test_new_tokens_are_learned_and_exported(
     base = tiny.write_model(tmp_path / "base", has_head=has_head, vocabulary=vocabulary)
     words = [config, f"model_name_or_path={base}", f"train_dataset_path={(rows := data(PLANNED))}"]
     words += [NEW, f"fine_tuning={tuning}", "learning_rate=2e-2", "max_steps=40", "do_eval=false"]
+    cli("eval", *words, f"eval_dataset_path={rows}")
+    cli("chat", *words, "--prompt", "<plan></plan>", "--max-new-tokens", 1)
     cli("train", *words, "save_steps=30")
     cli("export", out := tmp_path / "out")
     tokenizer = tiny.load_tokenizer(out / "export")

@@ -1,7 +1,9 @@
 """A run that starts from an adapter, and a finished run that is made longer."""
 
+import errno
 import json
 import math
+import os
 import shutil
 
 import pytest
@@ -9,6 +11,8 @@ from peer import adapter_cases, cases
 from support import tiny
 from support.rows import random_chats
 from support.running import metrics, result_bytes, rewind
+
+from erniekit.training.keeper import Keeper
 
 
 @pytest.fixture
@@ -40,6 +44,8 @@ def test_sft_then_dpo_on_its_adapter_then_export_gives_trls_loss(cli, tmp_path):
     cli("export", second)
     words = [second / "export", second / "settings.yaml", "--json"]
     assert json.loads(cli("eval", *words))["eval_loss"] == pytest.approx(after, abs=1e-5)
+
+    assert "went on from an adapter" in cli("eval", *words[:2], "adapter_name_or_path=")
 
     moved = first.rename(tmp_path / "moved")
     assert "is gone or holds another" in cli("eval", second, exit_code=2)
@@ -116,3 +122,52 @@ def test_only_the_same_run_is_made_longer(cli, config, data, tmp_path):
     (tmp_path / "train.jsonl").write_text(rows)
     assert "so it starts at step 1" in cli("train", config, "max_steps=9")
     assert len(metrics(out)) == 9
+
+
+@pytest.mark.parametrize("mishap", ["crash", "damage", "full disk", "removal"])
+def test_the_last_step_is_never_trained_twice(cli, config, tmp_path, monkeypatch, mishap):
+    out, write, words = tmp_path / "out", Keeper._write_result, ["train", config]
+
+    def failing(*arguments):
+        if mishap == "crash":
+            raise KeyboardInterrupt
+        if (out / "checkpoint-6").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(*arguments)
+
+    with monkeypatch.context() as patch:
+        if mishap in ("crash", "full disk"):
+            patch.setattr(Keeper, "_write_result", failing)
+        cli(*words, exit_code=130 * (mishap == "crash"))
+    if mishap == "damage":
+        (out / "model/config.json").write_text("{")
+    if mishap == "removal":
+        shutil.rmtree(out / "model")
+        words.append("max_steps=7")
+    expected = "already finished" if mishap == "full disk" else f"Resuming from {out}/checkpoint-6"
+    assert expected in cli(*words)
+
+
+def test_a_run_that_stopped_early_is_not_made_longer(cli, config, tmp_path):
+    words = ["train", config, "early_stopping_patience=1", "eval_steps=1", "greater_is_better=true"]
+    assert "Stopping early" in cli(*words)
+    assert "stopped early" in cli(*words, "max_steps=9", exit_code=2)
+    assert (tmp_path / "out/model").is_dir()
+
+
+def test_a_checkpoint_hands_its_template_on(cli, config, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("Hi" + tiny.CHATML)
+    words = ["train", config, "fine_tuning=LoRA"]
+    cli(*words, f"chat_template={template}", f"output_dir={(first := tmp_path / 'first')}")
+    cli(*words, f"adapter_name_or_path={first}/last-step")
+    assert metrics(tmp_path / "out", "eval_loss")[0][1] == metrics(first, "eval_loss")[-1][1]
+
+
+def test_a_tokenizer_beside_an_adapter_leaves_the_stop_tokens_to_the_base(cli, config, tmp_path):
+    base, file = tiny.write_model(tmp_path / "base"), "generation_config.json"
+    (base / file).write_text(json.dumps(own := {"eos_token_id": [291, 289], "top_k": 7}))
+    words = ["train", config, "fine_tuning=LoRA", f"model_name_or_path={base}", "max_steps=1"]
+    cli(*words, f"output_dir={(first := tmp_path / 'first')}")
+    (first / "adapter" / file).unlink()
+    cli(*words, f"adapter_name_or_path={first}")
+    assert json.loads((tmp_path / "out/adapter" / file).read_text()) == own

@@ -128,3 +128,10 @@ def test_pictures_in_any_layout(cli, config, data, tmp_path, family):
     for key in ("loss", "reward_margin"):
         packed, apart = (dict(metrics(tmp_path / name, key)) for name in ("out", "apart"))
         assert packed == pytest.approx(apart, abs=1e-3) and packed[3] != packed[1]
+
+
+def test_the_best_step_needs_its_figure(cli, config, data):
+    rows = data([ROW | {"label": True}])
+    words = [config, "stage=KTO", f"train_dataset_path={rows}", f"eval_dataset_path={rows}"]
+    words += ["metric_for_best_model=reward_margin", "eval_steps=1"]
+    assert "give no reward_margin" in cli("train", *words, exit_code=2)

@@ -8,6 +8,7 @@ import paddle
 import pytest
 import safetensors.numpy
 from support import pictures, tiny
+from support.rows import random_pairs
 from support.running import assert_same_run, metrics, result_bytes, rewind
 
 from erniekit.ops.quantised import PACKINGS
@@ -106,3 +107,13 @@ def test_the_estimate_knows_it_and_offers_it(cli, config, tmp_path):
             share, abs=0.04
         )
     assert four["fits"] and ["compute_type=nf4"] in [one["settings"] for one in half["remedies"]]
+
+
+def test_references_hold_for_one_rounding_only(cli, config, data, tmp_path):
+    rows = data(random_pairs(6))
+    words = ["train", config, "stage=DPO", "fine_tuning=LoRA", "save_steps=4"]
+    words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}"]
+    cli(*words, "compute_type=nf4")
+    assert "on the unrounded base" in cli("eval", tmp_path / "out")
+    rewind(tmp_path / "out", 4)
+    assert "this changed: compute_type" in cli(*words, exit_code=2)

@@ -16,7 +16,7 @@ _NEVER_DATA = re.compile(r"index-[0-9a-f]{32}|(skipped-rows|digest)(-[0-9a-f]{32
 _OF_A_RUN = re.compile(
     r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
     r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step"
-    r"|export-(checkpoint-\d+|last-step)|report\.html|answers-(before|after)\.jsonl"
+    r"|export-(checkpoint-\d+|last-step|\w+-step-\d+)|report\.html|answers-(before|after)\.jsonl"
 )
 
 

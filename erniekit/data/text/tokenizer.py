@@ -78,6 +78,11 @@ class Tokenizer:
         return added
 
     @property
+    def rows_needed(self) -> int:
+        """How large the model's tables must be for the new tokens."""
+        return max((self.added_tokens[text].id + 1 for text in self.new_tokens), default=0)
+
+    @property
     def users_tokens(self) -> list[str]:
         """The new tokens, and those of the runs that this tokenizer has come through."""
         return list(dict.fromkeys([*self.settings.get(USERS_TOKENS, ()), *self.new_tokens]))

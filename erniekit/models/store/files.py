@@ -65,6 +65,10 @@ class ModelFiles:
             stored.pop("lm_head.weight", None)
         return stored
 
+    def generation_settings(self) -> dict[str, Any]:
+        file = self.folder / "generation_config.json"
+        return read_json(file) if file.is_file() else {}
+
     def layout(self, paths: Iterable[str]) -> dict[str, Source]:
         """Where a tuned model's files hold these parameters."""
         return {path: self.family.saved_as(path, self.stored[path]) for path in paths}

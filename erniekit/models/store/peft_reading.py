@@ -150,8 +150,10 @@ class PeftAdapter:
         if own and len(own) == len(frozen) and not any(values.any() for values in own.values()):
             return True
         for path, values in own.items():
-            both = (array.astype(np.float32) for array in (values, files.stored[path].upright()))
-            if not np.allclose(*both, rtol=0.01):  # `peft` may have rounded them.
+            own_values, bases = (
+                array.astype(np.float32) for array in (values, files.stored[path].upright())
+            )
+            if not np.allclose(own_values, bases, rtol=0.01):  # `peft` may have rounded them.
                 raise self._misfit([path])
         return False
 

@@ -16,7 +16,6 @@ from erniekit.data.text.tokenizer import USERS_TOKENS, Tokenizer
 from erniekit.data.text.vocabulary import Place
 from erniekit.files import read_json, write_json
 from erniekit.models.model import Model
-from erniekit.models.store import provenance
 from erniekit.models.store.arrays import Arrays, Form, stream_arrays
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import initial_values, linear_weights
@@ -89,7 +88,9 @@ def save_model(
     write_json(folder / "config.json", settings)
 
 
-def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
+def save_tokenizer(
+    folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None, base: ModelFiles
+) -> None:
     """Write the tokenizer, with the template that was trained and the token that ends its turns."""
     for name in (*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES, "generation_config.json"):
         if (tokenizer.folder / name).is_file() and "chat_template" not in name:
@@ -112,7 +113,11 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
             settings["add_prefix_space"] = False
     if tokenizer.new_tokens:
         settings |= _with_new_tokens(folder, tokenizer, settings)
-    stop_ids = tokenizer.stop_ids
+    stop_ids, generation = tokenizer.stop_ids, existing("generation_config.json")
+    # Others' adapters have a tokenizer, and leave the rest to their base.
+    if not generation and (of_the_base := base.generation_settings()):
+        generation, more = of_the_base, of_the_base.get("eos_token_id") or []
+        stop_ids = list(dict.fromkeys([*stop_ids, *(more if isinstance(more, list) else [more])]))
     if template:
         stop_ids = list(dict.fromkeys([*stop_ids, Dialect(tokenizer, template).stop_id]))
     sources = template.sources if template else tokenizer.chat_templates()
@@ -122,7 +127,7 @@ def save_tokenizer(folder: Path, tokenizer: Tokenizer, template: ChatTemplate | 
     elif sources:
         settings["chat_template"] = [{"name": n, "template": text} for n, text in sources.items()]
     write_json(folder / "tokenizer_config.json", settings)
-    generation = existing("generation_config.json") | {"eos_token_id": stop_ids}
+    generation = generation | {"eos_token_id": stop_ids}
     generation.pop("_from_model_config", None)  # With it, `transformers` may prefer config.json.
     write_json(folder / "generation_config.json", generation)
 
@@ -150,7 +155,7 @@ def _with_new_tokens(
 
 def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | None) -> None:
     """A vision model keeps its base's other files, so that whatever loads the base loads it."""
-    ours = {"config.json", "generation_config.json", hub.SHARD_INDEX, provenance.NOTE}
+    ours = {"config.json", "generation_config.json", hub.SHARD_INDEX, hub.NOTE}
     if not (files := _side_files(base)):
         return
     if not (folder / "config.json").exists():  # An adapter, or a checkpoint.

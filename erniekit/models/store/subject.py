@@ -42,7 +42,7 @@ class Subject:
                 )
         new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]
         size, is_tied = self.start.tuning.tables if self.start else Tables.of(base.shape)
-        self.files = with_tables(base, Tables(max([size, *(n + 1 for n in new_ids)]), is_tied))
+        self.files = with_tables(base, Tables(max(size, tokenizer.rows_needed), is_tied))
         self.model = empty_model(self.files, runtime)
         self.tuning = Tuning.chosen(self.model, settings, self.start and self.start.tuning)
         trainable = self.model.trained_parameters()
@@ -52,7 +52,7 @@ class Subject:
                 "new_special_tokens need their embeddings and the head trained, and freeze_modules "
                 "or freeze_config freezes those. Change one of the two."
             )
-        self.tuning = self.tuning.with_rows(self._free_tables, new_ids)
+        self._add_rows(new_ids)
 
     @property
     def trains_routers(self) -> bool:
@@ -88,13 +88,14 @@ class Subject:
                 f"Warning: the base has never learned {tokens}, and cannot while its head is "
                 "frozen. It may never stop. Add modules_to_save=lm_head."
             )
-        self.tuning = self.tuning.with_rows(self._free_tables, ids)
+        self._add_rows(ids)
         return f"The base has never learned {tokens}. Their own rows of the tables are trained too."
 
     def keep_rows(self, checkpoint: Mapping[str, Any]) -> None:
         """A resumed run trains the rows that it began with."""
-        rows = Tuning.from_state(checkpoint["tuning"]).rows if "tuning" in checkpoint else {}
-        self.tuning = dataclasses.replace(self.tuning, rows=rows)
+        if "tuning" in checkpoint:
+            then = Tuning.from_state(checkpoint["tuning"])
+            self.tuning = dataclasses.replace(self.tuning, rows=then.rows, whole=then.whole)
 
     def adapted(self, seed: int) -> Loader:
         """Gives the model what it trains beside the base. The loader has the rest."""
@@ -103,3 +104,10 @@ class Subject:
         self.tuning.apply(self.model)
         loader.skip(give_values(self.model, self.files, self.start))
         return loader
+
+    def _add_rows(self, ids: Collection[int]) -> None:
+        is_untied = self._base.shape.tie_word_embeddings > self.files.shape.tie_word_embeddings
+        if ids and is_untied:  # `peft` would tie their rows again.
+            whole = self.tuning.whole | {f"{path}.weight" for path in self._free_tables}
+            self.tuning = dataclasses.replace(self.tuning, whole=whole, rows={})
+        self.tuning = self.tuning.with_rows(self._free_tables, ids)

@@ -35,9 +35,9 @@ def read_saved(folder: Path, base: ModelFiles) -> Saved:
     return adapter.saved(files, empty_model(files, runtime))
 
 
-def tuned_files(base: ModelFiles, adapter: Path | None) -> ModelFiles:
-    """With the vocabulary and head that it has under the adapter."""
-    return with_tables(base, read_saved(adapter, base).tuning.tables) if adapter else base
+def tuned_files(base: ModelFiles, adapter: Path | None, vocab_size: int = 0) -> ModelFiles:
+    """With the vocabulary and head that `load_tuned` gives it."""
+    return _fitted(base, read_saved(adapter, base) if adapter else None, vocab_size)
 
 
 def load_tuned(
@@ -96,14 +96,18 @@ def _adapted(
     if adapter:
         saved = read_saved(adapter, base)
         check_base(adapter, base)
-    size, is_tied = saved.tuning.tables if saved else Tables.of(base.shape)
-    files = with_tables(base, Tables(max(size, vocab_size), is_tied))
+    files = _fitted(base, saved, vocab_size)
     model = empty_model(files, runtime)
     loader = Loader(files, model)
     if saved:
         saved.tuning.apply(model)
         loader.skip(give_values(model, files, saved))
     return model, loader
+
+
+def _fitted(base: ModelFiles, saved: Saved | None, vocab_size: int) -> ModelFiles:
+    size, is_tied = saved.tuning.tables if saved else Tables.of(base.shape)
+    return with_tables(base, Tables(max(size, vocab_size), is_tied))
 
 
 def check_base(result: Path, base: ModelFiles) -> None:
