@@ -167,7 +167,7 @@ class PeftAdapter:
         if any(re.search(r"\.experts\.\d+\.", name) for name in self._unused):
             raise ConfigError(
                 f"{self._folder} has target_modules within single experts, which is not "
-                "implemented. Load and save it with a recent peft, which stacks them."
+                "implemented. Merge it with the peft that made it, and name that model."
             )
         if self._unused:
             raise self._misfit(sorted(self._unused))
