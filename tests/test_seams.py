@@ -79,7 +79,11 @@ def test_a_loss(extended, config, data, tmp_path):
     cases.write_policy_and_reference(tmp_path / "out/model", tmp_path / "reference")
     words = [config, "stage=DPO", setting, f"model_name_or_path={tmp_path}/reference"]
     words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}"]
-    verbs = commands(["train", *words, f"output_dir={tmp_path}/new"], ["eval", *words, "--json"])
+    # This loss is not convex, so only a small step on all rows is sure to lower it.
+    step = ["max_steps=1", "gradient_accumulation_steps=4", "learning_rate=1e-5"]
+    verbs = commands(
+        ["train", *words, *step, f"output_dir={tmp_path}/new"], ["eval", *words, "--json"]
+    )
     result = json.loads(extended(VERBS, verbs).splitlines()[-1])
     assert result["eval_loss"] == pytest.approx(cases.golden("dpo")[setting]["eval_loss"], abs=1e-4)
     (_, before), (_, after) = metrics(tmp_path / "new", "eval_loss")
