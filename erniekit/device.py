@@ -1,18 +1,14 @@
-"""The one place where a device is chosen, and where Paddle's CPU settings are made."""
+"""The one place where a device is chosen, and where Paddle is imported."""
 
-import contextlib
-import ctypes
 import importlib
 import os
 import re
 import signal
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from erniekit.cpu import cpu_environment
 from erniekit.errors import DeviceError
-from erniekit.processes import usable_cores
 from erniekit.quiet import quietly
 from erniekit.signals import blocked, handlers_kept
 
@@ -136,47 +132,6 @@ def users_environment() -> dict[str, str]:
     return _removed_variables | {
         name: value for name, value in os.environ.items() if _added_variables.get(name) != value
     }
-
-
-def cpu_environment(processes: int) -> dict[str, str]:
-    """Thread and MKL settings for one of `processes` that share this machine.
-
-    Paddle starts with one thread, and its MKL takes a slow generic path on AMD processors.
-    """
-    environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
-    # MKL's idle threads would spin for 200 ms, on the cores that our own threads need.
-    environment["KMP_BLOCKTIME"] = "1"
-    description = Path("/proc/cpuinfo")
-    words = set(description.read_text().split()) if description.exists() else set()
-    if "AuthenticAMD" in words:
-        if {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"} <= words:
-            environment["MKL_DEBUG_CPU_TYPE"] = "7"
-        elif {"avx2", "fma"} <= words:
-            environment["MKL_DEBUG_CPU_TYPE"] = "5"
-    return environment
-
-
-@contextlib.contextmanager
-def freed_memory_kept() -> Iterator[None]:
-    """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower."""
-    library = ctypes.CDLL(None)
-    if not hasattr(library, "malloc_trim"):
-        yield
-        return
-    trim_threshold, mmap_threshold, mmap_max = -1, -3, -4
-    library.mallopt(mmap_max, 0)
-    library.mallopt(trim_threshold, -1)
-    try:
-        yield
-    finally:
-        # glibc adapts its thresholds no more. These are the values that it would have come to.
-        for option, value in {
-            mmap_max: 65536,
-            mmap_threshold: 32 << 20,
-            trim_threshold: 64 << 20,
-        }.items():
-            library.mallopt(option, value)
-        library.malloc_trim(0)
 
 
 def _refusal(name: str, remedy: str) -> DeviceError:

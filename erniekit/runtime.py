@@ -11,16 +11,15 @@ from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.section import Mark, marked
 from erniekit.config.values import QUANTISED
-from erniekit.device import freed_memory_kept, import_paddle, take_device
+from erniekit.cpu import AVX512_BF16, freed_memory_kept, has_instructions
+from erniekit.device import import_paddle, take_device
 from erniekit.errors import ConfigError
 
 #: Stage 2 sends this many values of small gradients together, and large ones alone.
 STAGE_2_BUCKET = 1 << 23
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _CAST_BF16 = ("gpu", "xpu", "npu", "intel_hpu", "iluvatar_gpu", "metax_gpu")
-_ON_THE_CPU: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments) | {
-    "compute_type": "fp32"
-}
+_ON_THE_CPU: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments)
 
 
 @contextlib.contextmanager
@@ -65,7 +64,14 @@ class Runtime:
     idle_keys: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, run: FinetuningArguments, device: str, has_bf16: bool | None = None) -> "Runtime":
+    def of(
+        cls,
+        run: FinetuningArguments,
+        device: str,
+        *,
+        trains: bool = False,
+        has_bf16: bool | None = None,
+    ) -> "Runtime":
         """Without `has_bf16`, the current device is asked."""
         quantisation = run.compute_type if run.compute_type in QUANTISED else None
         if quantisation:
@@ -73,11 +79,14 @@ class Runtime:
         if has_bf16 is None:
             has_bf16 = run.compute_type in ("auto", "bf16") and has_bfloat16(device)
         if run.compute_type == "auto":
-            run = dataclasses.replace(run, compute_type="bf16" if has_bf16 else "fp32")
+            is_halved = has_bf16 and (trains or device != "cpu")
+            run = dataclasses.replace(run, compute_type="bf16" if is_halved else "fp32")
         idle: tuple[str, ...] = ()
         if device == "cpu":
-            idle = tuple(key for key, value in _ON_THE_CPU.items() if getattr(run, key) != value)
-            run = dataclasses.replace(run, **_ON_THE_CPU)
+            is_halved = has_bf16 and run.compute_type == "bf16"
+            own: dict[str, Any] = _ON_THE_CPU | {"compute_type": "bf16" if is_halved else "fp32"}
+            idle = tuple(key for key, value in own.items() if getattr(run, key) != value)
+            run = dataclasses.replace(run, **own)
         # Paddle would only warn, and then compute without mixed precision.
         if run.compute_type == "bf16" and not has_bf16 and device.startswith(("gpu", "xpu")):
             raise ConfigError(f"compute_type: {device} has no bfloat16. Use fp16 or fp32.")
@@ -109,7 +118,8 @@ class Runtime:
 
     @property
     def weight_dtype(self) -> str:
-        return self.compute_dtype if self.amp_level == "O2" else "float32"
+        """The CPU rounds only the operands of its products."""
+        return self.compute_dtype if self.amp_level == "O2" and self.device != "cpu" else "float32"
 
     @property
     def kind(self) -> str:
@@ -119,7 +129,7 @@ class Runtime:
     def uses_autocast(self) -> bool:
         """With its weights in half precision, a model casts by itself where it needs float32."""
         is_plain = self.amp_level == "O2" and not (self.white_list or self.black_list)
-        return self.compute_dtype != "float32" and not is_plain
+        return self.compute_dtype != "float32" and self.device != "cpu" and not is_plain
 
     def autocast(self) -> Any:
         """For training and evaluation alike, with ERNIEKit's exceptions."""
@@ -165,4 +175,7 @@ class Runtime:
 
 def has_bfloat16(device: str) -> bool:
     """`device` is the current one. Paddle says yes from compute capability 8, and from XPU3."""
-    return device != "cpu" and bool(import_paddle().amp.is_bfloat16_supported())
+    paddle = import_paddle()
+    if device == "cpu":
+        return has_instructions(AVX512_BF16)
+    return bool(paddle.amp.is_bfloat16_supported())

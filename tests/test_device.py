@@ -14,7 +14,7 @@ from erniekit import device as devices
 from erniekit.evaluation.kernel_log import LOGGING, calls_in
 from erniekit.inference import attention as caching
 from erniekit.ops import kernels
-from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.onednn.tuned import OneDnnOps
 
 
 @pytest.mark.parametrize("device", ["xpu", "gpu", "gpu:1", "npu"])
@@ -195,8 +195,8 @@ def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):
 )
 def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
     assert "agrees with the reference operations" in cli("doctor")
-    right = getattr(CpuOps, operation)
-    monkeypatch.setattr(CpuOps, operation, lambda *given, **more: spoil(right, *given, **more))
+    right = getattr(OneDnnOps, operation)
+    monkeypatch.setattr(OneDnnOps, operation, lambda *given, **more: spoil(right, *given, **more))
     also = ", experts" * (operation == "swiglu")  # They use it.
     assert re.search(
         f"DISAGREES.* in (loss, )?gradients, (generation, )?{operation}{also}\n",
@@ -205,5 +205,5 @@ def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
 
 
 def test_doctor_names_a_wrong_gradient_of_the_experts(cli, monkeypatch):
-    monkeypatch.setattr(CpuOps, "swiglu_slopes", lambda _, gate, up: (up, gate))
+    monkeypatch.setattr(OneDnnOps, "swiglu_slopes", lambda _, gate, up: (up, gate))
     assert re.search("DISAGREES.* in experts\n", cli("doctor", exit_code=1))

@@ -12,7 +12,7 @@ from erniekit import SFTReader
 LAYERS = [
     "errors messages quiet registry signals",
     "files processes user_code",
-    "hubs trackers",
+    "cpu hubs trackers",
     "device hub",
     "distributed",
     "config",

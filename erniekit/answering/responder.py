@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from erniekit.cpu import freed_memory_kept
 from erniekit.data.files.record import Record
 from erniekit.data.pictures.stamps import OPENS
 from erniekit.data.rows.conversation import Conversation
 from erniekit.data.samples.questions import Asker, Question, question_of
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.text.vocabulary import as_list
-from erniekit.device import freed_memory_kept, take_device
+from erniekit.device import take_device
 from erniekit.errors import ConfigError, DataError
 from erniekit.inference.rows import Row
 from erniekit.inference.sampling import Sampling

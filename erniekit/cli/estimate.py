@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.models.store.subject import Subject
 
     files, ranks = ModelFiles(config.model.base), stream.geometry.world_size
-    runtime = Runtime.of(settings, settings.device, has_bf16=None if is_here else True)
+    runtime = Runtime.of(settings, settings.device, trains=True, has_bf16=None if is_here else True)
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
     card = Card.here(runtime, files.shape.head_dim, ranks // settings.nnodes) if is_here else Card()
     card = dataclasses.replace(card, capacity=given or card.capacity)

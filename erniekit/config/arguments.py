@@ -380,9 +380,9 @@ class FinetuningArguments(Section):
         ),
     ] = setting(
         "auto",
-        "`fp32`, `bf16` or `fp16`. `auto` is `bf16` on a card that has it, else `fp32`. "
-        "The CPU always computes in `fp32`. `wint8` and `nf4` compute as `auto`, and hold the "
-        "frozen projections in 8 or 4 bits.",
+        "`fp32`, `bf16` or `fp16`. `auto` is `bf16` where the device has it, else `fp32`. "
+        "On the CPU, `auto` picks `bf16` only to train, and there is no `fp16`. `wint8` and `nf4` "
+        "compute as `auto`, and hold the frozen projections in 8 or 4 bits.",
         Mark.ACCELERATOR,
     )
     fp16_opt_level: Annotated[str, one_of("O1", "O2")] = setting(

@@ -50,7 +50,9 @@ class Budget:
     ) -> None:
         workload, geometry = Workload(stream, run.max_steps), stream.geometry
         self.capacity, self._has_bf16 = card.capacity, card.has_bf16
-        census = Census(subject.model, subject.tuning, is_narrow=subject.files.is_narrow)
+        census = Census(
+            subject.model, subject.tuning, runtime.compute_dtype, is_narrow=subject.files.is_narrow
+        )
         adapters = (subject.tuning.adapters or {}).values()
         self._estimator = Estimator(census, workload, card.has_flashmask)
         self._setup = Setup(

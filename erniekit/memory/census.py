@@ -11,7 +11,9 @@ from erniekit.models.vision.model import VisionModel
 class Census:
     """An empty model's sizes, in numbers of values. It has no adapters yet."""
 
-    def __init__(self, model: Model, tuning: Tuning, *, is_narrow: bool) -> None:
+    def __init__(
+        self, model: Model, tuning: Tuning, compute_dtype: str, *, is_narrow: bool
+    ) -> None:
         """`is_narrow` is whether its files are in bfloat16."""
         self.shape = model.shape
         self.unfrozen = sum(int(p.size) for p in model.trained_parameters().values())
@@ -41,7 +43,8 @@ class Census:
         #: What a quantised type holds, and the largest matrix that is expanded from it.
         self.packed = sum(map(math.prod, frozen.values()))
         self.largest_packed = max((math.prod(shape[-2:]) for shape in frozen.values()), default=0)
-        narrow = [p for p in narrowable(model) if is_narrow and p.name not in saved]
+        is_narrow |= compute_dtype == "bfloat16"
+        narrow = [p for p in narrowable(model, compute_dtype) if is_narrow and p.name not in saved]
         self.narrow_unpacked = sum(int(p.size) for p in narrow if p.name not in frozen)
         #: What the CPU holds in bfloat16 under full tuning, and under LoRA.
         self.narrow = (

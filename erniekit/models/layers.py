@@ -10,7 +10,6 @@ from erniekit.models.routing import Routing
 from erniekit.models.shape import Shape
 from erniekit.ops import quantised
 from erniekit.ops.attention import Attend
-from erniekit.ops.cpu import widening
 from erniekit.ops.experts import Projection
 from erniekit.ops.recomputing import recomputed
 from erniekit.ops.reference import Ops, Rotate
@@ -44,15 +43,14 @@ class TokenTable(nn.Layer):
 
 
 class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool, ops: Ops) -> None:
+        super().__init__(inputs, outputs, unset(), None if bias else False)
+        self.ops = ops
+
     def forward(self, hidden: Tensor) -> Tensor:
-        if packed := packed_of(self.weight):
-            result = quantised.Product.apply(hidden, packed)
-        elif is_narrow(self.weight):
-            result = widening.Product.apply(hidden, self.weight)
-        elif self.bias is None:  # Paddle's looks a flag up, which takes as long as a small product.
-            return paddle.matmul(hidden, self.weight)
-        else:
-            return super().forward(hidden)
+        if not (packed := packed_of(self.weight)):
+            return self.ops.linear(hidden, self.weight, self.bias)
+        result = quantised.Product.apply(hidden, packed, self.ops)
         return result if self.bias is None else result + self.bias
 
 
@@ -83,10 +81,10 @@ class SelfAttention(nn.Layer):
         self._shape, self._number = shape, number
         query_width = shape.num_attention_heads * shape.head_dim
         key_width = shape.num_key_value_heads * shape.head_dim
-        self.q_proj = linear(shape.hidden_size, query_width, shape.qkv_bias)
-        self.k_proj = linear(shape.hidden_size, key_width, shape.qkv_bias)
-        self.v_proj = linear(shape.hidden_size, key_width, shape.qkv_bias)
-        self.o_proj = linear(query_width, shape.hidden_size, shape.output_bias)
+        self.q_proj = Linear(shape.hidden_size, query_width, shape.qkv_bias, ops)
+        self.k_proj = Linear(shape.hidden_size, key_width, shape.qkv_bias, ops)
+        self.v_proj = Linear(shape.hidden_size, key_width, shape.qkv_bias, ops)
+        self.o_proj = Linear(query_width, shape.hidden_size, shape.output_bias, ops)
         if shape.normalises_heads:
             self.q_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
             self.k_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
@@ -108,9 +106,9 @@ class MLP(nn.Layer):
     def __init__(self, shape: Shape, ops: Ops, width: int) -> None:
         super().__init__()
         self._ops = ops
-        self.gate_proj = linear(shape.hidden_size, width, shape.mlp_bias)
-        self.up_proj = linear(shape.hidden_size, width, shape.mlp_bias)
-        self.down_proj = linear(width, shape.hidden_size, shape.mlp_bias)
+        self.gate_proj = Linear(shape.hidden_size, width, shape.mlp_bias, ops)
+        self.up_proj = Linear(shape.hidden_size, width, shape.mlp_bias, ops)
+        self.down_proj = Linear(width, shape.hidden_size, shape.mlp_bias, ops)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self._ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
@@ -156,17 +154,13 @@ def times(values: Tensor, factor: float) -> Tensor:
 
 
 def is_narrow(weight: Tensor) -> bool:
-    """Whether it is held in bfloat16 on a CPU that computes in float32."""
+    """Whether it is held in bfloat16 on the CPU, where the others are float32."""
     return getattr(weight, "is_narrow", False)
 
 
 def packed_of(weight: Tensor) -> quantised.Packed | None:
     """The values of a quantised weight, which itself has a shape and no memory."""
     return getattr(weight, "packed", None)
-
-
-def linear(inputs: int, outputs: int, bias: bool) -> nn.Linear:
-    return Linear(inputs, outputs, unset(), None if bias else False)
 
 
 def place(root: nn.Layer, path: str, layer: nn.Layer) -> None:

@@ -48,9 +48,9 @@ class LoRA:
 class LoRALinear(Linear):
     """Checkpoints know the matrices as `lora_A`, [in, rank], and `lora_B`, [rank, out]."""
 
-    def __init__(self, base: nn.Linear, lora: LoRA) -> None:
+    def __init__(self, base: Linear, lora: LoRA) -> None:
         nn.Layer.__init__(self)  # Linear's own would make a second weight.
-        self.weight, self.bias, self.name = base.weight, base.bias, None
+        self.weight, self.bias, self.name, self.ops = base.weight, base.bias, None, base.ops
         self.lora, self.is_on = lora, True
         (inputs, outputs), dtype = base.weight.shape, dtype_of(base.weight)
         # A seed's first values are those of PaddleNLP's LoRA, which draws a whole weight first.
@@ -68,7 +68,8 @@ class LoRALinear(Linear):
         if self.training and self.lora.dropout:
             hidden = functional.dropout(hidden, self.lora.dropout)
         # The scale goes on the narrow side.
-        return result + (hidden @ self.lora_A * self.lora.scale) @ self.lora_B
+        narrow = self.ops.linear(hidden, self.lora_A) * self.lora.scale
+        return result + self.ops.linear(narrow, self.lora_B)
 
     def update(self) -> Tensor:
         return self.lora_A @ self.lora_B

@@ -138,13 +138,13 @@ class _Pass:
                 matrix = table.expanded(rows.dtype, expert * height, height)
             else:
                 matrix = self._ops.cast(rows_of(table, expert * height, height), rows.dtype)
-            results[expert] = paddle.matmul(own, matrix, transpose_y=not back)
+            results[expert] = self._ops.product(own, matrix, transpose_y=not back)
         return _joined(results)
 
     def _back(self, number: int, span: Span, inputs: Callable[[], Tensor], above: Tensor) -> Tensor:
         if not self._stacks[number].stop_gradient:
             for (expert, left), (_, right) in zip(span.parts(above), span.parts(inputs())):
-                self._gradients[number][expert] = paddle.matmul(left, right, transpose_x=True)
+                self._gradients[number][expert] = self._ops.product(left, right, transpose_x=True)
         return self._times(number, span, above, back=True)
 
     def _dropped(self, tokens: Tensor, rows: Tensor) -> Tensor:

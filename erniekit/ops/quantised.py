@@ -2,7 +2,7 @@
 
 from functools import cache
 from statistics import NormalDist
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import paddle
@@ -11,6 +11,9 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from erniekit.ops.routes import rows_of
+
+if TYPE_CHECKING:
+    from erniekit.ops.reference import Ops
 
 #: This many values are encoded at a time, so that they stay in the processor's cache.
 _AT_ONCE = 1 << 17
@@ -92,13 +95,13 @@ class Product(PyLayer):
     """Keeps neither the expanded weight nor the input."""
 
     @staticmethod
-    def forward(context: Any, hidden: Tensor, weight: Packed) -> Tensor:
-        context.weight, context.dtype = weight, hidden.dtype
-        return paddle.matmul(hidden, weight.expanded(hidden.dtype), transpose_y=True)
+    def forward(context: Any, hidden: Tensor, weight: Packed, ops: "Ops") -> Tensor:
+        context.weight, context.dtype, context.ops = weight, hidden.dtype, ops
+        return ops.product(hidden, weight.expanded(hidden.dtype), transpose_y=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        result = paddle.matmul(gradient, context.weight.expanded(gradient.dtype))
+        result = context.ops.product(gradient, context.weight.expanded(gradient.dtype))
         return result if result.dtype == context.dtype else result.astype(context.dtype)
 
 

@@ -38,6 +38,18 @@ class Ops:
     #: In a chunk of the head, whatever the vocabulary.
     fewest_labels = 1
 
+    def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[positions, in] times [in, out]."""
+        if bias is None:  # Paddle's looks a flag up, which takes as long as a small product.
+            return paddle.matmul(hidden, weight)
+        return functional.linear(hidden, weight, bias)
+
+    def product(
+        self, left: Tensor, right: Tensor, transpose_x: bool = False, transpose_y: bool = False
+    ) -> Tensor:
+        """Of two matrices, where no gradient is wanted."""
+        return paddle.matmul(left, right, transpose_x, transpose_y)
+
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalise along the last axis."""
         with paddle.amp.auto_cast(False):

@@ -137,6 +137,7 @@ class Keeper:
 
     def _whole(self, state: Mapping[str, Any]) -> dict[str, Any]:
         own = {"base": lasting(self.base.name), "usual": self.usual, "tuning": self.tuning.state()}
+        own["compute_dtype"] = self.sharding.runtime.compute_dtype
         return {**state, **dataclasses.asdict(self.origin), **own}
 
     def _save_state(self, opened: Callable[[Writer], AbstractContextManager[Path]]) -> str | None:

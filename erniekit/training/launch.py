@@ -15,10 +15,10 @@ import psutil
 
 from erniekit import distributed
 from erniekit.config import Config, FinetuningArguments
+from erniekit.cpu import cpu_environment
 from erniekit.data.batches.geometry import Geometry
 from erniekit.device import (
     accelerator_counts,
-    cpu_environment,
     take_device,
     users_environment,
 )

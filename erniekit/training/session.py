@@ -1,6 +1,7 @@
 """One rank's way from a config to a result: each decision is made here, once, and handed down."""
 
 import contextlib
+import dataclasses
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -25,7 +26,7 @@ from erniekit.models.store.subject import Subject
 from erniekit.runs import resuming, writing
 from erniekit.runs.best import Best
 from erniekit.runs.folder import RunFolder
-from erniekit.runtime import Runtime, on_device
+from erniekit.runtime import Runtime, has_bfloat16, on_device
 from erniekit.trackers.tracker import check_installed
 from erniekit.training.events import RunResult, Voice
 from erniekit.training.home import Home
@@ -87,10 +88,6 @@ class _Session:
         subject = Subject(files, self._config.model, tokenizer, runtime)
         for warning in check_fit(subject.files, (stream.dataset for stream in streams)):
             self._voice.warn(warning)
-        evaluation = None
-        for held_out in streams[1:]:
-            evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
-        budget = self._budget(subject, streams[0], runtime)
         origin = resuming.Origin(
             settings=self._settings,
             packs_per_step=streams[0].geometry.packs_per_step,
@@ -99,6 +96,12 @@ class _Session:
             start=_agreed_start(subject),
         )
         resumed = self._home.resume(origin, streams[0])
+        if (begun := self._as_begun(runtime, resumed)) != runtime:
+            runtime, subject = begun, Subject(files, self._config.model, tokenizer, begun)
+        evaluation = None
+        for held_out in streams[1:]:
+            evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
+        budget = self._budget(subject, streams[0], runtime)
         self._settle(subject, resumed, streams[0])
         with exhaustion.explained(runtime.device, budget.after_running_out):
             self._train(subject, runtime, origin, resumed, streams, evaluation, best)
@@ -136,12 +139,26 @@ class _Session:
         return streams
 
     def _resolve_runtime(self) -> Runtime:
-        runtime = Runtime.of(self._run, paddle.get_device())
+        device = paddle.get_device()
+        has_bf16 = all(distributed.exchange(has_bfloat16(device)))
+        runtime = Runtime.of(self._run, device, trains=True, has_bf16=has_bf16)
         runtime.check_trainable(distributed.world_size(), is_lora=self._is_lora)
         if idle := ", ".join(runtime.idle_keys):
             self._voice.note(
-                f"The CPU computes in float32, unsharded, so these do not apply: {idle}."
+                f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
+                f"{idle}."
             )
+        return runtime
+
+    def _as_begun(self, runtime: Runtime, resumed: Mapping[str, Any]) -> Runtime:
+        """On the CPU, only another `compute_type` changes the precision of a run that goes on."""
+        setting = resumed.get("settings", {}).get("compute_type")
+        if runtime.device != "cpu" or setting != self._run.compute_type:
+            return runtime
+        if resumed.get("compute_dtype") != "bfloat16":
+            return dataclasses.replace(runtime, compute_dtype="float32")
+        if runtime.compute_dtype != "bfloat16":
+            self._voice.warn("This CPU has no bfloat16, so the run goes on in float32.")
         return runtime
 
     def _budget(self, subject: Subject, stream: Stream, runtime: Runtime) -> Budget:
@@ -252,7 +269,7 @@ class _Session:
         self._voice.note(
             f"Plan: {schedule.length} of {counted(packs, 'pack')}, "
             f"training {parameters:,} parameters"
-            + f" in {runtime.compute_dtype}" * (runtime.device != "cpu")
+            + f" in {runtime.compute_dtype}"
             + f", beside frozen projections in {runtime.quantisation}" * bool(runtime.quantisation)
             + (f". Resuming from {self._folder.checkpoints.folder(done)}." if done else "")
         )

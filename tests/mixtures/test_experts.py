@@ -12,6 +12,7 @@ from erniekit.models.store import loading
 from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.tuned import CpuOps
 from erniekit.ops.experts import Projection
+from erniekit.ops.onednn.tuned import OneDnnOps
 from erniekit.ops.reference import Ops
 from erniekit.ops.routes import Routes
 
@@ -27,7 +28,7 @@ def every_expert_on_every_token(hidden, shares, chosen, first, last):
     return paddle.einsum("tk,tke,eth->th", shares, picked, results)
 
 
-@pytest.mark.parametrize("ops", [Ops(), CpuOps()], ids=["reference", "tuned"])
+@pytest.mark.parametrize("ops", [Ops(), CpuOps(), OneDnnOps("float32")], ids=type)
 @pytest.mark.parametrize("seed", range(8))
 def test_results_and_gradients_equal_a_dense_calculation(ops, seed, monkeypatch):
     random = np.random.default_rng(seed)
@@ -79,10 +80,10 @@ def test_experts_get_their_own_tokens_and_no_padding(ernie, data, ops, monkeypat
     reader = SFTReader(data(random_chats(3)), ernie, max_seq_len=2000, batch_size=2)
     [batch] = inputs(model, reader)
 
-    def counting(left, right, **options):
-        if right.shape == [24, 16] and options.get("transpose_y"):  # An expert's first matrix.
+    def counting(left, right, transpose_x=False, transpose_y=False):
+        if right.shape == [24, 16] and transpose_y:  # An expert's first matrix.
             rows.append(left.shape[0])
-        return matmul(left, right, **options)
+        return matmul(left, right, transpose_x, transpose_y)
 
     monkeypatch.setattr(paddle, "matmul", counting)
     model(batch)

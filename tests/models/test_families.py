@@ -16,15 +16,16 @@ from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import to_array
 from erniekit.ops import reference
 from erniekit.ops.cpu import head
+from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.onednn.tuned import OneDnnOps
 
 
-@pytest.mark.parametrize("ops", ["tuned", "reference"])
+@pytest.mark.parametrize("ops", [OneDnnOps("float32"), CpuOps(), reference.Ops()], ids=type)
 @pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
 def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_LOGITS", 96 * 32)  # Some are kept, and some recomputed.
     monkeypatch.setattr(head, "KEPT_CHUNKS", 2)
-    if ops == "reference":
-        monkeypatch.setattr(loading, "choose_ops", lambda *_: reference.Ops())
+    monkeypatch.setattr(loading, "choose_ops", lambda *_: ops)
     model = load(cases.family_folder(name))
     expected = cases.expected_arrays(cases.family_folder(name))
     np.testing.assert_allclose(logits(model, cases.IDS), expected["logits"], rtol=0, atol=1e-4)
@@ -62,9 +63,12 @@ def test_a_tuned_model_has_the_form_that_transformers_accepted(model, tmp_path):
 
 def test_half_precision_weights_load_and_save(tmp_path):
     source = cases.family_folder("ernie4_5")
-    loaded = load(source, dtype="bfloat16")
+    with loading.unfilled("bfloat16"):
+        files = ModelFiles(str(source))
+        loaded = files.family.build(files.shape, reference.Ops())
+    loading.Loader(files, loaded).fill_all()
     weights = ((path, to_array(parameter)) for path, parameter in loaded.named_parameters())
-    saving.save_model(tmp_path, loaded, weights, ModelFiles(str(source)), "bfloat16")
+    saving.save_model(tmp_path, loaded, weights, files, "bfloat16")
     assert cases.form(tmp_path)["model.safetensors"] == cases.form(source)["model.safetensors"]
     assert stored_values(tmp_path) == stored_values(source)
 

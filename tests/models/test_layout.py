@@ -14,6 +14,7 @@ from erniekit.ops import card
 from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.blocks import attention_blocks
 from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.onednn.tuned import OneDnnOps
 from erniekit.ops.reference import Ops
 
 
@@ -72,10 +73,11 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, 
         assert loss == pytest.approx(expected[0], rel=1e-5)
         np.testing.assert_allclose(gradient, expected[1], rtol=1e-3, atol=1e-3)
 
-    check(CpuOps())
-    check(CpuOps(), share_prefixes=False, batch_size=3)
-    check(CpuOps(), gradient_accumulation_steps=8)
-    check(CpuOps(), recompute=True)
+    for ops in (CpuOps(), OneDnnOps("float32")):
+        check(ops)
+        check(ops, share_prefixes=False, batch_size=3)
+        check(ops, gradient_accumulation_steps=8)
+        check(ops, recompute=True)
     check(Ops(), recompute=True, batch_size=2)
     check(card.CardOps({"attention": "flashmask_attention"}, "float32"), batch_size=2)
 

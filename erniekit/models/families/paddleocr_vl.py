@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from erniekit.models.layers import linear
+from erniekit.models.layers import Linear
 from erniekit.models.model import Model
 from erniekit.models.rotary import rope_options
 from erniekit.models.shape import Shape
@@ -64,7 +64,7 @@ class PaddleOCRVL(VisionFamily):
 
     def build(self, shape: Shape, ops: Ops) -> Model:
         assert isinstance(shape, VisionShape)
-        tower, projector = SiglipTower(shape.tower, ops), _Projector(shape)
+        tower, projector = SiglipTower(shape.tower, ops), _Projector(shape, ops)
         layers = {"model.visual.vision_model": tower, "model.projector": projector}
         sight = Sight(
             shape.tower, ops, encode=tower, tower=[tower], align=projector, aligner=[projector]
@@ -79,12 +79,12 @@ class PaddleOCRVL(VisionFamily):
 
 
 class _Projector(nn.Layer):
-    def __init__(self, shape: VisionShape) -> None:
+    def __init__(self, shape: VisionShape, ops: Ops) -> None:
         super().__init__()
         self._width = shape.tower.cell_width
         self.pre_norm = LayerNorm(shape.tower.width, 1e-5)
-        self.linear_1 = linear(self._width, self._width, True)
-        self.linear_2 = linear(self._width, shape.hidden_size, True)
+        self.linear_1 = Linear(self._width, self._width, True, ops)
+        self.linear_2 = Linear(self._width, shape.hidden_size, True, ops)
 
     def forward(self, states: Tensor) -> Tensor:
         cells = self.pre_norm(states).reshape([-1, self._width])

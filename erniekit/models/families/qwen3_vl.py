@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.models.families.qwen3 import Qwen3
-from erniekit.models.layers import linear, place
+from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
 from erniekit.models.rotary import rope_options
 from erniekit.models.shape import Shape
@@ -74,9 +74,9 @@ class _Visual(nn.Layer):
         place(self, "patch_embed.proj", PatchEmbedding(tower))
         self.pos_embed = PositionTable(tower)
         self.blocks = nn.LayerList([TowerLayer(tower, ops, _NAMES) for _ in range(tower.layers)])
-        self.merger = _Merger(shape, tower.width)
+        self.merger = _Merger(shape, tower.width, ops)
         self.deepstack_merger_list = nn.LayerList(
-            [_Merger(shape, tower.cell_width) for _ in tower.taps]
+            [_Merger(shape, tower.cell_width, ops) for _ in tower.taps]
         )
 
     def encode(self, patches: Patches, recomputes: bool) -> Tensor:
@@ -93,12 +93,12 @@ class _Visual(nn.Layer):
 
 
 class _Merger(nn.Layer):
-    def __init__(self, shape: VisionShape, normalised_width: int) -> None:
+    def __init__(self, shape: VisionShape, normalised_width: int, ops: Ops) -> None:
         super().__init__()
         self._width = shape.tower.cell_width
         self.norm = LayerNorm(normalised_width, 1e-6)
-        self.linear_fc1 = linear(self._width, self._width, True)
-        self.linear_fc2 = linear(self._width, shape.hidden_size, True)
+        self.linear_fc1 = Linear(self._width, self._width, True, ops)
+        self.linear_fc2 = Linear(self._width, shape.hidden_size, True, ops)
 
     def forward(self, states: Tensor) -> Tensor:
         cells = self.norm(states).reshape([-1, self._width])

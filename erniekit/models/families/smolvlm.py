@@ -6,7 +6,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from erniekit.models.families.llama import Llama
-from erniekit.models.layers import linear, place
+from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
 from erniekit.models.shape import Shape
 from erniekit.models.vision.family import VisionFamily
@@ -45,7 +45,7 @@ class Idefics3(VisionFamily):
 
     def build(self, shape: Shape, ops: Ops) -> Model:
         assert isinstance(shape, VisionShape)
-        tower, connector = SiglipTower(shape.tower, ops), _Connector(shape)
+        tower, connector = SiglipTower(shape.tower, ops), _Connector(shape, ops)
         layers = {"model.vision_model": tower, "model.connector": connector}
         sight = Sight(
             shape.tower, ops, encode=tower, tower=[tower], align=connector, aligner=[connector]
@@ -58,10 +58,10 @@ class SmolVLM(Idefics3):
 
 
 class _Connector(nn.Layer):
-    def __init__(self, shape: VisionShape) -> None:
+    def __init__(self, shape: VisionShape, ops: Ops) -> None:
         super().__init__()
         self._width = shape.tower.cell_width
-        place(self, "modality_projection.proj", linear(self._width, shape.hidden_size, False))
+        place(self, "modality_projection.proj", Linear(self._width, shape.hidden_size, False, ops))
 
     def forward(self, states: Tensor) -> Tensor:
         return self.modality_projection.proj(states.reshape([-1, self._width]))

@@ -16,6 +16,7 @@ from erniekit.models.model import Model
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.tensors import assign
 from erniekit.ops.choice import choose_ops
+from erniekit.ops.cpu.rounding import dithered
 from erniekit.ops.quantised import PACKINGS, Packed
 from erniekit.runtime import Runtime
 
@@ -54,6 +55,7 @@ class Loader:
         self._parameters, self._linear = dict(model.named_parameters()), linear_weights(model)
         self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
         self._narrow: set[str] = set()
+        self._rounds = False
         self._packings: dict[str, type[Packed]] = {}
         self._check_fit()
 
@@ -61,9 +63,11 @@ class Loader:
         """These have their values from elsewhere."""
         self._unfilled = {name: path for name, path in self._unfilled.items() if path not in paths}
 
-    def keep_narrow(self) -> None:
-        """On the CPU, have frozen layers stay in bfloat16 if they are stored so."""
-        self._narrow = {weight.name for weight in narrowable(self._model) if weight.stop_gradient}
+    def keep_narrow(self, compute_dtype: str) -> None:
+        """On the CPU, hold frozen layers in bfloat16 if they are stored or multiplied in it."""
+        self._rounds = compute_dtype == "bfloat16"
+        weights = narrowable(self._model, compute_dtype)
+        self._narrow = {weight.name for weight in weights if weight.stop_gradient}
 
     def quantise(self, kind: str | None) -> None:
         """Have the frozen projections held as that `compute_type` says."""
@@ -77,9 +81,14 @@ class Loader:
             if packing := self._packings.get(parameter.name):
                 parameter.packed = packing(array.reshape(-1, array.shape[-1]))
                 return
-            parameter.is_narrow = parameter.name in self._narrow and array.dtype == "bfloat16"
-            dtype = "bfloat16" if parameter.is_narrow else None
-            assign(parameter, array.T if path in self._linear else array, dtype)
+            array, may_narrow = (
+                array.T if path in self._linear else array,
+                parameter.name in self._narrow,
+            )
+            if may_narrow and self._rounds and array.dtype != "bfloat16":
+                array = dithered(np.ascontiguousarray(array, np.float32))
+            parameter.is_narrow = may_narrow and array.dtype == "bfloat16"
+            assign(parameter, array, "bfloat16" if parameter.is_narrow else None)
 
     def fill_all(self) -> None:
         # The host holds a few copies of the tensor on its way, so the largest go first.
@@ -111,13 +120,13 @@ def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
     return files.stored[path].upright()
 
 
-def narrowable(model: Model) -> list[Tensor]:
+def narrowable(model: Model, compute_dtype: str) -> list[Tensor]:
     """The weights that the CPU would hold in bfloat16 while they are frozen."""
     layers = model.sublayers()
     weights = [layer.weight for layer in layers if isinstance(layer, Linear | Stack)]
     has_experts = any(isinstance(layer, Stack) for layer in layers)
     is_large = sum(int(weight.size) for weight in weights) >= FEWEST_NARROW
-    return weights if has_experts or is_large else []
+    return weights if has_experts or is_large or compute_dtype == "bfloat16" else []
 
 
 def linear_weights(model: Model) -> set[str]:

@@ -45,15 +45,17 @@ def load_tuned(
 ) -> Model:
     """The adapter stays unmerged. A vocabulary below `vocab_size` grows as it would in a run."""
     model, loader = _adapted(base, adapter, runtime, vocab_size)
-    # In float32 it answers faster, where there is room for that.
+    # Products in float32 are faster on float32 weights, where there is room for those.
     wide_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
-    is_tight = runtime.device == "cpu" and wide_bytes > host_capacity(distributed.local_size()) / 2
-    for parameter in model.parameters() if is_tight or runtime.quantisation else ():
+    is_tight = wide_bytes > host_capacity(distributed.local_size()) / 2
+    narrows = runtime.device == "cpu" and (is_tight or runtime.compute_dtype == "bfloat16")
+    for parameter in model.parameters() if narrows or runtime.quantisation else ():
         parameter.stop_gradient = True
-    if is_tight:
-        loader.keep_narrow()
+    if narrows:
+        loader.keep_narrow(runtime.compute_dtype)
     loader.quantise(runtime.quantisation)
     loader.fill_all()
+    model.head.weight.is_final = narrows  # The operations may then keep a rounded copy.
     return model
 
 
@@ -62,7 +64,7 @@ def load_merged(
 ) -> Model:
     """Merges the adapter into float32 weights, which is faster. Half precision would lose it."""
     model = load_tuned(base, adapter, runtime, vocab_size)
-    for layer in adapters_of(model).values():
+    for layer in adapters_of(model).values() if runtime.compute_dtype == "float32" else ():
         if layer.weight.dtype == paddle.float32 and not packed_of(layer.weight):
             merge(layer)
     return model

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from erniekit.models.layers import linear, place, unset
+from erniekit.models.layers import Linear, place, unset
 from erniekit.models.vision.patches import Patches
 from erniekit.models.vision.shape import TowerShape
 from erniekit.ops.recomputing import recomputed
@@ -72,10 +72,10 @@ class TowerLayer(nn.Layer):
         for name in names.norms:
             place(self, name, LayerNorm(width, shape.epsilon))
         for name in names.inputs:
-            place(self, name, linear(width, 3 * width // len(names.inputs), True))
-        place(self, names.output, linear(width, width, True))
-        place(self, names.mlp[0], linear(width, shape.inner_width, True))
-        place(self, names.mlp[1], linear(shape.inner_width, width, True))
+            place(self, name, Linear(width, 3 * width // len(names.inputs), True, ops))
+        place(self, names.output, Linear(width, width, True, ops))
+        place(self, names.mlp[0], Linear(width, shape.inner_width, True, ops))
+        place(self, names.mlp[1], Linear(shape.inner_width, width, True, ops))
 
     def forward(self, hidden: Tensor, patches: Patches, recomputes: bool) -> Tensor:
         if recomputes and paddle.is_grad_enabled():

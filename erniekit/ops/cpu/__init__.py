@@ -1,1 +1,1 @@
-"""Operations tuned for float32 on the CPU."""
+"""Operations tuned for the CPU."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import paddle
 
+from erniekit.cpu import bundled, onednn
 from erniekit.ops.cpu import mkl
 
 _MOST_WORKERS = 8
@@ -40,6 +41,9 @@ def on_threads(compute: Callable[[Job], Result], jobs: Sequence[Job], workers: i
 
     def run(job: Job) -> Result:
         mkl.library().MKL_Set_Num_Threads_Local(share)
+        # oneDNN is linked to GNU's OpenMP, and yet runs on Intel's where Paddle has loaded that.
+        for library in filter(None, (onednn(), bundled("libiomp5.so"))):
+            library.omp_set_num_threads(share)
         with paddle.no_grad():
             return compute(job)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from erniekit.ops.cpu import mkl
+from erniekit.ops.cpu.arrays import array_of, blank
 from erniekit.ops.cpu.threads import most_workers, on_threads
 
 _BLOCK_SCORES, _FEWEST_QUERIES = 1 << 19, 128
@@ -38,8 +38,8 @@ def side_by_side(
 def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Where no gradient is wanted."""
     length, heads, dim = query.shape
-    tensors = [*(part.contiguous() for part in (query, key, value)), paddle.empty(query.shape)]
-    queries, keys, values, attended = map(mkl.memory_of, tensors)
+    queries, keys, values = map(array_of, (query, key, value))
+    result, attended = blank(query.shape)
     rows = max(_FEWEST_QUERIES, _BLOCK_SCORES // length)
     scores, totals = (
         np.empty((min(rows, length), length), np.float32),
@@ -56,4 +56,4 @@ def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         totals[block, head] = np.einsum("ij->i", weights)
         mkl.multiply(weights, values[:, head], attended[block, head])
     attended /= totals[..., None]
-    return tensors[-1]
+    return result

@@ -1,4 +1,4 @@
-"""The CPU's set of operations."""
+"""The CPU's set of operations in float32, on Paddle's own kernels."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,15 +10,20 @@ from paddle import Tensor
 
 from erniekit.ops import reference
 from erniekit.ops.attention import Attention, Layout
-from erniekit.ops.cpu import experts, kernels, mkl, towers
+from erniekit.ops.cpu import experts, kernels, mkl, towers, widening
 from erniekit.ops.cpu import head as tuned_head
 from erniekit.ops.cpu.blocks import BlockAttention
-from erniekit.ops.cpu.widening import widened
 from erniekit.ops.routes import Routes, Span
 
 
 class CpuOps(reference.Ops):
     ways = dict.fromkeys(reference.Ops.ways, "tuned") | {"attention": "blocks"}
+
+    def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if weight.dtype != paddle.bfloat16:
+            return super().linear(hidden, weight, bias)
+        result = widening.Product.apply(hidden, weight)
+        return result if bias is None else result + bias
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         if hidden.ndim == 2 and not paddle.is_grad_enabled():
@@ -43,10 +48,13 @@ class CpuOps(reference.Ops):
             return *rows, _swap(dim, interleaved)
 
         def rotate(heads: Tensor) -> Tensor:
-            rotated = kernels.Rotate.apply(heads.reshape([-1, dim]), tables(heads.shape[1]))
+            rotated = self._rotated(heads.reshape([-1, dim]), tables(heads.shape[1]))
             return rotated.reshape(heads.shape)
 
         return lambda query, key: (rotate(query), rotate(key))
+
+    def _rotated(self, rows: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
+        return kernels.Rotate.apply(rows, tables)
 
     def attention(self, layout: Layout) -> Attention:
         return BlockAttention(layout)
@@ -71,7 +79,7 @@ class CpuOps(reference.Ops):
         return experts.sum_by_token(routes, compute)
 
     def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
-        return widened(weight) if weight.dtype == paddle.bfloat16 else weight
+        return widening.widened(weight) if weight.dtype == paddle.bfloat16 else weight
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         slices = self.chunks(hidden.shape[0], head.shape[0])

@@ -2,19 +2,18 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from erniekit.ops.cpu.mkl import memory_of
+from erniekit.ops.cpu.arrays import array_of, blank
 
 
 def widened(weight: Tensor) -> Tensor:
     """Paddle's own cast takes ten times as long."""
-    wide = paddle.empty(weight.shape, "float32")
-    np.copyto(memory_of(wide), memory_of(weight, ml_dtypes.bfloat16))
+    wide, values = blank(weight.shape)
+    np.copyto(values, array_of(weight))
     return wide
 
 

@@ -29,7 +29,7 @@ def load_for_training(
         for matrix in (adapter.lora_A, adapter.lora_B):
             paddle.distributed.broadcast(matrix, 0)
     if runtime.device == "cpu":
-        loader.keep_narrow()
+        loader.keep_narrow(runtime.compute_dtype)
     loader.quantise(runtime.quantisation)
     groups = Groups.join(runtime.sharding_group(ranks))
     gate = GradientGate(run.max_grad_norm, runtime, groups)

@@ -32,10 +32,10 @@ class Unsharded:
             _give_master_gradients(model)
             self.optimizer = mix_precision_utils.MixPrecisionOptimizer(adamw)
         self._wrap(loader)
-        for path in self.parameters if runtime.offload else ():
-            self.optimizer_state(
-                path
-            )  # Paddle has made master weights on the card. This moves them.
+        # This moves the master weights that Paddle has made on a card. On the CPU, state that is
+        # made after the first pass would lie scattered over what the next pass needs.
+        for path in self.parameters if runtime.offload or runtime.device == "cpu" else ():
+            self.optimizer_state(path)
 
     def _wrap(self, loader: Loader) -> None:
         loader.fill_all()

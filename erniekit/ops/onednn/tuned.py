@@ -1,0 +1,111 @@
+"""The CPU's set of operations where Paddle brings oneDNN."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from erniekit.ops.attention import Attention, Layout
+from erniekit.ops.cpu.arrays import FLOAT32, array_of, blank
+from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.onednn import elementwise, kernels, linear
+from erniekit.ops.onednn import head as own_head
+from erniekit.ops.onednn.attention import BlockAttention
+
+#: For fewer values, as in decoding, Paddle's kernels are done before oneDNN's have begun.
+_FEWEST_VALUES = 1 << 16
+_FEWEST_ROWS = 64
+
+
+class OneDnnOps(CpuOps):
+    """Only the operands of products are in `dtype`. Weights, gradients and sums are float32."""
+
+    ways = dict.fromkeys(CpuOps.ways, "oneDNN") | {
+        "attention": "blocks",
+        "tower_attention": "tuned",
+    }
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = np.dtype(dtype)
+
+    def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if paddle.is_grad_enabled():
+            return linear.Linear.apply(hidden, weight, bias, self._dtype)
+        dtype = self._dtype_for(hidden, weight)
+        inputs = linear.shared_operand(hidden, dtype)
+        return linear.product(inputs, linear.weight_operand(weight, dtype), bias)
+
+    def product(
+        self, left: Tensor, right: Tensor, transpose_x: bool = False, transpose_y: bool = False
+    ) -> Tensor:
+        first, second = (linear.operand(own, self._dtype) for own in (left, right))
+        return linear.product(
+            first.T if transpose_x else first, second.T if transpose_y else second
+        )
+
+    def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
+        if weight.dtype == paddle.bfloat16 or self._dtype == FLOAT32:
+            return weight
+        result, values = blank(weight.shape, self._dtype)
+        values[:] = linear.weight_operand(weight, self._dtype)
+        return result
+
+    def _dtype_for(self, hidden: Tensor, weight: Tensor) -> np.dtype[Any]:
+        """In decoding, to round a weight takes longer than its product."""
+        is_decoding = hidden.shape[0] < _FEWEST_ROWS and weight.dtype == paddle.float32
+        return FLOAT32 if is_decoding else self._dtype
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if hidden.ndim != 2 or _is_slight(hidden):
+            return super().rms_norm(hidden, weight, epsilon)
+        squares = elementwise.mean_squares(hidden)
+        result = elementwise.RMSNorm.apply(hidden, weight, squares, epsilon)
+        if self._dtype == FLOAT32:  # In bfloat16, it is small enough to keep.
+            make = partial(elementwise.normed, weight=weight, squares=squares, epsilon=epsilon)
+            result.recipe = linear.Recipe(make, (hidden.contiguous(),))
+        return result
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if not paddle.is_grad_enabled():
+            return elementwise.gated(gate, up)
+        result = elementwise.SwiGLU.apply(gate, up)
+        result.recipe = linear.Recipe(elementwise.gated, (gate.contiguous(), up.contiguous()))
+        return result
+
+    def _rotated(self, rows: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
+        if _is_slight(rows):
+            return super()._rotated(rows, tables)
+        return elementwise.Rotate.apply(rows, tables)
+
+    def attention(self, layout: Layout) -> Attention:
+        return BlockAttention(layout, self._dtype)
+
+    def gelu(self, hidden: Tensor) -> Tensor:
+        if paddle.is_grad_enabled():
+            return super().gelu(hidden)
+        result, values = blank(hidden.shape)
+        kernels.gelu(array_of(hidden), values)
+        return result
+
+    def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        return own_head.Head.apply(hidden, head, self._job(head, labels))
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        if self._dtype == FLOAT32 or not getattr(head, "is_final", False):
+            return super().logits(hidden, head)
+        if "rounded" not in vars(head):
+            head.rounded = linear.weight_operand(head, self._dtype)
+        return linear.product(linear.operand(hidden, self._dtype), head.rounded.T)
+
+    def label_results(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        return own_head.results(hidden, head, self._job(head, labels))
+
+    def _job(self, head: Tensor, labels: Tensor) -> own_head.Job:
+        chunks = self.chunks(labels.shape[0], head.shape[0])
+        return own_head.Job(labels.numpy(), chunks, self._dtype, paddle.is_grad_enabled())
+
+
+def _is_slight(tensor: Tensor) -> bool:
+    return not paddle.is_grad_enabled() and tensor.size < _FEWEST_VALUES
