@@ -19,7 +19,7 @@ from erniekit.runtime import STAGE_2_BUCKET, Runtime
 
 #: What a process takes before any tensor, and the share of a step's passing tensors that its
 #: allocator loses between them. The CPU's are measured. A CUDA context and XPU's workspace are not.
-_OVERHEADS = {"cpu": (640 << 20, 0.3), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
+_OVERHEADS = {"cpu": (480 << 20, 0.15), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
 _PARALLEL_BUCKET_BYTES = 25 << 20
 #: For each value of a quantised matrix: its float32 before and after its scale.
 _BYTES_TO_EXPAND = 8
@@ -63,10 +63,11 @@ class _Step:
         self._setup, self._load = setup, load
         self._runtime = runtime = setup.runtime
         self._on_cpu = runtime.device == "cpu"
-        self._weight, self._value = (
+        self._weight, self._operand = (
             4 if dtype == "float32" else 2
             for dtype in (runtime.weight_dtype, runtime.compute_dtype)
         )
+        self._value = 4 if self._on_cpu else self._operand
         self._gradient = 4 if runtime.master_grad else self._weight
         self._stage, self._shards = runtime.stage(setup.ranks), runtime.sharding_group(setup.ranks)
         self._flashes = (
@@ -166,7 +167,10 @@ class _Step:
         queries = shape.num_attention_heads * shape.head_dim
         keys = shape.num_key_value_heads * shape.head_dim
         # What the backward pass needs of each position: the inputs of norms, products and SwiGLU.
-        width: float = 4 * hidden + 2 * queries + 2 * keys + self._feed_forward_width()
+        operands = 2 * queries + 2 * keys
+        # In float32, the CPU makes a norm's result again.
+        operands += 0 if self._on_cpu and self._operand == 4 else 2 * hidden
+        width = 2 * hidden + operands * self._operand / self._value + self._feed_forward_width()
         width += (queries + keys) * shape.normalises_heads
         if lora:
             width += census.adapters / layers * lora.rank
@@ -177,7 +181,7 @@ class _Step:
 
     def _feed_forward_width(self) -> float:
         """The mean over the layers."""
-        shape, kept = self._shape, 4 if self._on_cpu else 3
+        shape, kept = self._shape, 2 if self._on_cpu else 3
         if not isinstance(shape, MixtureShape):
             return kept * shape.intermediate_size
         share = len(shape.experts.layers) / shape.num_hidden_layers
@@ -200,10 +204,12 @@ class _Step:
         if self._flashes:
             return 0
         shape, load = self._shape, self._load
-        if self._on_cpu:  # The masks, and three tables of scores for the blocks under way.
-            masks = load.block_pairs * shape.num_attention_heads / shape.num_key_value_heads
-            under_way = min(load.block_pairs, 2 * load.block) * shape.num_attention_heads
-            return 4 * (masks + 3 * under_way)
+        if (
+            self._on_cpu
+        ):  # The arrays that all layers use, and three tables for each of two threads.
+            heads, kv_heads = shape.num_attention_heads, shape.num_key_value_heads
+            shared = load.positions * shape.head_dim * (3 * heads + 6 * kv_heads)
+            return 4 * (shared + 6 * load.block * heads / kv_heads)
         layers = 1 if self._runtime.recompute else shape.num_hidden_layers
         scores = load.dense_pairs * shape.num_attention_heads
         return scores * (layers * (4 if self._value == 4 else 6) + 12) + load.dense_pairs * 4
@@ -223,11 +229,10 @@ class _Step:
     def _head(self) -> float:
         vocabulary, labels = self._shape.vocab_size, self._load.labels
         rows = (Ops if self._on_cpu else CardOps).labels_at_once(vocabulary)
-        if self._on_cpu:
-            logits = min(labels, rows * KEPT_CHUNKS) + min(labels, rows) * (
-                1 + (labels > rows * KEPT_CHUNKS)
-            )
-        else:
-            logits = min(labels, rows) * 3
-        copies = min(2, math.ceil(labels / rows)) * self._trains_head
-        return logits * vocabulary * 4 + copies * self._census.head * self._value
+        if not self._on_cpu:
+            copies = min(2, math.ceil(labels / rows)) * self._trains_head
+            return min(labels, rows) * 3 * vocabulary * 4 + copies * self._census.head * self._value
+        is_rounded, kept = self._operand == 2, min(labels, rows * KEPT_CHUNKS)
+        passing = min(labels, rows) * (is_rounded or labels > kept)
+        of_the_table = 4 * self._trains_head + 2 * is_rounded
+        return (kept * self._operand + passing * 4) * vocabulary + of_the_table * self._census.head

@@ -97,7 +97,7 @@ def _fewer_bits(runtime: Runtime, has_bf16: bool) -> Iterator[_Change]:
         name, dtype = ("bf16", "bfloat16") if has_bf16 else ("fp16", "float16")
         settings = f"compute_type={name}" + " fp16_opt_level=O2" * (runtime.amp_level != "O2")
         yield _Change(2, settings, of_runtime={"compute_dtype": dtype, "amp_level": "O2"})
-    dtype = "bfloat16" if is_card and has_bf16 else "float32"
+    dtype = "bfloat16" if has_bf16 else "float32"
     for number, kind in enumerate(QUANTISED):
         if not held or number > QUANTISED.index(held):
             changes = {"quantisation": kind, "compute_dtype": dtype}

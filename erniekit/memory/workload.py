@@ -18,10 +18,8 @@ class Load(NamedTuple):
 
     positions: float
     labels: float
-    #: Pairs of a query and a key under a dense mask, and in the CPU's blocks.
+    #: Pairs of a query and a key under a dense mask, and in the largest of the CPU's blocks.
     dense_pairs: float
-    block_pairs: float
-    #: The pairs of its largest block.
     block: float
     #: Of its pictures, and of its largest grid.
     patches: float = 0
@@ -32,13 +30,13 @@ class Load(NamedTuple):
         blocks = [len(b.queries) * len(b.keys) for b in attention_blocks(flat.visible_until)]
         views = {one.view.key: one.view for one in flat.pictures}.values()
         grids = [rows * columns for view in views for rows, columns in view.layout.grids]
-        of_text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, sum(blocks), max(blocks)
+        of_text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, max(blocks)
         return cls(*of_text, sum(grids), max(grids, default=0))
 
     def within(self, max_seq_len: int) -> "Load":
         """About what the pack would be if it were cut to that length."""
         share = min(1, max_seq_len / self.positions)
-        return Load(*np.multiply(self, share ** np.array([1, 1, 2, 2, 1, 1, 0])))
+        return Load(*np.multiply(self, share ** np.array([1, 1, 2, 1, 1, 0])))
 
 
 class Workload:
