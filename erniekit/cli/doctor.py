@@ -35,7 +35,8 @@ def run(options: argparse.Namespace) -> int:
             print(f"Card: {card}")
         variables = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith(_REPORTED))
         print(printable(f"Environment: {' '.join(variables) or 'nothing set'}"))
-        dtypes += ["float16"] * _has_float16(device) + ["bfloat16"] * has_bfloat16(device)
+        dtypes += ["float16"] * _has_float16(device)
+    dtypes += ["bfloat16"] * has_bfloat16(device)
     passed = [_check(device, dtype) for dtype in dtypes]
     if not all(passed):
         print("Do not train with a compute_type that failed. Choose one that agrees.")

@@ -29,7 +29,7 @@ class Comparison(NamedTuple):
 def compare_with_reference(device: str, dtype: str) -> Comparison:
     reference = Trial(Runtime(device="cpu"), Ops())
     expected, logits = reference.scores_and_gradients(), reference.plain_logits()
-    trial = Trial(Runtime(device=device, compute_dtype=dtype))
+    trial = Trial(runtime := Runtime(device=device, compute_dtype=dtype))
     actual, ops = trial.scores_and_gradients(), trial.model.ops
     errors = {
         "loss": worst_error(actual[:1], expected[:1]),
@@ -37,6 +37,6 @@ def compare_with_reference(device: str, dtype: str) -> Comparison:
         "generation": worst_error([trial.cached_logits()], [logits]),
     }
     speed = trial.tokens_per_second()
-    errors |= operation_errors(ops, device, dtype)
-    tolerance = _CPU_TOLERANCE if device == "cpu" else TOLERANCES[dtype]
+    errors |= operation_errors(ops, device, runtime.weight_dtype)
+    tolerance = _CPU_TOLERANCE if (device, dtype) == ("cpu", "float32") else TOLERANCES[dtype]
     return Comparison(ops.ways, errors, tolerance, speed)
