@@ -15,6 +15,8 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
+#: Undoes what the suite sets for itself.
+AS_A_USER = {"OMP_NUM_THREADS": "2", "ONEDNN_MAX_CPU_ISA": "DEFAULT"}
 _PEAK = """
 import resource, subprocess, sys
 subprocess.run(sys.argv[1:], check=True)
