@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Builds the wheel, installs it without pins in a new venv outside the checkout, and trains with it.
+# Builds the wheel, installs it without pins in a new venv outside the checkout, and trains,
+# predicts and serves with it.
 # An argument replaces the wheel, as in: tools/check_wheel.sh "git+file://localhost$PWD"
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap '[ -z "${server:-}" ] || kill "$server" || true; rm -rf "$scratch"' EXIT
 cd "$scratch"
 
 "${PYTHON:-python3}" -m venv venv
@@ -26,4 +27,21 @@ cd project
 test -f output/sft/model/model.safetensors
 test -f output/sft/report.html
 ../venv/bin/erniekit predict output/sft examples/data/tickets-eval.jsonl --output answers.xlsx
-../venv/bin/python -c 'import erniekit.serving.server, erniekit.serving.app'
+
+../venv/bin/erniekit serve output/sft --port 0 > serve.log 2>&1 &
+server=$!
+until address=$(grep -m 1 -o 'http://127.0.0.1:[0-9]*' serve.log); do
+  kill -0 "$server" || { cat serve.log; exit 1; }
+  sleep 1
+done
+../venv/bin/python - "$address" <<'END'
+import json, sys, urllib.request
+
+with open("examples/data/tickets-eval.jsonl") as rows:
+    *messages, expected = json.loads(next(rows))["messages"]
+request = json.dumps({"messages": messages, "max_tokens": 48}).encode()
+direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+with direct.open(f"{sys.argv[1]}/v1/chat/completions", request, 300) as reply:
+    print(ticket := json.load(reply)["choices"][0]["message"]["content"])
+assert json.loads(ticket).keys() == json.loads(expected["content"]).keys()
+END
