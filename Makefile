@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train train-vision test test-cards test-real test-mixture test-base test-estimates lint soak wheel-check peer peer-venv docs lock
+.PHONY: train train-vision test test-cards test-real test-mixture test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -44,6 +44,10 @@ soak: .venv/.ready
 
 wheel-check: .venv/.ready
 	PYTHON=$(PYTHON) bash tools/check_wheel.sh
+
+# Every figure of the docs, in about 90 minutes on two cores. FIGURES names parts and options.
+figures: .venv/.ready peer-venv
+	$(BIN)/python benchmarks/figures.py $(FIGURES)
 
 # Renews tests/goldens from transformers, peft and TRL.
 peer: peer-venv .venv/templates/.ready

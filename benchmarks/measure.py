@@ -1,5 +1,6 @@
 """Running a contender in its own process, and measuring it from outside."""
 
+import argparse
 import itertools
 import json
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +20,15 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ERNIEKIT = [sys.executable, "-m", "erniekit"]
 PEER_PYTHON = HERE.parent / ".venv-peer/bin/python"
 TRL = [PEER_PYTHON, HERE / "trl_peer.py"]
+FULL = (f"model_name_or_path={MODEL}", "fine_tuning=Full")
 ON_ATTENTION = "lora_target_modules=q_proj,k_proj,v_proj,o_proj"
+#: Holds both sides' oneDNN and MKL, and PyTorch's own kernels, to what an older processor has.
+AVX2_ALONE = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "MKL_DEBUG_CPU_TYPE": "5",
+}
 
 
 class Measured(NamedTuple):
@@ -57,24 +67,62 @@ def head_of(file, rows, folder):
 
 def precisions():
     """Without the instructions, PyTorch's bfloat16 is tens of times slower than its float32."""
-    return ["float32"] + ["bfloat16"] * ("bf16" in Path("/proc/cpuinfo").read_text())
+    is_held_back = os.getenv("ONEDNN_MAX_CPU_ISA") == AVX2_ALONE["ONEDNN_MAX_CPU_ISA"]
+    has_bfloat16 = "_bf16" in Path("/proc/cpuinfo").read_text() and not is_held_back
+    return ["bfloat16"] * has_bfloat16 + ["float32"]
 
 
-def compare(data, settings, ways, repeats):
-    """Our training with these settings, in turn with TRL's under each list of arguments."""
-    runs = {way: [] for way in [(), *(tuple(map(str, way)) for way in ways)]}
-    names = {way: " ".join(("TRL", *way[4:])) if way else "erniekit" for way in runs}
-    for _, way in itertools.product(range(repeats), runs):
-        runs[way].append(result := their_speed(*way) if way else our_speed(data, *settings))
-        print(f"{data}, {names[way]}: {result[0]:.4f} rows/s, {result[1]:.1f} GB", flush=True)
-    medians = {way: statistics.median(rate for rate, _ in own) for way, own in runs.items()}
-    ours = medians.pop(())
-    best = max(medians, key=medians.get)
+def alternate(name, ours, ways, rounds):
+    """Ours, each of the peer's ways, ours, and then for more rounds its fastest and ours in turn.
+
+    Each of these gives rows a second and GB. Returns the fastest way, and both sides' medians.
+    """
+
+    def noted(who, run):
+        rate, peak = run()
+        print(f"{name}, {who}: {rate:.3f} rows/s, {peak:.2f} GB", flush=True)
+        return rate, peak
+
+    own = [noted("erniekit", ours)]
+    tried = {way: noted(way, run) for way, run in ways.items()}
+    best = max(tried, key=tried.get)
+    theirs = [tried[best]]
+    own.append(noted("erniekit", ours))
+    for _ in range(rounds - 1):
+        theirs.append(noted(best, ways[best]))
+        own.append(noted("erniekit", ours))
+    own, theirs = ([*map(statistics.median, zip(*runs))] for runs in (own, theirs))
     print(
-        f"median {data}: {ours:.4f} rows/s, and {medians[best]:.4f} for {names[best]}; "
-        f"ours {ours / medians[best]:.2f}x",
+        f"MEDIANS {name}: erniekit {own[0]:.3f} rows/s in {own[1]:.2f} GB; {best} {theirs[0]:.3f} "
+        f"in {theirs[1]:.2f} GB; {own[0] / theirs[0]:.2f} times as fast",
         flush=True,
     )
+    return best, own, theirs
+
+
+def trl_ways(common, own_precisions, batch_sizes):
+    """Each precision at the first batch size, and the first precision at the others."""
+    pairs = [(one, batch_sizes[0]) for one in own_precisions]
+    pairs += [(own_precisions[0], size) for size in batch_sizes[1:]]
+    return {
+        f"TRL in {one}, batch {size}": partial(
+            their_speed, *common, "--precision", one, "--batch-size", size
+        )
+        for one, size in pairs
+    }
+
+
+def parser_with(description, batch_sizes):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--rounds", type=int, default=3, help="runs of the peer's fastest way")
+    parser.add_argument(
+        "--batch-sizes", type=int, nargs="+", default=batch_sizes, help="the peer's"
+    )
+    parser.add_argument("--precisions", nargs="+", default=precisions(), help="the peer's")
+    return parser
 
 
 def trained(data, *settings):

@@ -74,16 +74,16 @@ def rows_with_other_ids(data, cache):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--alone", action="store_true", help="no TRL and no id check: for scale")
     options = parser.parse_args()
     runs = []
-    for repeat in range(options.repeats):
+    for number in range(options.rounds):
         with tempfile.TemporaryDirectory() as cache:
             run = ours(options.data, cache)
             run |= measure(sys.executable, "-c", WARM_READER, options.data, MODEL, cache).reply
             if not options.alone:
-                if repeat == 0:
+                if number == 0:
                     print("rows with other ids:", rows_with_other_ids(options.data, cache))
                 peer = measure(*TRL, "prepare", options.data, "--model", MODEL)
                 run["trl_rows_per_second"] = peer.reply["rows_per_second"]

@@ -1,6 +1,6 @@
-"""Greedy answers from `transformers` in float32. Runs in the peer venv, and prints a JSON line.
+"""Greedy answers from `transformers`. Runs in the peer venv, and prints a JSON line.
 
-transformers_peer.py FILE MODEL BATCH_SIZE MAX_NEW_TOKENS
+transformers_peer.py FILE MODEL PRECISION BATCH_SIZE MAX_NEW_TOKENS
 """
 
 import json
@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
-def main(file, name, batch_size, max_new_tokens):
+def main(file, name, precision, batch_size, max_new_tokens):
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=precision).eval()
     start = time.perf_counter()
     with open(file, encoding="utf-8") as lines:
         talks = [json.loads(line)["messages"][:-1] for line in lines]
@@ -32,4 +32,4 @@ def main(file, name, batch_size, max_new_tokens):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:3], *map(int, sys.argv[3:]))
+    main(*sys.argv[1:4], *map(int, sys.argv[4:]))

@@ -86,6 +86,8 @@ def train(options, scratch):
         "disable_tqdm": True,
         "report_to": [],
     }
+    if options.batch_size > 1:  # Rows of like length need the least padding.
+        settings["train_sampling_strategy"] = "group_by_length"
     loading, adapter = {"dtype": torch.float32}, None
     if options.experts:
         import peft
@@ -103,19 +105,9 @@ def train(options, scratch):
         processing_class=tokenizer,
         callbacks=[clock := StepClock()],
     )
-    curve = []
-
-    class Curve(TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step % options.eval_steps == 0 or state.global_step == state.max_steps:
-                seen = min(len(rows), state.global_step * options.rows_per_step)
-                curve.append([seen, held_out_loss(model, held_out)])
-
-    if held_out:
-        curve.append([0, held_out_loss(model, held_out)])
-        trainer.add_callback(Curve())
     trainer.train()
-    return {"rows_per_second": len(rows) / sum(clock.seconds), "curve": curve}
+    loss = held_out_loss(model, held_out) if held_out else None
+    return {"rows_per_second": len(rows) / sum(clock.seconds), "loss": loss}
 
 
 def pictured(path):
@@ -199,7 +191,6 @@ def main():
     parser.add_argument("--experts", help="a way to compute them; trains LoRA on the attention")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--eval-data")
-    parser.add_argument("--eval-steps", type=int, default=8)
     parser.add_argument("--settings", default="{}", help="JSON that replaces SFTConfig arguments")
     options = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)))

@@ -3,29 +3,20 @@
 python benchmarks/vision.py fields.jsonl extract.jsonl
 """
 
-import argparse
-import itertools
+from functools import partial
 
-from measure import ON_ATTENTION, compare, precisions
+from measure import ON_ATTENTION, alternate, our_speed, parser_with, trl_ways
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SETTINGS = (f"model_name_or_path={MODEL}", ON_ATTENTION, "max_pixels=262144")
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("files", nargs="+")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8], help="TRL's")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
+    options, best = parser_with(__doc__, [2, 1, 4]).parse_args(), None
     for file in options.files:
-        ways = [
-            ["vision", file, "--model", MODEL, "--precision", precision, "--batch-size", size]
-            for precision, size in itertools.product(precisions(), options.batch_sizes)
-        ]
-        compare(file, SETTINGS, ways, options.repeats)
+        ways = trl_ways(("vision", file, "--model", MODEL), options.precisions, options.batch_sizes)
+        ours, ways = partial(our_speed, file, *SETTINGS), {best: ways[best]} if best else ways
+        best, *_ = alternate(file.stem, ours, ways, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,76 @@
+"""Measure what the docs state, data included: make figures
+
+Each part's output is kept in FOLDER/PART.txt, and a part that has one is not run again.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from measure import AVX2_ALONE, HERE, MODEL, precisions
+from workloads import write_workloads
+
+#: Part -> Python's arguments. {data} is the folder of the workloads.
+PARTS = {
+    "train": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "--chart {data}/speed.png",
+    "train-avx2": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "--batch-sizes 1",
+    "quality": "benchmarks/quality.py {data}/math.jsonl {data}/math-eval.jsonl",
+    "predict": "benchmarks/predict.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "--precisions {precision}",
+    "prepare": "benchmarks/prepare.py {data}/corpus.jsonl --rounds {rounds}",
+    "plan": "benchmarks/plan.py",
+    **{
+        f"sharing-{name}": f"-m erniekit prepare {{data}}/{name}.jsonl --tokenizer {MODEL}"
+        for name in ("math", "tutor")
+    },
+    "vision": "benchmarks/vision.py {data}/extract.jsonl {data}/fields.jsonl --rounds {rounds} "
+    "--precisions {precision} --batch-sizes 2",
+    "mixture": "benchmarks/mixture.py {data}/tutor.jsonl --rounds {rounds} "
+    "--precisions {precision} --batch-sizes 1",
+    "quantised": "benchmarks/quantised.py {data}/math.jsonl {data}/math-eval.jsonl {data}/360M",
+    "memory": "-m pytest -q -rP tests/real_estimates.py tests/real_loading.py",
+    "tickets": "-m erniekit train configs/sft.yaml output_dir={data}/tickets",
+    "draw-receipts": "examples/draw_receipts.py output/receipts",
+    "receipts": "-m erniekit train configs/vision.yaml output_dir={data}/receipts",
+}
+
+
+def run_part(name, folder, rounds):
+    given = {"data": folder, "rounds": rounds, "precision": precisions()[0]}
+    command = [sys.executable, *(word.format(**given) for word in shlex.split(PARTS[name]))]
+    environment = os.environ | (AVX2_ALONE if name.endswith("avx2") else {})
+    unfinished = folder / f"{name}.partial"
+    with unfinished.open("w") as output:
+        ended = subprocess.run(
+            command, cwd=HERE.parent, env=environment, stdout=output, stderr=output
+        )
+    if ended.returncode:
+        sys.exit(f"{name} failed: see {unfinished}.")
+    unfinished.rename(folder / f"{name}.txt")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", help=f"default: all of {', '.join(PARTS)}")
+    parser.add_argument("--folder", type=Path, default="output/figures")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each peer's fastest way")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
+        parser.error(f"There is no part {min(unknown)}.")
+    write_workloads(folder := options.folder.resolve())
+    for name in options.parts or PARTS:
+        print(f"\n{name}:", flush=True)
+        if not (folder / f"{name}.txt").exists():
+            run_part(name, folder, options.rounds)
+        print((folder / f"{name}.txt").read_text(), end="", flush=True)
+
+
+if __name__ == "__main__":
+    main()
