@@ -55,7 +55,7 @@ def has_instructions(wanted: int) -> bool:
 
 
 @contextlib.contextmanager
-def freed_memory_kept() -> Iterator[None]:
+def freed_memory_kept(*, for_long: bool) -> Iterator[None]:
     """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower."""
     library = ctypes.CDLL(None)
     if not hasattr(library, "malloc_trim"):
@@ -64,7 +64,8 @@ def freed_memory_kept() -> Iterator[None]:
     # With one arena, what a thread frees serves the others too.
     for option, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}.items():
         library.mallopt(option, value)
-    _ask_for_huge_pages(library)
+    if for_long and _addresses_are_free():
+        _ask_for_huge_pages(library)
     try:
         yield
     finally:
@@ -75,10 +76,15 @@ def freed_memory_kept() -> Iterator[None]:
         library.malloc_trim(0)
 
 
+def _addresses_are_free() -> bool:
+    """Whether no limit counts those that are unused."""
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    policy = Path("/proc/sys/vm/overcommit_memory")
+    return limits == {resource.RLIM_INFINITY} and policy.exists() and policy.read_text() != "2\n"
+
+
 def _ask_for_huge_pages(library: Any) -> None:
     """The heap grows by addresses that take no memory until they are used."""
-    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        return
     size, library.malloc.restype = host_capacity(1) // 2, ctypes.c_void_p
     if block := library.malloc(ctypes.c_size_t(size)):
         first = ctypes.c_void_p(block - block % mmap.PAGESIZE)

@@ -33,7 +33,10 @@ def on_device(name: str) -> Iterator[None]:
     on_cpu = take_device(name) == "cpu"
     if on_cpu and distributed.world_size() > 1:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-    with freed_memory_kept() if on_cpu else contextlib.nullcontext(), distributed.joined():
+    with (
+        freed_memory_kept(for_long=True) if on_cpu else contextlib.nullcontext(),
+        distributed.joined(),
+    ):
         try:
             yield
         finally:

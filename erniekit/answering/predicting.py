@@ -123,7 +123,7 @@ class Prediction:
             maxinterval=interval,
             smoothing=0,
         )
-        with responder.computing(), bar:
+        with responder.computing(for_long=True), bar:
             for row in batcher.answer(rows):
                 progress.add(row.number, {"reply": vars(row.reply()), "ended": row.finish_reason})
                 bar.update()

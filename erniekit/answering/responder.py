@@ -116,10 +116,12 @@ class Responder:
         return Batcher(model, batch_size, batch_size * _TOKENS_A_ROW)
 
     @contextlib.contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self, *, for_long: bool = False) -> Iterator[None]:
         """The context for a batcher's steps."""
         kept = (
-            freed_memory_kept() if take_device(self.device) == "cpu" else contextlib.nullcontext()
+            freed_memory_kept(for_long=for_long)
+            if take_device(self.device) == "cpu"
+            else contextlib.nullcontext()
         )
         with kept, exhaustion.explained(self.device, _after_running_out), self.runtime.autocast():
             yield

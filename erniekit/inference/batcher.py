@@ -153,7 +153,7 @@ class Batcher:
         )
         attention = CachedAttention(self._cache, stretches)
         prepared = HostInput(flat, attention, None, self._model.pictures_of(flat, self._features))
-        with paddle.no_grad():
+        with paddle.no_grad(), self._model.ops.generating():
             logits = self._model.logits(self._model.upload(prepared)).astype("float32").numpy()
         unread = {one.view.key for row in parts if row not in ready for one in row.pictures}
         self._features = {key: own for key, own in self._features.items() if key in unread}

@@ -204,9 +204,8 @@ class _Step:
         if self._flashes:
             return 0
         shape, load = self._shape, self._load
-        if (
-            self._on_cpu
-        ):  # The arrays that all layers use, and three tables for each of two threads.
+        if self._on_cpu:
+            # The arrays that all layers use, and three tables for each of two threads.
             heads, kv_heads = shape.num_attention_heads, shape.num_key_value_heads
             shared = load.positions * shape.head_dim * (3 * heads + 6 * kv_heads)
             return 4 * (shared + 6 * load.block * heads / kv_heads)

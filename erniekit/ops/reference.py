@@ -1,6 +1,7 @@
 """The reference operations: plain Paddle, which every device has. Other sets subclass these."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -37,6 +38,13 @@ class Ops:
     }
     #: In a chunk of the head, whatever the vocabulary.
     fewest_labels = 1
+
+    def generating(self) -> AbstractContextManager[None]:
+        """For passes that no other has to agree with, which may so choose their way by size."""
+        return nullcontext()
+
+    def keep_head(self, head: Tensor) -> None:
+        """Its values never change again, so `logits` may keep another form of them."""
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """[positions, in] times [in, out]."""

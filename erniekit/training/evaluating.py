@@ -70,7 +70,7 @@ def _caveats(target: Target, needs_reference: bool) -> Iterator[str]:
     ):
         yield (
             "This scores the adapter on the unrounded base, as an export has it. For the run's own "
-            f"figures, add compute_type={target.trained_in}."
+            f"weights, add compute_type={target.trained_in}."
         )
     if adapter or not needs_reference:
         return

@@ -98,6 +98,11 @@ class _Session:
         resumed = self._home.resume(origin, streams[0])
         if (begun := self._as_begun(runtime, resumed)) != runtime:
             runtime, subject = begun, Subject(files, self._config.model, tokenizer, begun)
+        if idle := ", ".join(runtime.idle_keys):
+            self._voice.note(
+                f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
+                f"{idle}."
+            )
         evaluation = None
         for held_out in streams[1:]:
             evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
@@ -143,11 +148,6 @@ class _Session:
         has_bf16 = all(distributed.exchange(has_bfloat16(device)))
         runtime = Runtime.of(self._run, device, trains=True, has_bf16=has_bf16)
         runtime.check_trainable(distributed.world_size(), is_lora=self._is_lora)
-        if idle := ", ".join(runtime.idle_keys):
-            self._voice.note(
-                f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
-                f"{idle}."
-            )
         return runtime
 
     def _as_begun(self, runtime: Runtime, resumed: Mapping[str, Any]) -> Runtime:
@@ -155,11 +155,17 @@ class _Session:
         setting = resumed.get("settings", {}).get("compute_type")
         if runtime.device != "cpu" or setting != self._run.compute_type:
             return runtime
-        if resumed.get("compute_dtype") != "bfloat16":
-            return dataclasses.replace(runtime, compute_dtype="float32")
-        if runtime.compute_dtype != "bfloat16":
-            self._voice.warn("This CPU has no bfloat16, so the run goes on in float32.")
-        return runtime
+        was_rounded = resumed.get("compute_dtype") == "bfloat16"
+        if was_rounded == (runtime.compute_dtype == "bfloat16"):
+            return runtime
+        if was_rounded:
+            self._voice.warn(
+                "This CPU has no bfloat16, so the run goes on in float32."
+                + " Its references keep their rounding." * self._loss.needs_reference
+            )
+        else:
+            self._voice.note("The run did not begin in bfloat16, and goes on in float32.")
+        return dataclasses.replace(runtime, compute_dtype="float32")
 
     def _budget(self, subject: Subject, stream: Stream, runtime: Runtime) -> Budget:
         """Warns before the weights are fetched."""

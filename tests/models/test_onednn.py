@@ -121,3 +121,17 @@ def test_a_step_that_the_nearest_value_would_lose_shows_in_the_mean(weight, step
     rounded = dithered(stepped).astype(float)
     assert rounded.mean() - weight == pytest.approx(step, rel=0.2)
     assert np.abs(rounded / weight - 1).max() <= 2**-7
+
+
+@pytest.mark.parametrize("shape", [(0, 4), (2, 3, 4)])
+def test_a_linear_layer_takes_what_paddles_does(dtype, shape):
+    hidden, weight, ops = paddle.ones(shape), paddle.ones([4, 5]), OneDnnOps(dtype.name)
+    result = ops.linear(hidden, weight)
+    np.testing.assert_array_equal(result.numpy(), np.full((*shape[:-1], 5), 4))
+    assert ops.swiglu(result, result).shape == result.shape
+
+
+def test_an_input_that_changes_in_place_is_read_again(dtype):
+    hidden, weight, ops = paddle.ones([2, 4]), paddle.ones([4, 1]), OneDnnOps(dtype.name)
+    assert ops.linear(hidden, weight).tolist() == [[4], [4]]
+    assert ops.linear(hidden.scale_(2), weight).tolist() == [[8], [8]]

@@ -137,3 +137,11 @@ def test_a_paddle_without_onednn_trains_in_float32(cli, bfloat16, config, operan
 def test_doctor_and_estimate_know_it(cli, bfloat16, config):
     assert "cpu in bfloat16, attention by blocks: agrees" in cli("doctor")
     assert json.loads(cli("estimate", config, "--json"))["compute_type"] == "bfloat16"
+
+
+def test_a_reference_is_rounded_as_the_policy_is(cli, bfloat16, config, data, tmp_path):
+    """With so few trained tokens, generation would choose float32."""
+    rows = data([{"prompt": f"q{n}", "chosen": "a", "rejected": "b"} for n in range(4)])
+    words = ["stage=DPO", f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "max_steps=1"]
+    cli("train", config, *words)
+    assert metrics(tmp_path / "out", "reward_margin")[0][1] == pytest.approx(0, abs=1e-6)

@@ -86,7 +86,8 @@ class Loader:
                 parameter.name in self._narrow,
             )
             if may_narrow and self._rounds and array.dtype != "bfloat16":
-                array = dithered(np.ascontiguousarray(array, np.float32))
+                # Adding a threshold to some NaNs' bits would make numbers of them.
+                array = dithered(np.where(np.isnan(array), np.nan, array).astype(np.float32, "C"))
             parameter.is_narrow = may_narrow and array.dtype == "bfloat16"
             assign(parameter, array, "bfloat16" if parameter.is_narrow else None)
 

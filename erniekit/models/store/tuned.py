@@ -55,7 +55,8 @@ def load_tuned(
         loader.keep_narrow(runtime.compute_dtype)
     loader.quantise(runtime.quantisation)
     loader.fill_all()
-    model.head.weight.is_final = narrows  # The operations may then keep a rounded copy.
+    if model.head.weight.stop_gradient:
+        model.ops.keep_head(model.head.weight)
     return model
 
 

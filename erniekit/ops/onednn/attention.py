@@ -33,7 +33,7 @@ class _Part(NamedTuple):
         return len(self.mask) * len(self.keys)
 
 
-class BlockAttention:
+class ReplayedAttention:
     """The CPU is its own host, so nothing has to go with the batch."""
 
     arrays: Mapping[str, Array] = {}
@@ -90,9 +90,9 @@ class _Bench:
         copy(values.reshape(kv_heads, length, -1), _swapped(own, kv_heads))
         return result
 
-    def work(self, way: str) -> None:
+    def work(self, calls_of: Callable[["_Hand"], list[Callable[[], object]]]) -> None:
         def make_calls(hand: _Hand) -> None:
-            for call in getattr(hand, way):
+            for call in calls_of(hand):
                 call()
 
         on_threads(make_calls, self.hands, len(self.hands))
@@ -112,7 +112,7 @@ class _Attention(PyLayer):
         for tensor, place in zip(inputs, (arrays.queries, *arrays.keys_and_values)):
             bench.take(tensor, place)
         context.save_for_backward(_tensor(arrays.queries), _tensor(arrays.keys_and_values))
-        bench.work("forward")
+        bench.work(lambda hand: hand.forward)
         return bench.give(arrays.results, len(query))
 
     @staticmethod
@@ -120,7 +120,7 @@ class _Attention(PyLayer):
         bench, arrays = context.bench, context.bench.arrays
         arrays.queries[:], arrays.keys_and_values[:] = map(array_of, context.saved_tensor())
         bench.take(gradient, arrays.above)
-        bench.work("backward")
+        bench.work(lambda hand: hand.backward)
         totals, *others = (hand.totals for hand in bench.hands)
         for other in others:
             totals += other

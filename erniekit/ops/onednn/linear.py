@@ -43,12 +43,12 @@ def shared_operand(hidden: Tensor, dtype: np.dtype[Any]) -> Array:
     """Rounded once, for all layers that take this input."""
     if dtype == FLOAT32:
         return array_of(hidden)
-    if "rounded" not in vars(hidden):
-        hidden.rounded = operand(hidden, dtype)
+    if vars(hidden).get("rounded_at") != hidden.inplace_version:
+        hidden.rounded, hidden.rounded_at = operand(hidden, dtype), hidden.inplace_version
     return hidden.rounded
 
 
-class Linear(PyLayer):
+class Product(PyLayer):
     """Under a frozen weight, nothing of the input is kept."""
 
     @staticmethod
@@ -59,7 +59,8 @@ class Linear(PyLayer):
         context.wanted = [
             not own.stop_gradient for own in (hidden, weight, bias) if own is not None
         ]
-        context.make, sources = getattr(hidden, "recipe", None) or (_as_it_is, (tensor_of(inputs),))
+        recipe = None if hidden.inplace_version else vars(hidden).get("recipe")
+        context.make, sources = recipe or (_as_it_is, (tensor_of(inputs),))
         context.weight, context.dtype = weight, dtype
         if not weight.stop_gradient:
             context.save_for_backward(*sources)

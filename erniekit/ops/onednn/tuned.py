@@ -1,6 +1,8 @@
 """The CPU's set of operations where Paddle brings oneDNN."""
 
-from functools import partial
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,11 +10,11 @@ import paddle
 from paddle import Tensor
 
 from erniekit.ops.attention import Attention, Layout
-from erniekit.ops.cpu.arrays import FLOAT32, array_of, blank
+from erniekit.ops.cpu.arrays import FLOAT32, Array, array_of, blank
 from erniekit.ops.cpu.tuned import CpuOps
 from erniekit.ops.onednn import elementwise, kernels, linear
 from erniekit.ops.onednn import head as own_head
-from erniekit.ops.onednn.attention import BlockAttention
+from erniekit.ops.onednn.attention import ReplayedAttention
 
 #: For fewer values, as in decoding, Paddle's kernels are done before oneDNN's have begun.
 _FEWEST_VALUES = 1 << 16
@@ -20,7 +22,7 @@ _FEWEST_ROWS = 64
 
 
 class OneDnnOps(CpuOps):
-    """Only the operands of products are in `dtype`. Weights, gradients and sums are float32."""
+    """Only the operands of products are in `dtype`. Results and gradients are float32."""
 
     ways = dict.fromkeys(CpuOps.ways, "oneDNN") | {
         "attention": "blocks",
@@ -28,11 +30,29 @@ class OneDnnOps(CpuOps):
     }
 
     def __init__(self, dtype: str) -> None:
-        self._dtype = np.dtype(dtype)
+        self._dtype, self._generates = np.dtype(dtype), False
+        self._rounded_head: Callable[[], Array] | None = None
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        self._generates = True
+        try:
+            yield
+        finally:
+            self._generates = False
+
+    def keep_head(self, head: Tensor) -> None:
+        if self._dtype != FLOAT32:  # Not before its first use, which writes any trained rows.
+            self._rounded_head = cache(partial(linear.weight_operand, head, self._dtype))
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if hidden.ndim != 2:
+            rows = self.linear(hidden.flatten(0, -2), weight, bias)
+            return rows.reshape([*hidden.shape[:-1], weight.shape[1]])
+        if not hidden.shape[0]:
+            return super().linear(hidden, weight, bias)
         if paddle.is_grad_enabled():
-            return linear.Linear.apply(hidden, weight, bias, self._dtype)
+            return linear.Product.apply(hidden, weight, bias, self._dtype)
         dtype = self._dtype_for(hidden, weight)
         inputs = linear.shared_operand(hidden, dtype)
         return linear.product(inputs, linear.weight_operand(weight, dtype), bias)
@@ -54,11 +74,11 @@ class OneDnnOps(CpuOps):
 
     def _dtype_for(self, hidden: Tensor, weight: Tensor) -> np.dtype[Any]:
         """In decoding, to round a weight takes longer than its product."""
-        is_decoding = hidden.shape[0] < _FEWEST_ROWS and weight.dtype == paddle.float32
-        return FLOAT32 if is_decoding else self._dtype
+        is_decoding = self._generates and hidden.shape[0] < _FEWEST_ROWS
+        return FLOAT32 if is_decoding and weight.dtype == paddle.float32 else self._dtype
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        if hidden.ndim != 2 or _is_slight(hidden):
+        if hidden.ndim != 2 or not hidden.size or _is_slight(hidden):
             return super().rms_norm(hidden, weight, epsilon)
         squares = elementwise.mean_squares(hidden)
         result = elementwise.RMSNorm.apply(hidden, weight, squares, epsilon)
@@ -68,6 +88,8 @@ class OneDnnOps(CpuOps):
         return result
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if not gate.size:
+            return super().swiglu(gate, up)
         if not paddle.is_grad_enabled():
             return elementwise.gated(gate, up)
         result = elementwise.SwiGLU.apply(gate, up)
@@ -80,7 +102,7 @@ class OneDnnOps(CpuOps):
         return elementwise.Rotate.apply(rows, tables)
 
     def attention(self, layout: Layout) -> Attention:
-        return BlockAttention(layout, self._dtype)
+        return ReplayedAttention(layout, self._dtype)
 
     def gelu(self, hidden: Tensor) -> Tensor:
         if paddle.is_grad_enabled():
@@ -93,11 +115,9 @@ class OneDnnOps(CpuOps):
         return own_head.Head.apply(hidden, head, self._job(head, labels))
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        if self._dtype == FLOAT32 or not getattr(head, "is_final", False):
+        if not self._rounded_head:
             return super().logits(hidden, head)
-        if "rounded" not in vars(head):
-            head.rounded = linear.weight_operand(head, self._dtype)
-        return linear.product(linear.operand(hidden, self._dtype), head.rounded.T)
+        return linear.product(linear.operand(hidden, self._dtype), self._rounded_head().T)
 
     def label_results(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         return own_head.results(hidden, head, self._job(head, labels))
