@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,13 @@ def bfloat16(monkeypatch):
     if not cpu.has_instructions(cpu.AVX512):
         pytest.skip("Without AVX-512, oneDNN can neither compute in bfloat16 nor emulate it.")
     monkeypatch.setattr(runtime, "AVX512_BF16", cpu.AVX512)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A run ends with a collection, which would spend seconds on what earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
