@@ -45,7 +45,7 @@ soak: .venv/.ready
 wheel-check: .venv/.ready
 	PYTHON=$(PYTHON) bash tools/check_wheel.sh
 
-# Every figure of the docs, in about 90 minutes on two cores. FIGURES names parts and options.
+# Every figure of the docs, in about two hours on two cores. FIGURES names parts and options.
 figures: .venv/.ready peer-venv
 	$(BIN)/python benchmarks/figures.py $(FIGURES)
 

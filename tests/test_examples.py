@@ -18,7 +18,7 @@ from support.running import ROOT, metrics, run
 from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {"chosen|sort": "DPO", '^{"text"': "PT", '"(label|kto_tag)": (true|false)}$': "KTO"}
 
 
@@ -70,7 +70,7 @@ def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
 def test_the_docs_run_as_written(cli, project, page, data):
     """Runs Python blocks, reads JSON blocks as rows, and runs `console` blocks' commands."""
     for name, text in re.findall(
-        r"`([\w.]+)`:\n\n```(?:csv|python)\n(.*?)```", page.read_text(), re.DOTALL
+        r"`([\w.]+)`[:：]\n\n```(?:csv|python)\n(.*?)```", page.read_text(), re.DOTALL
     ):
         (project / name).write_text(text)
     namespace = {"__name__": "docs"}
@@ -87,6 +87,21 @@ def test_the_docs_run_as_written(cli, project, page, data):
         assert verb in VERBS and parser_of(verb).parse_intermixed_args(words)
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert os.path.exists(page.parent / target), target
+
+
+def test_both_readmes_have_the_same_commands_and_figures():
+    def shared(page):
+        text = re.sub(" +#.*", "", (ROOT / page).read_text())
+        commands = re.findall(
+            r"^```(?:sh|console|python)\n(.*?)^```", text, re.DOTALL | re.MULTILINE
+        )
+        return (
+            commands,
+            re.findall(r"\| ([\d.,]+) (?=\|)", text),
+            {*re.findall(r"docs/\S+?md", text)},
+        )
+
+    assert all(english := shared("README.md")) and shared("README.zh.md") == english
 
 
 def test_the_settings_page_is_current():
