@@ -1,5 +1,6 @@
 """oneDNN's kernels and the rounding of weights, against NumPy in float64."""
 
+import ctypes
 import gc
 import weakref
 
@@ -7,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
+from erniekit.cpu import onednn
 from erniekit.ops.attention import Layout
 from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, array_of, blank
@@ -135,3 +137,16 @@ def test_an_input_that_changes_in_place_is_read_again(dtype):
     hidden, weight, ops = paddle.ones([2, 4]), paddle.ones([4, 1]), OneDnnOps(dtype.name)
     assert ops.linear(hidden, weight).tolist() == [[4], [4]]
     assert ops.linear(hidden.scale_(2), weight).tolist() == [[8], [8]]
+
+
+def test_kernels_of_earlier_shapes_are_let_go():
+    def compiled(width):
+        scores = np.zeros((2, width), np.float32)
+        return kernels.to_softmax(scores, scores)._holding[0]
+
+    first = weakref.ref(compiled(1))
+    assert compiled(1) is first()
+    for width in range(2, 200):
+        compiled(width)
+    onednn().dnnl_get_primitive_cache_capacity(ctypes.byref(kept := ctypes.c_int(1)))
+    assert first() is None and kept.value == 0

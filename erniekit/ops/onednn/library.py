@@ -139,11 +139,14 @@ class _Kernel:
         return attributes
 
 
-_compiled = lru_cache(1024)(_Kernel)
+# Each batch has new shapes. Kernels that outlive it lie scattered over the heap, and with a
+# thousand of them, a run grows by a quarter.
+_compiled = lru_cache(128)(_Kernel)
 
 
 @cache
 def _engine() -> c_void_p:
+    _do("set_primitive_cache_capacity", 0)  # It would keep the kernels that we let go.
     _do("engine_create", byref(engine := c_void_p()), _CPU, c_size_t(0))
     return engine
 
