@@ -11,8 +11,9 @@ from paddle import Tensor
 
 from erniekit.data.batches.flat import Flat
 from erniekit.device import select_device
-from erniekit.inference.attention import CachedAttention, Stretch
+from erniekit.inference.attention import cached_attention
 from erniekit.inference.cache import Cache
+from erniekit.inference.groups import Stretch
 from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import HostInput
 from erniekit.models.rotary import Rope
@@ -74,7 +75,7 @@ class Trial:
         cache.grow(_PROMPT + _ANSWER)
         slots = cache.take(_PROMPT + _ANSWER)
         for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
-            attention = CachedAttention(cache, [Stretch(slots[:end], end - start)])
+            attention = cached_attention(self.model.ops, cache, [Stretch(slots[:end], end - start)])
             flat = Flat.of_sequence(self._flat.ids[start:end], start)
             logits.append(self._logits(HostInput(flat, attention)))
         return np.concatenate(logits)[_PROMPT:]

@@ -1,46 +1,31 @@
 """Attention for generation: a pass's new positions see their own sequences in the cache."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from erniekit.inference.cache import Cache, Slots
-from erniekit.ops.attention import HIDDEN, Attend
+from erniekit.inference.cache import Cache
+from erniekit.inference.groups import Stretch, groups_of
+from erniekit.inference.in_place import InPlaceAttention
+from erniekit.ops.attention import HIDDEN, Attend, Attention
+from erniekit.ops.reference import Ops
 
-# A group costs about as much in calls as this many keys do in copying.
-_WORTH_A_GROUP = 512
-_MOST_QUERIES = 128
 # A mask below this is repeated for each key head, since the CPU is slow to broadcast it.
 _SMALL_MASK = 1 << 18
 
 
-class Stretch(NamedTuple):
-    """A sequence up to where this pass takes it. Its last `new` positions are computed."""
-
-    slots: Slots
-    new: int
+def cached_attention(ops: Ops, cache: Cache, stretches: Sequence[Stretch]) -> Attention:
+    return (InPlaceAttention if ops.has_libraries else _GatheredAttention)(cache, stretches)
 
 
-class _Group(NamedTuple):
-    """Queries that attend together. Each sees a leading part of `common` followed by its `own`."""
-
-    queries: Slots
-    common: Slots
-    #: [queries, keys], padded.
-    own: Slots
-    seen: Slots
-
-
-class CachedAttention:
-    """Rows that decode behind one prefix read it once, in one product for all of them."""
+class _GatheredAttention:
+    """In plain Paddle, which has to copy each group's keys and values out of the cache."""
 
     def __init__(self, cache: Cache, stretches: Sequence[Stretch]) -> None:
-        self._cache, self._groups = cache, list(_groups(stretches))
+        self._cache, self._groups = cache, list(groups_of(stretches))
         shape = cache.shape
         heads = np.arange(shape.num_attention_heads).reshape(shape.num_key_value_heads, 1, -1)
         self._per_head = heads.shape[-1]
@@ -105,48 +90,3 @@ class CachedAttention:
             for part, v in zip(parts, values)
         )
         return first + rest[0] if rest else first
-
-
-def _groups(stretches: Sequence[Stretch]) -> Iterator[_Group]:
-    decoding, first = {}, 0
-    for slots, new in stretches:
-        if new == 1:
-            decoding[first] = slots
-        for start in range(0, new, _MOST_QUERIES) if new > 1 else ():
-            places = np.arange(start, min(start + _MOST_QUERIES, new))
-            seen = len(slots) - new + 1 + places
-            yield _Group(first + places, slots[: seen[-1]], np.empty((0, 0), np.int64), seen)
-        first += new
-    while decoding:
-        common = _best_prefix(list(decoding.values()))
-        members = [
-            q for q, slots in decoding.items() if np.array_equal(slots[: len(common)], common)
-        ]
-        yield from _by_length({query: decoding.pop(query) for query in members}, common)
-
-
-def _best_prefix(sequences: list[Slots]) -> Slots:
-    """The one that saves the most reading, or an empty one if none is worth it."""
-    slots = np.concatenate(sequences)
-    depths = np.concatenate([np.arange(1, len(one) + 1) for one in sequences])
-    savings = depths * (np.bincount(slots)[slots] - 1)
-    best = int(savings.argmax())
-    length = depths[best] if savings[best] >= _WORTH_A_GROUP else 0
-    return slots[best + 1 - length : best + 1]
-
-
-def _by_length(sequences: dict[int, Slots], common: Slots) -> Iterator[_Group]:
-    """Short rows leave the group of a long one where its padding would cost more."""
-    queries = np.array(sorted(sequences, key=lambda query: -len(sequences[query])))
-    lengths = np.array([len(sequences[query]) for query in queries])
-    bounds = [0]
-    for number, length in enumerate(lengths):
-        if (lengths[bounds[-1]] - length) * (len(lengths) - number) > 2 * _WORTH_A_GROUP:
-            bounds.append(number)
-    for start, end in itertools.pairwise([*bounds, len(queries)]):
-        own = np.empty((end - start, lengths[start] - len(common)), np.int64)
-        for row, query in zip(own, queries[start:end]):
-            slots = sequences[query]
-            # Padding repeats a slot of its own. Another's may not be finite, and 0 x inf is NaN.
-            row[:], row[: len(slots) - len(common)] = slots[-1], slots[len(common) :]
-        yield _Group(queries[start:end], common, own, lengths[start:end])

@@ -10,14 +10,17 @@ from paddle import Tensor
 
 from erniekit.data.batches.flat import Flat
 from erniekit.data.batches.placing import placed
-from erniekit.inference.attention import CachedAttention, Stretch
-from erniekit.inference.cache import Cache
+from erniekit.inference.attention import cached_attention
+from erniekit.inference.cache import Cache, Slots
+from erniekit.inference.groups import Stretch
 from erniekit.inference.rows import Row
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
 
 #: Prompts are read this many tokens at a time, beside the rows that are answering.
 PASS_TOKENS = 512
+#: An answer gets this many slots at a time, so that its keys lie together.
+_SPARE_SLOTS = 64
 
 
 class Batcher:
@@ -47,6 +50,8 @@ class Batcher:
         """Give up its place, if it has one."""
         if row in self._running:
             self._running.remove(row)
+            self._cache.release(row.spare)
+            row.spare = row.spare[:0]
             self._remembered.append(row)
             if len(self._remembered) > self._most_rows:
                 self._cache.release(self._remembered.popleft().slots)
@@ -81,7 +86,7 @@ class Batcher:
             unfinished = [row for row in self._running if not row.finish_reason]
             self._waiting.extendleft(reversed(unfinished))
             for row in self._waiting:
-                row.slots = row.slots[:0]
+                row.slots = row.spare = row.slots[:0]
             self._cache, self._running = Cache(self._model.shape), []
             self._remembered.clear()
             raise
@@ -93,9 +98,8 @@ class Batcher:
             return []
         parts, room = {}, PASS_TOKENS
         for row in self._running:
-            if unplaced := len(row.ids) - len(row.slots):
-                self._make_room(unplaced)
-                row.slots = np.append(row.slots, self._cache.take(unplaced))
+            if len(row.ids) > len(row.slots):
+                self._place_last(row)
             # A row that it shares with has filled what it could. The last is needed for its logits.
             start = int(np.append(self._cache.is_filled[row.slots[:-1]], False).argmin())
             end = min(len(row.ids), start + max(room, start == len(row.ids) - 1))
@@ -124,16 +128,20 @@ class Batcher:
             needed += sum(other.to_come for other in behind)
             cache.grow(min(max(needed, 2 * cache.capacity), self._most_tokens))
         cache.hold(shared)
-        self._make_room(own := len(row.ids) - len(shared))
-        row.slots = np.append(shared, cache.take(own))
+        row.slots = np.append(shared, self._take(len(row.ids) - len(shared)))
         return True
 
-    def _make_room(self, count: int) -> None:
+    def _place_last(self, row: Row) -> None:
+        spare = row.spare if len(row.spare) else self._take(min(row.to_come, _SPARE_SLOTS))
+        row.slots, row.spare = np.append(row.slots, spare[0]), spare[1:]
+
+    def _take(self, count: int) -> Slots:
         cache = self._cache
         while cache.free < count and self._remembered:
             cache.release(self._remembered.popleft().slots)
         if cache.free < count:
             cache.grow(cache.capacity * 5 // 4 + count)
+        return cache.take(count)
 
     def _logits(self, parts: dict[Row, slice], ready: Collection[Row]) -> Iterable[np.ndarray]:
         own_ids, own_positions = zip(*(row.given(part) for row, part in parts.items()))
@@ -151,7 +159,7 @@ class Batcher:
         flat = Flat.of_sequence(ids)._replace(
             positions=positions if axes > 1 else positions[0], scored=scored, pictures=pictures
         )
-        attention = CachedAttention(self._cache, stretches)
+        attention = cached_attention(self._model.ops, self._cache, stretches)
         prepared = HostInput(flat, attention, None, self._model.pictures_of(flat, self._features))
         with paddle.no_grad(), self._model.ops.generating():
             logits = self._model.logits(self._model.upload(prepared)).astype("float32").numpy()

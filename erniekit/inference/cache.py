@@ -45,7 +45,10 @@ class Cache:
                 tables[number] = joined.reshape([-1, table.shape[1]])
 
     def take(self, count: int) -> Slots:
-        slots = np.flatnonzero(self._holders == 0)[:count]
+        """The free ones that lie closest together."""
+        free = np.flatnonzero(self._holders == 0)
+        first = (free[count - 1 :] - free[: len(free) - count + 1]).argmin()
+        slots = free[first : first + count].copy()
         self._holders[slots], self.is_filled[slots] = 1, False
         return slots
 
@@ -59,10 +62,14 @@ class Cache:
         """[key heads, ...]: where the tables have these slots."""
         return np.add.outer(np.arange(self.shape.num_key_value_heads) * self.capacity, slots)
 
-    def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
+    def tables(self, layer: int, dtype: str) -> list[Tensor]:
+        """Its keys and values, which are made at their first use."""
         if layer not in self._tables:
-            self._tables[layer] = [self._new_table(dtype_of(value)) for _ in range(2)]
-        for table, new in zip(self._tables[layer], (key, value)):
+            self._tables[layer] = [self._new_table(dtype) for _ in range(2)]
+        return self._tables[layer]
+
+    def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
+        for table, new in zip(self.tables(layer, dtype_of(value)), (key, value)):
             paddle.scatter_(table, rows, new.reshape([-1, new.shape[-1]]).astype(table.dtype))
 
     def read(self, layer: int, rows: Tensor) -> list[Tensor]:

@@ -28,6 +28,8 @@ class Row:
         self.ids = np.array(prompt, np.int64)
         #: Where the cache has the leading `ids`.
         self.slots = np.empty(0, np.int64)
+        #: Slots that are set aside for its next tokens.
+        self.spare = self.slots
         #: `stop` or `length`, once it has ended.
         self.finish_reason: str | None = None
         #: Tokens that were drawn, the stop token among them.

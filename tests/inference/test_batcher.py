@@ -9,7 +9,7 @@ import pytest
 from peer import cases
 from support.models import load, logits, rows_for
 
-from erniekit.inference import attention, batcher
+from erniekit.inference import attention, batcher, groups
 from erniekit.inference.batcher import Batcher
 from erniekit.inference.sampling import Sampling
 
@@ -27,11 +27,16 @@ def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(model, seed, monkeypatch):
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
+    model, seed, is_gathered, monkeypatch
+):
     draw, loaded = random.Random(seed), load(model)
+    loaded.ops.has_libraries &= not is_gathered
+    monkeypatch.setattr(batcher, "_SPARE_SLOTS", 1 + seed)
     monkeypatch.setattr(batcher, "PASS_TOKENS", draw.choice([5, 17, 512]))
-    monkeypatch.setattr(attention, "_WORTH_A_GROUP", draw.choice([2, 30]))
-    monkeypatch.setattr(attention, "_MOST_QUERIES", 7)
+    monkeypatch.setattr(groups, "_WORTH_A_GROUP", draw.choice([2, 30]))
+    monkeypatch.setattr(groups, "_MOST_QUERIES", 7)
     monkeypatch.setattr(attention, "_SMALL_MASK", 100)
     drawn_from = []
     monkeypatch.setattr(

@@ -2,8 +2,9 @@
 
 import ctypes
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from erniekit.cpu import bundled
@@ -35,6 +36,48 @@ def multiply(
     first, second, third = ((m.ctypes.data, m.strides[0] // 4) for m in (left, right, result))
     form = _BY_ROWS, _AS_IS, _TRANSPOSED if transposed else _AS_IS, *result.shape, left.shape[1]
     library().cblas_sgemm(*form, scale, *first, *second, 0, *third)
+
+
+class Matrices(NamedTuple):
+    """Groups of float32 matrices. A size is one for all, or one for each group."""
+
+    #: [groups, matrices of a group]
+    addresses: NDArray[np.int64]
+    height: Any
+    width: Any
+    #: In values, from one row to the next.
+    stride: int
+
+
+class Products:
+    """Many in one call, which spreads them over the threads. The caller keeps their memory."""
+
+    def __init__(
+        self,
+        left: Matrices,
+        right: Matrices,
+        result: Matrices,
+        *,
+        transposed: bool = False,
+        scale: float = 1,
+        adds: bool = False,
+    ) -> None:
+        """`right` has offsets, from the array that a call is given. `transposed` is about it."""
+        groups, members = result.addresses.shape
+        numbers = [_AS_IS, _TRANSPOSED if transposed else _AS_IS, result.height, result.width]
+        numbers += [left.width, left.stride, right.stride, result.stride, members]
+        *form, a_stride, b_stride, c_stride, counts = (np.full(groups, n, np.intc) for n in numbers)
+        alpha, beta = (np.full(groups, factor, np.float32) for factor in (scale, adds))
+        a, b, c = (own.addresses.flatten() for own in (left, right, result))
+        self._offsets, self._rights = b.copy(), b
+        vectors = *form, alpha, a, a_stride, b, b_stride, beta, c, c_stride, counts
+        # Each pointer holds on to its vector.
+        *pointers, last = (vector.ctypes.data_as(ctypes.c_void_p) for vector in vectors)
+        self._arguments = _BY_ROWS, *pointers, groups, last
+
+    def __call__(self, rights: NDArray[Any]) -> None:
+        np.add(self._offsets, rights.ctypes.data, self._rights)
+        library().cblas_sgemm_batch(*self._arguments)
 
 
 def exponentiate(values: NDArray[Any]) -> None:

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor
 
 from erniekit.ops.attention import Attention, Layout
+from erniekit.ops.cpu import mkl
 from erniekit.ops.cpu.arrays import FLOAT32, Array, array_of, blank
 from erniekit.ops.cpu.tuned import CpuOps
 from erniekit.ops.onednn import elementwise, kernels, linear
@@ -31,6 +32,7 @@ class OneDnnOps(CpuOps):
 
     def __init__(self, dtype: str) -> None:
         self._dtype, self._generates = np.dtype(dtype), False
+        self.has_libraries = bool(mkl.library())
         self._rounded_head: Callable[[], Array] | None = None
 
     @contextlib.contextmanager
