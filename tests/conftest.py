@@ -6,23 +6,25 @@ from support import plug_in, rows, tiny
 from support.pupil import teach
 from support.running import write_config
 
-from erniekit import cpu, runtime
+from erniekit import cpu
 from erniekit.cli.main import main
 from erniekit.device import import_paddle
 from erniekit.distributed import build_once
 
 # The suite runs a process on each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# `auto` is then float32 on every machine. The fixture `bfloat16` has oneDNN emulate that type.
+# `auto` is then float32 on every machine. The fixture `bfloat16` emulates that type.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 import_paddle()
 
 
 @pytest.fixture
 def bfloat16(monkeypatch):
-    if not cpu.has_instructions(cpu.AVX512):
-        pytest.skip("Without AVX-512, oneDNN can neither compute in bfloat16 nor emulate it.")
-    monkeypatch.setattr(runtime, "AVX512_BF16", cpu.AVX512)
+    from support.bfloat16 import emulate  # It imports Paddle.
+
+    if not cpu.has_instructions(cpu.AVX2):
+        pytest.skip("Without AVX2, oneDNN is not used.")
+    emulate(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)

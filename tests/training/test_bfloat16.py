@@ -13,7 +13,13 @@ from support.running import ROOT, metrics, result_arrays, result_bytes, rewind, 
 from erniekit import cpu, runtime
 from erniekit.ops.onednn import kernels
 
-EMULATED = "from erniekit import cpu, runtime; runtime.AVX512_BF16 = cpu.AVX512"
+EMULATED = f"""
+import sys, erniekit.device
+erniekit.device.import_paddle()
+sys.path.append({str(ROOT / "tests")!r})
+from support.bfloat16 import emulate
+emulate()
+"""
 
 
 @pytest.fixture

@@ -1,0 +1,30 @@
+"""bfloat16 on a processor without it. With AVX-512, oneDNN emulates it. Otherwise, we do."""
+
+import numpy as np
+
+from erniekit import cpu, runtime
+from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32
+from erniekit.ops.onednn import attention, kernels
+
+
+def emulate(replace=setattr):
+    replace(runtime, "AVX512_BF16", cpu.AVX2)
+    if cpu.has_instructions(cpu.AVX512):
+        return
+    to_multiply = kernels.to_multiply
+
+    def widening(left, right, result, **options):
+        assert left.dtype == right.dtype
+        if left.dtype == FLOAT32:
+            return to_multiply(left, right, result, **options)
+        return lambda: to_multiply(left.astype(FLOAT32), right.astype(FLOAT32), result, **options)()
+
+    def rounding(scores, result):
+        if result.dtype != BFLOAT16:
+            return kernels.to_softmax(scores, result)
+        softmax = kernels.to_softmax(scores, wide := np.empty_like(scores))
+        return lambda: softmax() or np.copyto(result, wide, "unsafe")
+
+    replace(kernels, "to_multiply", widening)
+    replace(attention, "to_multiply", widening)
+    replace(attention, "to_softmax", rounding)
