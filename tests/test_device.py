@@ -12,8 +12,9 @@ from support.running import ROOT, assert_same_curve, run
 from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
 from erniekit.evaluation.kernel_log import LOGGING, calls_in
-from erniekit.inference import attention as caching
+from erniekit.inference import in_place
 from erniekit.ops import kernels
+from erniekit.ops.onednn.tape import Tape
 from erniekit.ops.onednn.tuned import OneDnnOps
 
 
@@ -127,8 +128,11 @@ def test_doctor_reports_each_precision_of_a_card(sim):
         assert "cross_entropy_with_softmax_grad" in fallbacks and "matmul" not in fallbacks
 
 
-def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch):
-    monkeypatch.setattr(caching, "HIDDEN", 0)
+@pytest.mark.parametrize(
+    "fault", [(in_place, "HIDDEN", 0), (Tape, "rotate", lambda _, query, key: (query, key))]
+)
+def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch, fault):
+    monkeypatch.setattr(*fault)
     assert "operations in generation\n" in cli("doctor", exit_code=1)
 
 

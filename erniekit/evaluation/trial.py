@@ -64,20 +64,23 @@ class Trial:
         scores = self._pass()
         return [_on_host(t) for t in (scores, *(p.grad for p in self.model.parameters()))]
 
+    @paddle.no_grad()
     def plain_logits(self) -> NDArray[Any]:
         """After each of a few tokens that follow a prompt, from one pass over them all."""
         flat = Flat.of_sequence(self._flat.ids[: _PROMPT + _ANSWER])
-        return self._logits(self.model.prepare(flat))[_PROMPT:]
+        return _on_host(self.model.logits(self.model.upload(self.model.prepare(flat))))[_PROMPT:]
 
+    @paddle.no_grad()
     def cached_logits(self) -> NDArray[Any]:
         """The same, as generation gets them: a token at a time, from a cache."""
         cache, logits = Cache(_SHAPE), []
         cache.grow(_PROMPT + _ANSWER)
-        slots = cache.take(_PROMPT + _ANSWER)
+        slots, decode = cache.take(_PROMPT + _ANSWER), self.model.decoding(1)
         for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
             attention = cached_attention(self.model.ops, cache, [Stretch(slots[:end], end - start)])
             flat = Flat.of_sequence(self._flat.ids[start:end], start)
-            logits.append(self._logits(HostInput(flat, attention)))
+            compute = decode if start else self.model.logits
+            logits.append(_on_host(compute(self.model.upload(HostInput(flat, attention)))))
         return np.concatenate(logits)[_PROMPT:]
 
     def step(self) -> None:
@@ -98,10 +101,6 @@ class Trial:
         scores = self.model(self.model.upload(self.model.prepare(self._flat)))
         scores.sum().backward()
         return scores
-
-    @paddle.no_grad()
-    def _logits(self, prepared: HostInput) -> NDArray[Any]:
-        return _on_host(self.model.logits(self.model.upload(prepared)))
 
 
 def _on_host(tensor: Tensor) -> NDArray[Any]:

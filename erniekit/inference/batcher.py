@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from itertools import accumulate, islice
 
 import numpy as np
@@ -36,6 +37,7 @@ class Batcher:
         self._remembered: deque[Row] = deque()
         #: Of the pictures that the last pass has read in part.
         self._features: dict[bytes, Tensor] = {}
+        self._decoding = lru_cache(1)(model.decoding)
         #: How many positions the model has computed.
         self.computed = 0
         model.eval()
@@ -162,7 +164,9 @@ class Batcher:
         attention = cached_attention(self._model.ops, self._cache, stretches)
         prepared = HostInput(flat, attention, None, self._model.pictures_of(flat, self._features))
         with paddle.no_grad(), self._model.ops.generating():
-            logits = self._model.logits(self._model.upload(prepared)).astype("float32").numpy()
+            is_decoding = len(ids) == len(ready) and not pictures
+            compute = self._decoding(len(ids)) if is_decoding else self._model.logits
+            logits = compute(self._model.upload(prepared)).astype("float32").numpy()
         unread = {one.view.key for row in parts if row not in ready for one in row.pictures}
         self._features = {key: own for key, own in self._features.items() if key in unread}
         self.computed += len(ids)

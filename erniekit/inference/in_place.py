@@ -48,7 +48,7 @@ class InPlaceAttention:
         ends = np.cumsum([len(group.queries) for group in groups]) * heads.shape[2]
         scores = empty([heads.size * max(len(group.queries) * _width(group) for group in groups)])
         self._blocks = [
-            _Block(group, cache, *own, scores)
+            _Block(group, cache, own, scores)
             for group, own in zip(groups, np.split(both, ends[:-1], 2))
         ]
 
@@ -70,9 +70,8 @@ class InPlaceAttention:
 class _Block:
     """A group's products."""
 
-    def __init__(
-        self, group: Group, cache: Cache, queries: Array, results: Array, memory: Array
-    ) -> None:
+    def __init__(self, group: Group, cache: Cache, own_rows: Array, memory: Array) -> None:
+        queries, results = own_rows
         (kv_heads, rows, dim), width = queries.shape, _width(group)
         per_head, first_hidden = rows // len(group.queries), group.seen.min()
         scores = memory[: kv_heads * rows * width].reshape(kv_heads, rows, width)

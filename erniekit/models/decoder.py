@@ -1,6 +1,7 @@
 """The dense decoder that Llama and its relatives share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 
 from paddle import Tensor, nn
@@ -15,6 +16,7 @@ from erniekit.models.layers import (
     Stack,
     TokenTable,
     only,
+    packed_of,
     place,
     times,
 )
@@ -60,7 +62,24 @@ class Decoder(Model):
             hidden = layer(hidden, context, wanted)
             for addition in additions[number - 1 : number]:
                 hidden = hidden + only(wanted, addition)
-        return times(self.stack.norm(hidden), self.shape.logit_factor)
+        return self._final(hidden)
+
+    def decoding(self, rows: int) -> Callable[[ModelInput], Tensor]:
+        sizes = rows, self.shape.hidden_size, self.shape.head_dim
+        tape = self.ops.tape(*sizes, interleaved=self.shape.rope.rope_interleaved)
+        # Experts are chosen anew for each token, and quantised weights are unpacked by Paddle.
+        if not tape or any(own.ndim > 2 or packed_of(own) for own in self.projections()):
+            return self.logits
+        context = Context(tape.rotate, tape.attend, Routing(None))
+        for layer in self.stack.layers:
+            tape.record(partial(layer, context=context, wanted=None))
+
+        def logits(inputs: ModelInput) -> Tensor:
+            [hidden] = self._embedded(inputs)
+            hidden = tape.play(hidden, *self.rotary.at(inputs.positions), inputs.attend)
+            return self.head(self.ops.logits, self._final(hidden))
+
+        return logits
 
     def depths(self) -> dict[str, float]:
         """As ERNIEKit counts: the embeddings beside the first layer, and the rest at the top."""
@@ -73,6 +92,9 @@ class Decoder(Model):
     def projections(self) -> list[Tensor]:
         layers = self.stack.sublayers()
         return [layer.weight for layer in layers if isinstance(layer, Linear | Stack)]
+
+    def _final(self, hidden: Tensor) -> Tensor:
+        return times(self.stack.norm(hidden), self.shape.logit_factor)
 
     def _layer(self, number: int) -> DecoderLayer:
         return DecoderLayer(self.shape, self.ops, number)

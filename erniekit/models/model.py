@@ -1,7 +1,7 @@
 """What the trainer, the losses and generation need from a model of any family."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -134,6 +134,10 @@ class Model(nn.Layer):
     def logits(self, inputs: ModelInput) -> Tensor:
         """[scored positions, vocabulary]"""
         return self.head(self.ops.logits, self.hidden_states(inputs))
+
+    def decoding(self, rows: int) -> Callable[[ModelInput], Tensor]:
+        """`logits` for passes of `rows` tokens of text, all scored, while the weights stay."""
+        return self.logits
 
     def trained_parameters(self) -> dict[str, Tensor]:
         return {path: p for path, p in self.named_parameters() if not p.stop_gradient}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddle import Tensor, _C_ops
@@ -14,6 +14,9 @@ from erniekit.ops.experts import Projection, mixed
 from erniekit.ops.recomputing import recomputed
 from erniekit.ops.routes import Routes, Span
 from erniekit.ops.two_way import TwoWay
+
+if TYPE_CHECKING:
+    from erniekit.ops.onednn.tape import Tape
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
@@ -44,6 +47,10 @@ class Ops:
     def generating(self) -> AbstractContextManager[None]:
         """For passes that no other has to agree with, which may so choose their way by size."""
         return nullcontext()
+
+    def tape(self, rows: int, width: int, dim: int, *, interleaved: bool) -> "Tape | None":
+        """For dense layers of this width, with heads of `dim`, where the set has tapes."""
+        return None
 
     def keep_head(self, head: Tensor) -> None:
         """Its values never change again, so `logits` may keep another form of them."""

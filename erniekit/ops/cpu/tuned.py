@@ -45,7 +45,7 @@ class CpuOps(reference.Ops):
         def tables(heads: int) -> tuple[Tensor, ...]:
             """A row for each head, since broadcasting one in every layer is slower."""
             rows = (table.tile([1, heads]).reshape([-1, dim]) for table in (cos, sin))
-            return *rows, _swap(dim, interleaved)
+            return *rows, swap_matrix(dim, interleaved)
 
         def rotate(heads: Tensor) -> Tensor:
             rotated = self._rotated(heads.reshape([-1, dim]), tables(heads.shape[1]))
@@ -98,7 +98,7 @@ class CpuOps(reference.Ops):
 
 
 @cache
-def _swap(dim: int, interleaved: bool) -> Tensor:
+def swap_matrix(dim: int, interleaved: bool) -> Tensor:
     channels = np.arange(dim)
     first, second = channels.reshape(-1, 2).T if interleaved else channels.reshape(2, -1)
     swap = np.zeros((dim, dim), np.float32)

@@ -17,7 +17,7 @@ def mean_squares(hidden: Tensor) -> Array:
 
 def normed(hidden: Tensor, *, weight: Tensor, squares: Array, epsilon: float) -> Tensor:
     result, values = blank(hidden.shape)
-    kernels.norm(array_of(hidden), squares, array_of(weight), epsilon, values)
+    kernels.to_norm(array_of(hidden), squares, array_of(weight), epsilon, values)()
     return result
 
 
@@ -43,7 +43,7 @@ class RMSNorm(PyLayer):
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     result, values = blank(gate.shape)
-    kernels.silu_times(array_of(gate), array_of(up), values)
+    kernels.to_gate(array_of(gate), array_of(up), values)()
     return result
 
 

@@ -78,17 +78,19 @@ def cast(source: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def times(first: Array, second: Array, result: Array, *, adds: bool = False) -> None:
-    _combine(_MULTIPLY, first, second, result, [Step(None)] * adds)
+    _to_combine(_MULTIPLY, first, second, result, [Step(None)] * adds)()
 
 
-def _combine(algorithm: int, first: Array, second: Array, result: Array, steps: list[Step]) -> None:
+def _to_combine(
+    algorithm: int, first: Array, second: Array, result: Array, steps: list[Step]
+) -> Call:
     arrays = {Role.SOURCE: first, Role.SECOND: second, Role.RESULT: result}
-    primitive("binary", (algorithm, *arrays), arrays, steps)()
+    return primitive("binary", (algorithm, *arrays), arrays, steps)
 
 
-def silu_times(gate: Array, factor: Array, result: Array) -> None:
+def to_gate(gate: Array, factor: Array, result: Array) -> Call:
     # Only the kernel for two operands has a fast way to further steps.
-    _combine(_LARGER, gate, gate, result, [Step(_SILU), Step(_MULTIPLY, factor)])
+    return _to_combine(_LARGER, gate, gate, result, [Step(_SILU), Step(_MULTIPLY, factor)])
 
 
 def silu_back(gate: Array, above: Array, result: Array) -> None:
@@ -119,11 +121,11 @@ def to_softmax_back(weights: Array, slopes: Array) -> Callable[[], None]:
     return primitive("softmax_backward", (_SOFTMAX, *arrays, weights.ndim - 1, None), arrays)
 
 
-def norm(rows: Array, squares: Array, weight: Array, epsilon: float, result: Array) -> None:
+def to_norm(rows: Array, squares: Array, weight: Array, epsilon: float, result: Array) -> Call:
     """RMSNorm is LayerNorm that is told of a mean of 0, and of the mean square as the variance."""
     arrays = {**_statistics(rows, squares, weight), Role.RESULT: result}
     arguments = _FORWARD, *_ONE_TO_ONE, Role.MEAN, epsilon, _GIVEN_STATISTICS | _SCALED
-    primitive("layer_normalization_forward", arguments, arrays)()
+    return primitive("layer_normalization_forward", arguments, arrays)
 
 
 def norm_back(

@@ -16,6 +16,7 @@ from erniekit.ops.cpu.tuned import CpuOps
 from erniekit.ops.onednn import elementwise, kernels, linear
 from erniekit.ops.onednn import head as own_head
 from erniekit.ops.onednn.attention import ReplayedAttention
+from erniekit.ops.onednn.tape import StandIn, Tape
 
 #: For fewer values, as in decoding, Paddle's kernels are done before oneDNN's have begun.
 _FEWEST_VALUES = 1 << 16
@@ -47,7 +48,13 @@ class OneDnnOps(CpuOps):
         if self._dtype != FLOAT32:  # Not before its first use, which writes any trained rows.
             self._rounded_head = cache(partial(linear.weight_operand, head, self._dtype))
 
+    def tape(self, rows: int, width: int, dim: int, *, interleaved: bool) -> Tape:
+        return Tape(rows, width, dim, interleaved=interleaved)
+
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if isinstance(hidden, StandIn):
+            is_wide = weight.dtype == paddle.float32
+            return hidden.linear(weight, bias, FLOAT32 if is_wide else self._dtype)
         if hidden.ndim != 2:
             rows = self.linear(hidden.flatten(0, -2), weight, bias)
             return rows.reshape([*hidden.shape[:-1], weight.shape[1]])
@@ -80,6 +87,8 @@ class OneDnnOps(CpuOps):
         return FLOAT32 if is_decoding and weight.dtype == paddle.float32 else self._dtype
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        if isinstance(hidden, StandIn):
+            return hidden.rms_norm(weight, epsilon)
         if hidden.ndim != 2 or not hidden.size or _is_slight(hidden):
             return super().rms_norm(hidden, weight, epsilon)
         squares = elementwise.mean_squares(hidden)
@@ -90,6 +99,8 @@ class OneDnnOps(CpuOps):
         return result
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        if isinstance(gate, StandIn):
+            return gate.swiglu(up)
         if not gate.size:
             return super().swiglu(gate, up)
         if not paddle.is_grad_enabled():
