@@ -54,9 +54,9 @@ class RunFolder:
 
     def own_charts(self) -> list[Path]:
         """A user may keep folders of the same names here, from other runs."""
-        names = ["visualdl"]
+        names = []
         with contextlib.suppress(ConfigError, OSError):
-            names += self.settings().get("report_to", ())
+            names = self.settings().get("report_to", ["visualdl"])
         return [path for name, path in self.charts.items() if name in names]
 
     def findings(self) -> list[Path]:

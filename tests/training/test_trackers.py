@@ -57,6 +57,8 @@ def test_a_tracker_that_fails_costs_no_run(cli, config, tmp_path, monkeypatch, m
 
 def test_overwriting_removes_only_the_earlier_runs_curves(cli, config, tmp_path):
     (theirs := tmp_path / "out/wandb/run").mkdir(parents=True)
+    (log := tmp_path / "out/visualdl/mine.log").parent.mkdir()
+    log.touch()
     cli("train", config, "report_to=tensorboard", "overwrite_output_dir=true")
     cli("train", config, "overwrite_output_dir=true")
-    assert theirs.is_dir() and not (tmp_path / "out/tensorboard").exists()
+    assert log.exists() and theirs.is_dir() and not (tmp_path / "out/tensorboard").exists()
