@@ -32,6 +32,7 @@ SHARD_INDEX = "model.safetensors.index.json"
 NOTE = "erniekit.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+CHECKPOINT_STATE = "state.json"
 
 
 #: Takes the hub's `fetch`, and calls it for the files that are needed.
@@ -82,7 +83,7 @@ def model_folder(name: str) -> Path:
 def adapter_folder(name: str) -> Path:
     """Of an adapter or a checkpoint. A run's folder means its adapter."""
     folder = Path(name).expanduser()
-    if (folder / "state.json").is_file():
+    if (folder / CHECKPOINT_STATE).is_file():
         return folder
     if (folder / "adapter").is_dir():
         name = str(folder / "adapter")
@@ -147,9 +148,9 @@ def _locate(
 
 
 def _what_to_name(folder: Path) -> str:
-    if (folder / "state.json").is_file():
+    if (folder / CHECKPOINT_STATE).is_file():
         return f"Make the checkpoint a model with `erniekit export {folder}`, and name that."
-    if (folder / "adapter").is_dir() or (folder / "adapter_config.json").is_file():
+    if (folder / "adapter").is_dir() or (folder / ADAPTER_CONFIG).is_file():
         return (
             "To go on from this adapter, name it in adapter_name_or_path, and its base here. "
             f"Or merge it with `erniekit export {folder}`, and name what that writes."

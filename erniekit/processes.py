@@ -36,7 +36,6 @@ def leave(exit_code: int) -> NoReturn:
 
 def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
     """End this process when that one ends, so that a `kill -9` leaves no orphan holding a lock."""
-    import psutil
 
     def watch() -> None:
         try:
@@ -53,8 +52,6 @@ def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
 
 def kill_descendants(pid: int) -> None:
     """Returns once they are gone, and with them their locks."""
-    import psutil
-
     descendants = []
     with contextlib.suppress(psutil.NoSuchProcess):
         descendants = psutil.Process(pid).children(recursive=True)

@@ -19,6 +19,7 @@ from erniekit.data.samples.questions import Question
 from erniekit.data.text.replies import Reply
 from erniekit.errors import ConfigError
 from erniekit.files import file_digest, json_digest
+from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.inference.sampling import Sampling
 from erniekit.messages import counted, some_of
 from erniekit.metrics.metric import Pair
@@ -87,7 +88,7 @@ class Prediction:
             prompts.update(f"{number} {len(question.prompt)} ".encode() + question.prompt)
         responder, sampling = self.responder, dataclasses.asdict(self.sampling)
         tuned = responder.model.adapter.iterdir() if responder.model.adapter else ()
-        parts = ("adapter_config.json", "adapter_model.safetensors", "state.json")
+        parts = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
         weights = [
             responder.files.identity,
             sorted(file_digest(f) for f in tuned if f.name in parts),

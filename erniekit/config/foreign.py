@@ -175,6 +175,7 @@ REFUSED_VALUES = {
 }
 
 
+#: Other tools' configs for text have keys with these words, left empty.
 _PASSED_OVER_IF_UNSET = ("vision", "image", "multimodal")
 
 
@@ -187,7 +188,7 @@ def is_foreign(key: str, value: object) -> bool:
     pattern = next((pattern for pattern in REFUSED if fnmatchcase(key, pattern)), None)
     if pattern is None:
         return False
-    # A refusal names a feature, so its word must begin one of the key's: `division` is no `vision`.
+    # A refusal names a feature, so its word must begin one of the key's: `davit_x` is no `vit_`.
     word = pattern.strip("*_")
     return f"_{word}" in f"_{key}" or refusal(key, value, is_ours=False) is None
 

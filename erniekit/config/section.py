@@ -24,7 +24,7 @@ class Mark(enum.Enum):
     CIRCUMSTANCE = enum.auto()
     #: It matters to a resumed run only through the packs in a step.
     STEP_SIZE = enum.auto()
-    #: The CPU leaves it at its default.
+    #: The CPU leaves it at its default, except for some values of `compute_type`.
     ACCELERATOR = enum.auto()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from erniekit.config import FinetuningArguments
+from erniekit.config.values import metric_name
 from erniekit.errors import ConfigError
 from erniekit.messages import did_you_mean
 
@@ -71,7 +72,7 @@ class Best:
 
 
 def _figure(setting: str, figures: Collection[str]) -> str:
-    bare = setting.rpartition(":")[2]
+    bare = metric_name(setting)
     spellings = (bare, bare.removeprefix("eval_"), bare.lower().removeprefix("eval_"))
     if name := next((name for name in spellings if name in figures), None):
         return name

@@ -12,6 +12,7 @@ from erniekit.config.arguments import SECTIONS
 from erniekit.config.config import default_settings
 from erniekit.config.section import Mark, marked
 from erniekit.files import read_json
+from erniekit.hub import CHECKPOINT_STATE
 from erniekit.hubs.names import HubName
 from erniekit.messages import counted, printable
 from erniekit.metrics.tables import cell_text, compared
@@ -33,7 +34,7 @@ def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any])
     result = Path(os.path.abspath(model.adapter or os.path.expanduser(model.base)))
     run, state = RunFolder(result.parent), {}
     if provenance.is_checkpoint(result):
-        state = read_json(result / provenance.CHECKPOINT_STATE)
+        state = read_json(result / CHECKPOINT_STATE)
     is_of_the_run = run.holds_a_run and bool(state or result in run.progress())
     settings = state.get("settings") or (run.settings() if is_of_the_run else {})
     base = model.base if model.adapter or not settings else base_of(settings)

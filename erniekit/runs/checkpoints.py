@@ -19,7 +19,7 @@ from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, file_digest, read_json, remove_folder, write_json
-from erniekit.models.store.provenance import CHECKPOINT_STATE
+from erniekit.hub import CHECKPOINT_STATE
 
 CHECKPOINT_VERSION = 1
 

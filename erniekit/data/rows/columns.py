@@ -7,6 +7,7 @@ from typing import Any
 
 from erniekit.data.files.record import Cells
 from erniekit.data.rows import recognition
+from erniekit.data.rows.common import PAIR_FIELDS
 from erniekit.data.rows.fields import MEDIA, Fields
 from erniekit.data.rows.pictures import PICTURE_FIELDS
 from erniekit.data.rows.values import text_of
@@ -15,7 +16,7 @@ from erniekit.messages import did_you_mean, excerpt
 
 # A name in a pattern has no quote, so that a pattern may be JSON.
 _PLACE = re.compile(r'\{\{|\}\}|\{([^{}"]+)\}')
-_ALIKE = ({"prompt", "question", "query"}, {"completion", "answer", "response"})
+_ALIKE = tuple(map(set, PAIR_FIELDS))
 _SIDES = {name for pair in recognition.CANDIDATES for name in pair}
 
 

@@ -9,6 +9,8 @@ from erniekit.data.rows.values import as_flag, list_of, structure_of, text_of
 from erniekit.errors import DataError
 from erniekit.messages import excerpt
 
+#: The names of a prompt, and those of its answer.
+PAIR_FIELDS = ("prompt", "question", "query"), ("completion", "answer", "response")
 LABELS = ("label", "kto_tag")
 #: Read where they hold a yes or no. Otherwise they are someone's measurements.
 LOOSE_LABELS = ("weight", "loss")

@@ -5,7 +5,7 @@ from typing import Any
 
 from erniekit.models.family import Family
 from erniekit.models.shape import Shape
-from erniekit.models.store.stored import Stored
+from erniekit.models.store.stored import Source, Stored
 
 
 class Ernie45(Family):
@@ -23,10 +23,10 @@ class Ernie45(Family):
         )
         return Shape.read(given, rope_interleaved=True, **biases)
 
-    def parameters(self, shape: Shape, tensors: list[Stored]) -> dict[str, Stored]:
+    def parameters(self, shape: Shape, tensors: list[Stored]) -> Mapping[str, Source]:
         if any(tensor.name.startswith("ernie.") for tensor in tensors):
             return dict(_from_paddle_layout(shape, tensors))
-        return {tensor.name: tensor for tensor in tensors}
+        return super().parameters(shape, tensors)
 
 
 def _from_paddle_layout(shape: Shape, tensors: list[Stored]) -> Iterator[tuple[str, Stored]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
-from erniekit.hub import ADAPTER_CONFIG
+from erniekit.hub import ADAPTER_CONFIG, CHECKPOINT_STATE
 from erniekit.hubs.names import HubName, qualified
 from erniekit.models.store import provenance
 
@@ -57,7 +57,7 @@ def lasting(base: str) -> str:
 
 def _recorded_base(folder: Path) -> str:
     if provenance.is_checkpoint(folder):
-        state = read_json(folder / provenance.CHECKPOINT_STATE)
+        state = read_json(folder / CHECKPOINT_STATE)
         return state.get("base") or base_of(state["settings"])
     description = read_json(folder / ADAPTER_CONFIG)
     if not (recorded := description.get("base_model_name_or_path")):

@@ -6,12 +6,11 @@ from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.files import file_digest, read_json, write_json
-from erniekit.hub import ADAPTER_WEIGHTS, NOTE
+from erniekit.hub import ADAPTER_WEIGHTS, CHECKPOINT_STATE, NOTE
 from erniekit.hubs.names import DEFAULT_HUB, HubName
 from erniekit.messages import some_of
 
 RESULT_VERSION = 1
-CHECKPOINT_STATE = "state.json"
 CHECKPOINT_WEIGHTS = "weights.safetensors"
 _PROMPTING = (
     "system",

@@ -12,6 +12,7 @@ from erniekit.config import ModelArguments
 from erniekit.config.section import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hub import CHECKPOINT_STATE
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.arrays import read_array, stored_shapes
@@ -30,7 +31,7 @@ class Saved(NamedTuple):
 
 def read_checkpoint(folder: Path, base: Model) -> Saved:
     """`base` is empty, and is of no use afterwards."""
-    state = read_json(folder / provenance.CHECKPOINT_STATE)
+    state = read_json(folder / CHECKPOINT_STATE)
     if "tuning" in state:
         tuning = Tuning.from_state(state["tuning"])
     else:

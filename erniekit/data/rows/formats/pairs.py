@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from erniekit.data.rows.calls import listed_calls, read_call, tools_of, with_json_schema
-from erniekit.data.rows.common import answer_of, history_of
+from erniekit.data.rows.common import PAIR_FIELDS, answer_of, history_of
 from erniekit.data.rows.conversation import Document, Message, said
 from erniekit.data.rows.fields import Fields, unknown_fields
 from erniekit.data.rows.messages import holds_messages, read_messages
@@ -18,7 +18,7 @@ _PAIRS = (
     ("query", "response"),
     ("prompt", "response"),
 )
-_PROMPTS, _COMPLETIONS = ("prompt", "question", "query"), ("completion", "answer", "response")
+_PROMPTS, _COMPLETIONS = PAIR_FIELDS
 
 
 class Pairs(RowFormat):
