@@ -30,7 +30,10 @@ def run(options: argparse.Namespace) -> None:
     model, config, prompting, *_ = shared.target_of(options)
     source = model.adapter or Path(model.base)
     home = RunFolder(source.parent)
-    if options.output is None and not (model.adapter or home.holds_a_run):
+    file, names, _ = shared.sorted_words(options)
+    # Before its run has ended, a config means the model that it starts from, which is another's.
+    is_start = file and not names and not RunFolder(config.finetuning.output_dir).result
+    if options.output is None and (is_start or not (model.adapter or home.holds_a_run)):
         raise ConfigError(
             f"There is no finished run in {config.finetuning.output_dir}. Train first, or convert "
             f"{model} itself by adding --output DIR."

@@ -171,3 +171,8 @@ def test_a_tokenizer_beside_an_adapter_leaves_the_stop_tokens_to_the_base(cli, c
     (first / "adapter" / file).unlink()
     cli(*words, f"adapter_name_or_path={first}")
     assert json.loads((tmp_path / "out/adapter" / file).read_text()) == own
+
+
+def test_an_untrained_config_exports_nothing_into_the_run_that_it_starts_from(cli, first, second):
+    assert "There is no finished run" in cli("export", *second, exit_code=2)
+    assert not (first / "export").exists()
