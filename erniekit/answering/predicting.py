@@ -89,13 +89,14 @@ class Prediction:
         responder, sampling = self.responder, dataclasses.asdict(self.sampling)
         tuned = responder.model.adapter.iterdir() if responder.model.adapter else ()
         parts = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
-        weights = [
+        weights: list[Any] = [
             responder.files.identity,
             sorted(file_digest(f) for f in tuned if f.name in parts),
         ]
-        return json_digest(
-            [prompts.hexdigest(), sampling, weights, responder.runtime.compute_dtype]
-        )
+        runtime = responder.runtime
+        if runtime.quantisation or not runtime.corrects_routing:
+            weights += [runtime.quantisation, runtime.corrects_routing]
+        return json_digest([prompts.hexdigest(), sampling, weights, runtime.compute_dtype])
 
     def _answer(self, questions: dict[int, Question], progress: Progress) -> float:
         """Returns the seconds that it took, without loading the model."""

@@ -167,7 +167,8 @@ def test_an_interrupted_job_goes_on_and_another_is_refused(
     partial = tmp_path / "answers.jsonl.partial"
     done = len(lines(partial)) - 1
     partial.write_text(partial.read_text() + '{"reply": {"te')
-    assert "other rows, weights or settings" in cli(*command, "--seed", 9, exit_code=2)
+    for other in (["--seed", 9], ["compute_type=nf4"]):
+        assert "other rows, weights or settings" in cli(*command, *other, exit_code=2)
     prompts.clear()
     assert predict(model, *words)[0] == whole and 0 < done == 12 - len(prompts) < 12
 
