@@ -53,9 +53,10 @@ def read_inputs(name: str, responder: Responder) -> Inputs:
                 break
     listed = "\n  ".join(faults.lines(_LISTED_FAULTS))
     if faulty and (settings.on_error == "raise" or faulty == len(rows) or faulty > MAX_FAULTS):
-        remedy = "\nMend them, or add on_error=skip to leave them unanswered." * (
-            faulty < len(rows)
-        )
+        remedy = "\nMend them, or add on_error=skip to leave them unanswered."
+        if faulty > MAX_FAULTS:
+            remedy = f"\nMend them: on_error=skip leaves out at most {MAX_FAULTS:,}."
+        remedy *= faulty < len(rows)
         raise DataError(f"{counted(faulty, 'row')} cannot be asked:\n  {listed}{remedy}")
     if not rows:
         raise DataError(f"{name} is empty: it has no rows.")

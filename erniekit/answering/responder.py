@@ -109,7 +109,7 @@ class Responder:
         from erniekit.inference.batcher import Batcher
         from erniekit.models.store.tuned import load_merged, load_tuned
 
-        with exhaustion.explained(take_device(self.device)):
+        with exhaustion.of_a_whole_model(take_device(self.device)):
             model = (load_merged if merges else load_tuned)(
                 files, self.model.adapter, self.runtime, size
             )
@@ -123,9 +123,6 @@ class Responder:
             if take_device(self.device) == "cpu"
             else contextlib.nullcontext()
         )
-        with kept, exhaustion.explained(self.device, _after_running_out), self.runtime.autocast():
+        explained = exhaustion.of_a_whole_model(self.device, "--batch-size or --max-new-tokens")
+        with kept, explained, self.runtime.autocast():
             yield
-
-
-def _after_running_out() -> str:
-    return "Lower --batch-size or --max-new-tokens, or use compute_type=bf16 or device=cpu."

@@ -10,15 +10,8 @@ from erniekit.errors import ErnieKitError
 _SIGNS = re.compile(r"ResourceExhausted|out of memory|NO_ENOUGH_WORKSPACE|bad_alloc", re.IGNORECASE)
 
 
-def for_a_whole_model() -> str:
-    return (
-        "The whole model is loaded on one device. Use compute_type=bf16, a lower max_seq_len or "
-        "batch_size, or device=cpu."
-    )
-
-
 @contextlib.contextmanager
-def explained(device: str, remedies: Callable[[], str] = for_a_whole_model) -> Iterator[None]:
+def explained(device: str, remedies: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except ErnieKitError:
@@ -27,3 +20,10 @@ def explained(device: str, remedies: Callable[[], str] = for_a_whole_model) -> I
         if not (isinstance(error, MemoryError) or _SIGNS.search(str(error))):
             raise
         raise ErnieKitError(f"Out of memory on {device}. {remedies()}") from None
+
+
+def of_a_whole_model(device: str, sizes: str = "") -> contextlib.AbstractContextManager[None]:
+    """`sizes` names the settings that the rest of the memory grows with."""
+    ways = [f"lower {sizes}"] * bool(sizes) + ["set compute_type to bf16, wint8 or nf4"]
+    ways += ["use device=cpu"] * (device != "cpu")
+    return explained(device, lambda: f"The whole model is on one device: {', or '.join(ways)}.")

@@ -32,7 +32,10 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
     scoring = Scoring.of_run(run)
-    with on_device(run.device), exhaustion.explained(import_paddle().get_device()):
+    with (
+        on_device(run.device),
+        exhaustion.of_a_whole_model(import_paddle().get_device(), "max_seq_len or batch_size"),
+    ):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
         if len(set(distributed.exchange(str(scored)))) > 1:
             raise ConfigError(

@@ -181,3 +181,10 @@ def test_a_killed_job_goes_on(predict, model, data, tmp_path):
     process.kill()
     assert "Answering" in finish(process, -signal.SIGKILL)
     assert predict(model, *words)[0] == predict(model, *words[:-2])[0]
+
+
+def test_too_many_faulty_rows_name_the_limit(cli, pupil, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("erniekit.answering.inputs.MAX_FAULTS", 1)
+    rows = data([chat("red?"), *[{"prompt": ""}] * 2])
+    printed = cli("predict", pupil, rows, "-o", tmp_path / "a.csv", "on_error=skip", exit_code=1)
+    assert "at most 1." in printed and "add on_error" not in printed

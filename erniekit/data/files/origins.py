@@ -90,7 +90,9 @@ class File:
         try:
             self._file = self._path.open("rb")
         except OSError as error:
-            raise ConfigError(f"Cannot read {self._path}: {error.strerror}.") from None
+            raise ConfigError(
+                f"Cannot read {self._path}: {error.strerror}. Check its permissions."
+            ) from None
         with self._file:
             yield from read_records(self._file, self._path, self._sheet, reading)
 

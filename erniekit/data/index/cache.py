@@ -63,7 +63,9 @@ def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
         stamps = [origin.stamp() for origin in origins]
         content = [origin.identity(partial(_digest, cache)) for origin in origins]
     except OSError as error:
-        raise ConfigError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise ConfigError(
+            f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
+        ) from None
     key = [INDEX_VERSION, content, row_format, recipe.ingredients()]
     if gallery := recipe.maker.gallery:
         finder = gallery.finder

@@ -148,7 +148,9 @@ def no_media(name: str) -> str:
 
 def why_not_read(kind: str) -> str:
     if "image" in kind.lower():
-        cause = "Only a vision model takes pictures, through VisionSFTReader or DPOReader"
+        cause = (
+            "Only a vision model takes pictures, through VisionSFTReader, DPOReader or KTOReader"
+        )
     else:
         medium = next((name for name in ("video", "audio") if name in kind.lower()), "that")
         cause = f"{medium.capitalize()} is not read"

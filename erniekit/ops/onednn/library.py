@@ -18,6 +18,7 @@ from erniekit.ops.cpu.arrays import Array
 
 _CPU = _IN_ORDER = _OUR_SCRATCH = _OUT_OF_MEMORY = 1
 _SCRATCH_QUERY, _STEP_ROLES = 136, 32768
+_STATUSES = {_OUT_OF_MEMORY: "out of memory", 2: "invalid arguments", 3: "unimplemented"}
 #: By an item's size: bfloat16 and float32.
 _TYPES = {2: 2, 4: 3}
 
@@ -172,4 +173,5 @@ def _do(name: str, *arguments: Any) -> None:
 def _check(function: Any, status: int) -> None:
     if status:
         kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise kind(f"{function.__name__} gave the status {status}.")
+        cause = _STATUSES.get(status, f"the status {status}")
+        raise kind(f"{function.__name__} gave {cause}. `erniekit doctor` checks this processor.")

@@ -79,7 +79,7 @@ def _question(exchange: Fields) -> list[Message]:
 def _read(exchange: Fields) -> list[Message]:
     question, answers = _question(exchange), _responses(exchange.first(_ANSWERS))
     if len(answers) != 1:
-        raise DataError(f"An exchange before the last has {len(answers)} responses. Give one.")
+        raise DataError(f"An exchange has {len(answers)} responses. Give one.")
     answer = said("assistant", text_of(answers[0], "response"), *labels_of(exchange, 1))
     exchange.settle(known_fields().union(_QUESTIONS, _ANSWERS), "an exchange")
     return [*question, answer]
