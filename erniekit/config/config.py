@@ -45,6 +45,13 @@ def default_settings() -> dict[str, Any]:
     return settings
 
 
+def judged_by(key: str) -> tuple[str, ...]:
+    """The keys whose defaults, standing in for faulty values, may make this one seem wrong."""
+    if any(key in loss.takes for loss in registry.LOSS_TYPES.values()):
+        return "stage", "loss_type"
+    return {"node_rank": ("nnodes",), "num_train_epochs": ("max_steps",)}.get(key, ())
+
+
 def _conflicts(
     data: DataArguments, model: ModelArguments, run: FinetuningArguments
 ) -> Iterator[Fault]:

@@ -10,7 +10,7 @@ import yaml
 
 from erniekit.config import foreign
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
-from erniekit.config.config import Config
+from erniekit.config.config import Config, judged_by
 from erniekit.config.section import Fault, WrongSettings, unknown
 from erniekit.errors import ConfigError
 from erniekit.messages import excerpt
@@ -70,7 +70,11 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
         )
     except WrongSettings as conflicts:
         faulty = dict(faults)
-        faults += [conflict for conflict in conflicts.faults if conflict.key not in faulty]
+        faults += [
+            conflict
+            for conflict in conflicts.faults
+            if faulty.keys().isdisjoint((conflict.key, *judged_by(conflict.key)))
+        ]
     if faults:
         raise WrongSettings(faults, {key: entry.origin for key, entry in entries.items()})
     return config

@@ -114,3 +114,12 @@ def test_settings_built_by_hand_get_the_checks_of_a_file(load):
         Config(model=model, finetuning=FinetuningArguments(nnodes=2))
     with pytest.raises(ConfigError, match="model: Give a ModelArguments"):
         Config(model="m")
+
+
+@pytest.mark.parametrize(
+    ("typo", "sound"), [("stage=dpoo", "label_smoothing=0.1"), ("nnodes=2x", "node_rank=1")]
+)
+def test_a_typo_does_not_put_the_blame_on_a_sound_key(typo, sound):
+    with pytest.raises(ConfigError, match=typo.partition("=")[0]) as raised:
+        load_config(None, ["model_name_or_path=m", typo, sound])
+    assert sound.partition("=")[0] not in str(raised.value)
