@@ -7,6 +7,7 @@ from typing import Any
 from erniekit import distributed
 from erniekit.answering.responder import BATCH_SIZE, Responder
 from erniekit.cli import options as shared
+from erniekit.config.loading import overridden_keys
 from erniekit.config.section import WrongSettings
 from erniekit.errors import ConfigError
 from erniekit.inference.sampling import Sampling
@@ -41,7 +42,7 @@ def sampling_of(options: argparse.Namespace, target: Target, **defaults: Any) ->
     _, _, overrides = shared.sorted_words(options)
     if shared.is_given(options, "seed"):
         defaults["seed"] = target.config.finetuning.seed
-    if any(word.startswith("max_new_tokens=") for word in overrides):
+    if "max_new_tokens" in overridden_keys(overrides):
         defaults["max_new_tokens"] = target.config.finetuning.max_new_tokens
     given = {name: getattr(options, name) for name in _FLAGS if getattr(options, name) is not None}
     try:
@@ -61,7 +62,7 @@ def responder_of(options: argparse.Namespace, target: Target, **how: bool) -> Re
 def check_one_process(verb: str, options: argparse.Namespace, target: Target) -> None:
     """A config's ranks are for training. Only those that this command asks for are refused."""
     run, (_, _, overrides) = target.config.finetuning, shared.sorted_words(options)
-    asks = any(word.startswith(("nproc_per_node=", "nnodes=")) for word in overrides)
+    asks = overridden_keys(overrides) & {"nproc_per_node", "nnodes"}
     is_a_rank = distributed.under_launcher() and distributed.world_size() > 1
     if is_a_rank or (asks and (run.nproc_per_node, run.nnodes) != (1, 1)):
         raise ConfigError(

@@ -6,7 +6,7 @@ import os
 import re
 
 from erniekit.config import Config, load_config
-from erniekit.config.loading import given_keys
+from erniekit.config.loading import given_keys, overridden_keys
 from erniekit.errors import ConfigError
 from erniekit.runs import targets
 from erniekit.runs.folder import RunFolder
@@ -64,7 +64,7 @@ def data_config_of(options: argparse.Namespace) -> Config:
     file, data_files, overrides = _with_a_runs_settings(*sorted_words(options))
     if options.tokenizer:
         overrides.append(f"model_name_or_path={options.tokenizer}")
-    if not file and not any(word.startswith("model_name_or_path=") for word in overrides):
+    if not file and "model_name_or_path" not in overridden_keys(overrides):
         raise ConfigError("Name a YAML config, or a data file and --tokenizer MODEL.")
     settings = [("train_dataset_path", data_files), ("train_dataset_prob", None)]
     return load_config(file, [*settings, *overrides] if data_files else overrides)

@@ -188,3 +188,9 @@ def test_too_many_faulty_rows_name_the_limit(cli, pupil, data, tmp_path, monkeyp
     rows = data([chat("red?"), *[{"prompt": ""}] * 2])
     printed = cli("predict", pupil, rows, "-o", tmp_path / "a.csv", "on_error=skip", exit_code=1)
     assert "at most 1." in printed and "add on_error" not in printed
+
+
+def test_an_override_counts_in_any_letter_case(predict, model, data):
+    rows = data([chat("red?")])
+    [row], _ = predict(model, rows, "MAX_NEW_TOKENS=2")
+    assert 0 < len(row["prediction"]) < 40
