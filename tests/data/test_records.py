@@ -159,3 +159,10 @@ def test_a_wrong_path_suggests_its_neighbour(read, data, tmp_path):
     data(ROWS, "train.jsonl")
     with pytest.raises(ConfigError, match="Did you mean 'train.jsonl'"):
         read(tmp_path / "trian.jsonl")
+
+
+def test_a_file_that_is_named_like_a_note_of_the_cache_is_read(model, data, tmp_path):
+    (tmp_path / "news").mkdir()
+    data([chat("q", "read")], "news/digest.jsonl")
+    data([chat("q", "ours")], f"news/digest-{'0' * 32}.json")
+    assert len(SFTReader(tmp_path / "news", model).as_stream().dataset.sources[0]) == 1

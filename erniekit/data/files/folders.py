@@ -12,7 +12,9 @@ from erniekit.messages import did_you_mean
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
 #: What a cache holds, and the lock file of an open workbook.
-_NEVER_DATA = re.compile(r"index-[0-9a-f]{32}|(skipped-rows|digest)(-[0-9a-f]{32})?\.jsonl?|~\$.*")
+_NEVER_DATA = re.compile(
+    r"(index|digest|skipped-rows)-[0-9a-f]{32}(\.jsonl?)?|skipped-rows\.jsonl|~\$.*"
+)
 _OF_A_RUN = re.compile(
     r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
     r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step"
