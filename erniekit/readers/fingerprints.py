@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from erniekit.files import file_digest, json_digest
@@ -23,11 +23,11 @@ class _Describer:
 
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
-        #: Holds the objects too, so that no id comes twice.
-        self._seen: dict[int, Any] = {}
+        #: Each one's number. Holds the objects too, so that no id comes twice.
+        self._seen: dict[int, tuple[int, Any]] = {}
 
     def members(self, own: type, depth: int) -> list[Any]:
-        self._seen[id(own)] = own
+        self._seen.setdefault(id(own), (len(self._seen), own))
         return [
             [name, self.value(getattr(member, "__func__", member), depth)]
             for name, member in vars(own).items()
@@ -39,9 +39,11 @@ class _Describer:
             return ascii(value)
         if inspect.ismodule(value):
             return value.__name__
-        if id(value) in self._seen or (depth := depth + 1) > _MAX_DEPTH:
+        if id(value) in self._seen:
+            return self._seen[id(value)][0]
+        if (depth := depth + 1) > _MAX_DEPTH:
             return None
-        self._seen[id(value)] = value
+        self._seen[id(value)] = len(self._seen), value
         if isinstance(value, CodeType):  # A function in a notebook has no file.
             return [value.co_code.hex(), value.co_names, self.value(value.co_consts, depth)]
         if isinstance(value, Mapping):
@@ -69,10 +71,17 @@ class _Describer:
     def _function(self, function: FunctionType, depth: int) -> list[Any]:
         code, known = function.__code__, function.__globals__
         read = {name: known[name] for name in sorted(set(_names(code))) if name in known}
-        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        captured = [_content(cell) for cell in function.__closure__ or ()]
         file = Path(code.co_filename)
         parts = [code, read, captured, function.__defaults__, function.__kwdefaults__]
         return [file.is_file() and file_digest(file), self.value(parts, depth)]
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable has no value yet.
+        return None
 
 
 def _names(code: CodeType) -> Iterator[str]:

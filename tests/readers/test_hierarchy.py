@@ -6,6 +6,7 @@ import pytest
 from support.rows import chat, contents, random_chats, trained_texts
 
 from erniekit import BaseReader, ConfigError, DPOReader, SFTReader, TextReader, load_config
+from erniekit.readers.fingerprints import code_fingerprint
 
 SHOUTING = """
 from erniekit import BaseReader, DPOReader, SFTReader
@@ -88,3 +89,16 @@ def test_a_parse_is_in_the_key_whatever_its_module(model, tokenizer, data):
     for more in ({}, {"_row_task": SFTReader._row_task}):
         reader = type("Vision", (SFTReader,), members | more)(rows, model)
         assert trained_texts(reader, tokenizer) == ["b<|im_end|>"]
+
+
+def test_the_fingerprint_knows_which_of_two_known_objects_is_used():
+    tables = [{"a": 1}, {"a": 2}]
+
+    class Reader:
+        def parse(self):
+            return tables, used
+
+    fingerprints = {code_fingerprint([Reader])}
+    for used in tables:  # noqa: B007
+        fingerprints.add(code_fingerprint([Reader]))
+    assert len(fingerprints) == 3
