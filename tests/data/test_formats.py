@@ -177,3 +177,10 @@ def test_text_rows(read, tokenizer):
     ]
     pair = read({"prompt": "the ", "completion": "cat"}, reader=TextReader)
     assert trained_texts(pair, tokenizer) == ["cat<|im_end|>"]
+
+
+def test_a_transcript_beside_a_bare_answer_is_a_faulty_row(model, data):
+    prompt = "\n\nHuman: Hi\n\nAssistant:"
+    rows = data([{"prompt": prompt, "chosen": f"{prompt} Hello", "rejected": " No"}])
+    with pytest.raises(DataError, match=r":1: .*whole transcripts"):
+        list(DPOReader(rows, model))

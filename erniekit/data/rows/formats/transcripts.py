@@ -7,6 +7,7 @@ from erniekit.data.rows.conversation import Message, said
 from erniekit.data.rows.fields import Fields
 from erniekit.data.rows.row_format import RowFormat
 from erniekit.data.rows.values import text_of
+from erniekit.errors import DataError
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 
@@ -23,6 +24,12 @@ class Transcripts(RowFormat):
 
     def is_preference(self, fields: Fields) -> bool:
         return True
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        raise DataError(
+            "'chosen' and 'rejected' are not two answers to one talk. Make both whole transcripts "
+            "that differ in the last answer, or have both continue 'prompt'."
+        )
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
         start = "" if _is_talk(fields.peek("chosen")) else fields["prompt"]
