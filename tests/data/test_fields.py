@@ -248,3 +248,10 @@ def test_the_system_prompt_of_rows_that_have_none(model):
     )
     with pytest.raises(ConfigError, match="system: Plain text"):
         TextReader([{"text": "t"}], model, system="s")
+
+
+@pytest.mark.parametrize("more", [{}, {"tools": TOOLS}])
+def test_a_second_answer_is_not_lost(model, data, more):
+    rows = data([{"query": "q", "response": "one", "answer": "another", **more}])
+    with pytest.raises(DataError, match="would be lost"):
+        list(SFTReader(rows, model))

@@ -59,7 +59,8 @@ def _calls(fields: Fields) -> list[Any]:
     key = fields.name_among((*_COMPLETIONS, "answers"))
     if key is None or not (tools := tools_of(fields)):
         return []
-    calls = listed_calls(fields[key], tools)
+    if calls := listed_calls(fields.peek(key), tools):
+        fields.get(key)  # Only then has it been read.
     if key == "answers" and not calls and isinstance(structure_of(fields[key]), list):
         raise DataError("'answers' is not a list of calls to the row's tools. Mend or remove it.")
     return calls
