@@ -255,3 +255,10 @@ def test_a_second_answer_is_not_lost(model, data, more):
     rows = data([{"query": "q", "response": "one", "answer": "another", **more}])
     with pytest.raises(DataError, match="would be lost"):
         list(SFTReader(rows, model))
+
+
+def test_a_blank_text_does_not_hide_a_prompt_and_completion(model, data):
+    row = {"prompt": "a", "completion": "b"}
+    assert contents(TextReader(data([row | {"text": ""}]), model)) == contents(
+        TextReader(data([row]), model)
+    )

@@ -100,7 +100,7 @@ def parse_preference(record: Any) -> Preference:
 
 def parse_document(record: Any) -> Document:
     fields = fields_of({"text": record} if isinstance(record, str) else record)
-    form = formats()["text"] if "text" in fields else format_of(fields)
+    form = formats()["text"] if fields.has("text") else format_of(fields)
     if form is None:
         raise unknown_fields(fields, wanted=("text",))
     document = form.document(fields)
