@@ -262,3 +262,11 @@ def test_a_blank_text_does_not_hide_a_prompt_and_completion(model, data):
     assert contents(TextReader(data([row | {"text": ""}]), model)) == contents(
         TextReader(data([row]), model)
     )
+
+
+@pytest.mark.parametrize(
+    ("margin", "is_unsure"), [("1,200", True), ("0,125", False), ("7,5", False)]
+)
+def test_a_comma_that_may_mark_thousands_is_named(cli, model, data, margin, is_unsure):
+    rows = data([{"prompt": "q", "chosen": "a", "rejected": "b", "margin": margin}])
+    assert ("decimal mark" in cli("check", rows, "--tokenizer", model, "stage=DPO")) == is_unsure

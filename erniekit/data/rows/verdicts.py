@@ -1,6 +1,7 @@
 """What a row says of its answers' worth: good or bad, or how far apart two of them are."""
 
 import math
+import re
 from typing import Any
 
 from erniekit.data.rows.common import LABELS
@@ -9,6 +10,7 @@ from erniekit.data.rows.values import as_flag, structure_of
 from erniekit.errors import DataError
 from erniekit.messages import excerpt
 
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _WORDS = {
     **dict.fromkeys(("good", "up", "desirable", "👍"), True),
     **dict.fromkeys(("bad", "down", "undesirable", "👎", "-1"), False),
@@ -53,7 +55,11 @@ def gap_of(fields: Fields) -> float | None:
         first, *others = numbers = [_number(fields.peek(name)) for name in names]
         if all(map(math.isfinite, numbers)):
             for name in names:
-                fields.get(name)
+                if _THOUSANDS.fullmatch(str(fields.get(name)).strip()):
+                    fields.notes.remarks.append(
+                        f"The comma in '{name}' is read as a decimal mark. If it marks thousands, "
+                        "remove it."
+                    )
             return first - sum(others)
     ranks = structure_of(fields.peek("sort"))
     if isinstance(ranks, list) and len(ranks) == 2:
