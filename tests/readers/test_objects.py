@@ -203,3 +203,8 @@ def test_a_reader_and_a_batch_can_be_read(model, tokenizer):
         f"0\n{common}a{rest}⟦aa<|im_end|>⟧\n".replace("\x1b", "\\x1b"),
         f"{first}, after {shared} tokens of the one above\nb{rest}⟦bb<|im_end|>⟧",
     ]
+
+
+def test_bare_conversations_are_one_source_in_any_letter_case(model):
+    talk = [{"Role": "user", "Content": "q"}, {"Role": "assistant", "Content": "a"}]
+    assert len(SFTReader([talk] * 3, model).as_stream().dataset.sources) == 1
