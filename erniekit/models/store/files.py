@@ -22,23 +22,26 @@ class ModelFiles:
         path = hub.config_folder(name) / "config.json"
         settings = read_json(path)
         kind = settings.get("model_type")
-        if kind not in registry.FAMILIES:
+        if str(kind) not in registry.FAMILIES:
             raise ConfigError(
                 f"{path}: the architecture {kind!r} is not implemented. "
                 f"Use a model of type {', '.join(registry.FAMILIES)}."
             )
         self.family: Family = registry.load(registry.FAMILIES[kind])()
-        given = self.family.given(settings)
-        if unknown := list(self.family.not_implemented(given)):
-            raise ConfigError(
-                f"{path} asks for {', '.join(unknown)}, which is not implemented. "
-                "Use another model, or turn the option off in a copy of the model's folder."
-            )
         try:
+            given = self.family.given(settings)
+            if unknown := list(self.family.not_implemented(given)):
+                raise ConfigError(
+                    f"{path} asks for {', '.join(unknown)}, which is not implemented. "
+                    "Use another model, or turn the option off in a copy of the model's folder."
+                )
             self.shape = self.family.shape(given)
+            positions = float(given.get("max_position_embeddings", "inf"))
+        except ConfigError:
+            raise
         except KeyError as error:
             raise ConfigError(f"{path} lacks {error}. Restore the file.") from None
-        except (ArithmeticError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} describes no model: {error}. Restore the file.") from None
         #: The content of config.json, to be saved with the tuned weights.
         self.settings: dict[str, Any] = settings | {"architectures": [self.family.class_name]}
@@ -46,7 +49,7 @@ class ModelFiles:
         #: Whether it says that the weights are stored in bfloat16.
         self.is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))
         #: The longest sequence that the model was made for.
-        self.context = given.get("max_position_embeddings", float("inf")) * self.shape.rope.stretch
+        self.context = positions * self.shape.rope.stretch
 
     @cached_property
     def folder(self) -> Path:
