@@ -113,3 +113,15 @@ def test_an_answer_has_neighbouring_slots_and_gives_back_those_that_it_did_not_u
         assert set(np.diff(row.slots[1:])) == {1}
         engine.remove(row)
     assert engine._cache.capacity - engine._cache.free == 3 * 9
+
+
+def test_a_failed_pass_lets_go_of_its_cache(model, monkeypatch):
+    engine = Batcher(load(model), 1, 99)
+    engine.add(*rows_for(model, [[1, 2]], max_new_tokens=5))
+    engine.step()
+    cache = weakref.ref(engine._cache)
+    monkeypatch.setattr(Cache, "tables", lambda *_: bytearray(1 << 60))
+    with pytest.raises(MemoryError):
+        engine.step()
+    gc.collect()
+    assert cache() is None

@@ -89,9 +89,11 @@ class Tape:
     def play(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         self._hidden[:], self._angles[:, :, 0] = array_of(hidden), [array_of(cos), array_of(sin)]
         self._attends[:] = [attend]
-        for call in self._calls:
-            call()
-        self._attends.clear()
+        try:
+            for call in self._calls:
+                call()
+        finally:
+            self._attends.clear()  # Or a cache that did not fit would stay.
         return tensor_of(self._hidden).clone()
 
     def rotate(self, query: Any, key: Any) -> tuple[Any, Any]:
