@@ -27,6 +27,9 @@ from erniekit.ops.reference import Ops
 
 
 class Decoder(Model):
+    #: Whether `decoding` may write its layers down once, in the place of `hidden_states`.
+    is_replayable = True
+
     def __init__(self, shape: Shape, ops: Ops, path: str = "model") -> None:
         """`path` is that of the embeddings, the layers and the last norm."""
         super().__init__(shape, ops)
@@ -65,10 +68,12 @@ class Decoder(Model):
         return self._final(hidden)
 
     def decoding(self, rows: int) -> Callable[[ModelInput], Tensor]:
+        # Quantised weights are unpacked by Paddle, whose calls cannot be written down.
+        if not self.is_replayable or any(map(packed_of, self.projections())):
+            return self.logits
         sizes = rows, self.shape.hidden_size, self.shape.head_dim
         tape = self.ops.tape(*sizes, interleaved=self.shape.rope.rope_interleaved)
-        # Experts are chosen anew for each token, and quantised weights are unpacked by Paddle.
-        if not tape or any(own.ndim > 2 or packed_of(own) for own in self.projections()):
+        if not tape:
             return self.logits
         context = Context(tape.rotate, tape.attend, Routing(None))
         for layer in self.stack.layers:

@@ -15,6 +15,7 @@ _FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 
 class MixtureModel(Decoder):
     shape: MixtureShape
+    is_replayable = False  # Experts are chosen anew for each token.
 
     def __init__(self, shape: MixtureShape, ops: Ops, names: Names) -> None:
         self.__dict__["_names"] = names
