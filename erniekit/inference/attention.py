@@ -8,7 +8,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from erniekit.inference.cache import Cache
-from erniekit.inference.groups import Stretch, groups_of
+from erniekit.inference.groups import Stretch, groups_of, query_rows, written_rows
 from erniekit.inference.in_place import InPlaceAttention
 from erniekit.ops.attention import HIDDEN, Attend, Attention
 from erniekit.ops.reference import Ops
@@ -18,7 +18,7 @@ _SMALL_MASK = 1 << 18
 
 
 def cached_attention(ops: Ops, cache: Cache, stretches: Sequence[Stretch]) -> Attention:
-    return (InPlaceAttention if ops.has_libraries else _GatheredAttention)(cache, stretches)
+    return (InPlaceAttention if ops.reads_cache_in_place else _GatheredAttention)(cache, stretches)
 
 
 class _GatheredAttention:
@@ -27,20 +27,18 @@ class _GatheredAttention:
     def __init__(self, cache: Cache, stretches: Sequence[Stretch]) -> None:
         self._cache, self._groups = cache, list(groups_of(stretches))
         shape = cache.shape
-        heads = np.arange(shape.num_attention_heads).reshape(shape.num_key_value_heads, 1, -1)
-        self._per_head = heads.shape[-1]
-        # By key head, then query, then head. So neither kind of product needs a transpose.
-        queries = [(g.queries[:, None] * heads.size + heads).ravel() for g in self._groups]
-        written = np.concatenate([slots[-new:] for slots, new in stretches])
+        kv_heads = shape.num_key_value_heads
+        self._per_head = shape.num_attention_heads // kv_heads
+        queries = [query_rows(shape, group.queries).ravel() for group in self._groups]
         self.arrays = {
-            "written": cache.rows_of(written).T.ravel(),
+            "written": written_rows(cache, stretches).ravel(),
             "original": np.argsort(np.concatenate(queries)),
         }
         for number, group in enumerate(self._groups):
             seen = group.seen.repeat(self._per_head)
             arrays = {
                 "queries": queries[number],
-                "seen": np.tile(seen, len(heads)) if seen.size * seen.max() < _SMALL_MASK else seen,
+                "seen": np.tile(seen, kv_heads) if seen.size * seen.max() < _SMALL_MASK else seen,
                 "common": cache.rows_of(group.common).ravel(),
                 "own": cache.rows_of(group.own).ravel(),
             }

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from erniekit.inference.cache import Slots
+from erniekit.inference.cache import Cache, Slots
+from erniekit.models.shape import Shape
 
 # A group costs about as much in calls as this many keys do in copying.
 _WORTH_A_GROUP = 512
@@ -28,6 +29,17 @@ class Group(NamedTuple):
     #: [queries, keys], padded.
     own: Slots
     seen: Slots
+
+
+def written_rows(cache: Cache, stretches: Sequence[Stretch]) -> Slots:
+    """[new positions, key heads]: where the tables get a pass's keys and values."""
+    return cache.rows_of(np.concatenate([slots[-new:] for slots, new in stretches])).T
+
+
+def query_rows(shape: Shape, queries: Slots) -> Slots:
+    """[key heads, queries x their heads], in which order no product needs a transpose."""
+    heads = np.arange(shape.num_attention_heads).reshape(shape.num_key_value_heads, 1, -1)
+    return (queries[:, None] * heads.size + heads).reshape(len(heads), -1)
 
 
 def groups_of(stretches: Sequence[Stretch]) -> Iterator[Group]:

@@ -11,7 +11,7 @@ import numpy as np
 from paddle import Tensor
 
 from erniekit.inference.cache import Cache, Slots
-from erniekit.inference.groups import Group, Stretch, groups_of
+from erniekit.inference.groups import Group, Stretch, groups_of, query_rows, written_rows
 from erniekit.ops.attention import HIDDEN, Attend
 from erniekit.ops.cpu import mkl
 from erniekit.ops.cpu.arrays import FLOAT32, Array, array_of, blank, empty
@@ -38,15 +38,11 @@ class InPlaceAttention:
 
     def __init__(self, cache: Cache, stretches: Sequence[Stretch]) -> None:
         self._cache, shape, groups = cache, cache.shape, list(groups_of(stretches))
-        heads = np.arange(shape.num_attention_heads).reshape(shape.num_key_value_heads, 1, -1)
-        written = np.concatenate([slots[-new:] for slots, new in stretches])
-        self._written = cache.rows_of(written).T
-        queries = np.concatenate([group.queries for group in groups])
-        #: [key heads, positions x heads of a group], so that a group's rows lie together.
-        self._order = (queries[:, None] * heads.size + heads).reshape(len(heads), -1)
+        self._written, heads = written_rows(cache, stretches), shape.num_attention_heads
+        self._order = query_rows(shape, np.concatenate([group.queries for group in groups]))
         self._queries, self._results = both = empty((2, *self._order.shape, shape.head_dim))
-        ends = np.cumsum([len(group.queries) for group in groups]) * heads.shape[2]
-        scores = empty([heads.size * max(len(group.queries) * _width(group) for group in groups)])
+        ends = np.cumsum([len(group.queries) for group in groups]) * (heads // len(self._order))
+        scores = empty([heads * max(len(group.queries) * _width(group) for group in groups)])
         self._blocks = [
             _Block(group, cache, own, scores)
             for group, own in zip(groups, np.split(both, ends[:-1], 2))
@@ -88,11 +84,11 @@ class _Block:
                 mkl.Matrices(_addresses(scores, row, column), rows, keys, width),
             )
 
-        turns = _turns(group, per_head)
+        turns, held = _turns(group, per_head), (own_rows, scores)
         everything = operands([run for turn in turns for run in turn], queries)
-        self._score = mkl.Products(*everything, transposed=True, scale=dim**-0.5)
+        self._score = mkl.Products(*everything, holding=held, transposed=True, scale=dim**-0.5)
         self._mixes = [
-            mkl.Products(*operands(turn, results)[::-1], adds=number > 0)
+            mkl.Products(*operands(turn, results)[::-1], holding=held, adds=number > 0)
             for number, turn in enumerate(turns)
         ]
 

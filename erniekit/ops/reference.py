@@ -41,8 +41,8 @@ class Ops:
     }
     #: In a chunk of the head, whatever the vocabulary.
     fewest_labels = 1
-    #: Whether MKL and oneDNN can be called on its tensors' memory.
-    has_libraries = False
+    #: Whether generation's attention can call MKL and oneDNN on the tensors' own memory.
+    reads_cache_in_place = False
 
     def generating(self) -> AbstractContextManager[None]:
         """For passes that no other has to agree with, which may so choose their way by size."""

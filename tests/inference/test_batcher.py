@@ -32,7 +32,7 @@ def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
     model, seed, is_gathered, monkeypatch
 ):
     draw, loaded = random.Random(seed), load(model)
-    loaded.ops.has_libraries &= not is_gathered
+    loaded.ops.reads_cache_in_place &= not is_gathered
     monkeypatch.setattr(batcher, "_SPARE_SLOTS", 1 + seed)
     monkeypatch.setattr(batcher, "PASS_TOKENS", draw.choice([5, 17, 512]))
     monkeypatch.setattr(groups, "_WORTH_A_GROUP", draw.choice([2, 30]))

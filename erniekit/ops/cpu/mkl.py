@@ -1,4 +1,4 @@
-"""The MKL that Paddle brings, for what Paddle does not pass on: strides, and threads' own cores."""
+"""The MKL that Paddle brings, for what Paddle does not pass on: strides, batches and threads."""
 
 import ctypes
 from functools import cache
@@ -50,7 +50,7 @@ class Matrices(NamedTuple):
 
 
 class Products:
-    """Many in one call, which spreads them over the threads. The caller keeps their memory."""
+    """Many in one call, which spreads them over the threads."""
 
     def __init__(
         self,
@@ -58,11 +58,16 @@ class Products:
         right: Matrices,
         result: Matrices,
         *,
+        holding: Any,
         transposed: bool = False,
         scale: float = 1,
         adds: bool = False,
     ) -> None:
-        """`right` has offsets, from the array that a call is given. `transposed` is about it."""
+        """`right` has offsets, from the array that a call is given. `transposed` is about it.
+
+        `holding` has the arrays that the other two point into.
+        """
+        self._holding = holding
         groups, members = result.addresses.shape
         numbers = [_AS_IS, _TRANSPOSED if transposed else _AS_IS, result.height, result.width]
         numbers += [left.width, left.stride, right.stride, result.stride, members]

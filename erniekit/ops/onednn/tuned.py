@@ -33,7 +33,7 @@ class OneDnnOps(CpuOps):
 
     def __init__(self, dtype: str) -> None:
         self._dtype, self._generates = np.dtype(dtype), False
-        self.has_libraries = bool(mkl.library())
+        self.reads_cache_in_place = bool(mkl.library())
         self._rounded_head: Callable[[], Array] | None = None
 
     @contextlib.contextmanager
