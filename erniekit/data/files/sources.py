@@ -7,8 +7,9 @@ from typing import Any
 
 from erniekit.config import DataArguments
 from erniekit.data.files.memory import is_a, is_table
-from erniekit.data.rows.messages import are_messages
 from erniekit.errors import ConfigError
+
+_ROLE_FIELDS = {"role", "from"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _one_by_one(given: Any) -> list[Any]:
                 "These lists may be sources, or conversations of Qianfan's. Give Source(rows) "
                 "for each source."
             )
-        return [given] if are_messages([dict(heads[0])]) else given
+        return [given] if _ROLE_FIELDS & {str(key).strip().lower() for key in heads[0]} else given
     return [given] if any(isinstance(item, Mapping) for item in given) else given
 
 
