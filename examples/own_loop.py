@@ -5,14 +5,15 @@ The model is a toy that predicts a token from the one before it. Put yours in it
 
 import sys
 
-import paddle
-
 from erniekit import SFTReader
 
 defaults = ["HuggingFaceTB/SmolLM2-135M-Instruct", "examples/data/tickets-train.jsonl"]
 tokenizer, data = sys.argv[1:] + defaults[len(sys.argv) - 1 :]
 
 reader = SFTReader(data, tokenizer, max_seq_len=512, gradient_accumulation_steps=2)
+
+import paddle  # noqa: E402  After the reader, which has it use every core.
+
 model = paddle.nn.Sequential(paddle.nn.Embedding(49152, 16), paddle.nn.Linear(16, 49152))
 optimizer = paddle.optimizer.AdamW(0.05, parameters=model.parameters())
 
