@@ -91,7 +91,7 @@ def test_the_docs_run_as_written(cli, project, page, data):
 
 def test_both_readmes_have_the_same_commands_and_figures():
     def shared(page):
-        text = re.sub(" +#.*", "", (ROOT / page).read_text())
+        text = re.sub(' +#.*|--prompt ".*?"', "", (ROOT / page).read_text())
         commands = re.findall(
             r"^```(?:sh|console|python)\n(.*?)^```", text, re.DOTALL | re.MULTILINE
         )

@@ -18,6 +18,8 @@ Every fault is reported at once, with its line, and the exit code is 2."""
 def spelled(default):
     if default in (None, (), ""):
         return ""
+    if isinstance(default, tuple):
+        return f"`{','.join(map(str, default))}`"
     return f"`{str(default).lower() if isinstance(default, bool) else default}`"
 
 

@@ -150,7 +150,8 @@ class ModelArguments(Section):
     lora_target_modules: values.Layers = setting(
         (),
         "The linear layers that get adapters, as in `q_proj,v_proj`. By default all but the head. "
-        "A name that the decoder has means only the decoder's, and `*q_proj` the tower's too.",
+        "A name that the decoder has means only the decoder's, and `*q_proj` the vision "
+        "encoder's too.",
         Mark.FIXED,
     )
     lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(
@@ -328,10 +329,11 @@ class FinetuningArguments(Section):
     )
     metric_for_best_model: Name | None = setting(
         None,
-        "`loss`, `token_accuracy` or one of `eval_metrics`. The best step's checkpoint is kept.",
+        "`loss`, `token_accuracy`, one of `eval_metrics`, or a reward of DPO or KTO. The best "
+        "step's checkpoint is kept.",
     )
     greater_is_better: bool | None = setting(
-        None, "For that metric. By default true, but for `loss` and `edit_distance`."
+        None, "For that metric. By default true, and false for `loss` and `edit_distance`."
     )
     load_best_model_at_end: bool = setting(
         False, "The result has the best step's weights. The metric is `loss` unless one is named."
