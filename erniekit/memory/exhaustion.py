@@ -24,6 +24,6 @@ def explained(device: str, remedies: Callable[[], str]) -> Iterator[None]:
 
 def of_a_whole_model(device: str, sizes: str = "") -> contextlib.AbstractContextManager[None]:
     """`sizes` names the settings that the rest of the memory grows with."""
-    ways = [f"lower {sizes}"] * bool(sizes) + ["set compute_type to bf16, wint8 or nf4"]
+    ways = [f"lower {sizes}"] * bool(sizes) + ["use compute_type=bf16, wint8 or nf4"]
     ways += ["use device=cpu"] * (device != "cpu")
     return explained(device, lambda: f"The whole model is on one device: {', or '.join(ways)}.")
