@@ -2,11 +2,15 @@
 
 import ctypes
 import gc
+import re
 import weakref
 
 import numpy as np
 import paddle
 import pytest
+from safetensors.numpy import load_file, save_file
+from support import tiny
+from support.running import run_all
 
 from erniekit.cpu import onednn
 from erniekit.ops.attention import Layout
@@ -150,3 +154,26 @@ def test_kernels_of_earlier_shapes_are_let_go():
         compiled(width)
     onednn().dnnl_get_primitive_cache_capacity(ctypes.byref(kept := ctypes.c_int(1)))
     assert first() is None and kept.value == 0
+
+
+@pytest.mark.parametrize("instructions", ["AVX2", "ALL"])
+def test_no_kernel_is_one_of_the_slow_fallbacks(config, tmp_path, instructions):
+    """The frozen layers are held in bfloat16, and even tiny arrays go to oneDNN."""
+    before = """
+import erniekit.device
+erniekit.device.import_paddle()
+from erniekit.models.store import loading
+from erniekit.ops.onednn import kernels
+loading.FEWEST_NARROW = kernels._FEWEST_TO_CAST = 0
+"""
+    folder = tiny.write_model(tmp_path / "narrow")
+    file = folder / "model.safetensors"
+    save_file({name: own.astype(BFLOAT16) for name, own in load_file(file).items()}, file)
+    words = [f"model_name_or_path={folder}", "fine_tuning=LoRA", "max_steps=1"]
+    words += ["eval_metrics=exact_match", "max_new_tokens=3"]
+    verbose = {"ONEDNN_VERBOSE": "1", "ONEDNN_MAX_CPU_ISA": instructions}
+    printed = run_all([["train", config, *words]], cwd=tmp_path, before=before, **verbose)
+    used = set(re.findall(r"exec,cpu,(\w+),([^,]+),", printed))
+    assert len(used) > 4 and not [
+        kernel for kernel in used if re.match("ref|simple:any", kernel[1])
+    ], used

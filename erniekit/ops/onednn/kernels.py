@@ -5,7 +5,7 @@ Those that are named `to_…` return the call, which may be made any number of t
 
 from collections.abc import Callable
 from ctypes import c_char, c_float, c_int64, c_void_p
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,9 @@ def copy(source: Array, result: Array) -> None:
         to_copy(source, result)()
 
 
-def to_copy(source: Array, result: Array) -> Call:
+def to_copy(source: Array, result: Array) -> Callable[[], None]:
+    if source.dtype != result.dtype and not has_instructions(AVX512):
+        return partial(np.copyto, result, source, "unsafe")  # oneDNN's is 100 times slower there.
     return primitive("reorder", _ONE_TO_ONE, {Role.SOURCE: source, Role.RESULT: result})
 
 
