@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -43,13 +44,15 @@ def write_index(folder):
         for column, value in values.items():
             table[column] = value
         table.tofile(folder / f"{name}.bin")
-    (folder / MANIFEST).write_text(json.dumps({"pad_id": 0}))
+    files = {file.name: file.stat().st_size for file in folder.iterdir()}
+    (folder / MANIFEST).write_text(json.dumps({"pad_id": 0, "sizes": files}))
 
 
 def plan(folder):
     start = time.perf_counter()
     source = IndexedSource("made up", None, Index.open(folder, []))
-    dataset = Dataset([source], Recipe(DataArguments(), task=None, maker=None))
+    maker = SimpleNamespace(gallery=None)
+    dataset = Dataset([source], Recipe(DataArguments(), task=None, maker=maker))
     geometry = Geometry(batch_size=1, accumulation=1, rank=517, world_size=1024)
     feed = Stream(Plan(dataset, seed=0, split="train"), geometry)
     next(feed.batches(Position()))

@@ -1,5 +1,6 @@
 """The shipped configs and examples, and the code in the docs."""
 
+import importlib
 import json
 import os
 import re
@@ -107,3 +108,13 @@ def test_both_readmes_have_the_same_commands_and_figures():
 def test_the_settings_page_is_current():
     page = runpy.run_path(f"{ROOT}/tools/settings_reference.py")["page"]()
     assert (ROOT / "docs/settings.md").read_text() == page + "\n", "Run `make docs`."
+
+
+def test_the_benchmarks_made_up_index_can_be_planned(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark = importlib.import_module("plan")
+    monkeypatch.setattr(benchmark, "SAMPLES", 20_000)
+    benchmark.write_index(tmp_path)
+    benchmark.plan(tmp_path)
+    # 260 tokens of each sample are its own, and a step has 1,024 packs of 2,048.
+    assert json.loads(capsys.readouterr().out)["steps"] == 3
