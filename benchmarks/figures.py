@@ -65,7 +65,9 @@ def main():
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}.")
     write_workloads(folder := options.folder.resolve())
-    for name in options.parts or PARTS:
+    # Without bfloat16, `train` is the run in float32 already.
+    every = [name for name in PARTS if "bfloat16" in precisions() or not name.endswith("avx2")]
+    for name in options.parts or every:
         print(f"\n{name}:", flush=True)
         if not (folder / f"{name}.txt").exists():
             run_part(name, folder, options.rounds)
