@@ -34,6 +34,8 @@ PARTS = {
     "--precisions {precision} --batch-sizes 1",
     "quantised": "benchmarks/quantised.py {data}/math.jsonl {data}/math-eval.jsonl {data}/360M",
     "memory": "-m pytest -q -rP tests/real_estimates.py tests/real_loading.py",
+    "estimate": f"-m erniekit estimate model_name_or_path={MODEL} fine_tuning=Full device=cpu "
+    "train_dataset_path={data}/math.jsonl",
     "tickets": "-m erniekit train configs/sft.yaml output_dir={data}/tickets",
     "draw-receipts": "examples/draw_receipts.py output/receipts",
     "receipts": "-m erniekit train configs/vision.yaml output_dir={data}/receipts",
