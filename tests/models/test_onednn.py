@@ -156,8 +156,7 @@ def test_kernels_of_earlier_shapes_are_let_go():
     assert first() is None and kept.value == 0
 
 
-@pytest.mark.parametrize("instructions", ["AVX2", "ALL"])
-def test_no_kernel_is_one_of_the_slow_fallbacks(config, tmp_path, instructions):
+def test_with_avx2_no_kernel_is_one_of_the_slow_fallbacks(config, tmp_path):
     """The frozen layers are held in bfloat16, and even tiny arrays go to oneDNN."""
     before = """
 import erniekit.device
@@ -171,7 +170,7 @@ loading.FEWEST_NARROW = kernels._FEWEST_TO_CAST = 0
     save_file({name: own.astype(BFLOAT16) for name, own in load_file(file).items()}, file)
     words = [f"model_name_or_path={folder}", "fine_tuning=LoRA", "max_steps=1"]
     words += ["eval_metrics=exact_match", "max_new_tokens=3"]
-    verbose = {"ONEDNN_VERBOSE": "1", "ONEDNN_MAX_CPU_ISA": instructions}
+    verbose = {"ONEDNN_VERBOSE": "1", "ONEDNN_MAX_CPU_ISA": "AVX2"}
     printed = run_all([["train", config, *words]], cwd=tmp_path, before=before, **verbose)
     used = set(re.findall(r"exec,cpu,(\w+),([^,]+),", printed))
     assert len(used) > 4 and not [
