@@ -94,6 +94,7 @@ class Prediction:
             sorted(file_digest(f) for f in tuned if f.name in parts),
         ]
         runtime = responder.runtime
+        # Only where they are set, so that the progress of other jobs keeps its fingerprint.
         if runtime.quantisation or not runtime.corrects_routing:
             weights += [runtime.quantisation, runtime.corrects_routing]
         return json_digest([prompts.hexdigest(), sampling, weights, runtime.compute_dtype])
