@@ -8,20 +8,37 @@ ALIASES = {
     "eval_strategy": "evaluation_strategy",
 }
 
-#: What other tools call our settings. These only improve "did you mean".
+#: What other tools call our settings, for "did you mean". A key is here only if its value means
+#: the same under our name. One that differs in its unit or its reach belongs in OTHER_WAYS.
 OTHER_NAMES = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
     "num_epochs": "num_train_epochs",
     "model": "model_name_or_path",
     "model_revision": "revision",
-    "dataset": "train_dataset_path",
+    "model_name": "model_name_or_path",
+    "model_path": "model_name_or_path",
+    "base_model": "model_name_or_path",
+    "train_file": "train_dataset_path",
+    "data_path": "train_dataset_path",
+    "dataset_path": "train_dataset_path",
+    "train_dataset": "train_dataset_path",
+    "validation_file": "eval_dataset_path",
+    "torch_dtype": "compute_type",
+    "dtype": "compute_type",
+    "compute_dtype": "compute_type",
+    "r": "lora_rank",
+    "lora_r": "lora_rank",
+    "lr_scheduler": "lr_scheduler_type",
+    "num_warmup_steps": "warmup_steps",
+    "examples_per_step": "samples_per_step",
+    "rows_per_step": "samples_per_step",
+    "max_seq_length": "max_seq_len",
     "max_length": "max_seq_len",
     "cutoff_len": "max_seq_len",
     "gradient_checkpointing": "recompute",
     "val_size": "eval_split",
     "split_dataset_ratio": "eval_split",
-    "eval_dataset": "eval_dataset_path",
     "val_dataset": "eval_dataset_path",
     "finetuning_type": "fine_tuning",
     "train_type": "fine_tuning",
@@ -36,10 +53,7 @@ OTHER_NAMES = {
     "default_system": "system",
     "system_prompt": "system",
     "neat_packing": "packing",
-    "tokenized_path": "cache_dir",
     "early_stopping_steps": "early_stopping_patience",
-    "early_stop_interval": "early_stopping_patience",
-    "generation_max_length": "max_new_tokens",
     "metrics": "eval_metrics",
     "interleave_probs": "train_dataset_prob",
     "lora_target": "lora_target_modules",
@@ -47,7 +61,6 @@ OTHER_NAMES = {
     "adapters": "adapter_name_or_path",
     "lora_path": "adapter_name_or_path",
     "additional_target": "modules_to_save",
-    "trainable_parameters": "modules_to_save",
     "freeze_parameters": "freeze_modules",
     "add_special_tokens": "new_special_tokens",
     "image_max_pixels": "max_pixels",
@@ -63,6 +76,22 @@ OTHER_WAYS = {
         ("quantization_bit", "quantization_method", "quant_bits", "load_in_4bit", "load_in_8bit"),
         "Write compute_type: nf4 for 4 bits, or wint8 for 8.",
     ),
+    **{
+        key: f"Name the files themselves in {ours}."
+        for key, ours in (("dataset", "train_dataset_path"), ("eval_dataset", "eval_dataset_path"))
+    },
+    **dict.fromkeys(
+        ("max_train_samples", "max_eval_samples"),
+        "max_samples limits the rows of each source, for training and evaluation alike.",
+    ),
+    **dict.fromkeys(
+        ("train_batch_size", "micro_batch_size", "total_batch_size"),
+        "Write samples_per_step, with the examples in one update over all ranks.",
+    ),
+    "tokenized_path": "Tokenised data is cached by itself, in cache_dir. Remove it.",
+    "early_stop_interval": "Write early_stopping_patience, which counts evaluations.",
+    "generation_max_length": "Write max_new_tokens, which does not count the prompt.",
+    "trainable_parameters": "Name whole modules in modules_to_save.",
     "pure_bf16": "Write compute_type: bf16.",
     **dict.fromkeys(
         ("freeze_vision_tower", "freeze_multi_modal_projector", "freeze_language_model"),

@@ -52,8 +52,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
             if advice := foreign.OTHER_WAYS.get(key):
                 faults.append(Fault(key, f"There is no such setting. {advice}"))
             else:
-                meant = foreign.OTHER_NAMES.get(key, key)
-                faults.append(unknown(key, meant, [*_KEYS, *foreign.ALIASES]))
+                faults.append(unknown(key, [*_KEYS, *foreign.ALIASES]))
         elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):
             faults.append(Fault(key, f"{excerpt(value)} is refused. {remedy}"))
         elif key not in _KEYS:

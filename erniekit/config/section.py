@@ -4,13 +4,14 @@ import dataclasses
 import enum
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from erniekit.config.foreign import OTHER_NAMES
 from erniekit.errors import ConfigError
-from erniekit.messages import did_you_mean, excerpt
+from erniekit.messages import excerpt, misspelling_of
 
 
 class Mark(enum.Enum):
@@ -37,8 +38,12 @@ class Fault(NamedTuple):
     problem: str
 
 
-def unknown(key: str, meant: str, keys: Iterable[str]) -> Fault:
-    return Fault(key, f"There is no such setting.{did_you_mean(meant, keys) or ' Remove it.'}")
+def unknown(key: str, keys: Collection[str]) -> Fault:
+    if (meant := OTHER_NAMES.get(key)) in keys:
+        hint = f" Did you mean '{meant}'?"
+    else:
+        hint = misspelling_of(key, keys) or " Remove it."
+    return Fault(key, f"There is no such setting.{hint}")
 
 
 class WrongSettings(ConfigError):
@@ -70,9 +75,7 @@ class _Checked(type):
                 key = str(detail["loc"][0])
                 cause = detail.get("ctx", {}).get("error")
                 problem = str(cause or f"{detail['msg']}, not {excerpt(given[key])}.")
-                faults.setdefault(
-                    key, Fault(key, problem) if key in keys else unknown(key, key, keys)
-                )
+                faults.setdefault(key, Fault(key, problem) if key in keys else unknown(key, keys))
             raise WrongSettings(list(faults.values())) from None
 
 

@@ -123,3 +123,30 @@ def test_a_typo_does_not_put_the_blame_on_a_sound_key(typo, sound):
     with pytest.raises(ConfigError, match=typo.partition("=")[0]) as raised:
         load_config(None, ["model_name_or_path=m", typo, sound])
     assert sound.partition("=")[0] not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("torch_dtype", "compute_type"),
+        ("max_seq_length", "max_seq_len"),
+        ("lora_r", "lora_rank"),
+        ("learning-rate", "learning_rate"),
+        ("lerning_rat", "learning_rate"),
+        ("max_sample", "max_samples"),
+        ("bacth_size", "batch_size"),
+        *((key, None) for key in ("min_new_tokens", "max_lr", "data_seed", "use_dora", "top_k")),
+        *(
+            (key, None)
+            for key in ("eval_batch_size", "adam_beta3", "max_prompt_length", "min_steps")
+        ),
+        *(
+            (key, None)
+            for key in ("max_train_samples", "label_smoothing_factor", "train_batch_size")
+        ),
+    ],
+)
+def test_a_suggested_key_means_what_the_users_key_meant(key, meant):
+    with pytest.raises(ConfigError, match="no such setting") as refused:
+        load_config(None, {"model_name_or_path": "m", key: 1})
+    assert str(refused.value).partition("Did you mean ")[2] == (f"'{meant}'?" if meant else "")
