@@ -107,6 +107,7 @@ ROW_FORMATS = {
     "moss": "data.rows.formats.moss:Moss",
     "ultrachat": "data.rows.formats.ultrachat:UltraChat",
     "input": "data.rows.formats.inputs:Inputs",
+    "classification": "data.rows.formats.classification:Classification",
     "text": "data.rows.formats.text:Text",
 }
 

@@ -33,11 +33,16 @@ def documents(t):
     }
 
 
+def classified(t):
+    return {"text and label": {"text": t.question, "label": t.answer}}
+
+
 KINDS = {
     shapes.chats: SFTReader,
     shapes.agents: SFTReader,
     shapes.thinkers: SFTReader,
     shapes.preferences: DPOReader,
+    classified: SFTReader,
     documents: TextReader,
 }
 

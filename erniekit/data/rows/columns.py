@@ -1,14 +1,14 @@
 """The `columns` setting: known fields made from the user's own."""
 
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from erniekit.data.files.record import Cells
 from erniekit.data.rows import recognition
 from erniekit.data.rows.common import PAIR_FIELDS
-from erniekit.data.rows.fields import MEDIA, Fields
+from erniekit.data.rows.fields import MEDIA, Fields, UnknownFields
+from erniekit.data.rows.guessing import as_override
 from erniekit.data.rows.pictures import PICTURE_FIELDS
 from erniekit.data.rows.values import text_of
 from erniekit.errors import ConfigError, DataError
@@ -79,8 +79,18 @@ class Columns:
 
     def remedy_without(self, name: str) -> str:
         """The words for a command line that keep the present mapping, and leave `name` out."""
-        pairs = ",".join(f"{ours}:{theirs}" for ours, theirs in (self._pairs | {name: ""}).items())
-        return f"To leave the field out, add {shlex.quote(f'columns={pairs}')}"
+        return f"To leave the field out, add {as_override(self._pairs | {name: ''})}"
+
+    def reworded(self, error: UnknownFields) -> UnknownFields:
+        """With the present mapping in the one that it offers, since that would replace this."""
+        if not (error.guess and self):
+            return error
+        offered = error.guess.columns
+        kept = {
+            ours: theirs for ours, theirs in self._pairs.items() if ours not in offered.values()
+        }
+        whole = {ours: self._pairs.get(name) or name for ours, name in offered.items()} | kept
+        return UnknownFields(str(error).replace(as_override(offered), as_override(whole)))
 
     def _passed_over(self, made: Set[str]) -> Iterator[str]:
         """Who maps a question or an answer has chosen it over the row's others."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from erniekit.data.files.record import Cells
+from erniekit.data.rows.guessing import Guess, as_override, content_columns, likely_columns
 from erniekit.data.rows.values import is_blank
 from erniekit.errors import DataError
 from erniekit.messages import excerpt, some_of
@@ -19,6 +20,11 @@ MEDIA = frozenset(
 
 class UnknownFields(DataError):
     """A row whose fields make no known format."""
+
+    def __init__(self, message: str, guess: Guess | None = None) -> None:
+        """The message offers the `guess` as a setting."""
+        super().__init__(message)
+        self.guess = guess
 
 
 class Unwanted(DataError):
@@ -138,6 +144,14 @@ class Fields(dict[str, Any]):
                 )
             self.notes.unused.append(f"{spelled} (in {where})")
 
+    def plain_names(self) -> list[str]:
+        """Of the fields that could hold a prompt or an answer, as the user wrote them."""
+        return [
+            str(spelled).strip()
+            for name, spelled in self.spelled.items()
+            if name in self and name not in MEDIA and not isinstance(self.peek(name), list | dict)
+        ]
+
     def names(self) -> str:
         return some_of(excerpt(self.spelled[name], 30) for name in self) or "no fields"
 
@@ -158,14 +172,20 @@ def why_not_read(kind: str) -> str:
 
 
 def unknown_fields(fields: Fields, wanted: tuple[str, ...] = ("prompt", "completion")) -> DataError:
-    values = list(fields.values())
+    values, guess = list(fields.values()), likely_columns(fields.plain_names())
     remedy = "convert the row with a reader of your own, as in reader=my_reader.py:MyReader."
     if sum(not isinstance(value, list | dict) for value in values) >= len(wanted):
-        mapping = ",".join(f"{name}:YOUR_{name.upper()}" for name in wanted)
+        names = guess.columns.values() if guess else content_columns(fields.plain_names())
+        likely = dict(zip(wanted, names))
+        if len(likely) < len(wanted):
+            likely = {name: f"YOUR_{name.upper()}" for name in wanted}
         has_nested = any(isinstance(value, list | dict) for value in values)
-        remedy = f"map yours, as in columns={mapping}" + (f", or {remedy}" if has_nested else ".")
+        remedy = f"map yours, as in {as_override(likely)}" + (
+            f", or {remedy}" if has_nested else "."
+        )
     hidden = "".join(f", {excerpt(name, 30)}" for name in fields.notes.unused[:4])
     return UnknownFields(
         f"The row has {fields.names()}{hidden}, which is no known format. "
-        f"Give it {' and '.join(map(repr, wanted))}, or {remedy}"
+        f"Give it {' and '.join(map(repr, wanted))}, or {remedy}",
+        guess if wanted[1:] else None,
     )

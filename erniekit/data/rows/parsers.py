@@ -55,7 +55,12 @@ def parse_conversation(record: Any) -> Conversation:
 def parse_judged(record: Any) -> Conversation:
     """The label speaks of all that the assistant says after the last question."""
     fields = fields_of(record)
-    _refuse_preference(fields, format_of(fields))
+    _refuse_preference(fields, form := format_of(fields))
+    if form is formats()["classification"]:
+        raise DataError(
+            "The row has a text and a label, and no answer to judge. For a classifier, set stage: "
+            "SFT. For KTO, give it 'prompt' and 'completion', or map yours with columns."
+        )
     is_good = taken_verdict(fields)
     conversation = parse_conversation(fields)
     roles = [message.role for message in conversation.messages]
