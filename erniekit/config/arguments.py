@@ -12,6 +12,7 @@ from erniekit.config.values import Amount, Count, Name, Positive, Share, Whole, 
 from erniekit.hubs.names import REVISION, qualified
 
 _STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
+_BY_METHOD = "The default [depends on the method](defaults.md#rate-schedule-and-rank)."
 
 
 def _choices(*names: str) -> str:
@@ -42,6 +43,11 @@ class DataArguments(Section):
     eval_dataset_type: values.RowFormats = setting((), "As `train_dataset_type`.")
     eval_split: Share = setting(
         0.0, "The share of each training source to hold out, where there is no evaluation file."
+    )
+    max_samples: Count | None = setting(
+        None,
+        "For a trial: read only this many leading rows of each source, also of evaluation.",
+        Mark.SAMPLES,
     )
     mix_strategy: Annotated[
         str, one_of("random", "concat", "interleave_under", "interleave_over")
@@ -144,8 +150,8 @@ class ModelArguments(Section):
     fine_tuning: Annotated[str, one_of("Full", "LoRA")] = setting(
         "LoRA", "`Full` or `LoRA`.", Mark.FIXED
     )
-    lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] = setting(
-        8, "The rank of the adapters.", Mark.FIXED
+    lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] | None = setting(
+        None, f"The rank of the adapters. {_BY_METHOD}", Mark.FIXED
     )
     lora_target_modules: values.Layers = setting(
         (),
@@ -222,14 +228,24 @@ class FinetuningArguments(Section):
         True, "Evaluate before and after training, given evaluation data.", Mark.CIRCUMSTANCE
     )
 
-    num_train_epochs: Positive = setting(
-        1.0, "The run's length, up to 1,000,000. May be a fraction."
+    num_train_epochs: Positive | None = setting(
+        None,
+        "The run's length, up to 1,000,000. May be a fraction. By default it is "
+        "[chosen from the data](defaults.md#steps-and-epochs), or 1 where a step is set in packs.",
     )
     max_steps: Annotated[int, Field(ge=-1)] = setting(
         -1, "Wins over `num_train_epochs` unless it is -1. Data repeats to fill it."
     )
-    batch_size: Annotated[int, Field(ge=1, le=1 << 16)] = setting(
-        1, "Packs per device at a time. Also spelled `per_device_train_batch_size`.", Mark.STEP_SIZE
+    samples_per_step: Annotated[int, Field(ge=1, le=1 << 20)] | None = setting(
+        None,
+        "Examples in one step, over all ranks, however they are packed. If no key sizes a step, "
+        "it is [chosen from the data](defaults.md#steps-and-epochs).",
+    )
+    batch_size: Annotated[int, Field(ge=1, le=1 << 16)] | None = setting(
+        None,
+        "Packs per device at a time, by default 1. Without `samples_per_step`, setting it sizes a "
+        "step in packs. Also spelled `per_device_train_batch_size`.",
+        Mark.STEP_SIZE,
     )
     gradient_accumulation_steps: values.Packs | None = setting(
         None,
@@ -240,12 +256,16 @@ class FinetuningArguments(Section):
         None, "Packs in a step, over all ranks.", Mark.STEP_SIZE
     )
 
-    learning_rate: Amount = setting(5e-5, "AdamW's peak rate.")
-    lr_scheduler_type: Annotated[
-        str, one_of("linear", "cosine", "constant", "constant_with_warmup")
-    ] = setting("linear", "`linear`, `cosine`, `constant` or `constant_with_warmup`.")
-    warmup_steps: Whole = setting(0, "Steps over which the rate climbs from 0.")
-    warmup_ratio: Share = setting(0.0, "The same as a share of the run, if `warmup_steps` is 0.")
+    learning_rate: Amount | None = setting(None, f"AdamW's peak rate. {_BY_METHOD}")
+    lr_scheduler_type: values.Scheduler | None = setting(
+        None, f"`linear`, `cosine`, `constant` or `constant_with_warmup`. {_BY_METHOD}"
+    )
+    warmup_steps: Whole | None = setting(
+        None, "Steps over which the rate climbs from 0. Only the default schedule has any unasked."
+    )
+    warmup_ratio: Share | None = setting(
+        None, "The same as a share of the run, if `warmup_steps` is 0 or not set."
+    )
     min_lr: Amount = setting(0.0, "The rate at which `linear` and `cosine` end.")
     layerwise_lr_decay_bound: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "The embeddings' rate as a share of the head's. Layers between rise evenly."
@@ -321,11 +341,15 @@ class FinetuningArguments(Section):
     eval_metrics: values.Metrics = setting(
         (),
         "Scores of the model's own answers to the evaluation rows: "
-        f"{_choices(*registry.METRICS, 'file.py:function')}.",
+        f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are "
+        "[chosen from the references](evaluation.md#the-default-metric). `none` turns that off.",
         Mark.CIRCUMSTANCE,
     )
-    max_new_tokens: Count = setting(
-        512, "The longest answer, for `eval_metrics` and `predict`.", Mark.CIRCUMSTANCE
+    max_new_tokens: Count | None = setting(
+        None,
+        "The longest answer, for `eval_metrics` and `predict`. By default 512, or twice the "
+        "longest reference for a metric that is chosen.",
+        Mark.CIRCUMSTANCE,
     )
     metric_for_best_model: Name | None = setting(
         None,

@@ -1,7 +1,7 @@
 """A whole config, with the checks that span several keys."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from erniekit import registry
@@ -14,7 +14,10 @@ MAX_EPOCHS = 1_000_000
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """All settings. Built by hand, it gets the checks that a YAML file gets."""
+    """All settings. Built by hand, it gets the checks that a YAML file gets.
+
+    A setting whose default depends on the data or the method is None until a run chooses it.
+    """
 
     data: DataArguments = dataclasses.field(default_factory=DataArguments)
     model: ModelArguments
@@ -30,6 +33,14 @@ class Config:
         ]
         if faults := faults or list(_conflicts(self.data, self.model, self.finetuning)):
             raise WrongSettings(faults)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> "Config":
+        """A copy in which these settings, by their YAML keys, have other values."""
+        sections = {name: getattr(self, name) for name in ("data", "model", "finetuning")}
+        for name, section in sections.items():
+            own = {key: value for key, value in settings.items() if key in vars(section)}
+            sections[name] = dataclasses.replace(section, **own)
+        return dataclasses.replace(self, **sections)
 
     def flat(self) -> dict[str, Any]:
         """All settings under their YAML keys, as JSON values."""
@@ -84,7 +95,11 @@ def _conflicts(
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
         if getattr(run, key) == 0:
             yield Fault(key, "Give a number from 1, or -1 for no limit.")
-    if run.max_steps < 0 and run.num_train_epochs > MAX_EPOCHS:
+    for key in ("global_batch_size", "gradient_accumulation_steps"):
+        if run.samples_per_step and getattr(run, key):
+            problem = f"{key} sizes a step too, in packs. Keep one of the two, as with {key}=null."
+            yield Fault("samples_per_step", problem)
+    if run.max_steps < 0 and (run.num_train_epochs or 1) > MAX_EPOCHS:
         yield Fault("num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps.")
     for key in dict.fromkeys(key for loss in registry.LOSS_TYPES.values() for key in loss.takes):
         takers = [name for name, loss in registry.LOSS_TYPES.items() if key in loss.takes]

@@ -16,6 +16,8 @@ from erniekit.messages import did_you_mean
 OPERATIONS = ("rms_norm", "swiglu", "rope", "attention", "tower_attention")
 QUANTISED = ("wint8", "nf4")
 FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
+#: As `eval_metrics`, it keeps a metric from being chosen.
+NO_METRICS = "none"
 _ALWAYS_GIVEN = ("loss", "token_accuracy")
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
@@ -126,11 +128,13 @@ def metric_name(setting: str) -> str:
 def _metrics(value: Any) -> Any:
     settings = [str(item).strip() for item in _items(value)]
     settings = [s if ":" in s else s.lower().replace("-", "_") for s in settings]
+    if settings == [NO_METRICS]:
+        return settings
     for setting in settings:
         if ":" not in setting and setting not in registry.METRICS:
             raise ValueError(
                 f"{setting!r} is no metric.{did_you_mean(setting, registry.METRICS)} Use "
-                f"{', '.join(registry.METRICS)}, or file.py:function."
+                f"{', '.join(registry.METRICS)}, file.py:function, or {NO_METRICS} by itself."
             )
     names = [*_ALWAYS_GIVEN, *map(metric_name, dict.fromkeys(settings))]
     if twice := next(
@@ -157,6 +161,7 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 RowFormat = Annotated[str, one_of("auto", *registry.ROW_FORMATS, chatml="messages")]
 Strategy = Annotated[str, one_of("steps", "epoch", "no", false="no")]
+Scheduler = Annotated[str, one_of("linear", "cosine", "constant", "constant_with_warmup")]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
 Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
 RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]

@@ -55,6 +55,7 @@ class Budget:
         )
         adapters = (subject.tuning.adapters or {}).values()
         self._estimator = Estimator(census, workload, card.has_flashmask)
+        is_in_samples = bool(stream.plan.samples_per_step)
         self._setup = Setup(
             runtime=runtime,
             lora=max(adapters, key=lambda lora: lora.rank, default=None),
@@ -62,7 +63,8 @@ class Budget:
             ranks=geometry.world_size,
             nodes=run.nnodes,
             batch_size=geometry.batch_size,
-            packs_per_step=geometry.packs_per_step,
+            packs_per_step=workload.packs_per_step if is_in_samples else geometry.packs_per_step,
+            is_in_samples=is_in_samples,
             max_seq_len=workload.max_seq_len,
         )
         self.parts = self._estimator.parts(self._setup)

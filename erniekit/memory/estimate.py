@@ -37,6 +37,8 @@ class Setup:
     nodes: int
     batch_size: int
     packs_per_step: int
+    #: Whether `samples_per_step` sizes a step, which then keeps its size under any layout.
+    is_in_samples: bool
     max_seq_len: int
 
 

@@ -56,7 +56,10 @@ def _changed(setup: Setup, changes: tuple[_Change, ...]) -> tuple[Setup, list[st
     runtime = dataclasses.replace(setup.runtime, **of_runtime)
     changed = dataclasses.replace(setup, runtime=runtime, **of_setup)
     settings = " ".join(change.settings for change in changes).split()
-    if (at_once := changed.batch_size * changed.ranks) != setup.batch_size * setup.ranks:
+    if setup.is_in_samples:
+        packs = math.ceil(setup.packs_per_step * setup.max_seq_len / changed.max_seq_len)
+        changed = dataclasses.replace(changed, packs_per_step=packs)
+    elif (at_once := changed.batch_size * changed.ranks) != setup.batch_size * setup.ranks:
         # A step keeps its size, if that can be divided.
         accumulation = math.ceil(setup.packs_per_step / at_once)
         settings.append(f"gradient_accumulation_steps={accumulation}")

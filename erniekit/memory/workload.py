@@ -7,6 +7,7 @@ import numpy as np
 
 from erniekit.data.batches.flat import Flat, flatten
 from erniekit.data.batches.forest import lay_out
+from erniekit.data.batches.plan import Entries
 from erniekit.data.batches.stream import Stream
 from erniekit.ops.cpu.blocks import attention_blocks
 
@@ -45,10 +46,17 @@ class Workload:
         dataset = stream.dataset
         self.max_seq_len: int = dataset.recipe.settings.max_seq_len
         count = min(_MOST_PACKS, max(1, _MOST_POSITIONS // self.max_seq_len))
-        used = max_steps * stream.geometry.packs_per_step if max_steps > 0 else count + 1
-        packs = itertools.islice(stream.plan.packs(0, 0), min(count, used))
-        self._packs = [Load.of(flatten(lay_out(dataset, [pack], 1))) for pack in packs]
-        self._has_more = len(self._packs) == count < used
+        steps = itertools.islice(stream.steps(0), max_steps if max_steps > 0 else None)
+        packs: list[Entries] = []
+        #: In the largest step that is looked at.
+        self.packs_per_step = 1
+        for step in steps:
+            packs += step.packs
+            self.packs_per_step = max(self.packs_per_step, len(step.packs))
+            if len(packs) > count:
+                break
+        self._packs = [Load.of(flatten(lay_out(dataset, [pack], 1))) for pack in packs[:count]]
+        self._has_more = len(packs) > count
         #: With `packing_size`, a pack's length does not follow max_seq_len.
         self._is_cut = not stream.plan.packing_size
         if self._has_more:

@@ -30,6 +30,7 @@ class LoRA:
     def of(cls, settings: ModelArguments) -> "LoRA | None":
         if settings.fine_tuning != "LoRA":
             return None
+        assert settings.lora_rank, "The defaults are chosen first."
         default_alpha = 4 if settings.rslora else 2 * settings.lora_rank
         return cls(
             rank=settings.lora_rank,

@@ -77,7 +77,12 @@ class BaseReader(loaders.Loadable):
         recipe = recipe_of(type(self), tokenizer, settings.data)
         dataset = Dataset.open(given_sources(sources), recipe, settings.split)
         dataset.enforce_policies()
-        plan = Plan(dataset, seed=settings.seed, split=settings.split)
+        plan = Plan(
+            dataset,
+            seed=settings.seed,
+            split=settings.split,
+            samples_per_step=settings.samples_per_step,
+        )
         self._feed = Stream(plan, settings.geometry)
         self._dense_mask = settings.dense_mask
         self._step: Step | None = None
@@ -103,6 +108,7 @@ class BaseReader(loaders.Loadable):
             "split": split,
             **keywords_among(config.data),
             **keywords_among(run),
+            "batch_size": run.batch_size or 1,
             "gradient_accumulation_steps": 1,
             **options,
         }
@@ -145,7 +151,7 @@ class BaseReader(loaders.Loadable):
 
     def __len__(self) -> int:
         """Batches in the whole of the current epoch. The same on every rank."""
-        return self._feed.step_count(self._feed.position.epoch) * self._feed.geometry.accumulation
+        return self._feed.batch_count(self._feed.position.epoch)
 
     def __repr__(self) -> str:
         if not hasattr(self, "_feed"):
@@ -175,6 +181,11 @@ class BaseReader(loaders.Loadable):
         first = position.packs - position.packs_into_step
         step = self._step or next(self._feed.steps(position.epoch, first), None)
         return step.counts["tokens"] if step else 0
+
+    @property
+    def ends_step(self) -> bool:
+        """Whether the batch that was handed out last is its step's last, so the update is due."""
+        return self._step is not None and not self._feed.position.packs_into_step
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a restore, the restored one keeps its place."""

@@ -10,10 +10,11 @@ import tokenizers
 
 from erniekit import distributed, hub
 from erniekit.config import DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.foreign import OTHER_NAMES
 from erniekit.data.batches.geometry import Geometry
 from erniekit.data.files.sources import Source
 from erniekit.errors import ConfigError
-from erniekit.messages import did_you_mean
+from erniekit.messages import misspelling_of
 
 PathLike = str | os.PathLike[str]
 #: One or several, or rows: a list, a pandas frame or a `datasets.Dataset`.
@@ -59,6 +60,8 @@ class ReaderOptions(TypedDict, total=False):
     download_images: bool
     min_pixels: int | None
     max_pixels: int | None
+    samples_per_step: int | None
+    max_samples: int | None
 
 
 #: The defaults of the keywords that are no settings, or that a reader spells otherwise.
@@ -69,14 +72,19 @@ _OWN_DEFAULTS = {
     "mask": "flashmask",
     "columns": None,
     "chat_template_kwargs": None,
+    "batch_size": 1,
     "gradient_accumulation_steps": 1,
 }
+#: `from_config` passes these only if they are set, since a subclass may list the keywords it takes.
+_PASSED_IF_SET = ("samples_per_step", "max_samples")
 
 
 def keywords_among(section: Any) -> dict[str, Any]:
     """A section's settings that are keywords of a reader."""
     return {
-        key: value for key, value in vars(section).items() if key in ReaderOptions.__annotations__
+        key: value
+        for key, value in vars(section).items()
+        if key in ReaderOptions.__annotations__ and (value or key not in _PASSED_IF_SET)
     }
 
 
@@ -108,6 +116,7 @@ class ReaderSettings:
     data: DataArguments
     seed: int
     split: str
+    samples_per_step: int | None
     geometry: Geometry
     #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
     on_every_rank: bool
@@ -117,7 +126,8 @@ class ReaderSettings:
     def of(cls, options: ReaderOptions) -> "ReaderSettings":
         known = ReaderOptions.__annotations__
         if unknown := [key for key in options if key not in known]:
-            hint = did_you_mean(unknown[0], known)
+            meant = OTHER_NAMES.get(unknown[0], unknown[0])
+            hint = misspelling_of(meant, known)
             raise TypeError(f"A reader has no argument '{unknown[0]}'.{hint}")
         given: dict[str, Any] = _OWN_DEFAULTS | options
         given |= {key: given[key] or () for key in ("columns", "chat_template_kwargs")}
@@ -127,11 +137,17 @@ class ReaderSettings:
             section(**{key: given[key] for key in _defaults(section) if key in given})
             for section in _SECTIONS
         )
+        if run.samples_per_step and run.gradient_accumulation_steps not in (None, 1):
+            raise ConfigError(
+                "samples_per_step: gradient_accumulation_steps sizes a step too, in packs. Keep "
+                "one of the two."
+            )
         rank, world_size = given["rank"], given["world_size"]
         return cls(
             data=data,
             seed=run.seed,
             split=given["split"],
+            samples_per_step=run.samples_per_step,
             geometry=Geometry.of(
                 run,
                 distributed.rank() if rank is None else rank,

@@ -30,9 +30,10 @@ class Schedule:
 
     @classmethod
     def of(cls, run: FinetuningArguments, length: Length) -> "Schedule":
+        assert run.lr_scheduler_type and run.learning_rate is not None, "Defaults are chosen first."
         return cls(
             length=length,
-            warmup=run.warmup_steps or math.ceil(run.warmup_ratio * length.as_planned()),
+            warmup=run.warmup_steps or math.ceil((run.warmup_ratio or 0) * length.as_planned()),
             curve=run.lr_scheduler_type,
             peak=run.learning_rate,
             floor=min(run.min_lr, run.learning_rate),

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from functools import cached_property
 
+from erniekit.config import FinetuningArguments
 from erniekit.data.batches.stream import Batch, Position, Stream
 from erniekit.messages import counted
 
@@ -23,9 +24,16 @@ class Length:
 
     def __init__(self, stream: Stream, max_steps: int, epochs: float, done: int = 0) -> None:
         self._stream, self._plan, self._epochs = stream, stream.plan, epochs
-        self._is_fixed = self.is_exact = max_steps > 0
+        self._is_fixed = self.is_exact = max_steps > 0 or bool(self._plan.samples_per_step)
         self.total, self._done = max_steps, done
+        if max_steps < 0 and self._plan.samples_per_step:
+            self.total = done + self._windows_left()
         self.advance(done)
+
+    @classmethod
+    def of(cls, stream: Stream, run: FinetuningArguments, done: int = 0) -> "Length":
+        assert run.num_train_epochs is not None, "The defaults are chosen first."
+        return cls(stream, run.max_steps, run.num_train_epochs, done)
 
     def __str__(self) -> str:
         return "about " * (not self.is_exact) + counted(self.total, "step")
@@ -68,6 +76,14 @@ class Length:
                     done += 1
                 position = batch.position
                 yield batch
+
+    def _windows_left(self) -> int:
+        """Under `samples_per_step`, each is a step, so they are counted without packing."""
+        plan, (epoch, packs, _) = self._plan, self._stream.position
+        whole, share = divmod(self._epochs, 1)
+        of_the_last = math.ceil(round(share * sum(plan.quotas) / plan.window_size, 6))
+        total = max(1, int(whole) * plan.window_count + of_the_last)
+        return max(0, total - epoch * plan.window_count - plan.landmark(epoch, packs).window)
 
     def _most(self, epoch: int) -> float:
         """How many of an epoch's packs belong to the run."""

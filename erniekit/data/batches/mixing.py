@@ -73,3 +73,18 @@ def epoch_order(
         progress = np.concatenate([(np.arange(len(ids)) + 0.5) / max(len(ids), 1) for ids in drawn])
         order = order[np.argsort(progress, kind="stable")]
     return order
+
+
+def grouped(order: NDArray[np.int64], keys: NDArray[np.uint64], size: int) -> NDArray[np.int64]:
+    """Bring samples with the same key together, `size` at a time. A key of 0 joins no group.
+
+    The groups keep a random order: each stands at the place of one of its members.
+    """
+    by_key = np.argsort(keys, kind="stable")
+    nth = np.arange(len(keys)) - np.searchsorted(keys[by_key], keys[by_key])
+    opens_group = (nth % size == 0) | (keys[by_key] == 0)
+    firsts = np.flatnonzero(opens_group)
+    # The first member's place would put all groups before the samples that have no group.
+    leaders = firsts + by_key[firsts] % np.diff(firsts, append=len(keys))
+    places = by_key[leaders][np.cumsum(opens_group) - 1]
+    return order[by_key[np.argsort(places, kind="stable")]]

@@ -15,10 +15,13 @@ from numpy.typing import NDArray
 
 from erniekit.data.batches import mixing, packing
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.holding_out import image_keys
 from erniekit.data.index.tables import TABLES
 
 #: Samples that are packed together. Only the windows that are asked for are ever packed.
 WINDOW = 16384
+#: Under `samples_per_step`, up to this many samples with the same images follow each other.
+_SAMPLES_OF_AN_IMAGE = 4
 
 #: A stored position means something only in its own version, so every version stays. Version 1
 #: shares little of a deep tree, and may train a copy of a row that another source holds out.
@@ -64,8 +67,20 @@ class Landmark(NamedTuple):
 
 
 class Plan:
-    def __init__(self, dataset: Dataset, *, seed: int, split: str, version: int = VERSION) -> None:
-        """Evaluation takes every row once and in order, whatever the settings say."""
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        seed: int,
+        split: str,
+        samples_per_step: int | None = None,
+        version: int = VERSION,
+    ) -> None:
+        """Evaluation takes every row once and in order, whatever the settings say.
+
+        With `samples_per_step`, each window is one step, so packing cannot move a sample to
+        another step.
+        """
         self._whole, self.version, self._split = dataset, version, split
         self.dataset = dataset = dataset.with_held_out_copies() if version == 1 else dataset
         self.settings = dataset.recipe.settings
@@ -76,7 +91,8 @@ class Plan:
         self.quotas = mixing.quotas(sizes, self._weights, self.settings.mix_strategy)
         #: Samples in a pack, where that is fixed.
         self.packing_size = self.settings.packing and self.settings.packing_size
-        self.window_size = WINDOW + -WINDOW % (self.packing_size or 1)
+        self.samples_per_step = samples_per_step if split == "train" else None
+        self.window_size = self.samples_per_step or WINDOW + -WINDOW % (self.packing_size or 1)
         self.window_count = math.ceil(sum(self.quotas) / self.window_size)
         self._pack_counts: dict[tuple[int, int], int] = {}
         #: By epoch, the windows whose first packs are known.
@@ -92,6 +108,7 @@ class Plan:
             "shuffle": self.shuffle,
             "packing": self.settings.packing,
             **({"packing_size": self.packing_size} if self.packing_size else {}),
+            **({"samples_per_step": self.samples_per_step} if self.samples_per_step else {}),
             "share_prefixes": self.settings.share_prefixes,
             "max_seq_len": self.settings.max_seq_len,
             "eval_split": self.settings.eval_split,
@@ -99,9 +116,10 @@ class Plan:
         }
 
     def in_version(self, version: int) -> "Plan":
-        if version == self.version:
-            return self
-        return Plan(self._whole, seed=self.seed, split=self._split, version=version)
+        return self._changed(self.samples_per_step, version)
+
+    def in_steps_of(self, samples: int | None) -> "Plan":
+        return self._changed(samples, self.version)
 
     def pack_count(self, epoch: int, most: float = math.inf) -> int:
         """Stops counting at `most`."""
@@ -126,19 +144,33 @@ class Plan:
 
     def packs(self, epoch: int, start: int = 0) -> Iterator[Entries]:
         """The epoch's packs from number `start` on."""
+        return itertools.chain.from_iterable(self.packs_by_window(epoch, start))
+
+    def packs_by_window(self, epoch: int, start: int = 0) -> Iterator[list[Entries]]:
         mark = self.landmark(epoch, start)
         while mark.window < self.window_count:
             following = self._pass(epoch, mark)
             if start < following.first:
                 entries, bounds = self._locked_window(epoch, mark.window)
-                for first, end in itertools.pairwise(bounds[max(0, start - mark.first) :]):
-                    yield entries[first:end]
+                spans = itertools.pairwise(bounds[max(0, start - mark.first) :])
+                yield [entries[first:end] for first, end in spans]
             mark = following
 
     def packs_in(self, epoch: int, window: int) -> int:
         if (epoch, window) not in self._pack_counts:
             self._locked_window(epoch, window)
         return self._pack_counts[epoch, window]
+
+    def _changed(self, samples_per_step: int | None, version: int) -> "Plan":
+        if (samples_per_step, version) == (self.samples_per_step, self.version):
+            return self
+        return Plan(
+            self._whole,
+            seed=self.seed,
+            split=self._split,
+            samples_per_step=samples_per_step,
+            version=version,
+        )
 
     def _pass(self, epoch: int, mark: Landmark) -> Landmark:
         following = Landmark(mark.window + 1, mark.first + self.packs_in(epoch, mark.window))
@@ -154,7 +186,7 @@ class Plan:
             return self._window(epoch, number)
 
     def _make_order(self, epoch: int) -> NDArray[np.int64]:
-        return mixing.epoch_order(
+        order = mixing.epoch_order(
             self.dataset.members(),
             self.quotas,
             seed=self.seed,
@@ -162,6 +194,11 @@ class Plan:
             shuffle=self.shuffle,
             interleave=self._interleaves,
         )
+        if self.samples_per_step and self.shuffle and self.dataset.has_pictures:
+            # A step computes an image once, and a shuffle seldom puts its questions into one step.
+            keys = np.concatenate([image_keys(source.index) for source in self.dataset.sources])
+            return mixing.grouped(order, keys[order], _SAMPLES_OF_AN_IMAGE)
+        return order
 
     def _make_window(self, epoch: int, number: int) -> Window:
         entries = self._entries(self._order(epoch)[number * self.window_size :][: self.window_size])

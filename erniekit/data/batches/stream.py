@@ -73,32 +73,43 @@ class Stream:
         return self.plan.dataset
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
-        packs = self.plan.packs(epoch, start)
-        upcoming = next(packs, None)
-        while upcoming is not None:
-            own = [upcoming, *itertools.islice(packs, self.geometry.packs_per_step - 1)]
-            upcoming = next(packs, None)
-            yield Step(epoch, own, ends_epoch=upcoming is None)
+        if self.plan.samples_per_step:
+            groups = self.plan.packs_by_window(epoch, start)
+        else:
+            packs, size = self.plan.packs(epoch, start), self.geometry.packs_per_step
+            groups = iter(lambda: list(itertools.islice(packs, size)), [])
+        for own, upcoming in itertools.pairwise(itertools.chain(groups, [[]])):
+            yield Step(epoch, own, ends_epoch=not upcoming)
 
-    def step_count(self, epoch: int, start: int = 0) -> int:
-        return math.ceil(max(0, self.plan.pack_count(epoch) - start) / self.geometry.packs_per_step)
+    def step_count(self, epoch: int) -> int:
+        if self.plan.samples_per_step:
+            return self.plan.window_count
+        return math.ceil(self.plan.pack_count(epoch) / self.geometry.packs_per_step)
+
+    def batch_count(self, epoch: int) -> int:
+        if not self.plan.samples_per_step:
+            return self.step_count(epoch) * self.geometry.accumulation
+        packs = (self.plan.packs_in(epoch, step) for step in range(self.step_count(epoch)))
+        return sum(math.ceil(count / self.geometry.packs_at_once) for count in packs)
 
     def batches(self, start: Position) -> Iterator[Batch]:
-        """This rank's batches for the rest of an epoch. The last step is filled with padding."""
+        """This rank's batches for the rest of an epoch. Where packs run out, it gets padding."""
         shape = self.geometry
         done = start.packs_into_step
-        if done % shape.packs_at_once or done >= shape.packs_per_step:
+        fixed_size = None if self.plan.samples_per_step else shape.packs_per_step
+        if done % shape.packs_at_once or (fixed_size and done >= fixed_size):
             done = 0  # The unfinished step was cut for another geometry: begin a new one here.
         first = start.packs - done
         for step in self.steps(start.epoch, first):
-            for offset in range(done, shape.packs_per_step, shape.packs_at_once):
+            size = fixed_size or len(step.packs)
+            for offset in range(done, size, shape.packs_at_once):
                 own = step.packs[offset + shape.rank * shape.batch_size :][: shape.batch_size]
-                used = offset + shape.packs_at_once
-                position = Position(start.epoch, first + used, used % shape.packs_per_step)
+                used = min(offset + shape.packs_at_once, size)
+                position = Position(start.epoch, first + used, used % size)
                 keys = [key for pack in own for key in pack["digest"].tolist()]
                 forest = lay_out(self.dataset, own, shape.batch_size)
                 yield Batch(forest, keys, step, position, self.dataset, own)
-            first, done = first + shape.packs_per_step, 0
+            first, done = first + size, 0
 
     def consume(
         self, batches: Iterator[Batch], prepare: Callable[[Batch], Prepared]

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -75,11 +76,18 @@ def build_index(
 def _tasks(
     origins: list[Origin], row_format: str, recipe: Recipe, progress: Progress
 ) -> Iterator[_Task]:
-    bytes_before = 0
+    bytes_before, limit = 0, recipe.settings.max_samples
+    rows_left = limit or math.inf
     for number, origin in enumerate(origins):
         records: list[Record | Remark] = []
         chars = 0
         for record in origin.records(recipe.reading):
+            if isinstance(record, Record) and not record.repeats_header:
+                if not rows_left:
+                    rest = f"max_samples is {limit:,}, so this row and those after it are not read."
+                    yield [*records, Remark(record.line, rest)], number, row_format, origin.folder
+                    return
+                rows_left -= 1
             records.append(record)
             if isinstance(record, Record):
                 chars += len(record.json_text or "") or _size(record.value)

@@ -14,15 +14,21 @@ def keys_of(index: Index) -> NDArray[np.uint64]:
     keys = index.samples["digest"]
     if not len(index.pictures):
         return keys
+    by_picture = image_keys(index)
+    by_picture = np.where(by_picture, by_picture, keys)
+    # If all rows have the same pictures, only their words can divide them.
+    return by_picture if (by_picture != by_picture[0]).any() else keys
+
+
+def image_keys(index: Index) -> NDArray[np.uint64]:
+    """For each sample, a digest of its set of image files, or 0 if it has none."""
+    keys = np.zeros(len(index.samples), np.uint64)
     starts = index.pieces["first_token"][index.samples["first_piece"]]
     owners = np.searchsorted(starts, index.pictures["first_token"], "right") - 1
     words = np.frombuffer(index.pictures["digest"].tobytes(), "<u8")[::2]
     owners, words = np.unique([owners.astype(np.uint64), words], axis=1)
-    by_picture = keys.copy()
-    by_picture[owners] = 0
-    np.bitwise_xor.at(by_picture, owners, words)
-    # If all rows have the same pictures, only their words can divide them.
-    return by_picture if (by_picture != by_picture[0]).any() else keys
+    np.bitwise_xor.at(keys, owners, words)
+    return keys
 
 
 def held_out(index: Index, keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:

@@ -84,11 +84,12 @@ class Recipe:
 
     @property
     def reading(self) -> Reading:
-        def strength(names: Iterable[str]) -> int:
-            return recognition.header_strength(map(self.columns.as_ours, names))
-
-        headers = Headers(strength, self.own_parser is not None)
-        return Reading(self.settings.encoding, headers, self.task.reads_pictures)
+        return reading_of(
+            self.settings.encoding,
+            self.columns,
+            has_own_parser=self.own_parser is not None,
+            reads_pictures=self.task.reads_pictures,
+        )
 
     def parse(
         self, record: Record, row_format: str, columns: set[str], folder: Path = Path()
@@ -123,10 +124,10 @@ class Recipe:
                 )
         except Unwanted as error:
             raise DataError(f"{error} {self.columns.remedy_without(error.name)}") from None
-        except UnknownFields:
+        except UnknownFields as error:
             if isinstance(given, Fields):
                 self.columns.check(given)
-            raise
+            raise self.columns.reworded(error) from None
         return [parsed]
 
     def _parse_as_the_user_does(self, parser: OwnParser, value: Any) -> list[Parsed]:
@@ -150,6 +151,15 @@ class Recipe:
                 f"Your reader's parse raised {type(error).__name__}: {str(error)[:200]}. "
                 "Mend the row or the reader."
             ) from None
+
+
+def reading_of(
+    encoding: str, columns: Columns, *, has_own_parser: bool, reads_pictures: bool
+) -> Reading:
+    def strength(names: Iterable[str]) -> int:
+        return recognition.header_strength(map(columns.as_ours, names))
+
+    return Reading(encoding, Headers(strength, has_own_parser), reads_pictures)
 
 
 def _gallery_of(task: Task, tokenizer: Tokenizer, settings: DataArguments) -> Gallery | None:
