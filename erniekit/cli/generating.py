@@ -46,7 +46,7 @@ def sampling_of(options: argparse.Namespace, target: Target, **defaults: Any) ->
         defaults["max_new_tokens"] = target.config.finetuning.max_new_tokens
     given = {name: getattr(options, name) for name in _FLAGS if getattr(options, name) is not None}
     try:
-        return Sampling(**defaults | given)
+        return Sampling(**{k: v for k, v in (defaults | given).items() if v is not None})
     except WrongSettings as error:
         name, problem = error.faults[0]
         raise ConfigError(f"--{name.replace('_', '-')}: {problem}") from None

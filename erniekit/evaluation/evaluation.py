@@ -1,27 +1,48 @@
 """One evaluation: the loss, and the metrics of the model's own answers."""
 
-from collections.abc import Callable
+import dataclasses
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.data.batches.stream import Stream
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.reports.audit import overlap
 from erniekit.data.text.replies import Reply
 from erniekit.errors import ConfigError
 from erniekit.evaluation.answering import Answering
 from erniekit.evaluation.by_source import HeldOutLoss
-from erniekit.evaluation.examples import Example, examples_of, question_in
+from erniekit.evaluation.examples import (
+    Example,
+    Samples,
+    drawn,
+    examples_of,
+    question_in,
+    samples_in,
+)
+from erniekit.inference.sampling import Sampling
 from erniekit.losses.loss import Loss
 from erniekit.messages import counted
+from erniekit.metrics.choice import classes_of, metrics_for
 from erniekit.metrics.metric import Pair
+from erniekit.metrics.own import OwnMetric
 from erniekit.metrics.scoring import Answered, Scores, Scoring
 from erniekit.metrics.tables import figures_in
+from erniekit.metrics.verdict import Baseline, Evidence, Scored
 from erniekit.models.model import Model
 from erniekit.runtime import Runtime
 
 SAMPLE_TOKENS = 64
 #: The sample is the first of this many rows whose answer is a good one.
 _SAMPLE_AMONG = 1000
+#: Bounds on what is generated for a metric that was chosen.
+_FEWEST_ANSWERS, _MOST_ANSWERS, _MOST_ANSWER_TOKENS, _SHORTEST_LIMIT = 32, 1000, 16384, 16
+#: This many training rows tell the kind of task, and its classes.
+_TRAINED_ANSWERS = 5000
 
 
 class Assessment(NamedTuple):
@@ -41,37 +62,75 @@ class Evaluation:
         scoring: Scoring,
         runtime: Runtime,
         run: FinetuningArguments,
+        training: Dataset | None = None,
     ) -> None:
+        """The training data, if there is any, helps to tell what kind of task this is."""
         self._loss = HeldOutLoss(whole, loss, runtime, run.max_evaluate_steps)
-        self._maker, self._max_new_tokens = whole.dataset.recipe.maker, run.max_new_tokens
-        self._answering, self._scoring = Answering(whole, runtime), scoring
+        self._dataset, self._training = whole.dataset, training
+        self._maker, self._answering = whole.dataset.recipe.maker, Answering(whole, runtime)
+        self.scoring, self._max_new_tokens = (
+            scoring,
+            run.max_new_tokens or Sampling().max_new_tokens,
+        )
         self.add_references = self._loss.add_references
-        if self._scoring.reads_calls:
-            self._maker.replies.check_reads_calls()
+        self._samples = list(self._loss.samples())
+        self._examples: list[Example] = []
+        #: What was chosen for a config without `eval_metrics`, as `key=value`.
+        self.choices = ""
         if scoring.metrics:
-            chosen = list(self._loss.samples())
-        else:  # Only the sample answer is wanted.
+            self._use_named_metrics()
+        elif not run.eval_metrics and not loss.figures:  # A preference loss has its own figures.
+            self._choose_metrics(run.max_new_tokens)
+        if not self.scoring.metrics:  # Only the sample answer is wanted.
             source = next(source for source in whole.dataset.sources if len(source))
             pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_AMONG]]
             first = int((pieces["trained_chosen"] > 0).argmax())
-            chosen = [(source, [first if source.selection is None else source.selection[first]])]
-        self._examples = [
-            example
-            for own in chosen
-            for example in examples_of(*own, self._maker, with_calls=self._scoring.reads_calls)
-        ]
-        if scoring.metrics and not self._examples:
+            sample = first if source.selection is None else source.selection[first]
+            self._examples = self._examples_of([(source, [sample])], with_calls=False)
+
+    def _use_named_metrics(self) -> None:
+        if self.scoring.reads_calls:
+            self._maker.replies.check_reads_calls()
+        self._examples = self._examples_of(self._samples, with_calls=self.scoring.reads_calls)
+        if not self._examples:
             raise ConfigError(
                 "eval_metrics: No evaluation row has a prompt and a good answer to score. Plain "
                 "text has neither. Give rows that have both, or remove the key."
             )
-        if scoring.metrics:
-            references = [example.reference for example in self._examples]
-            distributed.from_first_rank(lambda: scoring.check(references))
+        references = [example.reference for example in self._examples]
+        distributed.from_first_rank(lambda: self.scoring.check(references))
+
+    def _choose_metrics(self, max_new_tokens: int | None) -> None:
+        """Nobody asked for these answers, so their number and length are bounded."""
+        examples = self._examples_of(drawn(self._samples, _MOST_ANSWERS), with_calls=True)
+        if not examples:
+            return
+        mean_length = statistics.fmean(example.answer_length for example in examples)
+        count = max(_FEWEST_ANSWERS, min(_MOST_ANSWERS, int(_MOST_ANSWER_TOKENS / mean_length)))
+        self._examples = self._examples_of(drawn(self._samples, count), with_calls=True) or examples
+        own = [example.reference for example in self._examples]
+        names = metrics_for(own + self._trained_answers, has_images=self._dataset.has_pictures)
+        # The training rows may be of a kind that no held-out row is.
+        if not Scoring(names).can_score(own):
+            names = metrics_for(own, has_images=self._dataset.has_pictures)
+        self.scoring, self.choices = Scoring(names), f"eval_metrics={','.join(names)}"
+        if max_new_tokens is None:
+            longest = max(example.answer_length for example in self._examples)
+            self._max_new_tokens = max(_SHORTEST_LIMIT, 2 * longest)
+            self.choices += f" max_new_tokens={self._max_new_tokens}"
+
+    def _examples_of(self, samples: Samples, *, with_calls: bool) -> list[Example]:
+        return [e for own in samples for e in examples_of(*own, self._maker, with_calls=with_calls)]
+
+    @cached_property
+    def _trained_answers(self) -> list[Reply]:
+        samples = drawn(samples_in(self._training), _TRAINED_ANSWERS) if self._training else []
+        examples = self._examples_of(samples, with_calls=False)
+        return [example.reference for example in examples if not example.reference.tool_calls]
 
     def run(self, model: Model, wants_stop: Callable[[], bool] = bool) -> Assessment:
         """Raises Abandoned if it is asked to stop while it generates, which can take long."""
-        if not self._scoring.metrics:
+        if not self.scoring.metrics:
             return Assessment(self._loss.run(model), [], [])
         examples, limit = self._examples, self._max_new_tokens
         replies, cut = zip(*self._answering.answers(model, examples, limit, wants_stop))
@@ -80,9 +139,9 @@ class Evaluation:
             Answered(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
         ]
         # A user's function may cost money or vary, and ranks must agree on the best step.
-        scores = Scores(*distributed.from_first_rank(lambda: self._scoring.of(pairs)))
+        scores = Scores(*distributed.from_first_rank(lambda: self.scoring.of(pairs)))
         for name, own in figures["sources"].items():
-            own |= self._scoring.means(
+            own |= self.scoring.means(
                 [s for e, s in zip(examples, scores.rows) if e.source == name]
             )
         answers = list(map(self._described, examples, replies, scores.rows))
@@ -96,6 +155,64 @@ class Evaluation:
         limit = min(SAMPLE_TOKENS, self._max_new_tokens)
         [(reply, _)] = self._answering.answers(model, self._examples, limit)
         return assessment._replace(answers=[self._described(self._examples[0], reply, {})])
+
+    def evidence(
+        self,
+        before: Mapping[str, Any],
+        answers_before: Sequence[Mapping[str, Any]],
+        after: Assessment,
+        preferred_metric: str,
+    ) -> Evidence:
+        """For the verdict. It goes by the first metric, unless the preferred one is among them."""
+        metrics = self.scoring.metrics
+        evidence = Evidence(
+            before=before,
+            after=after.figures,
+            rows=sum(len(numbers) for _, numbers in self._samples),
+            seen_rows=sum(1 for _ in overlap(self._training, self._dataset))
+            if self._training
+            else 0,
+        )
+        if not metrics:
+            return evidence
+        metric = preferred_metric if preferred_metric in metrics else next(iter(metrics))
+        references = [example.reference for example in self._examples]
+        longest = max(example.answer_length for example in self._examples)
+        evidence = dataclasses.replace(
+            evidence,
+            predictions=[answer["prediction"] for answer in after.answers],
+            cuts_references=longest - 1 > self._max_new_tokens,
+        )
+        if metric == "exact_match":
+            classes = classes_of(references + self._trained_answers)
+            evidence = dataclasses.replace(evidence, classes=classes)
+        old, new = (
+            [answer["scores"][metric] for answer in answers if metric in answer["scores"]]
+            for answers in (answers_before, after.answers)
+        )
+        # A resumed run may have begun with another metric, or with other held-out rows.
+        if not new or [a["reference"] for a in answers_before] != [r.text for r in references]:
+            return evidence
+        if len(old) != len(new):
+            return evidence
+        scored = Scored(
+            metric=metric,
+            lower_is_better=metrics[metric].lower_is_better,
+            before=old,
+            after=new,
+            baseline=self._baseline(metric, after),
+        )
+        return dataclasses.replace(evidence, scored=scored)
+
+    def _baseline(self, name: str, after: Assessment) -> Baseline | None:
+        metric = self.scoring.metrics[name]
+        judged = [e.reference for e, a in zip(self._examples, after.answers) if name in a["scores"]]
+        [(text, count)] = Counter(reference.text.strip() for reference in judged).most_common(1)
+        # A user's function may cost money. Where all rows have one answer, nothing can beat it.
+        if isinstance(metric, OwnMetric) or count in (1, len(judged)):
+            return None
+        commonest = next(reference for reference in judged if reference.text.strip() == text)
+        return Baseline(text, [metric.score(commonest, reference) or 0 for reference in judged])
 
     def _described(
         self, example: Example, reply: Reply, scores: dict[str, float]
@@ -112,7 +229,7 @@ class Evaluation:
             "prediction": reply.text,
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),
             "scores": scores,
-            "quality": self._scoring.quality(scores),
+            "quality": self.scoring.quality(scores),
         }
 
 

@@ -4,14 +4,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.index.dataset import IndexedSource
+from erniekit.data.batches.mixing import random_state
+from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.pictures.stamps import OPENS, Sighting
 from erniekit.data.samples.sampling import SampleMaker
 from erniekit.data.text.replies import Reply
 
 _SHOWN_TOKENS = 400
+
+#: Each source, with the numbers of some of its samples.
+Samples = list[tuple[IndexedSource, Any]]
 
 
 class Example(NamedTuple):
@@ -19,6 +24,8 @@ class Example(NamedTuple):
     place: str
     prompt: NDArray[Any]
     reference: Reply
+    #: The reference's tokens, with its reasoning and its stop token.
+    answer_length: int
     #: False for a call that comes before the row's last answer.
     is_last: bool
     pictures: Sequence[Sighting] = ()
@@ -46,9 +53,26 @@ def examples_of(
                 shown = [
                     s for s in index.sightings(number, branch, maker.gallery) if s.start < start
                 ]
-                yield Example(
-                    source.name, index.place(number), tokens[:start], reference, is_last, shown
-                )
+                place, length = index.place(number), int(len(tokens) - start + 1)
+                yield Example(source.name, place, tokens[:start], reference, length, is_last, shown)
+
+
+def drawn(samples: Samples, count: int) -> Samples:
+    """At most this many, the same in every run. A file may be sorted, so they are not its first."""
+    total = sum(len(numbers) for _, numbers in samples)
+    if total <= count:
+        return samples
+    places, first, kept = np.sort(random_state(total).permutation(total)[:count]), 0, []
+    for source, numbers in samples:
+        own = places[(first <= places) & (places < first + len(numbers))] - first
+        kept.append((source, np.asarray(numbers)[own].tolist()))
+        first += len(numbers)
+    return kept
+
+
+def samples_in(dataset: Dataset) -> Samples:
+    sources = zip(dataset.sources, dataset.members(), dataset.first_ids)
+    return [(source, ids - first) for source, ids, first in sources]
 
 
 def question_in(prompt: NDArray[Any], maker: SampleMaker) -> str:

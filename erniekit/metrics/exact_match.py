@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from erniekit.data.text.replies import Reply
 from erniekit.metrics.metric import MOST_TABLE_ROWS, Metric, Pair, Table, accuracies
 
-_LONGEST_CLASS = 60
+LONGEST_CLASS = 60
 
 
 class ExactMatch(Metric):
@@ -18,7 +18,7 @@ class ExactMatch(Metric):
         texts = [(said.text.strip(), meant.text.strip()) for said, meant in pairs]
         classes = {meant for _, meant in texts}
         are_few = len(classes) <= MOST_TABLE_ROWS and len(classes) < len(texts)
-        if not are_few or max(map(len, classes)) > _LONGEST_CLASS:
+        if not are_few or max(map(len, classes)) > LONGEST_CLASS:
             return {}
         table = accuracies((meant, said == meant) for said, meant in texts)
         predicted = Counter(said for said, _ in texts)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from erniekit import registry
 from erniekit.config import FinetuningArguments
-from erniekit.config.values import metric_name
+from erniekit.config.values import NO_METRICS, metric_name
 from erniekit.data.text.replies import Reply
 from erniekit.errors import ConfigError, DataError
 from erniekit.messages import counted
@@ -37,6 +37,7 @@ class Scoring:
             if one in registry.METRICS
             else OwnMetric(one)
             for one in settings
+            if one != NO_METRICS
         }
         self.reads_calls = any(metric.reads_calls for metric in self.metrics.values())
 
@@ -61,6 +62,12 @@ class Scoring:
                     problem = f"{error}. It gets (prediction, reference) as text"
             else:
                 raise ConfigError(f"eval_metrics: {name}: {problem}. Mend that, or remove it.")
+
+    def can_score(self, references: Sequence[Reply]) -> bool:
+        return all(
+            any(metric.score(reference, reference) is not None for reference in references)
+            for metric in self.metrics.values()
+        )
 
     def of(self, answers: Sequence[Answered]) -> Scores:
         scores = Scores([{} for _ in answers], {}, [])

@@ -11,19 +11,23 @@ from erniekit.data.pictures.thumbnails import thumbnail
 from erniekit.files import json_lines
 from erniekit.messages import printable
 from erniekit.metrics.tables import cell_text, compared, figures_in, tables_in
+from erniekit.metrics.verdict import Verdict
+from erniekit.runs.defaults import chosen_earlier
 from erniekit.runs.folder import RunFolder
 
 _WORST_ROWS = 25
 _MOST_POINTS = 400
 _SHOWN_SETTINGS = (
     *("model_name_or_path", "stage", "fine_tuning", "train_dataset_path", "eval_dataset_path"),
-    *("eval_split", "learning_rate", "num_train_epochs", "max_seq_len"),
+    *("eval_split", "max_samples", "samples_per_step", "batch_size", "global_batch_size"),
+    *("gradient_accumulation_steps", "num_train_epochs", "max_steps", "learning_rate"),
+    *("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lora_rank", "max_seq_len"),
 )
 
 _Points = list[tuple[int, float]]
 
 
-def report_of(folder: RunFolder, step: int) -> str:
+def report_of(folder: RunFolder, step: int, verdict: Verdict) -> str:
     """`step` is the one whose weights are the result."""
     entries, settings = folder.metrics.entries(), folder.settings()
     before, after = (folder.metrics.evaluation_at(number) for number in (0, step))
@@ -47,9 +51,11 @@ def report_of(folder: RunFolder, step: int) -> str:
     template = environment.from_string(Path(__file__).with_name("report.jinja").read_text("utf-8"))
     page = template.render(
         name=folder.path.resolve().name,
+        verdict=verdict,
         step=step,
         last=last,
-        settings={key: settings[key] for key in _SHOWN_SETTINGS if settings.get(key)},
+        settings=_shown_settings(settings),
+        chosen=chosen_earlier(folder),
         after=after,
         comparison=compared({"before": before, "after": after}),
         tables=list(tables_in(after)),
@@ -64,6 +70,13 @@ def report_of(folder: RunFolder, step: int) -> str:
         ],
     )
     return printable(page)
+
+
+def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    idle = {"num_train_epochs" if settings["max_steps"] > 0 else "max_steps"}
+    if settings["fine_tuning"] != "LoRA" or settings["adapter_name_or_path"]:
+        idle.add("lora_rank")
+    return {key: settings[key] for key in _SHOWN_SETTINGS if settings[key] and key not in idle}
 
 
 def _points(entries: list[dict[str, Any]], key: str) -> _Points:

@@ -50,6 +50,8 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
             voice.warn(warning)
         runtime, loss = Runtime.of(run, import_paddle().get_device()), loss_of(run)
         evaluation = Evaluation(stream, loss, scoring, runtime, run)
+        if evaluation.choices:
+            voice.note(f"Chosen by default: {evaluation.choices}")
         voice.note("Loading the weights ...")
         for caveat in _caveats(target, loss.needs_reference):
             voice.warn(caveat)

@@ -1,13 +1,17 @@
-"""A run's evaluations, and what follows from them: the best step, the comparison, the report."""
+"""A run's evaluations, and what follows from them: the best step, the verdict, the report."""
 
+import dataclasses
+import math
+import statistics
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluation import Assessment, Evaluation
+from erniekit.files import json_lines
 from erniekit.metrics.tables import aligned, compared
+from erniekit.metrics.verdict import NOT_EVALUATED, NOT_EVALUATED_BEFORE, Verdict, verdict_of
 from erniekit.models.model import Model
 from erniekit.runs.best import Best
 from erniekit.runs.report import report_of
@@ -17,7 +21,7 @@ from erniekit.training.journal import Journal
 from erniekit.training.keeper import Keeper
 
 
-@dataclass(kw_only=True)
+@dataclasses.dataclass(kw_only=True)
 class Judge:
     """Every rank calls its methods."""
 
@@ -27,6 +31,8 @@ class Judge:
     journal: Journal
     keeper: Keeper
     voice: Voice
+    #: What to try if the model has not learned, as far as the settings tell.
+    likely_causes: list[str]
 
     def __post_init__(self) -> None:
         #: By step, for the last and the best. After a resume, they are made again on need.
@@ -68,17 +74,37 @@ class Judge:
             kept = {n: own for n, own in self._assessments.items() if n == self.best.step}
             self._assessments = kept | {step: assessment}
 
-    def conclude(self, last: int) -> None:
-        """Leaves the model with the weights that are to be the result."""
-        step = self._go_to_the_best(last)
+    def conclude(self, last: int) -> Verdict | None:
+        """Leaves the model with the result's weights. The rank that writes gets the verdict."""
+        step, verdict = self._go_to_the_best(last), NOT_EVALUATED
         if self.evaluation:
             assessment = self._assessments.get(step) or self.evaluation.run(self.model)
             self._show_answers("after", self.evaluation.with_a_sample(self.model, assessment))
             if self.keeper.writer:
                 before = self.keeper.folder.metrics.evaluation_at(0)
                 self.voice.note(aligned(compared({"before": before, "after": assessment.figures})))
-                self._say_which_is_best(step, before, assessment.figures)
-        self._write("the report", lambda writer: writer.report(report_of(self.keeper.folder, step)))
+                self._say_which_is_best(step)
+                verdict = self._verdict(step, before, assessment)
+        folder = self.keeper.folder
+        self._write("the report", lambda writer: writer.report(report_of(folder, step, verdict)))
+        return verdict if self.keeper.writer else None
+
+    def _verdict(self, step: int, before: dict[str, Any], after: Assessment) -> Verdict:
+        assert self.evaluation
+        if not before:
+            return NOT_EVALUATED_BEFORE
+        folder = self.keeper.folder
+        answers = json_lines(folder.answers["before"])
+        evidence = self.evaluation.evidence(before, answers, after, self.best.metric)
+        losses = [e["loss"] for e in folder.metrics.entries() if "loss" in e and e["step"] <= step]
+        last_losses = losses[-math.ceil(len(losses) / 10) :] or [math.nan]
+        return verdict_of(
+            dataclasses.replace(
+                evidence,
+                training_loss=statistics.fmean(last_losses),
+                likely_causes=self.likely_causes,
+            )
+        )
 
     def _assess(self, step: int, moment: str, wants_stop: Callable[[], bool]) -> Assessment:
         assert self.evaluation
@@ -104,8 +130,8 @@ class Judge:
         self.journal.log_best(last, best)
         return best
 
-    def _say_which_is_best(self, step: int, before: dict[str, Any], after: dict[str, Any]) -> None:
-        best, key = self.best, f"eval_{self.best.metric}"
+    def _say_which_is_best(self, step: int) -> None:
+        best = self.best
         if best.step and (best.is_kept or best.step != step):
             checkpoint = self.keeper.folder.checkpoints.folder(best.step)
             where = "The result has those weights."
@@ -114,11 +140,6 @@ class Judge:
                 where += "With load_best_model_at_end=true, a run's result is its best step."
             self.voice.note(
                 f"The best {best.metric} was {best.value:.4f}, at step {best.step}. {where}"
-            )
-        if key in before and key in after and best.is_better(before[key], after[key]):
-            self.voice.warn(
-                f"Warning: by {best.metric} on the evaluation rows, "
-                "the model is worse than before. Lower learning_rate, train less, or add rows."
             )
 
     def _show_answers(self, when: str, assessment: Assessment) -> None:

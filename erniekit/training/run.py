@@ -16,6 +16,7 @@ from erniekit.evaluation.answering import Abandoned
 from erniekit.losses.loss import Loss
 from erniekit.memory.sizes import peak
 from erniekit.messages import counted, some_of
+from erniekit.metrics.verdict import Verdict
 from erniekit.models.model import Model
 from erniekit.runtime import Runtime
 from erniekit.training.events import Voice
@@ -58,7 +59,8 @@ class Run:
     voice: Voice
     stop: Stop
 
-    def complete(self) -> None:
+    def complete(self) -> Verdict | None:
+        """The rank that writes gets the verdict."""
         done = self.resumed.get("step", 0)
         if self.loss.needs_reference:
             self._add_references(done)
@@ -87,13 +89,16 @@ class Run:
                     f"Stopped at step {step} of {self.length.total}, and saved "
                     f"{self.keeper.checkpoint}. Run the same command again to resume."
                 )
-            self.judge.conclude(step)
+            verdict = self.judge.conclude(step)
             self._save_result()
+        return verdict
 
     def _add_references(self, done: int) -> None:
         if self.resumed:
             self.loss.references.load(self.keeper.checkpoint)
-        count = max(0, self.length.total - done) * self.stream.geometry.accumulation
+        count = None  # A step that is sized in samples has as many batches as they need.
+        if not self.stream.plan.samples_per_step:
+            count = max(0, self.length.total - done) * self.stream.geometry.accumulation
         title = "Scoring with the initial weights"
         bar = tqdm(self.length.batches(), title, count, leave=False, disable=None)
         with self.runtime.autocast(), bar:

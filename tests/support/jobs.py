@@ -20,6 +20,7 @@ def write_job(folder, tuning, stage, head, **changes):
         "eval_dataset_path": rows.write_rows(folder / "eval.jsonl", draw(3, seed=1)),
         "cache_dir": folder / "cache",
         "max_seq_len": 160,
+        "eval_metrics": "none",  # The plug-in is slow at generating.
         "global_batch_size": 4,
         "max_steps": 3,
         "learning_rate": 3e-3,
