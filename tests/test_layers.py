@@ -49,7 +49,7 @@ LIBRARIES = {
 }
 #: These turn a whole Config into decisions. All others are handed the decisions.
 MAY_TAKE_A_CONFIG = {
-    *("config", "cli", "readers.base", "runs.targets"),
+    *("config", "cli", "readers.base", "runs.defaults", "runs.targets"),
     *(f"training.{name}" for name in ("api", "session", "opening", "launch")),
 }
 MODULES = {

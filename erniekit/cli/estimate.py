@@ -5,11 +5,12 @@ import dataclasses
 import json
 
 from erniekit.cli import options as shared
-from erniekit.cli.plans import open_datasets, training_stream
+from erniekit.cli.plans import kept_defaults, open_datasets, training_stream
 from erniekit.config import FinetuningArguments
 from erniekit.device import accelerator_counts, import_paddle, select_device, take_device
 from erniekit.memory.sizes import size_of, spelled
 from erniekit.messages import counted, printable
+from erniekit.runs import defaults
 from erniekit.runtime import Runtime
 
 
@@ -34,6 +35,8 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.models.store.subject import Subject
 
     files, ranks = ModelFiles(config.model.base), stream.geometry.world_size
+    kept = kept_defaults(config)
+    config, stream, _ = defaults.resolve(config, stream, files.shape.hidden_size, kept)
     runtime = Runtime.of(settings, settings.device, trains=True, has_bf16=None if is_here else True)
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
     card = Card.here(runtime, files.shape.head_dim, ranks // settings.nnodes) if is_here else Card()

@@ -13,6 +13,8 @@ from erniekit.messages import counted
 from erniekit.readers.base import recipe_of
 from erniekit.readers.choice import reader_class
 from erniekit.readers.options import tokenizer_name
+from erniekit.runs import defaults
+from erniekit.runs.folder import RunFolder
 
 _REASONS = {
     "faulty": "faulty",
@@ -36,7 +38,24 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
 def training_stream(run: FinetuningArguments, dataset: Dataset) -> Stream:
     """Rank 0's. Counts `nproc_per_node: auto` as one: only Paddle can count the cards."""
     ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
-    return Stream(Plan(dataset, seed=run.seed, split="train"), Geometry.of(run, 0, ranks))
+    plan = Plan(dataset, seed=run.seed, split="train", samples_per_step=run.samples_per_step)
+    return Stream(plan, Geometry.of(run, 0, ranks))
+
+
+def planned_run(config: Config, dataset: Dataset) -> defaults.Resolved:
+    """The steps that `train` would take, with the defaults of the run that it would go on with."""
+    stream = training_stream(config.finetuning, dataset)
+    return defaults.resolve_size(config, stream, kept_defaults(config))
+
+
+def kept_defaults(config: Config) -> defaults.Settings:
+    folder = RunFolder(config.finetuning.output_dir)
+    if config.finetuning.overwrite_output_dir or not (folder.holds_a_run and folder.progress()):
+        return {}
+    # `output_dir` may be the default, and hold a run on other data.
+    if folder.settings().get("train_dataset_path") != list(config.data.train_dataset_path):
+        return {}
+    return defaults.still_unset(config, defaults.chosen_earlier(folder))
 
 
 def source_lines(source: dict[str, Any]) -> Iterator[str]:

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from erniekit.cli import options as shared
-from erniekit.cli.plans import open_datasets, source_lines, training_stream
+from erniekit.cli.plans import open_datasets, planned_run, source_lines
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.plan import Plan
 from erniekit.data.index.cache import cache_list
@@ -13,6 +13,7 @@ from erniekit.data.index.remarks import remarks_on
 from erniekit.data.reports.summary import summarise
 from erniekit.files import cache_folder
 from erniekit.messages import counted, printable
+from erniekit.runs import defaults
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.writing import list_before_a_run, skipped_rows
 
@@ -27,17 +28,21 @@ def run(options: argparse.Namespace) -> None:
     datasets = open_datasets(config)
     for dataset in datasets.values():
         dataset.enforce_policies()
-    run = config.finetuning
-    stream = training_stream(run, datasets["train"])
+    resolved = planned_run(config, datasets["train"])
+    run, stream = resolved.config.finetuning, resolved.stream
     summary = summarise(stream.plan)  # It packs the first epoch, so counting that is free.
-    length = Length(stream, run.max_steps, run.num_train_epochs)
+    length = Length.of(stream, run)
     is_one_epoch = run.max_steps < 0 and run.num_train_epochs == 1
+    steps = stream.step_count(0) if is_one_epoch else length.total
+    samples = stream.plan.samples_per_step
     plan: dict[str, Any] = summary | {
         "ranks": stream.geometry.world_size,
-        "packs_per_step": stream.geometry.packs_per_step,
-        "steps": stream.step_count(0) if is_one_epoch else length.total,
+        "samples_per_step": samples,
+        "packs_per_step": None if samples else stream.geometry.packs_per_step,
+        "steps": steps,
         "steps_are_estimated": not (is_one_epoch or length.is_exact),
-        "notes": remarks_on(datasets.values()),
+        "chosen": resolved.chosen,
+        "notes": [*remarks_on(datasets.values()), *defaults.size_warnings(resolved, steps)],
     }
     if "eval" in datasets:
         plan["evaluation"] = summarise(Plan(datasets["eval"], seed=0, split="eval"))
@@ -67,9 +72,11 @@ def run(options: argparse.Namespace) -> None:
         f"Prefix sharing: {plan['input_tokens']:,} tokens are computed as "
         f"{plan['computed_tokens']:,} ({plan['sharing_saving']:.2f}x)",
         f"Steps: {'about ' * plan['steps_are_estimated']}{plan['steps']:,}, of "
-        f"{counted(plan['packs_per_step'], 'pack')} each, on {counted(plan['ranks'], 'rank')}",
+        f"{defaults.describe_step(stream)} each, on {counted(plan['ranks'], 'rank')}",
     ]
-    if config.finetuning.nproc_per_node == "auto":
+    if choices := defaults.describe_choices(resolved):
+        lines.append(f"Chosen by default: {choices}")
+    if run.nproc_per_node == "auto" and not samples:
         lines.append(
             "  This counts one rank a node. Add nproc_per_node=N for your machine's steps."
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from erniekit.cli import options as shared
 from erniekit.cli.page import write_page
-from erniekit.cli.plans import open_datasets, training_stream
+from erniekit.cli.plans import open_datasets, planned_run
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.data.index.remarks import remarks_on
@@ -32,8 +32,8 @@ def run(options: argparse.Namespace) -> None:
     if not any(map(len, dataset.sources)):
         raise DataError(dataset.why_empty())
     if options.step:
-        stream = training_stream(config.finetuning, dataset)
-        length = Length(stream, config.finetuning.max_steps, config.finetuning.num_train_epochs)
+        config, stream, _ = planned_run(config, dataset)
+        length = Length.of(stream, config.finetuning)
         sample_ids = _list_step(stream, length, options.step)
         del sample_ids[options.samples or (3 if options.html else 0) :]
     else:

@@ -23,6 +23,8 @@ class RunFolder:
         self.settings_file = self.path / "settings.yaml"
         #: A state of the reader, which says what data the run was started on.
         self.reader_file = self.path / "reader.json"
+        #: Which of the settings were chosen as defaults.
+        self.defaults_file = self.path / "defaults.json"
         self.skipped_file = self.path / "skipped-rows.jsonl"
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self.checkpoints = Checkpoints(self.path)

@@ -151,7 +151,8 @@ def changes_since(state: Mapping[str, Any], origin: Origin) -> dict[str, tuple[A
     """The settings that differ from a checkpoint's, with their old and new values."""
     changed = _changed_settings(state["settings"], origin.settings)
     changed = {key: values for key, values in changed.items() if key not in _STEP_SIZE}
-    if state["packs_per_step"] != origin.packs_per_step:
+    is_in_packs = not origin.settings["samples_per_step"]
+    if is_in_packs and state["packs_per_step"] != origin.packs_per_step:
         changed["packs per step"] = state["packs_per_step"], origin.packs_per_step
     return changed
 

@@ -32,6 +32,7 @@ _OF_THE_EVALUATION_DATA = (
     "eval_dataset_path",
     "eval_dataset_prob",
     "eval_dataset_type",
+    "max_samples",
 )
 
 

@@ -23,6 +23,7 @@ from erniekit.files import (
 )
 from erniekit.messages import some_of
 from erniekit.runs.checkpoints import written
+from erniekit.runs.defaults import RECORD_VERSION
 from erniekit.runs.folder import RunFolder
 
 
@@ -101,12 +102,13 @@ class Claim:
     def begin(
         self,
         settings: Mapping[str, Any],
+        chosen: Iterable[str],
         reader_state: Mapping[str, Any],
         skipped: str,
         *,
         anew: bool,
     ) -> Writer:
-        """With `anew`, an earlier run is removed."""
+        """`chosen` are the keys that have defaults. With `anew`, an earlier run is removed."""
         folder = self._folder
         remove_partials(folder.path)
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
@@ -119,6 +121,7 @@ class Claim:
         write_text(
             folder.settings_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         )
+        write_json(folder.defaults_file, {"format_version": RECORD_VERSION, "chosen": [*chosen]})
         write_json(folder.reader_file, reader_state)
         if skipped:
             write_text(folder.skipped_file, skipped)
@@ -130,7 +133,10 @@ class Claim:
 @contextmanager
 def claimed(folder: RunFolder) -> Iterator[Claim]:
     with _locked(folder.path):
-        if not folder.holds_a_run and (strangers := folder.progress() + folder.findings()):
+        strangers = folder.progress() + folder.findings()
+        if folder.defaults_file.exists():
+            strangers.append(folder.defaults_file)
+        if not folder.holds_a_run and strangers:
             raise ConfigError(
                 f"{folder.path} holds {some_of(path.name for path in strangers)}, which erniekit "
                 "did not write and will neither resume nor delete. Choose another output_dir."

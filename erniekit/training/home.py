@@ -1,6 +1,6 @@
 """A run's dealings with its folder: find it finished, go on from it, make it longer, or begin."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,9 @@ class Home:
         run: FinetuningArguments,
         settings: Mapping[str, Any],
     ) -> None:
+        """`settings` have the defaults of the run that is in the folder, if there is one."""
         self._folder, self._claim, self._voice = folder, claim, voice
-        self._model, self._run, self._settings = model, run, settings
+        self._model, self._run = model, run
         self.is_finished = False
         #: The steps of the finished run in the folder, if that is being made longer.
         self._outgrown = 0
@@ -41,6 +42,10 @@ class Home:
             )
         elif claim:
             claim.check_replaceable(model.base, model.adapter)
+
+    @property
+    def is_made_longer(self) -> bool:
+        return self._outgrown > 0
 
     def confirm_finished(self, stream: Stream) -> None:
         self._check_same_basis(stream)
@@ -85,7 +90,9 @@ class Home:
         if steps <= self._outgrown:
             raise resuming.no_longer(self._folder, self._outgrown)
 
-    def begin(self, streams: list[Stream], done: int) -> writing.Writer | None:
+    def begin(
+        self, settings: Mapping[str, Any], chosen: Iterable[str], streams: list[Stream], done: int
+    ) -> writing.Writer | None:
         if self._claim is None:
             return None
         self._claim.go_on_from(done)
@@ -97,7 +104,7 @@ class Home:
                 f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
                 + " It has no checkpoint, so it starts at step 1." * (not done)
             )
-        writer = self._claim.begin(self._settings, streams[0].state(), skipped, anew=replaces)
+        writer = self._claim.begin(settings, chosen, streams[0].state(), skipped, anew=replaces)
         if skipped:
             self._voice.note(
                 f"The rows that are not trained whole are listed in {folder.skipped_file}."
@@ -106,8 +113,8 @@ class Home:
             self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
         return writer
 
-    def trackers(self, writer: writing.Writer, done: int) -> Trackers:
+    def trackers(self, writer: writing.Writer, settings: Mapping[str, Any], done: int) -> Trackers:
         folder, run = self._folder, self._run
         folders = {n: Path(run.logging_dir or folder.charts[n]).expanduser() for n in run.report_to}
-        own = Tracked(folder.path.resolve().name, writer.tracking_id(anew=not done), self._settings)
+        own = Tracked(folder.path.resolve().name, writer.tracking_id(anew=not done), settings)
         return Trackers(folders, own, self._voice.warn)

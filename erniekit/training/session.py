@@ -23,7 +23,7 @@ from erniekit.metrics.scoring import Scoring
 from erniekit.models.store import provenance
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.subject import Subject
-from erniekit.runs import resuming, writing
+from erniekit.runs import defaults, resuming, writing
 from erniekit.runs.best import Best
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, has_bfloat16, on_device
@@ -63,53 +63,64 @@ class _Session:
         voice: Voice,
         stop: Stop,
     ) -> None:
-        self._config, self._run, self._settings = config, config.finetuning, config.flat()
-        self._base = config.model.base
+        """`config` is as the user gave it. What is chosen for it goes around as a `Resolved`."""
+        self._config, self._run, self._base = config, config.finetuning, config.model.base
         self._folder, self._voice, self._stop = folder, voice, stop
+        self._chosen_earlier = distributed.from_first_rank(lambda: defaults.chosen_earlier(folder))
+        self._kept = defaults.still_unset(config, self._chosen_earlier)
+        settings = config.flat() | self._kept
         self._home = Home(
-            folder, claim, voice, model=config.model, run=self._run, settings=self._settings
+            folder, claim, voice, model=config.model, run=self._run, settings=settings
         )
         self._loss, self._is_lora = loss_of(self._run), config.model.fine_tuning == "LoRA"
         self._evaluates = config.data.has_eval_data and self._run.do_eval
 
     def complete(self) -> None:
         if self._home.is_finished:
-            return self._home.confirm_finished(*open_streams(self._config, "train"))
+            [stream] = open_streams(self._config.with_settings(self._kept), "train")
+            return self._home.confirm_finished(stream)
         distributed.from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)
-        best = self._best(scoring)
-        streams = self._open_streams()
+        if scoring.metrics and not self._config.data.has_eval_data:
+            self._voice.warn(
+                "Warning: eval_metrics has no rows to score. Set eval_dataset_path or eval_split."
+            )
+        training, *held_out = self._open_streams()
         files = ModelFiles(self._base)
         for option in files.passed_over:
             self._voice.warn(f"Warning: the model asks for {option}, and is trained without it.")
         runtime = self._resolve_runtime()
-        tokenizer = streams[0].dataset.recipe.maker.tokenizer
-        subject = Subject(files, self._config.model, tokenizer, runtime)
-        for warning in check_fit(subject.files, (stream.dataset for stream in streams)):
+        tokenizer, hidden_size = training.dataset.recipe.maker.tokenizer, files.shape.hidden_size
+        resolved = defaults.resolve(self._config, training, hidden_size, self._kept)
+        subject = Subject(files, resolved.config.model, tokenizer, runtime)
+        for warning in check_fit(subject.files, (one.dataset for one in (training, *held_out))):
             self._voice.warn(warning)
-        origin = resuming.Origin(
-            settings=self._settings,
-            packs_per_step=streams[0].geometry.packs_per_step,
-            model=_agreed_identity(files),
-            model_digest=files.short_digest(),
-            start=_agreed_start(subject),
-        )
-        resumed = self._home.resume(origin, streams[0])
+        origin = _origin_of(resolved, files, subject)
+        resumed = self._home.resume(origin, resolved.stream)
+        if self._chosen_earlier and not (resumed or self._home.is_made_longer):
+            # The folder's run is replaced, so its defaults do not hold.
+            self._chosen_earlier = {}
+            resolved = defaults.resolve(self._config, training, hidden_size, {})
+            subject = Subject(files, resolved.config.model, tokenizer, runtime)
+            origin = _origin_of(resolved, files, subject)
         if (begun := self._as_begun(runtime, resumed)) != runtime:
-            runtime, subject = begun, Subject(files, self._config.model, tokenizer, begun)
+            runtime, subject = begun, Subject(files, resolved.config.model, tokenizer, begun)
         if idle := ", ".join(runtime.idle_keys):
             self._voice.note(
                 f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
                 f"{idle}."
             )
         evaluation = None
-        for held_out in streams[1:]:
-            evaluation = Evaluation(held_out, self._loss, scoring, runtime, self._run)
-        budget = self._budget(subject, streams[0], runtime)
-        self._settle(subject, resumed, streams[0])
+        for stream in held_out:
+            evaluation = Evaluation(
+                stream, self._loss, scoring, runtime, self._run, training.dataset
+            )
+        best = self._best(evaluation.scoring if evaluation else scoring)
+        budget = self._budget(subject, resolved.stream, runtime)
+        self._settle(subject, resumed, resolved.stream)
         with exhaustion.explained(runtime.device, budget.after_running_out):
-            self._train(subject, runtime, origin, resumed, streams, evaluation, best)
+            self._train(subject, runtime, origin, resumed, resolved, held_out, evaluation, best)
 
     def _note_settings(self) -> None:
         config, ranks = self._config, distributed.world_size()
@@ -125,10 +136,6 @@ class _Session:
             self._voice.note(note)
 
     def _best(self, scoring: Scoring) -> Best:
-        if scoring.metrics and not self._config.data.has_eval_data:
-            self._voice.warn(
-                "Warning: eval_metrics has no rows to score. Set eval_dataset_path or eval_split."
-            )
         figures = {"loss": True, **dict.fromkeys(("token_accuracy", *self._loss.figures), False)}
         figures |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
         return Best(self._run, figures, self._evaluates)
@@ -193,15 +200,17 @@ class _Session:
         runtime: Runtime,
         origin: resuming.Origin,
         resumed: dict[str, Any],
-        streams: list[Stream],
+        resolved: defaults.Resolved,
+        held_out: list[Stream],
         evaluation: Evaluation | None,
         best: Best,
     ) -> None:
-        stream, model = streams[0], subject.model
-        run, done, maker = self._run, resumed.get("step", 0), stream.dataset.recipe.maker
-        length = Length(stream, run.max_steps, run.num_train_epochs, done)
+        stream, run, model = resolved.stream, resolved.config.finetuning, subject.model
+        done, maker = resumed.get("step", 0), stream.dataset.recipe.maker
+        length = Length.of(stream, run, done)
         self._home.check_length(length.total)
         schedule = Schedule.of(run, length)
+        self._note_defaults(resolved, evaluation, length)
         if maker.gallery and (length.repeats() or evaluation or self._loss.needs_reference):
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
         self._voice.note("Loading the weights ...")
@@ -218,8 +227,11 @@ class _Session:
         if any(distributed.exchange(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 
-        writer = self._home.begin(streams, done)
-        self._note_plan(sharding, schedule, origin.packs_per_step, done)
+        # A default stays one if the run goes on from its settings.yaml, which states them all.
+        chosen = [k for k, v in self._chosen_earlier.items() if origin.settings.get(k) == v]
+        chosen = sorted({*chosen, *resolved.chosen})
+        writer = self._home.begin(origin.settings, chosen, [stream, *held_out], done)
+        self._note_plan(sharding, schedule, stream, done)
         keeper = Keeper(
             sharding=sharding,
             base=subject.files,
@@ -238,10 +250,10 @@ class _Session:
             if writer:
                 # An evaluation comes before its step's checkpoint, but for the last.
                 is_owed = done >= length.total or resumed.get("owes_evaluation", False)
-                journal.write_to(
-                    writer.metrics, self._home.trackers(writer, done), done, done - is_owed
-                )
-            Run(
+                trackers = self._home.trackers(writer, origin.settings, done)
+                journal.write_to(writer.metrics, trackers, done, done - is_owed)
+            hidden_size = model.shape.hidden_size
+            verdict = Run(
                 model=model,
                 stream=stream,
                 loss=self._loss,
@@ -256,6 +268,7 @@ class _Session:
                     journal=journal,
                     keeper=keeper,
                     voice=self._voice,
+                    likely_causes=defaults.likely_causes(resolved, length.total, hidden_size),
                 ),
                 journal=journal,
                 keeper=keeper,
@@ -268,12 +281,25 @@ class _Session:
         self._voice.note(journal.summary())
         chat = f"erniekit chat {shlex.quote(str(self._folder.path))}"
         self._voice.note(f"Saved {keeper.result} and {self._folder.report}. Try it: {chat}")
+        if verdict:
+            self._voice.tell("warning" if verdict.is_a_failure else "note", str(verdict))
 
-    def _note_plan(self, sharding: Unsharded, schedule: Schedule, packs: int, done: int) -> None:
+    def _note_defaults(
+        self, resolved: defaults.Resolved, evaluation: Evaluation | None, length: Length
+    ) -> None:
+        choices = [defaults.describe_choices(resolved), evaluation.choices if evaluation else ""]
+        if any(choices):
+            self._voice.note(f"Chosen by default: {' '.join(filter(None, choices))}")
+        for warning in defaults.size_warnings(resolved, length.total):
+            self._voice.warn(warning)
+
+    def _note_plan(
+        self, sharding: Unsharded, schedule: Schedule, stream: Stream, done: int
+    ) -> None:
         parameters = sum(int(p.size) for p in sharding.parameters.values())
         runtime = sharding.runtime
         self._voice.note(
-            f"Plan: {schedule.length} of {counted(packs, 'pack')}, "
+            f"Plan: {schedule.length} of {defaults.describe_step(stream)}, "
             f"training {parameters:,} parameters"
             + f" in {runtime.compute_dtype}"
             + f", beside frozen projections in {runtime.quantisation}" * bool(runtime.quantisation)
@@ -285,6 +311,16 @@ class _Session:
                 "and outlasts the run, so the model learns little or nothing. Set warmup_steps and "
                 "warmup_ratio to 0, or raise num_train_epochs."
             )
+
+
+def _origin_of(resolved: defaults.Resolved, files: ModelFiles, subject: Subject) -> resuming.Origin:
+    return resuming.Origin(
+        settings=resolved.config.flat(),
+        packs_per_step=resolved.stream.geometry.packs_per_step,
+        model=_agreed_identity(files),
+        model_digest=files.short_digest(),
+        start=_agreed_start(subject),
+    )
 
 
 def _agreed_identity(files: ModelFiles) -> Mapping[str, Any]:

@@ -183,7 +183,7 @@ def test_the_turns_of_a_long_talk_share_their_history(cli, data, tmp_path, as_ro
         words = [data(talk(count)), "--tokenizer", folder, "max_seq_len=65536", *options, "--json"]
         return json.loads(cli("prepare", *words))["computed_tokens"]
 
-    options = ["train_turns=last"] * as_rows
+    options = ["batch_size=1", *["train_turns=last"] * as_rows]
     assert positions(200) < 11 * positions(20)
     for limit in (500, 2000):
         read = partial(

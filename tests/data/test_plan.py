@@ -47,9 +47,8 @@ def test_rows_meet_others_with_their_system_prompt(cli, model, data):
     generator = random.Random(0)
     systems = ["".join(generator.choices("ABCDEFG", k=100)) for _ in range(40)]
     rows = [chat(str(n), "a", system=systems[n % 40]) for n in range(800)]
-    summary = json.loads(
-        cli("prepare", data(rows), "--tokenizer", model, "max_seq_len=1024", "--json")
-    )
+    words = ["--tokenizer", model, "max_seq_len=1024", "batch_size=1", "--json"]
+    summary = json.loads(cli("prepare", data(rows), *words))
     assert summary["computed_tokens"] < 40 * 110 + 800 * 12
 
 

@@ -22,11 +22,12 @@ def test_the_gradient_is_the_sum_over_the_steps_tokens(cli, config, data, tmp_pa
     """Adam hides a wrong scale, so read the gradient out of its first moment."""
     rows = data([chat("q", "x"), chat("r", "y" * 49)])
     layouts = {
-        "packed": [],
+        "packed": ["batch_size=1"],
+        "samples": ["packing=false", "samples_per_step=2"],
         "batch": ["packing=false", "batch_size=2"],
         "accumulated": ["packing=false", "gradient_accumulation_steps=2"],
         "padded": ["packing=false", "gradient_accumulation_steps=5"],
-        "ranks": ["packing=false", "nproc_per_node=2"],
+        "ranks": ["packing=false", "samples_per_step=2", "nproc_per_node=2"],
     }
     moments = []
     for name, settings in layouts.items():
@@ -71,7 +72,10 @@ def test_losses_reach_visualdl_and_settings_are_kept(cli, config, tmp_path):
     ]
     np.testing.assert_allclose(charted, metrics(out), rtol=1e-6)
     assert [step for step, _ in charted] == [4, 6]
-    assert load_config(out / "settings.yaml") == load_config(config, ["logging_steps=4"])
+    given, kept = load_config(config, ["logging_steps=4"]), load_config(out / "settings.yaml")
+    chosen = json.loads((out / "defaults.json").read_text())["chosen"]
+    assert "samples_per_step" in chosen and "learning_rate" not in chosen
+    assert kept == given.with_settings({key: kept.flat()[key] for key in chosen}) != given
 
 
 def test_eval_reports_each_source_and_says_which_model(cli, config, model, data, tmp_path):

@@ -17,7 +17,7 @@ _NEVER_DATA = re.compile(
 )
 _OF_A_RUN = re.compile(
     r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
-    r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step"
+    r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step|defaults\.json"
     r"|export-(checkpoint-\d+|last-step|\w+-step-\d+)|report\.html|answers-(before|after)\.jsonl"
 )
 

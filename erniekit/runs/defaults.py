@@ -1,0 +1,255 @@
+"""The defaults that a run chooses: its size from the data, and its rate from the method.
+
+docs/defaults.md has the sweep that the numbers come from. Needs no Paddle.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from erniekit.config import Config, FinetuningArguments
+from erniekit.data.batches.length import Length
+from erniekit.data.batches.plan import Plan
+from erniekit.data.batches.stream import Stream
+from erniekit.errors import ConfigError
+from erniekit.files import read_json
+from erniekit.messages import counted
+from erniekit.runs.folder import RunFolder
+
+#: Settings by their YAML keys.
+Settings = dict[str, Any]
+
+
+class Method(NamedTuple):
+    #: For a model whose hidden size is at most `_SWEPT_HIDDEN_SIZE`.
+    learning_rate: float
+    lr_scheduler_type: str
+    lora_rank: int
+    #: Small data is repeated until the run has `_WANTED_STEPS`, but no more often than this.
+    most_epochs: int
+
+
+#: By `stage` and `fine_tuning`. A stage that is not listed has those of SFT.
+METHODS = {
+    ("SFT", "LoRA"): Method(1e-3, "linear", 16, 10),
+    ("SFT", "Full"): Method(2e-4, "linear", 16, 10),
+    ("DPO", "LoRA"): Method(1e-4, "linear", 16, 3),
+    ("DPO", "Full"): Method(1e-5, "linear", 16, 3),
+    ("KTO", "LoRA"): Method(1e-4, "linear", 16, 3),
+    ("KTO", "Full"): Method(1e-5, "linear", 16, 3),
+    ("PT", "LoRA"): Method(3e-4, "linear", 16, 3),
+    ("PT", "Full"): Method(5e-5, "linear", 16, 3),
+}
+_SWEPT_HIDDEN_SIZE = 576
+_WANTED_STEPS, _TOO_FEW_STEPS = 64, 30
+_LONGEST_WARMUP, _FEWEST_STEPS_FOR_A_WARMUP = 100, 20
+#: Data with fewer rows has steps in samples, however long the rows and however short the packs.
+_LARGE_FROM_ROWS = 1024
+_MOST_SAMPLES_PER_STEP = 128
+_PACK_KEYS = ("batch_size", "gradient_accumulation_steps", "global_batch_size")
+
+#: The version of a run's defaults.json, which lists the keys that were chosen.
+RECORD_VERSION = 1
+#: A run without that file is from a release whose defaults were these constants.
+_CONSTANT_DEFAULTS = {
+    "batch_size": 1,
+    "num_train_epochs": 1.0,
+    "learning_rate": 5e-5,
+    "lr_scheduler_type": "linear",
+    "warmup_steps": 0,
+    "warmup_ratio": 0.0,
+    "lora_rank": 8,
+}
+
+
+class Resolved(NamedTuple):
+    #: With a value for each setting that the run needs.
+    config: Config
+    #: The training data, in steps of that size.
+    stream: Stream
+    #: Those of the settings that the user left out.
+    chosen: Settings
+
+
+def resolve_size(config: Config, stream: Stream, kept: Mapping[str, Any]) -> Resolved:
+    """Choose the size of a step and the epochs. `kept` are defaults that must stay as they are."""
+    chosen, config = dict(kept), config.with_settings(kept)
+    run, plan, geometry = config.finetuning, stream.plan, stream.geometry
+    samples, epochs = run.samples_per_step or plan.samples_per_step, 1
+    if not samples and not _is_set_in_packs(run, stream):
+        if packs := _packs_per_step(plan):
+            geometry = dataclasses.replace(geometry, packs_per_step=packs)
+        else:
+            samples = chosen["samples_per_step"] = _samples_per_step(plan)
+    if samples:
+        epochs = _epochs(config, plan, samples)
+    if run.num_train_epochs is None:
+        chosen["num_train_epochs"] = float(epochs)
+    return Resolved(
+        config.with_settings(chosen), Stream(plan.in_steps_of(samples), geometry), chosen
+    )
+
+
+def resolve(config: Config, stream: Stream, hidden_size: int, kept: Mapping[str, Any]) -> Resolved:
+    """Choose the rate, the schedule and the rank too."""
+    config, stream, chosen = resolve_size(config, stream, kept)
+    run, method, warmup = config.finetuning, _method(config), 0
+    if (run.lr_scheduler_type, run.warmup_steps, run.warmup_ratio) == (None, None, None):
+        steps = Length.of(stream, run).total
+        if steps >= _FEWEST_STEPS_FOR_A_WARMUP:
+            warmup = min(_LONGEST_WARMUP, math.ceil(steps / 10))
+    defaults = {
+        "learning_rate": _learning_rate(config, hidden_size),
+        "lr_scheduler_type": method.lr_scheduler_type,
+        "warmup_steps": warmup,
+        "warmup_ratio": 0.0,
+        "lora_rank": method.lora_rank,
+    }
+    settings = config.flat()
+    chosen |= {key: value for key, value in defaults.items() if settings[key] is None}
+    return Resolved(config.with_settings(chosen), stream, chosen)
+
+
+def _method(config: Config) -> Method:
+    tuning = config.model.fine_tuning
+    return METHODS.get((config.finetuning.stage, tuning), METHODS["SFT", tuning])
+
+
+def _learning_rate(config: Config, hidden_size: int) -> float:
+    """Adam moves each weight by about the rate, so a wider layer's output moves further."""
+    rate = _method(config).learning_rate * min(1, _SWEPT_HIDDEN_SIZE / hidden_size)
+    return float(f"{rate:.1e}")
+
+
+def _is_set_in_packs(run: FinetuningArguments, stream: Stream) -> bool:
+    """By the config, or by the constructor of a user's reader."""
+    geometry = stream.geometry
+    has_key = any(getattr(run, key) for key in _PACK_KEYS) or bool(stream.plan.packing_size)
+    return has_key or geometry.packs_per_step != geometry.world_size
+
+
+def _packs_per_step(plan: Plan) -> int | None:
+    """None for data that is too small to have both full packs and enough steps."""
+    rows = sum(plan.quotas)
+    if rows < _LARGE_FROM_ROWS or not plan.settings.packing:
+        return None
+    packs = plan.packs_in(0, 0) * max(1, rows / plan.window_size)
+    if packs < _WANTED_STEPS:
+        return None
+    # A step soon has a pack for each of a node's 8 devices, and grows slowly from there.
+    return _power_of_two(max(min(8, packs / _WANTED_STEPS), packs / 2048))
+
+
+def _samples_per_step(plan: Plan) -> int:
+    rows = sum(plan.quotas)
+    of_small_data = min(8, max(2, rows / 16))
+    return _power_of_two(min(_MOST_SAMPLES_PER_STEP, max(of_small_data, rows / _WANTED_STEPS)))
+
+
+def _epochs(config: Config, plan: Plan, samples_per_step: int) -> int:
+    steps_per_epoch = math.ceil(sum(plan.quotas) / samples_per_step)
+    return min(_method(config).most_epochs, math.ceil(_WANTED_STEPS / steps_per_epoch))
+
+
+def _power_of_two(at_most: float) -> int:
+    return 1 << int(math.log2(max(1, at_most)))
+
+
+def describe_choices(resolved: Resolved) -> str:
+    """As `key=value`, without those that have no effect on this run."""
+    model, run = resolved.config.model, resolved.config.finetuning
+    idle = {"num_train_epochs"} if run.max_steps > 0 else set()
+    if model.fine_tuning != "LoRA" or model.adapter:
+        idle.add("lora_rank")
+    return _as_overrides({k: v for k, v in resolved.chosen.items() if v and k not in idle})
+
+
+def describe_step(stream: Stream) -> str:
+    plan, packs = stream.plan, stream.geometry.packs_per_step
+    rows = sum(plan.quotas)
+    if plan.samples_per_step:
+        return counted(min(rows, plan.samples_per_step), "example")
+    per_pack = min(rows, plan.window_size) / plan.packs_in(0, 0)
+    if plan.window_count == 1:
+        packs = min(packs, plan.packs_in(0, 0))
+    return f"{counted(packs, 'pack')} (about {counted(max(1, round(packs * per_pack)), 'example')})"
+
+
+def size_warnings(resolved: Resolved, steps: int) -> list[str]:
+    """On a run of this many steps, before the first."""
+    warnings = []
+    if resolved.config.finetuning.max_steps < 0 and (remedy := _more_steps(resolved, steps)):
+        warnings.append(
+            f"Warning: this run has only {counted(steps, 'step')}, of "
+            f"{describe_step(resolved.stream)} each. That is too few updates to learn from. "
+            f"Set {remedy}."
+        )
+    geometry = resolved.stream.geometry
+    if not resolved.stream.plan.samples_per_step and geometry.packs_per_step < geometry.world_size:
+        warnings.append(
+            f"Warning: a step has {counted(geometry.packs_per_step, 'pack')}, so some of the "
+            f"{geometry.world_size} ranks have no work. global_batch_size={geometry.world_size} "
+            "uses them all, in fewer steps."
+        )
+    return warnings
+
+
+def likely_causes(resolved: Resolved, steps: int, hidden_size: int) -> list[str]:
+    """For a run that did not learn: its settings that are far from the defaults, with remedies."""
+    causes = []
+    if remedy := _more_steps(resolved, steps):
+        causes.append(f"The run had only {counted(steps, 'step')}. Set {remedy}.")
+    rate = resolved.config.finetuning.learning_rate or 0
+    default = _learning_rate(resolved.config, hidden_size)
+    if not default / 3 < rate < default * 3:
+        causes.append(
+            f"A rate of {rate:g} is {'low' if rate < default else 'high'} for this method and "
+            f"model. Set learning_rate={default:g}."
+        )
+    return causes
+
+
+def _more_steps(resolved: Resolved, steps: int) -> str | None:
+    """The settings of the default size, if the run is short and they give clearly more steps."""
+    run, plan = resolved.config.finetuning, resolved.stream.plan
+    samples = _samples_per_step(plan)
+    epochs = _epochs(resolved.config, plan, samples)
+    more = epochs * math.ceil(sum(plan.quotas) / samples)
+    if steps >= _TOO_FEW_STEPS or more < 2 * steps:
+        return None
+    settings: Settings = {"samples_per_step": samples, "num_train_epochs": epochs}
+    settings |= {key: "null" for key in _PACK_KEYS[1:] if getattr(run, key)}
+    if run.max_steps > 0:
+        settings["max_steps"] = -1
+    return f"{_as_overrides(settings)} for {more:,} steps"
+
+
+def _as_overrides(settings: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in settings.items()
+    )
+
+
+def chosen_earlier(folder: RunFolder) -> Settings:
+    """The defaults of the run that is in a folder, whichever release began it."""
+    # Damaged files are reported by whatever needs them. Defaults can be chosen again.
+    with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
+        settings = folder.settings()
+        if not folder.defaults_file.exists():
+            return {k: v for k, v in _CONSTANT_DEFAULTS.items() if settings.get(k) == v}
+        return {key: settings[key] for key in read_json(folder.defaults_file)["chosen"]}
+    return {}
+
+
+def still_unset(config: Config, earlier: Mapping[str, Any]) -> Settings:
+    """Those of a run's defaults that hold if this config goes on with it."""
+    run, settings = config.finetuning, config.flat()
+    kept = {key: value for key, value in earlier.items() if settings.get(key, 0) is None}
+    if run.global_batch_size or run.gradient_accumulation_steps:
+        kept.pop("samples_per_step", None)
+    if kept.get("warmup_steps") and (run.warmup_ratio or run.lr_scheduler_type == "constant"):
+        del kept["warmup_steps"]
+    return kept
