@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from erniekit import __version__
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.files import final_name
-from erniekit.messages import did_you_mean, printable
+from erniekit.messages import did_you_mean, misspelling_of, printable
 
 VERBS = {
-    "init": "write a starter config and example data",
+    "init": "write a config for your data file, or starter configs with example data",
     "check": "list the faults, duplicates and overlap in the data",
     "preview": "show samples with their trained tokens marked",
     "prepare": "build the index and print the plan",
@@ -84,7 +84,7 @@ def _options(verb: str, words: list[str]) -> argparse.Namespace:
     options, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
-        hint = did_you_mean(flag, re.findall(r"--[\w-]+", parser.format_help()), cutoff=0.8)
+        hint = misspelling_of(flag, re.findall(r"--[\w-]+", parser.format_help()))
         raise ConfigError(
             f"{verb} does not take '{flag}'."
             + (hint or f" Write a setting as key=value, or see `erniekit {verb} --help`.")
