@@ -25,7 +25,8 @@ PARTS = {
     "prepare": "benchmarks/prepare.py {data}/corpus.jsonl --rounds {rounds}",
     "plan": "benchmarks/plan.py",
     **{
-        f"sharing-{name}": f"-m erniekit prepare {{data}}/{name}.jsonl --tokenizer {MODEL}"
+        f"sharing-{name}": f"-m erniekit prepare {{data}}/{name}.jsonl --tokenizer {MODEL} "
+        "batch_size=1"
         for name in ("math", "tutor")
     },
     "vision": "benchmarks/vision.py {data}/extract.jsonl {data}/fields.jsonl --rounds {rounds} "
@@ -35,7 +36,11 @@ PARTS = {
     "quantised": "benchmarks/quantised.py {data}/math.jsonl {data}/math-eval.jsonl {data}/360M",
     "memory": "-m pytest -q -rP tests/real_estimates.py tests/real_loading.py",
     "estimate": f"-m erniekit estimate model_name_or_path={MODEL} fine_tuning=Full device=cpu "
-    "train_dataset_path={data}/math.jsonl",
+    "batch_size=1 train_dataset_path={data}/math.jsonl",
+    "defaults": "benchmarks/defaults.py {data}",
+    "intents": f"-m erniekit train model_name_or_path={MODEL} output_dir={{data}}/intents "
+    "train_dataset_path=examples/data/intents-train.csv "
+    "eval_dataset_path=examples/data/intents-eval.csv",
     "tickets": "-m erniekit train configs/sft.yaml output_dir={data}/tickets",
     "draw-receipts": "examples/draw_receipts.py output/receipts",
     "receipts": "-m erniekit train configs/vision.yaml output_dir={data}/receipts",

@@ -21,6 +21,11 @@ ERNIEKIT = [sys.executable, "-m", "erniekit"]
 PEER_PYTHON = HERE.parent / ".venv-peer/bin/python"
 TRL = [PEER_PYTHON, HERE / "trl_peer.py"]
 FULL = (f"model_name_or_path={MODEL}", "fine_tuning=Full")
+#: What the peer trains with, in place of the defaults that a run would choose.
+AS_THE_PEER = (
+    *("batch_size=1", "num_train_epochs=1", "learning_rate=5e-5", "lr_scheduler_type=linear"),
+    *("lora_rank=8", "eval_metrics=none"),
+)
 ON_ATTENTION = "lora_target_modules=q_proj,k_proj,v_proj,o_proj"
 #: Holds both sides' oneDNN and MKL, and PyTorch's own kernels, to what an older processor has.
 AVX2_ALONE = {
@@ -129,7 +134,7 @@ def trained(data, *settings):
     """Train, and return the measurement and the lines of metrics.jsonl."""
     with tempfile.TemporaryDirectory() as out:
         given = (f"train_dataset_path={data}", f"output_dir={out}", "device=cpu")
-        run = measure(*ERNIEKIT, "train", *given, "save_strategy=no", *settings)
+        run = measure(*ERNIEKIT, "train", *given, "save_strategy=no", *AS_THE_PEER, *settings)
         return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
 
 

@@ -53,7 +53,7 @@ def plan(folder):
     source = IndexedSource("made up", None, Index.open(folder, []))
     maker = SimpleNamespace(gallery=None)
     dataset = Dataset([source], Recipe(DataArguments(), task=None, maker=maker))
-    geometry = Geometry(batch_size=1, accumulation=1, rank=517, world_size=1024)
+    geometry = Geometry(batch_size=1, packs_per_step=1024, rank=517, world_size=1024)
     feed = Stream(Plan(dataset, seed=0, split="train"), geometry)
     next(feed.batches(Position()))
     first = time.perf_counter() - start

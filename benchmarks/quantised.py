@@ -14,6 +14,7 @@ from erniekit.runtime import Runtime
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = ["fine_tuning=LoRA", "lora_rank=16", "max_seq_len=1024", "learning_rate=5e-4"]
+SETTINGS += ["batch_size=1", "lr_scheduler_type=linear", "eval_metrics=none"]
 
 
 def share_of_bfloat16(kind):

@@ -29,7 +29,8 @@ def peak_of_training(folder, family, rows, *settings):
         f"model_name_or_path={model}",
         f"train_dataset_path={write_rows(folder / 'rows.jsonl', rows)}",
     ]
-    return peak_of("train", *given, f"output_dir={folder}/out", "device=cpu", *settings)
+    given += [f"output_dir={folder}/out", "device=cpu", "batch_size=1"]
+    return peak_of("train", *given, *settings)
 
 
 def test_memory_does_not_grow_with_the_number_of_pictures(tmp_path):
