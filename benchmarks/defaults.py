@@ -47,16 +47,20 @@ SFT, OTHER_STAGES = ("classes", "json", "text"), ("dpo", "kto", "pt")
 
 #: The model's size, `fine_tuning`, `learning_rate`, what else differs from RECIPE, and the tasks.
 SWEEP = [
-    ("135M", "LoRA", 1e-3, {}, SFT + OTHER_STAGES),
-    ("135M", "LoRA", 3e-4, {}, SFT + OTHER_STAGES),
-    ("135M", "LoRA", 3e-3, {}, SFT),
     ("135M", "LoRA", 5e-5, {}, ("classes", *OTHER_STAGES)),
+    ("135M", "LoRA", 3e-4, {}, SFT + OTHER_STAGES),
+    ("135M", "LoRA", 1e-3, {}, SFT + OTHER_STAGES),
+    ("135M", "LoRA", 3e-3, {}, SFT),
     ("135M", "LoRA", 1e-3, {"num_train_epochs": 1}, SFT),
     ("135M", "LoRA", 1e-3, {"num_train_epochs": 5}, ("classes", "json")),
-    ("135M", "Full", 2e-4, {}, SFT + ("pt",)),
-    ("135M", "Full", 5e-5, {}, SFT + OTHER_STAGES),
+    ("135M", "LoRA", 1e-3, {"num_train_epochs": 1, "samples_per_step": 2}, ("json", "text")),
+    ("135M", "LoRA", 1e-3, {"num_train_epochs": 2, "samples_per_step": 4}, ("json", "text")),
     ("135M", "LoRA", 1e-3, {"lora_rank": 8}, SFT),
     ("135M", "LoRA", 1e-3, {"lr_scheduler_type": "constant", "warmup_ratio": 0}, SFT),
+    ("135M", "Full", 1e-5, {}, ("dpo", "kto")),
+    ("135M", "Full", 5e-5, {}, SFT + OTHER_STAGES),
+    ("135M", "Full", 1e-4, {}, SFT),
+    ("135M", "Full", 2e-4, {}, (*SFT, "pt")),
     ("360M", "LoRA", 6e-4, {}, SFT),
     ("360M", "LoRA", 2e-3, {}, SFT),
 ]
