@@ -9,18 +9,8 @@ from typing import NamedTuple
 _PROMPT_WORDS = (
     *("prompt", "question", "query", "instruction", "input", "text", "sentence", "message"),
     *("utterance", "review", "comment", "tweet", "body", "content", "description", "article"),
-    *(
-        "document",
-        "request",
-        "problem",
-        "email",
-        "headline",
-        "问题",
-        "输入",
-        "文本",
-        "内容",
-        "评论",
-    ),
+    *("document", "request", "problem", "email", "headline"),
+    *("问题", "输入", "文本", "内容", "评论"),
 )
 _ANSWER_WORDS = (
     *("completion", "answer", "response", "reply", "output", "target", "solution", "summary"),
@@ -30,18 +20,8 @@ _ANSWER_WORDS = (
 #: Such a column says something about a row, and is neither asked nor answered.
 _METADATA_WORDS = {
     *("id", "idx", "index", "uuid", "no", "nr", "row", "unnamed", "url", "date", "time", "at"),
-    *(
-        "timestamp",
-        "created",
-        "updated",
-        "split",
-        "meta",
-        "metadata",
-        "编号",
-        "序号",
-        "日期",
-        "时间",
-    ),
+    *("timestamp", "created", "updated", "split", "meta", "metadata"),
+    *("编号", "序号", "日期", "时间"),
 }
 
 
