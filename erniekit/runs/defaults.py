@@ -27,7 +27,7 @@ class Method(NamedTuple):
     learning_rate: float
     lr_scheduler_type: str
     lora_rank: int
-    #: Small data is repeated until the run has `_WANTED_STEPS`, but no more often than this.
+    #: Small data is repeated until the run has enough steps, but no more often than this.
     most_epochs: int
 
 
@@ -44,6 +44,9 @@ METHODS = {
 }
 _SWEPT_HIDDEN_SIZE = 576
 _WANTED_STEPS, _TOO_FEW_STEPS = 64, 30
+#: Repeating long answers makes a model worse on new rows. So data whose answers have more tokens
+#: than this on average gets smaller steps, and is repeated only while it has too few of them.
+_LONG_ANSWER = 16
 _LONGEST_WARMUP, _FEWEST_STEPS_FOR_A_WARMUP = 100, 20
 #: Data with fewer rows has steps in samples, however long the rows and however short the packs.
 _LARGE_FROM_ROWS = 1024
@@ -144,13 +147,24 @@ def _packs_per_step(plan: Plan) -> int | None:
 
 def _samples_per_step(plan: Plan) -> int:
     rows = sum(plan.quotas)
-    of_small_data = min(8, max(2, rows / 16))
+    of_small_data = 2 if _has_long_answers(plan) else min(8, max(2, rows / 16))
     return _power_of_two(min(_MOST_SAMPLES_PER_STEP, max(of_small_data, rows / _WANTED_STEPS)))
 
 
 def _epochs(config: Config, plan: Plan, samples_per_step: int) -> int:
     steps_per_epoch = math.ceil(sum(plan.quotas) / samples_per_step)
-    return min(_method(config).most_epochs, math.ceil(_WANTED_STEPS / steps_per_epoch))
+    wanted = _TOO_FEW_STEPS if _has_long_answers(plan) else _WANTED_STEPS
+    return min(_method(config).most_epochs, math.ceil(wanted / steps_per_epoch))
+
+
+def _has_long_answers(plan: Plan) -> bool:
+    """By the leading rows of each source, so that it costs the same for data of any size."""
+    tokens = sum(
+        quota * source.index.pieces["trained"][:_LARGE_FROM_ROWS].mean()
+        for source, quota in zip(plan.dataset.sources, plan.quotas)
+        if quota
+    )
+    return tokens > _LONG_ANSWER * sum(plan.quotas)
 
 
 def _power_of_two(at_most: float) -> int:

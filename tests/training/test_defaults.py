@@ -56,6 +56,13 @@ def test_small_data_gets_enough_steps_in_any_layout(plan, count):
     assert 60 <= steps <= 130 and size <= 16 and not any(one["notes"] for one in plans)
 
 
+@pytest.mark.parametrize(("count", "epochs"), [(3, 10), (20, 3), (64, 1), (300, 1)])
+def test_long_answers_are_repeated_only_where_small_steps_are_too_few(plan, count, epochs):
+    planned = plan([chat(str(n), "the cat and the dog " * 8) for n in range(count)])
+    assert planned["chosen"]["num_train_epochs"] == epochs
+    assert planned["steps"] >= min(30, 6 * count) and not planned["notes"]
+
+
 def test_large_data_fills_its_packs_for_one_epoch_on_any_ranks(plan):
     rows = [chat(str(n), "x" * (n % 50 + 1)) for n in range(4000)]
     one, three, many = (plan(rows, "max_seq_len=256", f"nproc_per_node={n}") for n in (1, 3, 16))
