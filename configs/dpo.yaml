@@ -13,6 +13,5 @@ max_seq_len: 512
 loss_type: sigmoid
 beta: 0.1
 normalize_logps: false
-learning_rate: 3e-4
 
 output_dir: output/dpo

@@ -11,11 +11,6 @@ train_dataset_path: examples/data/tickets-train.jsonl
 eval_dataset_path: examples/data/tickets-eval.jsonl
 max_seq_len: 1024
 
-num_train_epochs: 3
-learning_rate: 5e-5
-lr_scheduler_type: cosine
-warmup_steps: 2
-
 device: xpu
 compute_type: bf16
 output_dir: output/ernie_xpu

@@ -11,11 +11,6 @@ train_dataset_path: examples/data/tickets-train.jsonl
 eval_dataset_path: examples/data/tickets-eval.jsonl
 max_seq_len: 8192
 
-num_train_epochs: 10
-learning_rate: 3e-4
-lr_scheduler_type: cosine
-warmup_steps: 2
-
 device: gpu
 compute_type: bf16
 recompute: true

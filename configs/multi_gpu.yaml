@@ -1,6 +1,7 @@
 # erniekit train configs/multi_gpu.yaml
 #
 # One rank on each visible GPU. Needs paddlepaddle-gpu. Not yet run on that hardware.
+# The steps are the same on any number of cards. It takes thousands of rows to keep them all busy.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: SFT
@@ -9,11 +10,6 @@ fine_tuning: Full
 train_dataset_path: examples/data/tickets-train.jsonl
 eval_dataset_path: examples/data/tickets-eval.jsonl
 max_seq_len: 512
-
-num_train_epochs: 5
-learning_rate: 2e-4
-# The same steps on 1, 2, 4 or 8 cards.
-global_batch_size: 8
 
 device: gpu
 nproc_per_node: auto

@@ -12,10 +12,6 @@ train_dataset_path: examples/data/tickets-train.jsonl
 eval_dataset_path: examples/data/tickets-eval.jsonl
 max_seq_len: 512
 
-num_train_epochs: 5
-learning_rate: 2e-4
-global_batch_size: 16
-
 nnodes: 2
 nproc_per_node: auto
 master: 127.0.0.1:8090

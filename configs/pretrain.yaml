@@ -10,7 +10,4 @@ train_dataset_path: examples/data/help-pages.jsonl
 eval_split: 0.2
 max_seq_len: 256
 
-num_train_epochs: 2
-learning_rate: 5e-5
-
 output_dir: output/pretrain

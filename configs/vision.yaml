@@ -14,12 +14,7 @@ max_pixels: 262144  # One tile of 512 x 512.
 max_seq_len: 384
 
 eval_metrics: exact_match, edit_distance
-max_new_tokens: 24
-
 num_train_epochs: 2
-learning_rate: 1e-3
-lr_scheduler_type: cosine
-warmup_steps: 2
 
 device: auto
 output_dir: output/vision
