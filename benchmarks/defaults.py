@@ -53,7 +53,7 @@ SWEEP = [
     ("135M", "LoRA", 3e-3, {}, SFT),
     ("135M", "LoRA", 1e-3, {"num_train_epochs": 1}, SFT),
     ("135M", "LoRA", 1e-3, {"num_train_epochs": 5}, ("classes", "json")),
-    ("135M", "LoRA", 1e-3, {"num_train_epochs": 1, "samples_per_step": 2}, ("json", "text")),
+    ("135M", "LoRA", 1e-3, {"num_train_epochs": 1, "samples_per_step": 2}, SFT),
     ("135M", "LoRA", 3e-4, {"samples_per_step": 2}, OTHER_STAGES),
     ("135M", "LoRA", 1e-3, {"lora_rank": 8}, ("classes", "json")),
     ("135M", "LoRA", 1e-3, {"lr_scheduler_type": "constant", "warmup_ratio": 0}, SFT),

@@ -85,7 +85,8 @@ def resolve_size(config: Config, stream: Stream, kept: Mapping[str, Any]) -> Res
         if packs := _packs_per_step(plan):
             geometry = dataclasses.replace(geometry, packs_per_step=packs)
         else:
-            samples = chosen["samples_per_step"] = _samples_per_step(plan)
+            stated_epochs = run.num_train_epochs if run.max_steps < 0 else None
+            samples = chosen["samples_per_step"] = _samples_per_step(plan, stated_epochs)
     if samples:
         epochs = _epochs(config, plan, samples)
     if run.num_train_epochs is None:
@@ -145,10 +146,14 @@ def _packs_per_step(plan: Plan) -> int | None:
     return _power_of_two(max(min(8, packs / _WANTED_STEPS), packs / 2048))
 
 
-def _samples_per_step(plan: Plan) -> int:
+def _samples_per_step(plan: Plan, stated_epochs: float | None = None) -> int:
     rows = sum(plan.quotas)
     of_small_data = 2 if _has_long_answers(plan) else min(8, max(2, rows / 16))
-    return _power_of_two(min(_MOST_SAMPLES_PER_STEP, max(of_small_data, rows / _WANTED_STEPS)))
+    samples = _power_of_two(min(_MOST_SAMPLES_PER_STEP, max(of_small_data, rows / _WANTED_STEPS)))
+    if stated_epochs and rows * stated_epochs / samples < _TOO_FEW_STEPS:
+        # The run cannot be made longer, so its steps are made smaller.
+        return _power_of_two(max(2, rows * stated_epochs / _WANTED_STEPS))
+    return samples
 
 
 def _epochs(config: Config, plan: Plan, samples_per_step: int) -> int:

@@ -63,6 +63,13 @@ def test_long_answers_are_repeated_only_where_small_steps_are_too_few(plan, coun
     assert planned["steps"] >= min(30, 6 * count) and not planned["notes"]
 
 
+@pytest.mark.parametrize(("epochs", "size"), [(1, 2), (2, 8)])
+def test_stated_epochs_get_smaller_steps_where_they_would_have_too_few(plan, epochs, size):
+    planned = plan(classes(150), f"num_train_epochs={epochs}")
+    assert planned["chosen"] == {"samples_per_step": size}
+    assert planned["steps"] >= 30 and not planned["notes"]
+
+
 def test_large_data_fills_its_packs_for_one_epoch_on_any_ranks(plan):
     rows = [chat(str(n), "x" * (n % 50 + 1)) for n in range(4000)]
     one, three, many = (plan(rows, "max_seq_len=256", f"nproc_per_node={n}") for n in (1, 3, 16))
