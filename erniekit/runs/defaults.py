@@ -55,16 +55,17 @@ _PACK_KEYS = ("batch_size", "gradient_accumulation_steps", "global_batch_size")
 
 #: The version of a run's defaults.json, which lists the keys that were chosen.
 RECORD_VERSION = 1
-#: A run without that file is from a release whose defaults were these constants.
-_CONSTANT_DEFAULTS = {
-    "batch_size": 1,
-    "num_train_epochs": 1.0,
-    "learning_rate": 5e-5,
-    "lr_scheduler_type": "linear",
-    "warmup_steps": 0,
-    "warmup_ratio": 0.0,
-    "lora_rank": 8,
-}
+#: A run without that file is from a release in which these had constant defaults. It does not say
+#: which of them its config stated, so it keeps its value of each that the config now leaves out.
+_ONCE_CONSTANT = (
+    "batch_size",
+    "num_train_epochs",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+    "lora_rank",
+)
 
 
 class Resolved(NamedTuple):
@@ -257,9 +258,9 @@ def chosen_earlier(folder: RunFolder) -> Settings:
     # Damaged files are reported by whatever needs them. Defaults can be chosen again.
     with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
         settings = folder.settings()
-        if not folder.defaults_file.exists():
-            return {k: v for k, v in _CONSTANT_DEFAULTS.items() if settings.get(k) == v}
-        return {key: settings[key] for key in read_json(folder.defaults_file)["chosen"]}
+        has_record = folder.defaults_file.exists()
+        keys = read_json(folder.defaults_file)["chosen"] if has_record else _ONCE_CONSTANT
+        return {key: settings[key] for key in keys}
     return {}
 
 

@@ -181,6 +181,16 @@ def test_a_stopped_run_ends_with_the_defaults_that_it_began_with(cli, stored, na
     assert "already finished" in cli(*words, "overwrite_output_dir=false")
 
 
+def test_an_earlier_releases_run_outlasts_the_rate_in_its_config(cli, job, tmp_path):
+    """As when a shipped config leaves to the defaults what it once stated."""
+    words, out = ["train", *job, "max_steps=4", "save_steps=2"], tmp_path / "out"
+    cli(*words, "batch_size=1", "learning_rate=0.02", "lr_scheduler_type=cosine", "warmup_steps=1")
+    expected = result_bytes(out)
+    rewind(out, 2)
+    (out / "defaults.json").unlink()
+    assert "Changed" not in cli(*words) and result_bytes(out) == expected
+
+
 def test_a_stopped_run_that_is_replaced_hands_no_defaults_on(cli, stored):
     cli("train", "run.yaml", "output_dir=constant", "seed=1", "max_steps=1")
     assert settings_of(stored / "constant")["learning_rate"] == 1e-3
