@@ -34,10 +34,10 @@ class Method(NamedTuple):
 #: By `stage` and `fine_tuning`. A stage that is not listed has those of SFT.
 METHODS = {
     ("SFT", "LoRA"): Method(1e-3, "linear", 16, 10),
-    ("SFT", "Full"): Method(2e-4, "linear", 16, 10),
-    ("DPO", "LoRA"): Method(1e-4, "linear", 16, 3),
+    ("SFT", "Full"): Method(1e-4, "linear", 16, 10),
+    ("DPO", "LoRA"): Method(3e-4, "linear", 16, 3),
     ("DPO", "Full"): Method(1e-5, "linear", 16, 3),
-    ("KTO", "LoRA"): Method(1e-4, "linear", 16, 3),
+    ("KTO", "LoRA"): Method(3e-4, "linear", 16, 3),
     ("KTO", "Full"): Method(1e-5, "linear", 16, 3),
     ("PT", "LoRA"): Method(3e-4, "linear", 16, 3),
     ("PT", "Full"): Method(5e-5, "linear", 16, 3),
