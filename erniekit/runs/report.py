@@ -1,5 +1,6 @@
 """report.html, from what a run's folder holds. The page has no script, and fetches nothing."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -46,10 +47,7 @@ def report_of(folder: RunFolder, step: int, verdict: Verdict) -> str:
     earlier = {(a["row"], a["question"]): a for a in json_lines(folder.answers["before"])}
     answers = sorted(json_lines(folder.answers["after"]), key=lambda answer: answer["quality"])
     imperfect = [answer for answer in answers if answer["quality"] < 1]
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"cell": cell_text, "thumbnail": thumbnail}
-    template = environment.from_string(Path(__file__).with_name("report.jinja").read_text("utf-8"))
-    page = template.render(
+    page = _template().render(
         name=folder.path.resolve().name,
         verdict=verdict,
         step=step,
@@ -70,6 +68,13 @@ def report_of(folder: RunFolder, step: int, verdict: Verdict) -> str:
         ],
     )
     return printable(page)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"cell": cell_text, "thumbnail": thumbnail}
+    return environment.from_string(Path(__file__).with_name("report.jinja").read_text("utf-8"))
 
 
 def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
