@@ -155,7 +155,7 @@ def tune(folder, model, *settings):
     folder.mkdir()
     rows = write_rows(folder / "rows.jsonl", random_chats(20))
     common = [f"model_name_or_path={model}", f"train_dataset_path={rows}", "max_seq_len=160"]
-    common += ["learning_rate=3e-3", "lora_rank=2", "max_steps=6", "device=cpu"]
+    common += ["learning_rate=3e-3", "lora_rank=2", "max_steps=6", "batch_size=1", "device=cpu"]
     _erniekit("train", *common, f"output_dir={folder}/run", *settings)
     return folder / "run"
 

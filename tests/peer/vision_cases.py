@@ -151,6 +151,7 @@ def tuned_models(folder, family):
         as_published(base)
     common = [f"model_name_or_path={base}", f"train_dataset_path={pictures.write_mixed(folder)}"]
     common += ["learning_rate=1e-2", "lora_rank=2", "max_steps=3", "max_seq_len=999", "device=cpu"]
+    common += ["batch_size=1"]
     for name, settings in TUNINGS.items():
         assert main(["train", *common, f"output_dir={folder / name}", *settings]) == 0
     assert main(["export", str(folder / "lora")]) == 0

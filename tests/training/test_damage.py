@@ -67,9 +67,8 @@ def test_a_loss_that_is_not_finite_names_its_rows(cli, config, tokenizer, data, 
     safetensors.numpy.save_file(weights, poisoned / "model.safetensors")
     rows = data([chat("q", "a"), chat("q", "b"), chat("!", "c"), chat("q", "d")])
     words = [f"model_name_or_path={poisoned}", f"train_dataset_path={rows}", "fine_tuning=LoRA"]
-    printed = cli(
-        "train", config, *words, "packing=false", "shuffle=false", "save_steps=1", exit_code=1
-    )
+    words += ["samples_per_step=1", "shuffle=false", "save_steps=1"]
+    printed = cli("train", config, *words, exit_code=1)
     assert "The loss of step 3 is nan" in printed and f"rows: {rows}:3." in printed
     assert not (tmp_path / "out/checkpoint-3").exists()
 

@@ -147,6 +147,7 @@ def test_a_vision_model_takes_new_tokens(cli, config, data, tmp_path, family):
 def test_lora_teaches_a_base_model_to_stop(cli, config, data, tmp_path, has_head):
     base, out = tiny.write_model(tmp_path / "base", has_head=has_head), tmp_path / "out"
     words = [config, f"model_name_or_path={base}", "fine_tuning=LoRA", "learning_rate=1e-2"]
+    words += ["batch_size=1", "max_new_tokens=8"]
     words += [f"train_dataset_path={data([chat(f'{n}?', 'Yes.') for n in range(9)])}"]
     assert "never learned" not in cli("train", *words, f"output_dir={tmp_path}/sound")
 

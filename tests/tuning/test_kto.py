@@ -102,7 +102,7 @@ def test_each_prompt_meets_one_other_answer_in_any_layout_and_order(
 def test_bad_answers_are_no_references_and_no_step_needs_both_kinds(cli, config, data, tmp_path):
     rows, bad = data(random_judged(6)), data([ROW | {"label": False}])
     words = [config, "stage=KTO", f"train_dataset_path={rows}", f"eval_dataset_path={bad},{rows}"]
-    words += ["packing=false", "eval_metrics=exact_match", "max_new_tokens=2"]
+    words += ["samples_per_step=1", "eval_metrics=exact_match", "max_new_tokens=2"]
     assert ", bad (" in cli("preview", *words)
     cli("train", *words)
     cli("train", *words, "logging_steps=6", f"output_dir={tmp_path}/means")

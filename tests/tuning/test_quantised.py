@@ -59,6 +59,7 @@ def test_a_run_is_that_on_a_rounded_base_and_resumes(cli, config, tmp_path, kind
     coarse = shutil.copytree(base, tmp_path / "coarse")
     safetensors.numpy.save_file(weights, coarse / "model.safetensors")
     words = [config, "fine_tuning=LoRA", "modules_to_save=1.self_attn.o_proj", "adam_epsilon=1e-4"]
+    words += ["batch_size=1"]
     cli("train", *words, f"model_name_or_path={coarse}", f"output_dir={tmp_path}/plain")
     words += [f"model_name_or_path={base}", f"compute_type={kind}", "recompute=true"]
     assert f"frozen projections in {kind}" in cli("train", *words, "save_steps=4")
