@@ -151,7 +151,8 @@ def main():
             text = "".join(json.dumps(row) + "\n" for row in rows)
             (folder / f"{task}-{part}.jsonl").write_text(text, encoding="utf-8")
     os.environ["OMP_NUM_THREADS"] = "1"
-    lines = [("135M", None, None, {}, SFT + OTHER_STAGES), ("360M", None, None, {}, SFT), *SWEEP]
+    untuned = [("135M", None, None, {}, SFT + OTHER_STAGES), ("360M", None, None, {}, SFT)]
+    lines = sorted([*untuned, *SWEEP], key=lambda line: line[0])
     runs = {}
     with ThreadPoolExecutor(options.jobs) as threads:
         for number, (size, tuning, rate, changes, tasks) in enumerate(lines):
