@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train train-vision test test-cards test-real test-mixture test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
+.PHONY: train train-vision test test-all test-slow test-cards test-defaults test-real test-mixture test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -12,11 +12,22 @@ train-vision: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/vision.yaml --device $(DEVICE)
 
 test: .venv/templates/.ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q --ignore tests/cards
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m "not slow"
 
-# Sharding, half precision, kernels and memory, on the plug-in device in real processes.
+# What CI runs, and all that is too slow for it.
+test-all: test test-defaults test-slow test-real wheel-check
+
+# Most tests of several ranks, all of the plug-in device, and further seeds and cases.
+test-slow: .venv/templates/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow
+
+# Of those, only sharding, half precision, kernels and memory on the plug-in device.
 test-cards: .venv/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q tests/cards
+
+# The real model learns a table of classes with no setting tuned.
+test-defaults: .venv/.ready
+	$(BIN)/python -m pytest -q tests/real_defaults.py
 
 # The main job on the real model, a real vision model's loss, and the load of a large one.
 test-real: .venv/.ready

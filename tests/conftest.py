@@ -18,6 +18,14 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 import_paddle()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The plug-in device must be compiled, and runs only in processes of its own."""
+    for item in items:
+        if "sim" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def bfloat16(monkeypatch):
     from support.bfloat16 import emulate  # It imports Paddle.
@@ -73,6 +81,9 @@ def config(tmp_path, model, data):
         max_seq_len=160,
         learning_rate=3e-3,
         max_steps=6,
+        # Generating takes longer than these steps, so a test that needs answers asks for them.
+        eval_metrics="none",
+        max_new_tokens=4,
         device="cpu",
         output_dir=tmp_path / "out",
     )

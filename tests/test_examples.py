@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import re
 import runpy
 import shlex
@@ -18,8 +17,9 @@ from support.running import ROOT, metrics, run
 
 from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
+from erniekit.evaluation.answering import Answering
 
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {"chosen|sort": "DPO", '^{"text"': "PT", '"(label|kto_tag)": (true|false)}$': "KTO"}
 
 
@@ -33,6 +33,11 @@ def project(cli, tmp_path, monkeypatch, model):
     cli("init", tmp_path)
     shutil.copytree(model, tmp_path / tiny.REAL_MODEL)
     monkeypatch.chdir(tmp_path)
+    # With random weights, each evaluation would otherwise generate up to its limit.
+    answers = Answering.answers
+    monkeypatch.setattr(
+        Answering, "answers", lambda own, model, rows, _, *rest: answers(own, model, rows, 2, *rest)
+    )
     return tmp_path
 
 
@@ -46,6 +51,7 @@ def test_every_config_trains(cli, project, model, path):
     assert len(metrics(project / load_config(path).finetuning.output_dir)) == 2
 
 
+@pytest.mark.slow
 def test_the_plain_loop_learns(model, data):
     printed = run(
         ROOT / "examples/own_loop.py", model, data(random_chats(60)), command=[sys.executable]
@@ -67,7 +73,10 @@ def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
     assert 0 < example["main"](model, rows) < 10
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# The Chinese README's commands are the English one's, as another test checks.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ".zh" not in page.name], ids=lambda page: page.name
+)
 def test_the_docs_run_as_written(cli, project, page, data):
     """Runs Python blocks, reads JSON blocks as rows, and runs `console` blocks' commands."""
     for name, text in re.findall(
@@ -86,8 +95,15 @@ def test_the_docs_run_as_written(cli, project, page, data):
     for command in re.findall(r"^erniekit (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
         verb, *words = shlex.split(command, comments=True)
         assert verb in VERBS and parser_of(verb).parse_intermixed_args(words)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert os.path.exists(page.parent / target), target
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs_link_to_files_and_headings_that_exist(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (file := page.parent / target if target else page).exists(), target
+        if anchor:
+            headings = re.findall("^#+ (.*)", file.read_text().lower(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings}
 
 
 def test_both_readmes_have_the_same_commands_and_figures():

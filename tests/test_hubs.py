@@ -8,6 +8,7 @@ import pytest
 from peer.cases import with_tokenizer
 from support import tiny
 from support.hubs import NAME, Hubs
+from support.marks import quick_first
 from support.running import assert_same_run, free_port, run, run_all
 
 from erniekit import ConfigError, ModelArguments, registry
@@ -38,7 +39,7 @@ def fetch(hubs, tmp_path, *names, **changes):
     return run("-c", FETCH, *names, command=[sys.executable], **environment)
 
 
-@pytest.mark.parametrize("hub", registry.HUBS)
+@pytest.mark.parametrize("hub", quick_first(registry.HUBS))
 def test_a_pinned_model_is_tuned_and_its_adapter_finds_it_again(cli, config, hubs, tmp_path, hub):
     cli("train", config, "fine_tuning=LoRA", f"model_name_or_path={tmp_path}/older")
     out, environment = tmp_path / "fetched", hubs.environment(tmp_path)
@@ -57,6 +58,7 @@ def test_a_pinned_model_is_tuned_and_its_adapter_finds_it_again(cli, config, hub
 
 
 @pytest.mark.parametrize("hub", registry.HUBS)
+@pytest.mark.slow
 def test_a_wrong_name_is_told_from_a_failing_hub(hubs, tmp_path, hub):
     printed = fetch(hubs, tmp_path, f"{hub}:acme/other", f"{hub}:{NAME}@v9")
     assert printed.count("Check the spelling") == 2 and printed.count("and the revision") == 1
@@ -99,6 +101,7 @@ def test_a_revision_cannot_leave_the_cache():
 
 
 @pytest.mark.parametrize("hub", registry.HUBS)
+@pytest.mark.slow
 def test_a_run_goes_on_from_an_adapter_on_a_hub(cli, config, hubs, tmp_path, hub):
     words = ["train", config, "fine_tuning=LoRA", "max_steps=2", "new_special_tokens=cat"]
     cli(*words, f"output_dir={tmp_path}/first")

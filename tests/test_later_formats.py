@@ -36,7 +36,7 @@ def stored(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_checkpoint_resumes_to_the_same_adapter(cli, stored, name):
-    printed = cli("train", f"{name}/settings.yaml")
+    printed = cli("train", f"{name}/settings.yaml", "max_new_tokens=2")
     assert f"Resuming from {name}/checkpoint-2" in printed
     # The suite has no bfloat16 unless it asks for it.
     assert ("goes on in float32" in printed) == (name == "experts")
@@ -55,7 +55,8 @@ def test_an_adapter_gives_the_same_loss(cli, stored, name):
     for file in Path(name, "checkpoint-2").glob("*"):
         if file.name.startswith(("tokenizer", "chat_template")):
             shutil.copy(file, adapter)
-    result = json.loads(cli("eval", f"{name}/settings.yaml", "compute_type=fp32", "--json"))
+    words = [f"{name}/settings.yaml", "compute_type=fp32", "eval_metrics=none"]
+    result = json.loads(cli("eval", *words, "--json"))
     assert result["eval_loss"] == pytest.approx(stored["eval_loss"][name], abs=1e-5)
 
 

@@ -71,6 +71,7 @@ def test_editing_a_parser_rebuilds(cli, prepare, tmp_path):
 
 
 @pytest.mark.parametrize("locks", [True, False])
+@pytest.mark.slow
 def test_eight_processes_make_one_index(prepare, cache, tmp_path, locks):
     command = ERNIEKIT if locks else [sys.executable, "-c", NO_LOCKS]
     environment = {"PADDLE_LOCAL_RANK": "0", "SECONDS_TO_BUILD": "1.5"}

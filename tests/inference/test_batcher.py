@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from peer import cases
+from support.marks import quick_first, slow
 from support.models import load, logits, rows_for
 
 from erniekit.inference import attention, batcher, groups
@@ -18,7 +19,7 @@ def answer_of(row):
     return row.ids[row.prompt_length :].tolist()
 
 
-@pytest.mark.parametrize(("most_rows", "most_tokens"), [(1, 10_000), (5, 400), (32, 10_000)])
+@pytest.mark.parametrize(("most_rows", "most_tokens"), [slow(1, 10_000), (5, 400), (32, 10_000)])
 @pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
 def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
     rows = rows_for(model, cases.PROMPTS, max_new_tokens=cases.ANSWER_LENGTH)
@@ -26,7 +27,7 @@ def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
     assert [" ".join(map(str, answer_of(row))) for row in rows] == cases.golden("greedy")[name]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", quick_first(range(8), 2))
 @pytest.mark.parametrize("is_gathered", [False, True])
 def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
     model, seed, is_gathered, monkeypatch

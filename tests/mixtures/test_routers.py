@@ -31,6 +31,7 @@ def job(ernie, tmp_path):
         train_dataset_path=write_rows(tmp_path / "rows.jsonl", mixture_cases.ROWS),
         fine_tuning="Full",
         max_grad_norm=0,
+        batch_size=1,
         max_steps=1,
         save_steps=1,
         device="cpu",
@@ -62,6 +63,7 @@ def test_no_layout_changes_the_losses_or_the_gradient(cli, job, tmp_path, layout
     assert_as_in_pytorch(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_nor_do_ranks_even_if_one_has_only_padding(cli, job, data, tmp_path):
     layouts = {name: LAYOUTS[name] for name in ("one pack", "accumulated")}
     commands = [["train", job, *own, f"output_dir={name}"] for name, own in layouts.items()]
@@ -101,6 +103,7 @@ def test_only_a_balance_loss_costs_a_pass(cli, job, tmp_path, tuning, default, m
     assert metrics(tmp_path / "out", "grad_norm") == metrics(tmp_path / "named", "grad_norm")
 
 
+@pytest.mark.slow
 def test_the_balance_loss_evens_the_load(cli, job, tmp_path):
     words = [job, "max_steps=25", "learning_rate=1e-2", "max_seq_len=2000", "save_strategy=no"]
     words += ["moe_z_loss_lambda=0", "moe_orthogonal_loss_lambda=0", "moe_use_aux_free=false"]

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from peer import cases, mixture_cases
+from support.marks import slow
 from support.rows import random_chats, random_pairs
 from support.running import metrics, result_bytes, rewind
 
@@ -15,7 +16,7 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("tuning", ["Full", "LoRA"])
+@pytest.mark.parametrize("tuning", [slow("Full"), "LoRA"])
 @pytest.mark.parametrize(("stage", "family"), zip(ROWS, cases.MIXTURES, strict=True))
 def test_a_run_learns_and_resumes_to_the_bit(cli, config, data, tmp_path, stage, family, tuning):
     base, rows = mixture_cases.write_model(family, tmp_path / "base"), data(ROWS[stage])

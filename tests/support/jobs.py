@@ -21,6 +21,7 @@ def write_job(folder, tuning, stage, head, **changes):
         "cache_dir": folder / "cache",
         "max_seq_len": 160,
         "eval_metrics": "none",  # The plug-in is slow at generating.
+        "max_new_tokens": 3,
         "global_batch_size": 4,
         "max_steps": 3,
         "learning_rate": 3e-3,

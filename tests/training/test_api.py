@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.marks import slow
 from support.running import assert_same_curve, metrics, result_bytes, run
 
 from erniekit import (
@@ -45,7 +46,7 @@ def at_step(number, act):
     return lambda event: (event.kind, event.step) == ("step", number) and act(event)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, slow(2)])
 def test_the_result_and_the_events_say_what_the_folder_holds(config, tmp_path, capfd, ranks):
     words = [f"nproc_per_node={ranks}", "logging_steps=2", "save_steps=4"]
     events, out = [], tmp_path / "out"
@@ -64,6 +65,7 @@ def test_the_result_and_the_events_say_what_the_folder_holds(config, tmp_path, c
     assert train(load_config(config, words[1:])) == result, "A finished run has its result too."
 
 
+@pytest.mark.slow
 def test_runs_in_one_process_do_not_touch_each_other(config, tmp_path):
     words = ["fine_tuning=LoRA", "lora_dropout=0.2"]
     run("train", config, *words)
@@ -114,6 +116,7 @@ def test_a_callback_that_stops_or_fails_costs_no_step(config, tmp_path, how):
     assert result_bytes(train(load_config(config)).folder) == result_bytes(whole.folder)
 
 
+@pytest.mark.slow
 def test_a_callback_in_a_thread_stops_two_ranks(config, tmp_path):
     endless = load_config(config, ["nproc_per_node=2", "max_steps=99999", "save_steps=99999"])
     with ThreadPoolExecutor(1) as pool, pytest.raises(Interrupted, match="and saved"):
@@ -148,11 +151,11 @@ def test_events_reach_the_log(config, caplog):
     with caplog.at_level(logging.INFO, "erniekit"):
         train(load_config(config, ["max_steps=1", "warmup_steps=1"]))
     assert "Step 1/1: loss" in caplog.text
-    [warning] = [record for record in caplog.records if record.levelno == logging.WARNING]
-    assert "outlasts the run" in warning.message
+    warmup, verdict = (r.message for r in caplog.records if r.levelno == logging.WARNING)
+    assert "outlasts the run" in warmup and "did not get better" in verdict
 
 
-@pytest.mark.parametrize("where", ["thread", "event loop"])
+@pytest.mark.parametrize("where", ["thread", slow("event loop")])
 def test_the_process_is_left_as_it_was_found(program, where):
     """Paddle is first imported by the call. A notebook runs its cells inside an event loop."""
     printed = program(f"""
@@ -190,6 +193,7 @@ def test_the_process_is_left_as_it_was_found(program, where):
     )
 
 
+@pytest.mark.slow
 def test_twice_under_the_users_own_launcher(program, config, tmp_path):
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", 2]
     code = """

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from support.rows import chat
-from support.running import metrics, result_bytes, rewind, run, write_config
+from support.running import metrics, result_bytes, rewind, run_all, write_config
 
 from erniekit import Interrupted, load_config, train
 
@@ -116,21 +116,19 @@ def test_a_lost_best_checkpoint_is_named(cli, overfits, tmp_path):
     assert metrics(out, "best_step")[0][1] > 12
 
 
-def test_two_ranks_agree_on_the_best(cli, overfits, tmp_path):
+@pytest.mark.slow
+def test_two_ranks_agree_on_the_best_also_by_a_metric_that_varies(cli, overfits, tmp_path):
     words = ["train", overfits, *KEEPING, "early_stopping_patience=2"]
     cli(*words)
-    run(*words, "nproc_per_node=2", f"output_dir={tmp_path}/ranks")
+    (tmp_path / "noisy.py").write_text("import random\ndef luck(*_):\n    return random.random()")
+    by_luck = ["eval_metrics=noisy.py:luck", "metric_for_best_model=luck", "max_new_tokens=1"]
+    by_luck = ["train", overfits, *KEEPING, *by_luck, "output_dir=luck"]
+    run_all([[*words, "output_dir=ranks"], by_luck], 2, cwd=tmp_path)
     assert metrics(tmp_path / "ranks", "best_step") == metrics(tmp_path / "out", "best_step")
     loss = json.loads(cli("eval", tmp_path / "ranks", "--json"))["eval_loss"]
     assert loss == pytest.approx(best_of(tmp_path / "ranks")[1], abs=1e-4)
-
-
-def test_ranks_agree_on_a_metric_that_varies(overfits, tmp_path):
-    (tmp_path / "noisy.py").write_text("import random\ndef luck(*_):\n    return random.random()")
-    words = [f"eval_metrics={tmp_path}/noisy.py:luck", "metric_for_best_model=luck"]
-    run("train", overfits, *words, *KEEPING, "max_new_tokens=1", "nproc_per_node=2")
-    best, _ = best_of(tmp_path / "out", "eval_luck", max)
-    assert metrics(tmp_path / "out", "best_step") == [(16, best)]
+    best, _ = best_of(tmp_path / "luck", "eval_luck", max)
+    assert metrics(tmp_path / "luck", "best_step") == [(16, best)]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from peer import mixture_cases
 from support import pictures, tiny
 from support.jobs import assert_trains_alike, write_job
+from support.marks import slow
 from support.running import ROOT, metrics, result_arrays, result_bytes, rewind, run_all
 
 from erniekit import cpu, runtime
@@ -43,9 +44,9 @@ def again(config, name, *settings):
     ("tuning", "stage", "changes"),
     [
         ("Full", "SFT", {}),
-        ("Full", "DPO", {"recompute": True}),
+        slow("Full", "DPO", {"recompute": True}),
         ("LoRA", "SFT", {"lora_dropout": 0.1, "new_special_tokens": "<new>"}),
-        ("LoRA", "KTO", {}),
+        slow("LoRA", "KTO", {}),
     ],
 )
 def test_it_trains_as_float32_does_and_resumes_to_the_bit(
@@ -81,6 +82,7 @@ def test_other_models_stay_near_float32(cli, config, data, tmp_path, request, ki
     assert_trains_alike(config, "half")
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one(bfloat16, tmp_path):
     config = write_job(tmp_path / "job", "Full", "SFT", "tied", compute_type="bf16")
     assert " in bfloat16" in run_all([again(config, "two")], 2, cwd=tmp_path, before=EMULATED)

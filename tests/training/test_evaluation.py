@@ -68,6 +68,7 @@ def test_a_run_gives_what_predict_gives(cli, config, model, data, tmp_path, stag
     assert f"Expected answer: {rows[0].get('chosen') or rows[0]['completion']}" in printed
 
 
+@pytest.mark.slow
 def test_three_ranks_score_as_one(cli, config, tmp_path):
     words = ["train", config, *METRICS, "global_batch_size=3"]
     cli(*words)

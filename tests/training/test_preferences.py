@@ -5,7 +5,7 @@ import shutil
 import pytest
 from peer import cases
 from support.rows import random_pairs
-from support.running import assert_same_curve, metrics, result_bytes
+from support.running import metrics, result_bytes
 
 
 @pytest.fixture
@@ -69,11 +69,3 @@ def test_training_starts_at_log_two_and_resumes_exactly(cli, dpo, tmp_path):
     assert "Resuming from" in cli("train", *words)
     assert result_bytes(out) == result_bytes(whole)
     assert metrics(out, "eval_loss") == metrics(whole, "eval_loss")
-
-
-def test_ranks_and_packing_do_not_change_the_loss(cli, dpo, tmp_path):
-    words = [*dpo, "sft_loss_ratio=0.1", "learning_rate=1e-3"]
-    cli("train", *words, "packing=false", "global_batch_size=12")
-    cli("train", *words, "global_batch_size=6", "nproc_per_node=2", f"output_dir={tmp_path}/two")
-    assert_same_curve(tmp_path / "out", tmp_path / "two")
-    assert_same_curve(tmp_path / "out", tmp_path / "two", "eval_loss")

@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 
+import pytest
 from support.rows import chat, random_chats
 from support.running import ROOT, assert_same_curve, finish, free_port, metrics, run, start
 
@@ -31,6 +32,7 @@ def nodes(words, tmp_path, *own_words, **second_environment):
     ]
 
 
+@pytest.mark.slow
 def test_one_rank_two_ranks_and_two_nodes_give_one_curve(cli, config, data, tmp_path):
     (tmp_path / "mine.py").write_text(SLOW_READER)
     words = [config, "global_batch_size=4", "save_steps=2", "save_total_limit=9"]
@@ -58,6 +60,7 @@ def test_one_rank_two_ranks_and_two_nodes_give_one_curve(cli, config, data, tmp_
     assert indices[0] and indices[0] == indices[1]
 
 
+@pytest.mark.slow
 def test_nodes_with_different_data_stop_after_a_slow_build(config, data, tmp_path, monkeypatch):
     """The second node's build outlasts Paddle's time-out, and the first still hears the cause."""
     (tmp_path / "mine.py").write_text(SLOW_READER)
@@ -68,12 +71,14 @@ def test_nodes_with_different_data_stop_after_a_slow_build(config, data, tmp_pat
         assert f"Rank 0 and rank 1 differ in the data in {stale}" in finish(node, 1)
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_on_one_node_stops_all(config, data, tmp_path):
     faulty = data([chat("q")], "faulty.jsonl")
     for node in nodes([config], tmp_path, f"train_dataset_path={faulty}"):
         assert "faulty.jsonl:1: The row has no assistant turn" in finish(node, 1)
 
 
+@pytest.mark.slow
 def test_another_ranks_error_reaches_the_terminal(config, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os\nfrom erniekit import SFTReader as Mine\n"
@@ -93,6 +98,7 @@ def test_auto_is_one_process_on_the_cpu(cli, config, sim):
     )
 
 
+@pytest.mark.slow
 def test_a_clusters_variables_do_not_pass_for_a_launcher(cli, config, monkeypatch):
     inherited = {"PADDLE_TRAINER_ID": "3", "PADDLE_TRAINERS_NUM": "8", "PADDLE_NNODES": "8"}
     for name, value in inherited.items():

@@ -9,6 +9,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from support.marks import slow
 from support.rows import random_chats
 from support.running import finish, metrics, result_bytes, start, wait_for
 
@@ -21,6 +22,7 @@ def newest_step(out):
     return max((int(path.name.split("-")[1]) for path in out.glob("checkpoint-*")), default=0)
 
 
+@pytest.mark.slow
 def test_kill_9_at_random_moments(cli, config, data, tmp_path, cache):
     rows = data(random_chats(8000))
     words = [config, f"train_dataset_path={rows}", f"max_steps={20 * KILLS}", "save_steps=1"]
@@ -47,7 +49,7 @@ def test_kill_9_at_random_moments(cli, config, data, tmp_path, cache):
     assert not [*out.glob(".*"), *cache.glob(".*")]
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+@pytest.mark.parametrize(("number", "ranks"), [slow(signal.SIGINT, 2), (signal.SIGTERM, 1)])
 def test_a_signal_saves_at_the_next_step(cli, config, tmp_path, number, ranks):
     out = tmp_path / "out"
     words = [config, "lr_scheduler_type=constant", "global_batch_size=2", "save_steps=99999"]
@@ -67,6 +69,7 @@ def test_a_signal_saves_at_the_next_step(cli, config, tmp_path, number, ranks):
     np.testing.assert_allclose(metrics(out), metrics(tmp_path / "whole"), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_signals_to_two_ranks_at_random_moments(cli, config, tmp_path):
     words = [config, "nproc_per_node=2", f"max_steps={4 * SIGNALS + 2}", "save_steps=1"]
     words += ["eval_steps=2", "fine_tuning=LoRA", "lora_dropout=0.2"]
@@ -103,6 +106,7 @@ def test_signals_to_two_ranks_at_random_moments(cli, config, tmp_path):
     assert not [*out.glob(".*"), *temporary.glob("erniekit-*")]
 
 
+@pytest.mark.slow
 def test_killing_the_parent_of_ranks_leaves_nothing(config, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     process = start("train", config, "nproc_per_node=2", "max_steps=99999", TMPDIR=str(temporary))

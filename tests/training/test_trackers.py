@@ -21,6 +21,7 @@ def test_tensorboard_gets_the_curves_and_visualdl_does_not(cli, config, tmp_path
     assert not (out / "visualdl").exists()
 
 
+@pytest.mark.slow
 def test_wandb_and_swanlab_record_a_run_under_one_id(config, tmp_path):
     words = ["train", config, "report_to=wandb,swanlab", "save_steps=4"]
     offline = {"WANDB_MODE": "offline", "SWANLAB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}

@@ -15,7 +15,7 @@ from erniekit.training.stepper import Stepper
 
 #: Each has all twelve rows in one step.
 LAYOUTS = {
-    "one pack": ["max_seq_len=900"],
+    "one pack": ["max_seq_len=900", "batch_size=1"],
     "a row a batch": ["packing=false", "global_batch_size=12"],
     "unshared": ["share_prefixes=false", "batch_size=2", "global_batch_size=12", "seed=5"],
 }
@@ -68,9 +68,11 @@ def test_the_goldens_have_a_level_on_both_sides_of_zero():
     assert low == 0 and high > 0.5
 
 
+@pytest.mark.slow
 def test_two_ranks_change_nothing(cli, config, data, tmp_path):
     commands = []
-    for number, setting in enumerate(("stage=KTO", "loss_type=kto_pair", "offset_alpha=1")):
+    settings = ("stage=KTO", "loss_type=kto_pair", "offset_alpha=1", "sft_loss_ratio=0.1")
+    for number, setting in enumerate(settings):
         rows = data(rows_for(setting))
         words = ["train", config, "stage=DPO", setting, "global_batch_size=12", "max_steps=4"]
         words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "adam_epsilon=1e-4"]

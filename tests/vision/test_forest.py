@@ -102,6 +102,7 @@ def test_a_frozen_tower_sees_a_picture_once_within_its_budget(
         lambda own, frames, aligns: seen.extend(frames) or encode(own, frames, aligns),
     )
     common = [run_config, f"freeze_config={frozen}", "max_seq_len=999", "do_eval=false"]
+    common += ["batch_size=1"]  # A step is then an epoch.
     cli("train", *common, f"image_cache_gb={budget}")
     assert len(seen) == passes
     cli("train", *common, f"image_cache_gb={2 - budget}", f"output_dir={tmp_path}/other")
@@ -111,7 +112,8 @@ def test_a_frozen_tower_sees_a_picture_once_within_its_budget(
 def test_one_epoch_keeps_nothing_of_its_pictures(run_config, cli, monkeypatch):
     shelves, offer = set(), Shelf.offer
     monkeypatch.setattr(Shelf, "offer", lambda own, *given: shelves.add(own) or offer(own, *given))
-    cli("train", run_config, "lora_target_modules=q_proj", "max_steps=-1", "do_eval=false")
+    one_epoch = ["max_steps=-1", "num_train_epochs=1", "do_eval=false"]
+    cli("train", run_config, "lora_target_modules=q_proj", *one_epoch)
     assert [len(shelf._arrays) for shelf in shelves] == [0]
 
 
@@ -129,6 +131,7 @@ def test_the_towers_attention_in_blocks_is_plain_attention(monkeypatch, spread):
         np.testing.assert_allclose(attended.numpy(), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_pictures_side_by_side_give_the_same_run(run_config, tmp_path):
     for threads in "13":
         words = [

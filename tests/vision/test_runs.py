@@ -93,6 +93,7 @@ def test_a_run_resumes_to_the_same_bytes(run_config, cli, tmp_path, settings):
     assert "freeze_config" in cli(*command, "freeze_config=freeze_lm", exit_code=2)
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_run_of_one(run_config, cli, tmp_path):
     common = ["train", run_config, "global_batch_size=2", "packing=false", "adam_epsilon=1e-5"]
     cli(*common, "eval_metrics=edit_distance")
