@@ -18,9 +18,9 @@ def test_the_main_job(tmp_path, cli):
     (_, before), (_, after) = metrics(out, "eval_loss")
     assert before == pytest.approx(theirs["loss"], abs=0.01 if is_rounded else 1e-4)
     assert metrics(out, "trained_tokens")[0][1] == theirs["tokens"]
-    assert after == pytest.approx(0.024, abs=0.004 if is_rounded else 0.002)
+    assert after < 0.024 and metrics(out, "eval_exact_match")[-1][1] > 0.79
     (_, before), (_, after) = metrics(out, "eval_json_fields")
-    assert before < 0.1 and after > 0.85
+    assert before < 0.1 and after > 0.95
     assert ["json_fields", f"{before:.4f}", f"{after:.4f}"] in map(str.split, printed.splitlines())
 
     _, question, ticket = (message["content"] for message in cases.held_out_tickets()[0])
