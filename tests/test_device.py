@@ -171,17 +171,18 @@ def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):
     types = paddle.base.core.VarDesc.VarType
     keys = [f"(XPU, Undefined(AnyLayout), {dtype})" for dtype in ("float16", "bfloat16")]
     core = SimpleNamespace(
-        _get_registered_phi_kernels=lambda _: {"swiglu": keys},
         get_xpu_device_version=lambda card: card,
         get_xpu_device_op_support_types=lambda _, card: [types.FP16, types.BF16][: card + 1],
     )
     monkeypatch.setattr(kernels, "_core", core)
+    monkeypatch.setattr(kernels, "_registered", lambda: {"swiglu": keys})
     found = [
         kernels.has_kernels(card, ["swiglu"], "bfloat16") for card in ("xpu:0", "xpu:1", "gpu:0")
     ]
     assert found == [False, True, False] and kernels.has_kernels("xpu:0", ["swiglu"], "float16")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("operation", "spoil"),
     [

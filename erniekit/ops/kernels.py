@@ -1,5 +1,7 @@
 """Which kernels a device has."""
 
+import functools
+
 import paddle
 from paddle import Tensor
 
@@ -13,13 +15,17 @@ def dtype_of(tensor: Tensor) -> str:
 def has_kernels(device: str, names: list[str], dtype: str) -> bool:
     """Whether Paddle would run all of these on the device itself, in that type."""
     kind, _, card = device.partition(":")
-    registered = _core._get_registered_phi_kernels("function")
     for name in names:
         # A key reads "(GPU, Undefined(AnyLayout), float16)".
-        keys = (key.strip("()").lower().split(", ") for key in registered.get(name, ()))
+        keys = (key.strip("()").lower().split(", ") for key in _registered().get(name, ()))
         if not any(key[0] == kind and key[-1] == dtype for key in keys):
             return False
     return kind != "xpu" or all(_is_listed(int(card or 0), name, dtype) for name in names)
+
+
+@functools.cache
+def _registered() -> dict[str, list[str]]:
+    return _core._get_registered_phi_kernels("function")
 
 
 def _is_listed(card: int, name: str, dtype: str) -> bool:
