@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 from support import plug_in, rows, tiny
@@ -16,13 +17,18 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # `auto` is then float32 on every machine. The fixture `bfloat16` emulates that type.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 import_paddle()
+# No test cuts the power, and waiting for the disk takes a tenth of the data tests' time.
+os.fsync = lambda descriptor: None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The plug-in device must be compiled, and runs only in processes of its own."""
+    cases = Counter()
     for item in items:
-        if "sim" in item.fixturenames:
+        cases[item.function] += 1
+        quick = item.get_closest_marker("quick_cases")
+        # The plug-in device must be compiled, and runs only in processes of its own.
+        if "sim" in item.fixturenames or (quick and cases[item.function] > quick.args[0]):
             item.add_marker(pytest.mark.slow)
 
 

@@ -8,7 +8,6 @@ import pytest
 from peer.cases import with_tokenizer
 from support import tiny
 from support.hubs import NAME, Hubs
-from support.marks import quick_first
 from support.running import assert_same_run, free_port, run, run_all
 
 from erniekit import ConfigError, ModelArguments, registry
@@ -39,7 +38,8 @@ def fetch(hubs, tmp_path, *names, **changes):
     return run("-c", FETCH, *names, command=[sys.executable], **environment)
 
 
-@pytest.mark.parametrize("hub", quick_first(registry.HUBS))
+@pytest.mark.slow
+@pytest.mark.parametrize("hub", registry.HUBS)
 def test_a_pinned_model_is_tuned_and_its_adapter_finds_it_again(cli, config, hubs, tmp_path, hub):
     cli("train", config, "fine_tuning=LoRA", f"model_name_or_path={tmp_path}/older")
     out, environment = tmp_path / "fetched", hubs.environment(tmp_path)

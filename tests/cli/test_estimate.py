@@ -57,6 +57,7 @@ def test_the_text_says_whether_it_fits(estimate):
     assert "no amount of memory" in estimate("--memory", "lots", exit_code=2)
 
 
+@pytest.mark.slow
 def test_an_adapter_that_no_machine_holds_gets_a_remedy(config):
     printed = run("train", config, "fine_tuning=LoRA", "lora_rank=2000000000", exit_code=1)
     warning, _, failure = printed.partition("Out of memory on cpu")

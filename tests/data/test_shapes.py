@@ -7,7 +7,6 @@ import pytest
 from peer import cases
 from support import shapes
 from support.containers import CONTAINERS
-from support.marks import quick_first
 from support.rows import chat, contents, trained_texts
 from support.shapes import TOOLS, sharegpt, turn
 
@@ -32,8 +31,9 @@ def shown(qwen):
     return shown
 
 
+@pytest.mark.quick_cases(len(CONTAINERS))
 @pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.parametrize("kind", quick_first(KINDS, 2))
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_shape_gives_the_same_sample(shown, tmp_path, kind, container):
     reader, rows = DPOReader if kind is shapes.preferences else SFTReader, kind(TALK)
     expected = shown([next(iter(rows.values()))], reader)

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from peer import cases
-from support.marks import quick_first, slow
+from support.marks import slow
 from support.models import load, logits, rows_for
 
 from erniekit.inference import attention, batcher, groups
@@ -27,8 +27,9 @@ def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
     assert [" ".join(map(str, answer_of(row))) for row in rows] == cases.golden("greedy")[name]
 
 
-@pytest.mark.parametrize("seed", quick_first(range(8), 2))
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("is_gathered", [False, True])
+@pytest.mark.parametrize("seed", range(8))
 def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
     model, seed, is_gathered, monkeypatch
 ):

@@ -109,6 +109,7 @@ def test_fenced_lines_are_one_message(cli, pupil, monkeypatch, prompts, tokenize
     ]
 
 
+@pytest.mark.slow
 def test_a_paste_at_a_terminal_is_one_message(pupil):
     ours, theirs = pty.openpty()
     command = [*ERNIEKIT, "chat", pupil, "--max-new-tokens", "1"]

@@ -173,6 +173,7 @@ def test_an_interrupted_job_goes_on_and_another_is_refused(
     assert predict(model, *words)[0] == whole and 0 < done == 12 - len(prompts) < 12
 
 
+@pytest.mark.slow
 def test_a_killed_job_goes_on(predict, model, data, tmp_path):
     words = [data(random_chats(60)), "--max-new-tokens", 30, "--batch-size", 2]
     process = start("predict", model, *words, "-o", tmp_path / "answers.jsonl")

@@ -68,6 +68,7 @@ def test_an_answer_with_its_usage(client, pupil, tokenizer):
     assert ask(client, "sum?", stop=[" is"]).choices[0].message.content == "=1+2"
 
 
+@pytest.mark.slow
 def test_pictures_come_as_data_uris_and_never_from_the_servers_files(tmp_path):
     folder, [name] = (
         pictures.write_model(tmp_path / "model", "qwen3_vl"),

@@ -66,6 +66,7 @@ def test_either_layout_tunes_to_the_same_model(cli, ernie, paddles, tmp_path, tu
     assert np.array_equal(*results)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", mixture_cases.RUNS)
 def test_an_adapter_is_written_and_read_as_peft_does(cli, tmp_path, name):
     family, settings = mixture_cases.RUNS[name]

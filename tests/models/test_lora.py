@@ -77,6 +77,7 @@ def test_lora_plus_and_layer_decay_scale_the_first_update(cli, config, tmp_path)
         assert np.abs(moved).max() == pytest.approx(3e-3 * 4 * factor, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_recomputing_under_lora_prints_no_warning_of_paddles(config):
     assert "WARNING" not in run(
         "train", config, "fine_tuning=LoRA", "recompute=true", "max_steps=1"

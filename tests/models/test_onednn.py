@@ -156,6 +156,7 @@ def test_kernels_of_earlier_shapes_are_let_go():
     assert first() is None and kept.value == 0
 
 
+@pytest.mark.slow
 def test_with_avx2_no_kernel_is_one_of_the_slow_fallbacks(config, tmp_path):
     """The frozen layers are held in bfloat16, and even tiny arrays go to oneDNN."""
     before = """

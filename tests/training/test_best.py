@@ -64,6 +64,7 @@ def test_a_metric_chooses_in_its_own_direction(cli, overfits, tmp_path):
         assert result.metrics["best_step"] == best_of(tmp_path / name, f"eval_{name}", choose)[0]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("scores", [[], ["eval_metrics=rouge_l", "max_new_tokens=3"]])
 def test_early_stopping_ends_alike_wherever_the_run_was_stopped(cli, overfits, tmp_path, scores):
     """With metrics, a stop cuts the step's evaluation short, and the resumed run makes it up."""

@@ -196,6 +196,7 @@ def test_a_stopped_run_that_is_replaced_hands_no_defaults_on(cli, stored):
     assert settings_of(stored / "constant")["learning_rate"] == 1e-3
 
 
+@pytest.mark.slow
 def test_every_stage_learns_the_same_in_any_layout_and_on_two_ranks(cli, config, data, tmp_path):
     stages = {"SFT": random_chats, "DPO": random_pairs, "KTO": random_judged}
     on_two = []

@@ -86,6 +86,7 @@ def test_rows_get_the_gradient_of_the_whole_table(tmp_path, has_head):
         np.testing.assert_allclose(own[f"{path}.rows"].grad.numpy(), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("tuning", "has_head", "vocabulary"),
     [("LoRA", True, 292), ("LoRA", False, 293), ("LoRA", True, 320), ("Full", False, 292)],
@@ -125,6 +126,7 @@ def test_a_new_token_that_parts_turns_stays_text_in_a_row(tmp_path, data):
     assert trained_texts(reader, tiny.load_tokenizer(base)) == ["a<|over|>b"]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("family", pictures.KINDS)
 def test_a_vision_model_takes_new_tokens(cli, config, data, tmp_path, family):
     base, out = pictures.write_model(tmp_path / "base", family), tmp_path / "out"
@@ -143,6 +145,7 @@ def test_a_vision_model_takes_new_tokens(cli, config, data, tmp_path, family):
         assert result["eval_loss"] == pytest.approx(metrics(out, "eval_loss")[-1][1], abs=1e-4)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("has_head", [False, True])
 def test_lora_teaches_a_base_model_to_stop(cli, config, data, tmp_path, has_head):
     base, out = tiny.write_model(tmp_path / "base", has_head=has_head), tmp_path / "out"

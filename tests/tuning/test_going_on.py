@@ -94,6 +94,7 @@ def test_what_it_cannot_go_on_from(cli, config, second, first, tmp_path):
     assert not (tmp_path / "out/settings.yaml").exists()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("longer", [["max_steps=9"], ["max_steps=-1", "num_train_epochs=2"]])
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])
 def test_a_finished_run_made_longer_is_the_longer_run(cli, config, tmp_path, tuning, longer):

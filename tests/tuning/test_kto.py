@@ -114,6 +114,7 @@ def test_bad_answers_are_no_references_and_no_step_needs_both_kinds(cli, config,
     assert all(("exact_match" in str(answer)) == answer["label"] for answer in answers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
 def test_pictures_in_any_layout(cli, config, data, tmp_path, family):
     rows = data([row | {"label": n % 2} for n, row in enumerate(pictures.mixed_rows(tmp_path))])

@@ -30,9 +30,11 @@ def test_every_loss_has_a_golden():
     assert {f"loss_type={name}" for name in registry.LOSS_TYPES} - {*named} == {"loss_type=sigmoid"}
 
 
+@pytest.mark.quick_cases(len(loss_cases.CASES))
 @pytest.mark.parametrize(("settings", "is_swapped"), loss_cases.CASES)
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_loss_and_its_gradient_in_any_layout(
-    cli, config, data, tmp_path, monkeypatch, settings, is_swapped
+    cli, config, data, tmp_path, monkeypatch, layout, settings, is_swapped
 ):
     policy, reference = loss_cases.write_models(tmp_path, is_swapped)
     steps, weights = Stepper.steps, load(policy).state_dict()
@@ -50,16 +52,15 @@ def test_the_loss_and_its_gradient_in_any_layout(
     words = [config, "stage=DPO", *settings.split(), f"model_name_or_path={reference}"]
     words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "max_new_tokens=1"]
     words += ["max_steps=1", "learning_rate=0", "max_grad_norm=0", "adam_beta1=0"]
-    for name, layout in LAYOUTS.items():
-        cli("train", *words, *layout, f"output_dir={(out := tmp_path / name)}")
-        for figure, value in figures.items():
-            for prefix in ("", "eval_"):
-                ours = metrics(out, prefix + figure)[-1][1]
-                assert ours == pytest.approx(value, rel=1e-4, abs=1e-4), (name, prefix + figure)
-        moments = safetensors.numpy.load_file(out / "last-step/moment1.safetensors")
-        for path in loss_cases.WEIGHTS:
-            theirs = gradients[f"{key} {path}"]
-            assert np.linalg.norm(moments[path].T - theirs) < 1e-3 * np.linalg.norm(theirs), name
+    cli("train", *words, *LAYOUTS[layout], f"output_dir={(out := tmp_path / layout)}")
+    for figure, value in figures.items():
+        for prefix in ("", "eval_"):
+            ours = metrics(out, prefix + figure)[-1][1]
+            assert ours == pytest.approx(value, rel=1e-4, abs=1e-4), prefix + figure
+    moments = safetensors.numpy.load_file(out / "last-step/moment1.safetensors")
+    for path in loss_cases.WEIGHTS:
+        theirs = gradients[f"{key} {path}"]
+        assert np.linalg.norm(moments[path].T - theirs) < 1e-3 * np.linalg.norm(theirs), path
 
 
 def test_the_goldens_have_a_level_on_both_sides_of_zero():

@@ -48,6 +48,7 @@ def test_the_bytes_are_those_of_the_estimate(kind):
     assert held == pytest.approx(packed.bytes_per_value, rel=0.01)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", PACKINGS)
 @pytest.mark.parametrize("experts", [0, 6])
 def test_a_run_is_that_on_a_rounded_base_and_resumes(cli, config, tmp_path, kind, experts):

@@ -90,6 +90,7 @@ def test_stamps_that_begin_alike_by_chance_share_nothing():
     assert (common_length(one, other), common_length(one, one)) == (2, 6)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("budget", "passes"), [(2, 4), (0, 24)])
 @pytest.mark.parametrize("frozen", ["freeze_vision", "freeze_vision,freeze_aligner"])
 def test_a_frozen_tower_sees_a_picture_once_within_its_budget(

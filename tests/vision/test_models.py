@@ -109,6 +109,7 @@ def test_pictures_of_any_size_get_the_grid_that_transformers_gives(family, conve
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("family", [*pictures.KINDS, "published"])
 def test_results_have_the_loss_that_transformers_and_peft_got_from_them(
     family, conversation, tmp_path

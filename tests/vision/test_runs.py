@@ -18,6 +18,7 @@ PARTS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("frozen", ["", *PARTS, "freeze_lm freeze_vision"])
 def test_frozen_parts_stay_as_they_were_and_the_others_learn(
     run_config, cli, qwen, tmp_path, frozen
@@ -76,6 +77,7 @@ def test_settings_that_mean_nothing_are_refused(run_config, config, cli):
             load_config(run_config, [wrong, "max_pixels=99"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "settings", [["fine_tuning=Full"], ["freeze_config=freeze_vision"], ["stage=DPO"]]
 )
