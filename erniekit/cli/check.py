@@ -13,6 +13,7 @@ from erniekit.data.index.remarks import remarks_on
 from erniekit.data.index.tables import Reject
 from erniekit.data.reports import audit
 from erniekit.errors import DataError
+from erniekit.evaluation.classes import class_warnings
 from erniekit.messages import counted, printable
 
 _EXAMPLES = 5
@@ -75,6 +76,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
                 if not s.index.manifest["records"]
             ),
             *remarks_on(datasets.values()),
+            *class_warnings(training, datasets.get("eval")),
         ],
     }
 

@@ -13,6 +13,7 @@ from erniekit.config import Config
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError
+from erniekit.evaluation.classes import class_warnings
 from erniekit.evaluation.evaluation import Evaluation
 from erniekit.losses.loss import loss_of
 from erniekit.losses.routers import side_losses_of
@@ -146,7 +147,8 @@ class _Session:
         self._loss.check(streams[0].dataset)
         first, *rest = (counted(sum(stream.plan.quotas), "row") for stream in streams)
         self._voice.note(f"Data: {first} an epoch" + "".join(f", {n} for evaluation" for n in rest))
-        for note in data_notes(stream.dataset for stream in streams):
+        datasets = [stream.dataset for stream in streams]
+        for note in (*data_notes(datasets), *class_warnings(*datasets)):
             self._voice.warn(note)
         return streams
 

@@ -123,6 +123,22 @@ def test_a_run_that_does_not_learn_says_why_and_what_to_set(cli, classes, tmp_pa
     assert "<a>" not in (tmp_path / "out/report.html").read_text()
 
 
+def test_classes_that_are_misspelled_or_never_trained_are_named(cli, config, data):
+    def labelled(*labels):
+        return data([{"text": f"t{n}", "label": label} for n, label in enumerate(labels)])
+
+    clean = ["Late fee", "A+", "A-"] * 6
+    trained, held_out = labelled(*clean, "late_fee."), labelled("a+", "A-", "Other", "Other")
+    words = [config, f"train_dataset_path={trained}", f"eval_dataset_path={held_out}"]
+    for printed in (cli("check", *words), cli("train", *words, "max_steps=1")):
+        assert (
+            f"2 rows, such as {trained}:19: 'late_fee.' for 'Late fee', 'a+' for 'A+'." in printed
+        )
+        assert f"class of 2 held-out rows, such as {held_out}:3, so the" in printed
+    words = [f"{split}_dataset_path={labelled(*clean)}" for split in ("train", "eval")]
+    assert "Warning" not in cli("check", config, *words)
+
+
 def test_other_runs_have_a_verdict_too(cli, config, data, tmp_path):
     def verdict(*words):
         printed = cli("train", config, *words, "overwrite_output_dir=true", "disable_tqdm=true")
