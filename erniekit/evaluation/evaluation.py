@@ -208,11 +208,11 @@ class Evaluation:
         metric = self.scoring.metrics[name]
         judged = [e.reference for e, a in zip(self._examples, after.answers) if name in a["scores"]]
         [(text, count)] = Counter(reference.text.strip() for reference in judged).most_common(1)
-        # A user's function may cost money. Where all rows have one answer, nothing can beat it.
-        if isinstance(metric, OwnMetric) or count in (1, len(judged)):
+        if isinstance(metric, OwnMetric) or count == 1:  # A user's function may cost money.
             return None
         commonest = next(reference for reference in judged if reference.text.strip() == text)
-        return Baseline(text, [metric.score(commonest, reference) or 0 for reference in judged])
+        scores = [metric.score(commonest, reference) or 0 for reference in judged]
+        return Baseline(text, scores, is_the_only_answer=count == len(judged))
 
     def _described(
         self, example: Example, reply: Reply, scores: dict[str, float]

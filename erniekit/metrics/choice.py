@@ -10,7 +10,8 @@ from erniekit.metrics.exact_match import LONGEST_CLASS
 #: A few odd references do not change what kind of task it is.
 _MOST = 0.8
 _MOST_CLASSES = 1000
-_NUMBER = r"[-−]?[$€£¥]?\d[\d,]*(\.\d+)?%?"
+#: Only what the metric `number` reads whole: not `3,5`, and not a code such as `00501`.
+_NUMBER = r"[-−]?[$€£¥]?(0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?%?"
 #: A number alone, or a worked solution that marks its result as GSM8K or MATH does.
 _RESULT = re.compile(
     rf"(\A|####\s*|\\boxed\{{|answer is:?\s*|answer:\s*){_NUMBER}[}}$.\s]*\Z", re.IGNORECASE

@@ -55,6 +55,8 @@ class Baseline(NamedTuple):
 
     answer: str
     scores: Sequence[float]
+    #: Whether every held-out row has it, so that no model can do better.
+    is_the_only_answer: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +138,14 @@ def _by_scores(scored: Scored) -> tuple[str, list[str]]:
         outcome = "better" if _is_beyond_chance(gains) else "unclear"
     else:
         outcome = "worse" if _is_beyond_chance(gains) else "unchanged"
-    if baseline := scored.baseline:
+    baseline = scored.baseline
+    if baseline and baseline.is_the_only_answer:
+        sentences.append(
+            f"They all have the answer {excerpt(baseline.answer)}, so they cannot show whether "
+            "the model tells rows apart."
+        )
+        outcome = "unclear" if outcome == "better" else outcome
+    elif baseline:
         leads = scored.gains_over(baseline.scores)
         always = (
             f"always giving the commonest answer, {excerpt(baseline.answer)}, which gets "
@@ -194,10 +203,29 @@ def _details(evidence: Evidence) -> Iterator[str]:
 
 
 def _advice(evidence: Evidence, outcome: str) -> Iterator[str]:
+    scored = evidence.scored
+    if scored and scored.baseline and scored.baseline.is_the_only_answer:
+        yield "Hold out rows with other answers too."
+    elif outcome == "unclear" or evidence.rows < _FEWEST_ROWS:
+        yield "More held-out rows would tell a change from chance."
+    if scored and scored.is_accuracy and all(scored.after):
+        if all(scored.before):
+            yield "The model got these rows right already. Hold out harder ones."
+    else:
+        yield from _training_advice(evidence, outcome)
+
+
+def _training_advice(evidence: Evidence, outcome: str) -> Iterator[str]:
+    answers = {prediction.strip() for prediction in evidence.predictions}
     if evidence.cuts_references:
         yield "Raise max_new_tokens: some expected answers are longer than it allows."
     if evidence.likely_causes:
         yield from evidence.likely_causes
+    elif outcome == "not_learned" and len(answers) == 1 and answers <= evidence.classes:
+        yield (
+            "The model gives one class for every row. Add rows of the rarer classes, or repeat "
+            "those that you have."
+        )
     elif evidence.training_loss < evidence.after["eval_loss"] / 2:
         yield (
             "The model fits the training rows far better than the held-out ones. Add more varied "
@@ -207,5 +235,3 @@ def _advice(evidence: Evidence, outcome: str) -> Iterator[str]:
         yield "Lower learning_rate or num_train_epochs, and see the rows with `erniekit preview`."
     else:
         yield "Raise num_train_epochs, add rows, or use a larger model."
-    if outcome == "unclear":
-        yield "More held-out rows would tell a gain from chance."

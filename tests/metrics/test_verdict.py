@@ -22,6 +22,8 @@ from erniekit.metrics.verdict import Baseline, Evidence, Scored, verdict_of
         (["0", "1", "1", "0"], "exact_match"),
         (['{"a": 1}', '```json\n{"a": 1}\n```', "[2]"], "json_fields"),
         (["12", "-3.5", "$1,200"], "number"),
+        (["3,5", "2,25", "1,2345"], "exact_match"),
+        (["00501", "01234", "09000"], "exact_match"),
         (["2+2=4\n#### 4", "So it is $\\boxed{7}$."], "number"),
         (["Paris", "New York", "2024-05-01"], "exact_match"),
         (["Two years.", "Only as a business.", "Yes, to all of Europe."], "rouge_l"),
@@ -43,7 +45,9 @@ def classified(references, before, after, **more):
         lower_is_better=False,
         before=scores(before),
         after=scores(after),
-        baseline=Baseline(commonest, scores([commonest] * len(references))),
+        baseline=Baseline(
+            commonest, scores([commonest] * len(references)), len({*references}) == 1
+        ),
     )
     figures = {"before": {"eval_loss": 9}, "after": {"eval_loss": 1}, "rows": len(references)}
     return verdict_of(
@@ -66,6 +70,17 @@ def test_each_outcome_of_a_classifier():
     assert classified(truth, truth, truth).outcome == "unchanged"
     stray = classified(truth, nonsense, ["Sure!", "?", *truth[2:]])
     assert "2 of its 20 answers are no class at all, such as 'Sure!'" in str(stray)
+
+
+def test_the_advice_fits_the_result():
+    def advice(truth, before, after):
+        return " ".join(classified(truth, before, after).advice)
+
+    skewed = "a" * 28 + "bc"
+    assert "rarer classes" in advice(skewed, "?" * 30, "a" * 30)
+    assert advice(skewed, "?" * 30, skewed) == "More held-out rows would tell a change from chance."
+    assert advice("ab" * 9, "ab" * 9, "ab" * 9).endswith("already. Hold out harder ones.")
+    assert "More held-out rows" in advice("abab", "abab", "????")
 
 
 def test_guessing_is_seldom_called_better():
@@ -110,6 +125,14 @@ def test_a_run_that_learns_ends_by_saying_so(cli, classes, tmp_path):
     assert printed.splitlines()[-1].startswith(f"Verdict: {sentence}")
     page = (tmp_path / "out/report.html").read_text()
     assert page.index(sentence) < page.index("<h2>")
+
+
+def test_held_out_rows_of_one_class_show_nothing(cli, classes, data):
+    rows = [{"text": str(n), "label": "a"} for n in range(16)]
+    files = f"train_dataset_path={data(rows[:8])}", f"eval_dataset_path={data(rows[8:])}"
+    printed = cli(*classes, *files, "fine_tuning=Full", "learning_rate=1e-2", "max_steps=20")
+    assert "not clear whether the model got better. It gets 8 of 8" in printed
+    assert "What to try: Hold out rows with other answers too.\n" in printed
 
 
 def test_a_run_that_does_not_learn_says_why_and_what_to_set(cli, classes, tmp_path):
