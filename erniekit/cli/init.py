@@ -85,10 +85,14 @@ def _write_config(folder: Path, data: str, model: str | None, overrides: list[st
     lines = [f"Wrote {target}, for {counted(found.rows, 'row')}:", ""]
     lines += [*(f"  {line}" for line in text.splitlines()), ""]
     if found.columns:
-        lines.append("The columns are a guess. Swap or change them there if it is wrong.")
+        lines.append(
+            "The columns are a guess. If it is wrong, delete the file, and run init again with "
+            "columns=prompt:NAME,completion:NAME."
+        )
     if found.errors:
         lines.append(
-            f"Some rows cannot be read, and `erniekit check` lists them. {found.errors[0]}"
+            "Some rows cannot be read. Mend them before you train, or set on_error=skip. "
+            f"`erniekit check` lists them all. The first is {found.errors[0]}"
         )
     print(printable("\n".join([*lines, f"Next: {command}"])))
 

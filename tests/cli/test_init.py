@@ -62,11 +62,23 @@ def test_rows_with_images_get_a_vision_model(written, tmp_path):
     assert "VLM" in written(pictures.write_mixed(tmp_path, "SFT"))["model_name_or_path"]
 
 
-def test_a_column_of_classes_is_the_answer_even_if_it_comes_first(written, tmp_path):
-    file = table(tmp_path / "a.csv", "Art,Betreff", [f"{WORDS[n % 3]},t{n}" for n in range(4000)])
+@pytest.mark.parametrize(("header", "rows"), [("Art,Betreff", 4000), ("message_type,sms", 20)])
+def test_a_column_of_classes_is_the_answer_even_if_it_comes_first(written, tmp_path, header, rows):
+    file = table(tmp_path / "a.csv", header, [f"{WORDS[n % 3]},t{n}" for n in range(rows)])
     settings = written(file)
-    assert settings["columns"] == {"prompt": "Betreff", "completion": "Art"}
-    assert settings["eval_split"] == 0.05
+    assert settings["columns"] == dict(zip(("completion", "prompt"), header.split(",")))
+    assert settings["eval_split"] == min(0.2, 200 / rows)
+
+
+def test_a_table_without_a_header_is_not_guessed_at(cli, tmp_path):
+    file = table(tmp_path / "a.csv", "the cat,cat", [f"t{n},{WORDS[n % 3]}" for n in range(9)])
+    assert "no header" in cli("init", tmp_path / "job", "--data", file, exit_code=1)
+
+
+def test_a_label_that_is_no_judgement_is_the_users_choice(cli, written, tmp_path):
+    file = table(tmp_path / "a.csv", "question,answer,label", [f"q,a,{n % 3}" for n in range(9)])
+    assert "add columns=label:" in cli("init", tmp_path / "job", "--data", file, exit_code=1)
+    assert "stage" not in written(file, "columns=label:")
 
 
 def test_ambiguous_columns_are_the_users_choice(cli, written, tmp_path):
@@ -74,8 +86,9 @@ def test_ambiguous_columns_are_the_users_choice(cli, written, tmp_path):
     printed = cli("init", tmp_path / "job", "--data", file, exit_code=1)
     assert "a.csv:2" in printed and "columns=prompt:text,completion:priority" in printed
     assert "PT" not in printed and not (tmp_path / "job").exists()
-    settings = written(file, "columns=prompt:text,completion:queue")
-    assert settings["columns"] == {"prompt": "text", "completion": "queue"}
+    assert "'prompt:{A} {B}'" in printed
+    settings = written(file, "columns=prompt:{text} {priority},completion:queue")
+    assert settings["columns"] == {"prompt": "{text} {priority}", "completion": "queue"}
 
 
 def test_what_cannot_be_read_writes_nothing(cli, written, tmp_path):

@@ -25,7 +25,7 @@ def test_a_table_gives_what_its_mapping_gives(model, tmp_path):
     assert targets(SFTReader(file, model)) == targets(mapped) and len(targets(mapped)) == 4
 
 
-@pytest.mark.parametrize(("label", "problem"), [(" ", "is empty"), (None, "is missing")])
+@pytest.mark.parametrize(("label", "problem"), [(" ", "is empty"), (None, "is empty")])
 def test_a_row_without_its_label_is_faulty(model, label, problem):
     with pytest.raises(DataError, match=f":2: 'label' {problem}"):
         SFTReader([{"text": "a", "label": "b"}, {"text": "a", "label": label}], model)
@@ -62,8 +62,8 @@ def test_the_offered_mapping_is_the_likely_one_and_works(
     with (file := tmp_path / "a.csv").open("w", encoding="utf-8") as table:
         csv.writer(table).writerows([names, *([f"{n} {k}" for n in names] for k in range(3))])
     printed = cli("check", file, "--tokenizer", model, *given.split(), exit_code=1)
-    assert "PT" not in printed
-    [offered] = shlex.split(re.search(r"as in (.*columns=.*)\.", printed)[1])
+    assert "PT" not in printed and ("check the order" in printed) == (prompt == "Betreff")
+    [offered] = shlex.split(re.search(r"as in (.?columns=.*?)\.", printed)[1])
     assert offered == f"columns=prompt:{prompt},completion:{answer}"
     assert f"⟦{answer} 0<|im_end|>⟧" in cli("preview", file, "--tokenizer", model, offered)
 

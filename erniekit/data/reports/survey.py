@@ -13,11 +13,12 @@ from erniekit.data.rows import parsers
 from erniekit.data.rows.columns import Columns
 from erniekit.data.rows.conversation import Conversation, conversations_in
 from erniekit.data.rows.fields import UnknownFields, Unwanted
-from erniekit.data.rows.guessing import Guess
+from erniekit.data.rows.guessing import Guess, as_override
 from erniekit.data.rows.recognition import fields_of
 from erniekit.data.samples.recipe import reading_of
 from erniekit.data.text.replies import Reply
 from erniekit.errors import DataError
+from erniekit.messages import excerpt
 
 _SURVEYED_ROWS = 5000
 #: In the order in which they are tried. Any row with a `text` would do for the last.
@@ -75,13 +76,16 @@ def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
             del attempts["PT"]
     found = next((name for name, attempt in attempts.items() if attempt.has_worked), None)
     if not found and guess and guess.is_sure and not columns:
-        guessed = (_with_classes_last(guess, rows) if guess.is_by_order else guess).columns
+        guessed = _checked_by_values(guess, rows, path).columns
         mapped = dataclasses.replace(settings, columns=tuple(guessed.items()))
         return survey(path, mapped, stage)._replace(columns=guessed)
     if not found:
         place, error = first.errors[0]
         raise DataError(f"{place}: {error}")
     parsed, errors = attempts[found]
+    for place, error in errors:
+        if isinstance(error, Unwanted):  # Leaving the field out may change the stage.
+            raise DataError(f"{place}: {error}")
     talks = [talk for row in parsed for talk in conversations_in(row)[:1]]
     return Survey(
         rows=count,
@@ -114,9 +118,8 @@ def _attempt(rows: Iterable[_Row], stage: str, columns: Columns) -> _Attempt:
                 parse(value) if is_text else parsers.parse_with_pictures(parse, value)
             )
         except Unwanted as error:
-            attempt.errors.append(
-                (place, DataError(f"{error} {columns.remedy_without(error.name)}"))
-            )
+            message = f"{error} {columns.remedy_without(error.name)}"
+            attempt.errors.append((place, Unwanted(message, error.name)))
         except UnknownFields as error:
             attempt.errors.append((place, columns.reworded(error)))
         except DataError as error:
@@ -131,8 +134,8 @@ def _commonest_guess(attempt: _Attempt) -> Guess | None:
     return Counter(guesses).most_common(1)[0][0]
 
 
-def _with_classes_last(guess: Guess, rows: Iterable[_Row]) -> Guess:
-    """A column of a few values that repeat is the answer, wherever it stands."""
+def _checked_by_values(guess: Guess, rows: Iterable[_Row], path: str) -> Guess:
+    """Where names do not say, a column of a few values that repeat is the answer."""
     cells = []
     for row in rows:
         try:
@@ -140,8 +143,16 @@ def _with_classes_last(guess: Guess, rows: Iterable[_Row]) -> Guess:
         except DataError:
             continue
         cells.append([str(fields.peek(name.lower())) for name in (guess.prompt, guess.completion)])
-    prompts, completions = (len(set(column)) for column in zip(*cells))
-    if prompts * 2 <= len(cells) and prompts * 4 <= completions:
+    prompts, completions = map(set, zip(*cells))
+    for name, values in ((guess.prompt, prompts), (guess.completion, completions)):
+        if name in values:
+            raise DataError(
+                f"{path} seems to have no header: its column {excerpt(name)} has that as a value "
+                "too. Add a first line that names the columns, such as text,label. If it has one, "
+                f"add {as_override(guess.columns)}"
+            )
+    are_classes = len(prompts) * 2 <= len(cells) and len(prompts) * 4 <= len(completions)
+    if guess.is_by_order and are_classes:
         return guess._replace(prompt=guess.completion, completion=guess.prompt)
     return guess
 

@@ -183,6 +183,10 @@ def unknown_fields(fields: Fields, wanted: tuple[str, ...] = ("prompt", "complet
         remedy = f"map yours, as in {as_override(likely)}" + (
             f", or {remedy}" if has_nested else "."
         )
+        if guess and guess.is_by_order:
+            remedy += " The names do not say which is the answer, so check the order."
+        if guess and not guess.is_sure:
+            remedy += " A prompt may join several columns, written 'prompt:{A} {B}'."
     hidden = "".join(f", {excerpt(name, 30)}" for name in fields.notes.unused[:4])
     return UnknownFields(
         f"The row has {fields.names()}{hidden}, which is no known format. "

@@ -30,7 +30,7 @@ class Guess(NamedTuple):
     completion: str
     #: False if the names leave room for another column.
     is_sure: bool
-    #: Whether no name says anything, so that only the order has decided.
+    #: Whether the names do not say which is which, so that the order has decided.
     is_by_order: bool
 
     @property
@@ -50,7 +50,9 @@ def likely_columns(names: Sequence[str]) -> Guess | None:
     prompt = next(name for name in (*prompts, *candidates) if name not in answers[:1])
     completion = next(name for name in (*answers, *reversed(candidates)) if name != prompt)
     is_sure = len(candidates) == 2 or len(prompts) == len(answers) == 1
-    return Guess(prompt, completion, is_sure, is_by_order=not (prompts or answers))
+    # The last word says what a column is: `message_type` is no message.
+    is_named = bool(answers) or _words(prompt)[-1] in _PROMPT_WORDS
+    return Guess(prompt, completion, is_sure, is_by_order=not is_named)
 
 
 def content_columns(names: Sequence[str]) -> list[str]:
