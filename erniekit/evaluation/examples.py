@@ -1,5 +1,6 @@
 """Held-out rows as prompts and references. They come from the index, so they are training's."""
 
+import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.batches.mixing import random_state
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.pictures.stamps import OPENS, Sighting
 from erniekit.data.samples.sampling import SampleMaker
@@ -62,7 +62,7 @@ def drawn(samples: Samples, count: int) -> Samples:
     total = sum(len(numbers) for _, numbers in samples)
     if total <= count:
         return samples
-    places, first, kept = np.sort(random_state(total).permutation(total)[:count]), 0, []
+    places, first, kept = np.sort(random.Random(total).sample(range(total), count)), 0, []
     for source, numbers in samples:
         own = places[(first <= places) & (places < first + len(numbers))] - first
         kept.append((source, np.asarray(numbers)[own].tolist()))
