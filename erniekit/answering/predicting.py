@@ -22,6 +22,7 @@ from erniekit.files import file_digest, json_digest
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.inference.sampling import Sampling
 from erniekit.messages import counted, some_of
+from erniekit.metrics.choice import metrics_for
 from erniekit.metrics.metric import Pair
 from erniekit.metrics.scoring import Answered, Scoring
 
@@ -35,7 +36,7 @@ class Prediction:
     output: Path
     sampling: Sampling
     batch_size: int
-    #: Without `eval_metrics` there, `exact_match` is given, and no row has its score.
+    #: Without `eval_metrics` there, the metrics are chosen, and no row has its scores.
     settings: FinetuningArguments
     say: Callable[[str], None]
 
@@ -56,8 +57,8 @@ class Prediction:
         if references := [
             r.question.reference for r in rows if r.question and r.question.reference
         ]:
-            is_set = self.settings.eval_metrics
-            scoring = Scoring.of_run(self.settings) if is_set else Scoring(["exact_match"])
+            has_images = any(row.question and row.question.pictures for row in rows)
+            scoring = self._scoring(references, has_images=has_images)
             scoring.check(references)
             if scoring.reads_calls:
                 self.responder.form.check_reads_calls()
@@ -71,6 +72,14 @@ class Prediction:
             figures = self._write(rows, progress.answers, scoring)
             progress.path.unlink()
         return {"rows": len(rows), "seconds": seconds + time.perf_counter() - began, **figures}
+
+    def _scoring(self, references: list[Reply], *, has_images: bool) -> Scoring:
+        """By default `exact_match`, beside what a run would choose for these references."""
+        if self.settings.eval_metrics:
+            return Scoring.of_run(self.settings)
+        chosen = Scoring([*metrics_for(references, has_images=has_images), "exact_match"])
+        can_read = self.responder.form.reads_calls or not chosen.reads_calls
+        return chosen if can_read and chosen.can_score(references) else Scoring(["exact_match"])
 
     def _within_reach(self, rows: list[Input]) -> list[Input]:
         limit = max(self.responder.files.context, self.responder.recipe.settings.max_seq_len)

@@ -44,6 +44,12 @@ def test_rows_keep_their_order_and_fields_and_are_scored(predict, pupil, data, t
     assert [row.get("eval_edit_distance") for row in written] == [0, 1, None, 0, 0]
 
 
+def test_without_metrics_the_references_choose_them(predict, pupil, data):
+    rows = [{"prompt": key, "completion": KNOWN[key]} for key in KNOWN if "{" in KNOWN[key]]
+    _, summary = predict(pupil, data(rows))
+    assert summary["eval_json_fields"] == summary["eval_exact_match"] == 1
+
+
 @pytest.mark.parametrize(
     ("row", "reference"),
     [

@@ -47,8 +47,12 @@ class ReplyFormat:
             if token.special and text not in meaningful and text not in kept and "all" not in kept
         }
 
+    @property
+    def reads_calls(self) -> bool:
+        return self._calls is not None
+
     def check_reads_calls(self) -> None:
-        if self._calls is None:
+        if not self.reads_calls:
             raise ConfigError(
                 "The chat template writes tool calls in a way that cannot be read back. "
                 "Set chat_template to chatml, or to a file that writes them as JSON."
