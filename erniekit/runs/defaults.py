@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from erniekit.config import Config, FinetuningArguments
+from erniekit.data.batches.geometry import Geometry
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.plan import Plan
 from erniekit.data.batches.stream import Stream
@@ -47,6 +48,7 @@ _WANTED_STEPS, _TOO_FEW_STEPS = 64, 30
 #: Repeating long answers makes a model worse on new rows. So data whose answers have more tokens
 #: than this on average gets smaller steps, and is repeated only while it has too few of them.
 _LONG_ANSWER = 16
+_ROWS_FOR_ANSWER_LENGTH = 1024
 _LONGEST_WARMUP, _FEWEST_STEPS_FOR_A_WARMUP = 100, 20
 #: Data with fewer rows has steps in samples, however long the rows and however short the packs.
 _LARGE_FROM_ROWS = 1024
@@ -57,8 +59,9 @@ _PACK_KEYS = ("batch_size", "gradient_accumulation_steps", "global_batch_size")
 RECORD_VERSION = 1
 #: A run without that file is from a release in which these had constant defaults. It does not say
 #: which of them its config stated, so it keeps its value of each that the config now leaves out.
-_ONCE_CONSTANT = (
+_KEPT_WITHOUT_A_RECORD = (
     "batch_size",
+    "global_batch_size",
     "num_train_epochs",
     "learning_rate",
     "lr_scheduler_type",
@@ -81,6 +84,9 @@ def resolve_size(config: Config, stream: Stream, kept: Mapping[str, Any]) -> Res
     """Choose the size of a step and the epochs. `kept` are defaults that must stay as they are."""
     chosen, config = dict(kept), config.with_settings(kept)
     run, plan, geometry = config.finetuning, stream.plan, stream.geometry
+    # The stream was opened without the kept settings.
+    if "global_batch_size" in kept or kept.get("batch_size", 1) > 1:
+        geometry = Geometry.of(run, geometry.rank, geometry.world_size)
     samples, epochs = run.samples_per_step or plan.samples_per_step, 1
     if not samples and not _is_set_in_packs(run, stream):
         if packs := _packs_per_step(plan):
@@ -166,7 +172,7 @@ def _epochs(config: Config, plan: Plan, samples_per_step: int) -> int:
 def _has_long_answers(plan: Plan) -> bool:
     """By the leading rows of each source, so that it costs the same for data of any size."""
     tokens = sum(
-        quota * source.index.pieces["trained"][:_LARGE_FROM_ROWS].mean()
+        quota * source.index.pieces["trained"][:_ROWS_FOR_ANSWER_LENGTH].mean()
         for source, quota in zip(plan.dataset.sources, plan.quotas)
         if quota
     )
@@ -259,8 +265,8 @@ def chosen_earlier(folder: RunFolder) -> Settings:
     with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
         settings = folder.settings()
         has_record = folder.defaults_file.exists()
-        keys = read_json(folder.defaults_file)["chosen"] if has_record else _ONCE_CONSTANT
-        return {key: settings[key] for key in keys}
+        keys = read_json(folder.defaults_file)["chosen"] if has_record else _KEPT_WITHOUT_A_RECORD
+        return {key: settings[key] for key in keys if settings[key] is not None}
     return {}
 
 
@@ -270,6 +276,8 @@ def still_unset(config: Config, earlier: Mapping[str, Any]) -> Settings:
     kept = {key: value for key, value in earlier.items() if settings.get(key, 0) is None}
     if run.global_batch_size or run.gradient_accumulation_steps:
         kept.pop("samples_per_step", None)
+    if run.samples_per_step or run.batch_size or run.gradient_accumulation_steps:
+        kept.pop("global_batch_size", None)
     if kept.get("warmup_steps") and (run.warmup_ratio or run.lr_scheduler_type == "constant"):
         del kept["warmup_steps"]
     return kept

@@ -181,10 +181,13 @@ def test_a_stopped_run_ends_with_the_defaults_that_it_began_with(cli, stored, na
     assert "already finished" in cli(*words, "overwrite_output_dir=false")
 
 
-def test_an_earlier_releases_run_outlasts_the_rate_in_its_config(cli, job, tmp_path):
+@pytest.mark.parametrize("size", [[], ["global_batch_size=2"], ["batch_size=3"]])
+def test_an_earlier_releases_run_keeps_the_settings_that_its_config_drops(cli, job, tmp_path, size):
     """As when a shipped config leaves to the defaults what it once stated."""
     words, out = ["train", *job, "max_steps=4", "save_steps=2"], tmp_path / "out"
-    cli(*words, "batch_size=1", "learning_rate=0.02", "lr_scheduler_type=cosine", "warmup_steps=1")
+    words += ["packing=false"]  # So that the packs in a step change the weights.
+    schedule = ["learning_rate=0.02", "lr_scheduler_type=cosine", "warmup_steps=1"]
+    cli(*words, "batch_size=1", *size, *schedule)
     expected = result_bytes(out)
     rewind(out, 2)
     (out / "defaults.json").unlink()
