@@ -1,7 +1,7 @@
 # erniekit train configs/multi_gpu.yaml
 #
 # One rank on each visible GPU. Needs paddlepaddle-gpu. Not yet run on that hardware.
-# The steps are the same on any number of cards. It takes thousands of rows to keep them all busy.
+# The steps are the same on any number of GPUs. It takes thousands of rows to keep them all busy.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: SFT

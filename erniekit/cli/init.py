@@ -86,8 +86,8 @@ def _write_config(folder: Path, data: str, model: str | None, overrides: list[st
     lines += [*(f"  {line}" for line in text.splitlines()), ""]
     if found.columns:
         lines.append(
-            "The columns are a guess. If it is wrong, delete the file, and run init again with "
-            "columns=prompt:NAME,completion:NAME."
+            f"The columns are a guess. If they are wrong, delete {target}, and run init again "
+            "with columns=prompt:NAME,completion:NAME."
         )
     if found.errors:
         lines.append(

@@ -1,4 +1,4 @@
-"""What is wrong with a classifier's labels, though each row can be read. Needs no Paddle."""
+"""Warnings on class labels that are spelled inconsistently, or that are never trained."""
 
 import re
 import unicodedata
@@ -15,14 +15,14 @@ _MOST_ROWS = 5000
 
 
 def class_warnings(training: Dataset, held_out: Dataset | None = None) -> list[str]:
-    """None unless the answers are classes."""
+    """Empty unless the training answers are class labels."""
     trained = _short_answers(training)
     if not classes_of([example.reference for example in trained]):
         return []
     others = _short_answers(held_out) if held_out else []
     warnings = list(_spelled_in_two_ways(trained + others))
-    known = set(map(_folded, map(_label, trained)))
-    unknown = [example for example in others if _folded(_label(example)) not in known]
+    known = set(map(_normalized, map(_label, trained)))
+    unknown = [example for example in others if _normalized(_label(example)) not in known]
     if unknown and len(trained) < _MOST_ROWS:
         labels = some_of(map(excerpt, dict.fromkeys(map(_label, unknown))), 4)
         warnings.append(
@@ -33,7 +33,7 @@ def class_warnings(training: Dataset, held_out: Dataset | None = None) -> list[s
 
 
 def _short_answers(dataset: Dataset) -> list[Example]:
-    """None if any is too long for a class, which other data shows within its first rows."""
+    """Empty as soon as one answer is too long for a label, so that other data costs little."""
     examples = []
     for source, numbers in drawn(samples_in(dataset), _MOST_ROWS):
         for example in examples_of(source, numbers, dataset.recipe.maker, with_calls=False):
@@ -46,11 +46,13 @@ def _short_answers(dataset: Dataset) -> list[Example]:
 def _spelled_in_two_ways(examples: list[Example]) -> Iterator[str]:
     usual: dict[str, str] = {}
     for label, _ in Counter(map(_label, examples)).most_common():
-        usual.setdefault(_folded(label), label)
-    odd = [example for example in examples if usual[_folded(_label(example))] != _label(example)]
+        usual.setdefault(_normalized(label), label)
+    odd = [
+        example for example in examples if usual[_normalized(_label(example))] != _label(example)
+    ]
     if odd:
         labels = dict.fromkeys(map(_label, odd))
-        pairs = (f"{excerpt(label)} for {excerpt(usual[_folded(label)])}" for label in labels)
+        pairs = (f"{excerpt(label)} for {excerpt(usual[_normalized(label)])}" for label in labels)
         yield (
             f"Warning: a class is spelled another way in {counted(len(odd), 'row')}, such as "
             f"{odd[0].place}: {some_of(pairs, 4)}. Each spelling is trained and scored as a class "
@@ -62,6 +64,6 @@ def _label(example: Example) -> str:
     return example.reference.text.strip()
 
 
-def _folded(label: str) -> str:
-    """Other punctuation may tell classes apart, as in A+ and A-."""
+def _normalized(label: str) -> str:
+    """Ignores case, spacing and a final period. Other punctuation counts, as in A+ and A-."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).rstrip(".。")

@@ -135,7 +135,10 @@ def _commonest_guess(attempt: _Attempt) -> Guess | None:
 
 
 def _checked_by_values(guess: Guess, rows: Iterable[_Row], path: str) -> Guess:
-    """Where names do not say, a column of a few values that repeat is the answer."""
+    """Raises if the header seems to be a row of data.
+
+    Where the column names do not say which is the answer, it is the one with few distinct values.
+    """
     cells = []
     for row in rows:
         try:

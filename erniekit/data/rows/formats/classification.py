@@ -19,7 +19,8 @@ class Classification(Text):
         return is_labelled and fields.keys().isdisjoint(_ANSWERS)
 
     def conversation(self, fields: Fields) -> list[Message]:
-        label = "" if fields.peek("label") is None else fields.peek("label")
+        if (label := fields.peek("label")) is None:
+            label = ""
         text = str(label).lower() if isinstance(label, bool) else text_of(label, "label").strip()
         if not text:
             raise DataError("'label' is empty. Give the row's class, or remove the row.")
