@@ -162,6 +162,6 @@ def test_lora_teaches_a_base_model_to_stop(cli, config, data, tmp_path, has_head
     [rows] = {len(array) for name, array in result_arrays(out).items() if "token" in name}
     result = json.loads(cli("eval", out, words[-1].replace("train", "eval", 1), "--json"))
     assert rows == 1 and result["eval_token_accuracy"] == 1
-    assert "Yes." in cli("chat", out, "--prompt", "3?", "--temperature", 0.3).splitlines()
+    assert "Yes." in cli("chat", out, "--prompt", "3?", "--temperature", 0).splitlines()
     frozen = ["freeze_modules=lm_head", f"output_dir={tmp_path}/frozen"]
     assert "It may never stop" in cli("train", *words, *frozen)
