@@ -74,7 +74,7 @@ def build_once(target: Path, build: Callable[[Path], None]) -> None:
                 time.sleep(_POLL_SECONDS)
             elif not target.exists():
                 if held:
-                    remove_partials(target.parent, target.name)
+                    remove_partials(target)
                     remove_abandoned_builds(target.parent)
                 try:
                     with atomic_folder(target) as folder:
@@ -82,7 +82,7 @@ def build_once(target: Path, build: Callable[[Path], None]) -> None:
                 except OSError:
                     if not target.exists():  # Otherwise a rival without a lock came first.
                         raise
-    remove_partials(target.parent, target.name)
+    remove_partials(target)
 
 
 def remove_abandoned_builds(cache: Path) -> None:
@@ -91,7 +91,7 @@ def remove_abandoned_builds(cache: Path) -> None:
         name = partial.name[1:].partition(PARTIAL)[0]
         with try_lock(_lock_of(cache / name)) as held:
             if held:
-                remove_partials(cache, name)
+                remove_partials(cache / name)
 
 
 def _lock_of(target: Path) -> Path:

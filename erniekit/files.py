@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import glob
 import json
 import mmap
 import os
@@ -21,6 +22,8 @@ from erniekit.errors import ConfigError
 
 PARTIAL = ".partial-"
 SETTLED_SECONDS = 3
+#: The file by which a folder is known to be a run's.
+RUN_MARK = "erniekit-run.json"
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p
 
@@ -47,10 +50,23 @@ def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a name to write to, which becomes `path` when the block ends well."""
     partial = _partial_name(path)
     try:
-        yield partial
-        partial.replace(path)
+        with naming(path):
+            yield partial
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Give this name to an OSError without one. A failed write to an open file has none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
 
 
 def file_digest(path: Path) -> str:
@@ -88,10 +104,11 @@ def atomic_folder(target: Path) -> Iterator[Path]:
     partial = _partial_name(target)
     partial.mkdir(parents=True)
     try:
-        yield partial
-        for path in (*partial.iterdir(), partial):
-            _flush(path)
-        partial.rename(target)
+        with naming(target):
+            yield partial
+            for path in (*partial.iterdir(), partial):
+                _flush(path)
+            partial.rename(target)
         _flush(target.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -107,9 +124,9 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(doomed, ignore_errors=True)
 
 
-def remove_partials(folder: Path, name: str = "*") -> None:
-    """Delete what killed writers left behind."""
-    for path in folder.glob(f".{name}{PARTIAL}*"):
+def remove_partials(target: Path) -> None:
+    """Delete what killed writers of this file or folder left behind."""
+    for path in target.parent.glob(f".{glob.escape(target.name)}{PARTIAL}{'[0-9a-f]' * 12}"):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -137,7 +154,8 @@ def try_lock(path: Path) -> Iterator[bool | None]:
             yield held
         finally:
             if held is not False:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):  # It must not hide why the block failed.
+                    path.unlink()
 
 
 def final_name(path: str) -> str:

@@ -1,9 +1,13 @@
 """Rows into a JSON Lines, CSV or Excel file, such that text stays text."""
 
+import contextlib
 import csv
 import datetime
+import errno
+import io
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,7 +15,7 @@ from typing import Any
 
 from erniekit.data.files.record import Unreadable
 from erniekit.errors import ConfigError
-from erniekit.files import atomic_file
+from erniekit.files import atomic_file, remove_partials
 
 Rows = list[dict[str, Any]]
 
@@ -32,6 +36,7 @@ def write_rows(path: Path, rows: Rows, last: list[str]) -> None:
     """The columns `last` follow all others."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if name not in last] + [n for n in last if n in names]
+    remove_partials(path)
     with atomic_file(path) as partial:
         _WRITERS[path.suffix.lower()](partial, rows, columns)
 
@@ -56,10 +61,26 @@ def _csv(path: Path, rows: Rows, columns: list[str]) -> None:
 
 def _workbook(path: Path, rows: Rows, columns: list[str]) -> None:
     import openpyxl
-    from openpyxl.cell import WriteOnlyCell
 
-    book = openpyxl.Workbook(write_only=True)
+    path.touch()  # A folder that cannot be written fails before the slow part.
+    book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
     sheet = book.create_sheet("answers")
+    try:
+        _fill(sheet, rows, columns)
+        book.save(content)
+    except Exception as error:
+        # The sheet goes through a temporary file. Left open, it prints a traceback at exit.
+        for stream in (sheet._rows, sheet._writer):
+            with contextlib.suppress(Exception):
+                stream.close()
+        if code := getattr(errno, str(error).removeprefix("IO_"), None):  # As lxml names it.
+            raise OSError(code, os.strerror(code)) from None
+        raise
+    path.write_bytes(content.getbuffer())
+
+
+def _fill(sheet: Any, rows: Rows, columns: list[str]) -> None:
+    from openpyxl.cell import WriteOnlyCell
 
     def cell(value: Any) -> Any:
         made = WriteOnlyCell(sheet, value)
@@ -77,7 +98,6 @@ def _workbook(path: Path, rows: Rows, columns: list[str]) -> None:
     for own in table:
         padded = (parts + [None] * (width - len(parts)) for parts, width in zip(own, widths))
         sheet.append([cell(part) for parts in padded for part in parts])
-    book.save(path)
 
 
 def _parts(value: Any) -> Iterator[Any]:

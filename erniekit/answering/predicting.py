@@ -4,7 +4,6 @@ import dataclasses
 import os
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -17,7 +16,6 @@ from erniekit.answering.responder import Responder
 from erniekit.config import FinetuningArguments
 from erniekit.data.samples.questions import Question
 from erniekit.data.text.replies import Reply
-from erniekit.errors import ConfigError
 from erniekit.files import file_digest, json_digest
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.inference.sampling import Sampling
@@ -25,6 +23,7 @@ from erniekit.messages import counted, some_of
 from erniekit.metrics.choice import metrics_for
 from erniekit.metrics.metric import Pair
 from erniekit.metrics.scoring import Answered, Scoring
+from erniekit.runs.destinations import Destination
 
 _OURS = ("prediction", "reference", "reasoning", "error")
 
@@ -33,7 +32,7 @@ _OURS = ("prediction", "reference", "reasoning", "error")
 class Prediction:
     responder: Responder
     file: str
-    output: Path
+    output: Destination
     sampling: Sampling
     batch_size: int
     #: Without `eval_metrics` there, the metrics are chosen, and no row has its scores.
@@ -42,18 +41,13 @@ class Prediction:
 
     def run(self) -> dict[str, Any]:
         """Returns `rows`, `seconds` and the metrics."""
-        check_output(self.output)
-        source = os.path.expanduser(
-            self.file if os.path.exists(self.file) else self.file.split("#")[0]
-        )
-        if self.output.exists() and os.path.exists(source) and self.output.samefile(source):
-            raise ConfigError(f"--output would replace {self.file} itself. Choose another name.")
-        scoring, progress = Scoring(()), Progress(self.output)
+        check_output(self.output.path)
+        scoring, progress = Scoring(()), Progress(self.output.path)
         began = time.perf_counter()
         rows, notes = read_inputs(self.file, self.responder)
         for note in notes:
             self.say(note)
-        check_output(self.output, len(rows))
+        check_output(self.output.path, len(rows))
         if references := [
             r.question.reference for r in rows if r.question and r.question.reference
         ]:
@@ -168,7 +162,9 @@ class Prediction:
             {renamed.get(k, k): v for k, v in row.fields.items()} | own
             for row, own in zip(rows, added)
         ]
-        write_rows(self.output, merged, ours)
+        self.output.check_replaceable()
+        write_rows(self.output.path, merged, ours)
+        self.output.note_written()
         for warning in scores.warnings:
             self.say(warning)
         cut = sum(answer["ended"] == "length" for answer in answers.values())

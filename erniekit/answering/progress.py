@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.errors import ConfigError
-from erniekit.files import json_lines, try_lock, write_text
+from erniekit.files import json_lines, naming, try_lock, write_text
 
 PROGRESS_VERSION = 1
 
@@ -33,8 +33,14 @@ class Progress:
     def begin(self, fingerprint: str) -> None:
         """Takes over the answers that the same job has left."""
         header = {"format_version": PROGRESS_VERSION, "fingerprint": fingerprint}
-        first, *lines = json_lines(self.path) or [header]
-        if first != header and (lines or not (isinstance(first, dict) and "fingerprint" in first)):
+        is_new = not (self.path.exists() and self.path.stat().st_size)
+        first, *lines = [header] if is_new else json_lines(self.path) or [None]
+        if not (isinstance(first, dict) and first.keys() >= {"format_version", "fingerprint"}):
+            raise ConfigError(
+                f"{self.path} is in the way, and erniekit did not write it. Move it, or choose "
+                "another --output."
+            )
+        if first != header and lines:
             raise ConfigError(
                 f"{self.path} has answers for other rows, weights or settings. Put those back to "
                 "go on, delete the file to start anew, or choose another --output."
@@ -44,5 +50,5 @@ class Progress:
 
     def add(self, row: int, answer: dict[str, Any]) -> None:
         self.answers[row] = answer | {"row": row}
-        with self.path.open("a", encoding="utf-8") as file:
+        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(self.answers[row]) + "\n")

@@ -23,10 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_data(parser)
     shared.add_json(parser)
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with charts")
+    shared.add_overwrite(parser, "--html")
 
 
 def run(options: argparse.Namespace) -> int:
     config = shared.data_config_of(options)
+    page = options.html and shared.destination_of(options, "--html", options.html, config.data)
     try:
         datasets = open_datasets(config)
     except DataError as error:
@@ -36,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
         raise
     report = _report(datasets)
     if options.html:
-        write_check_page(options.html, config, datasets, report)
+        write_check_page(page, config, datasets, report)
     if options.json:
         print(json.dumps(report))
     else:

@@ -11,6 +11,7 @@ from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, remove_partials, write_text
 from erniekit.models.store import provenance
 from erniekit.runs.card import CARD, card_of
+from erniekit.runs.destinations import check_outside_runs
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime
 
@@ -41,6 +42,7 @@ def run(options: argparse.Namespace) -> None:
     target = options.output or home.export
     if not options.output and (provenance.is_checkpoint(source) or "-step-" in source.name):
         target = target.with_name(f"export-{source.name}")
+    check_outside_runs("--output", target)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"{target} already exists. Remove it, or choose another --output.")
     select_device("cpu")
@@ -57,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
     files = tuned_files(base, model.adapter)
     runtime = Runtime(device="cpu", corrects_routing=config.finetuning.moe_use_aux_free)
     layout, weights = empty_model(files, runtime), merged_weights(base, model.adapter, runtime)
-    remove_partials(target.resolve().parent, target.resolve().name)
+    remove_partials(target.resolve())
     with atomic_folder(target.resolve()) as folder:
         saving.save_model(folder, layout, weights, files, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template, files)

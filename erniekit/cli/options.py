@@ -4,11 +4,13 @@ import argparse
 import json
 import os
 import re
+from pathlib import Path
 
-from erniekit.config import Config, load_config
+from erniekit.config import Config, DataArguments, load_config
 from erniekit.config.loading import given_keys, overridden_keys
 from erniekit.errors import ConfigError
 from erniekit.runs import targets
+from erniekit.runs.destinations import Destination
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.targets import Target
 
@@ -39,6 +41,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object and nothing else"
     )
+
+
+def add_overwrite(parser: argparse.ArgumentParser, flag: str) -> None:
+    parser.add_argument(
+        "--overwrite", action="store_true", help=f"let {flag} replace a file that is not erniekit's"
+    )
+
+
+def destination_of(
+    options: argparse.Namespace, flag: str, path: Path, data: DataArguments, *inputs: str
+) -> Destination:
+    read = [sorted_words(options)[0], *inputs]
+    return Destination(flag, path, data, read, overwrite=options.overwrite)
 
 
 def count(text: str) -> int:

@@ -13,15 +13,16 @@ from erniekit.data.index.dataset import Dataset
 from erniekit.data.pictures.thumbnails import thumbnail
 from erniekit.data.reports.highlight import shown_branches
 from erniekit.data.reports.summary import summarise
-from erniekit.files import write_text
+from erniekit.files import remove_partials, write_text
 from erniekit.messages import printable
+from erniekit.runs.destinations import Destination
 
 _BINS = 24
 _SAMPLES_PER_SOURCE = 3
 
 
 def write_check_page(
-    path: Path, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
+    output: Destination, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
 ) -> None:
     splits = [
         {
@@ -41,10 +42,10 @@ def write_check_page(
         for split, dataset in datasets.items()
         if any(map(len, dataset.sources))
     ]
-    write_page(path, "check", config=config, report=report, splits=splits)
+    write_page(output, "check", config=config, report=report, splits=splits)
 
 
-def write_page(path: Path, verb: str, **content: Any) -> None:
+def write_page(output: Destination, verb: str, **content: Any) -> None:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -52,8 +53,10 @@ def write_page(path: Path, verb: str, **content: Any) -> None:
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format}
     environment.filters["thumbnail"] = thumbnail
     page = environment.get_template(f"{verb}.jinja").render(verb=verb, **content)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, printable(page))
+    output.path.parent.mkdir(parents=True, exist_ok=True)
+    remove_partials(output.path)
+    write_text(output.path, printable(page))
+    output.note_written()
 
 
 def _per_sample(dataset: Dataset, column: str) -> NDArray[Any]:

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="a .jsonl, .csv or .xlsx file, for each row with its prediction",
     )
+    shared.add_overwrite(parser, "--output")
     generating.add_sampling(parser, "the setting max_new_tokens, or 512")
     generating.add_batch_size(parser)
     shared.add_json(parser)
@@ -42,10 +43,13 @@ def run(options: argparse.Namespace) -> None:
     sampling = generating.sampling_of(
         options, target, max_new_tokens=settings.max_new_tokens, seed=settings.seed
     )
+    output = shared.destination_of(
+        options, "--output", options.output, target.config.data, names[-1]
+    )
     prediction = Prediction(
         responder=generating.responder_of(options, target, reads_files=True),
         file=names[-1],
-        output=options.output.expanduser(),
+        output=output,
         sampling=sampling,
         batch_size=options.batch_size,
         settings=settings,

@@ -24,10 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--step", type=shared.count, help="list the source lines of this step")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with pictures")
+    shared.add_overwrite(parser, "--html")
 
 
 def run(options: argparse.Namespace) -> None:
     config = shared.data_config_of(options)
+    page = options.html and shared.destination_of(options, "--html", options.html, config.data)
     dataset = open_datasets(config)["train"]
     if not any(map(len, dataset.sources)):
         raise DataError(dataset.why_empty())
@@ -55,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
     if faults := dataset.count("faulty"):
         print(f"\nNot shown: {counted(faults, 'faulty row')}. `erniekit check` lists them.")
     if options.html:
-        write_page(options.html, "preview", samples=samples)
+        write_page(page, "preview", samples=samples)
         print(f"\nWrote {options.html}.")
 
 

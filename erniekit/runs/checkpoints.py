@@ -11,6 +11,8 @@ The end of a run gets one beyond `save_total_limit`. Once the result is there, t
 last-step/, where only a longer run or a damaged result looks for it.
 """
 
+import itertools
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ from typing import Any
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, file_digest, read_json, remove_folder, write_json
 from erniekit.hub import CHECKPOINT_STATE
+from erniekit.models.store.side_files import foreign_files
 
 CHECKPOINT_VERSION = 1
 
@@ -52,14 +55,15 @@ class Checkpoints:
         spared = {state["step"], best} & set(self._steps())
         others = [step for step in self._steps() if step < state["step"] and step not in spared]
         for step in others[max(0, keep - len(spared)) :]:
-            remove_folder(self.folder(step))
+            if not foreign_files(self.folder(step)):  # Whoever put a file there means to keep it.
+                remove_folder(self.folder(step))
 
     def take_last_step(self, step: int) -> None:
         """Makes it the checkpoint of this step, or removes it if it is another's."""
         if (whole_state(self.last_step) or {}).get("step") == step:
-            remove_folder(self.folder(step))
+            discard(self.folder(step))
             self.last_step.rename(self.folder(step))
-        remove_folder(self.last_step)
+        discard(self.last_step)
 
     def is_whole(self, step: int) -> bool:
         return self._state(step) is not None
@@ -76,12 +80,21 @@ class Checkpoints:
 
 @contextmanager
 def written(target: Path, state: dict[str, Any]) -> Iterator[Path]:
-    remove_folder(target)  # Only a damaged one can be there: a whole one is resumed.
+    discard(target)  # Only a damaged one can be there: a whole one is resumed.
     with atomic_folder(target) as folder:
         yield folder
         files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
         versioned = {"format_version": CHECKPOINT_VERSION, **state, "files": files}
         write_json(folder / CHECKPOINT_STATE, versioned)
+
+
+def discard(folder: Path) -> None:
+    """Delete a checkpoint or a result. One that holds a user's file gets another name instead."""
+    if foreign_files(folder):
+        names = (folder.with_name(f"{folder.name}-kept-{number}") for number in itertools.count(1))
+        folder.rename(next(name for name in names if not os.path.lexists(name)))
+    else:
+        remove_folder(folder)
 
 
 def whole_state(folder: Path) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,24 @@ import yaml
 
 from erniekit import hub, registry
 from erniekit.errors import ConfigError
-from erniekit.files import read_json
+from erniekit.files import RUN_MARK, read_json
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from erniekit.models.store.arrays import stored_shapes
 from erniekit.models.store.locating import Located, base_of, locate
 from erniekit.runs.checkpoints import Checkpoints
 from erniekit.runs.metrics import MetricsFile
 
+MARK_VERSION = 1
+_OF_PROGRESS = re.compile(r"(checkpoint|model-step|adapter-step)-\d+|last-step|model|adapter")
+#: Every release has written these to settings.yaml, and hardly any config states them all.
+_ALWAYS_STORED = {"adam_epsilon", "share_prefixes", "too_long", "mix_strategy", "save_total_limit"}
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
+        #: Says that the folder is a run's, and which of `charts` that run made.
+        self.mark_file = self.path / RUN_MARK
         self.settings_file = self.path / "settings.yaml"
         #: A state of the reader, which says what data the run was started on.
         self.reader_file = self.path / "reader.json"
@@ -37,7 +45,42 @@ class RunFolder:
 
     @property
     def holds_a_run(self) -> bool:
-        return os.path.isfile(self.settings_file)
+        return os.path.isfile(self.settings_file) and self.is_ours
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether a run has begun here. One of an earlier release has no mark."""
+        if os.path.isfile(self.mark_file):
+            return True
+        with contextlib.suppress(ConfigError, OSError):
+            # A copy of settings.yaml is a config, so that file alone does not make a run.
+            results = (
+                path / name for path in self.progress() for name in (hub.NOTE, hub.CHECKPOINT_STATE)
+            )
+            has_output = any(map(os.path.isfile, (self.reader_file, *results)))
+            return has_output and self.settings().keys() >= _ALWAYS_STORED
+        return False
+
+    def mark(self) -> dict[str, Any]:
+        """Empty for a run of an earlier release."""
+        mark = {}
+        with contextlib.suppress(ConfigError, OSError, TypeError, ValueError):
+            mark = dict(read_json(self.mark_file))
+        if mark.get("format_version", 1) > MARK_VERSION:
+            raise ConfigError(f"{self.path} was written by a later release. Upgrade erniekit.")
+        return mark
+
+    def writes(self, name: str) -> bool:
+        """Whether a run writes a file or folder of this name. It never touches any other."""
+        return bool(_OF_PROGRESS.fullmatch(name)) or self.path / name in self.records()
+
+    def records(self) -> list[Path]:
+        """The files that a run writes beside its folders, whether they exist or not."""
+        return [
+            *(self.mark_file, self.settings_file, self.reader_file, self.defaults_file),
+            *(self.skipped_file, self.metrics.path, self.tracking_file),
+            *(self.report, *self.answers.values()),
+        ]
 
     @property
     def result(self) -> Path | None:
@@ -46,19 +89,15 @@ class RunFolder:
 
     def progress(self) -> list[Path]:
         """The checkpoints, the results from before the run was made longer, and then the result."""
-        patterns = ("checkpoint-[0-9]*", "model-step-[0-9]*", "adapter-step-[0-9]*", "last-step")
-        paths = [
-            *(path for pattern in patterns for path in self.path.glob(pattern)),
-            self.model,
-            self.adapter,
-        ]
-        return [path for path in paths if path.exists()]
+        paths = [path for path in self.path.glob("*") if _OF_PROGRESS.fullmatch(path.name)]
+        return sorted(paths, key=lambda path: (path in (self.model, self.adapter), path))
 
     def own_charts(self) -> list[Path]:
         """A user may keep folders of the same names here, from other runs."""
-        names = []
-        with contextlib.suppress(ConfigError, OSError):
-            names = self.settings().get("report_to", ["visualdl"])
+        names = self.mark().get("charts", [])
+        if self.holds_a_run and not self.mark_file.exists():
+            settings = self.settings()
+            names = [] if settings.get("logging_dir") else settings.get("report_to", ["visualdl"])
         return [path for name, path in self.charts.items() if name in names]
 
     def findings(self) -> list[Path]:

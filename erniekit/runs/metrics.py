@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from erniekit.files import json_lines, write_text
+from erniekit.files import json_lines, naming, write_text
 
 
 class MetricsFile:
@@ -12,7 +12,7 @@ class MetricsFile:
         self.path = path
 
     def append(self, entry: dict[str, Any]) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
+        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
     def latest(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -12,9 +13,11 @@ import yaml
 
 from erniekit import hub
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.tables import Reject
 from erniekit.errors import ConfigError
 from erniekit.files import (
     atomic_folder,
+    final_name,
     remove_folder,
     remove_partials,
     try_lock,
@@ -22,9 +25,10 @@ from erniekit.files import (
     write_text,
 )
 from erniekit.messages import some_of
-from erniekit.runs.checkpoints import written
+from erniekit.models.store.side_files import foreign_files
+from erniekit.runs.checkpoints import discard, written
 from erniekit.runs.defaults import RECORD_VERSION
-from erniekit.runs.folder import RunFolder
+from erniekit.runs.folder import MARK_VERSION, RunFolder
 
 
 class FolderBusy(ConfigError):
@@ -71,7 +75,7 @@ class Writer:
     def result(self, target: Path) -> Iterator[Path]:
         with atomic_folder(target) as folder:
             yield folder
-            remove_folder(target)  # Only a damaged one can be there.
+            discard(target)  # Only a damaged one can be there.
 
 
 class Claim:
@@ -80,7 +84,23 @@ class Claim:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
 
+    def check_inputs(self, files: Iterable[Path]) -> None:
+        """Refuse data that the run itself would replace or delete."""
+        folder = self._folder
+        own = [path.resolve() for path in (*folder.records(), *folder.progress())]
+        for file in files:
+            if any(map(file.resolve().is_relative_to, own)):
+                raise ConfigError(
+                    f"{file} is read as input, and a run in {folder.path} replaces it. Copy the "
+                    "file elsewhere and name the copy, or choose another output_dir."
+                )
+
     def check_replaceable(self, base: str, adapter: str | None) -> None:
+        if foreign := [file for path in self._folder.progress() for file in foreign_files(path)]:
+            raise ConfigError(
+                f"overwrite_output_dir would delete {some_of(map(str, foreign))}, which erniekit "
+                "did not write. Move that away, or choose another output_dir."
+            )
         for needed in filter(None, (Path(base), adapter and hub.adapter_folder(adapter))):
             model = Path(needed).expanduser().resolve()
             if any(model.is_relative_to(path.resolve()) for path in self._folder.progress()):
@@ -96,7 +116,7 @@ class Claim:
         """For a run that is made longer. With a result, it would count as finished."""
         result, step = self._folder.result, self._folder.metrics.step_of_the_result()
         assert result is not None
-        remove_folder(target := result.with_name(f"{result.name}-step-{step}"))
+        discard(target := result.with_name(f"{result.name}-step-{step}"))
         return result.rename(target)
 
     def begin(
@@ -109,13 +129,22 @@ class Claim:
         anew: bool,
     ) -> Writer:
         """`chosen` are the keys that have defaults. With `anew`, an earlier run is removed."""
-        folder = self._folder
-        remove_partials(folder.path)
+        folder, charts = self._folder, self._folder.own_charts()
+        for path in folder.path.glob(".*"):
+            if folder.writes(name := final_name(path.name)):
+                remove_partials(folder.path / name)
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
-        for path in [*folder.progress(), *folder.own_charts()] if anew else ():
+        for path in [*folder.progress(), *charts] if anew else ():
             remove_folder(path)
         for path in folder.findings() if anew else ():
             path.unlink()
+        wanted = () if settings["logging_dir"] else settings["report_to"]
+        own_charts = [
+            name
+            for name, path in folder.charts.items()
+            if (path in charts if os.path.lexists(path) else name in wanted)
+        ]
+        write_json(folder.mark_file, {"format_version": MARK_VERSION, "charts": own_charts})
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
         write_text(
@@ -133,10 +162,10 @@ class Claim:
 @contextmanager
 def claimed(folder: RunFolder) -> Iterator[Claim]:
     with _locked(folder.path):
-        strangers = folder.progress() + folder.findings()
-        if folder.defaults_file.exists():
-            strangers.append(folder.defaults_file)
-        if not folder.holds_a_run and strangers:
+        strangers = [path for path in folder.records() if os.path.lexists(path)] + folder.progress()
+        if _is_a_list_of_skipped_rows(folder.skipped_file):  # `prepare` has left it.
+            strangers.remove(folder.skipped_file)
+        if strangers and not folder.is_ours:
             raise ConfigError(
                 f"{folder.path} holds {some_of(path.name for path in strangers)}, which erniekit "
                 "did not write and will neither resume nor delete. Choose another output_dir."
@@ -151,11 +180,18 @@ def skipped_rows(datasets: Iterable[Dataset]) -> str:
 
 
 def list_before_a_run(folder: RunFolder, skipped: str) -> bool:
-    """Write the list of skipped rows, unless the folder is some run's."""
+    """Write the list of skipped rows, unless the folder is some run's or the name is taken."""
     with suppress(FolderBusy), _locked(folder.path):
-        if not folder.holds_a_run:
+        file = folder.skipped_file
+        if not folder.is_ours and (_is_a_list_of_skipped_rows(file) or not os.path.lexists(file)):
             write_text(folder.skipped_file, skipped)
             return True
+    return False
+
+
+def _is_a_list_of_skipped_rows(file: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError), file.open(encoding="utf-8") as lines:
+        return all(tuple(json.loads(line)) == Reject._fields for line in lines)
     return False
 
 
@@ -166,7 +202,7 @@ def _locked(path: Path) -> Iterator[None]:
             if not path.exists():
                 path.mkdir(parents=True, exist_ok=True)
                 stack.callback(_remove_if_empty, path)
-            held = stack.enter_context(try_lock(path / ".lock"))
+            held = stack.enter_context(try_lock(path / ".erniekit.lock"))
         except OSError as error:
             raise ConfigError(
                 f"Cannot write to {path}: {error.strerror}. Choose another output_dir."

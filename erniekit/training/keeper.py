@@ -88,8 +88,11 @@ class Keeper:
         return cause
 
     def cannot_save(self, target: Path, cause: str | None) -> ErnieKitError:
+        remedy = "Free some disk space"
+        if cause in map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS)):
+            remedy = f"Make {self.folder.path} writable"
         return ErnieKitError(
-            f"Cannot save {target}: {cause}. Free some disk space, and run the same command again. "
+            f"Cannot save {target}: {cause}. {remedy}, and run the same command again. "
             + (
                 f"It resumes from {self.checkpoint}."
                 if self.saved_step

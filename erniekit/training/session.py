@@ -26,6 +26,7 @@ from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.subject import Subject
 from erniekit.runs import defaults, resuming, writing
 from erniekit.runs.best import Best
+from erniekit.runs.destinations import input_files
 from erniekit.runs.folder import RunFolder
 from erniekit.runtime import Runtime, has_bfloat16, on_device
 from erniekit.trackers.tracker import check_installed
@@ -73,6 +74,8 @@ class _Session:
         self._home = Home(
             folder, claim, voice, model=config.model, run=self._run, settings=settings
         )
+        if claim:
+            claim.check_inputs(input_files(config.data))
         self._loss, self._is_lora = loss_of(self._run), config.model.fine_tuning == "LoRA"
         self._evaluates = config.data.has_eval_data and self._run.do_eval
 

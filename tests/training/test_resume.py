@@ -72,7 +72,7 @@ def test_others_folders_are_left_alone(cli, config, tmp_path):
     (tmp_path / "out/checkpoint-100").mkdir(parents=True)
     assert "did not write" in cli("train", config, "overwrite_output_dir=true", exit_code=2)
     assert "Cannot write to" in cli("train", config, f"output_dir={config}/out", exit_code=2)
-    with try_lock(tmp_path / "out/.lock"):
+    with try_lock(tmp_path / "out/.erniekit.lock"):
         assert "Another run" in cli("train", config, exit_code=2)
 
 

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from erniekit.data.files.containers import data_suffix
 from erniekit.errors import ConfigError
+from erniekit.files import RUN_MARK
 from erniekit.messages import did_you_mean
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
 #: What a cache holds, and the lock file of an open workbook.
 _NEVER_DATA = re.compile(
-    r"(index|digest|skipped-rows)-[0-9a-f]{32}(\.jsonl?)?|skipped-rows\.jsonl|~\$.*"
+    r"(index|digest|output|skipped-rows)-[0-9a-f]{32}(\.jsonl?)?|skipped-rows\.jsonl|~\$.*"
+    f"|{re.escape(RUN_MARK)}"
 )
 _OF_A_RUN = re.compile(
     r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"

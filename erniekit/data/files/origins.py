@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -58,9 +59,7 @@ def find(source: Source, name_for_rows: str, split: str) -> Found:
     if name.startswith(PREFIX) and not os.path.exists(name):
         name, rows = load_rows(name, split)
         return Found(name, [HubRows(name, rows)], [])
-    path, sheet = name, None
-    if not os.path.exists(name) and (named := re.fullmatch(r"(?is)(.+?\.xls[xm])#(.+)", name)):
-        path, sheet = named.groups()
+    path, sheet = _path_and_sheet(name)
     files, others = files_at(path)
     listed = some_of(str(file.relative_to(Path(path).expanduser())) for file in others)
     passed_over = (
@@ -68,6 +67,21 @@ def find(source: Source, name_for_rows: str, split: str) -> Found:
         "which a folder does not count as data. To read such a file, name it as a source."
     )
     return Found(name, [File(file, sheet) for file in files], [passed_over] * bool(others))
+
+
+def files_named(names: Iterable[str | None]) -> list[Path]:
+    """The files that these paths, folders and globs mean now. One that means none is passed over."""
+    files = []
+    for name in filter(None, names):
+        with suppress(ConfigError, OSError):
+            files += files_at(_path_and_sheet(name)[0])[0]
+    return files
+
+
+def _path_and_sheet(name: str) -> tuple[str, str | None]:
+    if not os.path.exists(name) and (named := re.fullmatch(r"(?is)(.+?\.xls[xm])#(.+)", name)):
+        return named[1], named[2]
+    return name, None
 
 
 class File:

@@ -45,8 +45,8 @@ def cache_list(cache: Path, skipped_rows: str) -> Path:
 
 
 def cached_notes(cache: Path) -> list[Path]:
-    """The files that are ours: lists of skipped rows, and digests of large files."""
-    pattern = r"skipped-rows-[0-9a-f]{32}\.jsonl|digest-[0-9a-f]{32}\.json"
+    """The files that are ours: lists of skipped rows, and digests of large files and outputs."""
+    pattern = r"skipped-rows-[0-9a-f]{32}\.jsonl|(digest|output)-[0-9a-f]{32}\.json"
     return [path for path in cache.glob("*") if re.fullmatch(pattern, path.name)]
 
 
