@@ -24,6 +24,7 @@ from erniekit.metrics.choice import metrics_for
 from erniekit.metrics.metric import Pair
 from erniekit.metrics.scoring import Answered, Scoring
 from erniekit.runs.destinations import Destination
+from erniekit.runs.stored_code import StoredCode
 
 _OURS = ("prediction", "reference", "reasoning", "error")
 
@@ -37,6 +38,7 @@ class Prediction:
     batch_size: int
     #: Without `eval_metrics` there, the metrics are chosen, and no row has its scores.
     settings: FinetuningArguments
+    stored_code: StoredCode
     say: Callable[[str], None]
 
     def run(self) -> dict[str, Any]:
@@ -69,6 +71,7 @@ class Prediction:
 
     def _scoring(self, references: list[Reply], *, has_images: bool) -> Scoring:
         """By default `exact_match`, beside what a run would choose for these references."""
+        self.stored_code.check_not_needed("eval_metrics")
         if self.settings.eval_metrics:
             return Scoring.of_run(self.settings)
         chosen = Scoring([*metrics_for(references, has_images=has_images), "exact_match"])

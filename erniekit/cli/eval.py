@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     target = shared.target_of(options, reads_its_data=True)
+    target.stored_code.check_not_needed()
     import_paddle()
 
     from erniekit.training.evaluating import evaluate_only

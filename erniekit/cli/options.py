@@ -12,6 +12,7 @@ from erniekit.errors import ConfigError
 from erniekit.runs import targets
 from erniekit.runs.destinations import Destination
 from erniekit.runs.folder import RunFolder
+from erniekit.runs.stored_code import StoredCode
 from erniekit.runs.targets import Target
 
 
@@ -26,6 +27,11 @@ def add_config(
     )
     parser.add_argument("-c", "--config", help="the YAML file")
     parser.add_argument("--device", help="auto, cpu, gpu, xpu, gpu:N, xpu:N or a plug-in type")
+    parser.add_argument(
+        "--allow-code",
+        action="store_true",
+        help="run the reader and metrics that a run's folder names; only for a folder you trust",
+    )
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
@@ -62,8 +68,9 @@ def count(text: str) -> int:
     return int(text)
 
 
-def config_of(options: argparse.Namespace) -> Config:
-    file, others, overrides = _with_a_runs_settings(*sorted_words(options))
+def config_of(options: argparse.Namespace, *, scores: bool = False) -> Config:
+    """`scores` says whether the command uses `eval_metrics`."""
+    file, others, overrides = _with_a_runs_settings(options, scores=scores)
     if others:
         raise ConfigError(
             f"'{others[0]}' is neither a YAML file, a run's folder nor key=value. "
@@ -76,7 +83,7 @@ def config_of(options: argparse.Namespace) -> Config:
 
 def data_config_of(options: argparse.Namespace) -> Config:
     """Data files may stand in for the config's training data, or for the whole config."""
-    file, data_files, overrides = _with_a_runs_settings(*sorted_words(options))
+    file, data_files, overrides = _with_a_runs_settings(options, scores=False)
     if options.tokenizer:
         overrides.append(f"model_name_or_path={options.tokenizer}")
     if not file and "model_name_or_path" not in overridden_keys(overrides):
@@ -97,7 +104,9 @@ def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> T
     if not (file or names or overrides):
         raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")
     name = names[0] if names else None
-    return targets.target_of(name, file, overrides, reads_its_data=reads_its_data)
+    return targets.target_of(
+        name, file, overrides, reads_its_data=reads_its_data, allows_code=options.allow_code
+    )
 
 
 def is_given(options: argparse.Namespace, key: str) -> bool:
@@ -123,10 +132,17 @@ def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], li
 
 
 def _with_a_runs_settings(
-    file: str | None, names: list[str], overrides: list[str]
+    options: argparse.Namespace, *, scores: bool
 ) -> tuple[str | None, list[str], list[str]]:
+    file, names, overrides = sorted_words(options)
     if file or not names or not (run := RunFolder(names[0])).holds_a_run:
         return file, names, overrides
+    if not options.allow_code:
+        # As a config, the file may spell a key in any way, so the config is what is looked at.
+        stored = load_config(run.settings_file, overrides).flat()
+        code = StoredCode.of(names[0], stored, overridden_keys(overrides))
+        code.check_not_needed(*(() if scores else ["reader"]))
+        overrides = [*(f"{key}=null" for key in code.names), *overrides]
     return (
         str(run.settings_file),
         names[1:],

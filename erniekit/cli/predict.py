@@ -39,6 +39,7 @@ def run(options: argparse.Namespace) -> None:
     options.words.remove(names[-1])
     target = shared.target_of(options)
     generating.check_one_process("predict", options, target)
+    target.stored_code.check_not_needed("reader")
     settings = target.config.finetuning
     sampling = generating.sampling_of(
         options, target, max_new_tokens=settings.max_new_tokens, seed=settings.seed
@@ -53,6 +54,7 @@ def run(options: argparse.Namespace) -> None:
         sampling=sampling,
         batch_size=options.batch_size,
         settings=settings,
+        stored_code=target.stored_code,
         say=generating.say,
     )
     try:

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config = shared.config_of(options)
+    config = shared.config_of(options, scores=True)
     import_paddle()  # The process is ours, so Paddle may keep the handlers that explain a crash.
     with (
         contextlib.closing(Console(as_lines=config.finetuning.disable_tqdm)) as console,

@@ -57,11 +57,12 @@ class DataArguments(Section):
         "Your names for known fields, as in `{prompt: Message, completion: Reply}`. A value may be "
         'a pattern, as in `"{Channel}: {Message}"`, or empty to leave that field out.',
         Mark.SAMPLES,
+        Mark.PRIVATE,
     )
     encoding: values.Encoding = setting(
         "utf-8", "The encoding of text files that have no byte-order mark.", Mark.SAMPLES
     )
-    reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.")
+    reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.", Mark.CODE)
     chat_template: Name | None = setting(
         None,
         "A Jinja file, `chatml` for the built-in one, or the name of one of the model's. "
@@ -71,8 +72,11 @@ class DataArguments(Section):
         (),
         "Variables for the template, as in `{enable_thinking: false}`. A row's own win.",
         Mark.SAMPLES,
+        Mark.PRIVATE,
     )
-    system: str | None = setting(None, "The system prompt of rows that have none.", Mark.SAMPLES)
+    system: str | None = setting(
+        None, "The system prompt of rows that have none.", Mark.SAMPLES, Mark.PRIVATE
+    )
     keep_special_tokens: values.Words = setting(
         (),
         "Special tokens that the data's text may write, or `all`. Others are text.",
@@ -344,6 +348,7 @@ class FinetuningArguments(Section):
         f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are "
         "[chosen from the references](evaluation.md#the-default-metric). `none` turns that off.",
         Mark.CIRCUMSTANCE,
+        Mark.CODE,
     )
     max_new_tokens: Count | None = setting(
         None,

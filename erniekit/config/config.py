@@ -6,7 +6,7 @@ from typing import Any
 
 from erniekit import registry
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
-from erniekit.config.section import Fault, WrongSettings
+from erniekit.config.section import Fault, Mark, WrongSettings, marked
 from erniekit.config.values import FREEZABLE
 
 MAX_EPOCHS = 1_000_000
@@ -54,6 +54,12 @@ def default_settings() -> dict[str, Any]:
     settings = Config(model=ModelArguments(model_name_or_path="none")).flat()
     del settings["model_name_or_path"]
     return settings
+
+
+def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that hold text of prompts or of the data."""
+    private = marked(Mark.PRIVATE, *SECTIONS)
+    return {key: value for key, value in settings.items() if key not in private}
 
 
 def judged_by(key: str) -> tuple[str, ...]:

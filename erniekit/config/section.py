@@ -27,6 +27,10 @@ class Mark(enum.Enum):
     STEP_SIZE = enum.auto()
     #: The CPU leaves it at its default, except for some values of `compute_type`.
     ACCELERATOR = enum.auto()
+    #: It may name a Python file, as `file.py:name`. A run's folder never hands that down unasked.
+    CODE = enum.auto()
+    #: It holds text of prompts or of the data, which no model card or tracker gets.
+    PRIVATE = enum.auto()
 
 
 def setting(default: Any, meaning: str, *marks: Mark) -> Any:

@@ -17,6 +17,7 @@ from erniekit.models.store import provenance
 from erniekit.models.store.locating import Located, base_of, locate
 from erniekit.runs.checkpoints import whole_state
 from erniekit.runs.folder import RunFolder
+from erniekit.runs.stored_code import StoredCode
 
 Overrides = Sequence[str | tuple[str, Any]]
 
@@ -48,18 +49,27 @@ class Target(NamedTuple):
     start: str | None = None
     #: The `compute_type` of the run that made it, where that is known.
     trained_in: str | None = None
+    #: What the run's settings named, and `config` does not have.
+    stored_code: StoredCode = StoredCode()
 
 
 def target_of(
-    name: str | None, file: str | None, overrides: Overrides, *, reads_its_data: bool = False
+    name: str | None,
+    file: str | None,
+    overrides: Overrides,
+    *,
+    reads_its_data: bool = False,
+    allows_code: bool = False,
 ) -> Target:
     """Without a name, a config means its result if there is one, and else its base."""
     typed = overridden_keys(overrides)
     if name is None:
         return result_or_base(load_config(file, overrides), typed)
-    name, trained_with = _found(name)
+    folder, (name, trained_with) = name, _found(name)
     keys = given_keys(file, overrides)
-    inherited = {key: value for key, value in trained_with.items() if key in _INHERITED - keys}
+    code = StoredCode() if allows_code else StoredCode.of(folder, trained_with, keys | typed)
+    wanted = _INHERITED - keys - code.names.keys()
+    inherited = {key: value for key, value in trained_with.items() if key in wanted}
     for key in _OF_THE_EVALUATION_DATA if keys & {"eval_split", "eval_dataset_path"} else ():
         inherited.pop(key, None)
     # Other rows may have other pictures of the same names.
@@ -78,7 +88,7 @@ def target_of(
     if given.adapter and not adapter and origin in (None, base):
         adapter = hub.adapter_folder(given.adapter)
     target = _prompted(Located(base, adapter), config, origin, typed)
-    return target._replace(trained_in=trained_with.get("compute_type"))
+    return target._replace(trained_in=trained_with.get("compute_type"), stored_code=code)
 
 
 def result_or_base(config: Config, typed: Collection[str] = ()) -> Target:
@@ -124,7 +134,7 @@ def _prompted(model: Located, config: Config, origin: str | None, typed: Collect
     prompting = {key: v for key, v in prompting.items() if key not in typed or config.flat()[key]}
     if "system" in typed:
         prompting.get("usual", {}).pop("system", None)
-    settings = {key: value for key, value in prompting.items() if key != "usual"}
+    settings = {key: value for key, value in prompting.items() if key not in ("usual", "withheld")}
     source: dict[str, Any] = {
         "model_name_or_path": model.tokenizer,
         "download_hub": None,

@@ -1,7 +1,7 @@
 """The processes that `launch` starts.
 
-python -m erniekit.training.launched launcher JOB CALLER [flags of Paddle's launcher]
-python -m erniekit.training.launched rank JOB LAUNCHER
+COMMAND launcher JOB CALLER [flags of Paddle's launcher]
+COMMAND rank JOB LAUNCHER
 """
 
 import os
@@ -19,7 +19,13 @@ from erniekit.training.events import Voice
 from erniekit.training.job import Job
 from erniekit.training.stopping import Stop
 
-COMMAND = [sys.executable, "-m", "erniekit.training.launched"]
+# Python looks for modules in the working directory first, which may be a folder from anyone.
+COMMAND = [
+    sys.executable,
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from erniekit.training.launched import main; main()",
+]
 
 
 def _launcher(job: Job, caller: int, *flags: str) -> None:
@@ -59,6 +65,6 @@ def _rank(job: Job, launcher: int) -> None:
     leave(int(isinstance(outcome, Exception)))
 
 
-if __name__ == "__main__":
+def main() -> None:
     role, folder, parent, *rest = sys.argv[1:]
     (_launcher if role == "launcher" else _rank)(Job(folder), int(parent), *rest)

@@ -11,7 +11,7 @@ _USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "dev", "ev
 
 def load_rows(name: str, wanted: str) -> tuple[str, Any]:
     """The name with its split, and the rows. `wanted` is `train` or `eval`."""
-    import datasets
+    import datasets  # From version 4 on, it never runs a data set's own script.
 
     path, _, split = name.removeprefix(PREFIX).partition("#")
     repository, _, configuration = re.sub("^//(datasets/)?", "", path).partition(":")
