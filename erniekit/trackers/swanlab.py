@@ -18,8 +18,8 @@ class SwanLab(Tracker):
             id=os.getenv("SWANLAB_RUN_ID", run.id),
             resume="allow",
             config=dict(run.settings),
-            # The terminal shows rows of the data.
-            settings=swanlab.Settings(terminal={"proxy_type": "none"}),
+            # The terminal shows rows of the data, and the command line may hold a prompt.
+            settings=swanlab.Settings(terminal={"proxy_type": "none"}, probe={"runtime": False}),
         )
 
     def add(self, step: int, figures: Mapping[str, float]) -> None:

@@ -19,7 +19,10 @@ class WandB(Tracker):
             resume="allow",
             reinit="create_new",  # The caller's own run stays open.
             config=dict(run.settings),
-            settings=wandb.Settings(console="off"),  # The terminal shows rows of the data.
+            # The terminal shows rows of the data. The command line and the code may hold prompts.
+            settings=wandb.Settings(
+                console="off", x_disable_meta=True, disable_git=True, save_code=False
+            ),
         )
         # Its own count of steps cannot go back to a checkpoint's.
         self._run.define_metric("*", step_metric="step")

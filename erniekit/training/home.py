@@ -6,6 +6,7 @@ from typing import Any
 
 from erniekit import distributed
 from erniekit.config import FinetuningArguments, ModelArguments
+from erniekit.config.config import public_settings
 from erniekit.data.batches.stream import Stream
 from erniekit.models.store.files import ModelFiles
 from erniekit.runs import resuming, writing
@@ -116,5 +117,6 @@ class Home:
     def trackers(self, writer: writing.Writer, settings: Mapping[str, Any], done: int) -> Trackers:
         folder, run = self._folder, self._run
         folders = {n: Path(run.logging_dir or folder.charts[n]).expanduser() for n in run.report_to}
-        own = Tracked(folder.path.resolve().name, writer.tracking_id(anew=not done), settings)
+        name, identity = folder.path.resolve().name, writer.tracking_id(anew=not done)
+        own = Tracked(name, identity, public_settings(settings))
         return Trackers(folders, own, self._voice.warn)

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support.running import metrics, run_all
+from support.running import metrics, run, run_all
 
 from erniekit.trackers.visualdl import VisualDL
 
@@ -36,6 +36,18 @@ def test_wandb_and_swanlab_record_a_run_under_one_id(config, tmp_path):
         for file, (_, loss) in ((first, metrics(out)[2]), (last, metrics(out)[7])):
             spelled = repr(loss).encode() if name == "wandb" else np.float64(loss).tobytes()
             assert spelled in file.read_bytes(), name
+
+
+@pytest.mark.slow
+def test_no_tracker_gets_a_prompt(config, tmp_path):
+    words = ["system=Secret", "columns={prompt: 'Secret {q}'}", "chat_template_kwargs={a: Secret}"]
+    offline = {"WANDB_MODE": "offline", "SWANLAB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    words += ["report_to=wandb,swanlab", f"logging_dir={tmp_path}/logs"]
+    run("train", config, *words, cwd=tmp_path, HOME=str(tmp_path), **offline)
+    sent = [file for file in (tmp_path / "logs").rglob("*") if file.is_file()]
+    assert {".wandb", ".yaml"} <= {f.suffix for f in sent if b"adam_beta1" in f.read_bytes()}
+    # The libraries' own logs stay on this machine.
+    assert not [f for f in sent if f.suffix != ".log" and b"Secret" in f.read_bytes()]
 
 
 def test_a_missing_library_is_refused_before_anything_runs(cli, config, tmp_path, monkeypatch):
