@@ -25,7 +25,7 @@ MODEL_SIDE_FILES = ("config.json", "generation_config.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 #: In an adapter of a vision model, its base's config.json. Loaders would misread that name.
 BASE_CONFIG = "base_config.json"
-#: All that any loader may want of a vision model besides its weights, its own code too.
+#: Fetched with a vision model, since other loaders may want them, its own code too.
 SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.yml", "*.yaml")
 SHARD_INDEX = "model.safetensors.index.json"
 # `peft` warns of keys that it does not know, so ours have a file of their own.

@@ -55,6 +55,14 @@ class Responder:
                 if system
                 else "The training rows differed in their system prompts. --system gives one."
             )
+        withheld = target.prompting.get("withheld", ())
+        if system is None and not data.system and "system" in withheld:
+            self.notes.append(
+                "The model was tuned with a system prompt, which its export leaves out. "
+                "--system gives it."
+            )
+        if "tools" in withheld:
+            self.notes.append("The model was tuned with tools, which its export leaves out.")
         if system is not None:
             data = dataclasses.replace(data, system=system or None)
         self.device = take_device(self._run.device)  # Before anything is fetched.

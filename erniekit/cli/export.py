@@ -2,13 +2,17 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from erniekit.cli import options as shared
+from erniekit.data.pictures.processor import processor_of
+from erniekit.data.text.dialect import Dialect
 from erniekit.data.text.template import ChatTemplate
 from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
 from erniekit.files import atomic_folder, remove_partials, write_text
+from erniekit.hub import NOTE
 from erniekit.models.store import provenance
 from erniekit.runs.card import CARD, card_of
 from erniekit.runs.destinations import check_outside_runs
@@ -24,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float32", "bfloat16", "float16"),
         default="float32",
         help="default: float32, which rounds nothing of the adapter away",
+    )
+    parser.add_argument(
+        "--include-prompts",
+        action="store_true",
+        help="keep the rows' system prompt and tools, and quote the system prompt in the card",
     )
 
 
@@ -49,8 +58,12 @@ def run(options: argparse.Namespace) -> None:
     tokenizer = Tokenizer(model.tokenizer)
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
+    is_plain_text = config.finetuning.stage == "PT"
+    dialect = Dialect(tokenizer, template) if template and not is_plain_text else None
+    if not options.include_prompts:
+        prompting = _without_text_of_the_data(prompting)
 
-    from erniekit.models.store import saving
+    from erniekit.models.store import publishing, saving
     from erniekit.models.store.files import ModelFiles
     from erniekit.models.store.loading import empty_model
     from erniekit.models.store.tuned import merged_weights, tuned_files
@@ -64,15 +77,35 @@ def run(options: argparse.Namespace) -> None:
         saving.save_model(folder, layout, weights, files, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template, files)
         saving.save_side_files(folder, files, template)
+        publishing.publish(folder, tokenizer, dialect, processor_of(tokenizer, config.data))
         name = home.path.resolve().name if options.output is None else target.resolve().name
-        write_text(folder / CARD, card_of(model, name, options.dtype, prompting))
+        write_text(
+            folder / CARD,
+            card_of(model, name, options.dtype, prompting, quotes_prompt=options.include_prompts),
+        )
         start = model.adapter and provenance.recorded_start(model.adapter)
         if prompting or start:  # An export is for others, so it names no folder of this machine.
             digest = {"digest": start["digest"]} if start else None
             provenance.write_note(folder, None, prompting, start=digest)
     print(f"Exported {model} to {target}.")
+    if withheld := prompting.get("withheld"):
+        parts = " and ".join({"system": "system prompt"}.get(key, key) for key in withheld)
+        print(
+            f"It leaves out the training rows' {parts}, so send that with each request. "
+            "--include-prompts keeps it."
+        )
+    if prompting.get("system"):
+        print(f"Its {NOTE} has the setting system. To leave that out, add system=null.")
     if model.adapter and options.dtype != "float32":
         print(
             f"Warning: {options.dtype} rounds small updates away, so this may be nearer to the "
             "base than the model that was trained. Compare the two with `erniekit eval`."
         )
+
+
+def _without_text_of_the_data(prompting: dict[str, Any]) -> dict[str, Any]:
+    """What all rows had in common gives way to a list of its names."""
+    usual = prompting.get("usual", {})
+    withheld = sorted({*prompting.get("withheld", ()), *(key for key in usual if usual[key])})
+    kept = prompting | {"usual": {key: None for key in usual if not usual[key]}}
+    return {key: value for key, value in (kept | {"withheld": withheld}).items() if value}

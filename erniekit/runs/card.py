@@ -9,7 +9,7 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from erniekit.config.arguments import SECTIONS
-from erniekit.config.config import default_settings
+from erniekit.config.config import default_settings, public_settings
 from erniekit.config.section import Mark, marked
 from erniekit.files import read_json
 from erniekit.hub import CHECKPOINT_STATE
@@ -23,14 +23,19 @@ from erniekit.runs.folder import RunFolder
 CARD = "README.md"
 _ALWAYS_SHOWN = ("stage", "fine_tuning", "learning_rate", "max_seq_len")
 #: The card is for others, so of these it gives no more than the files' names.
-_PATHS = ("adapter_name_or_path", "eval_dataset_path", "chat_template", "reader")
+_PATHS = (
+    *("adapter_name_or_path", "eval_dataset_path", "chat_template"),
+    *("reader", "metric_for_best_model"),
+)
 #: These are shown elsewhere. A run's length may have changed since, so its steps are given.
 _LEFT_OUT = ("model_name_or_path", "train_dataset_path", "max_steps", "num_train_epochs")
 #: An adapter that a run goes on from keeps its own.
 _OF_NEW_ADAPTERS = ("lora_rank", "lora_alpha", "lora_target_modules", "rslora")
 
 
-def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any]) -> str:
+def card_of(
+    model: Located, name: str, dtype: str, prompting: Mapping[str, Any], *, quotes_prompt: bool
+) -> str:
     result = Path(os.path.abspath(model.adapter or os.path.expanduser(model.base)))
     run, state = RunFolder(result.parent), {}
     if provenance.is_checkpoint(result):
@@ -38,7 +43,8 @@ def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any])
     is_of_the_run = run.holds_a_run and bool(state or result in run.progress())
     settings = state.get("settings") or (run.settings() if is_of_the_run else {})
     base = model.base if model.adapter or not settings else base_of(settings)
-    on_hub = None if os.path.isabs(base) else HubName.parse(base)
+    is_local = os.path.isabs(base) or (not model.adapter and provenance.has_local_base(result))
+    on_hub = None if is_local else HubName.parse(base)
     header = ModelCardData(base_model=on_hub and on_hub.repository, tags=["erniekit"])
     lines = [
         f"---\n{header.to_yaml()}\n---",
@@ -46,7 +52,7 @@ def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any])
         f"{'Tuned' if model.adapter or settings else 'Converted'} from "
         f"{_code(str(on_hub) if on_hub else _name(base))}, and exported by erniekit in {dtype}. "
         "The terms of the base and of the data apply.",
-        *_prompt(prompting),
+        *_prompt(prompting, quotes_prompt),
     ]
     if reader := state.get("reader") or (is_of_the_run and _json(run.reader_file)):
         sources = [[_name(one["name"]), one["rows"]] for one in reader["sources"]]
@@ -61,8 +67,12 @@ def card_of(model: Located, name: str, dtype: str, prompting: Mapping[str, Any])
     return printable("\n\n".join(lines)) + "\n"
 
 
-def _prompt(prompting: Mapping[str, Any]) -> Iterator[str]:
-    if system := prompting.get("system") or prompting.get("usual", {}).get("system"):
+def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
+    system = prompting.get("system") or prompting.get("usual", {}).get("system")
+    if not (system and is_quoted):
+        if system or "system" in prompting.get("withheld", ()):
+            yield "It was tuned with a system prompt, and may answer otherwise without it."
+    else:
         fence = "`" * max(3, _longest_ticks(system) + 1)
         yield "It was tuned with this system prompt, which other servers do not add by themselves:"
         yield f"{fence}text\n{system}\n{fence}"
@@ -74,7 +84,7 @@ def _settings(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
         {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_LEFT_OUT},
     )
     hidden.update(_OF_NEW_ADAPTERS if settings.get("adapter_name_or_path") else ())
-    for key, value in settings.items():
+    for key, value in public_settings(settings).items():
         if key not in hidden and (key in _ALWAYS_SHOWN or value != defaults.get(key)):
             items = map(str, value if isinstance(value, list) else [value])
             yield [key, ", ".join(map(_name, items) if key in _PATHS else items)]
@@ -101,7 +111,8 @@ def _metrics(run: RunFolder, step: int) -> Iterator[str]:
         yield "These weights were not evaluated."
         return
     yield f"On held-out rows with {after['trained_tokens']:,} trained tokens, as the run computed:"
-    yield _table(compared({"before": before, "after": after}))
+    # The lines of a metric's table are named after classes and fields of the data.
+    yield _table(compared({"before": before, "after": after | {"tables": {}}}))
 
 
 def _table(rows: Sequence[Iterable[Any]]) -> str:

@@ -10,7 +10,7 @@ def test_it_gives_the_base_data_settings_and_metrics_and_no_path(cli, config, mo
     system = "Be | brief.\n```\n<script>"
     words = ["fine_tuning=LoRA", "lora_rank=3", f"system={system}", "save_steps=4", "eval_steps=4"]
     cli("train", config, *words)
-    cli("export", out := tmp_path / "out")
+    cli("export", out := tmp_path / "out", "--include-prompts")
     card = ModelCard.load(out / "export/README.md")
     before, middle, after = (loss for _, loss in metrics(out, "eval_loss"))
     assert card.data.tags == ["erniekit"] and str(tmp_path.parent) not in card.content
@@ -20,7 +20,6 @@ def test_it_gives_the_base_data_settings_and_metrics_and_no_path(cli, config, mo
         "| `lora_rank` | `3` |",
         f"| `loss` | `{before:.4f}` | `{after:.4f}` |",
         f"````text\n{system}\n````",
-        "| `system` | ```` Be \\| brief.\\n```\\n<script> ```` |",
     ):
         assert part in card.text
     cli("export", out / "checkpoint-4")

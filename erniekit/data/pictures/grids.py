@@ -33,6 +33,14 @@ class _OneGrid(Processor):
             "image_grid_thw": np.array([(1, *grid) for grid in grids], np.int64),
         }
 
+    def size_settings(self) -> dict[str, Any]:
+        """Releases of `transformers`, and a model's own code, differ in which keys they read."""
+        areas = {"min_pixels": self._least, "max_pixels": self._most}
+        size = self._given.get("size") or {}
+        if size.keys() & areas.keys():
+            return areas | {"size": size | areas}
+        return areas | {"size": size | {"shortest_edge": self._least, "longest_edge": self._most}}
+
     def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
         raise NotImplementedError
 

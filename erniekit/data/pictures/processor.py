@@ -109,6 +109,10 @@ class Processor:
         """A reader's pictures, under the names and in the shapes that `transformers` has."""
         raise NotImplementedError
 
+    def size_settings(self) -> dict[str, Any]:
+        """The keys of the image processor's file with which it scales as this one does."""
+        raise NotImplementedError
+
     def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
         """Sets `patch` and `tag_ids`."""
         raise NotImplementedError

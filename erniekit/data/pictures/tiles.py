@@ -29,6 +29,9 @@ class Tiles(Processor):
         whole = tiles.transpose(0, 3, 1, 4, 2, 5)
         return {"pixel_values": whole.reshape(1, -1, 3, self._tile, self._tile)}
 
+    def size_settings(self) -> dict[str, Any]:
+        return {"size": self._given["size"] | {"longest_edge": self._edge}}
+
     def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
         self.patch, self.tag_ids = model["vision_config"]["patch_size"], [self.placeholder]
         self._tile = tile = self._given["max_image_size"]["longest_edge"]

@@ -30,7 +30,8 @@ class Tokenizer:
         self.settings = self._json("special_tokens_map.json") | {
             key: value for key, value in self._json("tokenizer_config.json").items() if value
         }
-        self._file = next(
+        #: The vocabulary.
+        self.file = next(
             self.folder / file for file in hub.VOCABULARY_FILES if (self.folder / file).is_file()
         )
 
@@ -43,17 +44,17 @@ class Tokenizer:
         declared = sorted(self._declared_tokens().items(), key=str)
         stop = None if "eos_token" in self._named_in_settings() else self._configured_stop_ids()
         return json_digest(
-            [file_digest(self._file), self._named_in_settings(), switches, declared, stop]
+            [file_digest(self.file), self._named_in_settings(), switches, declared, stop]
         )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         try:
-            if self._file.suffix == ".json":
-                return JsonVocabulary(self._file)
-            return PieceVocabulary(self._file, legacy=bool(self.settings.get("legacy")))
+            if self.file.suffix == ".json":
+                return JsonVocabulary(self.file)
+            return PieceVocabulary(self.file, legacy=bool(self.settings.get("legacy")))
         except Exception as error:  # `tokenizers` raises the bare class.
-            raise ConfigError(f"Cannot load {self._file}: {error}. Fetch the file again.") from None
+            raise ConfigError(f"Cannot load {self.file}: {error}. Fetch the file again.") from None
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -106,7 +107,7 @@ class Tokenizer:
     @cached_property
     def document_start(self) -> list[int]:
         """What the tokenizer puts in front of plain text, such as BOS."""
-        if self._file.suffix == ".json":
+        if self.file.suffix == ".json":
             return self.vocabulary.start_ids
         bos = self.named_id("bos_token")
         return [] if bos is None or self._refuses_start else [bos]
@@ -115,7 +116,7 @@ class Tokenizer:
     def _refuses_start(self) -> bool:
         """SentencePiece alone goes by this switch. `settings` cannot tell it off from absent."""
         is_off = self._json("tokenizer_config.json").get("add_bos_token") is False
-        return is_off and self._file.suffix != ".json"
+        return is_off and self.file.suffix != ".json"
 
     def chat_templates(self) -> dict[str, str]:
         """The model's templates by name. Most have only `default`; some add `tool_use`."""

@@ -12,6 +12,7 @@ from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.models.family import Family
 from erniekit.models.store.arrays import stored_shapes
+from erniekit.models.store.side_files import is_what_it_is_named
 from erniekit.models.store.stored import Source, Stored
 
 
@@ -70,7 +71,7 @@ class ModelFiles:
 
     def generation_settings(self) -> dict[str, Any]:
         file = self.folder / "generation_config.json"
-        return read_json(file) if file.is_file() else {}
+        return read_json(file) if is_what_it_is_named(file) else {}
 
     def layout(self, paths: Iterable[str]) -> dict[str, Source]:
         """Where a tuned model's files hold these parameters."""

@@ -17,6 +17,7 @@ _PROMPTING = (
     "chat_template_kwargs",
     "keep_special_tokens",
     "usual",
+    "withheld",
     "min_pixels",
     "max_pixels",
 )
@@ -31,7 +32,9 @@ def write_note(
 ) -> None:
     """`base` is the identity of the model that `name` means."""
     note = {"format_version": RESULT_VERSION, "base": base, "start": start, **prompting}
-    if (on_hub := HubName.parse(name)) and on_hub.hub != DEFAULT_HUB:
+    on_hub = HubName.parse(name)
+    note["base_is_local"] = bool(name) and not on_hub
+    if on_hub and on_hub.hub != DEFAULT_HUB:
         note["download_hub"] = on_hub.hub
     write_json(folder / NOTE, {key: value for key, value in note.items() if value})
 
@@ -54,6 +57,11 @@ def recorded_start(folder: Path) -> dict[str, str] | None:
 def is_same_start(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> bool:
     """Wherever it lies."""
     return (then or {}).get("digest") == (now or {}).get("digest")
+
+
+def has_local_base(folder: Path) -> bool:
+    """Once it has moved, a relative path looks like a hub name."""
+    return bool(_note(folder).get("base_is_local"))
 
 
 def recorded_hub(folder: Path) -> str | None:

@@ -19,6 +19,7 @@ from erniekit.models.model import Model
 from erniekit.models.store.arrays import Arrays, Form, stream_arrays
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import initial_values, linear_weights
+from erniekit.models.store.side_files import SIDE_FILES, code_files, copy_side_files
 from erniekit.models.store.stored import as_stored, shapes_of
 
 SHARD_BYTES = 4_000_000_000
@@ -83,7 +84,7 @@ def save_model(
             settings[key] = part | {
                 name: dtype for name in ("dtype", "torch_dtype") if part.get(name)
             }
-    if not any(file.suffix == ".py" for file in _side_files(base)):
+    if not (has_tower(base.folder) and code_files(hub.processor_folder(base.name))):
         settings.pop("auto_map", None)  # It names code that is not copied.
     write_json(folder / "config.json", settings)
 
@@ -92,9 +93,10 @@ def save_tokenizer(
     folder: Path, tokenizer: Tokenizer, template: ChatTemplate | None, base: ModelFiles
 ) -> None:
     """Write the tokenizer, with the template that was trained and the token that ends its turns."""
-    for name in (*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES, "generation_config.json"):
-        if (tokenizer.folder / name).is_file() and "chat_template" not in name:
-            shutil.copyfile(tokenizer.folder / name, folder / name)
+    shutil.copyfile(tokenizer.file, folder / tokenizer.file.name)
+    names = (*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES, "generation_config.json")
+    others = (name for name in names if name != tokenizer.file.name and "chat_template" not in name)
+    copy_side_files(tokenizer.folder, folder, others)
 
     def existing(name: str) -> dict[str, Any]:
         return read_json(folder / name) if (folder / name).is_file() else {}
@@ -154,24 +156,16 @@ def _with_new_tokens(
 
 
 def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | None) -> None:
-    """A vision model keeps its base's other files, so that whatever loads the base loads it."""
-    ours = {"config.json", "generation_config.json", hub.SHARD_INDEX, hub.NOTE}
-    if not (files := _side_files(base)):
+    """A vision model keeps its base's processor and code, so that what loads the base loads it."""
+    if not has_tower(base.folder):
         return
+    source, ours = hub.processor_folder(base.name), {"generation_config.json"}
+    names = [*SIDE_FILES, *code_files(source)]
     if not (folder / "config.json").exists():  # An adapter, or a checkpoint.
         shutil.copyfile(base.folder / "config.json", folder / hub.BASE_CONFIG)
-        files = [file for file in files if file.name in hub.PROCESSOR_FILES]
+        names = [*hub.PROCESSOR_FILES]
     elif template and template.sources != Tokenizer(base.name).chat_templates():
         ours |= {"chat_template.jinja", "chat_template.json", "tokenizer_config.json"}
     if read_json(folder / "tokenizer_config.json").get(USERS_TOKENS):
         ours |= {*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES}
-    for file in files:
-        if file.name not in ours:
-            shutil.copyfile(file, folder / file.name)
-
-
-def _side_files(base: ModelFiles) -> list[Path]:
-    if not has_tower(base.folder):
-        return []
-    folder = hub.processor_folder(base.name)
-    return [file for name in hub.SIDE_FILE_PATTERNS for file in folder.glob(name) if file.is_file()]
+    copy_side_files(source, folder, (name for name in names if name not in ours))

@@ -45,7 +45,7 @@ _DESCRIPTIONS = (
 def copy_side_files(source: Path, target: Path, names: Iterable[str]) -> None:
     """Copy those of these files that `source` has."""
     for name in names:
-        if _is_what_it_is_named(source / name):
+        if is_what_it_is_named(source / name):
             shutil.copyfile(source / name, target / name)
 
 
@@ -59,7 +59,7 @@ def code_files(folder: Path) -> list[str]:
     found = []
     for module in wanted:  # The list grows as imports are found.
         file = folder / f"{module}.py"
-        if module.isidentifier() and file.name not in found and _is_what_it_is_named(file):
+        if module.isidentifier() and file.name not in found and is_what_it_is_named(file):
             found.append(file.name)
             for parent, names in _RELATIVE_IMPORT.findall(file.read_text("utf-8", "replace")):
                 wanted += [parent] if parent else names.replace(",", " ").split()
@@ -78,7 +78,7 @@ def foreign_files(folder: Path) -> list[Path]:
     )
 
 
-def _is_what_it_is_named(file: Path) -> bool:
+def is_what_it_is_named(file: Path) -> bool:
     """A link in a folder from someone else may lead to any file of this machine."""
     if not file.is_file():
         return False
