@@ -6,10 +6,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 #: Paddle's import takes these, and SIGTERM, to print a C++ stack.
 CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS)
 _SIGACTION_BYTES = 256  # More than any C library's struct. We never look inside.
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those to handle. Under `nohup`, a closed terminal is meant to change nothing."""
+    ignores_hangup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and ignores_hangup)]
 
 
 @contextmanager

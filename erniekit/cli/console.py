@@ -1,5 +1,6 @@
 """A run's events on the terminal: lines, and a progress bar."""
 
+import contextlib
 import sys
 import time
 from typing import Any
@@ -21,6 +22,10 @@ class Console:
         self._shown = time.monotonic()
 
     def __call__(self, event: Event) -> None:
+        with contextlib.suppress(OSError):  # A closed terminal or pipe is no reason to stop a run.
+            self._show(event)
+
+    def _show(self, event: Event) -> None:
         if event.kind in self._printed:
             tqdm.write(event.text)
             sys.stdout.flush()

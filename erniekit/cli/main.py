@@ -1,6 +1,7 @@
 """`erniekit VERB ...`: picks the verb, and turns errors into messages and exit codes."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import logging
@@ -51,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return importlib.import_module(f"erniekit.cli.{verb}").run(_options(verb, rest)) or 0
     except ErnieKitError as error:
         prefix = "" if isinstance(error, Interrupted) else "error: "
-        print(prefix + printable(str(error)), file=sys.stderr)
+        with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
+            print(prefix + printable(str(error)), file=sys.stderr)
         return error.exit_code
     except MemoryError:
         print(

@@ -4,10 +4,10 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from erniekit.errors import Interrupted
-from erniekit.signals import STOP_SIGNALS, handlers_kept
+from erniekit.signals import handlers_kept, stop_signals
 
 
 class Stop:
@@ -23,7 +23,7 @@ class Stop:
 
     @contextmanager
     def on_signals(self, *, announces: bool) -> Iterator[None]:
-        """Take Ctrl-C and SIGTERM as requests. Only the main thread can, so others do without."""
+        """Take Ctrl-C, SIGTERM and SIGHUP as requests. Only the main thread can hear them."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -34,10 +34,11 @@ class Stop:
             self._received.append(number)
             self.request()
             if announces and len(self._received) == 1:
-                os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+                with suppress(OSError):  # The terminal may be gone.
+                    os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
 
-        with handlers_kept(STOP_SIGNALS):
-            earlier = {number: signal.signal(number, receive) for number in STOP_SIGNALS}
+        with handlers_kept(numbers := stop_signals()):
+            earlier = {number: signal.signal(number, receive) for number in numbers}
             try:
                 yield
             finally:

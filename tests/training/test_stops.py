@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import pty
 import random
+import select
 import signal
+import subprocess
 import time
 
 import numpy as np
@@ -11,7 +14,7 @@ import psutil
 import pytest
 from support.marks import slow
 from support.rows import random_chats
-from support.running import finish, metrics, result_bytes, start, wait_for
+from support.running import ERNIEKIT, finish, metrics, result_bytes, start, wait_for
 
 #: `make soak` raises these.
 KILLS = int(os.getenv("ERNIEKIT_TEST_KILLS", "3"))
@@ -49,7 +52,9 @@ def test_kill_9_at_random_moments(cli, config, data, tmp_path, cache):
     assert not [*out.glob(".*"), *cache.glob(".*")]
 
 
-@pytest.mark.parametrize(("number", "ranks"), [slow(signal.SIGINT, 2), (signal.SIGTERM, 1)])
+@pytest.mark.parametrize(
+    ("number", "ranks"), [slow(signal.SIGINT, 2), (signal.SIGTERM, 1), slow(signal.SIGHUP, 2)]
+)
 def test_a_signal_saves_at_the_next_step(cli, config, tmp_path, number, ranks):
     out = tmp_path / "out"
     words = [config, "lr_scheduler_type=constant", "global_batch_size=2", "save_steps=99999"]
@@ -67,6 +72,36 @@ def test_a_signal_saves_at_the_next_step(cli, config, tmp_path, number, ranks):
     assert "max_steps (99999 to" in cli("train", *words, f"max_steps={step + 2}")
     cli("train", *words, f"max_steps={step + 2}", f"output_dir={tmp_path}/whole")
     np.testing.assert_allclose(metrics(out), metrics(tmp_path / "whole"), rtol=0, atol=1e-4)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("under_nohup", [False, True])
+def test_a_closed_terminal_saves_the_run(config, tmp_path, under_nohup):
+    out, (terminal, its_end) = tmp_path / "out", pty.openpty()
+
+    def take_the_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if under_nohup else signal.SIG_DFL)
+        os.close(os.open(os.ttyname(its_end), os.O_RDWR))
+
+    process = subprocess.Popen(
+        [
+            *ERNIEKIT,
+            "train",
+            config,
+            "save_strategy=no",
+            f"max_steps={200 if under_nohup else 9999}",
+        ],
+        **dict.fromkeys(("stdin", "stdout", "stderr"), its_end),
+        start_new_session=True,
+        preexec_fn=take_the_terminal,
+    )
+    while not ((out / "metrics.jsonl").exists() and (out / "metrics.jsonl").stat().st_size > 999):
+        assert process.poll() is None
+        if select.select([terminal], [], [], 0.01)[0]:
+            os.read(terminal, 1 << 16)
+    os.close(terminal), os.close(its_end)
+    assert process.wait(120) == (0 if under_nohup else 128 + signal.SIGHUP)
+    assert (out / ("model" if under_nohup else f"checkpoint-{metrics(out)[-1][0]}")).is_dir()
 
 
 @pytest.mark.slow
