@@ -13,10 +13,13 @@ from erniekit.quiet import quietly
 from erniekit.signals import blocked, handlers_kept
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
-#: What Baidu's own trainers set on XPU. Despite its name, the first selects full precision for
-#: float32 products. The second and third size the fast memory and the workspace.
+#: What Baidu's own trainers set on XPU. Despite its name, the first selects float32 arithmetic for
+#: products, also in half precision. The next two let bfloat16 products go back to the faster
+#: arithmetic, and the last two size the fast memory and the workspace.
 _XPU_DEFAULTS = {
     "XPU_PADDLE_FC_LOCAL_INT16": "1",
+    "XPU_AUTO_BF16_TF32": "1",
+    "XPU_AUTO_BF16_TF32_RADIO": "10",
     "XPU_PADDLE_L3_SIZE": "0",
     "XPUAPI_DEFAULT_SIZE": "2205258752",
 }
