@@ -2,7 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from erniekit.cli import options as shared
 from erniekit.data.pictures.processor import processor_of
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--include-prompts",
         action="store_true",
-        help="keep the rows' system prompt and tools, and quote the system prompt in the card",
+        help="keep the training rows' tools, and quote the system prompt in the card",
     )
 
 
@@ -60,8 +59,8 @@ def run(options: argparse.Namespace) -> None:
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
     is_plain_text = config.finetuning.stage == "PT"
     dialect = Dialect(tokenizer, template) if template and not is_plain_text else None
-    if not options.include_prompts:
-        prompting = _without_text_of_the_data(prompting)
+    usual = prompting.get("usual", {})
+    tools = None if options.include_prompts else usual.pop("tools", None)
 
     from erniekit.models.store import publishing, saving
     from erniekit.models.store.files import ModelFiles
@@ -88,24 +87,15 @@ def run(options: argparse.Namespace) -> None:
             digest = {"digest": start["digest"]} if start else None
             provenance.write_note(folder, None, prompting, start=digest)
     print(f"Exported {model} to {target}.")
-    if withheld := prompting.get("withheld"):
-        parts = " and ".join({"system": "system prompt"}.get(key, key) for key in withheld)
+    if prompting.get("system") or usual.get("system"):
         print(
-            f"It leaves out the training rows' {parts}, so send that with each request. "
-            "--include-prompts keeps it."
+            f"Its {NOTE} has the system prompt, which erniekit gives it unasked. To leave that "
+            "out, add system=null."
         )
-    if prompting.get("system"):
-        print(f"Its {NOTE} has the setting system. To leave that out, add system=null.")
+    if tools:
+        print("It leaves out the training rows' tools. --include-prompts keeps them.")
     if model.adapter and options.dtype != "float32":
         print(
             f"Warning: {options.dtype} rounds small updates away, so this may be nearer to the "
             "base than the model that was trained. Compare the two with `erniekit eval`."
         )
-
-
-def _without_text_of_the_data(prompting: dict[str, Any]) -> dict[str, Any]:
-    """What all rows had in common gives way to a list of its names."""
-    usual = prompting.get("usual", {})
-    withheld = sorted({*prompting.get("withheld", ()), *(key for key in usual if usual[key])})
-    kept = prompting | {"usual": {key: None for key in usual if not usual[key]}}
-    return {key: value for key, value in (kept | {"withheld": withheld}).items() if value}

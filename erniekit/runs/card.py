@@ -69,10 +69,9 @@ def card_of(
 
 def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
     system = prompting.get("system") or prompting.get("usual", {}).get("system")
-    if not (system and is_quoted):
-        if system or "system" in prompting.get("withheld", ()):
-            yield "It was tuned with a system prompt, and may answer otherwise without it."
-    else:
+    if system and not is_quoted:
+        yield "It was tuned with a system prompt, and may answer otherwise without it."
+    elif system:
         fence = "`" * max(3, _longest_ticks(system) + 1)
         yield "It was tuned with this system prompt, which other servers do not add by themselves:"
         yield f"{fence}text\n{system}\n{fence}"

@@ -134,7 +134,7 @@ def _prompted(model: Located, config: Config, origin: str | None, typed: Collect
     prompting = {key: v for key, v in prompting.items() if key not in typed or config.flat()[key]}
     if "system" in typed:
         prompting.get("usual", {}).pop("system", None)
-    settings = {key: value for key, value in prompting.items() if key not in ("usual", "withheld")}
+    settings = {key: value for key, value in prompting.items() if key != "usual"}
     source: dict[str, Any] = {
         "model_name_or_path": model.tokenizer,
         "download_hub": None,

@@ -46,17 +46,18 @@ def test_it_has_no_text_of_the_data_and_no_path(cli, config, model, data, tmp_pa
     cli("train", config, *words, "max_steps=1", "max_seq_len=800")
     monkeypatch.chdir(model)  # From here, the base's path looks like a hub name.
 
-    printed = cli("export", out := tmp_path / "out")
-    assert "leaves out the training rows' system prompt and tools" in printed
+    printed = cli("export", out := tmp_path / "out", "system=null")
+    assert "leaves out the training rows' tools" in printed
     for private in ("Secret", "clients", str(tmp_path)):
         assert files_with(private, out / "export") == []
     assert "`exact_match`" in (out / "export/README.md").read_text()
-    asking = ["--prompt", "q", "--max-new-tokens", 1]
-    assert "--system gives it" in cli("chat", out / "export", *asking)
 
+    assert "add system=null" in cli("export", out, "-o", usual := tmp_path / "usual")
+    assert files_with("Secret", usual) == ["erniekit.json"] and not files_with("Secret tool", usual)
+    assert "Secret role" in cli("chat", usual, "--prompt", "q", "--max-new-tokens", 1)
     cli("export", out, "-o", asked := tmp_path / "asked", "--include-prompts")
     assert files_with("Secret role", asked) == ["README.md", "erniekit.json"]
-    assert "Secret role" in cli("chat", asked, *asking)
+    assert files_with("Secret tool", asked) == ["erniekit.json"]
 
 
 def test_the_setting_system_stays_out_of_the_card(cli, config, tmp_path):

@@ -17,7 +17,6 @@ _PROMPTING = (
     "chat_template_kwargs",
     "keep_special_tokens",
     "usual",
-    "withheld",
     "min_pixels",
     "max_pixels",
 )
