@@ -21,6 +21,17 @@ class DeviceError(ConfigError):
     """A device that this Paddle build or this machine lacks."""
 
 
+class NotFinite(ErnieKitError):
+    """A model's output from which no answer or score follows."""
+
+    def __str__(self) -> str:
+        return (
+            "The model's output is not finite (NaN or infinity), so it gives no answer. Its "
+            "weights are damaged or have diverged, or compute_type is too coarse for it. Use "
+            "another copy or checkpoint, or compute_type=fp32."
+        )
+
+
 class Interrupted(ErnieKitError):
     """A run that was asked to stop, and did. It exits as a shell reports that signal."""
 

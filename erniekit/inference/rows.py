@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from erniekit.data.pictures.stamps import Sighting, revealed, whole_part
 from erniekit.data.text.replies import Reply, ReplyFormat, before_a_start_of
+from erniekit.errors import NotFinite
 from erniekit.inference.sampling import Sampling
 
 
@@ -30,13 +31,15 @@ class Row:
         self.slots = np.empty(0, np.int64)
         #: Slots that are set aside for its next tokens.
         self.spare = self.slots
-        #: `stop` or `length`, once it has ended.
+        #: Once it has ended: `stop`, `length`, or `error` for logits that are not finite.
         self.finish_reason: str | None = None
         #: Tokens that were drawn, the stop token among them.
         self.drawn = 0
         self._sampling, self._form, self._random = sampling, form, sampling.generator(number)
         self._begins_in_thought = form.opens_thought(prompt)
         self._text = ""
+        #: Where the answer begins in that, once its reasoning is over. Only there do stops count.
+        self._answer_start: int | None = None
         #: The answer's tokens that are shown. The text has those before `_decoded`.
         self._shown: list[int] = []
         self._context = self._decoded = 0
@@ -61,6 +64,9 @@ class Row:
         return ids[part], positions[:axes, part]
 
     def draw(self, logits: NDArray[Any]) -> None:
+        if not np.isfinite(logits).all():
+            self.finish_reason = "error"
+            return
         token, checked = self._sampling.draw(logits, self._random), len(self._text)
         self.drawn += 1
         if token in self._form.stop_ids:
@@ -71,24 +77,42 @@ class Row:
             if self.drawn == self._sampling.max_new_tokens:
                 self.finish_reason = "length"
         self._decode()
-        ends = (self._text.find(stop, max(0, checked - len(stop))) for stop in self._sampling.stop)
-        if found := [end for end in ends if end >= 0]:
-            self._text, self.finish_reason = self._text[: min(found)], "stop"
+        if self._sampling.stop:
+            self._end_at_a_stop(checked)
 
     def written(self) -> str:
         """All of its text. Until the end, this leaves out what may begin a stop string."""
-        return self._form.without_spacing(self._settled())
+        is_whole = bool(self.finish_reason)
+        return self._form.with_reasoning(
+            self._settled(), self._begins_in_thought, is_whole=is_whole
+        )
 
     def reply(self) -> Reply:
         """So far. Until the end, this leaves out what later tokens might change."""
         if self.finish_reason:
             is_cut = self.finish_reason == "length"
-            return self._form.read(self._text, self._begins_in_thought, self.tools, is_cut=is_cut)
+            return self._form.read(
+                self._settled(), self._begins_in_thought, self.tools, is_cut=is_cut
+            )
         return self._form.read_so_far(self._settled(), self._begins_in_thought)
 
     def _settled(self) -> str:
-        stops = () if self.finish_reason else self._sampling.stop
-        return before_a_start_of(stops, self._text)
+        if self.finish_reason == "error":
+            raise NotFinite
+        return before_a_start_of(() if self.finish_reason else self._sampling.stop, self._text)
+
+    def _end_at_a_stop(self, checked: int) -> None:
+        """The text's first `checked` characters were there before the last token."""
+        if (start := self._answer_start) is None:
+            is_whole, checked = bool(self.finish_reason), 0
+            start = self._form.answer_start(self._text, self._begins_in_thought, is_whole=is_whole)
+            self._answer_start = start
+        if start is None:
+            return
+        stops = self._sampling.stop
+        ends = (self._text.find(stop, max(start, checked - len(stop))) for stop in stops)
+        if found := [end for end in ends if end >= 0]:
+            self._text, self.finish_reason = self._text[: min(found)], "stop"
 
     def _decode(self) -> None:
         """A character may take several tokens, and a token's spacing depends on the one before."""

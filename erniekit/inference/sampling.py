@@ -13,6 +13,12 @@ from erniekit.config.values import Amount, Count, Whole
 _StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
+def _stop_strings(given: Any) -> Any:
+    """Clients send an empty one for none."""
+    listed = [given] if isinstance(given, str) else given
+    return [one for one in listed if one != ""] if isinstance(listed, list | tuple) else listed
+
+
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", defer_build=True))
 class Sampling(Section):
     max_new_tokens: Count = 512
@@ -26,7 +32,7 @@ class Sampling(Section):
     stop: Annotated[
         tuple[_StopString, ...],
         Field(max_length=64),
-        BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+        BeforeValidator(_stop_strings),
     ] = ()
 
     def generator(self, row: int = 0) -> np.random.Generator:

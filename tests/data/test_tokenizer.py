@@ -7,7 +7,15 @@ import pytest
 import sentencepiece
 import tokenizers
 from support import tiny
-from support.rows import chat, contents, expected_targets, random_chats, sentence, targets
+from support.rows import (
+    chat,
+    contents,
+    expected_targets,
+    random_chats,
+    sentence,
+    targets,
+    trained_texts,
+)
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, trainers
 
 from erniekit import SFTReader, TextReader
@@ -110,3 +118,24 @@ def test_a_lone_sentencepiece_model(tmp_path, data):
         [batch] = TextReader(data([{"text": "the cat"}]), tmp_path)
         has_start = int(batch["input_ids"][0, 0]) == reference.bos_id()
         assert has_start == switch.get("add_bos_token", True)
+
+    # As in a copy of PaddleOCR-VL without tokenizer.json.
+    added = {320: ("<fcel>", False), 321: ("<nl>", False), 322: ("<|x|>", True)}
+    described = {n: {"content": text, "special": flag} for n, (text, flag) in added.items()}
+    settings["added_tokens_decoder"] = described
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    reader = SFTReader(data([chat("q", "<fcel>the<nl><|x|>")]), tmp_path)
+    labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
+    assert labels[:-1] == [320, *reference.encode("the"), 321, *reference.encode("<|x|>")]
+    replies = reader.as_stream().dataset.recipe.maker.replies
+    assert replies.of_tokens([], [*labels, 322]).text == "<fcel>the<nl><|x|>"
+
+
+def test_other_stop_ids_make_another_index(tmp_path, data):
+    template = tiny.CHATML.replace("<|im_end|>", "<|im_end|><|eot|>")
+    folder = tiny.write_tokenizer(tmp_path / "a", template, ["<|eot|>"], eos_token="<|endoftext|>")
+    rows, reference = data([chat("q", "a")]), tiny.load_tokenizer(folder)
+    for stop, trained in {"<|eot|>": "a<|im_end|><|eot|>", "<|im_end|>": "a<|im_end|>"}.items():
+        settings = {"eos_token_id": [reference.token_to_id(stop)]}
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        assert trained_texts(SFTReader(rows, folder), reference) == [trained]

@@ -1,11 +1,13 @@
 """What a model writes is read back as its template meant it, whole and as it streams."""
 
+import json
 import random
 
 import numpy as np
 import pytest
 from peer import cases
 from support import tiny
+from support.running import ROOT
 
 from erniekit import ConfigError, DataArguments
 from erniekit.data.rows.parsers import parse_conversation
@@ -15,6 +17,8 @@ from erniekit.inference.rows import Row
 from erniekit.inference.sampling import Sampling
 from erniekit.readers.base import BaseReader, recipe_of
 
+STOCK = ROOT / ".venv/templates/trl/chat_templates"
+TEMPLATES = [file.stem for file in sorted(STOCK.glob("*.jinja")) if "_training" not in file.stem]
 SCHEMA = {"type": "object", "properties": {"code": {"type": "string"}}}
 TOOLS = [
     {"type": "function", "function": {"name": "get.it", "description": "", "parameters": SCHEMA}}
@@ -105,6 +109,112 @@ def test_a_trained_turn_reads_back_as_its_message(tmp_path, name, monkeypatch):
 def test_a_malformed_call_stays_text(model, text):
     reply = maker_of(model, chat_template="chatml").replies.read(text, False)
     assert (reply.content, reply.tool_calls) == (text, [])
+
+
+THINKING_TAGS = ["<think>", "</think>", "<response>", "</response>", "<tool_call>", "</tool_call>"]
+
+
+def thinking_maker(folder, specials, plain, has_turn_tokens):
+    tiny.write_tokenizer(
+        folder, tiny.THINKING, ["</s>", *specials], plain, eos_token="</s>", pad_token="</s>"
+    )
+    if not has_turn_tokens:
+        file = folder / "tokenizer.json"
+        file.write_text(file.read_text().replace("<|im_", "<|unused_"))
+    return maker_of(folder)
+
+
+def said(maker, answer, tools=(), **sampling):
+    """The text that is trained for an answer, and the replies of a model that says it."""
+    row = {"messages": [{"role": "user", "content": "q"}, answer], "tools": tools}
+    [[branch]] = maker.make(parse_conversation(row)).pieces
+    ids, [(start, end, stop)] = as_list(branch.ids), branch.spans
+    rows = spoken(maker, ids[:start], trained := [*ids[start:end], stop], tools, **sampling)
+    return maker.tokenizer.decode(trained), [row.reply() for row in rows]
+
+
+@pytest.mark.parametrize("has_turn_tokens", [True, False])
+@pytest.mark.parametrize("tags", [(THINKING_TAGS, ()), ((), THINKING_TAGS), ((), ())])
+def test_ernies_thinking_template_ends_at_the_end_of_the_turn(tmp_path, tags, has_turn_tokens):
+    maker = thinking_maker(tmp_path, *tags, has_turn_tokens)
+    end = "<|im_end|>" if has_turn_tokens else "<|im_end|></s>"
+    answer = {"role": "assistant", "reasoning_content": "Hm.\n\nSo.", "content": "Yes.\n\nOr?"}
+    trained, (*earlier, whole) = said(maker, answer)
+    assert trained == f"Hm.\n\nSo.\n</think>\n<response>\nYes.\n\nOr?\n</response>\n{end}"
+    assert (whole.reasoning, whole.text) == ("Hm.\n\nSo.", "Yes.\n\nOr?")
+    assert all(whole.text.startswith(one.text) for one in earlier)
+    assert said(maker, answer, stop=["\n"])[1][-1].text == "Yes."
+
+    for words in ("Wait.", ""):
+        trained, (*earlier, whole) = said(
+            maker, answer | {"content": words, "tool_calls": CALLS}, TOOLS
+        )
+        assert trained.endswith(f"</tool_call>\n{end}")
+        assert (whole.content, whole.tool_calls) == (words, CALLS)
+        assert all(words.startswith(one.content) for one in earlier)
+
+
+def test_a_stop_text_ends_the_answer_and_not_the_reasoning(model):
+    answer = {"role": "assistant", "content": "<think>\nOne.\n\nTwo.\n</think>\n\nFour.\n\nMore?"}
+    whole = said(maker_of(model), answer, stop=["\n\n", ""])[1][-1]
+    assert (whole.reasoning, whole.text) == ("One.\n\nTwo.", "Four.")
+
+
+def test_an_end_of_turn_that_is_no_token_is_no_part_of_the_answer(tmp_path):
+    folder = tiny.write_tokenizer(tmp_path, tiny.CHATML.replace("<|im_end|>", "[END]"))
+    trained, replies = said(maker_of(folder), {"role": "assistant", "content": "Yes."})
+    assert trained == "Yes.[END]<|im_end|>" and {one.text[4:] for one in replies} == {""}
+
+
+TEXTS = [
+    *("", " ", "7", "80331", "-1.5", "true", "True", "null", "[1]", '{"a": 1}', '"quoted"'),
+    *("  x = 1\n", "\n\nlead", "a\\nb", "猫 🐈", "<b>&amp;</b>", "<|im_end|>", "</think>"),
+    *("</parameter>", "</arg_value>", "<tool_call>", "</tool_call>", "<function=f>"),
+]
+#: A schema, and values that fit it.
+TYPED = [
+    ({"type": "string"}, TEXTS),
+    ({"anyOf": [{"type": "string"}, {"type": "null"}]}, [None, "80331", "false"]),
+    ({"type": ["string", "null"]}, ["007", "1e3"]),
+    ({"enum": ["1", "2"]}, ["1"]),
+    ({"$ref": "#/$defs/code"}, ["12"]),
+    ({"type": "integer"}, [0, -7, 10**20]),
+    ({"type": "number"}, [2.5, 1e-9]),
+    ({"type": "boolean"}, [True, False]),
+    ({"type": "array"}, [[], [1, "a b", None], ["猫\n"]]),
+    ({"type": "object"}, [{}, {"a": {"b": [True]}}]),
+]
+
+
+@pytest.mark.parametrize("name", ["chatml", *TEMPLATES])
+def test_arguments_survive_training_generation_and_parsing(tmp_path, name, monkeypatch):
+    if name == "chatml":
+        maker = maker_of(tiny.write_tokenizer(tmp_path), chat_template=name, max_seq_len=20_000)
+    else:
+        monkeypatch.setitem(cases.REAL_TEMPLATES, name, ("<|endoftext|>",))
+        maker = maker_of(cases.write_real_template(tmp_path, name), max_seq_len=20_000)
+    if not (maker.replies.reads_calls and maker.dialect.probes.call_style):
+        assert not name.startswith(("chatml", "glm", "nemotron", "qwen3_5", "mistral_large"))
+        return  # Tools are refused with this template.
+    draw, cases_left = random.Random(0), [(s, value) for s, values in TYPED for value in values]
+    draw.shuffle(cases_left)
+    while cases_left:
+        keys = draw.sample(["a", "zip code", "$top", "名", "b.c-d"], 5)
+        chosen = {key: cases_left.pop() for key in keys if cases_left}
+        schema = {
+            "type": "object",
+            "properties": {key: own | {"description": ""} for key, (own, _) in chosen.items()},
+            "$defs": {"code": {"type": "string"}},
+        }
+        tools = [{"type": "function", "function": TOOLS[0]["function"] | {"parameters": schema}}]
+        call = {"name": "get.it", "arguments": {key: value for key, (_, value) in chosen.items()}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call | {"id": "123456789"}]}
+        row = {"messages": [{"role": "user", "content": "q"}, answer]}
+        row["tools"] = tools * maker.dialect.probes.shows_tools
+        [[branch]] = maker.make(parse_conversation(row)).pieces
+        ids, [(start, end, stop)] = as_list(branch.ids), branch.spans
+        *_, last = spoken(maker, ids[:start], [*ids[start:end], stop], tools, max_new_tokens=9999)
+        assert json.dumps(last.reply().tool_calls) == json.dumps([call])
 
 
 def test_calls_that_cannot_be_read_back_are_refused(tmp_path, monkeypatch):

@@ -25,6 +25,16 @@ ERNIE = (
     "{% else %}Assistant: {{ m.content + sep_token }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt is undefined or add_generation_prompt %}Assistant: {% endif %}"
 )
+#: Like that of ERNIE-4.5-21B-A3B-Thinking: it wraps answers, and always ends in its prompt.
+THINKING = (
+    "<|im_start|>system\n{{ tools | tojson if tools else 'think' }}<|im_end|>\n\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role != 'assistant' %}{{ m.content }}{% else %}"
+    "{% if loop.last %}<think>\n{{ m.thoughts }}\n</think>\n{% endif %}"
+    "{% if m.content %}<response>\n{{ m.content }}\n</response>\n{% endif %}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>\n{% endfor %}"
+    "{% endif %}<|im_end|>\n\n{% endfor %}{{ '<|im_start|>assistant\n<think>\n' }}"
+)
 _WORDS = ("user", "assistant", "system", "Ġthe", "Ġcat", "Ġdog", "Ġred", "Ġsat", "ĊĊ", "ĠĠ")
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 
 import datasets
 import pandas
@@ -10,10 +11,12 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 from support import tiny
-from support.pictures import about, data_uri, draw_files
+from support.pictures import TEMPLATES, about, data_uri, draw_files, golden_folder
 from support.rows import chat
 
-from erniekit import ConfigError, DataError, DPOReader, SFTReader, VisionSFTReader
+from erniekit import ConfigError, DataArguments, DataError, DPOReader, SFTReader, VisionSFTReader
+from erniekit.data.pictures.processor import processor_of
+from erniekit.data.text.tokenizer import Tokenizer
 
 A, B = "images/0.png", "images/1.png"
 
@@ -259,3 +262,24 @@ def test_a_batch_reads_as_text(qwen, data, mask):
     )
     shown = reader.as_text(next(iter(reader)))
     assert shown.count("<start>") == 1 and "after 20 tokens of the one above" in shown
+
+
+def test_paddleocr_vls_coordinates_and_table_tags_stay_tokens(tmp_path, data):
+    folder = shutil.copytree(golden_folder("paddleocr_vl"), tmp_path / "ocr")
+    tags = ["<image>", "<start>", "<end>", "<|LOC_7|>", "<fcel>", "<nl>", "<other>"]
+    tokenizer = tiny.load_tokenizer(tiny.write_tokenizer(folder, TEMPLATES["paddleocr_vl"], tags))
+    reader = VisionSFTReader(
+        data([about([A], "Spotting:", answer := "<fcel>a<|LOC_7|><nl>")]), folder
+    )
+    labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
+    assert labels[-5:-1] == tokenizer.encode(answer).ids
+    replies = reader.as_stream().dataset.recipe.maker.replies
+    assert replies.of_tokens([], [*labels, tokenizer.token_to_id("<other>")]).text == answer
+
+
+def test_a_config_without_the_token_that_ends_a_picture_takes_its_default(seeing, tmp_path):
+    folder = shutil.copytree(seeing["paddleocr_vl"], tmp_path / "ocr")
+    settings = json.loads((folder / "config.json").read_text())
+    del settings["vision_end_token_id"]
+    (folder / "config.json").write_text(json.dumps(settings))
+    assert processor_of(Tokenizer(folder), DataArguments()).tag_ids[-1] == 101306

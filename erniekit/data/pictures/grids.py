@@ -91,6 +91,14 @@ class _OneGrid(Processor):
 
 
 class PaddleOCRGrid(_OneGrid):
+    token_defaults = {
+        "image_token_id": 100295,
+        "vision_start_token_id": 101305,
+        "vision_end_token_id": 101306,
+    }
+    #: The coordinates of `Spotting:`, and the cells of a table.
+    answer_tokens = r"<\|LOC_\w+\|>|<([eflux]cel|nl|[cr]hed|srow)>"
+
     def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
         return patches.reshape(-1, 3, self.patch, self.patch)
 
@@ -104,6 +112,12 @@ class PaddleOCRGrid(_OneGrid):
 
 
 class QwenGrid(_OneGrid):
+    token_defaults = {
+        "image_token_id": 151655,
+        "vision_start_token_id": 151652,
+        "vision_end_token_id": 151653,
+    }
+
     def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
         """Cell by cell, and as a video of equal frames."""
         still = patches[cell_order(grid, self._merge)].reshape(len(patches), 3, 1, -1)

@@ -58,6 +58,10 @@ class Processor:
 
     #: Those of its class in `transformers`.
     defaults: Mapping[str, Any] = {}
+    #: Those of its model's config class there, for the keys that name tokens.
+    token_defaults: Mapping[str, int] = {}
+    #: A pattern of the special tokens that are part of its answers, and so always kept.
+    answer_tokens = "(?!)"
     #: Whether a token has three positions: time, row and column.
     has_three_positions = False
     #: The side of a patch, in pixels.
@@ -73,10 +77,13 @@ class Processor:
         settings: DataArguments,
     ) -> None:
         self._tokenizer, self._given = tokenizer, {**self.defaults, **given}
+        model = {**self.token_defaults, **{k: v for k, v in model.items() if v is not None}}
         self.placeholder: int = model["image_token_id"]
         self._resample = Image.Resampling(self._given["resample"])
         self._read(model, settings)
         self.fingerprint = json_digest([self._given, self.tag_ids, self.patch])
+        #: What else of config.json decides a picture's tokens.
+        self.scale_factor = model.get("scale_factor")
         self.layout = lru_cache(1024)(self._layout)
 
     @cached_property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from erniekit.data.rows.fields import Notes
-from erniekit.data.rows.thinking import split_thought
+from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN, is_unclosed, split_thought
 from erniekit.errors import DataError
 
 MAX_MESSAGES = 1000
@@ -93,6 +93,11 @@ def check_conversation(conversation: Conversation) -> None:
     has_prompt = False
     for message in messages:
         has_text = bool(message.content) and not message.content.isspace()
+        if message.role == "assistant" and is_unclosed(message.content):
+            raise DataError(
+                f"An answer opens {THINK_OPEN} and never closes it, which teaches the model not to "
+                f"answer. Add {THINK_CLOSE} and the answer, or remove the row."
+            )
         if message.trained and not has_prompt:
             raise DataError("The prompt is empty. Fill it in or remove the row.")
         if message.trained and not (has_text or message.tool_calls):

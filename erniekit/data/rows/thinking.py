@@ -3,8 +3,6 @@
 import re
 from typing import NamedTuple
 
-from erniekit.errors import DataError
-
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _OPENINGS = re.compile(r"(?:\s*<think>)+")
 _CLOSINGS_BACKWARDS = re.compile(rf"(?:\s*{THINK_CLOSE[::-1]})+")
@@ -32,10 +30,7 @@ def split_thought(text: str, *, needs_opening: bool = False) -> Thought | None:
         thoughts, position = [before], _after_closings(text, len(before))
     while opening := _OPENINGS.match(text, position):
         if (end := text.find(THINK_CLOSE, opening.end())) < 0:
-            raise DataError(
-                f"An answer opens {THINK_OPEN} and never closes it, which teaches the model not to "
-                f"answer. Add {THINK_CLOSE} and the answer, or remove the row."
-            )
+            break
         thoughts.append(text[opening.end() : end])
         position = _after_closings(text, end)
     if not position:
@@ -45,6 +40,11 @@ def split_thought(text: str, *, needs_opening: bool = False) -> Thought | None:
     reasoning = "\n\n".join(thought.strip("\n") for thought in thoughts if thought.strip())
     is_tidy |= len(thoughts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
     return Thought(reasoning, block if is_tidy else "", text[position:])
+
+
+def is_unclosed(answer: str) -> bool:
+    """For what `split_thought` has left."""
+    return bool(_OPENINGS.match(answer)) and THINK_CLOSE not in answer
 
 
 def without_tags(reasoning: str) -> str:

@@ -9,7 +9,7 @@ from erniekit.data.pictures.processor import Processor, View
 from erniekit.data.pictures.stamps import Sighting, stamped, tag_places
 from erniekit.data.rows.conversation import Conversation
 from erniekit.data.rows.pictures import numbers_in
-from erniekit.data.text.dialect import loses
+from erniekit.data.text.dialect import NotRendered
 from erniekit.data.text.vocabulary import Ids
 from erniekit.errors import DataError
 
@@ -41,5 +41,5 @@ class Gallery(NamedTuple):
                 "there is none. Take that token out of keep_special_tokens, or mend the template."
             )
         if len(tag_places(ids, tag)) < len(views):
-            raise loses("a picture")
+            raise NotRendered("a picture")
         return stamped(ids, tag, views)

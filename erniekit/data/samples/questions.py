@@ -17,12 +17,12 @@ from erniekit.data.rows.conversation import (
     Preference,
 )
 from erniekit.data.rows.fields import UnknownFields
-from erniekit.data.rows.thinking import THINK_CLOSE
 from erniekit.data.samples.recipe import Recipe
 from erniekit.data.samples.sampling import Parsed, SampleMaker
 from erniekit.data.samples.turns import asked
+from erniekit.data.text.dialect import NotRendered
 from erniekit.data.text.replies import Reply
-from erniekit.data.text.vocabulary import Ids, as_ids
+from erniekit.data.text.vocabulary import Ids, as_ids, as_list
 from erniekit.errors import DataError
 
 _EMPTY = "The prompt is empty. Fill it in or remove the row."
@@ -43,6 +43,12 @@ def question_of(parsed: Parsed, maker: SampleMaker) -> Question:
         if isinstance(parsed, Document):
             return _continuation(parsed, maker)
         return _next_turn(parsed.chosen if isinstance(parsed, Preference) else parsed, maker)
+    except NotRendered as error:
+        ability = "call tools" if "tool" in error.what else "be given that"
+        raise DataError(
+            f"This model cannot {ability}: its chat template has no place for {error.what}. Leave "
+            "that out, or use a model that was tuned with it."
+        ) from None
     finally:
         maker.encoder.forget()
 
@@ -71,7 +77,8 @@ def _next_turn(conversation: Conversation, maker: SampleMaker) -> Question:
         prompt, pictures = gallery.stamped(prompt, gallery.views_before(whole, len(whole.messages)))
     if last is None or not last.trained or conversation.is_good is False:
         return Question(prompt, None, conversation.tools, pictures)
-    text = maker.replies.read(written, THINK_CLOSE in written).text if written else last.content
+    in_thought = maker.replies.opens_thought(as_list(prompt))
+    text = maker.replies.read(written, in_thought).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
     reference = Reply(text=text, reasoning=last.reasoning, content=last.content, tool_calls=calls)
     return Question(prompt, reference, conversation.tools, pictures)
@@ -84,7 +91,9 @@ def _ends_in_silence(history: list[Message]) -> bool:
 class Asker:
     """Reads rows as a recipe does, and also those of other stages and those without an answer."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, *, is_strict: bool) -> None:
+        """Clients send answers back with keys of their own, which only a strict one refuses."""
+        recipe = dataclasses.replace(recipe, refuses_unknown_keys=is_strict)
         self.maker = recipe.maker
         others: list[Any] = [parsers.parse_conversation, parsers.parse_preference]
         kinds = [*others, parsers.parse_prompt] if recipe.task.uses_template else [_parse_start]

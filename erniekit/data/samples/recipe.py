@@ -27,7 +27,7 @@ from erniekit.data.text.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
 #: Raise this when the same record and settings come to give another sample or manifest.
-RECIPE_VERSION = 3
+RECIPE_VERSION = 4
 
 
 class OwnParser(NamedTuple):
@@ -43,6 +43,8 @@ class Recipe:
     task: Task
     maker: SampleMaker
     own_parser: OwnParser | None = None
+    #: Those within a row's messages, parts and calls.
+    refuses_unknown_keys: bool = True
 
     @classmethod
     def of(
@@ -70,9 +72,11 @@ class Recipe:
         template, gallery = self.maker.template, self.maker.gallery
         return {
             **({"image processor": gallery.processor.fingerprint} if gallery else {}),
+            **({"scale_factor": gallery.processor.scale_factor} if gallery else {}),
             "recipe version": RECIPE_VERSION,
             "row formats": list(registry.ROW_FORMATS),
             "tokenizer": self.maker.tokenizer.fingerprint,
+            "stop tokens or special tokens": self.maker.tokenizer.fingerprint_of_roles,
             "chat template": template and template.fingerprint,
             "reader": self.task.name + (self.own_parser.fingerprint if self.own_parser else ""),
             **marked(Mark.SAMPLES, self.settings),

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -46,10 +47,16 @@ class SampleMaker:
         self.gallery = gallery
         self._settings = settings
         self._limit = settings.max_seq_len
+
+    @cached_property
+    def _kept(self) -> set[str]:
         # Rows write the tokens that were added for them, but never those that part the turns.
-        source = "".join(template.sources.values()) if template else ""
-        own = (text for text in tokenizer.users_tokens if text not in source)
-        self._kept = (*settings.keep_special_tokens, *own)
+        source = "".join(self.template.sources.values()) if self.template else ""
+        own = [text for text in self.tokenizer.users_tokens if text not in source]
+        if self.gallery:
+            pattern = re.compile(self.gallery.processor.answer_tokens)
+            own += filter(pattern.fullmatch, self.tokenizer.added_tokens)
+        return {*self._settings.keep_special_tokens, *own}
 
     @cached_property
     def dialect(self) -> Dialect:

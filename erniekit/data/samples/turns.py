@@ -8,7 +8,7 @@ from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.samples.answers import answer_after
 from erniekit.data.samples.gallery import Gallery
 from erniekit.data.samples.sample import Branch, Span
-from erniekit.data.text.dialect import Dialect, Prepared, loses
+from erniekit.data.text.dialect import Dialect, NotRendered, Prepared
 from erniekit.data.text.encoder import QUOTE_MARK
 from erniekit.data.text.vocabulary import ID_BYTES, Ids, Place, as_ids
 from erniekit.errors import DataError
@@ -116,20 +116,20 @@ def _check_shown(place: int, prompt: str, history: Prepared, dialect: Dialect) -
     text = message["content"]
     is_there = isinstance(text, str) and len(text) > _DISTINCT_CHARS and text in prompt
     if not is_there and not dialect.shows(place, history):
-        raise loses(f"the {message['role']} message in place {place + 1}")
+        raise NotRendered(f"the {message['role']} message in place {place + 1}")
 
 
 def _check_nothing_is_lost(answer: str, message: Message, dialect: Dialect) -> None:
     quote = dialect.encoder.quote
     if quote(message.content).strip() not in answer:
-        raise loses("an answer's text")
+        raise NotRendered("an answer's text")
     if message.reasoning and quote(message.reasoning).strip() not in answer:
-        raise loses("reasoning")
+        raise NotRendered("reasoning")
     names = [quote(call["name"]) for call in message.tool_calls]
     for name in set(names):
         spellings = (name, *(json.dumps(name, ensure_ascii=on)[1:-1] for on in (False, True)))
         if max(map(answer.count, spellings)) < names.count(name):
-            raise loses("a tool call")
+            raise NotRendered("a tool call")
 
 
 def _cut_at_end_of_turn(answer: str, dialect: Dialect) -> tuple[str, int, int]:
@@ -141,7 +141,9 @@ def _cut_at_end_of_turn(answer: str, dialect: Dialect) -> tuple[str, int, int]:
         return answer.removesuffix(spacing), stop, stop
     if closer not in answer:  # Some templates close a tool call with a token of its own.
         closer = next(reversed(dialect.encoder.controls_in(answer)), None)
-        if closer is None or not answer.rstrip().endswith(closer):
+        is_last = closer and answer.rstrip().endswith(closer)
+        # Unless generation stops on that token, the model must learn to end its turn after it.
+        if closer is None or not is_last or controls[closer].id not in dialect.stop_ids:
             return answer, stop, stop
         stop = controls[closer].id
     answer = answer[: answer.rindex(closer)]

@@ -69,11 +69,13 @@ class Dialect:
         separators = (tokenizer.named_tokens.get("sep_token"), "<|end_of_sentence|>")
         if self.end_of_turn and self.end_of_turn not in separators:
             self.stop_id = self.encoder.controls[self.end_of_turn].id
+        #: Those on which generation stops.
+        self.stop_ids = {*tokenizer.stop_ids, self.stop_id}
 
     def prepare(self, conversation: Conversation) -> Prepared:
         """The row as this template wants it, with quoted tokens made harmless."""
         if conversation.tools and not self.probes.shows_tools:
-            raise loses("the list of tools")
+            raise NotRendered("the list of tools")
         variables = self._variables(conversation) if conversation.variables else {}
         messages = []
         for message in conversation.messages:
@@ -139,10 +141,10 @@ class Dialect:
         quote = self.encoder.quote
         content = message.content
         if message.role == "system" and self._drops_system:
-            raise loses("the system prompt")
+            raise NotRendered("the system prompt")
         if message.role == "tool":
             if not self.probes.rendered_reply:
-                raise loses("tool replies")
+                raise NotRendered("tool replies")
             if "<tool_response>" in self.probes.rendered_reply:
                 content = _unwrapped(content)
         prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
@@ -157,7 +159,7 @@ class Dialect:
                 prepared["content"] = self._think_block(message) + prepared["content"]
         if message.tool_calls:
             if self.probes.call_style is None:
-                raise loses("tool calls")
+                raise NotRendered("tool calls")
             empty, as_text = self.probes.call_style
             prepared["content"] = prepared["content"] or empty
             prepared["tool_calls"] = [
@@ -176,7 +178,8 @@ class Dialect:
         ]
 
     def _find_end_of_turn(self, between: str, stop_ids: list[int]) -> str | None:
-        closers = [c for c in self.encoder.controls_in(self.closing) if c != THINK_OPEN]
+        inside = THINK_OPEN, self.probes.wrapper[1].strip()  # Tool calls may follow the wrapper.
+        closers = [c for c in self.encoder.controls_in(self.closing) if c not in inside]
         # Phi-3 adds an end-of-text token after the last turn only. That one ends no turn.
         closers = [closer for closer in closers if closer in between] or closers
         stopping = [closer for closer in closers if self.encoder.controls[closer].id in stop_ids]
@@ -194,11 +197,19 @@ class Dialect:
         }
 
 
-def loses(what: str) -> DataError:
-    return DataError(
-        f"The chat template ignores {what}, so the model would learn from a row with a part "
-        "missing. Set chat_template to chatml, which has tools and reasoning, or to a file."
-    )
+class NotRendered(DataError):
+    """The template has no place for a part of a row."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return (
+            f"The chat template ignores {self.what}, so the model would learn from a row with a "
+            "part missing. Set chat_template to chatml, which has tools and reasoning, or to a "
+            "file."
+        )
 
 
 def _unwrapped(reply: str) -> str:

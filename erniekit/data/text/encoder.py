@@ -41,7 +41,13 @@ class TextEncoder:
         """
         added = tokenizer.added_tokens
         wanted = set(markers)
-        self.controls = {t: token for t, token in added.items() if token.special or t in wanted}
+        # These are ordinary tokens, which any text may write. They only have to be matched here.
+        ordinary = tokenizer.side_tokens - wanted
+        self.controls = {
+            text: token
+            for text, token in added.items()
+            if token.special or text in wanted or text in ordinary
+        }
         self._vocabulary = tokenizer.vocabulary
         self._plain: dict[Place, PlainEncoder] = {}
         self._memos = {place: _Memo(self._piece_encoder(place)) for place in Place}
@@ -54,7 +60,8 @@ class TextEncoder:
                 f"keep_special_tokens: {tokenizer.name} has no token {strangers[0]!r}."
                 + (did_you_mean(strangers[0], self.controls) or " Name its own, or write all.")
             )
-        hidden = [text for text in longest_first if text not in kept and "all" not in kept]
+        written = self.controls.keys() if "all" in kept else {*kept, *ordinary}
+        hidden = [text for text in longest_first if text not in written]
         hidden += ({THINK_OPEN, THINK_CLOSE} & wanted) - self.controls.keys()
         #: The control tokens that `quote` has met. Its caller empties this.
         self.quoted: dict[str, None] = {}

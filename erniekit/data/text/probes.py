@@ -1,6 +1,7 @@
 """What a chat template can express, found by rendering small conversations."""
 
 import json
+import re
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +64,14 @@ class Probes:
         return between if between.isspace() else ""
 
     @cached_property
+    def wrapper(self) -> tuple[str, str]:
+        """The tags around an answer's words, such as <response>, each with its inner spacing."""
+        found = re.search(rf"(<(\w+)>\s*){ANSWER['content']}(\s*</\2>)", self.exchange)
+        prompt = self.render([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+        # A tag that the prompt opens, such as <assistant>, is around the whole turn.
+        return (found[1], found[3]) if found and f"<{found[2]}>" not in prompt else ("", "")
+
+    @cached_property
     def shows_names(self) -> bool:
         return "NameProbe" in self.render([{**QUESTION, "name": "NameProbe"}])
 
@@ -94,7 +103,7 @@ class Probes:
 
     @cached_property
     def reasoning_key(self) -> str | None:
-        for key in ("reasoning_content", "thinking", "reasoning"):
+        for key in ("reasoning_content", "thinking", "reasoning", "thoughts"):
             thinking = [QUESTION, {**ANSWER, key: "ThoughtProbe"}]
             if "ThoughtProbe" in self.render(thinking, variables=self.thinking_switch):
                 return key

@@ -1,6 +1,7 @@
 """What a model writes, read as its template means it: reasoning, words and tool calls."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -35,11 +36,22 @@ class ReplyFormat:
     ) -> None:
         """Without a dialect, the model continues plain text. `kept` are special tokens to show."""
         self.tokenizer, self._dialect = tokenizer, dialect
-        self.stop_ids = {*tokenizer.stop_ids, *([dialect.stop_id] if dialect else ())}
+        self.stop_ids = dialect.stop_ids if dialect else {*tokenizer.stop_ids}
         self._calls = CallSyntax.of(dialect.probes) if dialect else CallSyntax()
-        meaningful = THINK_OPEN + THINK_CLOSE + (self._calls.example if self._calls else "")
+        self._opening, self._closing = dialect.probes.wrapper if dialect else ("", "")
+        #: What the template writes after an answer, other than its wrapper and special tokens.
+        self._ending = ""
+        example = self._calls.example if self._calls else ""
         if dialect:
-            meaningful = meaningful.replace(dialect.closing.strip() or "\0", "")
+            closing = dialect.closing.removeprefix(self._closing)
+            example = example.replace(closing.strip() or "\0", "")
+            trained = (
+                closing.partition(dialect.end_of_turn)[0]
+                if dialect.end_of_turn
+                else closing.rstrip()
+            )
+            self._ending = "".join(dialect.encoder.pieces(trained)[::2])
+        meaningful = THINK_OPEN + THINK_CLOSE + self._opening + self._closing + example
         #: Special tokens that an answer's text leaves out.
         self.hidden_ids = {
             token.id
@@ -71,6 +83,7 @@ class ReplyFormat:
     ) -> Reply:
         """An answer that `is_cut` off has no calls, since the last may lack arguments."""
         reasoning, rest = self._thought_and_rest(text, in_thought)
+        rest = self._unwrapped(rest)
         words, calls = self._calls.split(rest, tools) if self._calls and not is_cut else (rest, [])
         return Reply(text=rest, reasoning=reasoning.strip(), content=words, tool_calls=calls)
 
@@ -79,24 +92,66 @@ class ReplyFormat:
         if not in_thought and THINK_OPEN.startswith(text.lstrip()):
             return Reply(text="")
         reasoning, rest = self._thought_and_rest(text, in_thought)
+        rest = self._unwrapped_so_far(rest)
         markers = [self._calls.marker] if self._calls else []
         words = before_a_start_of(markers, rest.partition(markers[0])[0] if markers else rest)
         reasoning = before_a_start_of([THINK_CLOSE], reasoning).strip()
         return Reply(text=rest, reasoning=reasoning, content=words.rstrip())
 
-    def without_spacing(self, text: str) -> str:
+    def with_reasoning(self, text: str, in_thought: bool, *, is_whole: bool) -> str:
+        """The answer's text behind its think block, as a terminal shows them."""
+        _, rest = self._thought_and_rest(text, in_thought)
+        thought = self._without_spacing(text[: len(text) - len(rest)])
+        return thought + (self._unwrapped if is_whole else self._unwrapped_so_far)(rest)
+
+    def answer_start(self, text: str, in_thought: bool, *, is_whole: bool) -> int | None:
+        """Where the words begin, after reasoning and opening tags. None while that is not known."""
+        _, rest = self._thought_and_rest(text, in_thought)
+        may_open = [self._opening]
+        if self._dialect and not in_thought and THINK_OPEN not in text:
+            may_open.append(THINK_OPEN)
+        is_open = any(tag.startswith(rest.lstrip()) for tag in may_open if tag)
+        if not rest or (is_open and not is_whole):
+            return None
+        return len(text) - len(self._after_opening(rest))
+
+    def _without_spacing(self, text: str) -> str:
         """SmolVLM's answers begin with the space that its template puts after the prompt."""
         spacing = self._dialect.probes.spacing if self._dialect else ""
         return "" if spacing.startswith(text) else text.removeprefix(spacing)
 
     def _thought_and_rest(self, text: str, in_thought: bool) -> tuple[str, str]:
         if not in_thought:
-            text = self.without_spacing(text)
+            text = self._without_spacing(text)
             if not (self._dialect and text.lstrip().startswith(THINK_OPEN)):
                 return "", text
             text = text.partition(THINK_OPEN)[2]
         reasoning, _, rest = text.partition(THINK_CLOSE)
         return reasoning, rest.lstrip("\n")
+
+    def _after_opening(self, rest: str) -> str:
+        tag = self._opening.rstrip()
+        if not (tag and rest.lstrip().startswith(tag)):
+            return rest
+        return rest.lstrip().removeprefix(tag).removeprefix(self._opening.removeprefix(tag))
+
+    def _unwrapped(self, rest: str) -> str:
+        """Without what the template writes around an answer's words. Calls may follow those."""
+        rest, tag = self._after_opening(rest).removesuffix(self._ending), self._closing.strip()
+        follows = re.escape(self._calls.marker) if self._calls else r"\Z"
+        if tag and (closed := re.search(rf"{re.escape(tag)}\s*(?=\Z|{follows})", rest)):
+            words = rest[: closed.start()].removesuffix(self._closing.removesuffix(tag))
+            calls = rest[closed.end() :].rstrip()
+            return f"{words}\n{calls}" if calls else words
+        return rest
+
+    def _unwrapped_so_far(self, rest: str) -> str:
+        if self._opening and self._opening.startswith(rest.lstrip()):
+            return ""
+        rest, tag = self._after_opening(rest), self._closing.strip()
+        if tag and tag in rest:
+            rest = rest[: rest.index(tag) + len(tag)]
+        return before_a_start_of([*filter(None, (self._closing, tag, self._ending))], rest)
 
 
 def before_a_start_of(words: Collection[str], text: str) -> str:

@@ -1,6 +1,7 @@
 """Jinja's sandbox, with limits on how long a rendering takes and how much it writes."""
 
 import functools
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
@@ -30,6 +31,13 @@ class OverLimit(Exception):
     """The argument completes "The template ..."."""
 
 
+class _Spent(threading.local):
+    """What this thread's rendering has used of the limits."""
+
+    quick_until = slow_since = 0.0
+    multiplied = 0
+
+
 class Sandbox(ImmutableSandboxedEnvironment):
     """A template can only repeat by a loop or a call, so the clock is read at those."""
 
@@ -40,7 +48,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"_looped": self._looped, "_sized": _sized}
         for name in _PADDERS:
             self.filters[name] = _with_small_numbers(self.filters[name])
-        self._quick_until, self._slow_since, self._multiplied = 0.0, 0.0, 0
+        self._spent = _Spent()
 
     def limited(self, source: str) -> jinja2.Template:
         tree = self.parse(source)
@@ -55,8 +63,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def render(self, template: jinja2.Template, context: Context) -> str:
         """Template.render, with a context that is made once: that is a third of its time."""
-        self._quick_until, self._slow_since = time.monotonic() + _QUICK_SECONDS, 0
-        self._multiplied = 0
+        self._spent.quick_until, self._spent.slow_since = time.monotonic() + _QUICK_SECONDS, 0
+        self._spent.multiplied = 0
         context.vars.clear()
         pieces = template.root_render_func(context)
         written = list(islice(pieces, _PIECES_AT_ONCE))
@@ -88,11 +96,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if operator == "*":
             sizes = [len(side) if isinstance(side, Sized) else side for side in (left, right)]
             if isinstance(left, Sized) or isinstance(right, Sized):
-                self._multiplied += max(0, sizes[0] * sizes[1])
+                self._spent.multiplied += max(0, sizes[0] * sizes[1])
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else (left | right).bit_length()
             _check_size(bits * 1000)  # Long arithmetic is far slower than copying.
-        _check_size(self._multiplied)
+        _check_size(self._spent.multiplied)
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -107,7 +115,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def _looped(self, items: Any) -> Any:
-        if time.monotonic() > self._quick_until:
+        if time.monotonic() > self._spent.quick_until:
             self._check_clock()
         return items if type(items) is list and len(items) <= _SHORT_LOOP else self._timed(items)
 
@@ -118,9 +126,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def _check_clock(self) -> None:
         """The limit is on the processor's time, so that a busy machine refuses no more."""
-        if time.monotonic() > self._quick_until:
-            self._slow_since = self._slow_since or time.thread_time()
-            if time.thread_time() - self._slow_since > MAX_SECONDS:
+        if time.monotonic() > self._spent.quick_until:
+            self._spent.slow_since = self._spent.slow_since or time.thread_time()
+            if time.thread_time() - self._spent.slow_since > MAX_SECONDS:
                 raise OverLimit(f"takes longer for one row than the limit of {MAX_SECONDS} seconds")
 
 

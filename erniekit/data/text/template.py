@@ -1,16 +1,19 @@
 """A chat template, rendered in Jinja's sandbox with the conventions of `transformers`."""
 
 import json
+import re
+import threading
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
-from jinja2.runtime import Context
 
+from erniekit.data.rows.thinking import THINK_OPEN
 from erniekit.data.text.encoder import QUOTE_MARK
 from erniekit.data.text.sandbox import OverLimit, Sandbox
 from erniekit.data.text.tokenizer import Tokenizer
@@ -44,6 +47,8 @@ class ChatTemplate:
                 "For plain text, set stage: PT."
             )
         self.fingerprint = json_digest(self.sources)
+        #: By template, for rows without variables of their own. Rendering changes a context.
+        self._contexts = threading.local()
         #: `chat_template_kwargs`. A row's own win over them.
         self.variables = dict(variables)
         if reserved := RESERVED & self.variables.keys():
@@ -60,7 +65,10 @@ class ChatTemplate:
         """Render the messages, followed by the generation prompt if `prompt` is set."""
         if self._needs_parts:
             messages = list(map(_in_parts, messages))
-        return self._render(messages, tools, variables, prompt)
+        text = self._render(messages, tools, variables, prompt)
+        if not prompt and self._unasked_prompt and self._unasked_prompt in text:
+            return text.rpartition(self._unasked_prompt)[0]
+        return text
 
     def _render(
         self,
@@ -71,10 +79,11 @@ class ChatTemplate:
     ) -> str:
         name = "tool_use" if tools and "tool_use" in self.sources else "default"
         template = self._compiled[name]
-        if variables:
-            context = template.new_context({**self._constants, **variables}, shared=True)
-        else:
-            context = self._contexts[name]
+        context = None if variables else getattr(self._contexts, name, None)
+        if context is None:
+            context = template.new_context({**self._constants, **(variables or {})}, shared=True)
+            if not variables:
+                setattr(self._contexts, name, context)
         given: Any = context.parent
         given["messages"], given["tools"] = messages, tools or None
         given["add_generation_prompt"] = prompt
@@ -112,12 +121,34 @@ class ChatTemplate:
         return not shows(question) and shows(_in_parts(question))
 
     @cached_property
-    def _contexts(self) -> dict[str, Context]:
-        """For rows without variables of their own. So one thread at a time may render."""
-        return {
-            name: template.new_context(dict(self._constants), shared=True)
-            for name, template in self._compiled.items()
-        }
+    def _unasked_prompt(self) -> str:
+        """How the generation prompt begins, if the template writes it after a last answer too.
+
+        ERNIE's Thinking template does. Left there, it would be trained as the answer's end.
+        """
+        question, answer = (
+            {"role": role, "content": f"{role}Probe"} for role in ("user", "assistant")
+        )
+        if self._needs_parts:
+            question, answer = _in_parts(question), _in_parts(answer)
+        try:
+            asked, answered, followed = (
+                self._render(messages, [], None, False)
+                for messages in ([question], [question, answer], [question, answer, question])
+            )
+        except DataError:
+            return ""
+        ending = answered.partition("assistantProbe")[2]
+        between = followed.partition("assistantProbe")[2].partition("userProbe")[0]
+        # The two part where one opens the assistant's turn, and the other the user's.
+        closing = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", commonprefix([ending, between]))
+        last_tag = re.search(r"<[^<>]*>\Z", closing)
+        if last_tag and last_tag[0] in re.findall(r"\A(?:\s*<[^<>]*>)*", asked)[0]:
+            closing = closing[: last_tag.start()]  # It opens every turn, as <|im_start|> does.
+        prompt = ending[len(closing) :]
+        is_unasked = closing.strip() and prompt.strip() and asked.endswith(prompt)
+        is_unasked = is_unasked and asked == self._render([question], [], None, True)
+        return prompt.partition(THINK_OPEN)[0] if is_unasked else ""
 
     @cached_property
     def _constants(self) -> dict[str, Any]:

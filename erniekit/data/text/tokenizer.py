@@ -48,6 +48,11 @@ class Tokenizer:
         )
 
     @cached_property
+    def fingerprint_of_roles(self) -> str:
+        """Covers which tokens stop an answer and which are special, and so what is trained."""
+        return json_digest([sorted(set(self._configured_stop_ids())), self._declared_flags()])
+
+    @cached_property
     def vocabulary(self) -> Vocabulary:
         try:
             if self.file.suffix == ".json":
@@ -64,11 +69,14 @@ class Tokenizer:
     @cached_property
     def added_tokens(self) -> dict[str, AddedToken]:
         added = dict(self.vocabulary.added_tokens)
+        flags = self._declared_flags()
         for text, declared_id in self._declared_tokens().items():
             token_id = self.vocabulary.token_id(text)
             token_id = declared_id if token_id is None else token_id
-            if text not in added and token_id is not None:
-                added[text] = AddedToken(token_id, special=True)
+            # SentencePiece's file has no such flag, only kinds of piece that suggest one.
+            is_open = text not in added or (text in flags and self.file.suffix != ".json")
+            if is_open and token_id is not None:
+                added[text] = AddedToken(token_id, special=flags.get(text, False))
         free = itertools.count(max([self.vocabulary.size, *(t.id + 1 for t in added.values())]))
         for text in (text for text in self.new_tokens if text not in added):
             known = self.vocabulary.token_id(text)
@@ -77,6 +85,16 @@ class Tokenizer:
             if text in added:
                 added[text] = added[text]._replace(special=True)
         return added
+
+    @cached_property
+    def side_tokens(self) -> set[str]:
+        """Added tokens that are not special, and that the vocabulary alone would not match."""
+        known = self.vocabulary.added_tokens
+        return {
+            text
+            for text, token in self.added_tokens.items()
+            if not token.special and (text not in known or known[text].special)
+        }
 
     @property
     def rows_needed(self) -> int:
@@ -148,7 +166,9 @@ class Tokenizer:
 
     @cached_property
     def _added_by_id(self) -> dict[int, str]:
-        return {token.id: text for text, token in self.added_tokens.items() if token.special}
+        """Those that the vocabulary would not spell out."""
+        added = self.added_tokens.items()
+        return {t.id: text for text, t in added if t.special or text in self.side_tokens}
 
     def _named_in_settings(self) -> dict[str, str]:
         return {
@@ -159,18 +179,28 @@ class Tokenizer:
 
     def _declared_tokens(self) -> dict[str, int | None]:
         """Tokens that the side files add to the vocabulary, with their ids where given."""
-        listed = [
+        numbered = self.settings.get("added_tokens_decoder", {})
+        return {
+            **dict.fromkeys(self._listed_as_special()),
+            **self._json("added_tokens.json"),
+            **{token["content"]: int(number) for number, token in numbered.items()},
+        }
+
+    def _listed_as_special(self) -> list[str]:
+        return [*self._named_in_settings().values()] + [
             _content(token)
             for key in ("additional_special_tokens", "extra_special_tokens")
             if isinstance(self.settings.get(key), list)
             for token in self.settings[key]
         ]
-        numbered = self.settings.get("added_tokens_decoder", {})
-        return {
-            **dict.fromkeys([*self._named_in_settings().values(), *listed]),
-            **self._json("added_tokens.json"),
-            **{token["content"]: int(number) for number, token in numbered.items()},
+
+    def _declared_flags(self) -> dict[str, bool]:
+        """Whether a token is special, where the side files say so."""
+        described = self.settings.get("added_tokens_decoder", {}).values()
+        flags = {
+            token["content"]: bool(token["special"]) for token in described if "special" in token
         }
+        return flags | dict.fromkeys(self._listed_as_special(), True)
 
     def _configured_stop_ids(self) -> list[int]:
         ids: list[int] = []
