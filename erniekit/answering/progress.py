@@ -34,7 +34,8 @@ class Progress:
         """Takes over the answers that the same job has left."""
         header = {"format_version": PROGRESS_VERSION, "fingerprint": fingerprint}
         is_new = not (self.path.exists() and self.path.stat().st_size)
-        first, *lines = [header] if is_new else json_lines(self.path) or [None]
+        stored: list[Any] = [header] if is_new else json_lines(self.path) or [None]
+        first, *lines = stored
         if not (isinstance(first, dict) and first.keys() >= {"format_version", "fingerprint"}):
             raise ConfigError(
                 f"{self.path} is in the way, and erniekit did not write it. Move it, or choose "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 BATCH_SIZE = 32
 #: The cache's limit is this many tokens for each row of the batch. Longer rows are fewer at once.
-_TOKENS_A_ROW = 2048
+TOKENS_A_ROW = 2048
 
 
 class Responder:
@@ -55,14 +56,6 @@ class Responder:
                 if system
                 else "The training rows differed in their system prompts. --system gives one."
             )
-        withheld = target.prompting.get("withheld", ())
-        if system is None and not data.system and "system" in withheld:
-            self.notes.append(
-                "The model was tuned with a system prompt, which its export leaves out. "
-                "--system gives it."
-            )
-        if "tools" in withheld:
-            self.notes.append("The model was tuned with tools, which its export leaves out.")
         if system is not None:
             data = dataclasses.replace(data, system=system or None)
         self.device = take_device(self._run.device)  # Before anything is fetched.
@@ -70,7 +63,7 @@ class Responder:
         stage, own_reader = (self._run.stage, data.reader) if reads_files else ("SFT", None)
         reader = reader_class(stage, own_reader, config.model.base)
         self.recipe: Recipe = recipe_of(reader, config.model.base, data)
-        self.asker, self.form = Asker(self.recipe), self.recipe.maker.replies
+        self.asker, self.form = Asker(self.recipe, is_strict=reads_files), self.recipe.maker.replies
 
     @cached_property
     def _base(self) -> "ModelFiles":
@@ -84,12 +77,15 @@ class Responder:
 
         return tuned_files(self._base, self.model.adapter, self.recipe.maker.tokenizer.rows_needed)
 
-    def question(self, row: Any, *, answered: bool = True) -> Question:
+    def question(
+        self, row: Any, *, answered: bool = True, most_pixels: float = math.inf
+    ) -> Question:
         """For text, a list of messages, or a row of any known format.
 
         If it may be `answered`, an answer at its end is the reference, and no part of the prompt.
         """
-        if gallery := self.recipe.maker.gallery:  # A file may have changed since the last prompt.
+        gallery = self.recipe.maker.gallery
+        if gallery and gallery.finder.reads_outside:  # A file may have changed since last time.
             gallery.finder.forget()
         [parsed] = self.asker.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
         if (
@@ -101,6 +97,8 @@ class Responder:
             raise DataError(
                 "The last message is the assistant's. End with the user's, or a tool's."
             )
+        if gallery and isinstance(parsed, Conversation) and most_pixels < math.inf:
+            gallery.finder.check_pixels(parsed.pictures, most_pixels)
         return question_of(parsed, self.recipe.maker)
 
     def row(self, question: Question, sampling: Sampling, number: int = 0) -> Row:
@@ -112,7 +110,7 @@ class Responder:
             )
         return Row(ids, sampling, self.form, number, question.tools, question.pictures)
 
-    def load(self, batch_size: int, *, merges: bool = True) -> "Batcher":
+    def load(self, batch_size: int, *, merges: bool = True, preempts: bool = False) -> "Batcher":
         files, size = self._base, self.files.shape.vocab_size
         from erniekit.inference.batcher import Batcher
         from erniekit.models.store.tuned import load_merged, load_tuned
@@ -121,7 +119,7 @@ class Responder:
             model = (load_merged if merges else load_tuned)(
                 files, self.model.adapter, self.runtime, size
             )
-        return Batcher(model, batch_size, batch_size * _TOKENS_A_ROW)
+        return Batcher(model, batch_size, batch_size * TOKENS_A_ROW, preempts=preempts)
 
     @contextlib.contextmanager
     def computing(self, *, for_long: bool = False) -> Iterator[None]:

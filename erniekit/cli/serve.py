@@ -5,11 +5,13 @@ import ipaddress
 import os
 from functools import partial
 
-from erniekit.answering.responder import Responder
+from erniekit.answering.responder import TOKENS_A_ROW, Responder
 from erniekit.cli import generating
 from erniekit.cli import options as shared
 from erniekit.cli.generating import say
+from erniekit.config.loading import overridden_keys
 from erniekit.errors import ConfigError
+from erniekit.hubs.names import HubName
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
     parser.add_argument("--port", type=int, default=8188, help="default: 8188; 0 takes a free one")
     parser.add_argument("--api-key", help="what clients must send; default: $ERNIEKIT_API_KEY")
+    parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a proxy's or a page's host name, which is otherwise refused; may be repeated",
+    )
     generating.add_batch_size(parser)
     parser.add_argument(
         "--max-queue",
@@ -24,13 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=64,
         help="requests that may wait beyond the batch, before others get 429; default: 64",
     )
-    generating.add_sampling(parser)
+    generating.add_sampling(parser, "the room that the context and the cache leave")
 
 
 def run(options: argparse.Namespace) -> None:
     from erniekit.serving import server
     from erniekit.serving.app import build_app
     from erniekit.serving.desk import Desk
+    from erniekit.serving.origins import OriginPolicy, host_and_port
     from erniekit.serving.requests import read_request
 
     if not 0 <= options.port < 1 << 16:
@@ -50,17 +60,25 @@ def run(options: argparse.Namespace) -> None:
         gallery.finder.reads_outside = False
     with server.bound(options.host, options.port) as listener:
         host, port, *_ = listener.getsockname()
-        if not (api_key or ipaddress.ip_address(host).is_loopback):
+        on_loopback = ipaddress.ip_address(host).is_loopback
+        allowed = {host_and_port(name)[0] for name in (options.host, *options.allow_host)} - {""}
+        if not (api_key or on_loopback):
             say(f"Warning: anyone who reaches {host} can use the model. --api-key prevents that.")
         say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
-        desk, name = Desk(responder, responder.load(options.batch_size)), _name(options, responder)
-        read = partial(read_request, responder=responder, defaults=sampling)
+        desk, name = (
+            Desk(responder, responder.load(options.batch_size, preempts=True)),
+            _name(options, responder),
+        )
+        read = partial(
+            read_request, responder=responder, defaults=sampling, longest_row=_longest_row(options)
+        )
         places = options.batch_size + options.max_queue
         app = build_app(
             desk,
             read,
             name=name,
             api_key=api_key and api_key.strip(),
+            origins=OriginPolicy(on_loopback, allowed),
             places=places,
             takes_pictures=gallery is not None,
         )
@@ -71,6 +89,15 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _name(options: argparse.Namespace, responder: Responder) -> str:
-    """As it was typed."""
+    """A hub name, or a folder's own name without the path to it."""
     _, names, _ = shared.sorted_words(options)
-    return os.path.normpath(names[0] if names else responder.model.adapter or responder.model.base)
+    name = str(names[0] if names else responder.model.adapter or responder.model.base)
+    return name if HubName.parse(name) else os.path.basename(os.path.abspath(name))
+
+
+def _longest_row(options: argparse.Namespace) -> int | None:
+    """Half of the cache, or None where the user has limited answers."""
+    _, _, overrides = shared.sorted_words(options)
+    if options.max_new_tokens or "max_new_tokens" in overridden_keys(overrides):
+        return None
+    return max(1, options.batch_size // 2) * TOKENS_A_ROW

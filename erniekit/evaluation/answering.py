@@ -36,8 +36,8 @@ class Answering:
         examples: Sequence[Example],
         max_new_tokens: int,
         wants_stop: Callable[[], bool] = bool,
-    ) -> list[tuple[Reply, bool]]:
-        """Every rank calls this, and gets each greedy answer with whether it was cut off."""
+    ) -> list[tuple[Reply, str]]:
+        """Every rank calls this, and gets each greedy answer with its `finish_reason`."""
 
         def busiest(rows: int) -> int:
             if (most := distributed.largest(_STOPPING if wants_stop() else rows)) == _STOPPING:
@@ -55,6 +55,11 @@ class Answering:
         finished = Batcher(model, _ROWS_AT_ONCE, self._most_tokens).answer(rows, busiest)
         with self._runtime.autocast():
             bar = tqdm(finished, "Answering", len(own), leave=False, disable=None, delay=1)
-            found = [(r.number, vars(r.reply()), r.finish_reason == "length") for r in bar]
+            found = [(row.number, vars(_reply_of(row)), row.finish_reason) for row in bar]
         everyones = sorted(itertools.chain.from_iterable(distributed.exchange(found)))
-        return [(Reply(**reply), is_cut) for _, reply, is_cut in everyones]
+        return [(Reply(**reply), reason) for _, reply, reason in everyones]
+
+
+def _reply_of(row: Row) -> Reply:
+    """One row's overflow must not cost a run its result."""
+    return Reply.plain("") if row.finish_reason == "error" else row.reply()

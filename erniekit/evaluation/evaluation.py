@@ -133,7 +133,7 @@ class Evaluation:
         if not self.scoring.metrics:
             return Assessment(self._loss.run(model), [], [])
         examples, limit = self._examples, self._max_new_tokens
-        replies, cut = zip(*self._answering.answers(model, examples, limit, wants_stop))
+        replies, reasons = zip(*self._answering.answers(model, examples, limit, wants_stop))
         figures = self._loss.run(model)
         pairs = [
             Answered(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
@@ -145,7 +145,14 @@ class Evaluation:
                 [s for e, s in zip(examples, scores.rows) if e.source == name]
             )
         answers = list(map(self._described, examples, replies, scores.rows))
-        figures |= scores.figures | {"answers": len(examples), "answers_cut_off": sum(cut)}
+        figures |= scores.figures
+        figures |= {"answers": len(examples), "answers_cut_off": reasons.count("length")}
+        if failed := reasons.count("error"):
+            figures["answers_not_finite"] = failed
+            scores.warnings.append(
+                f"Warning: the model's output is not finite for {counted(failed, 'row')}, whose "
+                "answers count as empty."
+            )
         return Assessment(figures, answers, scores.warnings)
 
     def with_a_sample(self, model: Model, assessment: Assessment) -> Assessment:

@@ -22,13 +22,23 @@ from erniekit.models.model import Model
 PASS_TOKENS = 512
 #: An answer gets this many slots at a time, so that its keys lie together.
 _SPARE_SLOTS = 64
+#: With `preempts`, a row joins if there is room for this much of its answer.
+_RESERVED_TOKENS = 512
 
 
 class Batcher:
     """Its cache holds for one state of the weights. One thread at a time may use it."""
 
-    def __init__(self, model: Model, most_rows: int, most_tokens: int) -> None:
-        """The cache exceeds `most_tokens` only for a row that needs more than that alone."""
+    def __init__(
+        self, model: Model, most_rows: int, most_tokens: int, *, preempts: bool = False
+    ) -> None:
+        """The cache exceeds `most_tokens` only for a row that needs more than that alone.
+
+        `preempts` is for rows of different clients, of which none may hold up the others. A row
+        then reserves little, and the newest goes back to wait when the cache is full. The longest
+        row counts as half of the cache at most, and short prompts are read first.
+        """
+        self._preempts = preempts
         self._model, self._cache = model, Cache(model.shape)
         self._most_rows, self._most_tokens = most_rows, most_tokens
         self._waiting: deque[Row] = deque()
@@ -94,12 +104,16 @@ class Batcher:
             raise
 
     def _step(self) -> list[Row]:
+        while self._preempts and self._is_overfull():
+            self._waiting.appendleft(row := self._running.pop())
+            self._cache.release(np.append(row.slots, row.spare))
+            row.slots = row.spare = row.slots[:0]
         while self._waiting and len(self._running) < self._most_rows and self._admit():
             self._running.append(self._waiting.popleft())
         if not self._running:
             return []
         parts, room = {}, PASS_TOKENS
-        for row in self._running:
+        for row in sorted(self._running, key=lambda row: len(row.ids) if self._preempts else 0):
             if len(row.ids) > len(row.slots):
                 self._place_last(row)
             # A row that it shares with has filled what it could. The last is needed for its logits.
@@ -111,27 +125,44 @@ class Batcher:
         ready = [row for row, part in parts.items() if part.stop == len(row.ids)]
         for row, own in zip(ready, self._logits(parts, ready)):
             row.draw(own)
+            if row.finish_reason == "error":  # NaN spreads through a mask, to earlier keys too.
+                self._cache.is_filled[row.slots] = False
             if row.finish_reason:
                 self.remove(row)
         return ready
 
     def _admit(self) -> bool:
-        """Whether there is room for the next row and all that it may write. If so, it gets it."""
+        """Whether there is room for the next row and what it reserves. If so, it gets it."""
         row, cache = self._waiting[0], self._cache
         known = (*self._running, *self._remembered)
         shared = max((other.slots_of(row.ids[:-1]) for other in known), key=len, default=row.slots)
         held = np.unique(np.concatenate([shared, *(other.slots for other in self._running)]))
-        needed = len(held) - len(shared) + sum(other.to_come for other in (*self._running, row))
-        if self._running and needed > self._most_tokens:
+        needed = len(held) - len(shared) + sum(map(self._reserved, (*self._running, row)))
+        if self._running and needed > self._room_for([*self._running, row]):
             return False
         if cache.capacity < min(needed, self._most_tokens):
             # Room for those behind it too, so that a batch allocates once.
             behind = islice(self._waiting, 1, self._most_rows - len(self._running))
-            needed += sum(other.to_come for other in behind)
+            needed += sum(map(self._reserved, behind))
             cache.grow(min(max(needed, 2 * cache.capacity), self._most_tokens))
         cache.hold(shared)
         row.slots = np.append(shared, self._take(len(row.ids) - len(shared)))
         return True
+
+    def _reserved(self, row: Row) -> int:
+        if not self._preempts:
+            return row.to_come
+        return min(row.to_come, len(row.ids) - len(row.slots) + _RESERVED_TOKENS)
+
+    def _room_for(self, rows: list[Row]) -> int:
+        longest = max(len(row.ids) for row in rows) if self._preempts else 0
+        return self._most_tokens + max(0, longest - self._most_tokens // 2)
+
+    def _is_overfull(self) -> bool:
+        slots = [row.slots for row in self._running]
+        if len(slots) < 2 or sum(map(len, slots)) <= self._most_tokens:
+            return False
+        return len(np.unique(np.concatenate(slots))) > self._room_for(self._running)
 
     def _place_last(self, row: Row) -> None:
         spare = row.spare if len(row.spare) else self._take(min(row.to_come, _SPARE_SLOTS))

@@ -13,14 +13,20 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from erniekit.inference.rows import Row
 from erniekit.serving.desk import Desk, Update
+from erniekit.serving.origins import OriginPolicy
 from erniekit.serving.requests import ChatRequest, Refusal
 from erniekit.serving.responses import Completion
 
 MAX_REQUEST_BYTES, MAX_BYTES_WITH_PICTURES = 4 << 20, 32 << 20
+#: How long a client may send nothing of its request, or take nothing of its answer.
+STALLED_SECONDS = 10
+#: How long an upload may take in all.
+_UPLOAD_SECONDS = 60
+_READING_THREADS = 4
 _LEFT = Refusal(499, "The client has left.")
 
 
@@ -30,20 +36,22 @@ def build_app(
     *,
     name: str,
     api_key: str | None,
+    origins: OriginPolicy,
     places: int,
     takes_pictures: bool = False,
 ) -> FastAPI:
-    """`places` is how many requests may be answered or waiting at once."""
+    """`places` is how many requests may be arriving, waiting or answered at once."""
 
-    async def check_key(request: Request) -> None:
+    async def check_client(request: Request) -> None:
+        origins.check(request.headers)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if api_key and not secrets.compare_digest(given, api_key.encode()):
             raise Refusal(401, "The API key is missing or wrong.", "invalid_api_key")
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(check_key)])
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_client)])
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "erniekit"}
-    reading, free = ThreadPoolExecutor(1), _Places(places)
+    reading, free = ThreadPoolExecutor(_READING_THREADS), _Places(places)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -57,11 +65,10 @@ def build_app(
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
-        body = await _body(
-            request, MAX_BYTES_WITH_PICTURES if takes_pictures else MAX_REQUEST_BYTES
-        )
+        limit = MAX_BYTES_WITH_PICTURES if takes_pictures else MAX_REQUEST_BYTES
         with contextlib.ExitStack() as stack:
             stack.enter_context(free.one())
+            body = await _body(request, limit)
             asked, row = await asyncio.get_running_loop().run_in_executor(reading, read, body)
             updates = stack.enter_context(_at_the_desk(desk, row, request))
             completion = Completion(asked, row, name)
@@ -101,8 +108,11 @@ class _Events(StreamingResponse):
         self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._held, contextlib.suppress(OSError):
-            await self.stream_response(send)
+        async def send_in_time(message: Message) -> None:
+            await asyncio.wait_for(send(message), STALLED_SECONDS)
+
+        with self._held, contextlib.suppress(OSError, asyncio.TimeoutError):
+            await self.stream_response(send_in_time)
 
 
 @contextlib.contextmanager
@@ -155,12 +165,18 @@ async def _body(request: Request, limit: int) -> bytes:
     too_large = Refusal(413, f"The request is over {limit >> 20} MiB.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body = bytearray()
-    async for part in request.stream():
+    body, parts, deadline = bytearray(), request.stream(), time.monotonic() + _UPLOAD_SECONDS
+    while True:
+        seconds = min(STALLED_SECONDS, deadline - time.monotonic())
+        try:
+            part = await asyncio.wait_for(anext(parts), seconds)
+        except asyncio.TimeoutError:
+            raise Refusal(408, "The request did not arrive in time.", "request_timeout") from None
+        if not part:
+            return bytes(body)
         body += part
         if len(body) > limit:
             raise too_large
-    return bytes(body)
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -172,6 +188,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif not isinstance(error, Refusal):
         error = Refusal(500, "The server failed on this request. Its log has the cause.")
     response = _json(error.body, error.status)
+    if error.status == 408:
+        response.headers["Connection"] = "close"
     if error.status == 429:
         response.headers["Retry-After"] = "1"
     return response

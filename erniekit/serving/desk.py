@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from erniekit.answering.responder import Responder
 from erniekit.data.text.replies import Reply
-from erniekit.errors import ErnieKitError
+from erniekit.errors import ErnieKitError, NotFinite
 from erniekit.inference.rows import Row
 from erniekit.serving.requests import Refusal
 
@@ -47,16 +47,20 @@ class Desk:
             elif self._listeners:
                 try:
                     with self._responder.computing():
-                        self._answer()
+                        self._answer(warn)
                 except ErnieKitError as error:  # Out of memory. Smaller requests may still fit.
                     warn(f"Warning: {error}")
                     self._fail_all(Refusal(503, str(error), "out_of_memory"))
 
-    def _answer(self) -> None:
+    def _answer(self, warn: Callable[[str], None]) -> None:
         while self._listeners and not self.is_closing:
             for row in self._batcher.step():
                 listener = self._listeners.pop(row) if row.finish_reason else self._listeners[row]
-                listener(Update(row.reply(), bool(row.finish_reason)))
+                try:
+                    listener(Update(row.reply(), bool(row.finish_reason)))
+                except NotFinite as error:
+                    warn(f"Warning: {error}")
+                    listener(Refusal(500, str(error), "not_finite"))
             self._take_changes(0)
 
     def _take_changes(self, seconds: float) -> None:

@@ -18,6 +18,8 @@ from erniekit.messages import excerpt
 
 #: For a model whose config.json names none.
 _CONTEXT = 32_768
+#: Of a request's pictures together. Decoding them takes the model's thread about a second.
+MAX_PIXELS = 50_000_000
 #: What would change the answer, and is not built -> the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
@@ -28,7 +30,27 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("auto", "none"),
     "modalities": (["text"],),
     **dict.fromkeys(("functions", "function_call", "audio", "web_search_options"), ()),
+    **dict.fromkeys(("reasoning_effort", "reasoning", "thinking", "enable_thinking"), ()),
+    "verbosity": ("medium",),
+    # Those of vLLM, SGLang, FastDeploy, llama.cpp, Ollama and TGI.
+    **dict.fromkeys(("skip_special_tokens", "add_generation_prompt", "include_reasoning"), (True,)),
+    **dict.fromkeys(("typical_p", "tfs_z", "num_beams"), (1,)),
+    **dict.fromkeys(("min_tokens", "top_a", "mirostat", "xtc_probability", "n_probs"), (0,)),
+    **dict.fromkeys(("dry_multiplier", "dynatemp_range", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("ignore_eos", "echo", "use_beam_search", "add_special_tokens"), (False,)),
+    **dict.fromkeys(("continue_final_message", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("no_stop_trim", "disable_chat_template"), (False,)),
+    **dict.fromkeys(("stop_token_ids", "stop_sequences", "documents", "lora", "samplers"), ([],)),
+    **dict.fromkeys(("bad_words", "bad_words_token_ids", "logits_processors"), ([],)),
+    **dict.fromkeys(("mm_processor_kwargs", "vllm_xargs", "options", "extra_body"), ({},)),
+    **dict.fromkeys(("allowed_token_ids", "chat_template", "prompt_logprobs", "format"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "prompt_token_ids", "lora_path"), ()),
+    **dict.fromkeys(("max_new_tokens", "n_predict", "reasoning_max_tokens"), ()),
 }
+#: Servers keep inventing names for constraints and penalties.
+_CONSTRAINS = re.compile(
+    r"guided|grammar|schema|regex|ebnf|structur|constrain|penalty$|logit|^choices?$|_budget"
+)
 _DATA_URI = re.compile(r"'data:[\w/.+-]*;base64,[^']*'")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
@@ -48,7 +70,7 @@ class _StreamOptions(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Other fields, such as `user` and `model`, change nothing."""
+    """Other fields that are not refused, such as `user` and `model`, change nothing."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 
@@ -68,11 +90,13 @@ class ChatRequest(BaseModel):
     stop: Any = None
 
 
-def read_request(body: bytes, responder: Responder, defaults: Sampling) -> tuple[ChatRequest, Row]:
-    """One thread at a time may call this, since it renders the template."""
+def read_request(
+    body: bytes, responder: Responder, defaults: Sampling, longest_row: int | None
+) -> tuple[ChatRequest, Row]:
+    """With `longest_row`, an answer without a limit goes on until its row has that many tokens."""
     try:
         request = _parsed(body)
-        return request, _row(request, responder, defaults)
+        return request, _row(request, responder, defaults, longest_row)
     except WrongSettings as error:
         raise Refusal(400, str(error), param=error.faults[0].key) from None
     except ErnieKitError as error:
@@ -86,10 +110,10 @@ def _parsed(body: bytes) -> ChatRequest:
         raise Refusal(400, str(error), "invalid_json") from None
     if not isinstance(given, dict):
         raise Refusal(400, "The request is no JSON object. Send one with 'messages'.")
-    for name, harmless in _NOT_BUILT.items():
-        if given.get(name) is not None and given[name] not in harmless:
-            message = f"{name}: {excerpt(given[name])} is not supported. Leave it out."
-            raise Refusal(400, message, "unsupported_parameter", name)
+    for name, value in given.items():
+        if value is not None and _changes_the_answer(name.lower(), value):
+            message = f"{name[:100]}: {excerpt(value)} is not supported. Leave it out."
+            raise Refusal(400, message, "unsupported_parameter", name[:100])
     try:
         return ChatRequest.model_validate(given)
     except ValidationError as error:
@@ -98,7 +122,16 @@ def _parsed(body: bytes) -> ChatRequest:
         raise Refusal(400, f"{place}: {fault['msg']}.", param=str(fault["loc"][0])) from None
 
 
-def _row(request: ChatRequest, responder: Responder, defaults: Sampling) -> Row:
+def _changes_the_answer(name: str, value: Any) -> bool:
+    if name in _NOT_BUILT:
+        return value not in _NOT_BUILT[name]
+    neutral: tuple[Any, ...] = (1,) if name.endswith("penalty") else (False, "", [], {})
+    return bool(_CONSTRAINS.search(name)) and value not in neutral
+
+
+def _row(
+    request: ChatRequest, responder: Responder, defaults: Sampling, longest_row: int | None
+) -> Row:
     context = responder.files.context
     context = _CONTEXT if context == float("inf") else int(context)
     row: dict[str, Any] = {"messages": request.messages}
@@ -109,7 +142,7 @@ def _row(request: ChatRequest, responder: Responder, defaults: Sampling) -> Row:
         row["chat_template_kwargs"] = request.chat_template_kwargs
     if len(_DATA_URI.sub("", str(row))) > context * MAX_TOKEN_CHARS:
         raise _too_long(context, f"far more than {context:,} tokens")
-    question = responder.question(row, answered=False)
+    question = responder.question(row, answered=False, most_pixels=MAX_PIXELS)
     prompt = len(question.prompt) // ID_BYTES
     wanted = request.max_completion_tokens or request.max_tokens
     if prompt + (wanted or 1) > context:
@@ -119,7 +152,8 @@ def _row(request: ChatRequest, responder: Responder, defaults: Sampling) -> Row:
         )
     names = ("temperature", "top_p", "top_k", "seed", "stop")
     given = {name: getattr(request, name) for name in names if getattr(request, name) is not None}
-    given["max_new_tokens"] = wanted or min(defaults.max_new_tokens, context - prompt)
+    longest = max(defaults.max_new_tokens, (longest_row or 0) - prompt)
+    given["max_new_tokens"] = wanted or min(longest, context - prompt)
     if given.get("top_k") == -1:  # As vLLM spells "all".
         given["top_k"] = 0
     return responder.row(question, dataclasses.replace(defaults, **given))

@@ -1,5 +1,6 @@
 """The listening socket, and the two threads: uvicorn's, and this one for the model."""
 
+import asyncio
 import signal
 import socket
 import threading
@@ -7,12 +8,33 @@ from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from erniekit.errors import ConfigError, ErnieKitError
+from erniekit.serving.app import STALLED_SECONDS
 from erniekit.serving.desk import Desk
-from erniekit.signals import STOP_SIGNALS, handlers_kept
+from erniekit.signals import handlers_kept, stop_signals
 
 _FAREWELL_SECONDS = 3
+
+
+class _Connection(H11Protocol):
+    """uvicorn waits without end for a request's headers, and for the rest of a refused one."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._drop_if_idle_since(object())
+
+    def _drop_if_idle_since(self, finished: object) -> None:
+        """`finished` is the request that was over at the last look, or None before the first."""
+        if self not in self.connections:
+            return
+        if self.cycle is finished:
+            self.transport.abort()
+            return
+        is_idle = self.cycle is None or self.cycle.response_complete
+        now = self.cycle if is_idle else object()
+        self.loop.call_later(STALLED_SECONDS, self._drop_if_idle_since, now)
 
 
 def bound(host: str, port: int) -> socket.socket:
@@ -33,7 +55,11 @@ def bound(host: str, port: int) -> socket.socket:
 def serve(app: FastAPI, desk: Desk, listener: socket.socket, warn: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM. Requests that are under way then get an error."""
     config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", timeout_graceful_shutdown=_FAREWELL_SECONDS
+        app,
+        http=_Connection,
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=_FAREWELL_SECONDS,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -41,8 +67,8 @@ def serve(app: FastAPI, desk: Desk, listener: socket.socket, warn: Callable[[str
     def close(*_: object) -> None:
         server.should_exit = desk.is_closing = True
 
-    with handlers_kept(STOP_SIGNALS):
-        for number in STOP_SIGNALS:
+    with handlers_kept(numbers := stop_signals()):
+        for number in numbers:
             signal.signal(number, close)
         thread.start()
         desk.work(thread.is_alive, warn)

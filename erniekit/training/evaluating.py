@@ -2,13 +2,14 @@
 
 import contextlib
 import gc
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from erniekit import distributed, hub
 from erniekit.config.values import QUANTISED
 from erniekit.device import import_paddle
-from erniekit.errors import ConfigError
+from erniekit.errors import ConfigError, NotFinite
 from erniekit.evaluation.evaluation import Evaluation, describe
 from erniekit.losses.loss import loss_of
 from erniekit.memory import exhaustion
@@ -59,6 +60,8 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
             evaluation.add_references(_reference(target, files, runtime, size))
             gc.collect()
         result, _, warnings = evaluation.run(load_merged(files, scored.adapter, runtime, size))
+    if "answers_not_finite" in result or not math.isfinite(result["eval_loss"]):
+        raise NotFinite
     for warning in warnings:
         voice.warn(warning)
     metrics = {"model": str(scored), **result}

@@ -89,7 +89,7 @@ class Keeper:
 
     def cannot_save(self, target: Path, cause: str | None) -> ErnieKitError:
         remedy = "Free some disk space"
-        if cause in map(os.strerror, (errno.EACCES, errno.EPERM, errno.EROFS)):
+        if cause in [os.strerror(code) for code in (errno.EACCES, errno.EPERM, errno.EROFS)]:
             remedy = f"Make {self.folder.path} writable"
         return ErnieKitError(
             f"Cannot save {target}: {cause}. {remedy}, and run the same command again. "

@@ -40,11 +40,15 @@ def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
     monkeypatch.setattr(groups, "_WORTH_A_GROUP", draw.choice([2, 30]))
     monkeypatch.setattr(groups, "_MOST_QUERIES", 7)
     monkeypatch.setattr(attention, "_SMALL_MASK", 100)
+    monkeypatch.setattr(batcher, "_RESERVED_TOKENS", 1)
     drawn_from = []
     monkeypatch.setattr(
         Sampling, "draw", lambda _, own, __: drawn_from.append(own) or draw.randrange(3)
     )
-    engine, rows = Batcher(loaded, draw.randint(1, 6), draw.choice([10, 80, 999])), []
+    engine, rows = (
+        Batcher(loaded, draw.randint(1, 6), draw.choice([10, 80, 999]), preempts=seed % 2),
+        [],
+    )
     checked = 0
     while checked < 120:
         for _ in range(draw.choice([0, 0, 1, 3]) if len(engine) < 9 else 0):
@@ -150,3 +154,29 @@ def test_a_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_passes
     assert list(engine.answer([])) == [small]
     list(Batcher(load(model), 1, 99).answer([alone]))
     assert answer_of(small) == answer_of(alone)
+
+
+def test_a_long_row_holds_up_no_other(model, monkeypatch):
+    monkeypatch.setattr(batcher, "_RESERVED_TOKENS", 4)
+    monkeypatch.setattr(batcher, "PASS_TOKENS", 8)
+    engine = Batcher(load(model), 4, 40, preempts=True)
+    [long], [short] = (
+        rows_for(model, [prompt], max_new_tokens=limit)
+        for prompt, limit in (([1] * 200, 10_000), ([2, 3], 2))
+    )
+    engine.add(long)
+    engine.step()
+    engine.add(short)
+    engine.step(), engine.step()
+    assert short.finish_reason and not long.drawn
+
+
+def test_a_preempted_row_gets_the_same_answer(model, monkeypatch):
+    monkeypatch.setattr(batcher, "_RESERVED_TOKENS", 1)
+    answers, computed = [], []
+    for most_tokens in (999, 30):
+        rows = rows_for(model, [[1], [2], [3]], max_new_tokens=25, temperature=1, seed=0)
+        list((engine := Batcher(load(model), 3, most_tokens, preempts=True)).answer(rows))
+        answers.append(list(map(answer_of, rows)))
+        computed.append(engine.computed)
+    assert answers[0] == answers[1] and computed[0] < computed[1]

@@ -4,15 +4,17 @@ import io
 import json
 import os
 import pty
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.numpy
 from support.pupil import AGENT, CALL, KNOWN, SYSTEM, TOOL
 from support.rows import chat
 from support.running import ERNIEKIT
 
-from erniekit import ConfigError, DataError, Engine
+from erniekit import ConfigError, DataError, Engine, ErnieKitError
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def test_chat_has_the_system_prompt_and_tools_of_the_rows(
     rows = data([AGENT | {"system": SYSTEM}, chat("a", "b", system=SYSTEM) | {"tools": [TOOL]}])
     common = ["chat_template=chatml", "max_steps=1", "max_seq_len=512", "save_steps=1"]
     cli("train", config, f"train_dataset_path={rows}", *common)
-    cli("export", tmp_path / "out")
+    cli("export", tmp_path / "out", "--include-prompts")
     for target in ("out", "out/checkpoint-1", "out/export"):
         printed, prompt = asked(tmp_path / target)
         assert SYSTEM in printed and "tools: find" in printed
@@ -127,3 +129,20 @@ def test_a_paste_at_a_terminal_is_one_message(pupil):
     while not shown.endswith(b"end"):
         shown += os.read(ours, 1000)
     assert shown.count(b"> ") == 2
+
+
+def test_logits_that_are_not_finite_are_an_error_everywhere(cli, model, data, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "damaged")
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["model.layers.1.mlp.down_proj.weight"][0, 0] = float("nan")
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    rows, output = data([{"prompt": "q", "completion": "a"}]), tmp_path / "a.jsonl"
+    for words in (
+        ["predict", folder, rows, "-o", output],
+        ["chat", folder, "--prompt", "q"],
+        ["eval", folder, f"eval_dataset_path={rows}"],
+    ):
+        assert "output is not finite" in cli(*words, exit_code=1)
+    assert not output.exists()
+    with pytest.raises(ErnieKitError, match="not finite"):
+        Engine(folder).generate(["q"])

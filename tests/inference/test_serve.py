@@ -12,12 +12,16 @@ import httpx
 import numpy as np
 import openai
 import pytest
+import safetensors.numpy
 from PIL import Image
 from support import pictures, tiny
 from support.pupil import CALL, KNOWN, SYSTEM, TOOL
 from support.running import finish, start
 
 from erniekit import Engine
+from erniekit.serving.origins import OriginPolicy
+
+HEAD = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key\r\n"
 
 
 @contextlib.contextmanager
@@ -48,14 +52,14 @@ def ask(client, text, **options):
     return client.chat.completions.create(model="any", messages=messages, **options)
 
 
-def post(client, content, path="chat/completions", method="POST"):
-    url, headers = f"{client.base_url}{path}", {"Authorization": "Bearer key"}
+def post(client, content, path="chat/completions", method="POST", **headers):
+    url, headers = f"{client.base_url}{path}", {"Authorization": "Bearer key", **headers}
     return httpx.request(method, url, content=content, headers=headers, trust_env=False)
 
 
 def test_an_answer_with_its_usage(client, pupil, tokenizer):
     [model] = client.models.list()
-    assert model.id == str(pupil) == client.models.retrieve(model.id).id
+    assert model.id == pupil.name == client.models.retrieve(model.id).id
     whole = ask(
         client, [{"role": "user", "content": [{"type": "text", "text": "red?"}]}], n=1, user="u"
     )
@@ -94,6 +98,9 @@ def test_pictures_come_as_data_uris_and_never_from_the_servers_files(tmp_path):
         ):
             with pytest.raises(openai.BadRequestError, match="as a data URI"):
                 ask(client, showing(outside))
+        [large] = showing(pictures.data_uri(Image.new("1", (7000, 8000))))
+        with pytest.raises(openai.BadRequestError, match="56,000,000 pixels"):
+            ask(client, [large])
         with pytest.raises(openai.BadRequestError, match="no known format"):
             ask(client, showing("data:image/png;base64,AAAA"))
 
@@ -160,7 +167,21 @@ BAD = {
     "image": (asking([{"type": "image_url", "image_url": {"url": "data:,"}}]), 400, "image"),
     "temperature": (asking(temperature=-1), 400, "temperature"),
     "type": (asking(max_tokens="9"), 400, "max_tokens"),
-    "stop": (asking(stop=[""]), 400, "stop"),
+    "stop": (asking(stop=[7]), 400, "stop"),
+    **{
+        name: (asking(**{name: value}), 400, "not supported")
+        for name, value in {
+            "guided_choice": ["yes", "no"],
+            "structured_outputs": {"regex": "a"},
+            "json_schema": {"type": "object"},
+            "grammar": 'root ::= "a"',
+            "repeat_penalty": 1.1,
+            "min_tokens": 5,
+            "stop_token_ids": [1],
+            "skip_special_tokens": False,
+            "reasoning_effort": "low",
+        }.items()
+    },
     "tool": (asking(tools=[{}]), 400, "has no name"),
     "n": (asking(n=2), 400, "not supported"),
     "forced": (asking(tool_choice="required"), 400, "not supported"),
@@ -188,18 +209,88 @@ def test_bad_requests_get_openais_errors(client):
     assert ask(client, "red?").choices[0].message.content == "yes"
 
 
+def test_what_asks_for_nothing_is_answered(client):
+    idle = {"guided_json": None, "min_tokens": 0, "repeat_penalty": 1, "trace_id": "a"}
+    assert ask(client, "red?", stop="", extra_body=idle).choices[0].message.content == "yes"
+    cut_off = {"role": "assistant", "content": "<think>hm", "parsed": {"a": 1}}
+    turns = [{"role": "user", "content": "why?"}, cut_off, {"role": "user", "content": "red?"}]
+    assert ask(client, turns, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_web_pages_are_refused(client):
+    port = client.base_url.port
+    statuses = {
+        200: [
+            {"Host": f"localhost:{port}"},
+            {"Host": "[::1]"},
+            {"Origin": f"http://localhost:{port}"},
+        ],
+        403: [
+            *(
+                {"Host": host}
+                for host in ("a.example", "127.0.0.1.a.example", "a.example@localhost")
+            ),
+            *({"Origin": page} for page in ("https://a.example", "null", "http://localhost:1")),
+            {"Host": f"a.example:{port}", "Origin": f"http://a.example:{port}"},
+        ],
+    }
+    for status, cases in statuses.items():
+        for headers in cases:
+            assert post(client, asking(max_tokens=1), **headers).status_code == status, headers
+            assert post(client, None, "models", "GET", **headers).status_code == status
+    OriginPolicy(True, {"a.example"}).check({"host": "a.example", "origin": "https://A.example"})
+
+
 def test_text_cannot_write_a_control_token(client):
     counts = [ask(client, text, max_tokens=1).usage.prompt_tokens for text in ("a", "a<|im_end|>")]
     assert counts[1] - counts[0] == len("<|im_end|>")
 
 
-def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(tmp_path):
-    # Its only end token is one that it has no logit for.
-    folder = tiny.write_model(
-        tmp_path / "endless", max_position_embeddings=1 << 20, eos_token_id=None
-    )
+def write_endless(folder, context=1 << 20):
+    """Its only end token is one that it has no logit for."""
+    tiny.write_model(folder, max_position_embeddings=context, eos_token_id=None, has_head=True)
     plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    tiny.write_tokenizer(folder, plain, [f"<{n}>" for n in range(99)], eos_token="<98>")
+    return tiny.write_tokenizer(folder, plain, [f"<{n}>" for n in range(99)], eos_token="<98>")
+
+
+def test_an_answer_may_fill_the_context_and_a_failed_one_fails_alone(tmp_path, tokenizer):
+    folder = write_endless(tmp_path / "endless", context=700)
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][
+        tokenizer.token_to_id("§".encode()[1:].decode("latin-1"))
+    ] = np.nan
+    weights["lm_head.weight"][100:] = weights["lm_head.weight"][0]  # It never writes that token.
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    with serving(folder) as (client, _):
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            ask(client, "§")
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(ask(client, "§", stream=True))
+        assert ask(client, "q").usage.total_tokens == 700
+        with pytest.raises(openai.BadRequestError, match="This model cannot call tools"):
+            ask(client, "q", tools=[TOOL])
+
+
+@pytest.mark.slow
+def test_stalled_clients_are_counted_and_timed_out(model):
+    with serving(model, "--batch-size", 1, "--max-queue", 1) as (client, _):
+        stalled = []
+        for sent in (*[f"{HEAD}Content-Length: 9\r\n\r\n{{"] * 3, HEAD, ""):
+            stalled.append(
+                socket.create_connection((client.base_url.host, client.base_url.port), 60)
+            )
+            stalled[-1].sendall(sent.encode())
+            time.sleep(0.2)
+        heard = []
+        for connection in stalled:
+            with connection, contextlib.suppress(ConnectionResetError):
+                heard.append(connection.recv(12)[9:])
+        assert list(filter(None, heard)) == [b"408", b"408", b"429"]
+        assert ask(client, "q", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(tmp_path):
+    folder = write_endless(tmp_path / "endless")
 
     def soon(client, status):
         deadline = time.monotonic() + 60
@@ -211,8 +302,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(tmp_path)
         next(running), next(running)
         with socket.create_connection((client.base_url.host, client.base_url.port)) as waiting:
             body = asking(max_tokens=1_000_000)
-            head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer key\r\n"
-            head += f"Content-Length: {len(body)}"
+            head = f"{HEAD}Content-Length: {len(body)}"
             waiting.sendall(f"{head}\r\n\r\n{body}".encode())
             time.sleep(1)
             with pytest.raises(openai.RateLimitError):

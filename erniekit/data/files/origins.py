@@ -70,7 +70,7 @@ def find(source: Source, name_for_rows: str, split: str) -> Found:
 
 
 def files_named(names: Iterable[str | None]) -> list[Path]:
-    """The files that these paths, folders and globs mean now. One that means none is passed over."""
+    """The files that these paths, folders and globs mean now. A wrong name is passed over."""
     files = []
     for name in filter(None, names):
         with suppress(ConfigError, OSError):

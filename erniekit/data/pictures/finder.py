@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 
 from erniekit.config import DataArguments
 from erniekit.data.pictures import downloads, watching
-from erniekit.data.pictures.picture import Picture, Unusable, decoded, read_file
+from erniekit.data.pictures.picture import Picture, Unusable, decoded, pixel_count, read_file
 from erniekit.errors import DataError
 from erniekit.files import cache_folder
 from erniekit.processes import usable_cores
@@ -60,6 +60,15 @@ class Finder:
 
         with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
             list(threads.map(check, dict.fromkeys(references)))
+
+    def check_pixels(self, references: Iterable[Reference], limit: float) -> None:
+        """Of the data URIs together, before any is decoded."""
+        uris = (one for one in references if isinstance(one, str) and _is_data(one))
+        if (pixels := sum(pixel_count(_content_of(uri)) for uri in uris)) > limit:
+            raise DataError(
+                f"The pictures have {pixels:,} pixels, which is over the limit of {limit:,} for "
+                "one request. Scale them down, or send fewer."
+            )
 
     def find(self, reference: Reference) -> Picture:
         """Each is decoded once, until `forget`."""

@@ -1,6 +1,8 @@
 """A picture: what is known of it without its pixels, and decoding it as a person would see it."""
 
+import contextlib
 import io
+import math
 import os
 import stat
 import threading
@@ -73,12 +75,23 @@ def check_size(size: int) -> None:
         raise Unusable(f"is over the limit of {MAX_BYTES >> 20} MiB. Save it smaller.")
 
 
+def pixel_count(content: bytes) -> int:
+    """From the header alone. 0 where that cannot be read, which `decoded` then explains."""
+    with contextlib.suppress(Exception):
+        return math.prod(_opened(content).size)
+    return 0
+
+
+def _opened(content: bytes) -> Image.Image:
+    with _WARNINGS, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return Image.open(io.BytesIO(content), formats=_FORMATS)
+
+
 def decoded(content: bytes) -> Image.Image:
     """Upright, in 8-bit RGB, and on white where it is transparent."""
     try:
-        with _WARNINGS, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image = _opened(content)
         if image.width * image.height > MAX_PIXELS:
             raise Unusable(_TOO_MANY_PIXELS)
         # A camera's MPO is a JPEG with a second view.
