@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
 from typing_extensions import Unpack
 
 from erniekit import distributed
@@ -86,7 +87,10 @@ class BaseReader(loaders.Loadable):
         self._feed = Stream(plan, settings.geometry)
         self._dense_mask = settings.dense_mask
         self._step: Step | None = None
-        self._restored = self._exhausted = False
+        self._gives_step_info = settings.step_info
+        self._restored = self._exhausted = self._was_moved_in_a_loader = False
+        self._shared = loaders.SharedState()
+        self._shared.set_start(self._feed.position, plan.version)
         if settings.on_every_rank:
             check_ranks_agree(self._feed.state())
         if settings.geometry.rank == 0:
@@ -129,11 +133,17 @@ class BaseReader(loaders.Loadable):
         return cls._row_task.read(record)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if self._exhausted:
-            self.set_epoch(self._feed.position.epoch)
-        self._restored = False
-        paddle, batches = import_paddle(), self._feed.batches(self._feed.position)
-        place, worker = self.place, loaders.worker()
+        loaders.check_no_axis_is_added(self)
+        return self._batches()
+
+    def _batches(self) -> Iterator[dict[str, Any]]:
+        worker, in_loader = loaders.worker(), loaders.fetcher() is not None
+        self._go_to_the_start(worker.id if worker else 0, in_loader=in_loader)
+        paddle, batches, place = (
+            import_paddle(),
+            self._feed.batches(self._feed.position),
+            self.place,
+        )
         if worker:
             place = paddle.CPUPlace()  # A forked process cannot use a card. The loader uploads.
             if os.getpid() != self._maker_process:
@@ -145,9 +155,41 @@ class BaseReader(loaders.Loadable):
             self._step = batch.step
             # Set before the last batch goes out: a loop that stops on it never comes back here.
             self._exhausted = batch.step.ends_epoch and not batch.position.packs_into_step
+            if not in_loader:
+                self._tell_loaders()
             tensors = {key: paddle.to_tensor(array, place=place) for key, array in arrays.items()}
             yield loaders.kept_until_sent(tensors) if worker else tensors
         self._exhausted = True
+        if in_loader:
+            self._shared.finish_pass(worker.id if worker else 0)
+        else:
+            self._tell_loaders()
+
+    def _go_to_the_start(self, worker: int, *, in_loader: bool) -> None:
+        """What a loader has read ahead may never have reached the loop, so that does not count."""
+        if (in_loader or self._shared.is_read_ahead) and not self._was_moved_in_a_loader:
+            self._feed.position, version = self._shared.start(worker)
+            self._feed.plan, self._step = self._feed.plan.in_version(version), None
+        elif self._exhausted:
+            self._feed.position, self._step = Position(self._feed.position.epoch), None
+        self._restored = self._exhausted = self._was_moved_in_a_loader = False
+        if in_loader:
+            self._shared.begin_pass()
+
+    def _tell_loaders(self) -> None:
+        """Call this when the position has been set. A dataset around this reader may set it too."""
+        self._was_moved_in_a_loader = loaders.fetcher() is not None
+        if not self._was_moved_in_a_loader:
+            epoch, *_ = position = self._feed.position
+            start = Position(epoch) if self._exhausted else position
+            self._shared.set_start(start, self._feed.plan.version)
+
+    def _check_follows_the_loop(self, asked: str, instead: str) -> None:
+        if self._shared.is_read_ahead and not loaders.fetcher():
+            raise ConfigError(
+                f"A DataLoader reads ahead, so the reader's {asked} is not that of your batch. "
+                f"Construct the reader with step_info=True, and use {instead}."
+            )
 
     def __len__(self) -> int:
         """Batches in the whole of the current epoch. The same on every rank."""
@@ -177,6 +219,7 @@ class BaseReader(loaders.Loadable):
     @property
     def step_tokens(self) -> int:
         """Trained tokens in the current step, over all ranks: the divisor of its loss."""
+        self._check_follows_the_loop("step_tokens", 'batch["step_tokens"]')
         position = self._feed.position
         first = position.packs - position.packs_into_step
         step = self._step or next(self._feed.steps(position.epoch, first), None)
@@ -185,23 +228,37 @@ class BaseReader(loaders.Loadable):
     @property
     def ends_step(self) -> bool:
         """Whether the batch that was handed out last is its step's last, so the update is due."""
+        self._check_follows_the_loop("ends_step", 'batch["ends_step"]')
         return self._step is not None and not self._feed.position.packs_into_step
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a restore, the restored one keeps its place."""
         if epoch < 0:
             raise ConfigError(f"The epoch is {epoch}. Epochs count from 0.")
-        if not (self._restored and epoch == self._feed.position.epoch):
+        # A worker has used up the restored place in its own copy of the reader.
+        is_restored = self._restored and (not self._shared.is_read_ahead or loaders.fetcher())
+        if not (is_restored and epoch == self._feed.position.epoch):
             self._feed.position = Position(epoch)
             self._step, self._restored, self._exhausted = None, False, False
+        self._tell_loaders()
 
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as JSON values, for any number of ranks."""
-        return self._feed.state()
+    def state_dict(self, after: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The place after the last batch handed out, as JSON values, for any number of ranks.
+
+        With `step_info`, `after` may be any batch, such as the one that a DataLoader gave last.
+        """
+        if after is None:
+            self._check_follows_the_loop("state_dict()", "state_dict(after=batch)")
+            return self._feed.state()
+        if "reader_position" not in after:
+            raise ConfigError("state_dict(after=batch) needs a reader with step_info=True.")
+        return self._feed.state(Position(*after["reader_position"].tolist()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._feed.restore(state)
+        if warning := self._feed.restore(state):
+            _log.warning("%s", warning)
         self._step, self._restored, self._exhausted = None, True, False
+        self._tell_loaders()
 
     def as_stream(self) -> Stream:
         """What `train` runs on: the same batches and position, before they become tensors.
@@ -226,6 +283,10 @@ class BaseReader(loaders.Loadable):
             arrays["attention_mask"] = dense_mask(forest.visible_until)
         else:
             arrays["attn_mask_startend_row_indices"] = forest.visible_until[:, None, :, None]
+        if self._gives_step_info:
+            arrays["step_tokens"] = np.array(batch.step.counts["tokens"], np.int64)
+            arrays["ends_step"] = np.array(not batch.position.packs_into_step)
+            arrays["reader_position"] = np.array(batch.position, np.int64)
         return arrays | {
             key: getattr(forest, name) for key, name in self._row_task.batch_keys.items()
         }

@@ -62,6 +62,7 @@ class ReaderOptions(TypedDict, total=False):
     max_pixels: int | None
     samples_per_step: int | None
     max_samples: int | None
+    step_info: bool
 
 
 #: The defaults of the keywords that are no settings, or that a reader spells otherwise.
@@ -70,6 +71,7 @@ _OWN_DEFAULTS = {
     "rank": None,
     "world_size": None,
     "mask": "flashmask",
+    "step_info": False,
     "columns": None,
     "chat_template_kwargs": None,
     "batch_size": 1,
@@ -121,6 +123,7 @@ class ReaderSettings:
     #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
     on_every_rank: bool
     dense_mask: bool
+    step_info: bool
 
     @classmethod
     def of(cls, options: ReaderOptions) -> "ReaderSettings":
@@ -154,6 +157,7 @@ class ReaderSettings:
                 distributed.world_size() if world_size is None else world_size,
             ),
             on_every_rank=rank is None and world_size is None,
+            step_info=bool(given["step_info"]),
             dense_mask=given["mask"] == "dense",
         )
 
