@@ -62,7 +62,9 @@ class Prediction:
         rows = self._within_reach(rows)
         questions = {number: row.question for number, row in enumerate(rows) if row.question}
         with progress.held():
-            progress.begin(self._fingerprint(questions))
+            form = self.responder.form
+            reading = json_digest([sorted(form.stop_ids), sorted(form.hidden_ids)])
+            progress.begin(self._fingerprint(questions), reading)
             seconds += self._answer(questions, progress)
             began = time.perf_counter()
             figures = self._write(rows, progress.answers, scoring)

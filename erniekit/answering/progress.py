@@ -9,7 +9,8 @@ from typing import Any
 from erniekit.errors import ConfigError
 from erniekit.files import json_lines, naming, try_lock, write_text
 
-PROGRESS_VERSION = 1
+#: Version 1 has no `reading`.
+PROGRESS_VERSION = 2
 
 
 class Progress:
@@ -30,9 +31,16 @@ class Progress:
                 )
             yield
 
-    def begin(self, fingerprint: str) -> None:
-        """Takes over the answers that the same job has left."""
-        header = {"format_version": PROGRESS_VERSION, "fingerprint": fingerprint}
+    def begin(self, fingerprint: str, reading: str) -> None:
+        """Takes over the answers that the same job has left.
+
+        `fingerprint` covers the tokens that are drawn, and `reading` how they become an answer.
+        """
+        header = {
+            "format_version": PROGRESS_VERSION,
+            "fingerprint": fingerprint,
+            "reading": reading,
+        }
         is_new = not (self.path.exists() and self.path.stat().st_size)
         stored: list[Any] = [header] if is_new else json_lines(self.path) or [None]
         first, *lines = stored
@@ -41,6 +49,8 @@ class Progress:
                 f"{self.path} is in the way, and erniekit did not write it. Move it, or choose "
                 "another --output."
             )
+        if first["format_version"] == 1:
+            first |= {"format_version": PROGRESS_VERSION, "reading": reading}
         if first != header and lines:
             raise ConfigError(
                 f"{self.path} has answers for other rows, weights or settings. Put those back to "

@@ -15,11 +15,12 @@ from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
 from erniekit.data.batches.forest import Forest
-from erniekit.data.batches.mismatches import keys_with_partners, mismatched
+from erniekit.data.batches.mismatches import mismatched, partner_keys
 from erniekit.data.batches.stream import Batch
 from erniekit.data.index.dataset import Dataset
 from erniekit.losses.loss import Loss, pooled
 from erniekit.losses.pairs import measured, piece_lengths, totals
+from erniekit.losses.references import keys_of
 from erniekit.models.model import Model
 
 
@@ -36,7 +37,7 @@ class KTO(Loss):
             return np.stack([_scores(initial, f) for f in (batch.forest, mismatched(batch))], 1)
 
         every = whole and np.concatenate(
-            [keys_with_partners(source, source.samples["digest"]) for source in whole.sources]
+            [s.label_digests ^ partner_keys(s, s.samples["digest"]) for s in whole.sources]
         )
         self.references.add(batches, _keys, score, every)
 
@@ -87,8 +88,9 @@ def _scores(model: Model, forest: Forest) -> NDArray[Any]:
 
 
 def _keys(batch: Batch) -> list[int]:
-    return [
-        int(keys_with_partners(batch.dataset.sources[source], pack["digest"][[place]])[0])
+    partners = [
+        int(partner_keys(batch.dataset.sources[source], pack["digest"][[place]])[0])
         for pack in batch.packs
         for place, source in enumerate(pack["source"])
     ]
+    return [own ^ partner for own, partner in zip(keys_of(batch), partners)]

@@ -13,6 +13,7 @@ from erniekit.data.batches.stream import Batch
 from erniekit.losses.loss import pooled
 from erniekit.losses.pairs import measured, side_lengths
 from erniekit.losses.preference import PreferenceLoss
+from erniekit.losses.references import keys_of
 from erniekit.models.model import Model
 
 
@@ -23,7 +24,7 @@ class KTOPair(PreferenceLoss):
         def rewards_of(batch: Batch) -> np.ndarray:
             lengths = side_lengths(batch.forest)
             policy = measured(model, batch.forest, lengths)
-            return (policy - self.references.of(batch.keys)) * self.weights(lengths)
+            return (policy - self.references.of(keys_of(batch))) * self.weights(lengths)
 
         rewards, beta = pooled(map(rewards_of, batches)), self.settings.beta
         means = rewards.mean(0)

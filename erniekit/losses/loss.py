@@ -40,6 +40,10 @@ class Loss:
     def check(self, dataset: Dataset) -> None:
         """Raise if rows lack what this loss needs."""
 
+    def scores_digest(self, dataset: Dataset) -> str | None:
+        """Of the rows' scores, if this loss reads them. No token shows that they have changed."""
+        return None
+
     def add_references(
         self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None
     ) -> None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from erniekit.data.batches.stream import Batch
 from erniekit.data.index.dataset import Dataset
 from erniekit.losses.loss import Loss
 from erniekit.losses.pairs import measured, side_lengths, totals
+from erniekit.losses.references import keys_of
 from erniekit.models.model import Model
 
 
@@ -58,8 +58,8 @@ class PreferenceLoss(Loss):
         def score(batch: Batch) -> NDArray[Any]:
             return measured(initial, batch.forest, side_lengths(batch.forest))
 
-        every = whole and np.concatenate([source.samples["digest"] for source in whole.sources])
-        self.references.add(batches, attrgetter("keys"), score, every)
+        every = whole and np.concatenate([source.label_digests for source in whole.sources])
+        self.references.add(batches, keys_of, score, every)
 
     def weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
         """[pairs, 2], from the answers' lengths in tokens."""
@@ -73,7 +73,7 @@ class PreferenceLoss(Loss):
         if not batch.keys:
             return None
         weights = self.weights(side_lengths(batch.forest))
-        initial = self.references.of(batch.keys) if self.needs_reference else 0 * weights
+        initial = self.references.of(keys_of(batch)) if self.needs_reference else 0 * weights
         return np.stack([initial, weights, np.outer(self.offsets(batch), (1, 0))], dtype=np.float32)
 
     def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:

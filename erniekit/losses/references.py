@@ -15,6 +15,16 @@ from erniekit.models.store.arrays import read_array, write_arrays
 _FILE = "reference.safetensors"
 
 
+def keys_of(batch: Batch) -> list[int]:
+    """For each of its rows. Rows have one key only if the same tokens are trained."""
+    sources, first_ids = batch.dataset.sources, batch.dataset.first_ids
+    return [
+        int(sources[source].index.label_digests[sample - first_ids[source]])
+        for pack in batch.packs
+        for sample, source in pack[["sample", "source"]].tolist()
+    ]
+
+
 class References:
     def __init__(self) -> None:
         self._scores: dict[int, NDArray[np.float32]] = {}
@@ -25,7 +35,7 @@ class References:
     def add(
         self,
         batches: Iterable[Batch],
-        keys_of: Callable[[Batch], list[int]],
+        keys_in: Callable[[Batch], list[int]],
         score: Callable[[Batch], NDArray[Any]],
         every: Any,
     ) -> None:
@@ -39,7 +49,7 @@ class References:
                 return
             found: dict[int, list[float]] = {}
             for batch in epoch:
-                keys = keys_of(batch)
+                keys = keys_in(batch)
                 # Where ranks divide the weights, none can compute without the others.
                 if distributed.largest(not all(key in self._scores for key in keys)):
                     found.update(zip(keys, score(batch).tolist()))

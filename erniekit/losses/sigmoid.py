@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
+from xxhash import xxh3_128_hexdigest
 
 from erniekit.data.batches.stream import Batch
 from erniekit.data.index.dataset import Dataset
@@ -31,6 +32,11 @@ class Sigmoid(PreferenceLoss):
                     f"{counted(len(faulty), 'row')}. Give score_chosen and score_rejected, or "
                     "score_delta. Or set offset_alpha to 0."
                 )
+
+    def scores_digest(self, dataset: Dataset) -> str | None:
+        if not self.settings.offset_alpha:
+            return None
+        return xxh3_128_hexdigest(b"".join(s.index.values.tobytes() for s in dataset.sources))
 
     def offsets(self, batch: Batch) -> NDArray[Any]:
         if not self.settings.offset_alpha:

@@ -16,9 +16,13 @@ class Best:
     """Every run follows its loss. It keeps the best step's checkpoint only if a key asks for it."""
 
     def __init__(
-        self, run: FinetuningArguments, figures: Mapping[str, bool], evaluates: bool
+        self, run: FinetuningArguments, figures: Mapping[str, bool], rows: list[str]
     ) -> None:
-        """`figures` are those of an evaluation, each with whether lower is better."""
+        """`figures` are those of an evaluation, each with whether lower is better.
+
+        `rows` has a digest for each evaluation source.
+        """
+        self._rows = rows
         asking = [key for key in _KEYS if getattr(run, key)]
         self.is_kept, self.is_loaded = bool(asking), run.load_best_model_at_end
         self._patience = run.early_stopping_patience or math.inf
@@ -26,7 +30,7 @@ class Best:
         self._is_greater = run.greater_is_better
         if self._is_greater is None:
             self._is_greater = not figures[self.metric]
-        if asking and not evaluates:
+        if asking and not rows:
             raise ConfigError(
                 f"{asking[0]} needs evaluations. Set eval_dataset_path or eval_split, and leave "
                 "do_eval on."
@@ -59,11 +63,12 @@ class Best:
 
     def state(self) -> dict[str, Any] | None:
         own = {"step": self.step, "value": self.value, "waited": self.waited}
-        return self._measure() | own if self.step else None
+        return self._measure() | own | {"rows": self._rows} if self.step else None
 
     def restore(self, state: Mapping[str, Any]) -> bool:
-        """Whether the state went by the same measure, and so holds."""
-        if is_same := self._measure().items() <= state.items():
+        """Whether the state went by the same measure on the same rows, and so holds."""
+        has_same_rows = state.get("rows", self._rows) == self._rows
+        if is_same := has_same_rows and self._measure().items() <= state.items():
             self.step, self.value, self.waited = state["step"], state["value"], state["waited"]
         return is_same
 

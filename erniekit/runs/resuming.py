@@ -38,6 +38,8 @@ class Origin:
     model_digest: str
     #: The adapter that it goes on from, as `provenance.start_of` gives it.
     start: Mapping[str, str] | None
+    #: `Loss.scores_digest` of the training data.
+    scores: str | None
 
 
 def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
@@ -78,14 +80,13 @@ def check_same_basis(
     stream: Stream,
     identify_model: Callable[[], Mapping[str, Any]],
     adapter: str | None,
+    scores: str | None,
 ) -> None:
     """Raise if the finished run was made from other data or another model."""
     assert folder.result is not None
     earlier = read_json(folder.reader_file) if folder.reader_file.exists() else stream.state()
-    reader, changed = stream.identity_like(earlier), []
-    if earlier["fingerprint"] != reader["fingerprint"]:
-        changed = reader_state.changes(earlier, reader)
-    elif base := provenance.recorded_base(folder.result):
+    changed = stream.changes_since(earlier) or _changed_scores(folder.mark().get("scores"), scores)
+    if not changed and (base := provenance.recorded_base(folder.result)):
         changed = _changed_model(provenance.differences(base, identify_model()))
     if adapter:
         start = provenance.start_of(adapter, hub.adapter_folder(adapter))
@@ -114,12 +115,13 @@ def find_checkpoint(
                 f"and no whole checkpoint is left to go on from. Restore a copy, or {_START_ANEW}"
             )
         return None
-    if fixed := _broken_basis(state, origin):
+    changed_data = stream.changes_since(state["reader"])
+    if fixed := _broken_basis(state, origin, has_same_data=not changed_data):
         raise ConfigError(
             f"Cannot resume the run in {folder.path}, because this changed: {some_of(fixed)}. "
             f"Put it back, or {_START_ANEW}"
         )
-    reader_state.check_resumable(state["reader"], stream.identity_like(state["reader"]))
+    reader_state.check_resumable(changed_data)
     if broken:
         warn(f"{broken} is missing or damaged, so the result is saved again.")
     for path in damaged:
@@ -136,13 +138,8 @@ def find_own_progress(
         for path in damaged:
             warn(f"{path} is incomplete or damaged, and is passed over.")
         if state and state["settings"]["overwrite_output_dir"]:
-            reader = stream.identity_like(state["reader"])
-            is_same_data = state["reader"]["fingerprint"] == reader["fingerprint"]
-            if (
-                is_same_data
-                and not changes_since(state, origin)
-                and not _broken_basis(state, origin)
-            ):
+            changed = stream.changes_since(state["reader"]) or changes_since(state, origin)
+            if not changed and not _broken_basis(state, origin, has_same_data=True):
                 return state
     return None
 
@@ -157,7 +154,7 @@ def changes_since(state: Mapping[str, Any], origin: Origin) -> dict[str, tuple[A
     return changed
 
 
-def _broken_basis(state: Mapping[str, Any], origin: Origin) -> list[str]:
+def _broken_basis(state: Mapping[str, Any], origin: Origin, *, has_same_data: bool) -> list[str]:
     if "model" in state:
         model = provenance.differences(state["model"], origin.model)
     else:
@@ -167,7 +164,13 @@ def _broken_basis(state: Mapping[str, Any], origin: Origin) -> list[str]:
     # The references are those of the weights as they were rounded then.
     if len(kinds) > 1 and kinds & {*QUANTISED} and "reference.safetensors" in state["files"]:
         fixed.append("compute_type")
+    if has_same_data:  # Other rows have other scores too, and are named by themselves.
+        fixed += _changed_scores(state.get("scores"), origin.scores)
     return fixed + _changed_model(model) + _changed_start(state.get("start"), origin.start)
+
+
+def _changed_scores(then: str | None, now: str | None) -> list[str]:
+    return ["the rows' scores, which offset_alpha reads"] if then and now and then != now else []
 
 
 def _changed_start(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> list[str]:

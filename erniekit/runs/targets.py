@@ -11,7 +11,10 @@ from erniekit import hub
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
 from erniekit.config.loading import given_keys, overridden_keys
 from erniekit.config.section import Mark, marked
+from erniekit.data.batches.plan import VERSION
+from erniekit.data.batches.reader_state import version_of
 from erniekit.errors import ConfigError
+from erniekit.files import read_json
 from erniekit.hubs.names import qualified
 from erniekit.models.store import provenance
 from erniekit.models.store.locating import Located, base_of, locate
@@ -89,6 +92,17 @@ def target_of(
         adapter = hub.adapter_folder(given.adapter)
     target = _prompted(Located(base, adapter), config, origin, typed)
     return target._replace(trained_in=trained_with.get("compute_type"), stored_code=code)
+
+
+def plan_version_of(target: Target) -> int:
+    """That of the run which made it. It decides which rows `eval_split` held out."""
+    weights = Path(os.path.abspath(target.model.adapter or os.path.expanduser(target.model.base)))
+    run = RunFolder(weights.parent)
+    if provenance.is_checkpoint(weights):
+        return version_of(read_json(weights / hub.CHECKPOINT_STATE)["reader"])
+    if run.holds_a_run and run.reader_file.is_file():
+        return version_of(read_json(run.reader_file))
+    return VERSION
 
 
 def result_or_base(config: Config, typed: Collection[str] = ()) -> Target:

@@ -125,10 +125,14 @@ class Claim:
         chosen: Iterable[str],
         reader_state: Mapping[str, Any],
         skipped: str,
+        basis: Mapping[str, Any],
         *,
         anew: bool,
     ) -> Writer:
-        """`chosen` are the keys that have defaults. With `anew`, an earlier run is removed."""
+        """`chosen` are the keys that have defaults, and `basis` goes into the run's mark.
+
+        With `anew`, an earlier run is removed.
+        """
         folder, charts = self._folder, self._folder.own_charts()
         for path in folder.path.glob(".*"):
             if folder.writes(name := final_name(path.name)):
@@ -144,7 +148,9 @@ class Claim:
             for name, path in folder.charts.items()
             if (path in charts if os.path.lexists(path) else name in wanted)
         ]
-        write_json(folder.mark_file, {"format_version": MARK_VERSION, "charts": own_charts})
+        write_json(
+            folder.mark_file, {"format_version": MARK_VERSION, "charts": own_charts, **basis}
+        )
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
         write_text(

@@ -21,7 +21,7 @@ from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.locating import locate
 from erniekit.models.store.tuned import check_base, load_merged, tuned_files
 from erniekit.runs.folder import RunFolder
-from erniekit.runs.targets import Target
+from erniekit.runs.targets import Target, plan_version_of
 from erniekit.runtime import Runtime, on_device
 from erniekit.training.events import RunResult, Voice
 from erniekit.training.opening import check_fit, data_notes, open_streams
@@ -43,6 +43,7 @@ def evaluate_only(target: Target, voice: Voice) -> RunResult:
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
         [stream], files = open_streams(config, "eval"), ModelFiles(scored.base)
+        stream.plan = stream.plan.in_version(plan_version_of(target))
         tuned = tuned_files(
             files, scored.adapter, stream.dataset.recipe.maker.tokenizer.rows_needed
         )

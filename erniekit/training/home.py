@@ -48,28 +48,29 @@ class Home:
     def is_made_longer(self) -> bool:
         return self._outgrown > 0
 
-    def confirm_finished(self, stream: Stream) -> None:
-        self._check_same_basis(stream)
+    def confirm_finished(self, stream: Stream, scores: str | None) -> None:
+        self._check_same_basis(stream, scores)
         result = self._folder.result
         self._voice.note(
             f"This run is already finished: see {result}. To go on, raise num_train_epochs or "
             "max_steps. To redo it, add overwrite_output_dir=true."
         )
 
-    def _check_same_basis(self, stream: Stream) -> None:
+    def _check_same_basis(self, stream: Stream, scores: str | None) -> None:
         distributed.from_first_rank(
             lambda: resuming.check_same_basis(
                 self._folder,
                 stream,
                 lambda: ModelFiles(self._model.base).identity,
                 self._model.adapter,
+                scores,
             )
         )
 
     def resume(self, origin: resuming.Origin, stream: Stream) -> dict[str, Any]:
         """The checkpoint's state, or nothing. Moves the stream there."""
         if self._outgrown:
-            self._check_same_basis(stream)
+            self._check_same_basis(stream, origin.scores)
         find = (
             resuming.find_own_progress
             if self._run.overwrite_output_dir
@@ -81,7 +82,8 @@ class Home:
         if self._outgrown and (patience := self._run.early_stopping_patience):
             resuming.check_patience(self._folder, state or {}, self._outgrown, patience)
         if state:
-            stream.restore(state["reader"])
+            if warning := stream.restore(state["reader"]):
+                self._voice.warn(warning)
             if changed := resuming.changes_since(state, origin).items():
                 listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed)
                 self._voice.warn(f"Changed since the checkpoint: {listed}.")
@@ -92,7 +94,7 @@ class Home:
             raise resuming.no_longer(self._folder, self._outgrown)
 
     def begin(
-        self, settings: Mapping[str, Any], chosen: Iterable[str], streams: list[Stream], done: int
+        self, origin: resuming.Origin, chosen: Iterable[str], streams: list[Stream], done: int
     ) -> writing.Writer | None:
         if self._claim is None:
             return None
@@ -105,7 +107,8 @@ class Home:
                 f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
                 + " It has no checkpoint, so it starts at step 1." * (not done)
             )
-        writer = self._claim.begin(settings, chosen, streams[0].state(), skipped, anew=replaces)
+        basis, state = {"scores": origin.scores}, streams[0].state()
+        writer = self._claim.begin(origin.settings, chosen, state, skipped, basis, anew=replaces)
         if skipped:
             self._voice.note(
                 f"The rows that are not trained whole are listed in {folder.skipped_file}."

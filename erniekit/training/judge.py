@@ -48,7 +48,7 @@ class Judge:
                 f"the checkpoint of step {state['step']}, the best so far, is missing or damaged"
             )
         elif not self.best.restore(state):
-            cause = "the metric has changed"
+            cause = "the metric has changed, or the evaluation rows have"
         else:
             return
         self.voice.warn(f"Warning: {cause}, so the best is chosen from the steps to come.")

@@ -15,7 +15,7 @@ from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError
 from erniekit.evaluation.classes import class_warnings
 from erniekit.evaluation.evaluation import Evaluation
-from erniekit.losses.loss import loss_of
+from erniekit.losses.loss import Loss, loss_of
 from erniekit.losses.routers import side_losses_of
 from erniekit.memory import exhaustion
 from erniekit.memory.budget import Budget, Card
@@ -82,7 +82,7 @@ class _Session:
     def complete(self) -> None:
         if self._home.is_finished:
             [stream] = open_streams(self._config.with_settings(self._kept), "train")
-            return self._home.confirm_finished(stream)
+            return self._home.confirm_finished(stream, self._loss.scores_digest(stream.dataset))
         distributed.from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)
@@ -100,14 +100,14 @@ class _Session:
         subject = Subject(files, resolved.config.model, tokenizer, runtime)
         for warning in check_fit(subject.files, (one.dataset for one in (training, *held_out))):
             self._voice.warn(warning)
-        origin = _origin_of(resolved, files, subject)
+        origin = _origin_of(resolved, files, subject, self._loss)
         resumed = self._home.resume(origin, resolved.stream)
         if self._chosen_earlier and not (resumed or self._home.is_made_longer):
             # The folder's run is replaced, so its defaults do not hold.
             self._chosen_earlier = {}
             resolved = defaults.resolve(self._config, training, hidden_size, {})
             subject = Subject(files, resolved.config.model, tokenizer, runtime)
-            origin = _origin_of(resolved, files, subject)
+            origin = _origin_of(resolved, files, subject, self._loss)
         if (begun := self._as_begun(runtime, resumed)) != runtime:
             runtime, subject = begun, Subject(files, resolved.config.model, tokenizer, begun)
         if idle := ", ".join(runtime.idle_keys):
@@ -117,10 +117,12 @@ class _Session:
             )
         evaluation = None
         for stream in held_out:
+            # A resumed run holds out the rows that it began with.
+            stream.plan = stream.plan.in_version(resolved.stream.plan.version)
             evaluation = Evaluation(
-                stream, self._loss, scoring, runtime, self._run, training.dataset
+                stream, self._loss, scoring, runtime, self._run, resolved.stream.dataset
             )
-        best = self._best(evaluation.scoring if evaluation else scoring)
+        best = self._best(evaluation.scoring if evaluation else scoring, held_out)
         budget = self._budget(subject, resolved.stream, runtime)
         self._settle(subject, resumed, resolved.stream)
         with exhaustion.explained(runtime.device, budget.after_running_out):
@@ -139,10 +141,11 @@ class _Session:
         for note in self._loss.notes():
             self._voice.note(note)
 
-    def _best(self, scoring: Scoring) -> Best:
+    def _best(self, scoring: Scoring, held_out: list[Stream]) -> Best:
         figures = {"loss": True, **dict.fromkeys(("token_accuracy", *self._loss.figures), False)}
         figures |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
-        return Best(self._run, figures, self._evaluates)
+        rows = [source["content"] for stream in held_out for source in stream.dataset.identity()]
+        return Best(self._run, figures, rows)
 
     def _open_streams(self) -> list[Stream]:
         """For training, and then for evaluation if there is any."""
@@ -235,7 +238,7 @@ class _Session:
         # A default stays one if the run goes on from its settings.yaml, which states them all.
         chosen = [k for k, v in self._chosen_earlier.items() if origin.settings.get(k) == v]
         chosen = sorted({*chosen, *resolved.chosen})
-        writer = self._home.begin(origin.settings, chosen, [stream, *held_out], done)
+        writer = self._home.begin(origin, chosen, [stream, *held_out], done)
         self._note_plan(sharding, schedule, stream, done)
         keeper = Keeper(
             sharding=sharding,
@@ -318,13 +321,16 @@ class _Session:
             )
 
 
-def _origin_of(resolved: defaults.Resolved, files: ModelFiles, subject: Subject) -> resuming.Origin:
+def _origin_of(
+    resolved: defaults.Resolved, files: ModelFiles, subject: Subject, loss: Loss
+) -> resuming.Origin:
     return resuming.Origin(
         settings=resolved.config.flat(),
         packs_per_step=resolved.stream.geometry.packs_per_step,
         model=_agreed_identity(files),
         model_digest=files.short_digest(),
         start=_agreed_start(subject),
+        scores=loss.scores_digest(resolved.stream.dataset),
     )
 
 

@@ -22,10 +22,10 @@ def mismatched(batch: Batch) -> Forest:
     return forest_of(batch.dataset, packs, len(batch.forest.labels))
 
 
-def keys_with_partners(source: IndexedSource, digests: Any) -> NDArray[np.uint64]:
-    """One digest for each of these rows and its partner together."""
+def partner_keys(source: IndexedSource, digests: Any) -> NDArray[np.uint64]:
+    """For each of these rows, what its partner adds to the key of its references."""
     known, _ = source.by_digest
-    return digests ^ (known[np.searchsorted(known, digests) - 1] * _ODD)
+    return known[np.searchsorted(known, digests) - 1] * _ODD
 
 
 def _strand(dataset: Dataset, entry: Any) -> Strand:

@@ -25,7 +25,8 @@ _SAMPLES_OF_AN_IMAGE = 4
 
 #: A stored position means something only in its own version, so every version stays. Version 1
 #: shares little of a deep tree, and may train a copy of a row that another source holds out.
-VERSION = 2
+#: Version 2 may train an image that is held out beside others.
+VERSION = 3
 
 #: One piece in its pack.
 ENTRY = np.dtype(
@@ -82,7 +83,7 @@ class Plan:
         another step.
         """
         self._whole, self.version, self._split = dataset, version, split
-        self.dataset = dataset = dataset.with_held_out_copies() if version == 1 else dataset
+        self.dataset = dataset = dataset.as_divided_in(version, split) if version < 3 else dataset
         self.settings = dataset.recipe.settings
         self.seed = seed
         self.shuffle = self.settings.shuffle and split == "train"

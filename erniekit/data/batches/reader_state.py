@@ -5,9 +5,13 @@ from typing import Any
 
 from erniekit import distributed
 from erniekit.data.batches.plan import VERSION, Plan
+from erniekit.data.batches.upgrading import has_the_same_rows
 from erniekit.errors import ConfigError, DataError
 from erniekit.files import json_digest
 from erniekit.messages import some_of
+
+#: Ingredients that no user sets.
+_OF_THE_RELEASE = ("recipe version", "row formats")
 
 
 def identity(plan: Plan) -> dict[str, Any]:
@@ -32,10 +36,30 @@ def version_of(stored: Mapping[str, Any]) -> int:
     return stored["format_version"]
 
 
-def check_resumable(stored: Mapping[str, Any], current: Mapping[str, Any]) -> None:
-    if stored["fingerprint"] != current["fingerprint"]:
+def obstacles(stored: Mapping[str, Any], plan: Plan) -> list[str]:
+    """What the user has changed since the state was written. `plan` is in the state's version."""
+    current = identity(plan)
+    if stored["fingerprint"] == current["fingerprint"]:
+        return []
+    is_of_this_release = all(
+        stored["ingredients"].get(name) == current["ingredients"][name] for name in _OF_THE_RELEASE
+    )
+    # A field that used to be passed over may have to be left out with `columns` now.
+    settings = set(_changed_settings(stored, current)) - {"the mix", "columns"}
+    if is_of_this_release or settings or len(stored["sources"]) != len(current["sources"]):
+        return changes(stored, current)
+    reread = [
+        has_the_same_rows(then, source, plan.dataset.recipe)
+        for then, now, source in zip(stored["sources"], current["sources"], plan.dataset.sources)
+        if then["content"] != now["content"]
+    ]
+    return [] if reread and all(reread) else changes(stored, current)
+
+
+def check_resumable(changed: list[str]) -> None:
+    if changed:
         raise DataError(
-            f"Cannot resume, because this changed: {', '.join(changes(stored, current))}. "
+            f"Cannot resume, because this changed: {', '.join(changed)}. "
             "Resuming would repeat some rows and skip others. Put it back as it was, or start "
             "anew with another output_dir or with overwrite_output_dir=true."
         )
@@ -57,13 +81,7 @@ def check_ranks_agree(state: dict[str, Any]) -> None:
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """What differs between two states, with causes in place of their effects."""
-    settings = [
-        name
-        for part in ("ingredients", "order")
-        for name, value in new[part].items()
-        if old[part].get(name, value) != value and name != "recipe version"
-    ]
-    settings += sorted(old["order"].keys() ^ new["order"].keys())
+    settings = _changed_settings(old, new)
     if len(old["sources"]) != len(new["sources"]):
         return ["the list of data files"]
     data = [
@@ -75,6 +93,14 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     causes = [name for name in dict.fromkeys(settings) if name != "the mix"]
     if new["ingredients"].keys() & causes:
         return causes
-    if data and old["ingredients"]["recipe version"] != new["ingredients"]["recipe version"]:
-        data.append("or else how this release reads it (finish with the release that began)")
-    return causes + data or settings
+    return causes + data or settings or ["the data"]
+
+
+def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    changed = [
+        name
+        for part in ("ingredients", "order")
+        for name, value in new[part].items()
+        if old[part].get(name, value) != value and name not in _OF_THE_RELEASE
+    ]
+    return changed + sorted(old["order"].keys() ^ new["order"].keys())

@@ -50,7 +50,7 @@ class Step:
 
 class Batch(NamedTuple):
     forest: Forest
-    #: For each piece, a digest of its sample's tokens: the same in any epoch, file and order.
+    #: For each piece, a digest of its sample's tokens, whatever the epoch, file and order.
     keys: list[int]
     step: Step
     #: Where the stream stands once this batch is used.
@@ -127,17 +127,35 @@ class Stream:
         """The `file:line` of each sample in a step."""
         return [self.dataset.place(sample) for sample in np.unique(step.entries["sample"])]
 
-    def state(self) -> dict[str, Any]:
+    def state(self, position: Position | None = None) -> dict[str, Any]:
         """The position as JSON values, which load on any number of ranks."""
-        mark = self.plan.landmark(self.position.epoch, self.position.packs)
-        return reader_state.identity(self.plan) | self.position._asdict() | {"landmark": [*mark]}
+        position = position or self.position
+        mark = self.plan.landmark(position.epoch, position.packs)
+        return reader_state.identity(self.plan) | position._asdict() | {"landmark": [*mark]}
 
-    def identity_like(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        """What a stored state is compared with: the plan in that state's version."""
-        return reader_state.identity(self.plan.in_version(reader_state.version_of(stored)))
+    def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
+        """What keeps this stream from going on from a stored state."""
+        return reader_state.obstacles(stored, self._plan_of(stored))
 
-    def restore(self, state: Mapping[str, Any]) -> None:
-        reader_state.check_resumable(state, self.identity_like(state))
-        self.plan = self.plan.in_version(state["format_version"])
+    def restore(self, state: Mapping[str, Any]) -> str | None:
+        """Returns a warning if this release reads the same rows otherwise than the state's did."""
+        reader_state.check_resumable(self.changes_since(state))
+        self.plan = self._plan_of(state)
         self.position = Position(*(int(state[name]) for name in Position._fields))
-        self.plan.add_landmark(self.position.epoch, Landmark(*state.get("landmark", ())))
+        mark = Landmark(*state.get("landmark", ()))
+        if state["fingerprint"] == reader_state.identity(self.plan)["fingerprint"]:
+            self.plan.add_landmark(self.position.epoch, mark)
+            return None
+        epoch, packs, _ = self.position
+        if self.plan.samples_per_step:  # The steps that are done may now have other packs.
+            steps = min(mark.window + (packs > mark.first), self.plan.window_count)
+            packs = sum(self.plan.packs_in(epoch, step) for step in range(steps))
+        self.position = Position(epoch, self.plan.pack_count(epoch, packs))
+        return (
+            "This release reads some of the rows otherwise than the one that began the run, which "
+            "misread them. The run goes on with them as they are read now, so this epoch may "
+            "repeat or skip a few."
+        )
+
+    def _plan_of(self, stored: Mapping[str, Any]) -> Plan:
+        return self.plan.in_version(reader_state.version_of(stored))

@@ -49,7 +49,12 @@ _worker_recipe: Recipe
 
 
 def build_index(
-    folder: Path, origins: list[Origin], row_format: str, recipe: Recipe, progress: Progress
+    folder: Path,
+    origins: list[Origin],
+    files_digest: str,
+    row_format: str,
+    recipe: Recipe,
+    progress: Progress,
 ) -> None:
     encoder = recipe.maker.encoder  # A wrong tokenizer or template fails here, not in a worker.
     encoder.encode("Loads the vocabulary before the workers are forked.")
@@ -62,7 +67,7 @@ def build_index(
             chunks = _in_workers(tasks, recipe, stand_in)
         try:
             with closing(chunks):
-                _write(folder, [origin.name for origin in origins], recipe, chunks)
+                _write(folder, [origin.name for origin in origins], files_digest, recipe, chunks)
         finally:
             if gallery := recipe.maker.gallery:  # The next index must list its own files.
                 gallery.finder.forget()
@@ -147,7 +152,11 @@ def _process(task: _Task) -> Chunk:
 
 
 def _write(
-    folder: Path, files: list[str], recipe: Recipe, chunks: Iterator[tuple[int, Chunk]]
+    folder: Path,
+    files: list[str],
+    files_digest: str,
+    recipe: Recipe,
+    chunks: Iterator[tuple[int, Chunk]],
 ) -> None:
     lengths = dict.fromkeys(TABLES, 0)
     digests = {name: xxhash.xxh3_128() for name in ("tokens", "spans", "branches")}
@@ -182,6 +191,7 @@ def _write(
     manifest = {
         "format_version": INDEX_VERSION,
         "files": short_names,
+        "files_digest": files_digest,
         "tokenizer": tokenizer.name,
         "ingredients": recipe.ingredients(),
         "content_digest": xxhash.xxh3_128_hexdigest(b"".join(d.digest() for d in digests.values())),

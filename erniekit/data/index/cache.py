@@ -86,7 +86,9 @@ def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
             distributed.raise_if_another_rank_failed()
 
         with bar:
-            build_index(folder, origins, row_format, recipe, progress)
+            build_index(
+                folder, origins, json_digest([content, row_format]), row_format, recipe, progress
+            )
         if [origin.stamp() for origin in origins] != stamps:
             raise DataError(f"{found.name} changed while it was read. Run again once it is whole.")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.files.origins import find
+from erniekit.data.files.origins import Origin, find
 from erniekit.data.files.sources import Source
 from erniekit.data.index import holding_out
 from erniekit.data.index.cache import open_index
@@ -33,8 +33,9 @@ class IndexedSource:
     selection: NDArray[np.int64] | None = None
     #: On what lies beside its files, and is not read.
     remarks: Sequence[str] = ()
-    #: Samples that it leaves out of training because another source holds a copy out.
+    #: Samples that it leaves out of training because a copy or one of their images is held out.
     copies: NDArray[np.int64] | None = None
+    origins: Sequence[Origin] = ()
 
     def __len__(self) -> int:
         return len(self.index.samples if self.selection is None else self.selection)
@@ -42,6 +43,10 @@ class IndexedSource:
     @property
     def samples(self) -> NDArray[Any]:
         return self.index.samples if self.selection is None else self.index.samples[self.selection]
+
+    @property
+    def label_digests(self) -> NDArray[np.uint64]:
+        return self.index.label_digests[slice(None) if self.selection is None else self.selection]
 
     @cached_property
     def by_digest(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
@@ -73,19 +78,25 @@ class Dataset:
             name = f"<rows {number}>" if len(used) > 1 else "<rows>"
             found = find(source, name, "train" if share else split)
             index = open_index(found, source.format or "auto", recipe)
-            indexed.append(IndexedSource(found.name, source.weight, index, None, found.remarks))
+            indexed.append(
+                IndexedSource(
+                    found.name, source.weight, index, None, found.remarks, origins=found.origins
+                )
+            )
         _check_columns(indexed, recipe)
-        return cls(_divided(indexed, share, split) if share else indexed, recipe)
+        if share:
+            indices = [source.index for source in indexed]
+            indexed = _divided(indexed, holding_out.divisions(indices, share), split)
+        return cls(indexed, recipe)
 
-    def with_held_out_copies(self) -> "Dataset":
-        """As version 1 of the plan has it, which looked for copies only within a source."""
-        sources = [
-            source
-            if source.copies is None or source.selection is None
-            else replace(source, selection=np.union1d(source.selection, source.copies), copies=None)
-            for source in self.sources
-        ]
-        return Dataset(sources, self.recipe)
+    def as_divided_in(self, plan_version: int, split: str) -> "Dataset":
+        """As version 1 or 2 of the plan has it. The first sought copies only within a source."""
+        if not (share := self.recipe.settings.eval_split):
+            return self
+        divisions = holding_out.divisions_by_image_sets([s.index for s in self.sources], share)
+        for division in divisions if plan_version == 1 else ():
+            division.left_out[:] = False
+        return Dataset(_divided(self.sources, divisions, split), self.recipe)
 
     def members(self) -> list[NDArray[np.int64]]:
         """The ids of each source's samples in this split."""
@@ -140,7 +151,8 @@ class Dataset:
         names = some_of(source.name for source in self.sources)
         if any(len(source.index.samples) for source in self.sources):
             return (
-                f"{names} has too few different rows for eval_split. Add rows, or remove the key."
+                f"{names} has too few different rows for eval_split, or they all share images. Add "
+                "rows, or remove the key."
             )
         first = next(self.rejects(), None)
         if first is None:
@@ -174,7 +186,12 @@ class Dataset:
     def identity(self) -> list[dict[str, Any]]:
         """What each source contributes, whatever its path."""
         return [
-            {"name": s.name, "content": s.index.manifest["content_digest"], "rows": len(s)}
+            {
+                "name": s.name,
+                "content": s.index.manifest["content_digest"],
+                "files": s.index.manifest["files_digest"],
+                "rows": len(s),
+            }
             for s in self.sources
         ]
 
@@ -198,19 +215,12 @@ def _check_columns(sources: list[IndexedSource], recipe: Recipe) -> None:
             raise DataError(f"columns: There is no column {name!r} in {names}.{hint}")
 
 
-def _divided(sources: list[IndexedSource], share: float, split: str) -> list[IndexedSource]:
-    """Each source holds out a share of its own. No source trains a copy of any of those."""
-    digests = [holding_out.keys_of(source.index) for source in sources]
-    held_out = [holding_out.held_out(s.index, own, share) for s, own in zip(sources, digests)]
-    if split == "eval":
-        return [replace(s, selection=np.flatnonzero(held)) for s, held in zip(sources, held_out)]
-    everywhere = np.unique(np.concatenate([own[held] for own, held in zip(digests, held_out)]))
+def _divided(
+    sources: list[IndexedSource], divisions: list[holding_out.Division], split: str
+) -> list[IndexedSource]:
     divided = []
-    for source, own, held in zip(sources, digests, held_out):
-        copies = np.zeros_like(held)
-        # Digests that are held out are the smallest, so few need to be looked up.
-        near = ~held & (own <= everywhere.max(initial=0))
-        copies[near] = np.isin(own[near], everywhere)
-        left_out = np.flatnonzero(copies) if copies.any() else None
-        divided.append(replace(source, selection=np.flatnonzero(~held & ~copies), copies=left_out))
+    for source, (held, left_out) in zip(sources, divisions):
+        selection = np.flatnonzero(held if split == "eval" else ~held & ~left_out)
+        copies = np.flatnonzero(left_out) if split == "train" and left_out.any() else None
+        divided.append(replace(source, selection=selection, copies=copies))
     return divided

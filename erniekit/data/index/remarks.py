@@ -2,8 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+import numpy as np
+
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.index.grouping import Groups
+from erniekit.data.index.holding_out import images_of
 from erniekit.messages import counted, printable, some_of
 
 
@@ -13,11 +16,12 @@ def remarks_on(datasets: Collection[Dataset]) -> list[str]:
     lines = [line for source in sources for line in source.remarks]
     lines += _unused_fields(sources)
     lines += [
-        f"{source.name}: {counted(len(source.copies), 'row')} not trained, since another source "
-        "holds a copy out for evaluation."
+        f"{source.name}: {counted(len(source.copies), 'row')} not trained, since a copy or one of "
+        "the images is held out for evaluation."
         for source in every
         if source.copies is not None
     ]
+    lines += _trained_images(list(datasets))
     found = {name for source in sources for name in source.index.manifest.get("columns", ())}
     lines += dict.fromkeys(
         f"columns: No row has a column {name!r}, so that mapping has no effect. A system prompt "
@@ -39,6 +43,20 @@ def remarks_on(datasets: Collection[Dataset]) -> list[str]:
             places = [(source.index.files[int(number)], line) for number, line in remark["places"]]
             groups.add(remark["message"], places, remark["count"])
     return list(map(printable, lines + groups.lines()))
+
+
+def _trained_images(datasets: list[Dataset]) -> Iterator[str]:
+    """For the training data, and evaluation data from files of its own."""
+    if len(datasets) != 2 or datasets[0].recipe.settings.eval_split:
+        return
+    trained = np.concatenate([images_of(source.index)[1] for source in datasets[0].sources])
+    for source in datasets[1].sources:
+        owners, images = images_of(source.index)
+        if len(rows := np.unique(owners[np.isin(images, trained)])):
+            yield (
+                f"{source.name}: {counted(len(rows), 'row')} with an image that is also trained, "
+                f"the first at {source.index.place(rows[0])}. Its scores say less about new images."
+            )
 
 
 def _unused_fields(sources: Iterable[IndexedSource]) -> Iterator[str]:

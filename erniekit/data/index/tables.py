@@ -5,19 +5,21 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from erniekit.data.pictures.picture import Picture
 from erniekit.data.pictures.stamps import Sighting
 from erniekit.data.samples.gallery import Gallery
 from erniekit.files import mapped, read_json
 
-#: Version 1 has no tables for pictures, and version 2 none for values.
-INDEX_VERSION = 3
+#: Part of an index's key, so one of another version is built again and never opened.
+INDEX_VERSION = 4
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
 #: The picture files that it depends on.
@@ -108,12 +110,35 @@ class Index:
     def open(cls, folder: Path, files: list[str]) -> "Index":
         manifest = read_json(folder / MANIFEST)
         tables = {
-            name: np.frombuffer(
-                mapped(folder / f"{name}.bin") if f"{name}.bin" in manifest["sizes"] else b"", dtype
-            )
+            name: np.frombuffer(mapped(folder / f"{name}.bin"), dtype)
             for name, dtype in TABLES.items()
         }
         return cls(folder, files, manifest, **tables)
+
+    @cached_property
+    def label_digests(self) -> NDArray[np.uint64]:
+        """For samples of one piece: equal only where the same tokens are trained.
+
+        A sample's `digest` covers only where each branch's first answer begins. It stays so,
+        since `eval_split` goes by it.
+        """
+        digests, pieces = self.samples["digest"].copy(), self.pieces[self.samples["first_piece"]]
+        for sample in np.flatnonzero(self._span_counts(pieces) > 1 + self._has_two_sides(pieces)):
+            first, count = pieces[sample][["first_branch", "branch_count"]].tolist()
+            branches = self.branches[first : first + count]
+            spans = self.spans[branches[0]["first_span"] :][: branches["span_count"].sum()]
+            layout = spans.tobytes() + branches["span_count"].tobytes() + branches["side"].tobytes()
+            digests[sample] = xxh3_64_intdigest(layout, int(digests[sample]))
+        return digests
+
+    def _span_counts(self, pieces: NDArray[Any]) -> NDArray[Any]:
+        last = self.branches[pieces["first_branch"] + pieces["branch_count"] - 1]
+        first_spans = self.branches["first_span"][pieces["first_branch"]]
+        return last["first_span"] + last["span_count"] - first_spans
+
+    @staticmethod
+    def _has_two_sides(pieces: NDArray[Any]) -> NDArray[np.bool_]:
+        return (pieces["trained_chosen"] > 0) & (pieces["trained_chosen"] < pieces["trained"])
 
     def place(self, sample: int) -> str:
         """A sample's `file:line`."""

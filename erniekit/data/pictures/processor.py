@@ -61,7 +61,7 @@ class Processor:
     #: Those of its model's config class there, for the keys that name tokens.
     token_defaults: Mapping[str, int] = {}
     #: A pattern of the special tokens that are part of its answers, and so always kept.
-    answer_tokens = "(?!)"
+    answer_tokens = ""
     #: Whether a token has three positions: time, row and column.
     has_three_positions = False
     #: The side of a patch, in pixels.

@@ -66,8 +66,8 @@ class ChatTemplate:
         if self._needs_parts:
             messages = list(map(_in_parts, messages))
         text = self._render(messages, tools, variables, prompt)
-        if not prompt and self._unasked_prompt and self._unasked_prompt in text:
-            return text.rpartition(self._unasked_prompt)[0]
+        if not prompt and self.unasked_prompt and self.unasked_prompt in text:
+            return text.rpartition(self.unasked_prompt)[0]
         return text
 
     def _render(
@@ -121,7 +121,7 @@ class ChatTemplate:
         return not shows(question) and shows(_in_parts(question))
 
     @cached_property
-    def _unasked_prompt(self) -> str:
+    def unasked_prompt(self) -> str:
         """How the generation prompt begins, if the template writes it after a last answer too.
 
         ERNIE's Thinking template does. Left there, it would be trained as the answer's end.
