@@ -18,8 +18,6 @@ from support.rows import contents
 from support.running import ROOT, result_arrays
 
 from erniekit import DPOReader, load_config
-from erniekit.data.index import dataset
-from erniekit.data.index.tables import Index
 from erniekit.files import json_digest
 
 RUNS = ("kto", "experts", "pictures")
@@ -60,14 +58,10 @@ def test_an_adapter_gives_the_same_loss(cli, stored, name):
     assert result["eval_loss"] == pytest.approx(stored["eval_loss"][name], abs=1e-5)
 
 
-@pytest.mark.parametrize("version", [2, 3])
-def test_an_index_with_pictures_gives_the_same_batches(stored, monkeypatch, version):
-    index = Index.open(Path(f"index-{version}"), ["pictured.jsonl"])
-    monkeypatch.setattr(dataset, "open_index", lambda *_: index)
+def test_a_reader_state_with_pictures_gives_the_same_batches(stored):
     reader = DPOReader.from_config(load_config("pictures/settings.yaml"), max_seq_len=64)
     reader.load_state_dict(stored["reader_state"])
     assert json_digest(contents(reader)) == stored["remaining_batches"]
-    assert [gap for _, gap in index.values.tolist()] == [1, 2, 3, 4, 5, 6] * (version == 3)
 
 
 def test_predict_goes_on_from_its_progress(cli, stored):

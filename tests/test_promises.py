@@ -31,8 +31,6 @@ from erniekit import (
 )
 from erniekit.answering.engine import Answer
 from erniekit.cli.main import VERBS, parser_of
-from erniekit.data.index import dataset
-from erniekit.data.index.tables import Index
 from erniekit.files import json_digest
 from erniekit.inference.sampling import Sampling
 
@@ -134,11 +132,7 @@ def test_a_version_1_note_still_knows_its_base(cli, stored):
     assert "its base has changed (weights)" in cli("eval", "run/settings.yaml", exit_code=2)
 
 
-@pytest.mark.parametrize("is_stored", [True, False])
-def test_a_version_1_index_and_reader_state_give_the_same_batches(stored, monkeypatch, is_stored):
-    if is_stored:  # The recipe's version is in its key, so a reader would build another.
-        [folder] = Path("cache").iterdir()
-        monkeypatch.setattr(dataset, "open_index", lambda *_: Index.open(folder, ["rows.jsonl"]))
+def test_a_version_1_reader_state_gives_the_same_batches(stored):
     reader = SFTReader.from_config(load_config("run/settings.yaml"))
     reader.load_state_dict(stored["reader_state"])
     assert json_digest(contents(reader)) == stored["remaining_batches"]

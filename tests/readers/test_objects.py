@@ -208,3 +208,24 @@ def test_a_reader_and_a_batch_can_be_read(model, tokenizer):
 def test_bare_conversations_are_one_source_in_any_letter_case(model):
     talk = [{"Role": "user", "Content": "q"}, {"Role": "assistant", "Content": "a"}]
     assert len(SFTReader([talk] * 3, model).as_stream().dataset.sources) == 1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import helper\ndef answer(): return helper.answer()",
+        "from helper import answer",
+        "def answer():\n    import helper\n    return helper.answer()",
+    ],
+)
+@pytest.mark.quick_cases(1)
+def test_a_parse_is_run_again_when_a_module_that_it_imports_changes(model, data, tmp_path, source):
+    (tmp_path / "helper.py").write_text("def answer():\n    import words\n    return words.WORD\n")
+    (tmp_path / "mine.py").write_text(
+        f"from erniekit import SFTReader\n{source}\nclass Mine(SFTReader):\n"
+        "    parse = classmethod(lambda _, row: {'prompt': 'q', 'completion': answer()})\n"
+    )
+    words = ["preview", data([{}]), "--tokenizer", model, f"reader={tmp_path}/mine.py:Mine"]
+    for word in ("cat", "horse"):
+        (tmp_path / "words.py").write_text(f"WORD = {word!r}")
+        assert f"⟦{word}<" in run(*words)

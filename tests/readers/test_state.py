@@ -80,8 +80,8 @@ def test_a_state_is_refused_with_what_changed(make, model, data):
         SFTReader(data(random_chats(39), "new.jsonl"), model, max_seq_len=160).load_state_dict(
             state
         )
-    with pytest.raises(ConfigError, match="format version 3"):
-        make().load_state_dict(state | {"format_version": 3})
+    with pytest.raises(ConfigError, match="format version 99"):
+        make().load_state_dict(state | {"format_version": 99})
 
 
 class Tickets(SFTReader):

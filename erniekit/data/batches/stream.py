@@ -129,6 +129,8 @@ class Stream:
 
     def state(self, position: Position | None = None) -> dict[str, Any]:
         """The position as JSON values, which load on any number of ranks."""
+        if position:  # A loader's workers may have come there, so this plan has no landmark yet.
+            self.plan.pack_count(position.epoch, position.packs)
         position = position or self.position
         mark = self.plan.landmark(position.epoch, position.packs)
         return reader_state.identity(self.plan) | position._asdict() | {"landmark": [*mark]}
