@@ -30,7 +30,8 @@ class Sigmoid(PreferenceLoss):
                     f"{source.index.files[faulty[0]['file']]}:{faulty[0]['line']}: offset_alpha "
                     "needs a gap in scores that is not negative, which is lacking in "
                     f"{counted(len(faulty), 'row')}. Give score_chosen and score_rejected, or "
-                    "score_delta. Or set offset_alpha to 0."
+                    "score_delta, without a comma that may mark thousands. Or set offset_alpha "
+                    "to 0."
                 )
 
     def scores_digest(self, dataset: Dataset) -> str | None:

@@ -32,6 +32,8 @@ def calling(**call):
         chat("q", "a", "r", "b") | {"label": False},
         *(answering(**{name: False}) for name in ("loss", "label", "train", "trainable")),
         answering(loss_scale=0.0),
+        answering(loss_weight=0.0),
+        answering(masked=True),
     ],
 )
 def test_an_answer_that_is_marked_bad_is_not_trained(model, tokenizer, caplog, row):
@@ -131,11 +133,11 @@ def test_a_known_field_that_repeats_what_is_read_is_only_named(model, caplog):
 
 
 def test_unused_fields_are_named_once_by_every_verb(cli, config, data):
-    row = calling(args={"item": "tent"}, Cost=1) | {
+    row = calling(args={"item": "tent"}, Status="done") | {
         "Ticket ID": 7,
         "chat_template_kwargs": {"mood": 1},
     }
-    row["messages"][0] |= {"name": "Ann", "Time": "noon", "content": [{"text": "q", "lang": "en"}]}
+    row["messages"][0] |= {"name": "Ann", "ID": "m1", "content": [{"text": "q", "index": 3}]}
     words = [f"{split}_dataset_path={data([row] * 3)}" for split in ("train", "eval")]
     for verb in ("check", "prepare", "preview", "train"):
         printed = cli(
@@ -144,9 +146,9 @@ def test_unused_fields_are_named_once_by_every_verb(cli, config, data):
         for name in (
             "Ticket ID",
             "name (in a message)",
-            "Time (in a message)",
-            "lang (in a part)",
-            "Cost (in a tool call)",
+            "ID (in a message)",
+            "index (in a part)",
+            "Status (in a tool call)",
             "mood (in chat",
         ):
             assert printed.count(name) == 1, (verb, name)
@@ -267,6 +269,6 @@ def test_a_blank_text_does_not_hide_a_prompt_and_completion(model, data):
 @pytest.mark.parametrize(
     ("margin", "is_unsure"), [("1,200", True), ("0,125", False), ("7,5", False)]
 )
-def test_a_comma_that_may_mark_thousands_is_named(cli, model, data, margin, is_unsure):
-    rows = data([{"prompt": "q", "chosen": "a", "rejected": "b", "margin": margin}])
-    assert ("decimal mark" in cli("check", rows, "--tokenizer", model, "stage=DPO")) == is_unsure
+def test_a_comma_that_may_mark_thousands_gives_no_gap(margin, is_unsure):
+    pair = DPOReader.parse({"prompt": "q", "chosen": "a", "rejected": "b", "margin": margin})
+    assert pair.gap == (None if is_unsure else float(margin.replace(",", ".")))

@@ -137,7 +137,11 @@ def test_no_source_trains_a_copy_of_a_held_out_row(model, tokenizer, caplog):
         set(trained_texts(SFTReader([rows[:10], rows], model, eval_split=0.1, split=s), tokenizer))
         for s in ("train", "eval")
     )
-    assert not train & held and len(train | held) == 40 and "holds a copy out" in caplog.text
+    assert (
+        not train & held
+        and len(train | held) == 40
+        and "a copy or one of the images is held out" in caplog.text
+    )
 
 
 def test_a_held_out_share_is_never_trained(model, tokenizer, sources):

@@ -178,3 +178,15 @@ def test_addresses_are_fetched_once_and_only_when_allowed(qwen, data, tmp_path, 
         == pixels(VisionSFTReader(data([about(draw_files(tmp_path, 1), "q", "a")]), qwen)) * 3
     )
     assert (asked["/a.png"], asked["/busy.png"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("inks", "ground"),
+    [(["white"], "black"), (["white", "navy"], "gray"), (["black"], "white"), (["red"], "white")],
+)
+def test_what_is_drawn_on_a_transparent_ground_shows(inks, ground):
+    image, expected = Image.new("RGBA", (20, 20)), Image.new("RGB", (20, 20), ground)
+    for number, ink in enumerate(inks):
+        for target in (image, expected):
+            target.paste(ink, (2 + 6 * number, 2, 5 + 6 * number, 18))
+    assert np.array_equal(decoded(encoded(image)), expected)

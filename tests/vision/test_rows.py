@@ -2,13 +2,17 @@
 
 import base64
 import json
+import re
 import shutil
 
 import datasets
+import openpyxl
 import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+from openpyxl.drawing.image import Image as Pasted
+from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, OneCellAnchor
 from PIL import Image
 from support import tiny
 from support.pictures import TEMPLATES, about, data_uri, draw_files, golden_folder
@@ -101,8 +105,11 @@ def test_every_container_gives_the_same_batch(qwen, data, tmp_path, monkeypatch)
     (tmp_path / "labels.txt").write_text(f'\ufeffMy labels\r\n\r\n{A}\ta "b", c\t\r\n')
     boxes = [{"transcription": words, "points": [[0, 0]] * 4} for words in ("###", 'a "b", c')]
     (tmp_path / "boxes.txt").write_text(f"{A}\t{json.dumps(boxes)}\n")
-    for name in ("a.parquet", "a.tsv", "a.xlsx", "labels.txt", "boxes.txt"):
+    for name in ("a.parquet", "a.tsv", "a.xlsx", "labels.txt"):
         assert batches(tmp_path / name, qwen) == expected, name
+    with pytest.raises(DataError, match="columns=detection_boxes:"):
+        batches(tmp_path / "boxes.txt", qwen)
+    assert batches(tmp_path / "boxes.txt", qwen, columns={"detection_boxes": ""}) == expected
     assert batches(tmp_path / "a.csv", qwen, columns={"image": "Photo"}) == expected
     table = datasets.Dataset.from_list([plain | {"image": inside}]).cast_column(
         "image", datasets.Image()
@@ -238,11 +245,11 @@ def test_models_and_readers_that_do_not_fit_are_refused(qwen, model, data):
     assert len(batches(pair, qwen, DPOReader)[0]["image_grid_thw"]) == 1
 
 
-def test_a_picture_is_neither_doubled_nor_lost_in_silence(qwen, data, caplog):
+def test_a_picture_is_neither_doubled_nor_lost_in_silence(qwen, data):
     twice = chat([{"type": "image", "image": A}, text("q")], "a") | {"images": [A]}
     assert batches(data([twice]), qwen) == batches(data([about([A], "q", "a")]), qwen)
-    batches(data([chat("q", "a") | {"file_name": A}]), qwen)
-    assert "columns=image:file_name" in caplog.text
+    with pytest.raises(DataError, match="columns=image:file_name"):
+        batches(data([chat("q", "a") | {"file_name": A}]), qwen)
 
 
 def test_a_users_reader_may_return_rows_with_pictures(qwen, data):
@@ -283,3 +290,68 @@ def test_a_config_without_the_token_that_ends_a_picture_takes_its_default(seeing
     del settings["vision_end_token_id"]
     (folder / "config.json").write_text(json.dumps(settings))
     assert processor_of(Tokenizer(folder), DataArguments()).tag_ids[-1] == 101306
+
+
+def test_a_list_in_a_label_file_gives_a_sample_for_each_picture(qwen, data, tmp_path):
+    (tmp_path / "labels.txt").write_text(f"{json.dumps([A, B])}\tcat\n")
+    apart = data([about([name], "OCR:", "cat") for name in (A, B)])
+    assert batches(tmp_path / "labels.txt", qwen) == batches(apart, qwen)
+
+
+def test_pictures_that_are_pasted_into_a_workbook_go_to_their_rows(qwen, model, data, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Photo", "question", "answer"], [None, "q", "a"], [None, "q", "b"]):
+        book.active.append(row)
+    book.active.row_dimensions[2].height = 60
+    book.active.add_image(Pasted(tmp_path / B), "A1")  # A logo, above the header's end.
+    for name, points in ((A, 20), (B, 58)):  # The second reaches a little into the row above.
+        pasted = Pasted(tmp_path / name)
+        pasted.anchor = OneCellAnchor(AnchorMarker(row=1, rowOff=points * 12_700))
+        book.active.add_image(pasted)
+    book.save(file := tmp_path / "pasted.xlsx")
+    assert batches(file, qwen) == batches(data([about([A], "q", "a"), about([B], "q", "b")]), qwen)
+    with pytest.raises(DataError, match="Only a vision model takes pictures"):
+        SFTReader(file, model)
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        (about([A], "Where is <ref-object>?", "<bbox>") | {"objects": {"ref": ["a"]}}, "objects"),
+        (
+            about([A], "q", "a") | {"rejected_response": "b", "rejected_images": [B]},
+            "rejected_images",
+        ),
+        (about([A], "q", "a") | {"is_video": 1}, "is_video"),
+        (about([{"path": A, "max_pixels": 64}], "q", "a"), "max_pixels"),
+        (chat([{"type": "image", "image": A, "resized_width": 8}], "a"), "resized_width"),
+        (chat([{"type": "image_url", "image_url": {"url": A, "detail": "low"}}], "a"), "detail"),
+    ],
+)
+def test_a_field_that_changes_the_pictures_is_a_fault_until_it_is_left_out(qwen, data, row, name):
+    reader = DPOReader if "rejected_response" in row else VisionSFTReader
+    with pytest.raises(DataError, match=f"'{name}' .* columns={name}:"):
+        batches(data([row]), qwen, reader)
+    assert batches(data([row]), qwen, reader, columns={name: ""})
+
+
+@pytest.mark.parametrize("links", ["pages", "logo", "chain", "sources"])
+def test_no_held_out_picture_is_trained(qwen, data, tmp_path, links):
+    names = draw_files(tmp_path, 41, [(16, 16)])
+    sets = {
+        "pages": [own for n in range(0, 40, 2) for own in ([n], [n, n + 1], [n + 1])],
+        "logo": [own for n in range(0, 40, 2) for own in ([40, n], [40, n, n + 1])],
+        "chain": [[n, n + 1] for n in range(40)],
+        "sources": [[n] for n in range(20)] + [[n, n + 20] for n in range(20)],
+    }[links]
+    rows = [about([names[n] for n in own], "q", f"#{number}") for number, own in enumerate(sets)]
+    sources = [data(rows[:20]), data(rows[20:])] if links == "sources" else data(rows)
+
+    def rows_in(split):
+        reader = VisionSFTReader(sources, qwen, eval_split=0.2, split=split)
+        return [int(n) for batch in reader for n in re.findall(r"#(\d+)", reader.as_text(batch))]
+
+    held_out, trained = rows_in("eval"), rows_in("train")
+    seen, unseen = ({n for number in own for n in sets[number]} for own in (trained, held_out))
+    assert seen & unseen <= {40} and 0.2 <= len(held_out) / len(rows) <= 0.3
+    assert len(trained) + len(held_out) == len(rows) or (links == "chain" and len(trained) > 15)

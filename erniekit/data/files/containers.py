@@ -106,4 +106,4 @@ def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Recor
         document = text.read(MAX_RECORD_CHARS + 1)
         too_large = len(document) > MAX_RECORD_CHARS
         return iter([Record(1, fault=TOO_LARGE) if too_large else Record(1, {"text": document})])
-    return json_records(text, str(path))
+    return json_records(text, str(path), is_named_jsonl=data_suffix(path) in (".jsonl", ".ndjson"))

@@ -1,31 +1,56 @@
 """Records out of JSON: one on each line, an array of them, or indented objects in a row."""
 
+import contextlib
 import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import IO
 
-from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Record
+from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Record, Remark
 from erniekit.errors import DataError
 
 _BLOCK_CHARS = 1 << 16
+_OF_EXCHANGES = {"system", "prompt", "response", "weight", "chosen", "rejected"}
+#: A longer list is a data set that was saved without line breaks.
+_LONGEST_LONE_CONVERSATION, _MOST_LONE_EXCHANGES = 1 << 20, 30
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _OUTSIDE_STRINGS, _INSIDE_A_STRING = re.compile(r'["\[\]{}]'), re.compile(r'"|\\.?', re.DOTALL)
 
 
-def json_records(text: IO[str], name: str) -> Iterator[Record]:
+def json_records(text: IO[str], name: str, *, is_named_jsonl: bool) -> Iterator[Record | Remark]:
     filled = filter(str.strip, iter(lambda: text.readline(MAX_RECORD_CHARS), ""))
     first = next(filled, "").strip()
     # A list on each line is a row on each line.
-    are_lists = first[:1] + first[-1:] == "[]" and next(filled, "").lstrip().startswith("[")
+    is_a_list, second = first[:1] + first[-1:] == "[]", next(filled, "").lstrip()
+    are_lists = is_a_list and second.startswith("[")
     text.seek(0)
+    if is_a_list and not second and _is_a_conversation(first, is_named_jsonl):
+        remark = "The file's only line is read as one conversation. For rows, give each a line."
+        return itertools.chain([Remark(1, remark)], _json_lines(text))
     if (first.startswith("[") and not are_lists) or first == "{":
         return _Values(text, name).records(in_array=first[0] == "[")
     return _json_lines(text)
 
 
-def _json_lines(text: IO[str]) -> Iterator[Record]:
+def _is_a_conversation(line: str, is_named_jsonl: bool) -> bool:
+    """A list of Qianfan's exchanges, or of messages, looks like an array of rows on one line."""
+    items = None
+    with contextlib.suppress(ValueError, RecursionError):
+        items = json.loads(line) if len(line) < _LONGEST_LONE_CONVERSATION else None
+    if not items or not all(isinstance(item, dict) for item in items):
+        return False
+    if all({"role", "from"} & item.keys() and {"content", "value"} & item.keys() for item in items):
+        return True
+    if not all("prompt" in item and item.keys() <= _OF_EXCHANGES for item in items):
+        return False
+    if all(isinstance(item.get("response"), list) for item in items):  # Only Qianfan wraps them.
+        return True
+    has_answers = all("response" in item for item in items[:-1])
+    return is_named_jsonl and has_answers and 1 < len(items) <= _MOST_LONE_EXCHANGES
+
+
+def _json_lines(text: IO[str]) -> Iterator[Record | Remark]:
     for number in itertools.count(1):
         line = text.readline(MAX_RECORD_CHARS + 1)
         if not line:
@@ -34,6 +59,8 @@ def _json_lines(text: IO[str]) -> Iterator[Record]:
             while line and not line.endswith("\n"):
                 line = text.readline(MAX_RECORD_CHARS)
             yield Record(number, fault=TOO_LARGE)
+        elif re.fullmatch(r"```\w*\s*", line):
+            yield Remark(number, "The line is a fence of Markdown, so it is passed over.")
         # `cat` leaves byte-order marks midway, and rows cut out of an array keep their commas.
         elif line := line.lstrip("\ufeff").strip().removesuffix(","):
             yield Record(number, json_text=line)

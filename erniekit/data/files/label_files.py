@@ -1,5 +1,6 @@
 """PaddleOCR's label files: on each line a picture's path, a tab, and its text."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import IO
 from erniekit.data.files.record import MAX_RECORD_CHARS, TOO_LARGE, Record, Remark
 
 PROMPT = "OCR:"
+#: The field that has a detection label as it is written.
+BOXES = "detection_boxes"
 PICTURE_SUFFIXES = (
     ".png",
     ".jpg",
@@ -26,7 +29,7 @@ _THIRD_COLUMN = (
     "that has image, prompt and completion."
 )
 _SUFFIX = f"({'|'.join(map(re.escape, PICTURE_SUFFIXES))})"
-_LABELLED = re.compile(rf"(?i)[^\t]+{_SUFFIX}\s*?\t")
+_LABELLED = re.compile(rf"(?i)[^\t]+{_SUFFIX}([\"']\s*\])?\s*?\t")
 _WITHOUT_TAB = re.compile(rf"(?i)\S+{_SUFFIX}[ ,;|]")
 _OF_BOXES = re.compile(r"""\s*\[\s*(\]\s*$|\{.*["'](transcription|points)["'])""")
 _LINES_ABOVE = 3
@@ -62,17 +65,22 @@ def label_records(text: IO[str]) -> Iterator[Record | Remark]:
         elif "\t" in (label := label.rstrip("\t")):
             yield Record(number, fault=_THIRD_COLUMN)
         elif not _OF_BOXES.match(label):
-            yield _row(number, path, label)
+            yield from _rows(number, path, {"completion": label})
         elif texts := _texts_of_boxes(label):
-            yield Remark(number, "Of detection labels, the texts are trained and not the boxes.")
-            yield _row(number, path, "\n".join(texts))
+            yield from _rows(number, path, {"completion": "\n".join(texts), BOXES: label})
         else:
             fault = "The detection label is damaged, or has no box with a text. Mend or remove it."
             yield Record(number, fault=fault)
 
 
-def _row(number: int, path: str, text: str) -> Record:
-    return Record(number, {"image": path, "prompt": PROMPT, "completion": text})
+def _rows(number: int, path: str, fields: dict[str, str]) -> Iterator[Record]:
+    """A list of paths names pictures with the same label, which are shown one at a time."""
+    paths = [path]
+    if path.strip()[:1] + path.strip()[-1:] == "[]":
+        with contextlib.suppress(ValueError, RecursionError):
+            paths = json.loads(path)
+    for one in paths or [path]:
+        yield Record(number, {"image": one, "prompt": PROMPT, **fields})
 
 
 def _texts_of_boxes(label: str) -> list[str]:

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import IO, Any
 
 from erniekit.data.files.expansion import check_expansion
+from erniekit.data.files.pasted_images import with_pasted_images
 from erniekit.data.files.record import Record, Remark, Unreadable
 from erniekit.data.files.tables import HEADER_SEARCH_ROWS, Headers, find_header, table_records
 from erniekit.errors import DataError, ErnieKitError
@@ -28,7 +29,8 @@ def workbook_records(
     file: IO[bytes], name: str, sheet: str | None, headers: Headers
 ) -> Iterator[Record | Remark]:
     try:
-        entries = zipfile.ZipFile(file).infolist()
+        archive = zipfile.ZipFile(file)
+        entries = archive.infolist()
         stored, expanded = (
             sum(getattr(e, f"{k}_size") for e in entries) for k in ("compress", "file")
         )
@@ -46,7 +48,8 @@ def workbook_records(
             width = max((len(cells) for _, cells in start), default=0)
             header = find_header([c + [""] * (width - len(c)) for _, c in start], headers)
             number, remedy = header.number if header else 0, "Give each column a name."
-            yield from table_records(itertools.chain(start, rows), number, name, remedy)
+            records = table_records(itertools.chain(start, rows), number, name, remedy)
+            yield from with_pasted_images(records, archive, chosen._worksheet_path)
     except ErnieKitError:
         raise
     except Exception as error:  # The library lets its XML and zip errors through as they are.

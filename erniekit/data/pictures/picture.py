@@ -22,6 +22,8 @@ MAX_BYTES = 256 << 20
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TOO_MANY_PIXELS = f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down."
+#: Of 255: the alpha above which a pixel shows, and the grey above which it does not on white.
+_FAINTEST, _LIGHT = 32, 224
 _WARNINGS = threading.Lock()
 
 
@@ -89,7 +91,7 @@ def _opened(content: bytes) -> Image.Image:
 
 
 def decoded(content: bytes) -> Image.Image:
-    """Upright, in 8-bit RGB, and on white where it is transparent."""
+    """Upright, in 8-bit RGB, and on a plain ground where it is transparent."""
     try:
         image = _opened(content)
         if image.width * image.height > MAX_PIXELS:
@@ -117,5 +119,23 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would make all from 255 up white.
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, _ground_for(image)), image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _ground_for(image: Image.Image) -> str:
+    """White, as in `transformers`, unless what is drawn would vanish on that."""
+    is_drawn = np.asarray(image.getchannel("A")) > _FAINTEST
+    if is_drawn.all() or not is_drawn.any():
+        return "white"
+    is_light = np.asarray(image.convert("L")) > _LIGHT
+    if is_light[is_drawn].all():
+        return "black"
+    if is_drawn.mean() > 0.5:  # It has a ground of its own, as a page with round corners has.
+        return "white"
+    # Only what borders on the ground can blend into it.
+    borders = is_drawn[:, 1:] != is_drawn[:, :-1]
+    is_light &= is_drawn
+    light_borders = borders & (is_light[:, 1:] | is_light[:, :-1])
+    return "gray" if light_borders.sum() > borders.sum() / 10 else "white"

@@ -41,6 +41,8 @@ def call_of(outer: Fields) -> dict[str, Any]:
         )
     for fields in (function, outer)[: 1 + wrapped]:
         fields.settle((*_ARGUMENTS, "name"), "a tool call")
+    if isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # Encoded twice.
+        arguments = parse_json(arguments, "'arguments'")
     call = {"name": name, "arguments": object_of(arguments or None, "arguments")}
     return call | {"id": identity} if identity else call
 

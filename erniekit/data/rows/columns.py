@@ -1,13 +1,13 @@
 """The `columns` setting: known fields made from the user's own."""
 
 import re
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from erniekit.data.files.record import Cells
 from erniekit.data.rows import recognition
 from erniekit.data.rows.common import PAIR_FIELDS
-from erniekit.data.rows.fields import MEDIA, Fields, UnknownFields
+from erniekit.data.rows.fields import Fields, UnknownFields
 from erniekit.data.rows.guessing import as_override
 from erniekit.data.rows.pictures import PICTURE_FIELDS
 from erniekit.data.rows.values import text_of
@@ -27,7 +27,7 @@ class Columns:
         self._pairs = dict(pairs)
         known = recognition.readable_fields().union(PICTURE_FIELDS)
         for ours, theirs in self._pairs.items():
-            if ours not in known and (theirs or ours not in MEDIA):
+            if theirs and ours not in known:
                 raise ConfigError(
                     f"columns: '{ours}' is no known field.{did_you_mean(ours, known)} The known "
                     "field goes first and your name second, as in prompt:Message. For a pattern "
@@ -77,9 +77,15 @@ class Columns:
                 hint = close_column(name, fields.spelled.values()) or " Map one of those."
                 raise DataError(f"columns names {name!r}, and the row has {fields.names()}.{hint}")
 
-    def remedy_without(self, name: str) -> str:
-        """The words for a command line that keep the present mapping, and leave `name` out."""
-        return f"To leave the field out, add {as_override(self._pairs | {name: ''})}"
+    def remedy_without(self, *names: str) -> str:
+        """The words for a command line that keep the present mapping, and leave these out."""
+        what = "these fields" if names[1:] else "the field"
+        return f"To leave {what} out, add {as_override(self._pairs | dict.fromkeys(names, ''))}"
+
+    def check_left_out(self, refused: Mapping[str, str]) -> None:
+        """Raise for the first of a row's refused fields that the user has not left out."""
+        if names := [name for name in refused if self._pairs.get(name) != ""]:
+            raise DataError(f"{refused[names[0]]} {self.remedy_without(*names[:20])}")
 
     def reworded(self, error: UnknownFields) -> UnknownFields:
         """With the present mapping in the one that it offers, since that would replace this."""

@@ -26,6 +26,15 @@ def answer_of(fields: Fields, key: str) -> list[Message]:
     return [said("assistant", text_of(fields.get(key), key))]
 
 
+def candidate_of(fields: Fields, key: str) -> list[Message]:
+    """Answers in a row are one turn only in an agent's log, where calls stand between them."""
+    messages = answer_of(fields, key)
+    are_answers = all(one.role == "assistant" and not one.tool_calls for one in messages)
+    if are_answers and (count := sum(bool(one.content.strip()) for one in messages)) > 1:
+        raise DataError(f"'{key}' has {count} answers. Give one, and a row for each other pair.")
+    return messages
+
+
 def history_of(fields: Fields) -> list[Message]:
     if "history" not in fields:
         return []

@@ -4,8 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from erniekit.data.files.pasted_images import PASTED_IMAGES
 from erniekit.data.files.record import Cells
 from erniekit.data.rows.guessing import Guess, as_override, content_columns, likely_columns
+from erniekit.data.rows.unsupported import is_harmless
 from erniekit.data.rows.values import is_blank
 from erniekit.errors import DataError
 from erniekit.messages import excerpt, some_of
@@ -15,7 +17,7 @@ MEDIA = frozenset(
     f"{kind}{ending}"
     for kind in ("image", "audio", "video")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_info")
-)
+) | {PASTED_IMAGES}
 
 
 class UnknownFields(DataError):
@@ -44,6 +46,8 @@ class Notes:
     #: Those of them that another format would have read, and whose text is not in the row anyway.
     left_over: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    #: By lower-case name, the fault that a field or key is unless `columns` leaves it out.
+    refused: dict[str, str] = field(default_factory=dict)
     #: The row's pictures so far, or None where it may have none.
     pictures: list[Any] | None = None
 
@@ -117,6 +121,11 @@ class Fields(dict[str, Any]):
             self.notes.unused.append(self.spelled[name])
         self.pop(name, None)
 
+    def refuse(self, name: str, problem: str) -> None:
+        """`problem` follows the field's name."""
+        self._read.add(name)
+        self.notes.refused.setdefault(name, f"{excerpt(self.spelled[name])} {problem}")
+
     def unread(self) -> list[str]:
         for name, rival in self.rivals.items():
             if name in self._read:
@@ -127,7 +136,7 @@ class Fields(dict[str, Any]):
         return [name for name in self if name not in self._read and self.has(name)]
 
     def settle(self, known: Collection[str], where: str) -> None:
-        """For an object inside a row: a known field that is unread is a fault. Others are named."""
+        """For an object inside a row: what is unread is a fault, unless it is harmless."""
         for name in self.unread():
             spelled = self.spelled[name]
             if name.startswith("image") and name in MEDIA and self.notes.pictures is not None:
@@ -142,7 +151,10 @@ class Fields(dict[str, Any]):
                     f"{excerpt(spelled)} in {where} has no place beside its other fields, so it "
                     "would be lost. Remove it, or move what it holds."
                 )
-            self.notes.unused.append(f"{spelled} (in {where})")
+            if is_harmless(name, self.peek(name)):
+                self.notes.unused.append(f"{spelled} (in {where})")
+            else:
+                self.refuse(name, f"in {where} is not read, and may change what is to be trained.")
 
     def plain_names(self) -> list[str]:
         """Of the fields that could hold a prompt or an answer, as the user wrote them."""

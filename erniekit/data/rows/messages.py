@@ -7,9 +7,9 @@ from erniekit.data.files.record import parse_json
 from erniekit.data.rows.calls import TOOL_FIELDS, call_of, read_call, tagged_calls
 from erniekit.data.rows.conversation import Message, check_length, said
 from erniekit.data.rows.fields import Fields
-from erniekit.data.rows.parts import FLAGS, Parts, read_parts, reply_text
+from erniekit.data.rows.parts import FLAGS, Parts, read_flags_of_a_prompt, read_parts, reply_text
 from erniekit.data.rows.thinking import without_tags
-from erniekit.data.rows.values import as_flag, flag_of, list_of, structure_of, text_of
+from erniekit.data.rows.values import as_flag, list_of, structure_of, text_of
 from erniekit.errors import DataError
 from erniekit.messages import did_you_mean, excerpt
 
@@ -28,6 +28,7 @@ _CONTENT = ("content", "value", "parts", "text", "refusal", "output")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_call")
 _KNOWN = frozenset((*ROLE_FIELDS, *_CONTENT, *_REASONING, *_CALLS, *TOOL_FIELDS, "mask"))
+_SPANS = ("train_detail", "training_detail", "reasoning_training_detail")
 _LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
 _PYTHONS_MESSAGES = re.compile(
     r"(?s)\[?\{(?=')(.*?, )?'(role|from)': '(system|user|human|assistant|gpt)'"
@@ -124,6 +125,7 @@ def _read_message(raw: Fields) -> list[Message]:
     message.tool_calls = tuple(parts.calls)
     labels = {"name": raw.get("name"), "tool_call_id": raw.first(("tool_call_id", "call_id"))}
     message.labels = {key: text_of(text, key) for key, text in labels.items() if text is not None}
+    _read_torchtunes_marks(raw, message)
     raw.settle(_KNOWN, "a message")
     return [*parts.replies, *([message] if message.content or not parts.replies else ())]
 
@@ -137,18 +139,36 @@ def _content(raw: Fields, spelled: str) -> Parts:
         if all(isinstance(call, dict) and {"name", "function"} & call.keys() for call in calls):
             return Parts(calls=[read_call(call, raw) for call in calls])
     if isinstance(content, list):
-        return read_parts(content, raw)
+        return read_parts(content, raw, of_an_answer=role == "assistant")
     return Parts([] if content is None and role == "assistant" else [text_of(content, "content")])
 
 
 def _is_trained(raw: Fields, role: str) -> bool:
-    """Only answers are ever trained, so another role's flags say nothing."""
-    names = [name for name in FLAGS if name in raw and raw.has(name)]
-    flags = {n: raw[n] for n in names if role == "assistant" or as_flag(raw.peek(n)) is not None}
     # A `mask` that is on means opposite things in different tools, so it is left as a fault.
     if role != "assistant" or as_flag(raw.peek("mask")) is False:
         raw.get("mask")
-    return role == "assistant" and False not in [flag_of(flags[name], name) for name in flags]
+    if role != "assistant":
+        read_flags_of_a_prompt(raw)
+        return False
+    is_trained = True
+    for name in filter(raw.has, (*FLAGS, "masked")):
+        if (flag := as_flag(raw[name])) is None:
+            problem = "An answer is trained in full or not at all: give 1 for yes or 0 for no."
+            raw.refuse(name, f"is {excerpt(raw[name])}. {problem}")
+        else:
+            is_trained &= flag != (name == "masked")
+    for name in (name for name in _SPANS if name in raw):  # In axolotl, an empty list trains none.
+        raw.refuse(name, "trains parts of an answer, where all or none of it is trained here.")
+    return is_trained
+
+
+def _read_torchtunes_marks(raw: Fields, message: Message) -> None:
+    """They are read where they only say what the message shows anyway."""
+    is_of_a_tool = bool(message.tool_calls) or message.role == "tool"
+    if as_flag(raw.peek("ipython")) is False or is_of_a_tool:
+        raw.get("ipython")
+    if as_flag(raw.peek("eot")) or is_of_a_tool:
+        raw.get("eot")
 
 
 def _as_list(value: Any) -> list[Any]:

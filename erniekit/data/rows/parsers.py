@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from erniekit.data.rows import agents
-from erniekit.data.rows.common import answer_of, labels_of
+from erniekit.data.rows.common import candidate_of, labels_of
 from erniekit.data.rows.conversation import (
     Conversation,
     Document,
@@ -18,7 +18,7 @@ from erniekit.data.rows.conversation import (
 from erniekit.data.rows.fields import Fields, UnknownFields, unknown_fields
 from erniekit.data.rows.messages import read_messages
 from erniekit.data.rows.parts import plain_text
-from erniekit.data.rows.pictures import listed_pictures, note_unread_pictures, with_pictures
+from erniekit.data.rows.pictures import listed_pictures, refuse_unread_pictures, with_pictures
 from erniekit.data.rows.recognition import (
     ALTERNATIVES,
     CANDIDATES,
@@ -126,7 +126,7 @@ def parse_with_pictures(parse: Callable[[Any], Any], record: Any) -> Any:
     parsed = parse(fields)
     sides = [with_pictures(side, listed) for side in conversations_in(parsed)]
     if not fields.notes.pictures:
-        note_unread_pictures(fields)
+        refuse_unread_pictures(fields)
     return replace(parsed, chosen=sides[0], rejected=sides[1]) if sides[1:] else sides[0]
 
 
@@ -143,7 +143,7 @@ def _prompt_and_candidates(
     if form and form.is_preference(fields):
         candidates = form.candidates(fields)
     elif keys := next((pair for pair in CANDIDATES if pair[0] in fields), None):
-        candidates = [answer_of(fields, key) for key in keys]
+        candidates = [candidate_of(fields, key) for key in keys]
     elif form and (alternative := fields.name_among(ALTERNATIVES)):
         return _beside_its_alternative(fields, form.conversation(fields), alternative)
     else:
@@ -164,10 +164,11 @@ def _beside_its_alternative(
     """ms-swift's form: the conversation ends with the better answer."""
     if key == "rejected_messages":
         return _split_at_difference(whole, read_messages(fields, key))
-    end = max((n + 1 for n, message in enumerate(whole) if message.role != "assistant"), default=0)
+    # The worse answer takes the place of all that follows the last question, calls included.
+    end = max((n + 1 for n, message in enumerate(whole) if message.role == "user"), default=0)
     if end == len(whole):
         raise DataError(f"The row has '{key}' and no better answer. Add 'chosen_response'.")
-    return whole[:end], [whole[end:], answer_of(fields, key)]
+    return whole[:end], [whole[end:], candidate_of(fields, key)]
 
 
 def _split_at_difference(

@@ -13,7 +13,12 @@ from erniekit.errors import DataError
 from erniekit.messages import excerpt
 
 #: Whether something is trained. They stand beside a message's content.
-FLAGS = ("weight", "loss", "loss_scale", "loss_mask", "label", "train", "training", "trainable")
+FLAGS = (
+    *("weight", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable"),
+    *("loss", "loss_scale", "label"),
+)
+#: OpenAI, ms-swift and ERNIEKit read these only in answers.
+_OF_ANSWERS_ALONE = ("weight", "loss", "loss_scale", "label")
 
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _THOUGHTS = ("reasoning", "thinking", "reasoningcontent")
@@ -21,6 +26,10 @@ _CALLS = ("tool_call", "tool_use", "function_call", "functioncall", "tooluse")
 _REPLIES = ("tool_result", "function_response", "functionresponse", "toolresult")
 _KINDS = (*_TEXTS, *_THOUGHTS, *_CALLS, *_REPLIES)
 _KNOWN = frozenset((*_KINDS, *FLAGS, "value", "content"))
+#: A tool's record with any other key is no part of a message, whatever its `type`.
+_OF_PARTS = frozenset(
+    ("type", "text", "value", "url", "path", "source", "data", "detail", "mimeType", "mime_type")
+).union(MEDIA, ("annotations", "citations", "cache_control"))
 
 
 @dataclass
@@ -31,11 +40,32 @@ class Parts:
     replies: list[Message] = field(default_factory=list)
 
 
-def read_parts(given: list[Any], parent: Fields) -> Parts:
+def read_parts(given: list[Any], parent: Fields, *, of_an_answer: bool = False) -> Parts:
     parts = Parts()
     for raw in given:
-        _read_part(parent.inner(raw if isinstance(raw, dict) else {"text": raw}, "A part"), parts)
+        part = parent.inner(raw if isinstance(raw, dict) else {"text": raw}, "A part")
+        if of_an_answer:
+            for (
+                flag
+            ) in FLAGS:  # A part cannot be left out of the loss alone, so only a yes is read.
+                if as_flag(part.peek(flag)):
+                    part.get(flag)
+        else:
+            read_flags_of_a_prompt(part)
+        _read_part(part, parts)
     return parts
+
+
+def read_flags_of_a_prompt(fields: Fields) -> None:
+    """Only answers are trained here, and some tools train any message that asks for it."""
+    for name in filter(fields.has, (*FLAGS, "masked")):
+        flag = as_flag(fields.peek(name))
+        if flag is None:
+            continue
+        if flag == (name == "masked") or name in _OF_ANSWERS_ALONE:
+            fields.get(name)
+        else:
+            fields.refuse(name, "asks to train a message that is no answer, which is never done.")
 
 
 def plain_text(value: Any, name: str, parent: Fields) -> str:
@@ -59,10 +89,16 @@ def reply_text(value: Any, parent: Fields) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
-        if all(part.get("type") == "text" or [*part] == ["text"] for part in value):
+        # A table gives each object the keys of all others, as nulls.
+        keys = [{key for key in part if part[key] is not None} for part in value]
+        kinds = [
+            "text" if own == {"text"} else str(part.get("type"))
+            for part, own in zip(value, keys)
+            if own <= _OF_PARTS
+        ]
+        are_texts = kinds.count("text") == len(value) and all({"text", "value"} & k for k in keys)
+        if are_texts or not MEDIA.isdisjoint(kinds):
             return plain_text(value, "content", parent)
-        if any(str(part.get("type")) in MEDIA for part in value):
-            return plain_text(value, "content", parent)  # Which names the part.
         if len(value) == 1 and [*value[0]] == ["json"]:
             value = value[0]["json"]
     return json.dumps(value, ensure_ascii=False, default=_refuse)
@@ -84,9 +120,6 @@ def _read_part(part: Fields, parts: Parts) -> None:
             f"It has a part of type {excerpt(kind)}. {why_not_read(kind)} Remove the row."
         )
     value = part.first(("text", "value", kind))
-    for flag in FLAGS:  # A part cannot be left out of the loss alone, so only a yes is read.
-        if as_flag(part.peek(flag)):
-            part.get(flag)
     if kind in _CALLS:
         parts.calls.append(call_of(part) if value is None else read_call(value, part))
         if value is None:

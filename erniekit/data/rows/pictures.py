@@ -8,15 +8,25 @@ from typing import Any
 
 from erniekit.data.files.label_files import PICTURE_SUFFIXES
 from erniekit.data.files.memory import as_a_file, is_a
+from erniekit.data.files.pasted_images import PASTED_IMAGES
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.rows.fields import Fields, Unwanted, no_media
+from erniekit.data.rows.unsupported import IMAGE_SIZES
 from erniekit.data.rows.values import is_blank, structure_of
 from erniekit.errors import DataError
 from erniekit.messages import counted, excerpt
 
 MAX_PICTURES = 256
 #: The fields that list a row's pictures.
-PICTURE_FIELDS = ("images", "image", "image_urls", "image_url", "image_paths", "image_path")
+PICTURE_FIELDS = (
+    "images",
+    "image",
+    "image_urls",
+    "image_url",
+    "image_paths",
+    "image_path",
+    PASTED_IMAGES,
+)
 #: The types of a part that is a picture.
 PICTURE_PARTS = ("image", "image_url", "input_image")
 TAG = "<image>"
@@ -35,6 +45,11 @@ def mark_of(given: Any, fields: Fields, name: str) -> str:
     """Adds a picture to the row's."""
     if (pictures := fields.notes.pictures) is None:
         raise Unwanted(f"{no_media(name)} Remove the row.", name)
+    if isinstance(given, dict):
+        options = fields.inner(given, name)
+        for key in filter(options.has, (*IMAGE_SIZES, "detail")):
+            if key != "detail" or options[key] == "low":
+                options.refuse(key, "sizes a picture, which the setting max_pixels does here.")
     if (reference := _reference(given, name)) not in pictures:
         pictures.append(reference)
     _check_count(len(pictures))
@@ -43,7 +58,8 @@ def mark_of(given: Any, fields: Fields, name: str) -> str:
 
 def read_picture_part(part: Fields, kind: str) -> str:
     given = part.first(("image", "image_url", "url", "path", "source", "value"))
-    part.get("detail")
+    if part.peek("detail") != "low":
+        part.get("detail")
     return _PLACE if is_blank(given) else mark_of(given, part, kind)
 
 
@@ -95,15 +111,15 @@ def with_pictures(conversation: Conversation, listed: list[str]) -> Conversation
     return replace(conversation, messages=messages, pictures=conversation.notes.pictures or [])
 
 
-def note_unread_pictures(fields: Fields) -> None:
+def refuse_unread_pictures(fields: Fields) -> None:
     """For a row that has been read, and has none."""
     for name in fields.unread():
         given = fields.peek(name)
         given = given[0] if isinstance(given, list) and given else given
         if isinstance(given, str) and given.strip().lower().endswith(PICTURE_SUFFIXES):
-            fields.notes.remarks.append(
-                f"The row is read without a picture. If {excerpt(fields.spelled[name])} has it, "
-                f"add {shlex.quote(f'columns=image:{fields.spelled[name]}')}."
+            mapping = shlex.quote(f"columns=image:{fields.spelled[name]}")
+            fields.refuse(
+                name, f"names a picture, and the row has none. To read it, add {mapping}."
             )
 
 

@@ -11,12 +11,17 @@ from erniekit.data.rows.conversation import Message
 from erniekit.data.rows.fields import MEDIA, Fields, Unwanted, no_media
 from erniekit.data.rows.messages import ROLE_FIELDS, are_messages
 from erniekit.data.rows.row_format import RowFormat
+from erniekit.data.rows.unsupported import effect_of
 from erniekit.data.rows.values import structure_of
 from erniekit.errors import DataError
 from erniekit.messages import excerpt
 
 #: The names of a preference row's two answers, beside a prompt of any format.
-CANDIDATES = (("chosen", "rejected"), ("chosen_response", "rejected_response"))
+CANDIDATES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("chosen_messages", "rejected_messages"),
+)
 #: A worse answer, or a worse conversation, for a row that is whole without it.
 ALTERNATIVES = ("rejected_response", "rejected_messages")
 SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction", "system_instruction")
@@ -102,6 +107,9 @@ def account_for(fields: Fields, messages: list[Message]) -> None:
     for name in fields.unread():
         if name in MEDIA:
             raise Unwanted(f"{no_media(fields.spelled[name])} Remove the row.", name)
+        if effect := effect_of(name, fields, (message.content for message in messages)):
+            fields.refuse(name, f"{effect}.")
+            continue
         fields.notes.unused.append(fields.spelled[name])
         if name in known_fields() and not _repeats(name, fields.peek(name), messages):
             fields.notes.left_over.append(name)

@@ -54,12 +54,10 @@ def gap_of(fields: Fields) -> float | None:
     for names in (*zip(_GAPS), *_SCORES):
         first, *others = numbers = [_number(fields.peek(name)) for name in names]
         if all(map(math.isfinite, numbers)):
-            for name in names:
-                if _THOUSANDS.fullmatch(str(fields.get(name)).strip()):
-                    fields.notes.remarks.append(
-                        f"The comma in '{name}' is read as a decimal mark. If it marks thousands, "
-                        "remove it."
-                    )
+            typed = [str(fields.get(name)).strip() for name in names]
+            # 1,500 may be one and a half. Such a row has no gap, which offset_alpha refuses.
+            if any(map(_THOUSANDS.fullmatch, typed)):
+                return None
             return first - sum(others)
     ranks = structure_of(fields.peek("sort"))
     if isinstance(ranks, list) and len(ranks) == 2:

@@ -93,7 +93,7 @@ class Asker:
 
     def __init__(self, recipe: Recipe, *, is_strict: bool) -> None:
         """Clients send answers back with keys of their own, which only a strict one refuses."""
-        recipe = dataclasses.replace(recipe, refuses_unknown_keys=is_strict)
+        recipe = dataclasses.replace(recipe, refuses_unread_fields=is_strict)
         self.maker = recipe.maker
         others: list[Any] = [parsers.parse_conversation, parsers.parse_preference]
         kinds = [*others, parsers.parse_prompt] if recipe.task.uses_template else [_parse_start]

@@ -43,8 +43,8 @@ class Recipe:
     task: Task
     maker: SampleMaker
     own_parser: OwnParser | None = None
-    #: Those within a row's messages, parts and calls.
-    refuses_unknown_keys: bool = True
+    #: Those that may change what is to be trained.
+    refuses_unread_fields: bool = True
 
     @classmethod
     def of(
@@ -103,6 +103,9 @@ class Recipe:
         `folder` has the record's file.
         """
         rows = self._parse(record, row_format, columns)
+        for row in rows:
+            if row.notes.refused and self.refuses_unread_fields:
+                self.columns.check_left_out(row.notes.refused)
         if gallery := self.maker.gallery:
             for talk in (talk for row in rows for talk in conversations_in(row)):
                 talk.pictures = [gallery.finder.anchored(one, folder) for one in talk.pictures]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from erniekit.data.rows.conversation import Conversation, Message
 from erniekit.data.rows.pictures import MARKS
 from erniekit.data.rows.thinking import THINK_CLOSE, THINK_OPEN
+from erniekit.data.rows.unsupported import IMAGE_SIZES
 from erniekit.data.text.encoder import TextEncoder
 from erniekit.data.text.probes import ANSWER, QUESTION, Probes, written_call
 from erniekit.data.text.template import RESERVED, ChatTemplate
@@ -114,8 +115,14 @@ class Dialect:
                 raise DataError(
                     f"chat_template_kwargs has {name!r}, which is ours to set. Remove it."
                 )
-            if name not in self.template.names_read:
-                conversation.notes.unused.append(f"{name} (in chat_template_kwargs)")
+            if name in self.template.names_read:
+                continue
+            if name in (*IMAGE_SIZES, "preserve_thinking"):  # ms-swift acts on these itself.
+                raise DataError(
+                    f"chat_template_kwargs has {name!r}, which the template does not read. Remove "
+                    "it, or leave the field out with columns=chat_template_kwargs:"
+                )
+            conversation.notes.unused.append(f"{name} (in chat_template_kwargs)")
         return self.encoder.quote(conversation.variables)
 
     def _with_thinking(self, variables: dict[str, Any], row: Conversation) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The `src` and `tgt` of Baidu's ERNIEKit and PaddleNLP, and ERNIEKit's ranked `response`."""
 
+import re
+
 from erniekit.data.rows.common import LABELS, labels_of, turns_of
 from erniekit.data.rows.conversation import Document, Message, alternating, said
 from erniekit.data.rows.fields import Fields
@@ -8,6 +10,8 @@ from erniekit.data.rows.recognition import known_fields
 from erniekit.data.rows.row_format import RowFormat
 from erniekit.data.rows.values import flag_of, list_of, structure_of, text_of
 from erniekit.errors import DataError
+
+_KNOWLEDGE = re.compile(r"\[<(search|kg|prompt|compute|citation|retrieve)(-res|-ref)?>\]")
 
 
 class ErnieKit(RowFormat):
@@ -66,6 +70,9 @@ def _messages(fields: Fields, *, answered: bool) -> list[Message]:
     if len(questions) != len(answers) + (not answered):
         rule = "equally many" if answered else "'src' one more"
         raise DataError(f"'src' has {len(questions)} turns and 'tgt' {len(answers)}. Give {rule}.")
+    if markup := _KNOWLEDGE.search("".join(questions)):
+        problem = f"has {markup[0]}, from which ERNIEKit writes another prompt. Write that prompt"
+        fields.notes.refused["markup"] = f"'src' {problem} itself, or have this read as text."
     messages = []
     labels = labels_of(fields, len(answers)) if answered else [False] * len(answers)
     for name in LABELS:  # Ours count a turn that `is_system` drops, so they are used up here.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from erniekit.data.rows.calls import tools_of
-from erniekit.data.rows.common import answer_of
+from erniekit.data.rows.common import candidate_of
 from erniekit.data.rows.conversation import Message
 from erniekit.data.rows.fields import Fields
 from erniekit.data.rows.messages import read_messages
@@ -23,7 +23,7 @@ class OpenAIPreference(RowFormat):
     def candidates(self, fields: Fields) -> list[list[Message]]:
         for key in filter(fields.has, self.markers):
             fields[key] = list_of(fields[key], key)
-        return [answer_of(fields, key) for key in self.markers]
+        return [candidate_of(fields, key) for key in self.markers]
 
     def prompt(self, fields: Fields) -> list[Message]:
         request = _request(fields)
