@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from erniekit import registry
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
+from erniekit.hubs import commits
 from erniekit.hubs.base import Hub, NotFetched
 from erniekit.hubs.names import HubName
 from erniekit.messages import did_you_mean
@@ -138,10 +138,12 @@ def _locate(
         if (on_hub := HubName.parse(name)) is None:
             hint = _near_folder(name) or " Give a folder or a hub name."
             raise ConfigError(f"There is no model folder '{name}'.{hint}")
-        hub: Hub = registry.load(registry.HUBS[on_hub.hub])(on_hub)
-        # A cached copy needs no network, and a run does not change when the hub's copy does.
+        hub = commits.hub_of(on_hub._replace(revision=commits.commit_of(name) or on_hub.revision))
         cached = hub.cached()
-        folder = cached if cached and is_complete(cached) else _fetched(hub, download)
+        folder = cached if cached and is_complete(cached) else _fetched(on_hub, hub, download)
+        commits.remember(
+            on_hub, has_weights=_has_weights(folder) or (folder / ADAPTER_WEIGHTS).is_file()
+        )
     if not is_complete(folder):
         raise ConfigError(f"'{name}' holds no {needed}. {(advice or _what_to_name)(folder)}")
     return folder
@@ -173,8 +175,8 @@ def _near_folder(name: str) -> str:
     return did_you_mean(name, neighbours, cutoff=0.8)
 
 
-def _fetched(hub: Hub, download: _Download) -> Path:
-    name = str(hub.name)
+def _fetched(asked: HubName, hub: Hub, download: _Download) -> Path:
+    name = str(asked)
     # Without a network, a library may retry for half a minute.
     logging.getLogger("erniekit").warning("Asking %s for %s.", hub.title, name)
     try:
@@ -183,7 +185,7 @@ def _fetched(hub: Hub, download: _Download) -> Path:
         if failure.status in (400, 401, 403, 404):
             problem = (
                 f"is not a folder here, and {hub.title} does not serve it. Check the spelling"
-                + " and the revision" * bool(hub.name.revision)
+                + " and the revision" * bool(asked.revision)
                 + f"; for a private or gated model, set {hub.token_variable}."
             )
         elif failure.status:

@@ -8,7 +8,7 @@ import pytest
 from peer.cases import with_tokenizer
 from support import tiny
 from support.hubs import NAME, Hubs
-from support.running import assert_same_run, free_port, run, run_all
+from support.running import assert_same_run, free_port, rewind, run, run_all
 
 from erniekit import ConfigError, ModelArguments, registry
 
@@ -110,3 +110,31 @@ def test_a_run_goes_on_from_an_adapter_on_a_hub(cli, config, hubs, tmp_path, hub
     from_hub = [f"adapter_name_or_path={NAME}@tuned", f"download_hub={hub}", "output_dir=fetched"]
     run(*words[:-1], *from_hub, cwd=tmp_path, **hubs.environment(tmp_path))
     assert_same_run(tmp_path / "out", tmp_path / "fetched")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
+def test_a_new_run_takes_the_hubs_newest_model_and_an_earlier_one_keeps_its_own(
+    cli, config, hubs, tmp_path, is_of_an_earlier_release
+):
+    def commands(*each, **changes):
+        return run_all(each, cwd=tmp_path, **hubs.environment(tmp_path) | changes)
+
+    local = ["train", config, "fine_tuning=LoRA", "save_steps=3"]
+    cli(*local, f"output_dir={tmp_path}/before")
+    cli(*local, f"output_dir={tmp_path}/after", f"model_name_or_path={tmp_path}/older")
+    words = [*local, f"model_name_or_path={NAME}"]
+    commands(words)
+    for file in (tmp_path / "out").rglob("*.json") if is_of_an_earlier_release else ():
+        file.write_text(
+            file.read_text().replace("base_commit", "unknown")
+        ) if "token" not in file.name else None
+
+    hubs.revisions["first"], hubs.revisions[None] = hubs.revisions[None], tmp_path / "older"
+    going_on = [*words, "adapter_name_or_path=out", "output_dir=further", "max_steps=1"]
+    commands([*words, "output_dir=new"], ["eval", "out"], ["eval", "out/checkpoint-3"], going_on)
+    rewind(tmp_path / "out", 3)
+    commands(words)
+    commands([*words, "output_dir=offline"], HF_HUB_OFFLINE="1")
+    for ours, expected in {"out": "before", "new": "after", "offline": "after"}.items():
+        assert_same_run(tmp_path / ours, tmp_path / expected)

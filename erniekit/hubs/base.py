@@ -27,6 +27,17 @@ class Hub:
         """The folder of what has been fetched so far. Needs no network."""
         raise NotImplementedError
 
+    def newest_commit(self) -> str | None:
+        """What the name means on the hub now. None if it does not say, or cannot be reached."""
+        return None
+
+    def cached_commit(self, *, earliest: bool = False) -> str | None:
+        """What it means in the cache, or with `earliest` what it meant before any `remember`."""
+        return None
+
+    def remember(self, commit: str) -> None:
+        """Have the name mean this commit in the cache, and so without a network."""
+
     def fetch(self, patterns: list[str]) -> Path:
         """Add the files that match to that folder, each whole or not at all. Raises NotFetched."""
         raise NotImplementedError

@@ -1,12 +1,17 @@
 """The Hugging Face hub, or the mirror that HF_ENDPOINT names."""
 
+import contextlib
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
 from tqdm.contrib.concurrent import thread_map
 
+from erniekit.files import write_text
 from erniekit.hubs.base import Hub, NotFetched, status_of
+
+_ASKING_SECONDS = 3
 
 
 class HuggingFace(Hub):
@@ -23,6 +28,34 @@ class HuggingFace(Hub):
             return Path(snapshot_download(repository, revision=revision, local_files_only=True))
         except (OSError, ValueError):
             return None
+
+    def newest_commit(self) -> str | None:
+        _, repository, revision = self.name
+        with contextlib.suppress(OSError, ValueError):
+            return model_info(repository, revision=revision, timeout=_ASKING_SECONDS).sha
+        return None
+
+    def cached_commit(self, *, earliest: bool = False) -> str | None:
+        for ref in self._refs()[not earliest :]:
+            with contextlib.suppress(OSError):
+                return ref.read_text().strip()
+        return None
+
+    def remember(self, commit: str) -> None:
+        first, current = self._refs()
+        known = self.cached_commit()
+        with contextlib.suppress(OSError):  # A cache may be shared, and read-only.
+            # Runs from before commits were recorded began on what the cache had then.
+            for ref, content in ((first, known), (current, commit)) if known != commit else ():
+                if content and not (ref is first and ref.exists()):
+                    ref.parent.mkdir(parents=True, exist_ok=True)
+                    write_text(ref, content)
+
+    def _refs(self) -> tuple[Path, Path]:
+        """The files of the library's cache that have the earliest commit, and the current one."""
+        folder = repo_folder_name(repo_id=self.name.repository, repo_type="model")
+        refs, revision = Path(constants.HF_HUB_CACHE, folder, "refs"), self.name.revision or "main"
+        return refs / "erniekit-earliest" / revision, refs / revision
 
     def fetch(self, patterns: list[str]) -> Path:
         _, repository, revision = self.name

@@ -14,8 +14,11 @@ from erniekit.data.batches import reader_state
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.files import read_json
+from erniekit.hubs import commits
+from erniekit.hubs.names import HubName
 from erniekit.messages import counted, some_of
 from erniekit.models.store import provenance
+from erniekit.models.store.locating import base_of, named_base
 from erniekit.runs.folder import RunFolder
 
 _CIRCUMSTANCES, _FIXED, _STEP_SIZE = (
@@ -40,6 +43,21 @@ class Origin:
     start: Mapping[str, str] | None
     #: `Loss.scores_digest` of the training data.
     scores: str | None
+    #: Of a base that is on a hub.
+    base_commit: str | None
+
+
+def base_commit(folder: RunFolder, base: str, adapter: str | None, *, replaces: bool) -> str | None:
+    """Of a base on a hub: that of the run or the adapter to go on from, or else the newest."""
+    with contextlib.suppress(ConfigError):  # What is damaged or missing is reported later.
+        goes_on = folder.holds_a_run and folder.progress() and not (replaces and folder.result)
+        if goes_on and base_of(folder.settings()) == base:
+            return folder.mark().get("base_commit") or commits.earliest_commit(base)
+        if adapter and (start := HubName.parse(named_base(hub.adapter_folder(adapter)))):
+            name = HubName.parse(base)
+            if name and not name.revision and name[:2] == start[:2]:
+                return commits.commit_of(str(start))
+    return commits.commit_of(base)
 
 
 def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:

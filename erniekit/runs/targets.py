@@ -17,7 +17,7 @@ from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.hubs.names import qualified
 from erniekit.models.store import provenance
-from erniekit.models.store.locating import Located, base_of, locate
+from erniekit.models.store.locating import Located, as_tuned, base_of, locate
 from erniekit.runs.checkpoints import whole_state
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.stored_code import StoredCode
@@ -84,7 +84,9 @@ def target_of(
     base, adapter = locate(name, moved)
     if typed & {"download_hub", "revision"}:
         base = qualified(base, given.download_hub, given.revision)
-    origin = moved or (base_of(trained_with) if trained_with else None)
+    origin = moved or (
+        as_tuned(base_of(trained_with), Path(name).expanduser()) if trained_with else None
+    )
     if not origin and file and "model_name_or_path" in given_keys(file):
         origin = load_config(file, overrides).model.base
     # Beside a model that was tuned from another, the adapter belongs to that one.
@@ -108,7 +110,10 @@ def plan_version_of(target: Target) -> int:
 def result_or_base(config: Config, typed: Collection[str] = ()) -> Target:
     folder, base = RunFolder(config.finetuning.output_dir), config.model.base
     model = folder.result_or_base(base, config.model.adapter)
-    return _prompted(model, config, base if folder.result else None, typed)
+    origin = base if folder.result else None
+    if folder.result and folder.holds_a_run and base_of(folder.settings()) == base:
+        origin = as_tuned(base, folder.result)
+    return _prompted(model, config, origin, typed)
 
 
 def _found(name: str) -> tuple[str, Mapping[str, Any]]:

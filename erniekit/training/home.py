@@ -107,7 +107,10 @@ class Home:
                 f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
                 + " It has no checkpoint, so it starts at step 1." * (not done)
             )
-        basis, state = {"scores": origin.scores}, streams[0].state()
+        basis, state = (
+            {"scores": origin.scores, "base_commit": origin.base_commit},
+            streams[0].state(),
+        )
         writer = self._claim.begin(origin.settings, chosen, state, skipped, basis, anew=replaces)
         if skipped:
             self._voice.note(

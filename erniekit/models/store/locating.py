@@ -9,6 +9,7 @@ from erniekit import hub
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.hub import ADAPTER_CONFIG, CHECKPOINT_STATE
+from erniekit.hubs.commits import at_commit
 from erniekit.hubs.names import HubName, qualified
 from erniekit.models.store import provenance
 
@@ -34,7 +35,7 @@ def locate(name: str | Path, base: str | None = None, *, if_moved: str | None = 
         return Located(str(name))
     if base:
         return Located(base, folder)
-    recorded = _recorded_base(folder)
+    recorded = named_base(folder)
     for candidate in filter(None, (recorded, if_moved)):
         if not os.path.isabs(candidate) or os.path.isdir(candidate):
             return Located(candidate, folder)
@@ -55,11 +56,17 @@ def lasting(base: str) -> str:
     return base if HubName.parse(base) else os.path.abspath(os.path.expanduser(base))
 
 
-def _recorded_base(folder: Path) -> str:
+def as_tuned(base: str, result: Path) -> str:
+    """The base's name, with the commit that the result was tuned from if it is on a hub."""
+    return at_commit(base, provenance.base_commit(result, base))
+
+
+def named_base(folder: Path) -> str:
     if provenance.is_checkpoint(folder):
         state = read_json(folder / CHECKPOINT_STATE)
-        return state.get("base") or base_of(state["settings"])
+        return as_tuned(state.get("base") or base_of(state["settings"]), folder)
     description = read_json(folder / ADAPTER_CONFIG)
     if not (recorded := description.get("base_model_name_or_path")):
         raise ConfigError(f"The adapter {folder} names no base model. Add model_name_or_path=NAME.")
-    return qualified(recorded, provenance.recorded_hub(folder), description.get("revision"))
+    name = qualified(recorded, provenance.recorded_hub(folder), description.get("revision"))
+    return as_tuned(name, folder)

@@ -1,5 +1,6 @@
 """The note in a run's result that says what it was tuned from, and how to prompt it."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from erniekit.errors import ConfigError
 from erniekit.files import file_digest, read_json, write_json
 from erniekit.hub import ADAPTER_WEIGHTS, CHECKPOINT_STATE, NOTE
+from erniekit.hubs import commits
 from erniekit.hubs.names import DEFAULT_HUB, HubName
 from erniekit.messages import some_of
 
@@ -32,6 +34,7 @@ def write_note(
     """`base` is the identity of the model that `name` means."""
     note = {"format_version": RESULT_VERSION, "base": base, "start": start, **prompting}
     on_hub = HubName.parse(name)
+    note["base_commit"] = commits.commit_of(name)
     note["base_is_local"] = bool(name) and not on_hub
     if on_hub and on_hub.hub != DEFAULT_HUB:
         note["download_hub"] = on_hub.hub
@@ -41,6 +44,14 @@ def write_note(
 def recorded_base(folder: Path) -> dict[str, Any] | None:
     """The identity of the base, which others' folders and our earliest do not record."""
     return _note(folder).get("base")
+
+
+def earliest_record(folder: Path) -> dict[str, Any]:
+    """For a result or checkpoint without `base`: what a checkpoint of its run knows of that."""
+    candidates = [folder] if is_checkpoint(folder) else []
+    if (folder / NOTE).is_file() and re.fullmatch(r"(adapter|model)(-step-\d+)?", folder.name):
+        candidates += [folder.parent / "last-step", *sorted(folder.parent.glob("checkpoint-*"))]
+    return next((read_json(one / CHECKPOINT_STATE) for one in candidates if is_checkpoint(one)), {})
 
 
 def start_of(name: str, folder: Path) -> dict[str, str]:
@@ -56,6 +67,13 @@ def recorded_start(folder: Path) -> dict[str, str] | None:
 def is_same_start(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> bool:
     """Wherever it lies."""
     return (then or {}).get("digest") == (now or {}).get("digest")
+
+
+def base_commit(folder: Path, base: str) -> str | None:
+    """Where `base` is a hub name, the commit of it that one of our results was tuned from."""
+    if not (note := _note(folder)):
+        return None
+    return note.get("base_commit") or commits.earliest_commit(base)
 
 
 def has_local_base(folder: Path) -> bool:
@@ -80,7 +98,7 @@ def is_checkpoint(folder: Path) -> bool:
 def _note(folder: Path) -> dict[str, Any]:
     if is_checkpoint(folder):
         state = read_json(folder / CHECKPOINT_STATE)
-        own = {key: state.get(key) for key in ("usual", "start")}
+        own = {key: state.get(key) for key in ("usual", "start", "base_commit")}
         return state["settings"] | own | {"base": state.get("model")}
     note = read_json(folder / NOTE) if (folder / NOTE).is_file() else {}
     if note.get("format_version", 1) > RESULT_VERSION:
