@@ -17,9 +17,10 @@ from erniekit.metrics.scoring import Scoring
 from erniekit.metrics.tables import aligned, tables_in
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
+from erniekit.models.store.base_check import check_base
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.locating import locate
-from erniekit.models.store.tuned import check_base, load_merged, tuned_files
+from erniekit.models.store.tuned import load_merged, tuned_files
 from erniekit.runs.folder import RunFolder
 from erniekit.runs.targets import Target, plan_version_of
 from erniekit.runtime import Runtime, on_device

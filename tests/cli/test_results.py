@@ -139,3 +139,21 @@ def test_a_hub_and_a_revision_apply_to_an_adapters_base(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/m"}')
     target = target_of(str(tmp_path), None, ["download_hub=modelscope", "revision=v1"])
     assert target.model.base == "modelscope:org/m@v1"
+
+
+def test_an_adapter_without_a_recorded_base_is_checked_as_far_as_it_can_be(
+    cli, config, base, tmp_path, caplog
+):
+    cli("train", config, "fine_tuning=LoRA", f"model_name_or_path={base}", "max_steps=1")
+    other, same = tiny.write_model(tmp_path / "other", seed=1), tiny.write_model(tmp_path / "same")
+    (adapter := tmp_path / "out/adapter").joinpath("erniekit.json").write_text(
+        '{"format_version": 1}'
+    )
+    (pefts := shutil.copytree(adapter, tmp_path / "pefts")).joinpath("erniekit.json").unlink()
+    for folder, refusal in ((adapter, "its base has changed"), (pefts, "is another model")):
+        words = ["chat", folder, "--prompt", "q", "--max-new-tokens", 1]
+        assert refusal in cli(*words, f"model_name_or_path={other}", exit_code=2)
+        cli(*words, f"model_name_or_path={same}")
+    assert "cannot be checked" not in caplog.text
+    cli(*words)
+    assert "cannot be checked" in caplog.text

@@ -14,12 +14,13 @@ from erniekit.errors import ConfigError
 from erniekit.messages import some_of
 from erniekit.models.mixture.layers import Router
 from erniekit.models.store import provenance
+from erniekit.models.store.base_check import check_base
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import Loader, empty_model
 from erniekit.models.store.locating import lasting
 from erniekit.models.store.resizing import with_tables
 from erniekit.models.store.saved import give_values
-from erniekit.models.store.tuned import check_base, read_saved
+from erniekit.models.store.tuned import read_saved
 from erniekit.models.store.untrained import without_a_row_of_their_own
 from erniekit.models.tuning import Tables, Tuning
 from erniekit.runtime import Runtime

@@ -12,6 +12,7 @@ from erniekit.models.lora import adapters_of, merge
 from erniekit.models.model import Model
 from erniekit.models.store import provenance
 from erniekit.models.store.arrays import Arrays
+from erniekit.models.store.base_check import check_base
 from erniekit.models.store.files import ModelFiles
 from erniekit.models.store.loading import Loader, empty_model
 from erniekit.models.store.peft_reading import PeftAdapter
@@ -111,10 +112,3 @@ def _adapted(
 def _fitted(base: ModelFiles, saved: Saved | None, vocab_size: int) -> ModelFiles:
     size, is_tied = saved.tuning.tables if saved else Tables.of(base.shape)
     return with_tables(base, Tables(max(size, vocab_size), is_tied))
-
-
-def check_base(result: Path, base: ModelFiles) -> None:
-    """Raise if the result is known to have been tuned from another model."""
-    recorded = provenance.recorded_base(result)
-    if changed := recorded and provenance.differences(recorded, base.identity):
-        raise provenance.changed_base(result, base.name, changed)
