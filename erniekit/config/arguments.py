@@ -168,6 +168,11 @@ class ModelArguments(Section):
         -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED
     )
     lora_dropout: Share = setting(0.0, "Dropout on the adapters' input.")
+    attention_dropout: Annotated[float, Field(ge=0, le=0)] | None = setting(
+        None,
+        "Only 0, which trains a model without the dropout that its `config.json` asks for, as "
+        "Granite's does. That dropout is not implemented.",
+    )
     rslora: bool = setting(
         False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
     )
@@ -281,29 +286,38 @@ class FinetuningArguments(Section):
     max_grad_norm: Amount = setting(1.0, "Clips the gradient's global norm; 0 turns that off.")
 
     loss_type: Annotated[str, one_of(*registry.LOSS_TYPES)] = setting(
-        "sigmoid", f"DPO: {_choices(*registry.LOSS_TYPES)}."
+        "sigmoid", f"DPO: {_choices(*registry.LOSS_TYPES)}.", Mark.LOSS
     )
     beta: Positive = setting(
-        0.1, "DPO and KTO: scales the rewards. For `orpo`, the weight of the odds ratio."
+        0.1, "DPO and KTO: scales the rewards. For `orpo`, the weight of the odds ratio.", Mark.LOSS
     )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = setting(
         0.0, "DPO: the share of preferences taken to be wrong, for `sigmoid` and `simpo`."
     )
-    simpo_gamma: Amount = setting(0.5, "DPO: the reward margin that `simpo` aims for.")
+    simpo_gamma: Amount = setting(0.5, "DPO: the reward margin that `simpo` aims for.", Mark.LOSS)
     offset_alpha: Amount = setting(
         0.0, "DPO: `sigmoid` aims for a margin of this times the log of a row's gap in scores."
     )
-    dpop_lambda: Amount = setting(50.0, "DPO: `dpop`'s penalty on a chosen answer that sinks.")
-    pref_loss_ratio: Amount = setting(1.0, "DPO: the weight of the preference loss.")
-    desirable_weight: Amount = setting(1.0, "KTO: the weight of rows whose label is true.")
-    undesirable_weight: Amount = setting(1.0, "KTO: the weight of rows whose label is false.")
+    dpop_lambda: Amount = setting(
+        50.0, "DPO: `dpop`'s penalty on a chosen answer that sinks.", Mark.LOSS
+    )
+    pref_loss_ratio: Amount = setting(1.0, "DPO: the weight of the preference loss.", Mark.LOSS)
+    desirable_weight: Amount = setting(
+        1.0, "KTO: the weight of rows whose label is true.", Mark.LOSS
+    )
+    undesirable_weight: Amount = setting(
+        1.0, "KTO: the weight of rows whose label is false.", Mark.LOSS
+    )
     sft_loss_ratio: Amount = setting(
-        0.0, "DPO and KTO: the weight of an SFT loss on the good answers. For `orpo`, 0 means 1."
+        0.0,
+        "DPO and KTO: the weight of an SFT loss on the good answers. For `orpo`, 0 means 1.",
+        Mark.LOSS,
     )
     normalize_logps: bool | None = setting(
         None,
         "DPO: rescale both answers to their mean length. Off unless set. `ipo`, `simpo`, `orpo` "
         "and `or` always go by the token.",
+        Mark.LOSS,
     )
 
     moe_aux_loss_lambda: Amount | None = setting(

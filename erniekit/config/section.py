@@ -31,6 +31,8 @@ class Mark(enum.Enum):
     CODE = enum.auto()
     #: It holds text of prompts or of the data, which no model card or tracker gets.
     PRIVATE = enum.auto()
+    #: Only some losses read it.
+    LOSS = enum.auto()
 
 
 def setting(default: Any, meaning: str, *marks: Mark) -> Any:

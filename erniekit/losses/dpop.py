@@ -7,6 +7,8 @@ from erniekit.losses.preference import PreferenceLoss, softplus
 
 
 class DPOP(PreferenceLoss):
+    reads = (*PreferenceLoss.reads, "dpop_lambda")
+
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         penalty = self.settings.dpop_lambda * relu(-chosen)
         return softplus(self.settings.beta * (rejected - chosen)) + penalty

@@ -29,6 +29,7 @@ class KTO(Loss):
 
     needs_reference = needs_survey = True
     figures = ("reward_margin", "reward_chosen")
+    reads = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
 
     def add_references(
         self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None

@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from erniekit import distributed, registry
 from erniekit.config import FinetuningArguments
+from erniekit.config.section import Fault, Mark, WrongSettings, marked
 from erniekit.data.batches.flat import flatten
 from erniekit.data.batches.stream import Batch
 from erniekit.data.index.dataset import Dataset
@@ -28,10 +29,25 @@ class Loss:
     needs_survey = False
     #: Those of its `metrics` of which higher is better, and which can choose the best step.
     figures: tuple[str, ...] = ()
+    #: The settings of losses that it reads. A new run refuses the others.
+    reads: tuple[str, ...] = ()
 
     def __init__(self, settings: FinetuningArguments) -> None:
         self.settings = settings
         self.references = References()
+
+    def check_settings(self) -> None:
+        usual = marked(Mark.LOSS, FinetuningArguments)
+        run = self.settings
+        name = f"loss_type: {run.loss_type}" if "loss_type" in self.reads else f"stage: {run.stage}"
+        if faults := [
+            Fault(
+                key, f"The loss of {name} does not use it. Remove it, or choose a loss that does."
+            )
+            for key, value in marked(Mark.LOSS, run).items()
+            if value != usual[key] and key not in self.reads
+        ]:
+            raise WrongSettings(faults)
 
     def notes(self) -> list[str]:
         """What a user should hear of these settings as a run starts."""

@@ -25,6 +25,13 @@ class PreferenceLoss(Loss):
 
     needs_reference = True
     figures = ("reward_margin", "reward_accuracy", "reward_chosen")
+    reads: tuple[str, ...] = (
+        "loss_type",
+        "beta",
+        "pref_loss_ratio",
+        "sft_loss_ratio",
+        "normalize_logps",
+    )
     #: Whether a reward is a mean over the answer's tokens, and not their sum.
     goes_by_token = False
 

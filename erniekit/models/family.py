@@ -41,8 +41,8 @@ class Family:
     #: That class's defaults, where they are not the ones of `Shape.read`.
     defaults: Mapping[str, Any] = {}
     implemented: Mapping[str, tuple[Any, ...]] = _IMPLEMENTED
-    #: Options that only training would use, and that are left out of it with a warning.
-    passed_over: tuple[str, ...] = ()
+    #: Options that only training would use, and that only training so refuses.
+    training_only: tuple[str, ...] = ()
 
     def given(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         return {**self.defaults, **without_nulls(settings)}
@@ -69,7 +69,7 @@ class Family:
         """What config.json asks for that the model would not compute."""
         options = {**given, **rope_options(given)}
         for key, implemented in self.implemented.items():
-            if key in options.keys() - self.passed_over and options[key] not in implemented:
+            if key in options.keys() - self.training_only and options[key] not in implemented:
                 yield f"{key}: {options[key]}"
         if options["rope_type"] not in SCALINGS:
             yield f"rope_scaling of type {options['rope_type']}"

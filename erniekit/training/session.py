@@ -10,11 +10,13 @@ import paddle
 
 from erniekit import distributed
 from erniekit.config import Config
+from erniekit.config.config import default_settings
 from erniekit.data.batches.length import Length
 from erniekit.data.batches.stream import Stream
 from erniekit.errors import ConfigError
 from erniekit.evaluation.classes import class_warnings
 from erniekit.evaluation.evaluation import Evaluation
+from erniekit.hubs import commits
 from erniekit.losses.loss import Loss, loss_of
 from erniekit.losses.routers import side_losses_of
 from erniekit.memory import exhaustion
@@ -49,7 +51,12 @@ def run_here(config: Config, voice: Voice, stop: Stop) -> RunResult:
     # Only rank 0 reads and writes the folder, which may be local to its node.
     claiming = writing.claimed(folder) if distributed.rank() == 0 else contextlib.nullcontext()
     with on_device(config.finetuning.device), claiming as claim:
-        _Session(config, folder, claim, voice, stop).complete()
+        model, replaces = config.model, config.finetuning.overwrite_output_dir
+        commit = distributed.from_first_rank(
+            lambda: resuming.base_commit(folder, model.base, model.adapter, replaces=replaces)
+        )
+        with commits.pinned(model.base, commit):
+            _Session(config, folder, claim, voice, stop).complete()
         metrics = distributed.from_first_rank(folder.metrics.latest)
     return RunResult(folder=folder.path, steps=metrics.pop("step", 0), metrics=metrics)
 
@@ -92,8 +99,6 @@ class _Session:
             )
         training, *held_out = self._open_streams()
         files = ModelFiles(self._base)
-        for option in files.passed_over:
-            self._voice.warn(f"Warning: the model asks for {option}, and is trained without it.")
         runtime = self._resolve_runtime()
         tokenizer, hidden_size = training.dataset.recipe.maker.tokenizer, files.shape.hidden_size
         resolved = defaults.resolve(self._config, training, hidden_size, self._kept)
@@ -108,6 +113,8 @@ class _Session:
             resolved = defaults.resolve(self._config, training, hidden_size, {})
             subject = Subject(files, resolved.config.model, tokenizer, runtime)
             origin = _origin_of(resolved, files, subject, self._loss)
+        if not (resumed or self._home.is_made_longer):  # A run that has begun ends as it began.
+            self._check_nothing_is_ignored(files)
         if (begun := self._as_begun(runtime, resumed)) != runtime:
             runtime, subject = begun, Subject(files, resolved.config.model, tokenizer, begun)
         if idle := ", ".join(runtime.idle_keys):
@@ -140,6 +147,19 @@ class _Session:
             )
         for note in self._loss.notes():
             self._voice.note(note)
+
+    def _check_nothing_is_ignored(self, files: ModelFiles) -> None:
+        self._loss.check_settings()
+        if files.attention_dropout and self._config.model.attention_dropout is None:
+            raise ConfigError(
+                f"{files.name} asks to be trained with attention_dropout: "
+                f"{files.attention_dropout}, which is not implemented. To train it without, add "
+                "attention_dropout=0."
+            )
+        settings, usual = self._config.flat(), default_settings()
+        starts = ("lora_", "rslora") * (not self._is_lora) + ("moe_",) * (not files.has_experts)
+        if idle := [key for key in usual if key.startswith(starts) and settings[key] != usual[key]]:
+            self._voice.note(f"This run has nothing for these keys to act on: {', '.join(idle)}.")
 
     def _best(self, scoring: Scoring, held_out: list[Stream]) -> Best:
         figures = {"loss": True, **dict.fromkeys(("token_accuracy", *self._loss.figures), False)}
@@ -330,6 +350,7 @@ def _origin_of(
         model=_agreed_identity(files),
         model_digest=files.short_digest(),
         start=_agreed_start(subject),
+        base_commit=commits.commit_of(files.name),
         scores=loss.scores_digest(resolved.stream.dataset),
     )
 

@@ -38,7 +38,8 @@ def test_a_run_learns_and_resumes_to_the_bit(cli, config, data, tmp_path, stage,
 def test_granites_dropout_is_left_out_with_a_warning(cli, config, tmp_path, family):
     base = mixture_cases.write_model(family, tmp_path / "base", attention_dropout=0.1)
     words = [config, f"model_name_or_path={base}", "max_steps=1"]
-    assert "attention_dropout: 0.1, and is trained without it" in cli("train", *words)
+    assert "add attention_dropout=0" in cli("train", *words, exit_code=2)
+    cli("train", *words, "attention_dropout=0")
     assert "attention_dropout" not in cli("eval", *words)
 
 

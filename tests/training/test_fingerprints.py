@@ -5,7 +5,7 @@ import math
 import shutil
 
 import pytest
-from support.rows import chat, random_chats
+from support.rows import chat, random_chats, random_judged, random_pairs
 from support.running import metrics, rewind
 
 from erniekit.data.samples import recipe
@@ -88,3 +88,22 @@ def test_a_run_goes_on_where_a_later_release_reads_its_rows_otherwise(
     assert [step for step, _ in metrics(out)] == [1, 2, 3, 4, 5, 6]
     data(rows[1:] if has_digests else random_chats(24, seed=1), "own.jsonl")
     assert "the data in" in cli(*words, f"output_dir={tmp_path}/copy", exit_code=1)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["beta=0.3"],
+        ["loss_type=ipo"],
+        ["stage=KTO", "normalize_logps=true"],
+        ["stage=DPO", "simpo_gamma=1"],
+        ["stage=DPO", "loss_type=simpo", "dpop_lambda=1"],
+        ["stage=DPO", "desirable_weight=2"],
+    ],
+)
+def test_a_setting_of_another_loss_is_refused(cli, config, data, words):
+    rows = {"stage=DPO": random_pairs, "stage=KTO": random_judged}.get(words[0], random_chats)(4)
+    printed = cli(
+        "train", config, *words, f"train_dataset_path={data(rows)}", "do_eval=false", exit_code=2
+    )
+    assert f"{words[-1].partition('=')[0]}: The loss of" in printed

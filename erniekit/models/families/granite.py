@@ -21,7 +21,7 @@ _RENAMED = {
 
 class Granite(Llama):
     class_name = "GraniteForCausalLM"
-    passed_over = ("attention_dropout",)  # Published models have it.
+    training_only = ("attention_dropout",)  # Published models have it.
 
     def shape(self, given: Mapping[str, Any]) -> Shape:
         plain = super().shape(given)
@@ -38,7 +38,7 @@ class Granite(Llama):
 class GraniteMoe(MixtureFamily):
     class_name = "GraniteMoeForCausalLM"
     dense = Granite()
-    passed_over = Granite.passed_over
+    training_only = Granite.training_only
     names = Names("block_sparse_moe", "router")
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
 

@@ -11,6 +11,7 @@ from erniekit import hub, registry
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.models.family import Family
+from erniekit.models.mixture.shape import MixtureShape
 from erniekit.models.store.arrays import stored_shapes
 from erniekit.models.store.side_files import is_what_it_is_named
 from erniekit.models.store.stored import Source, Stored
@@ -46,7 +47,8 @@ class ModelFiles:
             raise ConfigError(f"{path} describes no model: {error}. Restore the file.") from None
         #: The content of config.json, to be saved with the tuned weights.
         self.settings: dict[str, Any] = settings | {"architectures": [self.family.class_name]}
-        self.passed_over = [f"{k}: {given[k]}" for k in self.family.passed_over if given.get(k)]
+        self.attention_dropout: float = given.get("attention_dropout", 0)
+        self.has_experts = isinstance(self.shape, MixtureShape)
         #: Whether it says that the weights are stored in bfloat16.
         self.is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))
         #: The longest sequence that the model was made for.
