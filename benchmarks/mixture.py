@@ -21,7 +21,9 @@ def main():
             data = head_of(file, options.rows, folder)
             common = "train", data, "--model", MODEL, "--experts", options.experts
             ways = trl_ways(common, options.precisions, options.batch_sizes)
-            ours = partial(our_speed, data, f"model_name_or_path={MODEL}", ON_ATTENTION)
+            ours = partial(
+                our_speed, data, f"model_name_or_path={MODEL}", "attention_dropout=0", ON_ATTENTION
+            )
             alternate(file.stem, ours, ways, options.rounds)
 
 

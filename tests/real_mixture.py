@@ -23,7 +23,7 @@ def test_lora_lowers_the_loss_and_peft_loads_it(cli, data, tmp_path):
     words = [f"model_name_or_path={MODEL}", f"train_dataset_path={file}", "device=cpu"]
     words += [f"eval_dataset_path={file}", f"output_dir={out}", "max_seq_len=1024", "max_steps=2"]
     words += ["learning_rate=3e-4", "lora_rank=2", "recompute=true", "max_new_tokens=2"]
-    words += ["batch_size=1", "eval_metrics=none"]
+    words += ["batch_size=1", "eval_metrics=none", "attention_dropout=0"]
     peak = peak_of("train", *words, OMP_NUM_THREADS="2")
     estimate = json.loads(cli("estimate", *words, "--json"))["peak_bytes"]
     (_, before), (_, after) = metrics(out, "eval_loss")

@@ -56,6 +56,9 @@ class Responder:
                 if system
                 else "The training rows differed in their system prompts. --system gives one."
             )
+        if switches := self.usual.get("switches"):
+            variables = switches | dict(data.chat_template_kwargs)
+            data = dataclasses.replace(data, chat_template_kwargs=tuple(variables.items()))
         if system is not None:
             data = dataclasses.replace(data, system=system or None)
         self.device = take_device(self._run.device)  # Before anything is fetched.

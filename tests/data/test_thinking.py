@@ -126,3 +126,17 @@ def test_text_that_is_already_rendered_can_keep_all_its_tokens(model, tokenizer)
     [batch] = contents(TextReader([{"text": text}], model, keep_special_tokens="all"))
     ids = tokenizer.encode(text).ids
     assert batch[1][0][: len(ids)] == ids
+
+
+def test_a_model_that_was_tuned_to_think_is_asked_to(
+    cli, config, data, tokenizer, tmp_path, prompts
+):
+    off = "{% if add_generation_prompt and not enable_thinking %}<think></think>{% endif %}"
+    (template := tmp_path / "quiet.jinja").write_text(tiny.FORGETFUL + off)
+    rows = data([chat(f"{number}?", "<think>Hm.</think>Yes.") for number in range(2)])
+    words = [f"train_dataset_path={rows}", f"chat_template={template}", "do_eval=false"]
+    cli("train", config, *words, "max_steps=1")
+    asking = ["chat", tmp_path / "out", "--prompt", "q", "--max-new-tokens", 1]
+    for more, thinks in (([], True), (["chat_template_kwargs={enable_thinking: false}"], False)):
+        cli(*asking, *more)
+        assert ("</think>" not in tokenizer.decode(prompts[-1])) == thinks

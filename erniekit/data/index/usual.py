@@ -1,4 +1,4 @@
-"""The system prompt and tools that all of the rows have, which the tuned model then expects."""
+"""What all of the rows have in their prompts, which the tuned model then expects."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from erniekit.data.rows.conversation import Document, Preference
 from erniekit.data.samples.sampling import Parsed
 
-#: `system` and `tools`. A value is None where the rows differ in it.
+#: `system`, `tools` and the template's `switches`. A value is None where the rows differ in it.
 Usual = dict[str, Any]
 
 
@@ -28,4 +28,9 @@ def _openings(rows: Iterable[Parsed]) -> Iterator[Usual]:
         talk = row.chosen if isinstance(row, Preference) else row
         if not isinstance(talk, Document):
             first = talk.messages[0]
-            yield {"system": first.content if first.role == "system" else "", "tools": talk.tools}
+            variables = talk.notes.thinking_switch | talk.variables
+            yield {
+                "system": first.content if first.role == "system" else "",
+                "tools": talk.tools,
+                "switches": {name: on for name, on in variables.items() if isinstance(on, bool)},
+            }

@@ -46,6 +46,8 @@ class Notes:
     #: Those of them that another format would have read, and whose text is not in the row anyway.
     left_over: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    #: The template's variables with which its reasoning was rendered, where it needed any.
+    thinking_switch: dict[str, Any] = field(default_factory=dict)
     #: By lower-case name, the fault that a field or key is unless `columns` leaves it out.
     refused: dict[str, str] = field(default_factory=dict)
     #: The row's pictures so far, or None where it may have none.

@@ -130,9 +130,10 @@ class Dialect:
         if name in variables or name in self.template.variables:
             return variables
         row.notes.remarks.append(
-            f"The row has reasoning, so it is rendered with {name}={value}. The template's default "
-            "is not to think: give the model that argument too, in chat_template_kwargs."
+            f"The row has reasoning, so it is rendered with {name}={value}, which is not the "
+            "template's default."
         )
+        row.notes.thinking_switch = self.probes.thinking_switch
         return variables | self.probes.thinking_switch
 
     def _think_block(self, message: Message) -> str:
