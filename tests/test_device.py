@@ -164,7 +164,8 @@ def test_xpu_gets_baidus_variables_unless_the_user_has_spoken(monkeypatch):
     for _ in range(2):
         devices.take_device("xpu")
     assert "XPU_PADDLE_FC_LOCAL_INT16" not in os.environ
-    assert devices.users_environment() == users | {"XPUAPI_DEFAULT_SIZE": "2205258752"}
+    added = {"XPU_AUTO_BF16_TF32": "1", "XPU_AUTO_BF16_TF32_RADIO": "10"}
+    assert devices.users_environment() == users | added | {"XPUAPI_DEFAULT_SIZE": "2205258752"}
 
 
 def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):

@@ -36,9 +36,7 @@ def test_a_run_named_in_the_wrong_place(cli, config, tmp_path):
     assert f"Did you mean '{out}'" in cli("chat", tmp_path / "uot", exit_code=2)
     again = [f"model_name_or_path={out}", f"output_dir={tmp_path}/more"]
     assert f"Name {out}/model" in cli("train", config, *again, exit_code=2)
-    assert f"error: {out}: Is a directory. Check" in cli(
-        "check", config, "--html", out, exit_code=1
-    )
+    assert f"{out} is a folder. Name a file" in cli("check", config, "--html", out, exit_code=2)
 
 
 def test_a_mistake_in_every_row_is_said_once(cli, config, model, tmp_path):

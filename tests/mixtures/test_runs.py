@@ -48,7 +48,8 @@ def test_erniekits_keys_are_taken_and_mean_nothing_to_a_dense_model(cli, config,
     keys |= {"num_nextn_predict_layers": 0, "moe_use_hard_gate": False}
     settings = [f"{key}={value}" for key, value in keys.items()]
     printed = cli("train", config, *settings, "moe_aux_loss_lambda=1", "moe_use_aux_free=false")
-    assert f"no effect on results: {', '.join(keys)}." in printed and "moe_aux" not in printed
+    assert f"no effect on results: {', '.join(keys)}." in printed
+    assert "to act on: moe_aux_loss_lambda, moe_use_aux_free." in printed
     cli("train", config, f"output_dir={tmp_path}/plain")
     assert result_bytes(tmp_path / "out") == result_bytes(tmp_path / "plain")
     assert "not trained" in cli("train", config, "num_nextn_predict_layers=1", exit_code=2)
