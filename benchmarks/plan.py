@@ -39,6 +39,8 @@ def write_index(folder):
         "samples": {"first_piece": numbers, "piece_count": 1},
     }
     np.arange(500, dtype=TABLES["tokens"]).tofile(folder / "tokens.bin")
+    for name in TABLES:
+        (folder / f"{name}.bin").touch()
     for name, values in columns.items():
         table = np.zeros(SAMPLES, TABLES[name])
         for column, value in values.items():

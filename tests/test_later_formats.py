@@ -14,8 +14,8 @@ import pytest
 import safetensors.numpy
 from peer import mixture_cases
 from support import pictures, tiny
-from support.rows import contents
-from support.running import ROOT, result_arrays
+from support.rows import contents, random_chats, write_rows
+from support.running import ROOT, metrics, result_arrays
 
 from erniekit import DPOReader, load_config
 from erniekit.files import json_digest
@@ -69,3 +69,17 @@ def test_predict_goes_on_from_its_progress(cli, stored):
     assert "3 of 12 rows are done" in cli(*words, "answers.jsonl")
     cli(*words, "anew.jsonl")
     assert Path("answers.jsonl").read_text() == Path("anew.jsonl").read_text()
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_run_on_rows_that_were_misread_goes_on(cli, tmp_path, monkeypatch, is_edited):
+    """The release that began fixtures/reread passed `loss_weight` over."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/reread", tmp_path / "reread"))
+    tiny.write_model(Path("model"), hidden=8, layers=1)
+    if is_edited:
+        write_rows(Path("rows.jsonl"), random_chats(8))
+        assert "the data in rows.jsonl" in cli("train", "run", exit_code=1)
+    else:
+        printed = cli("train", "run")
+        assert "reads some of the rows otherwise" in printed and "Resuming" in printed
+        assert [step for step, _ in metrics(Path("run"))] == [1, 2, 3, 4]

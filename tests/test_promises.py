@@ -138,9 +138,9 @@ def test_a_version_1_reader_state_gives_the_same_batches(stored):
     assert json_digest(contents(reader)) == stored["remaining_batches"]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_state_goes_on_in_its_own_version_of_the_plan(tmp_path, monkeypatch, version):
-    """The data has both things that the two differ in: a deep tree, and a held-out row's copy."""
+    """The data has both things that 1 and 2 differ in: a deep tree, and a held-out row's copy."""
     monkeypatch.chdir(FIXTURES / "plans")
     stored = json.loads(Path(f"state-{version}.json").read_text())
     folder, state = tiny.write_tokenizer(tmp_path, tiny.FORGETFUL), stored["state"]

@@ -11,7 +11,7 @@ from peer import cases, vision_cases
 from support import pictures
 from support.models import inputs, load
 
-from erniekit import ConfigError, DataArguments, Engine, VisionSFTReader, registry
+from erniekit import ConfigError, DataArguments, Engine, VisionSFTReader, hub, registry
 from erniekit.data.pictures.picture import Unusable
 from erniekit.data.pictures.processor import processor_of
 from erniekit.inference import batcher
@@ -127,8 +127,12 @@ def test_results_have_the_loss_that_transformers_and_peft_got_from_them(
     for [folder] in (models["full"], models["export"]):
         saved = safetensors.numpy.load_file(folder / "model.safetensors")
         assert {n: w.shape for n, w in saved.items()} == {n: w.shape for n, w in base.items()}
-        for file in set(os.listdir(tmp_path / "base")) - {"config.json", "model.safetensors"}:
-            assert (folder / file).read_bytes() == (tmp_path / "base" / file).read_bytes()
+        rewritten = {"config.json", "model.safetensors"}
+        if [folder] == models["export"]:  # It states what was trained.
+            rewritten |= {"tokenizer_config.json", *hub.PROCESSOR_FILES}
+        for file in set(os.listdir(tmp_path / "base")):
+            content = (folder / file).read_bytes()
+            assert file in rewritten or content == (tmp_path / "base" / file).read_bytes()
         settings = json.loads((folder / "config.json").read_text())
         assert ("auto_map" in settings) == (family == "published")
         unused = [name for name in base if "packing" in name or ".head." in name]
