@@ -3,10 +3,13 @@
 import functools
 import importlib.util
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
 from erniekit.errors import ConfigError
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 def member_of(key: str, setting: str, kind: str) -> Any:
@@ -19,6 +22,12 @@ def member_of(key: str, setting: str, kind: str) -> Any:
         return _namespace(path.resolve(), path.read_bytes()).get(name)
     except Exception as error:
         raise ConfigError(f"{key}: {path} fails to load: {type(error).__name__}: {error}") from None
+
+
+def is_installed(path: Path) -> bool:
+    """Whether a file belongs to a library, and not to the user's own code."""
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return in_packages or path.is_relative_to(_STANDARD_LIBRARY)
 
 
 @functools.cache

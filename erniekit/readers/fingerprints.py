@@ -5,7 +5,6 @@ import dis
 import inspect
 import re
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -15,9 +14,9 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from erniekit.files import file_digest, json_digest
+from erniekit.user_code import is_installed
 
 _MAX_DEPTH = 32
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 def code_fingerprint(classes: list[type]) -> str:
@@ -36,7 +35,7 @@ def _versions_of(modules: set[str]) -> dict[str, Any]:
         if name in versions or name in sys.stdlib_module_names or name in ("", "erniekit"):
             continue
         files = _files_of(name)
-        if all(map(_is_installed, files)):  # Installing another version writes its files anew.
+        if all(map(is_installed, files)):  # Installing another version writes its files anew.
             versions[name] = [file.stat().st_mtime_ns for file in files]
         else:
             versions[name] = list(map(file_digest, files))
@@ -52,13 +51,8 @@ def _files_of(name: str) -> list[Path]:
         return []
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
     files = [Path(spec.origin or "")]
-    files += [f for folder in folders if not _is_installed(folder) for f in folder.rglob("*.py")]
+    files += [f for folder in folders if not is_installed(folder) for f in folder.rglob("*.py")]
     return sorted({file for file in files if file.is_file()})
-
-
-def _is_installed(path: Path) -> bool:
-    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return in_packages or path.is_relative_to(_STANDARD_LIBRARY)
 
 
 def _imports_in(file: Path) -> Iterator[str]:
@@ -72,7 +66,7 @@ def _imports_in(file: Path) -> Iterator[str]:
 
 def _is_the_users(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
-    return bool(file) and not _is_installed(Path(str(file))) and name.split(".")[0] != "erniekit"
+    return bool(file) and not is_installed(Path(str(file))) and name.split(".")[0] != "erniekit"
 
 
 class _Describer:

@@ -18,6 +18,7 @@ import xxhash
 
 from erniekit.data.files.origins import Origin
 from erniekit.data.files.record import Record, Remark
+from erniekit.data.index import opened_files
 from erniekit.data.index.chunks import Chunk, process
 from erniekit.data.index.findings import Findings
 from erniekit.data.index.tables import INDEX_VERSION, MANIFEST, REJECTS, TABLES, WATCHED
@@ -60,6 +61,7 @@ def build_index(
     encoder.encode("Loads the vocabulary before the workers are forked.")
 
     def build(stand_in: bool) -> None:
+        opened_files.begin_index()
         tasks = _tasks(origins, row_format, recipe, progress)
         if sum(origin.size for origin in origins) < PARALLEL_FROM_BYTES:
             chunks = ((task[1], process(recipe, *task)) for task in tasks)

@@ -1,4 +1,4 @@
-"""The picture files that an index depends on, the missing ones too, and whether they changed."""
+"""The other files that an index depends on, such as images, and whether they have changed."""
 
 import contextlib
 import json
@@ -25,6 +25,13 @@ def entry(path: Path, digest: bytes | None) -> Entry:
     return Entry(str(path), _stamp(str(path)), digest.hex() if digest else None)
 
 
+def current_entry(name: str, earlier: Entry | None) -> Entry:
+    """The file is read only if it may have changed since `earlier`."""
+    if earlier and earlier.stamp and earlier.stamp == _stamp(name):
+        return earlier
+    return Entry(name, _stamp(name), _file_digest(Path(name)))
+
+
 def changes(listed: Path, store: Path) -> str | None:
     """A digest of how the files differ from a list of entries, if they do."""
     changed, is_same = xxhash.xxh3_128(), True
@@ -45,5 +52,11 @@ def _stamp(name: str) -> list[int] | None:
 def _digest(name: str, store: Path) -> str | None:
     with contextlib.suppress(Unusable):
         path = downloads.fetched(name, store) if downloads.is_address(name) else Path(name)
+        return _file_digest(path)
+    return None
+
+
+def _file_digest(path: Path) -> str | None:
+    with contextlib.suppress(Unusable):
         return xxhash.xxh3_128_hexdigest(read_file(path))
     return None
