@@ -16,8 +16,7 @@ from support.rows import write_rows
 
 from erniekit import DataError, VisionSFTReader, files
 from erniekit.data.index import builder
-from erniekit.data.pictures import finder
-from erniekit.data.pictures.picture import decoded
+from erniekit.data.pictures.picture import Picture, decoded
 
 
 def pixels(reader):
@@ -86,7 +85,8 @@ def test_the_index_checks_a_picture_once_and_follows_its_changes(
 ):
     monkeypatch.setattr(files, "SETTLED_SECONDS", settled)
     checks, [name] = [], draw_files(tmp_path, 1)
-    monkeypatch.setattr(finder, "decoded", lambda content: checks.append(1) or decoded(content))
+    check = Picture.from_content
+    monkeypatch.setattr(Picture, "from_content", lambda *given: checks.append(1) or check(*given))
     rows = data([about([name], f"q{number}", "a") for number in range(600)])
     opened = functools.partial(VisionSFTReader, rows, qwen, max_seq_len=1 << 14)
     first = opened()
@@ -182,7 +182,10 @@ def test_addresses_are_fetched_once_and_only_when_allowed(qwen, data, tmp_path, 
 
 @pytest.mark.parametrize(
     ("inks", "ground"),
-    [(["white"], "black"), (["white", "navy"], "gray"), (["black"], "white"), (["red"], "white")],
+    [
+        *((["white"], "black"), (["white", "navy"], "gray"), (["white", "gray"], "black")),
+        *((["white", "gray", "black"], "#404040"), (["black"], "white"), (["red"], "white")),
+    ],
 )
 def test_what_is_drawn_on_a_transparent_ground_shows(inks, ground):
     image, expected = Image.new("RGBA", (20, 20)), Image.new("RGB", (20, 20), ground)
@@ -190,3 +193,13 @@ def test_what_is_drawn_on_a_transparent_ground_shows(inks, ground):
         for target in (image, expected):
             target.paste(ink, (2 + 6 * number, 2, 5 + 6 * number, 18))
     assert np.array_equal(decoded(encoded(image)), expected)
+
+
+def test_faint_white_strokes_show_and_a_page_with_round_corners_stays_white():
+    faint = Image.new("RGBA", (20, 20))
+    faint.paste((255, 255, 255, 30), (2, 2, 5, 18))
+    assert decoded(encoded(faint)).getextrema() == ((0, 30),) * 3
+    page = Image.new("RGBA", (20, 20), "white")
+    page.paste("black", (8, 8, 12, 12))
+    page.putpixel((0, 0), (0, 0, 0, 0))
+    assert decoded(encoded(page)).getpixel((0, 0)) == (255, 255, 255)

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from operator import itemgetter
 from pathlib import Path
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from erniekit.data.files.record import Record, Remark
+from erniekit.data.index import opened_files
 from erniekit.data.index.tables import TABLES
 from erniekit.data.index.usual import Usual, of_rows
 from erniekit.data.pictures.picture import Picture
@@ -50,11 +52,12 @@ def process(
     if gallery := recipe.maker.gallery:
         gallery.finder.watched = chunk.watched
     # Each kind of work is done for all rows at once, which keeps its code in the processor's cache.
-    rows = [
-        (record.line, row)
-        for record in records
-        for row in _parse(record, recipe, row_format, folder, chunk)
-    ]
+    with opened_files.recorded_in(chunk.watched) if recipe.own_parser else nullcontext():
+        rows = [
+            (record.line, row)
+            for record in records
+            for row in _parse(record, recipe, row_format, folder, chunk)
+        ]
     recipe.maker.expect(row for _, row in rows)
     samples = [(line, _sample(row, line, recipe, chunk)) for line, row in rows]
     for line, sample in samples:
@@ -157,7 +160,7 @@ class _Tables:
     def _add_picture(self, first_token: int, picture: Picture) -> None:
         path, size = os.fsencode(picture.source), (picture.width, picture.height)
         self._rows["pictures"].append(
-            (first_token, self._byte_count, picture.digest, len(path), *size)
+            (first_token, self._byte_count, picture.digest, picture.pixel_digest, len(path), *size)
         )
         self._rows["paths"].append(path)
         self._byte_count += len(path)

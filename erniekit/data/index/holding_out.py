@@ -11,6 +11,9 @@ from erniekit.data.index.tables import Index
 
 Keys = NDArray[np.uint64]
 Mask = NDArray[np.bool_]
+#: Each pair of a sample and an image that it has: the samples' numbers, and the images' keys.
+Images = tuple[NDArray[np.int64], Keys]
+_NO_KEYS = np.empty(0, np.uint64)
 _NEVER_HELD_OUT = np.iinfo(np.uint64).max
 
 
@@ -23,30 +26,82 @@ class Division(NamedTuple):
 
 
 def divisions(indices: Sequence[Index], share: float) -> list[Division]:
-    """Each source holds out a share of its own. Samples that images link stay on one side."""
-    images = list(map(images_of, indices))
-    # An image that every sample has, such as a logo, tells nothing about any of them.
-    words, counts = np.unique(np.concatenate([own for _, own in images]), return_counts=True)
-    in_all = words[counts == sum(len(index.samples) for index in indices)]
-    images = [(owners[~np.isin(own, in_all)], own[~np.isin(own, in_all)]) for owners, own in images]
+    """Each source holds out a share of its own, and no held-out image is trained.
 
+    Three ways are tried. The first that gives each source with images enough rows is taken.
+    """
+    images = [images_of(index) for index in indices]
+    strict = _by_linked_images(indices, images, share, _NO_KEYS)
+    if not any(len(index.pictures) for index in indices):
+        return strict
+    logos = np.concatenate([_in_most_samples(*pairs) for pairs in images])
+    images = [_without_logos(*pairs, logos) for pairs in images]
+    candidates = [
+        strict,
+        _by_linked_images(indices, images, share, logos),
+        _by_leaving_out(indices, images, share),
+    ]
+    usable = [divided for divided in candidates if _has_both_sides(divided)]
+    if usable:
+        return max(usable, key=lambda divided: _sources_with_enough(indices, divided, share))
+    if all(np.isin(keys, logos).all() for _, keys in images):
+        # All rows ask about the same images, so only their text can divide them.
+        return divisions_by_image_sets(indices, share)
+    return strict
+
+
+def _by_linked_images(
+    indices: Sequence[Index], images: list[Images], share: float, logos: Keys
+) -> list[Division]:
+    """Samples that images link stay on one side. One that has any of `logos` is trained."""
     groups, keys, held_out = _linked_groups(images), [], []
     for index, (owners, own) in zip(indices, images):
-        keys.append(_keys(index, owners, [groups[word] for word in own.tolist()]))
-        sizes = np.unique(keys[-1][np.unique(owners)], return_counts=True)
-        is_too_large = np.isin(keys[-1], sizes[0][sizes[1] > len(index.samples) / 2])
-        order = np.where(is_too_large, _NEVER_HELD_OUT, keys[-1])
-        held_out.append(_smallest(index, order, share) & ~is_too_large)
-    if any(held.any() for held in held_out) or not groups:
-        return _with_copies(keys, held_out)
+        keys.append(_keys(index, owners, [groups[key] for key in own.tolist()]))
+        group_keys, sizes = np.unique(keys[-1][np.unique(owners)], return_counts=True)
+        is_trained = np.isin(keys[-1], group_keys[sizes > len(index.samples) / 2])
+        is_trained[owners[np.isin(own, logos)]] = True
+        order = np.where(is_trained, _NEVER_HELD_OUT, keys[-1])
+        held_out.append(_smallest(index, order, share) & ~is_trained)
+    return _with_copies(keys, held_out)
 
-    # All samples are linked. So some are held out, and those that share an image with them go.
-    by_sets = divisions_by_image_sets(indices, share)
-    unseen = [own[one.held_out[owners]] for one, (owners, own) in zip(by_sets, images)]
-    for one, (owners, own) in zip(by_sets, images):
-        one.left_out[owners[np.isin(own, np.concatenate(unseen))]] = True
-        one.left_out[one.held_out] = False
-    return by_sets
+
+def _by_leaving_out(indices: Sequence[Index], images: list[Images], share: float) -> list[Division]:
+    """For samples that are all linked: hold out some, and drop those that share their images."""
+    divided = divisions_by_image_sets(indices, share)
+    unseen = np.concatenate(
+        [keys[division.held_out[owners]] for division, (owners, keys) in zip(divided, images)]
+    )
+    for division, (owners, keys) in zip(divided, images):
+        division.left_out[owners[np.isin(keys, unseen)]] = True
+        division.left_out[division.held_out] = False
+    return divided
+
+
+def _in_most_samples(owners: NDArray[np.int64], keys: Keys) -> Keys:
+    """Such an image, like a logo, tells nothing about any one sample."""
+    different, counts = np.unique(keys, return_counts=True)
+    return different[counts > len(np.unique(owners)) / 2]
+
+
+def _without_logos(owners: NDArray[np.int64], keys: Keys, logos: Keys) -> Images:
+    """A sample that has no other image is about the logo, and keeps it."""
+    is_logo = np.isin(keys, logos)
+    is_kept = ~is_logo | ~np.isin(owners, owners[~is_logo])
+    return owners[is_kept], keys[is_kept]
+
+
+def _has_both_sides(divided: list[Division]) -> bool:
+    holds_out = any(held_out.any() for held_out, _ in divided)
+    return holds_out and any(not (held_out | left_out).all() for held_out, left_out in divided)
+
+
+def _sources_with_enough(indices: Sequence[Index], divided: list[Division], share: float) -> int:
+    """How many sources with images hold out at least half of their share, and train something."""
+    return sum(
+        bool(held_out.sum() >= share * len(held_out) / 2 and not (held_out | left_out).all())
+        for index, (held_out, left_out) in zip(indices, divided)
+        if len(index.pictures)
+    )
 
 
 def divisions_by_image_sets(indices: Sequence[Index], share: float) -> list[Division]:
@@ -62,28 +117,29 @@ def divisions_by_image_sets(indices: Sequence[Index], share: float) -> list[Divi
     return _with_copies(keys, [_smallest(index, own, share) for index, own in zip(indices, keys)])
 
 
-def images_of(index: Index) -> tuple[NDArray[np.int64], Keys]:
-    """Each pair of a sample and an image that it has.
-
-    An image's key is its file's, so `max_pixels` does not move it.
-    """
-    if not len(index.pictures):
-        return np.empty(0, np.int64), np.empty(0, np.uint64)
-    starts = index.pieces["first_token"][index.samples["first_piece"]]
-    owners = np.searchsorted(starts, index.pictures["first_token"], "right") - 1
-    words = np.frombuffer(index.pictures["digest"].tobytes(), "<u8")[::2]
-    owners, words = np.unique([owners.astype(np.uint64), words], axis=1)
-    return owners.astype(np.int64), words
+def images_of(index: Index) -> Images:
+    """An image's key is that of its pixels, so its format and `max_pixels` do not change it."""
+    return _with_owners(index, index.pictures["pixel_digest"])
 
 
 def image_keys(index: Index) -> Keys:
     """For each sample, a digest of its set of image files, or 0 if it has none."""
+    files = np.frombuffer(index.pictures["digest"].tobytes(), "<u8")[::2]
     keys = np.zeros(len(index.samples), np.uint64)
-    np.bitwise_xor.at(keys, *images_of(index))
+    np.bitwise_xor.at(keys, *_with_owners(index, files))
     return keys
 
 
-def _linked_groups(images: list[tuple[NDArray[np.int64], Keys]]) -> dict[int, int]:
+def _with_owners(index: Index, keys: Keys) -> Images:
+    if not len(keys):
+        return np.empty(0, np.int64), _NO_KEYS
+    starts = index.pieces["first_token"][index.samples["first_piece"]]
+    owners = np.searchsorted(starts, index.pictures["first_token"], "right") - 1
+    owners, keys = np.unique([owners.astype(np.uint64), keys], axis=1)
+    return owners.astype(np.int64), keys
+
+
+def _linked_groups(images: list[Images]) -> dict[int, int]:
     """For each image, a digest of all that are linked to it by standing in one sample."""
     parents: dict[int, int] = {}
 

@@ -22,7 +22,7 @@ from erniekit.files import mapped, read_json
 INDEX_VERSION = 4
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
-#: The picture files that it depends on.
+#: The images that it depends on, and the files that a user's `parse` has opened.
 WATCHED = "watched.jsonl"
 
 #: Each table is a file of packed rows. `first_*` and `*_count` give a run of another table.
@@ -67,6 +67,7 @@ TABLES: dict[str, np.dtype[Any]] = {
             ("first_token", "<i8"),
             ("first_byte", "<i8"),
             ("digest", "V16"),
+            ("pixel_digest", "<u8"),
             ("byte_count", "<i4"),
             ("width", "<i4"),
             ("height", "<i4"),
@@ -157,9 +158,11 @@ class Index:
         first, starts, found = int(branch["first_token"]), self.pictures["first_token"], []
         # NumPy's search would copy the column.
         own = slice(bisect_left(starts, first), bisect_left(starts, first + branch["length"]))
-        for start, first_byte, digest, byte_count, width, height in self.pictures[own].tolist():
+        for row in self.pictures[own].tolist():
+            start, first_byte, digest, pixel_digest, byte_count, width, height = row
             path = Path(os.fsdecode(self.paths[first_byte:][:byte_count].tobytes()))
-            view = gallery.processor.view(Picture(digest, width, height, path), self.place(sample))
+            picture = Picture(digest, width, height, path, pixel_digest)
+            view = gallery.processor.view(picture, self.place(sample))
             found.append(Sighting(start - first, view))
         return found
 

@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 
 from erniekit.config import DataArguments
 from erniekit.data.pictures import downloads, watching
-from erniekit.data.pictures.picture import Picture, Unusable, decoded, pixel_count, read_file
+from erniekit.data.pictures.picture import Picture, Unusable, pixel_count, read_file
 from erniekit.errors import DataError
 from erniekit.files import cache_folder
 from erniekit.processes import usable_cores
@@ -104,7 +104,7 @@ class Finder:
             return str(problem)
 
     def _of_content(self, content: bytes) -> Picture:
-        picture = Picture(xxh3_128_digest(content), *decoded(content).size, b"")
+        picture = Picture.from_content(content, b"")
         if self.watched is None:
             return picture
         path = self.store / picture.digest.hex()
@@ -121,7 +121,7 @@ class Finder:
         finally:
             if self.watched is not None:
                 self.watched.append(watching.entry(path, digest))
-        return Picture(digest, *decoded(content).size, path)
+        return Picture.from_content(content, path)
 
     def _of_address(self, address: str) -> Picture:
         if not self.downloads:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from erniekit.errors import DataError
 
@@ -22,8 +22,9 @@ MAX_BYTES = 256 << 20
 # Some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TOO_MANY_PIXELS = f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down."
-#: Of 255: the alpha above which a pixel shows, and the grey above which it does not on white.
-_FAINTEST, _LIGHT = 32, 224
+#: The colours that a transparent image may be put on, in order of preference, with their greys.
+_GROUNDS = {"white": 255, "black": 0, "gray": 128, "#404040": 64, "silver": 192}
+_LEAST_CONTRAST = 32
 _WARNINGS = threading.Lock()
 
 
@@ -39,6 +40,14 @@ class Picture(NamedTuple):
     height: int
     #: Its file, or that file's content.
     source: Path | bytes
+    #: The same for one image in two lossless formats, or with other metadata.
+    pixel_digest: int
+
+    @classmethod
+    def from_content(cls, content: bytes, source: Path | bytes) -> "Picture":
+        image = decoded(content)
+        pixel_digest = xxh3_64_intdigest(image.tobytes(), image.width)
+        return cls(xxh3_128_digest(content), *image.size, source, pixel_digest)
 
     def load(self, place: str = "") -> Image.Image:
         """`place` is the row that has it."""
@@ -126,16 +135,22 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 def _ground_for(image: Image.Image) -> str:
     """White, as in `transformers`, unless what is drawn would vanish on that."""
-    is_drawn = np.asarray(image.getchannel("A")) > _FAINTEST
-    if is_drawn.all() or not is_drawn.any():
+    alpha = np.asarray(image.getchannel("A"))
+    is_drawn = alpha > alpha.max() // 2
+    if not is_drawn.any():
         return "white"
-    is_light = np.asarray(image.convert("L")) > _LIGHT
-    if is_light[is_drawn].all():
-        return "black"
-    if is_drawn.mean() > 0.5:  # It has a ground of its own, as a page with round corners has.
+    tones = np.asarray(image.convert("L"))
+    is_of_one_tone = np.ptp(tones[is_drawn]) < _LEAST_CONTRAST
+    if is_drawn.mean() > 0.9 and not is_of_one_tone:  # A page with round corners, for example.
         return "white"
     # Only what borders on the ground can blend into it.
-    borders = is_drawn[:, 1:] != is_drawn[:, :-1]
-    is_light &= is_drawn
-    light_borders = borders & (is_light[:, 1:] | is_light[:, :-1])
-    return "gray" if light_borders.sum() > borders.sum() / 10 else "white"
+    padded = np.pad(is_drawn, 1, constant_values=True)
+    is_inside = padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
+    border = tones[is_drawn & ~is_inside].astype(np.int16)
+    vanishing = {
+        ground: np.count_nonzero(abs(border - tone) < _LEAST_CONTRAST)
+        for ground, tone in _GROUNDS.items()
+    }
+    if vanishing["white"] <= len(border) / 10:
+        return "white"
+    return min(vanishing, key=vanishing.__getitem__)

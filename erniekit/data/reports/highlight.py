@@ -102,6 +102,6 @@ def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
 
 
 def _picture_run(view: View) -> Run:
-    _, width, height, path = view.picture
+    _, width, height, path, _ = view.picture
     text = f"«picture {path!s}, {width} x {height}, as {len(view.layout.ids):,} tokens»"
     return Run(text, picture=view.picture)
