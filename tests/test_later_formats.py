@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 from peer import mixture_cases
 from support import pictures, tiny
-from support.rows import contents, random_chats, write_rows
+from support.rows import chat, contents, random_chats, write_rows
 from support.running import ROOT, metrics, result_arrays
 
 from erniekit import DPOReader, load_config
@@ -71,15 +71,18 @@ def test_predict_goes_on_from_its_progress(cli, stored):
     assert Path("answers.jsonl").read_text() == Path("anew.jsonl").read_text()
 
 
-@pytest.mark.parametrize("is_edited", [False, True])
-def test_a_run_on_rows_that_were_misread_goes_on(cli, tmp_path, monkeypatch, is_edited):
+@pytest.mark.parametrize("edit", [None, "other rows", "more rows"])
+def test_a_run_on_rows_that_were_misread_goes_on(cli, tmp_path, monkeypatch, edit):
     """The release that began fixtures/reread passed `loss_weight` over."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/reread", tmp_path / "reread"))
     tiny.write_model(Path("model"), hidden=8, layers=1)
-    if is_edited:
-        write_rows(Path("rows.jsonl"), random_chats(8))
+    if edit:
+        rows = [*random_chats(7), chat("Which key?", "tools")]
+        if edit == "more rows":
+            rows += [*map(json.loads, Path("rows.jsonl").read_text().splitlines()), *rows]
+        write_rows(Path("rows.jsonl"), rows)
         assert "the data in rows.jsonl" in cli("train", "run", exit_code=1)
     else:
         printed = cli("train", "run")
-        assert "reads some of the rows otherwise" in printed and "Resuming" in printed
+        assert "reads some of the rows differently" in printed and "Resuming" in printed
         assert [step for step, _ in metrics(Path("run"))] == [1, 2, 3, 4]

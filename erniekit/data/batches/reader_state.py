@@ -46,6 +46,8 @@ def obstacles(stored: Mapping[str, Any], plan: Plan) -> list[str]:
     )
     # A field that used to be passed over may have to be left out with `columns` now.
     settings = set(_changed_settings(stored, current)) - {"the mix", "columns"}
+    if plan.dataset.recipe.own_parser and stored["format_version"] < 3:
+        settings.discard("reader")  # Those releases made its fingerprint in another way.
     if is_of_this_release or settings or len(stored["sources"]) != len(current["sources"]):
         return changes(stored, current)
     reread = [

@@ -140,7 +140,7 @@ class Stream:
         return reader_state.obstacles(stored, self._plan_of(stored))
 
     def restore(self, state: Mapping[str, Any]) -> str | None:
-        """Returns a warning if this release reads the same rows otherwise than the state's did."""
+        """Returns a warning if this release reads the same rows differently from the state's."""
         reader_state.check_resumable(self.changes_since(state))
         self.plan = self._plan_of(state)
         self.position = Position(*(int(state[name]) for name in Position._fields))
@@ -154,9 +154,9 @@ class Stream:
             packs = sum(self.plan.packs_in(epoch, step) for step in range(steps))
         self.position = Position(epoch, self.plan.pack_count(epoch, packs))
         return (
-            "This release reads some of the rows otherwise than the one that began the run, which "
-            "misread them. The run goes on with them as they are read now, so this epoch may "
-            "repeat or skip a few."
+            "This release reads some of the rows differently from the one that began the run, "
+            "which misread them. The run goes on with them as they are read now, so this epoch "
+            "may repeat or skip a few."
         )
 
     def _plan_of(self, stored: Mapping[str, Any]) -> Plan:

@@ -66,8 +66,8 @@ class ChatTemplate:
         if self._needs_parts:
             messages = list(map(_in_parts, messages))
         text = self._render(messages, tools, variables, prompt)
-        if not prompt and self.unasked_prompt and self.unasked_prompt in text:
-            return text.rpartition(self.unasked_prompt)[0]
+        if not prompt and self.trailing_prompt and self.trailing_prompt in text:
+            return text.rpartition(self.trailing_prompt)[0]
         return text
 
     def _render(
@@ -121,7 +121,7 @@ class ChatTemplate:
         return not shows(question) and shows(_in_parts(question))
 
     @cached_property
-    def unasked_prompt(self) -> str:
+    def trailing_prompt(self) -> str:
         """How the generation prompt begins, if the template writes it after a last answer too.
 
         ERNIE's Thinking template does. Left there, it would be trained as the answer's end.
@@ -146,9 +146,9 @@ class ChatTemplate:
         if last_tag and last_tag[0] in re.findall(r"\A(?:\s*<[^<>]*>)*", asked)[0]:
             closing = closing[: last_tag.start()]  # It opens every turn, as <|im_start|> does.
         prompt = ending[len(closing) :]
-        is_unasked = closing.strip() and prompt.strip() and asked.endswith(prompt)
-        is_unasked = is_unasked and asked == self._render([question], [], None, True)
-        return prompt.partition(THINK_OPEN)[0] if is_unasked else ""
+        is_trailing = closing.strip() and prompt.strip() and asked.endswith(prompt)
+        is_trailing = is_trailing and self._render([question], [], None, True).startswith(asked)
+        return prompt.partition(THINK_OPEN)[0] if is_trailing else ""
 
     @cached_property
     def _constants(self) -> dict[str, Any]:
