@@ -10,8 +10,10 @@ from pathlib import Path
 
 from erniekit.config import DataArguments
 from erniekit.data.files.origins import files_named
+from erniekit.data.pictures.picture import Unusable, pixel_count, read_file
 from erniekit.errors import ConfigError
 from erniekit.files import cache_folder, file_digest, json_digest, read_json, write_json
+from erniekit.models.store.side_files import is_a_model_file
 from erniekit.runs.folder import RunFolder
 
 
@@ -38,6 +40,11 @@ class Destination:
                     f"{flag} would replace {file} itself, which is read as input. Choose another "
                     "name."
                 )
+        if self.path.is_file() and _may_be_an_input(self.path):
+            raise ConfigError(
+                f"{flag} would replace {self.path}, which is an image, Python code or a model's "
+                "file. Choose another name."
+            )
         self.check_replaceable()
 
     def check_replaceable(self) -> None:
@@ -57,6 +64,15 @@ class Destination:
         with suppress(OSError):  # Without the note, the next command asks for --overwrite.
             self._note.parent.mkdir(parents=True, exist_ok=True)
             write_json(self._note, {"digest": file_digest(self.path)})
+
+
+def _may_be_an_input(path: Path) -> bool:
+    """Rows, a reader and a model name further files, which the settings do not list."""
+    if any(file.suffix == ".py" or is_a_model_file(file) for file in (path, path.resolve())):
+        return True
+    with suppress(Unusable):
+        return pixel_count(read_file(path)) > 0
+    return False
 
 
 def input_files(data: DataArguments) -> list[Path]:

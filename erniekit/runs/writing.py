@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -29,6 +30,8 @@ from erniekit.models.store.side_files import foreign_files
 from erniekit.runs.checkpoints import discard, written
 from erniekit.runs.defaults import RECORD_VERSION
 from erniekit.runs.folder import MARK_VERSION, RunFolder
+
+_TRACKER_LOG = re.compile(r"vdlrecords\..*\.log|events\.out\.tfevents\..*|wandb|run-\d{8}_.*")
 
 
 class FolderBusy(ConfigError):
@@ -125,11 +128,11 @@ class Claim:
         chosen: Iterable[str],
         reader_state: Mapping[str, Any],
         skipped: str,
-        basis: Mapping[str, Any],
+        mark: Mapping[str, Any],
         *,
         anew: bool,
     ) -> Writer:
-        """`chosen` are the keys that have defaults, and `basis` goes into the run's mark.
+        """`chosen` are the keys that have defaults, and `mark` has more keys for the run's mark.
 
         With `anew`, an earlier run is removed.
         """
@@ -138,19 +141,20 @@ class Claim:
             if folder.writes(name := final_name(path.name)):
                 remove_partials(folder.path / name)
         # The result goes last: after a kill midway, no old checkpoint may look like ours.
-        for path in [*folder.progress(), *charts] if anew else ():
-            remove_folder(path)
-        for path in folder.findings() if anew else ():
-            path.unlink()
+        if anew:
+            for path in folder.progress():
+                remove_folder(path)
+            for path in charts:
+                _remove_tracker_logs(path)
+            for path in folder.findings():
+                path.unlink()
         wanted = () if settings["logging_dir"] else settings["report_to"]
         own_charts = [
             name
             for name, path in folder.charts.items()
             if (path in charts if os.path.lexists(path) else name in wanted)
         ]
-        write_json(
-            folder.mark_file, {"format_version": MARK_VERSION, "charts": own_charts, **basis}
-        )
+        write_json(folder.mark_file, {"format_version": MARK_VERSION, "charts": own_charts, **mark})
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
         write_text(
@@ -218,6 +222,18 @@ def _locked(path: Path) -> Iterator[None]:
                 f"Another run is writing to {path}. Wait for it, or choose another output_dir."
             )
         yield
+
+
+def _remove_tracker_logs(folder: Path) -> None:
+    """A user may have saved other files beside them, such as a screenshot."""
+    for path in folder.glob("*"):
+        if not _TRACKER_LOG.fullmatch(path.name):
+            continue
+        if path.is_dir() and not path.is_symlink():
+            remove_folder(path)
+        else:
+            path.unlink()
+    _remove_if_empty(folder)
 
 
 def _remove_if_empty(path: Path) -> None:

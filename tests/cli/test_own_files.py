@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import pytest
+from support.pictures import draw_files
 from support.rows import chat
 from support.running import run
 
@@ -65,6 +66,29 @@ def test_a_users_files_in_a_run_outlast_it(cli, config, tmp_path):
     assert "saved again" in cli(*words, "max_steps=4")
     cli(*words, "max_steps=1", "overwrite_output_dir=true")
     assert all((out / name).exists() for name in (*theirs, "model-kept-1/model.gguf"))
+
+
+def test_a_new_run_removes_only_the_trackers_own_logs(cli, config, tmp_path):
+    words = ["train", config, "max_steps=1", "fine_tuning=LoRA", "overwrite_output_dir=true"]
+    cli(*words)
+    [log] = (charts := tmp_path / "out/visualdl").iterdir()
+    log.rename(old := charts / "vdlrecords.1.log")
+    (charts / "curve.png").touch()
+    cli(*words)
+    assert (charts / "curve.png").exists() and not old.exists()
+    (tmp_path / "out/adapter/model.safetensors").touch()
+    assert "adapter/model.safetensors" in cli(*words, exit_code=2)
+
+
+def test_no_output_is_an_image_code_or_a_models_file(cli, model, data, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base")
+    [image] = draw_files(tmp_path, 1, [(8, 8)])
+    (tmp_path / "helper.py").write_text("TABLE = {}")
+    words = ["check", data([chat("q", "a")]), "--tokenizer", base, "--overwrite", "--html"]
+    for file in (tmp_path / image, tmp_path / "helper.py", base / "tokenizer_config.json"):
+        before = file.read_bytes()
+        assert "Choose another name" in cli(*words, file, exit_code=2)
+        assert file.read_bytes() == before
 
 
 def test_a_run_does_not_replace_its_own_data(cli, config, data, tmp_path):

@@ -121,6 +121,34 @@ def test_the_index_is_mapped_shared(model, data, cache):
 def test_the_cache_can_be_listed_and_cleared(cli, prepare, cache):
     cli(*prepare)
     (cache / "my-notes").mkdir()
+    theirs = [cache / f"index-{'a' * 32}/vectors.faiss", cache / "pictures" / ("b" * 32)]
+    for file in theirs:
+        file.parent.mkdir()
+        file.write_text("Mine.")
     assert "rows0.jsonl: 50 samples" in cli("cache")
     assert "Removed 1 index" in cli("cache", "--clear")
-    assert entries(cache) == ["my-notes"]
+    assert entries(cache) == [f"index-{'a' * 32}", "my-notes", "pictures"]
+    assert all(file.exists() for file in theirs)
+
+
+LOOKING_UP = """
+import functools, pathlib
+from erniekit import SFTReader
+
+@functools.cache
+def answer():
+    return pathlib.Path(__file__).with_name("answer.txt").read_text()
+
+class Mine(SFTReader):
+    @classmethod
+    def parse(cls, record):
+        return {"prompt": "q", "completion": answer()}
+"""
+
+
+def test_editing_a_file_that_parse_opens_rebuilds(prepare, cache, tmp_path):
+    (tmp_path / "mine.py").write_text(LOOKING_UP)
+    for answer in ("one", "one", "two"):
+        (tmp_path / "answer.txt").write_text(answer)
+        assert f"⟦{answer}<|im_end|>⟧" in run("preview", *prepare[1:])
+    assert len(entries(cache)) == 2

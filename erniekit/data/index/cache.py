@@ -11,7 +11,15 @@ from tqdm import tqdm
 from erniekit import distributed
 from erniekit.data.files.origins import Found
 from erniekit.data.index.builder import build_index
-from erniekit.data.index.tables import INDEX_VERSION, WATCHED, Index, is_whole
+from erniekit.data.index.tables import (
+    INDEX_VERSION,
+    MANIFEST,
+    REJECTS,
+    TABLES,
+    WATCHED,
+    Index,
+    is_whole,
+)
 from erniekit.data.pictures.finder import STORE
 from erniekit.data.pictures.watching import changes
 from erniekit.data.samples.recipe import Recipe
@@ -32,8 +40,13 @@ REMEMBERED_FROM_BYTES = 256 << 20
 
 def cached_indices(cache: Path) -> list[Path]:
     """The folders that are ours. A user may keep other things beside them."""
+    own = {MANIFEST, REJECTS, WATCHED, *(f"{table}.bin" for table in TABLES)}
     return sorted(
-        path for path in cache.glob("*") if re.fullmatch(r"index-[0-9a-f]{32}", path.name)
+        path
+        for path in cache.glob("*")
+        if re.fullmatch(r"index-[0-9a-f]{32}", path.name)
+        and path.is_dir()
+        and all(file.name in own for file in path.glob("*"))
     )
 
 
@@ -51,7 +64,13 @@ def cached_notes(cache: Path) -> list[Path]:
 
 
 def cached_pictures(cache: Path) -> list[Path]:
-    return [p for p in (cache / STORE).glob("*") if re.fullmatch(r"(web-)?[0-9a-f]{32}", p.name)]
+    """A user's own images may be named by a hash too, but not by the one that we use."""
+    return [
+        path
+        for path in (cache / STORE).glob("*")
+        if re.fullmatch(r"web-[0-9a-f]{32}", path.name)
+        or (len(path.name) == 32 and path.is_file() and file_digest(path) == path.name)
+    ]
 
 
 def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:

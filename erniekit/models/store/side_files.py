@@ -1,5 +1,6 @@
 """Which files of a folder are a model's own. Only these are ever copied or deleted."""
 
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -71,11 +72,14 @@ def foreign_files(folder: Path) -> list[Path]:
     if not folder.is_dir() or folder.is_symlink():
         return [folder] if folder.is_symlink() or folder.exists() else []
     own = {*SIDE_FILES, *_DESCRIPTIONS, *code_files(folder)}
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if path.is_dir() or not (path.name in own or _WRITTEN.fullmatch(path.name))
-    )
+    is_an_adapter = (folder / hub.ADAPTER_CONFIG).is_file()
+
+    def is_written(name: str) -> bool:
+        if name.startswith("model") and is_an_adapter:  # A user has merged it there.
+            return False
+        return name in own or bool(_WRITTEN.fullmatch(name))
+
+    return sorted(path for path in folder.iterdir() if path.is_dir() or not is_written(path.name))
 
 
 def is_what_it_is_named(file: Path) -> bool:
@@ -85,9 +89,25 @@ def is_what_it_is_named(file: Path) -> bool:
     real = file.resolve()
     # The hub's cache is made of links to files that are named by their hashes.
     is_cached = real.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{40,64}", real.name)
-    if real.name == file.name or is_cached:
+    is_of_a_model = real.name == file.name and _has_a_model_config(real.parent)
+    if not file.is_symlink() or is_cached or is_of_a_model:
         return True
     return file.name in SIDE_FILES and bool(re.search(SIDE_FILES[file.name], real.read_bytes()))
+
+
+def is_a_model_file(file: Path) -> bool:
+    """Whether a model, a tokenizer or an adapter is loaded from this file."""
+    if file.name in (hub.ADAPTER_CONFIG, hub.NOTE) or file.suffix == ".safetensors":
+        return True
+    is_named_so = file.name in (*SIDE_FILES, *_DESCRIPTIONS)
+    has_tokenizer = any(map(os.path.isfile, file.parent.glob("tokenizer*")))
+    return is_named_so and (has_tokenizer or _has_a_model_config(file.parent))
+
+
+def _has_a_model_config(folder: Path) -> bool:
+    with suppress(ConfigError, OSError, TypeError):
+        return "model_type" in read_json(folder / "config.json")
+    return False
 
 
 def _auto_map(file: Path) -> Any:
