@@ -11,6 +11,7 @@ _LEAST_DOUBT = 1e-7
 class OddsRatio(PreferenceLoss):
     needs_reference = False
     goes_by_token = True
+    reads = tuple(key for key in PreferenceLoss.reads if key != "beta")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         return softplus(_log_odds(rejected) - _log_odds(chosen))

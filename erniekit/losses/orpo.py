@@ -6,6 +6,8 @@ from erniekit.losses.odds_ratio import OddsRatio
 
 
 class ORPO(OddsRatio):
+    reads = (*OddsRatio.reads, "beta")
+
     def notes(self) -> list[str]:
         if self.settings.beta == 1:
             return []

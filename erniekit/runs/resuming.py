@@ -1,12 +1,12 @@
 """Whether a folder's run is this one: finished, to be resumed, or another that is in the way."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from erniekit import hub
-from erniekit.config.arguments import SECTIONS
+from erniekit.config.arguments import SECTIONS, FinetuningArguments
 from erniekit.config.config import default_settings
 from erniekit.config.section import Mark, marked
 from erniekit.config.values import QUANTISED
@@ -48,7 +48,11 @@ class Origin:
 
 
 def base_commit(folder: RunFolder, base: str, adapter: str | None, *, replaces: bool) -> str | None:
-    """Of a base on a hub: that of the run or the adapter to go on from, or else the newest."""
+    """The commit at which to load a base model from a hub. None for a local folder.
+
+    A resumed run keeps the commit that it began with, and so does an initial adapter's base. A
+    new run takes the newest.
+    """
     with contextlib.suppress(ConfigError):  # What is damaged or missing is reported later.
         goes_on = folder.holds_a_run and folder.progress() and not (replaces and folder.result)
         if goes_on and base_of(folder.settings()) == base:
@@ -64,7 +68,12 @@ def is_finished(folder: RunFolder, settings: Mapping[str, Any]) -> bool:
     """Whether this run has its result, whole. Raises if the result is another run's."""
     if folder.result is None:
         return False
-    if (changed := _changed_settings(folder.settings(), settings)).keys() - _LENGTHS:
+    changed = _changed_settings(folder.settings(), settings)
+    if not folder.mark():
+        # An earlier release ignored fields that `columns` must now leave out. If the setting
+        # changes the rows, `check_same_basis` finds that.
+        changed.pop("columns", None)
+    if changed.keys() - _LENGTHS:
         raise _another_run(folder, f"with other settings ({some_of(changed)})")
     return not changed and folder.damage_to_result() is None
 
@@ -111,6 +120,18 @@ def check_same_basis(
         changed += _changed_start(provenance.recorded_start(folder.result), start)
     if changed:
         raise _another_run(folder, f"from before this changed: {some_of(changed)}")
+
+
+def selection_data(run: FinetuningArguments, held_out: Iterable[Stream]) -> list[str]:
+    """The digests of the evaluation files, if they decide which step becomes the result."""
+    if not (run.load_best_model_at_end or run.early_stopping_patience):
+        return []
+    return [source["files"] for stream in held_out for source in stream.dataset.identity()]
+
+
+def check_same_selection(folder: RunFolder, now: list[str]) -> None:
+    if (then := folder.mark().get("selection_data")) and then != now:
+        raise _another_run(folder, "whose result was chosen on other evaluation data")
 
 
 def find_checkpoint(

@@ -48,8 +48,10 @@ class Home:
     def is_made_longer(self) -> bool:
         return self._outgrown > 0
 
-    def confirm_finished(self, stream: Stream, scores: str | None) -> None:
+    def confirm_finished(self, stream: Stream, held_out: list[Stream], scores: str | None) -> None:
         self._check_same_basis(stream, scores)
+        now = resuming.selection_data(self._run, held_out)
+        distributed.from_first_rank(lambda: resuming.check_same_selection(self._folder, now))
         result = self._folder.result
         self._voice.note(
             f"This run is already finished: see {result}. To go on, raise num_train_epochs or "
@@ -107,11 +109,13 @@ class Home:
                 f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
                 + " It has no checkpoint, so it starts at step 1." * (not done)
             )
-        basis, state = (
-            {"scores": origin.scores, "base_commit": origin.base_commit},
-            streams[0].state(),
-        )
-        writer = self._claim.begin(origin.settings, chosen, state, skipped, basis, anew=replaces)
+        mark = {
+            "scores": origin.scores,
+            "base_commit": origin.base_commit,
+            "selection_data": resuming.selection_data(self._run, streams[1:]),
+        }
+        state = streams[0].state()
+        writer = self._claim.begin(origin.settings, chosen, state, skipped, mark, anew=replaces)
         if skipped:
             self._voice.note(
                 f"The rows that are not trained whole are listed in {folder.skipped_file}."

@@ -88,8 +88,11 @@ class _Session:
 
     def complete(self) -> None:
         if self._home.is_finished:
-            [stream] = open_streams(self._config.with_settings(self._kept), "train")
-            return self._home.confirm_finished(stream, self._loss.scores_digest(stream.dataset))
+            selects = self._run.load_best_model_at_end or self._run.early_stopping_patience
+            splits = ("train", "eval") if selects else ("train",)
+            stream, *held_out = open_streams(self._config.with_settings(self._kept), *splits)
+            scores = self._loss.scores_digest(stream.dataset)
+            return self._home.confirm_finished(stream, held_out, scores)
         distributed.from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)

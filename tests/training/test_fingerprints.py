@@ -58,9 +58,18 @@ def test_other_evaluation_rows_begin_the_choice_of_the_best_anew(cli, config, da
     assert "evaluation rows have" in cli(*words, f"eval_dataset_path={data(random_chats(2))}")
 
 
+def test_a_result_that_was_chosen_on_other_rows_is_another_runs(cli, config, data):
+    words = ["train", config, "eval_steps=1", "max_steps=2", "load_best_model_at_end=true"]
+    words += [f"eval_dataset_path={data(random_chats(2), 'chosen-on.jsonl')}"]
+    cli(*words)
+    assert "already finished" in cli(*words)
+    data(random_chats(2, seed=1), "chosen-on.jsonl")
+    assert "chosen on other evaluation data" in cli(*words, exit_code=2)
+
+
 @pytest.mark.parametrize("has_digests", [True, False])
 @pytest.mark.parametrize("size", ["samples_per_step=4", "batch_size=1"])
-def test_a_run_goes_on_where_a_later_release_reads_its_rows_otherwise(
+def test_a_run_goes_on_where_a_later_release_reads_its_rows_differently(
     cli, config, data, tmp_path, monkeypatch, size, has_digests
 ):
     rows = random_chats(24)
@@ -84,7 +93,7 @@ def test_a_run_goes_on_where_a_later_release_reads_its_rows_otherwise(
     rewind(out := tmp_path / "out", 2)
     shutil.copytree(out, tmp_path / "copy")
     printed = cli(*words)
-    assert "reads some of the rows otherwise" in printed and "Resuming" in printed
+    assert "reads some of the rows differently" in printed and "Resuming" in printed
     assert [step for step, _ in metrics(out)] == [1, 2, 3, 4, 5, 6]
     data(rows[1:] if has_digests else random_chats(24, seed=1), "own.jsonl")
     assert "the data in" in cli(*words, f"output_dir={tmp_path}/copy", exit_code=1)
@@ -98,6 +107,7 @@ def test_a_run_goes_on_where_a_later_release_reads_its_rows_otherwise(
         ["stage=KTO", "normalize_logps=true"],
         ["stage=DPO", "simpo_gamma=1"],
         ["stage=DPO", "loss_type=simpo", "dpop_lambda=1"],
+        ["stage=DPO", "loss_type=or", "beta=0.3"],
         ["stage=DPO", "desirable_weight=2"],
     ],
 )
