@@ -7,6 +7,7 @@ import pytest
 from support import pictures, tiny
 from support.pupil import TOOL
 from support.rows import chat, contents
+from tokenizers.processors import TemplateProcessing
 
 from erniekit import VisionSFTReader
 
@@ -26,7 +27,7 @@ def update(file, **settings):
 def test_it_has_no_text_of_the_data_and_no_path(cli, config, model, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     base = shutil.copytree(model, tmp_path / "clients/base")
-    update(base / "config.json", _name_or_path=str(base))
+    update(base / "config.json", _name_or_path=str(base), merged=["~/clients", {"a": "../clients"}])
     update(base / "tokenizer_config.json", tokenizer_file="clients/base/tokenizer.json")
     (tmp_path / "clients/own.py").write_text("def score(prediction, reference): return 0")
     tool = {"type": "function", "function": TOOL["function"] | {"description": "Secret tool"}}
@@ -77,6 +78,8 @@ def test_it_has_only_the_models_own_files(cli, config, tmp_path, tuning):
     for name in ("merges.txt", "generation_config.json", "linked.py"):
         (base / name).unlink(missing_ok=True)
         (base / name).symlink_to(private)
+    (tmp_path / "vocab.json").write_text('{"password": "Secret"}')
+    (base / "vocab.json").symlink_to(tmp_path / "vocab.json")
     (base / "modeling.py").write_text("from .layers import Block\nfrom . import linked\n")
     (base / "layers.py").touch()
     update(base / "config.json", auto_map={"AutoModel": "modeling.Model"})
@@ -90,17 +93,25 @@ def test_it_has_only_the_models_own_files(cli, config, tmp_path, tuning):
     assert names >= {"modeling.py", "layers.py", "preprocessor_config.json"}
 
 
-@pytest.mark.parametrize("has_bos", [False, True])
-def test_the_trained_start_and_stop_tokens_are_in_the_standard_keys(cli, config, tmp_path, has_bos):
+@pytest.mark.parametrize(("has_bos", "adds_bos"), [(False, True), (True, False), (True, True)])
+def test_the_trained_start_and_stop_tokens_are_in_the_standard_keys(
+    cli, config, tmp_path, has_bos, adds_bos
+):
     base = tiny.write_model(tmp_path / "base")
     template = "{{ bos_token }}" * has_bos + tiny.CHATML
     tiny.write_tokenizer(base, template, ["<s>"], eos_token="<|endoftext|>", bos_token="<s>")
+    if adds_bos:
+        tokenizer = tiny.load_tokenizer(base)
+        start = ("<s>", tokenizer.token_to_id("<s>"))
+        tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[start])
+        tokenizer.save(str(base / "tokenizer.json"))
     ids = [tiny.load_tokenizer(base).token_to_id(text) for text in ("<|im_end|>", "<|endoftext|>")]
     update(base / "config.json", eos_token_id=ids[1])
     cli("train", config, f"model_name_or_path={base}", "max_steps=1")
     cli("export", tmp_path / "out")
     settings = read((export := tmp_path / "out/export") / "tokenizer_config.json")
-    assert (settings["eos_token"], settings["add_bos_token"]) == ("<|im_end|>", has_bos)
+    assert settings["eos_token"] == "<|im_end|>"
+    assert settings["add_bos_token"] == (has_bos and adds_bos)
     for name in ("config.json", "generation_config.json"):
         assert sorted(read(export / name)["eos_token_id"]) == sorted(ids)
     trained, exported = (

@@ -1,7 +1,6 @@
 """What makes a saved model's files fit for others: their servers read only the standard keys."""
 
-import os
-from collections.abc import Mapping
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ _WITH_SETTINGS = (
     *("config.json", "generation_config.json", "tokenizer_config.json"),
     *(*hub.PROCESSOR_FILES, "video_preprocessor_config.json"),
 )
+#: An absolute path needs two parts, since a value such as "/no_think" is none.
+_PATH = re.compile(r"/[^/\s]+/|~\w*/|\.\.?[/\\]|file://|[A-Za-z]:[/\\]|\\\\\w")
 
 
 def publish(
@@ -47,7 +48,9 @@ def _state_start_token(
         settings["add_bos_token"] = bool(tokenizer.document_start)
     elif settings.get("add_bos_token") is not False:
         bos = tokenizer.named_tokens.get("bos_token")
-        settings["add_bos_token"] = bool(bos and dialect.probes.exchange.startswith(bos))
+        starts_with_bos = bool(bos and dialect.probes.exchange.startswith(bos))
+        # SmolLM2's BOS opens every turn. Its tokenizer adds none, so other servers must not.
+        settings["add_bos_token"] = starts_with_bos and bool(tokenizer.document_start)
 
 
 def _state_stop_token(files: dict[str, Any], tokenizer: Tokenizer, dialect: Dialect | None) -> None:
@@ -67,16 +70,19 @@ def _state_stop_token(files: dict[str, Any], tokenizer: Tokenizer, dialect: Dial
         files[name]["eos_token"] = tokenizer.decode([stop_id])
 
 
-def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _without_paths(value: Any, key: str = "") -> Any:
     """Libraries record where they loaded a model from, and no loader needs that."""
-    return {
-        key: _without_paths(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not _is_a_path(key, value)
-    }
+    if isinstance(value, dict):
+        kept = {name: item for name, item in value.items() if not _is_a_path(name, item)}
+        return {name: _without_paths(item, name) for name, item in kept.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, key) for item in value if not _is_a_path(key, item)]
+    return value
 
 
 def _is_a_path(key: str, value: Any) -> bool:
-    if not isinstance(value, str) or key in ("content", "chat_template") or key.endswith("_token"):
+    if not isinstance(value, str) or key in ("content", "chat_template", "template"):
         return False
-    return key.endswith(("name_or_path", "_file", "_dir")) or os.path.isabs(value)
+    if key.endswith(("_token", "_tokens")):
+        return False
+    return key.endswith(("name_or_path", "_file", "_dir")) or bool(_PATH.match(value))
