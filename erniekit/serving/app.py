@@ -24,8 +24,8 @@ from erniekit.serving.responses import Completion
 MAX_REQUEST_BYTES, MAX_BYTES_WITH_PICTURES = 4 << 20, 32 << 20
 #: How long a client may send nothing of its request, or take nothing of its answer.
 STALLED_SECONDS = 10
-#: How long an upload may take in all.
-_UPLOAD_SECONDS = 60
+#: How long an upload may take in all, and how fast it must be once STALLED_SECONDS are over.
+_UPLOAD_SECONDS, _LEAST_BYTES_A_SECOND = 60, 10_000
 _READING_THREADS = 4
 _LEFT = Refusal(499, "The client has left.")
 
@@ -165,9 +165,10 @@ async def _body(request: Request, limit: int) -> bytes:
     too_large = Refusal(413, f"The request is over {limit >> 20} MiB.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body, parts, deadline = bytearray(), request.stream(), time.monotonic() + _UPLOAD_SECONDS
+    body, parts, start = bytearray(), request.stream(), time.monotonic()
     while True:
-        seconds = min(STALLED_SECONDS, deadline - time.monotonic())
+        allowed = min(_UPLOAD_SECONDS, STALLED_SECONDS + len(body) / _LEAST_BYTES_A_SECOND)
+        seconds = min(STALLED_SECONDS, start + allowed - time.monotonic())
         try:
             part = await asyncio.wait_for(anext(parts), seconds)
         except asyncio.TimeoutError:

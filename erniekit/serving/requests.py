@@ -46,6 +46,9 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("allowed_token_ids", "chat_template", "prompt_logprobs", "format"), ()),
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_token_ids", "lora_path"), ()),
     **dict.fromkeys(("max_new_tokens", "n_predict", "reasoning_max_tokens"), ()),
+    **dict.fromkeys(("num_predict", "max_output_tokens", "think", "text", "system"), ()),
+    "min_new_tokens": (0,),
+    "top_n_sigma": (0, -1),
 }
 #: Servers keep inventing names for constraints and penalties.
 _CONSTRAINS = re.compile(

@@ -26,7 +26,11 @@ class _Connection(H11Protocol):
         self._drop_if_idle_since(object())
 
     def _drop_if_idle_since(self, finished: object) -> None:
-        """`finished` is the request that was over at the last look, or None before the first."""
+        """Close the connection if no request has begun since the previous check.
+
+        `finished` is uvicorn's `cycle` of that check if the connection was idle then, and else an
+        object that equals nothing.
+        """
         if self not in self.connections:
             return
         if self.cycle is finished:
