@@ -82,7 +82,7 @@ def _pairs(value: Any) -> list[Any]:
     """From a mapping, or from text such as `prompt:Message,completion:Reply`."""
     if isinstance(value, str):
         # A comma in a pattern is followed by no name and colon.
-        items = filter(str.strip, re.split(r",(?=\s*[\w ]+[:=]|\s*$)", value))
+        items = filter(str.strip, re.split(r",(?=\s*(?:messages\.)?[\w ]+[:=]|\s*$)", value))
         value = [[part.strip() for part in re.split("[:=]", item, maxsplit=1)] for item in items]
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     if not isinstance(pairs, list | tuple) or any(

@@ -44,6 +44,7 @@ def talk(*messages, **fields):
                 "segments": [{"text": "a", "label": False}],
                 "weight": 0.5,
                 "loss_scale": 2,
+                "ref_logps": -3.5,
                 "add_eos": False,
                 "rejected_tools": TOOLS,
             }.items()
@@ -63,6 +64,7 @@ def test_values_that_change_nothing_are_read(model):
         talk(QUESTION | torchtune | {"masked": True}, ANSWER | torchtune | {"masked": False}),
         talk(QUESTION | {"loss_weight": 0.0}, ANSWER | {"loss_weight": 1.0, "id": "m1"}),
         talk(QUESTION, ANSWER | {"prefix": False}, objects={"ref": []}, labels=["a"], add_eos=True),
+        talk(QUESTION | {"recipient": "all"}, ANSWER | {"model": "m", "stop_reason": "end_turn"}),
         {"prompt": "q", "completion": "a", "weight": 72.5, "segments": 3, "prefix": "Dr"},
     ]
     assert batches(rows, model) == batches([chat("q", "a")] * len(rows), model)
@@ -86,6 +88,29 @@ def test_a_tools_records_are_json_whatever_their_type(model, kind):
     assert batches([listed], model) == batches([spelled], model)
 
 
+def test_a_tools_parts_are_known_beside_their_bookkeeping(model):
+    def replying(content):
+        return [talk(QUESTION, CALL, turn("tool", content), ANSWER, tools=TOOLS)]
+
+    for part in ({"type": "text", "id": "p1", "_meta": {"a": 1}}, {"type": "input_text"}):
+        assert batches(replying([part | {"text": "3"}]), model) == batches(replying("3"), model)
+    for part in (
+        {"type": "image", "data": "AAAA", "name": "shot"},
+        {"type": "input_image", "image_url": "a.png"},
+        {"image": {"format": "png", "source": {"bytes": "AAAA"}}},
+    ):
+        with pytest.raises(DataError, match="Only a vision model"):
+            batches(replying([part]), model)
+
+
+def test_a_messages_key_can_be_left_out_without_the_rows_field(model, data):
+    rows = data([talk(QUESTION, ANSWER | {"label": "calm"}, label=label) for label in (0, 1)])
+    with pytest.raises(DataError, match=r"add columns=messages\.label:"):
+        batches(rows, model)
+    left_out = batches(rows, model, columns="id:,messages.label:")
+    assert left_out == batches([chat("q", "a")], model)
+
+
 def test_other_tools_preference_rows(model):
     worse = turn("assistant", "b")
     better = [CALL, turn("tool", "3"), ANSWER]
@@ -98,6 +123,8 @@ def test_other_tools_preference_rows(model):
     for row in (
         talk(QUESTION, ANSWER, rejected_response=[worse, turn("assistant", "c")]),
         {"prompt": "q", "chosen": [ANSWER, worse], "rejected": "c"},
+        {"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, worse, worse]},
+        talk(QUESTION, ANSWER, rejected_messages=[QUESTION, worse, worse]),
     ):
         with pytest.raises(DataError, match="has 2 answers"):
             batches([row], model, DPOReader)

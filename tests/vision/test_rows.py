@@ -12,7 +12,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from openpyxl.drawing.image import Image as Pasted
-from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, OneCellAnchor
+from openpyxl.drawing.spreadsheet_drawing import AbsoluteAnchor, AnchorMarker, OneCellAnchor
+from openpyxl.drawing.xdr import XDRPoint2D
 from PIL import Image
 from support import tiny
 from support.pictures import TEMPLATES, about, data_uri, draw_files, golden_folder
@@ -314,6 +315,28 @@ def test_pictures_that_are_pasted_into_a_workbook_go_to_their_rows(qwen, model, 
         SFTReader(file, model)
 
 
+def test_a_pasted_picture_is_placed_by_the_sheets_layout(qwen, data, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Photo", "question", "answer"], *([None, "q", answer] for answer in "abc")):
+        book.active.append(row)
+    book.active.sheet_format.defaultRowHeight = 50
+    book.active.merge_cells("A2:A3")
+    merged, floating = Pasted(tmp_path / A), Pasted(tmp_path / B)
+    merged.anchor = OneCellAnchor(AnchorMarker(row=1, rowOff=20 * 12_700))
+    floating.anchor = AbsoluteAnchor(XDRPoint2D(0, 155 * 12_700))
+    for pasted in (merged, floating):
+        book.active.add_image(pasted)
+    book.save(file := tmp_path / "pasted.xlsx")
+    expected = [about([name], "q", answer) for name, answer in ((A, "a"), (A, "b"), (B, "c"))]
+    assert batches(file, qwen) == batches(data(expected), qwen)
+
+
+def test_the_mapping_for_an_unread_picture_keeps_the_users_own(qwen, data):
+    rows = data([{"Scan": A, "Ask": "q", "completion": "a"}])
+    with pytest.raises(DataError, match="To read it, add columns=prompt:Ask,image:Scan"):
+        batches(rows, qwen, columns="prompt:Ask")
+
+
 @pytest.mark.parametrize(
     ("row", "name"),
     [
@@ -335,16 +358,22 @@ def test_a_field_that_changes_the_pictures_is_a_fault_until_it_is_left_out(qwen,
     assert batches(data([row]), qwen, reader, columns={name: ""})
 
 
-@pytest.mark.parametrize("links", ["pages", "logo", "chain", "sources"])
+@pytest.mark.parametrize("links", ["pages", "logo", "logo in most", "chain", "sources", "formats"])
 def test_no_held_out_picture_is_trained(qwen, data, tmp_path, links):
     names = draw_files(tmp_path, 41, [(16, 16)])
     sets = {
         "pages": [own for n in range(0, 40, 2) for own in ([n], [n, n + 1], [n + 1])],
         "logo": [own for n in range(0, 40, 2) for own in ([40, n], [40, n, n + 1])],
+        "logo in most": [[40, n] for n in range(37)] + [[38], [40], []],
+        "formats": [[n] for n in range(20)] * 2,
         "chain": [[n, n + 1] for n in range(40)],
         "sources": [[n] for n in range(20)] + [[n, n + 20] for n in range(20)],
     }[links]
     rows = [about([names[n] for n in own], "q", f"#{number}") for number, own in enumerate(sets)]
+    if links == "formats":
+        for number, name in enumerate(names[:20]):
+            Image.open(tmp_path / name).save(tmp_path / f"{number}.bmp")
+            rows[number] = about([f"{number}.bmp"], "q", f"#{number}")
     sources = [data(rows[:20]), data(rows[20:])] if links == "sources" else data(rows)
 
     def rows_in(split):
@@ -354,4 +383,5 @@ def test_no_held_out_picture_is_trained(qwen, data, tmp_path, links):
     held_out, trained = rows_in("eval"), rows_in("train")
     seen, unseen = ({n for number in own for n in sets[number]} for own in (trained, held_out))
     assert seen & unseen <= {40} and 0.2 <= len(held_out) / len(rows) <= 0.3
+    assert [40] not in [sets[number] for number in held_out]
     assert len(trained) + len(held_out) == len(rows) or (links == "chain" and len(trained) > 15)

@@ -1,13 +1,13 @@
 """The `columns` setting: known fields made from the user's own."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from erniekit.data.files.record import Cells
 from erniekit.data.rows import recognition
-from erniekit.data.rows.common import PAIR_FIELDS
-from erniekit.data.rows.fields import Fields, UnknownFields
+from erniekit.data.rows.common import LABELS, LOOSE_LABELS, PAIR_FIELDS
+from erniekit.data.rows.fields import WITHIN_MESSAGES, Fields, Notes, UnknownFields
 from erniekit.data.rows.guessing import as_override
 from erniekit.data.rows.pictures import PICTURE_FIELDS
 from erniekit.data.rows.values import text_of
@@ -82,10 +82,20 @@ class Columns:
         what = "these fields" if names[1:] else "the field"
         return f"To leave {what} out, add {as_override(self._pairs | dict.fromkeys(names, ''))}"
 
-    def check_left_out(self, refused: Mapping[str, str]) -> None:
+    def check_left_out(self, notes: Notes) -> None:
         """Raise for the first of a row's refused fields that the user has not left out."""
-        if names := [name for name in refused if self._pairs.get(name) != ""]:
-            raise DataError(f"{refused[names[0]]} {self.remedy_without(*names[:20])}")
+        left_out = {name for name, theirs in self._pairs.items() if not theirs}
+        names = [
+            name
+            for name in notes.refused
+            if left_out.isdisjoint((name, name.removeprefix(WITHIN_MESSAGES)))
+        ]
+        if not names:
+            return
+        fault = notes.refused[names[0]]
+        if mapping := notes.suggested.get(names[0]):
+            fault += f" To read it, add {as_override(self._pairs | mapping)}."
+        raise DataError(f"{fault} {self.remedy_without(*map(_shortest, names[:20]))}")
 
     def reworded(self, error: UnknownFields) -> UnknownFields:
         """With the present mapping in the one that it offers, since that would replace this."""
@@ -130,6 +140,12 @@ def close_column(name: str, columns: Iterable[str]) -> str:
     spelled = {str(column).lower(): column for column in columns}
     close = did_you_mean(name, spelled, cutoff=0.5)
     return next((f" Did you mean {excerpt(spelled[c])}?" for c in spelled if f"'{c}'" in close), "")
+
+
+def _shortest(name: str) -> str:
+    """A key within a message needs its prefix if the bare name would drop the row's label too."""
+    bare = name.removeprefix(WITHIN_MESSAGES)
+    return name if bare in (*LABELS, *LOOSE_LABELS) else bare
 
 
 def _names_in(value: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The kinds of field that several formats have."""
 
+import itertools
 from typing import Any
 
 from erniekit.data.rows.conversation import Message, alternating, said
@@ -27,12 +28,17 @@ def answer_of(fields: Fields, key: str) -> list[Message]:
 
 
 def candidate_of(fields: Fields, key: str) -> list[Message]:
-    """Answers in a row are one turn only in an agent's log, where calls stand between them."""
     messages = answer_of(fields, key)
-    are_answers = all(one.role == "assistant" and not one.tool_calls for one in messages)
-    if are_answers and (count := sum(bool(one.content.strip()) for one in messages)) > 1:
-        raise DataError(f"'{key}' has {count} answers. Give one, and a row for each other pair.")
+    check_ends_in_one_answer(messages, f"'{key}'")
     return messages
+
+
+def check_ends_in_one_answer(messages: list[Message], what: str) -> None:
+    """Consecutive answers are one turn only in an agent's log, where some of them are calls."""
+    ending = list(itertools.takewhile(lambda one: one.role == "assistant", reversed(messages)))
+    count = sum(bool(one.trained and one.content.strip()) for one in ending)
+    if count > 1 and not any(one.tool_calls for one in ending):
+        raise DataError(f"{what} has {count} answers. Give one, and a row for each other pair.")
 
 
 def history_of(fields: Fields) -> list[Message]:

@@ -18,6 +18,7 @@ MEDIA = frozenset(
     for kind in ("image", "audio", "video")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_info")
 ) | {PASTED_IMAGES}
+WITHIN_MESSAGES = "messages."
 
 
 class UnknownFields(DataError):
@@ -48,8 +49,11 @@ class Notes:
     remarks: list[str] = field(default_factory=list)
     #: The template's variables with which its reasoning was rendered, where it needed any.
     thinking_switch: dict[str, Any] = field(default_factory=dict)
-    #: By lower-case name, the fault that a field or key is unless `columns` leaves it out.
+    #: By lower-case name, the fault that a field is unless `columns` leaves it out. The name of a
+    #: key within a message begins with WITHIN_MESSAGES.
     refused: dict[str, str] = field(default_factory=dict)
+    #: For some of those, the known field to which `columns` could map them instead.
+    suggested: dict[str, dict[str, str]] = field(default_factory=dict)
     #: The row's pictures so far, or None where it may have none.
     pictures: list[Any] | None = None
 
@@ -57,12 +61,13 @@ class Notes:
 class Fields(dict[str, Any]):
     """By lower-case name, and without nulls. `[]` and `get` count as reading a field."""
 
-    __slots__ = ("_read", "are_cells", "notes", "rivals", "spelled")
+    __slots__ = ("_prefix", "_read", "are_cells", "notes", "rivals", "spelled")
 
     def __init__(self, given: Mapping[str, Any], notes: Notes | None = None) -> None:
         self.notes = notes or Notes()
         self.are_cells = isinstance(given, Cells)
         self._read: set[str] = set()
+        self._prefix = ""
         #: The user's spelling of each name, also where the value is null.
         self.spelled: dict[str, str] = {}
         #: A second spelling of a name, with another value.
@@ -115,7 +120,9 @@ class Fields(dict[str, Any]):
     def inner(self, value: Any, what: str) -> "Fields":
         if not isinstance(value, dict):
             raise DataError(f"{what} is {excerpt(value)}. Give an object with named fields.")
-        return Fields(value, self.notes)
+        inner = Fields(value, self.notes)
+        inner._prefix = WITHIN_MESSAGES
+        return inner
 
     def hide(self, name: str) -> None:
         """Take a field away from the formats, and name it as unused."""
@@ -126,7 +133,8 @@ class Fields(dict[str, Any]):
     def refuse(self, name: str, problem: str) -> None:
         """`problem` follows the field's name."""
         self._read.add(name)
-        self.notes.refused.setdefault(name, f"{excerpt(self.spelled[name])} {problem}")
+        fault = f"{excerpt(self.spelled[name])} {problem}"
+        self.notes.refused.setdefault(self._prefix + name, fault)
 
     def unread(self) -> list[str]:
         for name, rival in self.rivals.items():

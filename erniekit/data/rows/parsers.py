@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from erniekit.data.rows import agents
-from erniekit.data.rows.common import candidate_of, labels_of
+from erniekit.data.rows.common import candidate_of, check_ends_in_one_answer, labels_of
 from erniekit.data.rows.conversation import (
     Conversation,
     Document,
@@ -162,8 +162,11 @@ def _beside_its_alternative(
     fields: Fields, whole: list[Message], key: str
 ) -> tuple[list[Message], list[list[Message]]]:
     """ms-swift's form: the conversation ends with the better answer."""
+    check_ends_in_one_answer(whole, "The last turn")
     if key == "rejected_messages":
-        return _split_at_difference(whole, read_messages(fields, key))
+        worse = read_messages(fields, key)
+        check_ends_in_one_answer(worse, f"'{key}'")
+        return _split_at_difference(whole, worse)
     # The worse answer takes the place of all that follows the last question, calls included.
     end = max((n + 1 for n, message in enumerate(whole) if message.role == "user"), default=0)
     if end == len(whole):

@@ -8,6 +8,7 @@ from erniekit.data.rows.calls import call_of, read_call
 from erniekit.data.rows.conversation import Message
 from erniekit.data.rows.fields import MEDIA, Fields, why_not_read
 from erniekit.data.rows.pictures import PICTURE_PARTS, read_picture_part
+from erniekit.data.rows.unsupported import is_harmless
 from erniekit.data.rows.values import as_flag, text_of
 from erniekit.errors import DataError
 from erniekit.messages import excerpt
@@ -27,9 +28,7 @@ _REPLIES = ("tool_result", "function_response", "functionresponse", "toolresult"
 _KINDS = (*_TEXTS, *_THOUGHTS, *_CALLS, *_REPLIES)
 _KNOWN = frozenset((*_KINDS, *FLAGS, "value", "content"))
 #: A tool's record with any other key is no part of a message, whatever its `type`.
-_OF_PARTS = frozenset(
-    ("type", "text", "value", "url", "path", "source", "data", "detail", "mimeType", "mime_type")
-).union(MEDIA, ("annotations", "citations", "cache_control"))
+_OF_PARTS = MEDIA.union(("text", "value", "url", "path", "source", "data", "detail"))
 
 
 @dataclass
@@ -45,9 +44,8 @@ def read_parts(given: list[Any], parent: Fields, *, of_an_answer: bool = False) 
     for raw in given:
         part = parent.inner(raw if isinstance(raw, dict) else {"text": raw}, "A part")
         if of_an_answer:
-            for (
-                flag
-            ) in FLAGS:  # A part cannot be left out of the loss alone, so only a yes is read.
+            # A part cannot be left out of the loss alone, so only a yes is read.
+            for flag in FLAGS:
                 if as_flag(part.peek(flag)):
                     part.get(flag)
         else:
@@ -89,19 +87,40 @@ def reply_text(value: Any, parent: Fields) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
-        # A table gives each object the keys of all others, as nulls.
-        keys = [{key for key in part if part[key] is not None} for part in value]
-        kinds = [
-            "text" if own == {"text"} else str(part.get("type"))
-            for part, own in zip(value, keys)
-            if own <= _OF_PARTS
-        ]
-        are_texts = kinds.count("text") == len(value) and all({"text", "value"} & k for k in keys)
-        if are_texts or not MEDIA.isdisjoint(kinds):
+        if all(map(_is_a_text_part, value)) or any(map(_is_a_media_part, value)):
             return plain_text(value, "content", parent)
         if len(value) == 1 and [*value[0]] == ["json"]:
             value = value[0]["json"]
     return json.dumps(value, ensure_ascii=False, default=_refuse)
+
+
+def _is_a_text_part(item: dict[str, Any]) -> bool:
+    if {key for key, value in item.items() if value is not None} == {"text"}:
+        return True
+    keys = _telling_keys(item)
+    return item.get("type") in _TEXTS and keys <= _OF_PARTS and bool({"text", "value"} & keys)
+
+
+def _is_a_media_part(item: dict[str, Any]) -> bool:
+    """A record that only describes a video, by its title for example, is not one."""
+    keys = _telling_keys(item)
+    if item.get("type") is None:  # Bedrock names the kind in the part's only key.
+        inner = item[next(iter(keys))] if len(keys) == 1 and keys <= MEDIA else None
+        return isinstance(inner, dict) and "source" in inner
+    kind = str(item["type"])
+    if kind.removeprefix("input_") not in MEDIA:
+        return False
+    holds_the_medium = bool({"data", kind} & keys) or isinstance(item.get("source"), dict)
+    return holds_the_medium or (bool(keys) and keys <= _OF_PARTS)
+
+
+def _telling_keys(item: dict[str, Any]) -> set[str]:
+    """Without bookkeeping, and without the nulls that a table adds for other objects' keys."""
+    return {
+        key
+        for key, value in item.items()
+        if value is not None and not is_harmless(str(key).lower(), value)
+    }
 
 
 def _refuse(value: Any) -> str:

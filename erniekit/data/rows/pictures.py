@@ -1,7 +1,6 @@
 """A row's pictures. In a message's text, each is one character that no valid record has."""
 
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -117,10 +116,8 @@ def refuse_unread_pictures(fields: Fields) -> None:
         given = fields.peek(name)
         given = given[0] if isinstance(given, list) and given else given
         if isinstance(given, str) and given.strip().lower().endswith(PICTURE_SUFFIXES):
-            mapping = shlex.quote(f"columns=image:{fields.spelled[name]}")
-            fields.refuse(
-                name, f"names a picture, and the row has none. To read it, add {mapping}."
-            )
+            fields.refuse(name, "names a picture, and the row has none.")
+            fields.notes.suggested[name] = {"image": fields.spelled[name]}
 
 
 def _with_pictures_first(messages: list[Message], marks: str) -> list[Message]:

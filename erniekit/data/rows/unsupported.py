@@ -20,11 +20,14 @@ _HARMLESS = frozenset(
         *("cache_control", "signature", "thoughtsignature", "thought_signature"),
         *("response_metadata", "usage_metadata", "mime_type", "mimetype", "media_type"),
         *("image_width", "image_height", "parallel_tool_calls", "tool_choice"),
+        *("model", "usage", "stop_reason", "stop_sequence", "finish_reason", "caller", "_meta"),
     )
 )
 #: Such keys that are harmless with these values, in lower case.
 _HARMLESS_VALUES = {
     **dict.fromkeys(("prefix", "is_error", "example", "has_newline"), ("false",)),
+    "additional_kwargs": ("{}", "{'refusal': none}"),
+    "recipient": ("all",),
     "detail": ("auto", "high"),
     "image_type": ("image",),
     "is_valid": ("true", "1"),
@@ -35,11 +38,14 @@ _WEIGHS = "weighs the row's loss, where a row here is trained in full or not at 
 #: A row's field -> what it does in its own tool.
 _EFFECTS = {
     **dict.fromkeys(("input_ids", "completion_mask", "assistant_masks", "loss_mask"), _TOKENS),
-    **dict.fromkeys(("labels", "seq_lengths"), _TOKENS),
+    **dict.fromkeys(("labels", "seq_lengths", "chosen_input_ids", "rejected_input_ids"), _TOKENS),
     **dict.fromkeys(("weight", "loss_weight", "loss_scale", "sample_weight"), _WEIGHS),
     **dict.fromkeys(IMAGE_SIZES, "sizes its images, which the setting max_pixels does here"),
     **dict.fromkeys(
-        (f"rejected_{kind}" for kind in ("images", "videos", "audios", "tools", "objects")),
+        (
+            f"rejected_{kind}"
+            for kind in ("image", "images", "videos", "audios", "tools", "objects")
+        ),
         "gives the rejected side another prompt, where both sides here answer the same",
     ),
     **dict.fromkeys(
@@ -47,11 +53,15 @@ _EFFECTS = {
         "is for a kind of training that erniekit does not have",
     ),
     **dict.fromkeys(
-        ("ref_chosen_logps", "ref_rejected_logps", "reference_logps"),
+        (
+            f"{prefix}_{side}logps"
+            for prefix in ("ref", "reference")
+            for side in ("", "chosen_", "rejected_", "kl_")
+        ),
         "stands for a reference model, where the reference here is the model that is tuned",
     ),
     "objects": "fills <ref-object> and <bbox>, which would be trained as they are spelled",
-    BOXES: "has where each text stands, and only the texts can be trained",
+    BOXES: "holds the coordinates of each text, which would not be trained",
     "segments": "says which parts of the text are trained",
     "add_eos": "leaves the end token out, which is always trained here",
     "is_video": "makes its images the frames of a video, and video is not read",
@@ -77,7 +87,8 @@ def _has_an_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> b
     if name.startswith("rejected_"):
         return value != structure_of(row.get(name.removeprefix("rejected_")))
     if name == "weight":
-        return "messages" in row and as_flag(value) is None
+        is_a_conversation = not row.keys().isdisjoint(("messages", "conversations", "conversation"))
+        return is_a_conversation and as_flag(value) is None
     if _EFFECTS[name] == _WEIGHS:
         return as_flag(value) is not True
     if name == "labels":

@@ -43,7 +43,7 @@ class Recipe:
     task: Task
     maker: SampleMaker
     own_parser: OwnParser | None = None
-    #: Those that may change what is to be trained.
+    #: Whether an unread field that may change what is trained makes its row a fault.
     refuses_unread_fields: bool = True
 
     @classmethod
@@ -76,7 +76,7 @@ class Recipe:
             "recipe version": RECIPE_VERSION,
             "row formats": list(registry.ROW_FORMATS),
             "tokenizer": self.maker.tokenizer.fingerprint,
-            "stop tokens or special tokens": self.maker.tokenizer.fingerprint_of_roles,
+            "stop tokens or special tokens": self.maker.tokenizer.special_tokens_fingerprint,
             "chat template": template and template.fingerprint,
             "reader": self.task.name + (self.own_parser.fingerprint if self.own_parser else ""),
             **marked(Mark.SAMPLES, self.settings),
@@ -105,7 +105,7 @@ class Recipe:
         rows = self._parse(record, row_format, columns)
         for row in rows:
             if row.notes.refused and self.refuses_unread_fields:
-                self.columns.check_left_out(row.notes.refused)
+                self.columns.check_left_out(row.notes)
         if gallery := self.maker.gallery:
             for talk in (talk for row in rows for talk in conversations_in(row)):
                 talk.pictures = [gallery.finder.anchored(one, folder) for one in talk.pictures]

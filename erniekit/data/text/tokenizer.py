@@ -48,7 +48,7 @@ class Tokenizer:
         )
 
     @cached_property
-    def fingerprint_of_roles(self) -> str:
+    def special_tokens_fingerprint(self) -> str:
         """Covers which tokens stop an answer and which are special, and so what is trained."""
         return json_digest([sorted(set(self._configured_stop_ids())), self._declared_flags()])
 
@@ -74,8 +74,8 @@ class Tokenizer:
             token_id = self.vocabulary.token_id(text)
             token_id = declared_id if token_id is None else token_id
             # SentencePiece's file has no such flag, only kinds of piece that suggest one.
-            is_open = text not in added or (text in flags and self.file.suffix != ".json")
-            if is_open and token_id is not None:
+            is_undecided = text not in added or (text in flags and self.file.suffix != ".json")
+            if is_undecided and token_id is not None:
                 added[text] = AddedToken(token_id, special=flags.get(text, False))
         free = itertools.count(max([self.vocabulary.size, *(t.id + 1 for t in added.values())]))
         for text in (text for text in self.new_tokens if text not in added):

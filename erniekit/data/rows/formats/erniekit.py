@@ -71,8 +71,11 @@ def _messages(fields: Fields, *, answered: bool) -> list[Message]:
         rule = "equally many" if answered else "'src' one more"
         raise DataError(f"'src' has {len(questions)} turns and 'tgt' {len(answers)}. Give {rule}.")
     if markup := _KNOWLEDGE.search("".join(questions)):
-        problem = f"has {markup[0]}, from which ERNIEKit writes another prompt. Write that prompt"
-        fields.notes.refused["markup"] = f"'src' {problem} itself, or have this read as text."
+        fields.notes.refused["markup"] = (
+            f"'src' has the markup {markup[0]}, which ERNIEKit expands into another prompt, and "
+            "erniekit does not. Write the expanded prompt into 'src'. If the field 'markup' is "
+            "left out, 'src' is trained as it is."
+        )
     messages = []
     labels = labels_of(fields, len(answers)) if answered else [False] * len(answers)
     for name in LABELS:  # Ours count a turn that `is_system` drops, so they are used up here.
