@@ -143,6 +143,8 @@ def test_ernies_thinking_template_ends_at_the_end_of_the_turn(tmp_path, tags, ha
     assert trained == f"Hm.\n\nSo.\n</think>\n<response>\nYes.\n\nOr?\n</response>\n{end}"
     assert (whole.reasoning, whole.text) == ("Hm.\n\nSo.", "Yes.\n\nOr?")
     assert all(whole.text.startswith(one.text) for one in earlier)
+    raw = "<think>\nHm.\n\nSo.\n</think>\n<response>\nYes.\n\nOr?\n</response>\n"
+    assert said(maker, {"role": "assistant", "content": raw})[0] == trained
     assert said(maker, answer, stop=["\n"])[1][-1].text == "Yes."
 
     for words in ("Wait.", ""):
@@ -176,6 +178,8 @@ TYPED = [
     ({"type": "string"}, TEXTS),
     ({"anyOf": [{"type": "string"}, {"type": "null"}]}, [None, "80331", "false"]),
     ({"type": ["string", "null"]}, ["007", "1e3"]),
+    ({"type": "str, optional"}, ["7"]),
+    ({"pattern": "^[0-9]+$"}, ["7"]),
     ({"enum": ["1", "2"]}, ["1"]),
     ({"$ref": "#/$defs/code"}, ["12"]),
     ({"type": "integer"}, [0, -7, 10**20]),

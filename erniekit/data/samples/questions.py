@@ -80,7 +80,8 @@ def _next_turn(conversation: Conversation, maker: SampleMaker) -> Question:
     in_thought = maker.replies.opens_thought(as_list(prompt))
     text = maker.replies.read(written, in_thought).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
-    reference = Reply(text=text, reasoning=last.reasoning, content=last.content, tool_calls=calls)
+    content = maker.dialect.without_wrapper(last.content)
+    reference = Reply(text=text, reasoning=last.reasoning, content=content, tool_calls=calls)
     return Question(prompt, reference, conversation.tools, pictures)
 
 

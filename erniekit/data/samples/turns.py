@@ -121,7 +121,7 @@ def _check_shown(place: int, prompt: str, history: Prepared, dialect: Dialect) -
 
 def _check_nothing_is_lost(answer: str, message: Message, dialect: Dialect) -> None:
     quote = dialect.encoder.quote
-    if quote(message.content).strip() not in answer:
+    if quote(dialect.without_wrapper(message.content)).strip() not in answer:
         raise NotRendered("an answer's text")
     if message.reasoning and quote(message.reasoning).strip() not in answer:
         raise NotRendered("reasoning")

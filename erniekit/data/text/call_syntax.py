@@ -45,6 +45,8 @@ class CallSyntax:
         #: The calls begin with this.
         self.marker = opening.split()[0]
         self.example = one
+        #: Whether the template may write values as Python prints them, such as True and None.
+        self._writes_python = "True" in two or not two
         between = two.partition("value_two")[2].partition(_SECOND["name"])[0]
         start = _common_end(opening, between) if between else opening
         self._name = re.compile(rf"{_loosely(start)}\s*([\w.:/-]+)")
@@ -92,7 +94,11 @@ class CallSyntax:
             return parse_json(text[before.end() : end], "A call"), end
         values, end = self._tags.read(text, named.end())
         schema = _parameters_of(tools, named[1])
-        return {key: _typed(value, _types_of(key, schema)) for key, value in values.items()}, end
+        arguments = {
+            key: _typed(value, _types_of(key, schema), writes_python=self._writes_python)
+            for key, value in values.items()
+        }
+        return arguments, end
 
 
 class _TaggedArguments:
@@ -162,7 +168,10 @@ def _types_of(key: str, parameters: Any) -> set[str]:
         schemas = [properties[key] if key in properties else parameters["additionalProperties"]]
         for schema in itertools.islice(schemas, _MOST_SCHEMAS):  # The list grows meanwhile.
             named = schema.get("type", [])
-            types.update([named] if isinstance(named, str) else named)
+            # xlam spells a type as in "str, optional".
+            types.update([named.partition(",")[0]] if isinstance(named, str) else named)
+            if not named and schema.keys() & {"pattern", "minLength", "maxLength"}:
+                types.add("string")
             options = schema.get("enum", [schema["const"]] if "const" in schema else [])
             types.update(_JSON_TYPES[type(option)] for option in options)
             types.update(["null"] if schema.get("nullable") else [])
@@ -172,12 +181,13 @@ def _types_of(key: str, parameters: Any) -> set[str]:
     return {_OTHER_SPELLINGS.get(name, name) for name in map(str.lower, map(str, types))}
 
 
-def _typed(value: str, types: set[str]) -> Any:
+def _typed(value: str, types: set[str], *, writes_python: bool) -> Any:
     """Between tags, only the tool's schema can tell the text 7 from the number."""
     try:
         parsed = parse_json(value, "A value")
     except DataError:
-        parsed = _PYTHONS.get(value, value)
+        may_be_text = not types or "string" in types
+        parsed = value if may_be_text and not writes_python else _PYTHONS.get(value, value)
     # A template writes text bare, and no other value with white space around it.
     is_text = isinstance(parsed, str) or (value != value.strip() and not types)
     if is_text or ("string" in types and _JSON_TYPES[type(parsed)] not in types):

@@ -155,6 +155,8 @@ class Dialect:
                 raise NotRendered("tool replies")
             if "<tool_response>" in self.probes.rendered_reply:
                 content = _unwrapped(content)
+        elif message.role == "assistant":
+            content = self.without_wrapper(content)
         prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
         if self._picture_tag and MARKS.search(content):
             prepared["content"] = self._with_pictures(prepared["content"])
@@ -174,6 +176,16 @@ class Dialect:
                 written_call(quote(call), as_text) for call in message.tool_calls
             ]
         return prepared
+
+    def without_wrapper(self, answer: str) -> str:
+        """A model's raw output already has the tags that its template puts around an answer."""
+        if not self.probes.wrapper[0]:
+            return answer
+        opening, closing = (tag.strip() for tag in self.probes.wrapper)
+        text = answer.strip()
+        if text.startswith(opening) and text.endswith(closing) and text.count(opening) == 1:
+            return text.removeprefix(opening).removesuffix(closing).strip("\n")
+        return answer
 
     def _with_pictures(self, content: str) -> Any:
         """As parts, or with the model's tag in the text if the template knows no pictures."""

@@ -110,8 +110,8 @@ class ReplyFormat:
         may_open = [self._opening]
         if self._dialect and not in_thought and THINK_OPEN not in text:
             may_open.append(THINK_OPEN)
-        is_open = any(tag.startswith(rest.lstrip()) for tag in may_open if tag)
-        if not rest or (is_open and not is_whole):
+        may_become_a_tag = any(tag.startswith(rest.lstrip()) for tag in may_open if tag)
+        if not rest or (may_become_a_tag and not is_whole):
             return None
         return len(text) - len(self._after_opening(rest))
 
