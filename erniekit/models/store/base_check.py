@@ -4,11 +4,14 @@ import contextlib
 import logging
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from erniekit.errors import ConfigError
 from erniekit.files import read_json
 from erniekit.hub import ADAPTER_CONFIG
+from erniekit.hubs import commits
 from erniekit.hubs.names import HubName
 from erniekit.messages import printable
 from erniekit.models.store import provenance
@@ -35,10 +38,8 @@ def _check_named_base(adapter: Path, base: ModelFiles) -> None:
     theirs, ours = HubName.parse(named), HubName.parse(base.name)
     if theirs and ours:  # Mirrors, and copies that `bitsandbytes` quantised, have the same model.
         is_another = _model_name(theirs) != _model_name(ours)
-    elif os.path.isdir(named) and lasting(named) != lasting(base.name):
-        is_another = False
-        with contextlib.suppress(ConfigError):
-            is_another = bool(provenance.differences(ModelFiles(named).identity, base.identity))
+    elif lasting(named) != lasting(base.name) and (identity := _identity_at_hand(named)):
+        is_another = bool(provenance.differences(identity, base.identity))
     else:
         is_another = False
         logging.getLogger("erniekit").warning(
@@ -54,6 +55,16 @@ def _check_named_base(adapter: Path, base: ModelFiles) -> None:
             "model_name_or_path. To use this one all the same, put it into "
             f"base_model_name_or_path in {adapter / ADAPTER_CONFIG}."
         )
+
+
+def _identity_at_hand(name: str) -> Mapping[str, Any] | None:
+    """Of a model in a folder or in a hub's cache. Nothing is fetched for this check."""
+    on_hub = HubName.parse(name)
+    folder = commits.hub_of(on_hub).cached() if on_hub else name
+    if folder and os.path.isdir(folder):
+        with contextlib.suppress(ConfigError):
+            return ModelFiles(str(folder)).identity
+    return None
 
 
 def _model_name(name: HubName) -> str:
