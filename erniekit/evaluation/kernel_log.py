@@ -8,6 +8,7 @@ python -m erniekit.evaluation.kernel_log DEVICE DTYPE
 import re
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from erniekit.device import take_device, users_environment
@@ -50,6 +51,7 @@ def fallbacks(device: str, dtype: str) -> list[Call]:
     child = subprocess.run(
         [sys.executable, "-m", __spec__.name, device, dtype],
         env=users_environment() | LOGGING,
+        cwd=Path(__file__).parents[2],  # Python imports from there, so it must not be the user's.
         capture_output=True,
         text=True,
         errors="replace",
