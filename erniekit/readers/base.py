@@ -88,7 +88,7 @@ class BaseReader(loaders.Loadable):
         self._dense_mask = settings.dense_mask
         self._step: Step | None = None
         self._gives_step_info = settings.step_info
-        self._restored = self._exhausted = self._was_moved_in_a_loader = False
+        self._restored = self._exhausted = self._was_moved_by_wrapper = False
         self._shared = loaders.SharedState()
         self._shared.set_start(self._feed.position, plan.version)
         if settings.on_every_rank:
@@ -156,30 +156,34 @@ class BaseReader(loaders.Loadable):
             # Set before the last batch goes out: a loop that stops on it never comes back here.
             self._exhausted = batch.step.ends_epoch and not batch.position.packs_into_step
             if not in_loader:
-                self._tell_loaders()
+                self._share_position()
             tensors = {key: paddle.to_tensor(array, place=place) for key, array in arrays.items()}
             yield loaders.kept_until_sent(tensors) if worker else tensors
         self._exhausted = True
         if in_loader:
             self._shared.finish_pass(worker.id if worker else 0)
         else:
-            self._tell_loaders()
+            self._share_position()
 
     def _go_to_the_start(self, worker: int, *, in_loader: bool) -> None:
         """What a loader has read ahead may never have reached the loop, so that does not count."""
-        if (in_loader or self._shared.is_read_ahead) and not self._was_moved_in_a_loader:
+        if (in_loader or self._shared.is_read_ahead) and not self._was_moved_by_wrapper:
             self._feed.position, version = self._shared.start(worker)
             self._feed.plan, self._step = self._feed.plan.in_version(version), None
         elif self._exhausted:
             self._feed.position, self._step = Position(self._feed.position.epoch), None
-        self._restored = self._exhausted = self._was_moved_in_a_loader = False
+        self._restored = self._exhausted = self._was_moved_by_wrapper = False
         if in_loader:
             self._shared.begin_pass()
 
-    def _tell_loaders(self) -> None:
-        """Call this when the position has been set. A dataset around this reader may set it too."""
-        self._was_moved_in_a_loader = loaders.fetcher() is not None
-        if not self._was_moved_in_a_loader:
+    def _share_position(self) -> None:
+        """Make the current position the start of a DataLoader's next pass.
+
+        A dataset that wraps this reader may call `set_epoch` during a pass, in a worker. That
+        holds for this pass and this process alone, so it is not shared.
+        """
+        self._was_moved_by_wrapper = loaders.fetcher() is not None
+        if not self._was_moved_by_wrapper:
             epoch, *_ = position = self._feed.position
             start = Position(epoch) if self._exhausted else position
             self._shared.set_start(start, self._feed.plan.version)
@@ -240,7 +244,7 @@ class BaseReader(loaders.Loadable):
         if not (is_restored and epoch == self._feed.position.epoch):
             self._feed.position = Position(epoch)
             self._step, self._restored, self._exhausted = None, False, False
-        self._tell_loaders()
+        self._share_position()
 
     def state_dict(self, after: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The place after the last batch handed out, as JSON values, for any number of ranks.
@@ -258,7 +262,7 @@ class BaseReader(loaders.Loadable):
         if warning := self._feed.restore(state):
             _log.warning("%s", warning)
         self._step, self._restored, self._exhausted = None, True, False
-        self._tell_loaders()
+        self._share_position()
 
     def as_stream(self) -> Stream:
         """What `train` runs on: the same batches and position, before they become tensors.

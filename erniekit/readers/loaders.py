@@ -79,6 +79,7 @@ def fetcher() -> Any:
 
 
 def check_no_axis_is_added(reader: object) -> None:
+    """A dataset around the reader may take its batches apart, so that is left to its author."""
     calling, stacks = fetcher(), import_paddle().io.dataloader.collate.default_collate_fn
     if calling and calling.dataset is reader and calling.collate_fn is stacks:
         raise ConfigError(
