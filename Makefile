@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train train-vision test test-all test-slow test-cards test-defaults test-real test-mixture test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
+.PHONY: train train-vision test test-all test-slow test-accelerator test-defaults test-real test-mixture test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -22,8 +22,8 @@ test-slow: .venv/templates/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow
 
 # Of those, only sharding, half precision, kernels and memory on the plug-in device.
-test-cards: .venv/.ready
-	$(BIN)/python -m pytest -n 2 --dist worksteal -q tests/cards
+test-accelerator: .venv/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q tests/accelerator
 
 # The real model learns a table of classes with no setting tuned.
 test-defaults: .venv/.ready

@@ -16,12 +16,11 @@ import psutil
 from measure import measure
 
 from erniekit import DataArguments
-from erniekit.data.batches.geometry import Geometry
-from erniekit.data.batches.plan import Plan
-from erniekit.data.batches.stream import Position, Stream
+from erniekit.data.batching.loader import BatchLayout, BatchLoader, Position
+from erniekit.data.batching.plan import Plan
 from erniekit.data.index.dataset import Dataset, IndexedSource
-from erniekit.data.index.tables import MANIFEST, TABLES, Index
-from erniekit.data.samples.recipe import Recipe
+from erniekit.data.index.format import MANIFEST, TABLES, Index
+from erniekit.data.samples.preprocessor import Preprocessor
 
 SAMPLES = 10_000_000
 
@@ -54,9 +53,9 @@ def plan(folder):
     start = time.perf_counter()
     source = IndexedSource("made up", None, Index.open(folder, []))
     maker = SimpleNamespace(gallery=None)
-    dataset = Dataset([source], Recipe(DataArguments(), task=None, maker=maker))
-    geometry = Geometry(batch_size=1, packs_per_step=1024, rank=517, world_size=1024)
-    feed = Stream(Plan(dataset, seed=0, split="train"), geometry)
+    dataset = Dataset([source], Preprocessor(DataArguments(), task=None, maker=maker))
+    geometry = BatchLayout(batch_size=1, packs_per_step=1024, rank=517, world_size=1024)
+    feed = BatchLoader(Plan(dataset, seed=0, split="train"), geometry)
     next(feed.batches(Position()))
     first = time.perf_counter() - start
     steps = feed.step_count(0)

@@ -12,9 +12,9 @@ import tokenizers
 from measure import ERNIEKIT, MODEL, TRL, measure
 
 from erniekit import DataArguments, SFTReader, Source
-from erniekit.data.batches.forest import branch_arrays
+from erniekit.data.batching.forest import branch_arrays
 from erniekit.data.index.dataset import Dataset
-from erniekit.readers.base import recipe_of
+from erniekit.readers.base import build_preprocessor
 
 WARM_READER = """
 import json, sys, time
@@ -52,7 +52,7 @@ def ours(data, cache):
 
 def rows_with_other_ids(data, cache):
     """Compare the index with `tokenizers` on each row's whole text."""
-    recipe = recipe_of(SFTReader, MODEL, DataArguments(cache_dir=cache))
+    recipe = build_preprocessor(SFTReader, MODEL, DataArguments(cache_dir=cache))
     index = Dataset.open([Source(data)], recipe, "train").sources[0].index
     reference = tokenizers.Tokenizer.from_file(
         str(recipe.maker.tokenizer.folder / "tokenizer.json")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from measure import ERNIEKIT, measure
 
+from erniekit.config.runtime import Runtime
 from erniekit.device import select_device
-from erniekit.runtime import Runtime
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = ["fine_tuning=LoRA", "lora_rank=16", "max_seq_len=1024", "learning_rate=5e-4"]
@@ -20,8 +20,8 @@ SETTINGS += ["batch_size=1", "lr_scheduler_type=linear", "eval_metrics=none"]
 def share_of_bfloat16(kind):
     """Of the tensors that a loaded model really holds."""
     select_device("cpu")
-    from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.tuned import load_tuned
+    from erniekit.checkpoint.model_files import ModelFiles
+    from erniekit.checkpoint.tuned_model import load_tuned
 
     runtime = Runtime(device="cpu", quantisation=kind)
     weights = load_tuned(ModelFiles(MODEL), None, runtime).projections()

@@ -110,8 +110,8 @@ def train(options, scratch):
     return {"rows_per_second": len(rows) / sum(clock.seconds), "loss": loss}
 
 
-def pictured(path):
-    """One-answer rows with one picture each, which stands first."""
+def imaged(path):
+    """One-answer rows with one image each, which stands first."""
     rows = []
     for row in map(json.loads, Path(path).read_text().splitlines()):
         question, answer = (
@@ -131,10 +131,10 @@ def pictured(path):
 
 
 def vision(options, scratch):
-    """LoRA on the decoder's attention, with one tile a picture. The time includes collating."""
+    """LoRA on the decoder's attention, with one tile an image. The time includes collating."""
     import peft
 
-    rows, batch = pictured(options.data), options.batch_size
+    rows, batch = imaged(options.data), options.batch_size
     settings = SFTConfig(
         output_dir=scratch,
         use_cpu=True,

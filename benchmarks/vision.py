@@ -1,4 +1,4 @@
-"""LoRA on a vision model's attention beside TRL, on one-answer rows with one picture each.
+"""LoRA on a vision model's attention beside TRL, on one-answer rows with one image each.
 
 python benchmarks/vision.py fields.jsonl extract.jsonl
 """

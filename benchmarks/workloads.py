@@ -41,7 +41,7 @@ marks them by machine.
 Your manner:
 - Prefer plain words to terms of art, and numbers to letters.
 - Say nothing about how hard the problem is, or about how it was typed.
-- Leave out hellos, compliments, little pictures and offers of more help.
+- Leave out hellos, compliments, little images and offers of more help.
 - Show cents only where an amount has some.
 
 Your limits:
@@ -96,7 +96,7 @@ def corpus(exchanges):
         yield row_of([f"({number}) {text}" for text in exchange] for exchange in own)
 
 
-def pictured(folder):
+def imaged(folder):
     """Rows with four questions on each receipt, and rows that ask for all of it at once."""
     drawing = runpy.run_path(str(Path(__file__).parents[1] / "examples/draw_receipts.py"))
     chance, fields, whole = random.Random(0), [], []
@@ -116,7 +116,7 @@ def write_workloads(folder):
         "tutor": (row_of([one], TUTOR) for one in train[:256]),
         "math-eval": (row_of([one]) for one in problems(folder, "test")[:64]),
         "corpus": corpus([*train, *instructions(folder, "en"), *instructions(folder, "zh")]),
-        **pictured(folder),
+        **imaged(folder),
     }
     for name, rows in workloads.items():
         with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:

@@ -1,9 +1,9 @@
 """Readers that turn fine-tuning data into correct, dense PaddlePaddle batches, and a trainer."""
 
-from erniekit.answering.engine import Engine
 from erniekit.config import Config, DataArguments, FinetuningArguments, ModelArguments, load_config
-from erniekit.data.files.sources import Source
+from erniekit.data.sources.discovery import Source
 from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError, Interrupted
+from erniekit.inference.engine import Engine
 from erniekit.readers import (
     BaseReader,
     DPOReader,

@@ -1,4 +1,4 @@
 from erniekit.cli.main import main
-from erniekit.processes import leave
+from erniekit.utils.process import leave
 
 leave(main())

@@ -7,10 +7,9 @@ import signal
 import sys
 from typing import Any
 
-from erniekit.cpu import cpu_environment
 from erniekit.errors import DeviceError
-from erniekit.quiet import quietly
-from erniekit.signals import blocked, handlers_kept
+from erniekit.utils.cpu import cpu_environment
+from erniekit.utils.process import blocked, handlers_kept, quietly
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
 #: What Baidu's own trainers set on XPU. Despite its name, the first selects float32 arithmetic for

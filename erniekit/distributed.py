@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
-from erniekit.files import PARTIAL, atomic_folder, remove_partials, try_lock
-from erniekit.quiet import quietly
-from erniekit.signals import stops_received_aside
+from erniekit.utils.files import PARTIAL, atomic_folder, remove_partials, try_lock
+from erniekit.utils.process import quietly, stops_received_aside
 
 _POLL_SECONDS = 0.05
 _FAREWELL_SECONDS = 5

@@ -1,16 +1,160 @@
-"""From a model's name to a folder on this machine."""
+"""Resolve a model's name to a local folder, downloading it from a hub at one commit if needed."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from erniekit import registry
 from erniekit.errors import ConfigError
-from erniekit.files import read_json
-from erniekit.hubs import commits
-from erniekit.hubs.base import Hub, NotFetched
-from erniekit.hubs.names import HubName
-from erniekit.messages import did_you_mean
+from erniekit.utils.files import read_json
+from erniekit.utils.text import did_you_mean
+
+DEFAULT_HUB = "huggingface"
+REVISION = r"\w[\w.-]*(?:/\w[\w.-]*)*"
+_NAME = re.compile(
+    rf"(?:(?P<hub>{'|'.join(registry.HUBS)}):)?"
+    rf"(?P<repository>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>{REVISION}))?"
+)
+
+
+class HubName(NamedTuple):
+    """A model on a hub, written in one word as `[hub:]organisation/name[@revision]`."""
+
+    hub: str
+    repository: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "HubName | None":
+        """None for a folder, which always wins, and for what is no name."""
+        found = None if os.path.isdir(os.path.expanduser(text)) else _NAME.fullmatch(text)
+        return cls(found["hub"] or DEFAULT_HUB, *found.groups()[1:]) if found else None
+
+    def __str__(self) -> str:
+        prefix = "" if self.hub == DEFAULT_HUB else f"{self.hub}:"
+        return prefix + self.repository + (f"@{self.revision}" if self.revision else "")
+
+
+def qualified(text: str, hub: str | None, revision: str | None) -> str:
+    """A hub name with this hub and revision, where they are given. Anything else is unchanged."""
+    name = HubName.parse(text)
+    if name is None:
+        return text
+    return str(HubName(hub or name.hub, name.repository, revision or name.revision))
+
+
+# WAS-MODULE-DOC What a hub has to do.
+
+
+class NotFetched(Exception):
+    """`status` is the hub's HTTP status, or None if it gave no answer."""
+
+    def __init__(self, status: int | None, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class Hub:
+    title: str
+    #: The variable that holds the user's token.
+    token_variable: str
+    #: What else to try where the hub cannot be reached.
+    other_ways = "Check the network"
+
+    def __init__(self, name: HubName) -> None:
+        self.name = name
+
+    def cached(self) -> Path | None:
+        """The folder of what has been fetched so far. Needs no network."""
+        raise NotImplementedError
+
+    def newest_commit(self) -> str | None:
+        """What the name means on the hub now. None if it does not say, or cannot be reached."""
+        return None
+
+    def cached_commit(self, *, earliest: bool = False) -> str | None:
+        """What it means in the cache, or with `earliest` what it meant before any `remember`."""
+        return None
+
+    def remember(self, commit: str) -> None:
+        """Have the name mean this commit in the cache, and so without a network."""
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """Add the files that match to that folder, each whole or not at all. Raises NotFetched."""
+        raise NotImplementedError
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """From a library's error, or from those that caused it."""
+    while error is not None:
+        for holder in (error, getattr(error, "response", None)):
+            if status := getattr(holder, "status_code", None):
+                return int(status)
+        error = error.__cause__
+    return None
+
+
+# WAS-MODULE-DOC Which commit a hub name means. A process asks once, so that all of a model's files
+# agree.
+
+
+#: What the hub or its cache has said, and what a run that goes on holds on to instead.
+_newest: dict[HubName, str | None] = {}
+_pinned: dict[HubName, str] = {}
+
+
+def hub_of(name: HubName) -> Hub:
+    return registry.load(registry.HUBS[name.hub])(name)
+
+
+def commit_of(text: str) -> str | None:
+    """The newest, or without a network the cache's. None for a folder, or a hub without commits."""
+    if (name := HubName.parse(text)) is None:
+        return None
+    if re.fullmatch("[0-9a-f]{40}", name.revision or ""):
+        return name.revision
+    if name not in _pinned and name not in _newest:
+        _newest[name] = hub_of(name).newest_commit() or hub_of(name).cached_commit()
+    return _pinned.get(name) or _newest[name]
+
+
+def remember_commit(name: HubName, *, has_weights: bool) -> None:
+    """After a fetch. Until the newest commit has its weights, the cache keeps to the one before."""
+    commit, hub = _newest.get(name), hub_of(name)
+    if commit and _pinned.get(name, commit) == commit and (has_weights or not hub.cached_commit()):
+        hub.remember(commit)
+
+
+def earliest_commit(text: str) -> str | None:
+    """The one that an earlier release used, which never looked beyond the cache."""
+    name = HubName.parse(text)
+    return hub_of(name).cached_commit(earliest=True) if name else None
+
+
+def at_commit(text: str, commit: str | None) -> str:
+    name = HubName.parse(text)
+    return str(name._replace(revision=commit)) if name and commit else text
+
+
+@contextlib.contextmanager
+def pinned_commit(text: str, commit: str | None) -> Iterator[None]:
+    """Meanwhile, the name means this commit."""
+    if not (commit and (name := HubName.parse(text))):
+        yield
+        return
+    _pinned[name] = commit
+    try:
+        yield
+    finally:
+        _pinned.pop(name, None)
+
+
+# WAS-MODULE-DOC From a model's name to a folder on this machine.
+
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
 TOKENIZER_SIDE_FILES = (
@@ -90,8 +234,8 @@ def adapter_folder(name: str) -> Path:
 
     def download(fetch: Callable[[list[str]], Path]) -> Path:
         # A hub that cannot list its files goes by the plain names.
-        of_pictures = (*PROCESSOR_FILES, BASE_CONFIG)
-        fetch([ADAPTER_CONFIG, NOTE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *of_pictures])
+        of_images = (*PROCESSOR_FILES, BASE_CONFIG)
+        fetch([ADAPTER_CONFIG, NOTE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *of_images])
         fetch(["generation_config.json", NAMED_TEMPLATES])
         return fetch([ADAPTER_WEIGHTS])
 
@@ -104,7 +248,7 @@ def adapter_folder(name: str) -> Path:
 def tokenizer_of(base: str, adapter: Path | None) -> str:
     """Our adapters carry the tokenizer and template that they were trained with."""
     files = {file.name for file in adapter.iterdir()} if adapter else set()
-    # Others' adapters of vision models do not say what their pictures become.
+    # Others' adapters of vision models do not say what their images become.
     is_whole = BASE_CONFIG in files or files.isdisjoint(PROCESSOR_FILES)
     has_one = "tokenizer_config.json" in files and not files.isdisjoint(VOCABULARY_FILES)
     return str(adapter) if has_one and is_whole else base
@@ -138,10 +282,10 @@ def _locate(
         if (on_hub := HubName.parse(name)) is None:
             hint = _near_folder(name) or " Give a folder or a hub name."
             raise ConfigError(f"There is no model folder '{name}'.{hint}")
-        hub = commits.hub_of(on_hub._replace(revision=commits.commit_of(name) or on_hub.revision))
+        hub = hub_of(on_hub._replace(revision=commit_of(name) or on_hub.revision))
         cached = hub.cached()
         folder = cached if cached and is_complete(cached) else _fetched(on_hub, hub, download)
-        commits.remember(
+        remember_commit(
             on_hub, has_weights=_has_weights(folder) or (folder / ADAPTER_WEIGHTS).is_file()
         )
     if not is_complete(folder):

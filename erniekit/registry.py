@@ -22,44 +22,46 @@ class LossType(NamedTuple):
     takes: tuple[str, ...] = ()
 
 
-_VISION_READER = "readers.vision:VisionSFTReader"
+_VISION_READER = "readers.stages:VisionSFTReader"
 
 STAGES = {
-    "SFT": Stage("readers.sft:SFTReader", "losses.token:TokenLoss", _VISION_READER),
-    "DPO": Stage("readers.dpo:DPOReader"),
-    "KTO": Stage("readers.kto:KTOReader", "losses.kto:KTO"),
-    "PT": Stage("readers.text:TextReader", "losses.token:TokenLoss"),
-    "VL-SFT": Stage(_VISION_READER, "losses.token:TokenLoss"),
-    "OCR-VL-SFT": Stage(_VISION_READER, "losses.token:TokenLoss"),
+    "SFT": Stage(
+        "readers.stages:SFTReader", "losses.cross_entropy:CrossEntropyLoss", _VISION_READER
+    ),
+    "DPO": Stage("readers.stages:DPOReader"),
+    "KTO": Stage("readers.stages:KTOReader", "losses.kto:KTO"),
+    "PT": Stage("readers.stages:TextReader", "losses.cross_entropy:CrossEntropyLoss"),
+    "VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
+    "OCR-VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
 }
 
 LOSS_TYPES = {
-    "sigmoid": LossType("losses.sigmoid:Sigmoid", ("label_smoothing", "offset_alpha")),
-    "ipo": LossType("losses.ipo:IPO"),
-    "simpo": LossType("losses.simpo:SimPO", ("label_smoothing",)),
-    "orpo": LossType("losses.orpo:ORPO"),
-    "or": LossType("losses.odds_ratio:OddsRatio"),
-    "hinge": LossType("losses.hinge:Hinge"),
-    "dpop": LossType("losses.dpop:DPOP"),
-    "kto_pair": LossType("losses.kto_pair:KTOPair"),
-    "sppo_hard": LossType("losses.sppo_hard:SPPOHard"),
-    "nca_pair": LossType("losses.nca_pair:NCAPair"),
+    "sigmoid": LossType("losses.preference:DPO", ("label_smoothing", "offset_alpha")),
+    "ipo": LossType("losses.preference:IPO"),
+    "simpo": LossType("losses.preference:SimPO", ("label_smoothing",)),
+    "orpo": LossType("losses.preference:ORPO"),
+    "or": LossType("losses.preference:OddsRatio"),
+    "hinge": LossType("losses.preference:Hinge"),
+    "dpop": LossType("losses.preference:DPOP"),
+    "kto_pair": LossType("losses.preference:KTOPair"),
+    "sppo_hard": LossType("losses.preference:SPPOHard"),
+    "nca_pair": LossType("losses.preference:NCAPair"),
 }
 
 METRICS = {
-    "exact_match": "metrics.exact_match:ExactMatch",
-    "edit_distance": "metrics.edit_distance:EditDistance",
-    "json_fields": "metrics.json_fields:JsonFields",
-    "tool_calls": "metrics.tool_calls:ToolCalls",
-    "number": "metrics.number:LastNumber",
-    "rouge_l": "metrics.rouge_l:RougeL",
+    "exact_match": "evaluation.metrics:ExactMatch",
+    "edit_distance": "evaluation.metrics:EditDistance",
+    "json_fields": "evaluation.metrics:JsonFields",
+    "tool_calls": "evaluation.metrics:ToolCalls",
+    "number": "evaluation.metrics:LastNumber",
+    "rouge_l": "evaluation.metrics:RougeL",
 }
 
 TRACKERS = {
-    "visualdl": "trackers.visualdl:VisualDL",
-    "tensorboard": "trackers.tensorboard:TensorBoard",
-    "wandb": "trackers.wandb:WandB",
-    "swanlab": "trackers.swanlab:SwanLab",
+    "visualdl": "training.trackers:VisualDL",
+    "tensorboard": "training.trackers:TensorBoard",
+    "wandb": "training.trackers:WandB",
+    "swanlab": "training.trackers:SwanLab",
 }
 
 HUBS = {
@@ -75,8 +77,8 @@ FAMILIES = {
     "qwen3": "models.families.qwen3:Qwen3",
     "ernie4_5": "models.families.ernie4_5:Ernie45",
     "granite": "models.families.granite:Granite",
-    "ernie4_5_moe": "models.families.ernie4_5_moe:Ernie45Moe",
-    "qwen3_moe": "models.families.qwen3_moe:Qwen3Moe",
+    "ernie4_5_moe": "models.families.ernie4_5:Ernie45Moe",
+    "qwen3_moe": "models.families.qwen3:Qwen3Moe",
     "granitemoe": "models.families.granite:GraniteMoe",
     "idefics3": "models.families.smolvlm:Idefics3",
     "smolvlm": "models.families.smolvlm:SmolVLM",
@@ -84,31 +86,31 @@ FAMILIES = {
     "qwen3_vl": "models.families.qwen3_vl:Qwen3VL",
 }
 
-#: For the families that take pictures, the rule that makes their tokens and pixels.
+#: For the families that take images, the rule that makes their tokens and pixels.
 PROCESSORS = {
-    "idefics3": "data.pictures.tiles:Tiles",
-    "smolvlm": "data.pictures.tiles:Tiles",
-    "paddleocr_vl": "data.pictures.grids:PaddleOCRGrid",
-    "qwen3_vl": "data.pictures.grids:QwenGrid",
+    "idefics3": "data.images.family_processors:Tiles",
+    "smolvlm": "data.images.family_processors:Tiles",
+    "paddleocr_vl": "data.images.family_processors:PaddleOCRGrid",
+    "qwen3_vl": "data.images.family_processors:QwenGrid",
 }
 
 #: A row has the first format that recognises it.
 ROW_FORMATS = {
-    "hh": "data.rows.formats.transcripts:Transcripts",
-    "messages": "data.rows.formats.messages:Messages",
-    "sharegpt": "data.rows.formats.sharegpt:ShareGPT",
-    "erniekit": "data.rows.formats.erniekit:ErnieKit",
-    "erniekit_vl": "data.rows.formats.erniekit_vl:ErnieKitVL",
-    "alpaca": "data.rows.formats.alpaca:Alpaca",
-    "pairs": "data.rows.formats.pairs:Pairs",
-    "openai_preference": "data.rows.formats.openai_preference:OpenAIPreference",
-    "gemini": "data.rows.formats.gemini:Gemini",
-    "exchanges": "data.rows.formats.exchanges:Exchanges",
-    "moss": "data.rows.formats.moss:Moss",
-    "ultrachat": "data.rows.formats.ultrachat:UltraChat",
-    "input": "data.rows.formats.inputs:Inputs",
-    "classification": "data.rows.formats.classification:Classification",
-    "text": "data.rows.formats.text:Text",
+    "hh": "data.formats.preference:Transcripts",
+    "messages": "data.formats.chat:Messages",
+    "sharegpt": "data.formats.chat:ShareGPT",
+    "erniekit": "data.formats.erniekit:ErnieKit",
+    "erniekit_vl": "data.formats.erniekit:ErnieKitVL",
+    "alpaca": "data.formats.instruction:Alpaca",
+    "pairs": "data.formats.instruction:Pairs",
+    "openai_preference": "data.formats.preference:OpenAIPreference",
+    "gemini": "data.formats.chat:Gemini",
+    "exchanges": "data.formats.chat:Exchanges",
+    "moss": "data.formats.chat:Moss",
+    "ultrachat": "data.formats.chat:UltraChat",
+    "input": "data.formats.instruction:Inputs",
+    "classification": "data.formats.instruction:Classification",
+    "text": "data.formats.instruction:Text",
 }
 
 

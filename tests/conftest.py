@@ -3,14 +3,14 @@ import os
 from collections import Counter
 
 import pytest
-from support import plug_in, rows, tiny
+from support import images, plug_in, rows, tiny
 from support.pupil import teach
 from support.running import write_config
 
-from erniekit import cpu
 from erniekit.cli.main import main
 from erniekit.device import import_paddle
 from erniekit.distributed import build_once
+from erniekit.utils import cpu
 
 # The suite runs a process on each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -95,6 +95,43 @@ def config(tmp_path, model, data):
     )
 
 
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """A tiny vision model of each kind."""
+    folder = tmp_path_factory.mktemp("seeing")
+    return {family: images.write_model(folder / family, family) for family in images.KINDS}
+
+
+@pytest.fixture
+def qwen(seeing):
+    return seeing["qwen3_vl"]
+
+
+@pytest.fixture
+def run_config(tmp_path, qwen):
+    """A short run on mixed rows, which writes to `out`."""
+    rows = images.write_mixed(tmp_path)
+    return write_config(
+        tmp_path / "vision.yaml",
+        model_name_or_path=qwen,
+        train_dataset_path=rows,
+        eval_dataset_path=rows,
+        max_seq_len=130,
+        learning_rate=3e-3,
+        max_steps=6,
+        max_new_tokens=4,
+        device="cpu",
+        output_dir=tmp_path / "out",
+    )
+
+
+@pytest.fixture(scope="session")
+def ernie(tmp_path_factory):
+    from peer import mixture_cases
+
+    return mixture_cases.write_ernie(tmp_path_factory.mktemp("mixtures") / "ernie")
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command line in this process, and returns all that it printed."""
@@ -125,11 +162,11 @@ def pupil(tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """The ids of each prompt that a model in this process is given."""
-    from erniekit.inference.batcher import Batcher
+    from erniekit.inference.scheduler import Scheduler
 
-    seen, add = [], Batcher.add
+    seen, add = [], Scheduler.add
     monkeypatch.setattr(
-        Batcher, "add", lambda own, row: seen.append(row.ids.tolist()) or add(own, row)
+        Scheduler, "add", lambda own, row: seen.append(row.ids.tolist()) or add(own, row)
     )
     return seen
 

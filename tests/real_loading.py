@@ -9,10 +9,10 @@ import pytest
 from support import tiny
 from support.running import peak_of
 
-from erniekit.models.store.arrays import Form, stream_arrays
-from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.loading import empty_model, linear_weights
-from erniekit.runtime import Runtime
+from erniekit.checkpoint.loading import empty_model, linear_weights
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.config.runtime import Runtime
+from erniekit.models.safetensors_io import TensorSpec, stream_arrays
 
 SIZES = {
     "vocab_size": 128256,
@@ -28,9 +28,9 @@ from erniekit.device import take_device
 
 folder, device, dtype = sys.argv[1:]
 device = take_device(device)
-from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.tuned import load_tuned
-from erniekit.runtime import Runtime
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.checkpoint.tuned_model import load_tuned
+from erniekit.config.runtime import Runtime
 
 files = ModelFiles(folder)
 files.identity
@@ -48,7 +48,7 @@ def large(tmp_path_factory):
     shapes = {p: own.shape[:: -1 if p in linear else 1] for p, own in layout.named_parameters()}
     half = np.array(0.5, ml_dtypes.bfloat16)
     weights = ((path, np.broadcast_to(half, shape)) for path, shape in shapes.items())
-    forms = {name: Form([*shape], "bfloat16") for name, shape in shapes.items()}
+    forms = {name: TensorSpec([*shape], "bfloat16") for name, shape in shapes.items()}
     stream_arrays({folder / "model.safetensors": forms}, weights)
     yield folder, sum(map(math.prod, shapes.values()))
     (folder / "model.safetensors").unlink()

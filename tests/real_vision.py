@@ -1,10 +1,10 @@
-"""The real SmolVLM against `transformers`, and memory on pictures: make test-real"""
+"""The real SmolVLM against `transformers`, and memory on images: make test-real"""
 
 import json
 
 import pytest
 from peer import cases, vision_cases
-from support.pictures import about, draw_files, write_model
+from support.images import about, draw_files, write_model
 from support.rows import write_rows
 from support.running import peak_of
 
@@ -12,14 +12,14 @@ from support.running import peak_of
 @pytest.mark.parametrize("edge", [512, 1024])
 def test_the_loss_and_an_answer_equal_transformers(cli, data, tmp_path, edge):
     rows, theirs = vision_cases.real_rows(tmp_path)[edge], cases.golden("real_vision")[str(edge)]
-    file = data([about([picture], question, answer) for question, answer, picture in rows])
+    file = data([about([image], question, answer) for question, answer, image in rows])
     common = [vision_cases.REAL_MODEL, f"max_pixels={edge**2}", "device=cpu"]
     ours = json.loads(cli("eval", *common, f"eval_dataset_path={file}", "--json"))
     assert ours["trained_tokens"] == theirs["tokens"]
-    # The pictures are drawn here, and another release of Pillow may shade their letters otherwise.
+    # The images are drawn here, and another release of Pillow may shade their letters otherwise.
     assert ours["eval_loss"] == pytest.approx(theirs["loss"], abs=2e-3)
-    question, _, picture = rows[-1]
-    said = cli("chat", *common, "--image", picture, "--prompt", question, "--max-new-tokens", 16)
+    question, _, image = rows[-1]
+    said = cli("chat", *common, "--image", image, "--prompt", question, "--max-new-tokens", 16)
     assert said.splitlines()[0] == theirs["answer"].strip()
 
 
@@ -33,7 +33,7 @@ def peak_of_training(folder, family, rows, *settings):
     return peak_of("train", *given, *settings)
 
 
-def test_memory_does_not_grow_with_the_number_of_pictures(tmp_path):
+def test_memory_does_not_grow_with_the_number_of_images(tmp_path):
     """Decoded, the 9,000 more would take 1.7 GB."""
     peaks = []
     for count in (1000, 10_000):

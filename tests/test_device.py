@@ -11,11 +11,11 @@ from support.running import ROOT, assert_same_curve, run
 
 from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
-from erniekit.evaluation.kernel_log import LOGGING, calls_in
+from erniekit.diagnostics.kernel_log import LOGGING, calls_in
 from erniekit.inference import in_place
-from erniekit.ops import kernels
-from erniekit.ops.onednn.tape import Tape
-from erniekit.ops.onednn.tuned import OneDnnOps
+from erniekit.ops import fused as kernels
+from erniekit.ops.cpu.onednn_tape import DecodeGraph
+from erniekit.ops.cpu.onednn_tuned import OneDnnOps
 
 
 @pytest.mark.parametrize("device", ["xpu", "gpu", "gpu:1", "npu"])
@@ -129,7 +129,7 @@ def test_doctor_reports_each_precision_of_a_card(sim):
 
 
 @pytest.mark.parametrize(
-    "fault", [(in_place, "HIDDEN", 0), (Tape, "rotate", lambda _, query, key: (query, key))]
+    "fault", [(in_place, "HIDDEN", 0), (DecodeGraph, "rotate", lambda _, query, key: (query, key))]
 )
 def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch, fault):
     monkeypatch.setattr(*fault)

@@ -10,14 +10,14 @@ import sys
 
 import numpy as np
 import pytest
-from support import pictures, tiny
+from support import images, tiny
 from support.models import inputs, load
 from support.rows import random_chats
 from support.running import ROOT, metrics, run
 
 from erniekit import SFTReader, load_config
 from erniekit.cli.main import VERBS, parser_of
-from erniekit.evaluation.answering import Answering
+from erniekit.evaluation.evaluator import EvalGenerator
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 STAGES = {"chosen|sort": "DPO", '^{"text"': "PT", '"(label|kto_tag)": (true|false)}$': "KTO"}
@@ -34,9 +34,11 @@ def project(cli, tmp_path, monkeypatch, model):
     shutil.copytree(model, tmp_path / tiny.REAL_MODEL)
     monkeypatch.chdir(tmp_path)
     # With random weights, each evaluation would otherwise generate up to its limit.
-    answers = Answering.answers
+    answers = EvalGenerator.answers
     monkeypatch.setattr(
-        Answering, "answers", lambda own, model, rows, _, *rest: answers(own, model, rows, 2, *rest)
+        EvalGenerator,
+        "answers",
+        lambda own, model, rows, _, *rest: answers(own, model, rows, 2, *rest),
     )
     return tmp_path
 
@@ -46,7 +48,7 @@ def test_every_config_trains(cli, project, model, path):
     here = ["device=cpu", "nnodes=1", "max_steps=2", "max_seq_len=512", "max_evaluate_steps=1"]
     if path.stem == "vision":
         run(ROOT / "examples/draw_receipts.py", "output/receipts", command=[sys.executable])
-        model = pictures.write_model(project / "seeing", "idefics3")
+        model = images.write_model(project / "seeing", "idefics3")
     cli("train", path, f"model_name_or_path={model}", *here)
     assert len(metrics(project / load_config(path).finetuning.output_dir)) == 2
 

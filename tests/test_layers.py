@@ -19,7 +19,7 @@ LAYERS = [
     "data.files runtime",
     "data.rows",
     "data.text",
-    "data.pictures",
+    "data.images",
     "data.samples",
     "data.index",
     "data.batches",

@@ -4,12 +4,12 @@ import argparse
 
 from erniekit.cli import options as shared
 from erniekit.config import load_config
-from erniekit.data.index.cache import cached_indices, cached_notes, cached_pictures
-from erniekit.data.index.tables import MANIFEST, is_whole
+from erniekit.data.index.cache import cached_images, cached_indices, cached_notes
+from erniekit.data.index.format import MANIFEST, is_whole
 from erniekit.distributed import remove_abandoned_builds
 from erniekit.errors import ConfigError
-from erniekit.files import cache_folder, read_json, remove_folder
-from erniekit.messages import counted, printable, some_of
+from erniekit.utils.files import cache_folder, read_json, remove_folder
+from erniekit.utils.text import counted, printable, some_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,14 +40,12 @@ def run(options: argparse.Namespace) -> None:
                     f"max_seq_len {manifest['ingredients']['max_seq_len']}"
                 )
             )
-    pictures = cached_pictures(cache)
-    total += sum(path.stat().st_size for path in pictures)
+    images = cached_images(cache)
+    total += sum(path.stat().st_size for path in images)
     if options.clear:
         remove_abandoned_builds(cache)
-        for path in (*cached_notes(cache), *pictures):
+        for path in (*cached_notes(cache), *images):
             path.unlink(missing_ok=True)
     amount = f"{len(indices)} {'index' if len(indices) == 1 else 'indices'}"
-    amount += (
-        f" and {counted(len(pictures), 'picture')}" * bool(pictures) + f", {total / 1e6:,.1f} MB"
-    )
+    amount += f" and {counted(len(images), 'image')}" * bool(images) + f", {total / 1e6:,.1f} MB"
     print(f"Removed {amount} from {cache}." if options.clear else f"{cache} holds {amount}.")

@@ -5,22 +5,22 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from erniekit.answering.responder import Responder
 from erniekit.cli import generating, typed
 from erniekit.cli import options as shared
 from erniekit.cli.generating import as_text, say
-from erniekit.data.files.record import parse_json
-from erniekit.data.rows.calls import tool_names, tools_of
-from erniekit.data.rows.conversation import Conversation, Message
-from erniekit.data.rows.fields import Fields
-from erniekit.data.rows.pictures import listed_pictures, with_pictures
-from erniekit.data.samples.questions import question_of
+from erniekit.data.formats.conversation import Conversation, Message
+from erniekit.data.formats.fields import Fields
+from erniekit.data.formats.images import listed_images, with_images
+from erniekit.data.formats.tools import tool_names, tools_of
+from erniekit.data.samples.prompts import build_prompt
+from erniekit.data.sources.records import parse_json
 from erniekit.errors import ConfigError, DataError
-from erniekit.inference.rows import Row
-from erniekit.messages import printable, some_of
+from erniekit.inference.engine import Responder
+from erniekit.inference.request import GenerationRequest
+from erniekit.utils.text import printable, some_of
 
 if TYPE_CHECKING:
-    from erniekit.inference.batcher import Batcher
+    from erniekit.inference.scheduler import Scheduler
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def run(options: argparse.Namespace) -> None:
     )
     talk = Conversation([], _tools(options.tools, responder))
     maker = responder.recipe.maker
-    marks = _add_pictures(talk, options.image, responder)
+    marks = _add_images(talk, options.image, responder)
     # What the template cannot take is refused before the weights load.
-    question_of(dataclasses.replace(talk, messages=[Message("user", marks + "?")]), maker)
+    build_prompt(dataclasses.replace(talk, messages=[Message("user", marks + "?")]), maker)
     say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
     batcher = responder.load(1)
     if options.prompt is None:
@@ -55,8 +55,8 @@ def run(options: argparse.Namespace) -> None:
         if not _add_input(talk, options.prompt):
             return
         if marks and len(talk.messages) == 1:
-            talk.messages = with_pictures(talk, [*marks]).messages
-        row = responder.row(question_of(talk, maker), sampling, len(talk.messages))
+            talk.messages = with_images(talk, [*marks]).messages
+        row = responder.row(build_prompt(talk, maker), sampling, len(talk.messages))
         if row.prompt_length > (context := responder.files.context):
             say(
                 f"Warning: the conversation has {row.prompt_length:,} tokens, and the model was "
@@ -85,15 +85,15 @@ def _tools(given: str | None, responder: Responder) -> list[Any]:
     return tools
 
 
-def _add_pictures(talk: Conversation, given: list[str], responder: Responder) -> str:
-    """Gives the conversation these pictures, and returns their marks."""
+def _add_images(talk: Conversation, given: list[str], responder: Responder) -> str:
+    """Gives the conversation these images, and returns their marks."""
     if not given:
         return ""
     if not (gallery := responder.recipe.maker.gallery):
-        raise ConfigError(f"--image: {responder.model.base} takes no pictures. Use a vision model.")
+        raise ConfigError(f"--image: {responder.model.base} takes no images. Use a vision model.")
     fields = Fields({"images": given}, talk.notes)
-    marks = listed_pictures(fields)
-    talk.pictures = [gallery.finder.anchored(one, Path()) for one in talk.notes.pictures or ()]
+    marks = listed_images(fields)
+    talk.images = [gallery.finder.anchored(one, Path()) for one in talk.notes.images or ()]
     return "".join(marks)
 
 
@@ -109,7 +109,7 @@ def _add_input(talk: Conversation, prompt: str | None) -> bool:
     return True
 
 
-def _show(row: Row, batcher: "Batcher") -> None:
+def _show(row: GenerationRequest, batcher: "Scheduler") -> None:
     batcher.add(row)
     shown = 0
     while not row.finish_reason:
@@ -120,7 +120,7 @@ def _show(row: Row, batcher: "Batcher") -> None:
     print()
 
 
-def _as_message(row: Row, place: int) -> Message:
+def _as_message(row: GenerationRequest, place: int) -> Message:
     reply = row.reply()
     if not (row.tools and reply.tool_calls):
         return Message("assistant", reply.text, reasoning=reply.reasoning)

@@ -8,13 +8,12 @@ from typing import Any
 from erniekit.cli import options as shared
 from erniekit.cli.page import write_check_page
 from erniekit.cli.plans import open_datasets
-from erniekit.data.index.dataset import Dataset, grouped
-from erniekit.data.index.remarks import remarks_on
-from erniekit.data.index.tables import Reject
-from erniekit.data.reports import audit
+from erniekit.data.index.dataset import Dataset, data_warnings, grouped
+from erniekit.data.index.format import Reject
+from erniekit.data.inspection import find_duplicates, find_overlap
 from erniekit.errors import DataError
-from erniekit.evaluation.classes import class_warnings
-from erniekit.messages import counted, printable
+from erniekit.evaluation.examples import class_warnings
+from erniekit.utils.text import counted, printable
 
 _EXAMPLES = 5
 
@@ -58,7 +57,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
     empty = [
         dataset.why_empty() for dataset in datasets.values() if not any(map(len, dataset.sources))
     ]
-    overlap = audit.overlap(training, datasets["eval"]) if "eval" in datasets else ()
+    overlap = find_overlap(training, datasets["eval"]) if "eval" in datasets else ()
     return {
         "ok": not faults and not empty,
         "rows": sum(source.index.manifest["records"] for source in sources.values()),
@@ -67,7 +66,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
         "duplicates": [
             {"row": row, "same_as": first}
             for dataset in datasets.values()
-            for row, first in audit.duplicates(dataset)
+            for row, first in find_duplicates(dataset)
         ],
         "overlap": [{"row": row, "same_as": trained} for row, trained in overlap],
         "notes": [
@@ -77,7 +76,7 @@ def _report(datasets: dict[str, Dataset]) -> dict[str, Any]:
                 for name, s in sources.items()
                 if not s.index.manifest["records"]
             ),
-            *remarks_on(datasets.values()),
+            *data_warnings(datasets.values()),
             *class_warnings(training, datasets.get("eval")),
         ],
     }

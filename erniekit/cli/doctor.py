@@ -6,11 +6,11 @@ import platform
 import textwrap
 
 from erniekit import __version__
-from erniekit.config.values import OPERATIONS
+from erniekit.config.runtime import has_bfloat16
+from erniekit.config.validators import OPERATIONS
 from erniekit.device import accelerator_counts, available_devices, import_paddle, take_device
 from erniekit.errors import ErnieKitError
-from erniekit.messages import printable
-from erniekit.runtime import has_bfloat16
+from erniekit.utils.text import printable
 
 #: Variables that change how a card computes. None holds a secret.
 _REPORTED = ("XPU", "BKCL_", "NCCL_", "FLAGS_", "CUDA_VISIBLE_DEVICES", "NVIDIA_TF32_OVERRIDE")
@@ -51,13 +51,13 @@ def _card(device: str) -> str | None:
 
 
 def _has_float16(device: str) -> bool:
-    from erniekit.ops.kernels import has_kernels
+    from erniekit.ops.fused import has_kernels
 
     return device.startswith(("gpu", "xpu")) or has_kernels(device, ["matmul"], "float16")
 
 
 def _check(device: str, dtype: str) -> bool:
-    from erniekit.evaluation.self_check import compare_with_reference
+    from erniekit.diagnostics.doctor import compare_with_reference
 
     try:
         result = compare_with_reference(device, dtype)
@@ -85,7 +85,7 @@ def _check(device: str, dtype: str) -> bool:
 
 
 def _print_fallbacks(device: str, dtype: str) -> None:
-    from erniekit.evaluation.kernel_log import fallbacks
+    from erniekit.diagnostics.kernel_log import fallbacks
 
     try:
         calls = fallbacks(device, dtype)

@@ -7,11 +7,11 @@ import json
 from erniekit.cli import options as shared
 from erniekit.cli.plans import kept_defaults, open_datasets, training_stream
 from erniekit.config import FinetuningArguments
+from erniekit.config.runtime import Runtime
 from erniekit.device import accelerator_counts, import_paddle, select_device, take_device
-from erniekit.memory.sizes import size_of, spelled
-from erniekit.messages import counted, printable
-from erniekit.runs import defaults
-from erniekit.runtime import Runtime
+from erniekit.device_memory import format_bytes, parse_bytes
+from erniekit.training import defaults
+from erniekit.utils.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,26 +24,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config = shared.config_of(options)
-    given = None if options.memory is None else size_of(options.memory)
+    given = None if options.memory is None else parse_bytes(options.memory)
     settings, is_here = _on_this_machine(config.finetuning)
     dataset = open_datasets(config)["train"]
     dataset.enforce_policies()
     stream = training_stream(settings, dataset)
 
-    from erniekit.memory.budget import Budget, Card
-    from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.subject import Subject
+    from erniekit.checkpoint.model_files import ModelFiles
+    from erniekit.checkpoint.trainable_model import TrainableModel
+    from erniekit.diagnostics.memory_budget import DeviceSpec, MemoryBudget
 
     files, ranks = ModelFiles(config.model.base), stream.geometry.world_size
     kept = kept_defaults(config)
     config, stream, _ = defaults.resolve(config, stream, files.shape.hidden_size, kept)
     runtime = Runtime.of(settings, settings.device, trains=True, has_bf16=None if is_here else True)
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
-    card = Card.here(runtime, files.shape.head_dim, ranks // settings.nnodes) if is_here else Card()
+    card = (
+        DeviceSpec.here(runtime, files.shape.head_dim, ranks // settings.nnodes)
+        if is_here
+        else DeviceSpec()
+    )
     card = dataclasses.replace(card, capacity=given or card.capacity)
     select_device("cpu")
-    subject = Subject(files, config.model, dataset.recipe.maker.tokenizer, Runtime(device="cpu"))
-    budget = Budget(subject, stream, settings, runtime, card)
+    subject = TrainableModel(
+        files, config.model, dataset.recipe.maker.tokenizer, Runtime(device="cpu")
+    )
+    budget = MemoryBudget(subject, stream, settings, runtime, card)
     if options.json:
         remedies = budget.remedies(card.capacity) if card.capacity and not budget.fits else []
         report = {
@@ -64,8 +70,8 @@ def run(options: argparse.Namespace) -> None:
         f"{counted(ranks, 'rank')}, in {runtime.compute_dtype}"
         + f", with frozen projections in {runtime.quantisation}"
         * bool(runtime.quantisation),
-        f"Peak memory on each device: about {spelled(budget.peak)}",
-        *(f"  {name:12}{spelled(size):>12}" for name, size in budget.parts.items()),
+        f"Peak memory on each device: about {format_bytes(budget.peak)}",
+        *(f"  {name:12}{format_bytes(size):>12}" for name, size in budget.parts.items()),
     ]
     if not budget.parts["gradients"]:
         lines.append("The peak comes before the gradients, which take the activations' place.")
@@ -74,7 +80,7 @@ def run(options: argparse.Namespace) -> None:
     if card.capacity is None:
         lines.append("Add --memory 24GB to see which settings fit a size.")
     elif budget.fits:
-        lines.append(f"It fits in {spelled(card.capacity)}.")
+        lines.append(f"It fits in {format_bytes(card.capacity)}.")
     else:
         lines.append(f"It does not fit. {budget.advice(card.capacity)}")
     print(printable("\n".join(lines)))

@@ -7,8 +7,8 @@ import sys
 from erniekit import distributed
 from erniekit.cli import options as shared
 from erniekit.device import import_paddle
-from erniekit.training.events import Event, Voice
-from erniekit.training.launch import inherited_job_hidden
+from erniekit.training.events import Event, EventEmitter
+from erniekit.training.parallel.launcher import inherited_job_hidden
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     target.stored_code.check_not_needed()
     import_paddle()
 
-    from erniekit.training.evaluating import evaluate_only
+    from erniekit.training.evaluate_only import evaluate_only
 
     def show(event: Event) -> None:
         if event.kind == "evaluation":
@@ -30,4 +30,4 @@ def run(options: argparse.Namespace) -> None:
             print(event.text, file=sys.stderr)
 
     with inherited_job_hidden(target.config.finetuning):
-        evaluate_only(target, Voice(show if distributed.rank() == 0 else lambda _: None))
+        evaluate_only(target, EventEmitter(show if distributed.rank() == 0 else lambda _: None))

@@ -3,20 +3,20 @@
 import argparse
 from pathlib import Path
 
+from erniekit.checkpoint import provenance
+from erniekit.checkpoint.output_files import check_outside_runs
+from erniekit.checkpoint.run_dir import RunDir
 from erniekit.cli import options as shared
-from erniekit.data.pictures.processor import processor_of
-from erniekit.data.text.dialect import Dialect
-from erniekit.data.text.template import ChatTemplate
-from erniekit.data.text.tokenizer import Tokenizer
+from erniekit.commands.model_card import CARD, build_model_card
+from erniekit.config.runtime import Runtime
+from erniekit.data.images.processor import load_image_processor
+from erniekit.data.tokenization.chat_template import ChatTemplate
+from erniekit.data.tokenization.renderer import ChatRenderer
+from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
-from erniekit.files import atomic_folder, remove_partials, write_text
 from erniekit.hub import NOTE
-from erniekit.models.store import provenance
-from erniekit.runs.card import CARD, card_of
-from erniekit.runs.destinations import check_outside_runs
-from erniekit.runs.folder import RunFolder
-from erniekit.runtime import Runtime
+from erniekit.utils.files import atomic_folder, remove_partials, write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     model, config, prompting, *_ = shared.target_of(options)
     source = model.adapter or Path(model.base)
-    home = RunFolder(source.parent)
+    home = RunDir(source.parent)
     file, names, _ = shared.sorted_words(options)
     # Before its run has ended, a config means the model that it starts from, which is another's.
-    is_start = file and not names and not RunFolder(config.finetuning.output_dir).result
+    is_start = file and not names and not RunDir(config.finetuning.output_dir).result
     if options.output is None and (is_start or not (model.adapter or home.holds_a_run)):
         raise ConfigError(
             f"There is no finished run in {config.finetuning.output_dir}. Train first, or convert "
@@ -58,14 +58,15 @@ def run(options: argparse.Namespace) -> None:
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
     is_plain_text = config.finetuning.stage == "PT"
-    dialect = Dialect(tokenizer, template) if template and not is_plain_text else None
+    dialect = ChatRenderer(tokenizer, template) if template and not is_plain_text else None
     usual = prompting.get("usual", {})
     tools = None if options.include_prompts else usual.pop("tools", None)
 
-    from erniekit.models.store import publishing, saving
-    from erniekit.models.store.files import ModelFiles
-    from erniekit.models.store.loading import empty_model
-    from erniekit.models.store.tuned import merged_weights, tuned_files
+    from erniekit.checkpoint import saving
+    from erniekit.checkpoint.loading import empty_model
+    from erniekit.checkpoint.model_files import ModelFiles
+    from erniekit.checkpoint.saving import publish
+    from erniekit.checkpoint.tuned_model import merged_weights, tuned_files
 
     base = ModelFiles(model.base)
     files = tuned_files(base, model.adapter)
@@ -76,11 +77,13 @@ def run(options: argparse.Namespace) -> None:
         saving.save_model(folder, layout, weights, files, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template, files)
         saving.save_side_files(folder, files, template)
-        publishing.publish(folder, tokenizer, dialect, processor_of(tokenizer, config.data))
+        publish(folder, tokenizer, dialect, load_image_processor(tokenizer, config.data))
         name = home.path.resolve().name if options.output is None else target.resolve().name
         write_text(
             folder / CARD,
-            card_of(model, name, options.dtype, prompting, quotes_prompt=options.include_prompts),
+            build_model_card(
+                model, name, options.dtype, prompting, quotes_prompt=options.include_prompts
+            ),
         )
         start = model.adapter and provenance.recorded_start(model.adapter)
         if prompting or start:  # An export is for others, so it names no folder of this machine.

@@ -5,14 +5,14 @@ import sys
 from typing import Any
 
 from erniekit import distributed
-from erniekit.answering.responder import BATCH_SIZE, Responder
+from erniekit.checkpoint.resolve import ResolvedModel
 from erniekit.cli import options as shared
-from erniekit.config.loading import overridden_keys
-from erniekit.config.section import WrongSettings
+from erniekit.config.loader import overridden_keys
+from erniekit.config.validators import WrongSettings
 from erniekit.errors import ConfigError
-from erniekit.inference.sampling import Sampling
-from erniekit.messages import printable
-from erniekit.runs.targets import Target
+from erniekit.inference.engine import BATCH_SIZE, Responder
+from erniekit.inference.request import SamplingParams
+from erniekit.utils.text import printable
 
 _FLAGS = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 
@@ -38,7 +38,9 @@ def add_batch_size(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def sampling_of(options: argparse.Namespace, target: Target, **defaults: Any) -> Sampling:
+def sampling_of(
+    options: argparse.Namespace, target: ResolvedModel, **defaults: Any
+) -> SamplingParams:
     _, _, overrides = shared.sorted_words(options)
     if shared.is_given(options, "seed"):
         defaults["seed"] = target.config.finetuning.seed
@@ -46,20 +48,20 @@ def sampling_of(options: argparse.Namespace, target: Target, **defaults: Any) ->
         defaults["max_new_tokens"] = target.config.finetuning.max_new_tokens
     given = {name: getattr(options, name) for name in _FLAGS if getattr(options, name) is not None}
     try:
-        return Sampling(**{k: v for k, v in (defaults | given).items() if v is not None})
+        return SamplingParams(**{k: v for k, v in (defaults | given).items() if v is not None})
     except WrongSettings as error:
         name, problem = error.faults[0]
         raise ConfigError(f"--{name.replace('_', '-')}: {problem}") from None
 
 
-def responder_of(options: argparse.Namespace, target: Target, **how: bool) -> Responder:
+def responder_of(options: argparse.Namespace, target: ResolvedModel, **how: bool) -> Responder:
     responder = Responder(target, options.system and as_text(options.system), **how)
     for note in responder.notes:
         say(note)
     return responder
 
 
-def check_one_process(verb: str, options: argparse.Namespace, target: Target) -> None:
+def check_one_process(verb: str, options: argparse.Namespace, target: ResolvedModel) -> None:
     """A config's ranks are for training. Only those that this command asks for are refused."""
     run, (_, _, overrides) = target.config.finetuning, shared.sorted_words(options)
     asks = overridden_keys(overrides) & {"nproc_per_node", "nnodes"}

@@ -10,12 +10,12 @@ from typing import Any
 import yaml
 
 from erniekit.config import load_config
-from erniekit.config.loading import given_keys
-from erniekit.data.reports.survey import Survey, survey
+from erniekit.config.loader import given_keys
+from erniekit.data.survey import Survey, survey
 from erniekit.errors import ConfigError
-from erniekit.files import write_text
-from erniekit.messages import counted, printable, some_of
-from erniekit.metrics.choice import metrics_for
+from erniekit.evaluation.scoring import metrics_for
+from erniekit.utils.files import write_text
+from erniekit.utils.text import counted, printable, some_of
 
 # In the repository these are links to configs/ and examples/data/, so each file exists once.
 _STARTER = Path(__file__).parents[1] / "starter"

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 
 from erniekit import __version__
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
-from erniekit.files import final_name
-from erniekit.messages import did_you_mean, misspelling_of, printable
+from erniekit.utils.files import final_name
+from erniekit.utils.text import did_you_mean, misspelling_of, printable
 
 VERBS = {
     "init": "write a config for your data file, or starter configs with example data",

@@ -6,14 +6,12 @@ import os
 import re
 from pathlib import Path
 
+from erniekit.checkpoint.output_files import OutputFile
+from erniekit.checkpoint.resolve import ResolvedModel, StoredCode, resolve_model
+from erniekit.checkpoint.run_dir import RunDir
 from erniekit.config import Config, DataArguments, load_config
-from erniekit.config.loading import given_keys, overridden_keys
+from erniekit.config.loader import given_keys, overridden_keys
 from erniekit.errors import ConfigError
-from erniekit.runs import targets
-from erniekit.runs.destinations import Destination
-from erniekit.runs.folder import RunFolder
-from erniekit.runs.stored_code import StoredCode
-from erniekit.runs.targets import Target
 
 
 def add_config(
@@ -57,9 +55,9 @@ def add_overwrite(parser: argparse.ArgumentParser, flag: str) -> None:
 
 def destination_of(
     options: argparse.Namespace, flag: str, path: Path, data: DataArguments, *inputs: str
-) -> Destination:
+) -> OutputFile:
     read = [sorted_words(options)[0], *inputs]
-    return Destination(flag, path, data, read, overwrite=options.overwrite)
+    return OutputFile(flag, path, data, read, overwrite=options.overwrite)
 
 
 def count(text: str) -> int:
@@ -92,7 +90,7 @@ def data_config_of(options: argparse.Namespace) -> Config:
     return load_config(file, [*settings, *overrides] if data_files else overrides)
 
 
-def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> Target:
+def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> ResolvedModel:
     """A folder that is named beside a config is used with that config's settings."""
     file, names, overrides = sorted_words(options)
     if names[1:] or (file and names and not os.path.isdir(names[0])):
@@ -104,7 +102,7 @@ def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> T
     if not (file or names or overrides):
         raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")
     name = names[0] if names else None
-    return targets.target_of(
+    return resolve_model(
         name, file, overrides, reads_its_data=reads_its_data, allows_code=options.allow_code
     )
 
@@ -135,7 +133,7 @@ def _with_a_runs_settings(
     options: argparse.Namespace, *, scores: bool
 ) -> tuple[str | None, list[str], list[str]]:
     file, names, overrides = sorted_words(options)
-    if file or not names or not (run := RunFolder(names[0])).holds_a_run:
+    if file or not names or not (run := RunDir(names[0])).holds_a_run:
         return file, names, overrides
     if not options.allow_code:
         # As a config, the file may spell a key in any way, so the config is what is looked at.

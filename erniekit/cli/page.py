@@ -7,22 +7,21 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
+from erniekit.checkpoint.output_files import OutputFile
 from erniekit.config import Config
-from erniekit.data.batches.plan import Plan
+from erniekit.data.batching.plan import Plan
+from erniekit.data.images.files import thumbnail
 from erniekit.data.index.dataset import Dataset
-from erniekit.data.pictures.thumbnails import thumbnail
-from erniekit.data.reports.highlight import shown_branches
-from erniekit.data.reports.summary import summarise
-from erniekit.files import remove_partials, write_text
-from erniekit.messages import printable
-from erniekit.runs.destinations import Destination
+from erniekit.data.inspection import shown_branches, summarise
+from erniekit.utils.files import remove_partials, write_text
+from erniekit.utils.text import printable
 
 _BINS = 24
 _SAMPLES_PER_SOURCE = 3
 
 
 def write_check_page(
-    output: Destination, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
+    output: OutputFile, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
 ) -> None:
     splits = [
         {
@@ -45,7 +44,7 @@ def write_check_page(
     write_page(output, "check", config=config, report=report, splits=splits)
 
 
-def write_page(output: Destination, verb: str, **content: Any) -> None:
+def write_page(output: OutputFile, verb: str, **content: Any) -> None:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True

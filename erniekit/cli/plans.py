@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+from erniekit.checkpoint.run_dir import RunDir
 from erniekit.config import Config, FinetuningArguments
-from erniekit.data.batches.geometry import Geometry
-from erniekit.data.batches.plan import Plan
-from erniekit.data.batches.stream import Stream
-from erniekit.data.files.sources import configured_sources
+from erniekit.data.batching.loader import BatchLayout, BatchLoader
+from erniekit.data.batching.plan import Plan
 from erniekit.data.index.dataset import Dataset
-from erniekit.messages import counted
-from erniekit.readers.base import recipe_of
-from erniekit.readers.choice import reader_class
+from erniekit.data.sources.discovery import configured_sources
+from erniekit.readers.base import build_preprocessor, reader_class
 from erniekit.readers.options import tokenizer_name
-from erniekit.runs import defaults
-from erniekit.runs.folder import RunFolder
+from erniekit.training import defaults
+from erniekit.utils.text import counted
 
 _REASONS = {
     "faulty": "faulty",
@@ -26,7 +24,7 @@ _REASONS = {
 
 def open_datasets(config: Config) -> dict[str, Dataset]:
     """`train`, and `eval` if the config has such data. No policy is enforced yet."""
-    recipe = recipe_of(
+    recipe = build_preprocessor(
         reader_class(config.finetuning.stage, config.data.reader, config.model.base),
         tokenizer_name(config.model),
         config.data,
@@ -35,21 +33,21 @@ def open_datasets(config: Config) -> dict[str, Dataset]:
     return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
 
 
-def training_stream(run: FinetuningArguments, dataset: Dataset) -> Stream:
+def training_stream(run: FinetuningArguments, dataset: Dataset) -> BatchLoader:
     """Rank 0's. Counts `nproc_per_node: auto` as one: only Paddle can count the cards."""
     ranks = run.nnodes * (run.nproc_per_node if isinstance(run.nproc_per_node, int) else 1)
     plan = Plan(dataset, seed=run.seed, split="train", samples_per_step=run.samples_per_step)
-    return Stream(plan, Geometry.of(run, 0, ranks))
+    return BatchLoader(plan, BatchLayout.of(run, 0, ranks))
 
 
-def planned_run(config: Config, dataset: Dataset) -> defaults.Resolved:
+def planned_run(config: Config, dataset: Dataset) -> defaults.ResolvedConfig:
     """The steps that `train` would take, with the defaults of the run that it would go on with."""
     stream = training_stream(config.finetuning, dataset)
     return defaults.resolve_size(config, stream, kept_defaults(config))
 
 
 def kept_defaults(config: Config) -> defaults.Settings:
-    folder = RunFolder(config.finetuning.output_dir)
+    folder = RunDir(config.finetuning.output_dir)
     if config.finetuning.overwrite_output_dir or not (folder.holds_a_run and folder.progress()):
         return {}
     # `output_dir` may be the default, and hold a run on other data.

@@ -5,12 +5,12 @@ import json
 import signal
 from pathlib import Path
 
-from erniekit.answering.predicting import Prediction
 from erniekit.cli import generating
 from erniekit.cli import options as shared
+from erniekit.commands.predict import Prediction
 from erniekit.errors import ConfigError, Interrupted
-from erniekit.messages import counted, printable
-from erniekit.metrics.tables import aligned, figures_in, tables_in
+from erniekit.evaluation.verdict import aligned, figures_in, tables_in
+from erniekit.utils.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,18 +4,18 @@ import argparse
 import json
 from typing import Any
 
+from erniekit.checkpoint.run_dir import RunDir
 from erniekit.cli import options as shared
 from erniekit.cli.plans import open_datasets, planned_run, source_lines
-from erniekit.data.batches.length import Length
-from erniekit.data.batches.plan import Plan
+from erniekit.data.batching.plan import Plan
+from erniekit.data.batching.step_counter import StepCounter
 from erniekit.data.index.cache import cache_list
-from erniekit.data.index.remarks import remarks_on
-from erniekit.data.reports.summary import summarise
-from erniekit.files import cache_folder
-from erniekit.messages import counted, printable
-from erniekit.runs import defaults
-from erniekit.runs.folder import RunFolder
-from erniekit.runs.writing import list_before_a_run, skipped_rows
+from erniekit.data.index.dataset import data_warnings
+from erniekit.data.inspection import summarise
+from erniekit.training import defaults
+from erniekit.training.run_dir_writer import list_before_a_run, skipped_rows
+from erniekit.utils.files import cache_folder
+from erniekit.utils.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
     resolved = planned_run(config, datasets["train"])
     run, stream = resolved.config.finetuning, resolved.stream
     summary = summarise(stream.plan)  # It packs the first epoch, so counting that is free.
-    length = Length.of(stream, run)
+    length = StepCounter.of(stream, run)
     is_one_epoch = run.max_steps < 0 and run.num_train_epochs == 1
     steps = stream.step_count(0) if is_one_epoch else length.total
     samples = stream.plan.samples_per_step
@@ -42,12 +42,12 @@ def run(options: argparse.Namespace) -> None:
         "steps": steps,
         "steps_are_estimated": not (is_one_epoch or length.is_exact),
         "chosen": resolved.chosen,
-        "notes": [*remarks_on(datasets.values()), *defaults.size_warnings(resolved, steps)],
+        "notes": [*data_warnings(datasets.values()), *defaults.size_warnings(resolved, steps)],
     }
     if "eval" in datasets:
         plan["evaluation"] = summarise(Plan(datasets["eval"], seed=0, split="eval"))
     if any(dataset.count("faulty") for dataset in datasets.values()):
-        folder, skipped = RunFolder(config.finetuning.output_dir), skipped_rows(datasets.values())
+        folder, skipped = RunDir(config.finetuning.output_dir), skipped_rows(datasets.values())
         is_there = list_before_a_run(folder, skipped)
         path = (
             folder.skipped_file

@@ -9,12 +9,12 @@ from pathlib import Path
 from erniekit.cli import options as shared
 from erniekit.cli.page import write_page
 from erniekit.cli.plans import open_datasets, planned_run
-from erniekit.data.batches.length import Length
-from erniekit.data.batches.stream import Stream
-from erniekit.data.index.remarks import remarks_on
-from erniekit.data.reports.highlight import shown_branches
+from erniekit.data.batching.loader import BatchLoader
+from erniekit.data.batching.step_counter import StepCounter
+from erniekit.data.index.dataset import data_warnings
+from erniekit.data.inspection import shown_branches
 from erniekit.errors import ConfigError, DataError
-from erniekit.messages import counted, printable
+from erniekit.utils.text import counted, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-n", "--samples", type=shared.count, help="how many: 3 of each source, or none of a step"
     )
     parser.add_argument("--step", type=shared.count, help="list the source lines of this step")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with pictures")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page with images")
     shared.add_overwrite(parser, "--html")
 
 
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
         raise DataError(dataset.why_empty())
     if options.step:
         config, stream, _ = planned_run(config, dataset)
-        length = Length.of(stream, config.finetuning)
+        length = StepCounter.of(stream, config.finetuning)
         sample_ids = _list_step(stream, length, options.step)
         del sample_ids[options.samples or (3 if options.html else 0) :]
     else:
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
         )
     if sample_ids:
         notes = [note for _, note in dataset.notes() if "faulty" not in note]
-        for line in [*notes, *remarks_on([dataset])]:
+        for line in [*notes, *data_warnings([dataset])]:
             print(f"\n{printable(line)}")
     if faults := dataset.count("faulty"):
         print(f"\nNot shown: {counted(faults, 'faulty row')}. `erniekit check` lists them.")
@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"\nWrote {options.html}.")
 
 
-def _list_step(stream: Stream, length: Length, number: int) -> list[int]:
+def _list_step(stream: BatchLoader, length: StepCounter, number: int) -> list[int]:
     if number > length.total:
         raise ConfigError(f"--step {number}: this run has {length}.")
     total = "about " * (not length.is_exact) + str(length.total)

@@ -5,13 +5,13 @@ import ipaddress
 import os
 from functools import partial
 
-from erniekit.answering.responder import TOKENS_A_ROW, Responder
 from erniekit.cli import generating
 from erniekit.cli import options as shared
 from erniekit.cli.generating import say
-from erniekit.config.loading import overridden_keys
+from erniekit.config.loader import overridden_keys
 from erniekit.errors import ConfigError
-from erniekit.hubs.names import HubName
+from erniekit.hub import HubName
+from erniekit.inference.engine import TOKENS_A_ROW, Responder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from erniekit.serving import server
-    from erniekit.serving.app import build_app
-    from erniekit.serving.desk import Desk
-    from erniekit.serving.origins import OriginPolicy, host_and_port
-    from erniekit.serving.requests import read_request
+    from erniekit.inference import server
+    from erniekit.inference.openai_protocol import read_request
+    from erniekit.inference.server import EngineLoop, OriginPolicy, build_app, host_and_port
 
     if not 0 <= options.port < 1 << 16:
         raise ConfigError(f"--port: {options.port} is not from 0 to 65535.")
@@ -66,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
             say(f"Warning: anyone who reaches {host} can use the model. --api-key prevents that.")
         say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
         desk, name = (
-            Desk(responder, responder.load(options.batch_size, preempts=True)),
+            EngineLoop(responder, responder.load(options.batch_size, preempts=True)),
             _name(options, responder),
         )
         read = partial(
@@ -80,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
             api_key=api_key and api_key.strip(),
             origins=OriginPolicy(on_loopback, allowed),
             places=places,
-            takes_pictures=gallery is not None,
+            takes_images=gallery is not None,
         )
         listener.listen()
         address = f"[{host}]" if ":" in host else host

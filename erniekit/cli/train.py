@@ -6,9 +6,9 @@ import contextlib
 from erniekit.cli import options as shared
 from erniekit.cli.console import Console
 from erniekit.device import import_paddle
-from erniekit.quiet import unlogged
 from erniekit.training.api import train
 from erniekit.training.events import LOGGER
+from erniekit.utils.process import unlogged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

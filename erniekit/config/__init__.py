@@ -2,6 +2,6 @@
 
 from erniekit.config.arguments import DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.config import Config
-from erniekit.config.loading import load_config
+from erniekit.config.loader import load_config
 
 __all__ = ["Config", "DataArguments", "FinetuningArguments", "ModelArguments", "load_config"]

@@ -6,10 +6,42 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from erniekit import registry
-from erniekit.config import values
-from erniekit.config.section import Mark, Section, setting
-from erniekit.config.values import Amount, Count, Name, Positive, Share, Whole, one_of
-from erniekit.hubs.names import REVISION, qualified
+from erniekit.config.validators import (
+    FREEZABLE,
+    OPERATIONS,
+    QUANTISED,
+    Amount,
+    Columns,
+    Count,
+    Device,
+    Encoding,
+    Frozen,
+    Layers,
+    Mark,
+    Metrics,
+    Modules,
+    Name,
+    Operations,
+    Packs,
+    Paths,
+    Pixels,
+    Positive,
+    Processes,
+    RowFormats,
+    Scheduler,
+    Section,
+    Share,
+    Strategy,
+    Tokens,
+    Trackers,
+    Variables,
+    Weights,
+    Whole,
+    Words,
+    one_of,
+    setting,
+)
+from erniekit.hub import REVISION, qualified
 
 _STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
 _BY_METHOD = "The default [depends on the method](defaults.md#rate-schedule-and-rank)."
@@ -23,24 +55,24 @@ def _choices(*names: str) -> str:
 class DataArguments(Section):
     """What is read, and how it becomes packs."""
 
-    train_dataset_path: values.Paths = setting(
+    train_dataset_path: Paths = setting(
         (),
         "Files, folders, globs, `file.xlsx#Sheet` or `hf:NAME`, as a list or separated by commas. "
         "Each is one source.",
     )
-    train_dataset_prob: values.Weights = setting(
+    train_dataset_prob: Weights = setting(
         (), "A weight for each source; 0 drops it. Without weights, an epoch has every row once."
     )
-    train_dataset_type: values.RowFormats = setting(
+    train_dataset_type: RowFormats = setting(
         (),
         "Forces a row format, for all sources or for each: "
         f"{_choices('auto', *registry.ROW_FORMATS)}. `chatml` means `messages`.",
     )
-    eval_dataset_path: values.Paths = setting((), "Evaluation sources.")
-    eval_dataset_prob: values.Weights = setting(
+    eval_dataset_path: Paths = setting((), "Evaluation sources.")
+    eval_dataset_prob: Weights = setting(
         (), "0 drops an evaluation source. Every row of the others counts once."
     )
-    eval_dataset_type: values.RowFormats = setting((), "As `train_dataset_type`.")
+    eval_dataset_type: RowFormats = setting((), "As `train_dataset_type`.")
     eval_split: Share = setting(
         0.0, "The share of each training source to hold out, where there is no evaluation file."
     )
@@ -52,14 +84,14 @@ class DataArguments(Section):
     mix_strategy: Annotated[
         str, one_of("random", "concat", "interleave_under", "interleave_over")
     ] = setting("random", "`random`, `concat`, `interleave_under` or `interleave_over`.")
-    columns: values.Columns = setting(
+    columns: Columns = setting(
         (),
         "Your names for known fields, as in `{prompt: Message, completion: Reply}`. A value may be "
         'a pattern, as in `"{Channel}: {Message}"`, or empty to leave that field out.',
         Mark.SAMPLES,
         Mark.PRIVATE,
     )
-    encoding: values.Encoding = setting(
+    encoding: Encoding = setting(
         "utf-8", "The encoding of text files that have no byte-order mark.", Mark.SAMPLES
     )
     reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.", Mark.CODE)
@@ -68,7 +100,7 @@ class DataArguments(Section):
         "A Jinja file, `chatml` for the built-in one, or the name of one of the model's. "
         "By default, the model's own.",
     )
-    chat_template_kwargs: values.Variables = setting(
+    chat_template_kwargs: Variables = setting(
         (),
         "Variables for the template, as in `{enable_thinking: false}`. A row's own win.",
         Mark.SAMPLES,
@@ -77,12 +109,12 @@ class DataArguments(Section):
     system: str | None = setting(
         None, "The system prompt of rows that have none.", Mark.SAMPLES, Mark.PRIVATE
     )
-    keep_special_tokens: values.Words = setting(
+    keep_special_tokens: Words = setting(
         (),
         "Special tokens that the data's text may write, or `all`. Others are text.",
         Mark.SAMPLES,
     )
-    new_special_tokens: values.Tokens = setting(
+    new_special_tokens: Tokens = setting(
         (),
         "Tokens to add to the vocabulary, as in `<plan>,</plan>`. Their rows are trained.",
         Mark.FIXED,
@@ -110,17 +142,17 @@ class DataArguments(Section):
     shuffle: bool = setting(True, "Draw a new order for each epoch.")
     image_root: Name | None = setting(
         None,
-        "Where pictures' relative paths start. By default, at their data file's folder.",
+        "Where images' relative paths start. By default, at their data file's folder.",
         Mark.CIRCUMSTANCE,
     )
     download_images: bool = setting(
-        False, "Fetch pictures that are web addresses, once, into the cache.", Mark.CIRCUMSTANCE
+        False, "Fetch images that are web addresses, once, into the cache.", Mark.CIRCUMSTANCE
     )
-    min_pixels: values.Pixels | None = setting(
-        None, "Smaller pictures are scaled up to this area. By default, the model's.", Mark.SAMPLES
+    min_pixels: Pixels | None = setting(
+        None, "Smaller images are scaled up to this area. By default, the model's.", Mark.SAMPLES
     )
-    max_pixels: values.Pixels | None = setting(
-        None, "Larger pictures are scaled down to this area. By default, the model's.", Mark.SAMPLES
+    max_pixels: Pixels | None = setting(
+        None, "Larger images are scaled down to this area. By default, the model's.", Mark.SAMPLES
     )
     cache_dir: Name | None = setting(
         None,
@@ -157,7 +189,7 @@ class ModelArguments(Section):
     lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] | None = setting(
         None, f"The rank of the adapters. {_BY_METHOD}", Mark.FIXED
     )
-    lora_target_modules: values.Layers = setting(
+    lora_target_modules: Layers = setting(
         (),
         "The linear layers that get adapters, as in `q_proj,v_proj`. By default all but the head. "
         "A name that the decoder has means only the decoder's, and `*q_proj` the vision "
@@ -177,20 +209,20 @@ class ModelArguments(Section):
         False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
     )
     lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
-    modules_to_save: values.Modules = setting(
+    modules_to_save: Modules = setting(
         (),
         "Modules that are trained whole beside the adapters, as in `embed_tokens,lm_head`. They "
         "are trained even where `freeze_modules` names them.",
         Mark.FIXED,
     )
-    freeze_modules: values.Modules = setting(
+    freeze_modules: Modules = setting(
         (),
         "Modules that are not trained and get no adapters, as in `embed_tokens,layers.0-11`.",
         Mark.FIXED,
     )
-    freeze_config: values.Frozen = setting(
+    freeze_config: Frozen = setting(
         (),
-        f"The parts of a vision model that are not trained: any of {_choices(*values.FREEZABLE)}.",
+        f"The parts of a vision model that are not trained: any of {_choices(*FREEZABLE)}.",
         Mark.FIXED,
     )
 
@@ -216,7 +248,7 @@ class FinetuningArguments(Section):
         "plain text. `VL-SFT` and `OCR-VL-SFT` are `SFT` for a vision model.",
         Mark.FIXED,
     )
-    device: values.Device = setting(
+    device: Device = setting(
         "auto",
         "`auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as `npu`.",
         Mark.CIRCUMSTANCE,
@@ -256,17 +288,17 @@ class FinetuningArguments(Section):
         "step in packs. Also spelled `per_device_train_batch_size`.",
         Mark.STEP_SIZE,
     )
-    gradient_accumulation_steps: values.Packs | None = setting(
+    gradient_accumulation_steps: Packs | None = setting(
         None,
         "Batches per device in a step. By default 1, or what `global_batch_size` needs.",
         Mark.STEP_SIZE,
     )
-    global_batch_size: values.Packs | None = setting(
+    global_batch_size: Packs | None = setting(
         None, "Packs in a step, over all ranks.", Mark.STEP_SIZE
     )
 
     learning_rate: Amount | None = setting(None, f"AdamW's peak rate. {_BY_METHOD}")
-    lr_scheduler_type: values.Scheduler | None = setting(
+    lr_scheduler_type: Scheduler | None = setting(
         None, f"`linear`, `cosine`, `constant` or `constant_with_warmup`. {_BY_METHOD}"
     )
     warmup_steps: Whole | None = setting(
@@ -333,10 +365,8 @@ class FinetuningArguments(Section):
     )
 
     logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.CIRCUMSTANCE)
-    logging_strategy: values.Strategy = setting(
-        "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
-    )
-    report_to: values.Trackers = setting(
+    logging_strategy: Strategy = setting("steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE)
+    report_to: Trackers = setting(
         ("visualdl",),
         f"Where curves go besides `metrics.jsonl`: any of {_choices(*registry.TRACKERS, 'none')}.",
         Mark.CIRCUMSTANCE,
@@ -350,13 +380,13 @@ class FinetuningArguments(Section):
     eval_steps: Count | None = setting(
         None, "Steps between evaluations during training.", Mark.CIRCUMSTANCE
     )
-    evaluation_strategy: values.Strategy = setting(
+    evaluation_strategy: Strategy = setting(
         "steps", "`steps`, `epoch` or `no`. Also spelled `eval_strategy`.", Mark.CIRCUMSTANCE
     )
     max_evaluate_steps: Annotated[int, Field(ge=-1)] = setting(
         -1, "Batches per device at most in an evaluation. -1 means all.", Mark.CIRCUMSTANCE
     )
-    eval_metrics: values.Metrics = setting(
+    eval_metrics: Metrics = setting(
         (),
         "Scores of the model's own answers to the evaluation rows: "
         f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are "
@@ -385,14 +415,12 @@ class FinetuningArguments(Section):
         None, "End the run after this many evaluations in a row that are no better than the best."
     )
     save_steps: Count = setting(200, "Steps between checkpoints.", Mark.CIRCUMSTANCE)
-    save_strategy: values.Strategy = setting(
-        "steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
-    )
+    save_strategy: Strategy = setting("steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE)
     save_total_limit: Count = setting(
         2, "How many checkpoints are kept. The newest and the best always are.", Mark.CIRCUMSTANCE
     )
 
-    nproc_per_node: values.Processes = setting(
+    nproc_per_node: Processes = setting(
         1,
         "Ranks on this node. `auto` is one per visible accelerator, and one on CPU.",
         Mark.CIRCUMSTANCE,
@@ -418,7 +446,7 @@ class FinetuningArguments(Section):
             "fp32",
             "bf16",
             "fp16",
-            *values.QUANTISED,
+            *QUANTISED,
             float32="fp32",
             bfloat16="bf16",
             float16="fp16",
@@ -436,19 +464,16 @@ class FinetuningArguments(Section):
     amp_master_grad: bool = setting(
         False, "Accelerators: accumulate gradients in float32.", Mark.ACCELERATOR
     )
-    amp_custom_white_list: values.Words = setting(
+    amp_custom_white_list: Words = setting(
         (), "Accelerators: more half-precision ops.", Mark.ACCELERATOR
     )
-    amp_custom_black_list: values.Words = setting(
-        (), "Accelerators: more float32 ops.", Mark.ACCELERATOR
-    )
+    amp_custom_black_list: Words = setting((), "Accelerators: more float32 ops.", Mark.ACCELERATOR)
     scale_loss: Positive = setting(
         32768.0, "Accelerators: the first loss scale for `fp16`.", Mark.ACCELERATOR
     )
-    reference_ops: values.Operations = setting(
+    reference_ops: Operations = setting(
         (),
-        "Accelerators: operations that do without their fused kernel, of "
-        f"{_choices(*values.OPERATIONS)}.",
+        f"Accelerators: operations that do without their fused kernel, of {_choices(*OPERATIONS)}.",
         Mark.CIRCUMSTANCE,
         Mark.ACCELERATOR,
     )

@@ -6,8 +6,7 @@ from typing import Any
 
 from erniekit import registry
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
-from erniekit.config.section import Fault, Mark, WrongSettings, marked
-from erniekit.config.values import FREEZABLE
+from erniekit.config.validators import FREEZABLE, Mark, SettingError, WrongSettings, marked
 
 MAX_EPOCHS = 1_000_000
 
@@ -27,7 +26,7 @@ class Config:
 
     def __post_init__(self) -> None:
         faults = [
-            Fault(name, f"Give a {section.__name__}.")
+            SettingError(name, f"Give a {section.__name__}.")
             for name, section in zip(("data", "model", "finetuning"), SECTIONS)
             if not isinstance(getattr(self, name), section)
         ]
@@ -71,49 +70,53 @@ def judged_by(key: str) -> tuple[str, ...]:
 
 def _conflicts(
     data: DataArguments, model: ModelArguments, run: FinetuningArguments
-) -> Iterator[Fault]:
+) -> Iterator[SettingError]:
     if not model.model_name_or_path:
-        yield Fault("model_name_or_path", "It is missing. Give a hub name or a folder.")
+        yield SettingError("model_name_or_path", "It is missing. Give a hub name or a folder.")
     for split in ("train", "eval"):
         paths, weights, formats = (
             getattr(data, f"{split}_dataset_{part}") for part in ("path", "prob", "type")
         )
         if paths and weights and len(weights) != len(paths):
             problem = f"It has {len(weights)} weights for {len(paths)} paths. Give one for each."
-            yield Fault(f"{split}_dataset_prob", problem)
+            yield SettingError(f"{split}_dataset_prob", problem)
         if paths and len(formats) not in (0, 1, len(paths)):
             problem = f"It has {len(formats)} types for {len(paths)} paths. Give one, or one each."
-            yield Fault(f"{split}_dataset_type", problem)
+            yield SettingError(f"{split}_dataset_type", problem)
     if data.eval_split and data.eval_dataset_path:
-        yield Fault("eval_split", "eval_dataset_path is set too. Keep one of the two.")
+        yield SettingError("eval_split", "eval_dataset_path is set too. Keep one of the two.")
     if data.min_pixels and data.max_pixels and data.min_pixels > data.max_pixels:
-        yield Fault("min_pixels", f"It is above max_pixels ({data.max_pixels}). Lower it.")
+        yield SettingError("min_pixels", f"It is above max_pixels ({data.max_pixels}). Lower it.")
     if len(model.freeze_config) == len(FREEZABLE):
-        yield Fault("freeze_config", "It leaves nothing to train. Remove one of its parts.")
+        yield SettingError("freeze_config", "It leaves nothing to train. Remove one of its parts.")
     if model.adapter_name_or_path and model.fine_tuning == "Full":
-        yield Fault(
+        yield SettingError(
             "adapter_name_or_path",
             "Full tuning starts from a whole model. Set fine_tuning: LoRA, or merge the adapter "
             "with `erniekit export` and name that in model_name_or_path.",
         )
     if model.lora_alpha <= 0 and model.lora_alpha != -1:
-        yield Fault("lora_alpha", "Give a number above 0, or -1 for the default.")
+        yield SettingError("lora_alpha", "Give a number above 0, or -1 for the default.")
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
         if getattr(run, key) == 0:
-            yield Fault(key, "Give a number from 1, or -1 for no limit.")
+            yield SettingError(key, "Give a number from 1, or -1 for no limit.")
     for key in ("global_batch_size", "gradient_accumulation_steps"):
         if run.samples_per_step and getattr(run, key):
             problem = f"{key} sizes a step too, in packs. Keep one of the two, as with {key}=null."
-            yield Fault("samples_per_step", problem)
+            yield SettingError("samples_per_step", problem)
     if run.max_steps < 0 and (run.num_train_epochs or 1) > MAX_EPOCHS:
-        yield Fault("num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps.")
+        yield SettingError(
+            "num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps."
+        )
     for key in dict.fromkeys(key for loss in registry.LOSS_TYPES.values() for key in loss.takes):
         takers = [name for name, loss in registry.LOSS_TYPES.items() if key in loss.takes]
         if getattr(run, key) and (registry.STAGES[run.stage].loss or run.loss_type not in takers):
-            yield Fault(key, f"Only DPO's {', '.join(takers)} can use it. Remove it.")
+            yield SettingError(key, f"Only DPO's {', '.join(takers)} can use it. Remove it.")
     if run.lr_scheduler_type == "constant" and (run.warmup_steps or run.warmup_ratio):
-        yield Fault("lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup.")
+        yield SettingError(
+            "lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup."
+        )
     if run.nnodes > 1 and not run.master:
-        yield Fault("master", "A job on several nodes needs node 0's address, as host:port.")
+        yield SettingError("master", "A job on several nodes needs node 0's address, as host:port.")
     if run.node_rank >= run.nnodes:
-        yield Fault("node_rank", f"Nodes count from 0, and nnodes is {run.nnodes}.")
+        yield SettingError("node_rank", f"Nodes count from 0, and nnodes is {run.nnodes}.")

@@ -151,7 +151,7 @@ INERT = (
     "use_recompute_moe",
     "moe_multimodal_dispatch_use_allgather",
     "moe_with_send_router_loss",
-    "moe_use_hard_gate",  # It keeps text and pictures apart, so it does nothing to text alone.
+    "moe_use_hard_gate",  # It keeps text and images apart, so it does nothing to text alone.
     # The model's own template and image processor decide these.
     "sft_replace_ids",
     "sft_image_normalize",
@@ -190,8 +190,8 @@ REFUSED = {
         "Multi-token prediction is not trained, and its weights are copied. Set it to 0.",
     ),
     "from_scratch": (("0", "false"), "Training from random weights is not built. Set it to 0."),
-    "use_pic_id": (("false",), "Pictures are numbered only if the template does it. Remove it."),
-    "*video*": ((), "Video is not built. Give frames as pictures, and remove the key."),
+    "use_pic_id": (("false",), "Images are numbered only if the template does it. Remove it."),
+    "*video*": ((), "Video is not built. Give frames as images, and remove the key."),
     "*vit_*": ((), "The tower has no settings of its own but freeze_config. Remove the key."),
 }
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from aistudio_sdk.hub import download
 
-from erniekit.files import try_lock
-from erniekit.hubs.base import Hub, NotFetched
+from erniekit.hub import Hub, NotFetched
+from erniekit.utils.files import try_lock
 
 _CACHE_VARIABLE = "AISTUDIO_CACHE_HOME"
 

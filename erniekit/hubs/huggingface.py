@@ -8,8 +8,8 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import filter_repo_objects
 from tqdm.contrib.concurrent import thread_map
 
-from erniekit.files import write_text
-from erniekit.hubs.base import Hub, NotFetched, status_of
+from erniekit.hub import Hub, NotFetched, status_of
+from erniekit.utils.files import write_text
 
 _ASKING_SECONDS = 3
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.errors import ConfigError
-from erniekit.hubs.base import Hub, NotFetched, status_of
+from erniekit.hub import Hub, NotFetched, status_of
 
 
 class ModelScope(Hub):

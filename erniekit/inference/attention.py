@@ -7,9 +7,14 @@ import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
-from erniekit.inference.cache import Cache
-from erniekit.inference.groups import Stretch, groups_of, query_rows, written_rows
 from erniekit.inference.in_place import InPlaceAttention
+from erniekit.inference.kv_cache import (
+    KVCache,
+    SequenceSlice,
+    attention_groups,
+    query_rows,
+    written_rows,
+)
 from erniekit.ops.attention import HIDDEN, Attend, Attention
 from erniekit.ops.reference import Ops
 
@@ -17,15 +22,15 @@ from erniekit.ops.reference import Ops
 _SMALL_MASK = 1 << 18
 
 
-def cached_attention(ops: Ops, cache: Cache, stretches: Sequence[Stretch]) -> Attention:
+def cached_attention(ops: Ops, cache: KVCache, stretches: Sequence[SequenceSlice]) -> Attention:
     return (InPlaceAttention if ops.reads_cache_in_place else _GatheredAttention)(cache, stretches)
 
 
 class _GatheredAttention:
     """In plain Paddle, which has to copy each group's keys and values out of the cache."""
 
-    def __init__(self, cache: Cache, stretches: Sequence[Stretch]) -> None:
-        self._cache, self._groups = cache, list(groups_of(stretches))
+    def __init__(self, cache: KVCache, stretches: Sequence[SequenceSlice]) -> None:
+        self._cache, self._groups = cache, list(attention_groups(stretches))
         shape = cache.shape
         kv_heads = shape.num_key_value_heads
         self._per_head = shape.num_attention_heads // kv_heads

@@ -10,12 +10,19 @@ from typing import NamedTuple
 import numpy as np
 from paddle import Tensor
 
-from erniekit.inference.cache import Cache, Slots
-from erniekit.inference.groups import Group, Stretch, groups_of, query_rows, written_rows
+from erniekit.inference.kv_cache import (
+    AttentionGroup,
+    KVCache,
+    SequenceSlice,
+    Slots,
+    attention_groups,
+    query_rows,
+    written_rows,
+)
 from erniekit.ops.attention import HIDDEN, Attend
 from erniekit.ops.cpu import mkl
 from erniekit.ops.cpu.arrays import FLOAT32, Array, array_of, blank, empty
-from erniekit.ops.onednn.kernels import to_softmax
+from erniekit.ops.cpu.onednn import to_softmax
 
 #: Rows of scores are padded to a multiple of this, since each width has a kernel of its own.
 _WIDTHS = 16
@@ -36,8 +43,8 @@ class InPlaceAttention:
 
     arrays: Mapping[str, Array] = {}
 
-    def __init__(self, cache: Cache, stretches: Sequence[Stretch]) -> None:
-        self._cache, shape, groups = cache, cache.shape, list(groups_of(stretches))
+    def __init__(self, cache: KVCache, stretches: Sequence[SequenceSlice]) -> None:
+        self._cache, shape, groups = cache, cache.shape, list(attention_groups(stretches))
         self._written, heads = written_rows(cache, stretches), shape.num_attention_heads
         self._order = query_rows(shape, np.concatenate([group.queries for group in groups]))
         self._queries, self._results = both = empty((2, *self._order.shape, shape.head_dim))
@@ -66,7 +73,9 @@ class InPlaceAttention:
 class _Block:
     """A group's products."""
 
-    def __init__(self, group: Group, cache: Cache, own_rows: Array, memory: Array) -> None:
+    def __init__(
+        self, group: AttentionGroup, cache: KVCache, own_rows: Array, memory: Array
+    ) -> None:
         queries, results = own_rows
         (kv_heads, rows, dim), width = queries.shape, _width(group)
         per_head, first_hidden = rows // len(group.queries), group.seen.min()
@@ -101,7 +110,7 @@ class _Block:
             mix(values)
 
 
-def _turns(group: Group, per_head: int) -> list[list[_Run]]:
+def _turns(group: AttentionGroup, per_head: int) -> list[list[_Run]]:
     """The runs of one turn have no row in common, so that threads may add them up at once."""
     shared = len(group.common)
     common = [[_Run(0, len(group.queries) * per_head, *run)] for run in _runs(group.common, 0)]
@@ -119,7 +128,7 @@ def _runs(slots: Slots, column: int) -> Iterator[tuple[int, int, int]]:
         yield column + start, slots[start], end - start
 
 
-def _width(group: Group) -> int:
+def _width(group: AttentionGroup) -> int:
     return -(-int(group.seen.max()) // _WIDTHS) * _WIDTHS
 
 

@@ -1,8 +1,4 @@
-"""KTO: a good answer is pushed above a level, and a bad one below it.
-
-The level is how much likelier the model has made answers that belong to other prompts. TRL takes
-it over a batch. Here it is over the step, whatever its layout.
-"""
+"""The KTO loss, on answers that are labelled as desirable or not."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -14,14 +10,61 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
-from erniekit.data.batches.forest import Forest
-from erniekit.data.batches.mismatches import mismatched, partner_keys
-from erniekit.data.batches.stream import Batch
-from erniekit.data.index.dataset import Dataset
-from erniekit.losses.loss import Loss, pooled
-from erniekit.losses.pairs import measured, piece_lengths, totals
-from erniekit.losses.references import keys_of
+from erniekit.data.batching.forest import (
+    IGNORE,
+    Forest,
+    PlacedSequence,
+    forest_of,
+    placed_sequences,
+)
+from erniekit.data.batching.loader import Batch
+from erniekit.data.index.dataset import Dataset, IndexedSource
+from erniekit.losses.base import Loss, pooled
+from erniekit.losses.reference_logprobs import keys_of, measured, piece_lengths, totals
 from erniekit.models.model import Model
+
+# WAS-MODULE-DOC Each row's prompt with another row's answer, on which KTO measures how far a model
+# has drifted.
+#
+# A row's partner is the one before it in the order of digests, within its source and split. So it
+# depends on the data alone, and neighbours in a file, which often share a prompt, are no partners.
+
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+def mismatched(batch: Batch) -> Forest:
+    """Its prompts share as the batch's do."""
+    packs = [[[_strand(batch.dataset, entry)] for entry in pack] for pack in batch.packs]
+    return forest_of(batch.dataset, packs, len(batch.forest.labels))
+
+
+def partner_keys(source: IndexedSource, digests: Any) -> NDArray[np.uint64]:
+    """For each of these rows, what its partner adds to the key of its references."""
+    known, _ = source.by_digest
+    return known[np.searchsorted(known, digests) - 1] * _ODD
+
+
+def _strand(dataset: Dataset, entry: Any) -> PlacedSequence:
+    source, own = dataset.sources[entry["source"]], placed_sequences(dataset, entry)[0]
+    index, (digests, samples) = source.index, source.by_digest
+    partner = index.samples[samples[np.searchsorted(digests, entry["digest"]) - 1]]
+    branch = index.branches[index.pieces[partner["first_piece"]]["first_branch"]]
+    start, end, stop = index.spans[branch["first_span"]].tolist()
+    length = int(np.argmax(own.labels != IGNORE)) + 1
+    answer = np.append(index.tokens[branch["first_token"] :][start:end], np.uint32(stop))
+    answer = answer[: dataset.recipe.settings.max_seq_len - length]
+    return own._replace(
+        tokens=np.concatenate([own.tokens[:length], answer]),
+        labels=np.concatenate([np.full(length - 1, IGNORE), answer, [IGNORE]]).astype(np.int64),
+        sightings=[one for one in own.sightings if one.start < length],
+    )
+
+
+# WAS-MODULE-DOC KTO: a good answer is pushed above a level, and a bad one below it.
+#
+# The level is how much likelier the model has made answers that belong to other prompts. TRL takes
+# it over a batch. Here it is over the step, whatever its layout.
 
 
 class KTO(Loss):

@@ -1,4 +1,4 @@
-"""What the losses on a chosen and a rejected answer have in common."""
+"""The DPO loss and its variants (IPO, SimPO, ORPO and others), on chosen and rejected answers."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,13 +8,18 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
+from paddle.nn.functional import relu, sigmoid
+from xxhash import xxh3_128_hexdigest
 
-from erniekit.data.batches.stream import Batch
+from erniekit.data.batching.loader import Batch
 from erniekit.data.index.dataset import Dataset
-from erniekit.losses.loss import Loss
-from erniekit.losses.pairs import measured, side_lengths, totals
-from erniekit.losses.references import keys_of
+from erniekit.errors import DataError
+from erniekit.losses.base import Loss, pooled
+from erniekit.losses.reference_logprobs import keys_of, measured, side_lengths, totals
 from erniekit.models.model import Model
+from erniekit.utils.text import counted
+
+# WAS-MODULE-DOC What the losses on a chosen and a rejected answer have in common.
 
 
 class PreferenceLoss(Loss):
@@ -111,3 +116,165 @@ class PreferenceLoss(Loss):
 def softplus(values: Tensor) -> Tensor:
     """log(1 + exp(values)). XPU has neither this nor `log_sigmoid` as a kernel."""
     return paddle.logsumexp(paddle.stack([paddle.zeros_like(values), values], axis=1), axis=1)
+
+
+#: ERNIEKit adds this to a gap, so that a tie has a logarithm.
+_SMALLEST_GAP = 1e-6
+
+
+class DPO(PreferenceLoss):
+    """The original DPO loss, and its form with an offset (ODPO)."""
+
+    def pair_losses(self, lead: Tensor) -> Tensor:
+        return self.smoothed(self.settings.beta * lead)
+
+    def check(self, dataset: Dataset) -> None:
+        for source in dataset.sources if self.settings.offset_alpha else ():
+            values, samples = source.index.values, source.samples
+            sound = values["first_piece"][values["value"] >= 0]
+            if len(faulty := samples[~np.isin(samples["first_piece"], sound)]):
+                raise DataError(
+                    f"{source.index.files[faulty[0]['file']]}:{faulty[0]['line']}: offset_alpha "
+                    "needs a gap in scores that is not negative, which is lacking in "
+                    f"{counted(len(faulty), 'row')}. Give score_chosen and score_rejected, or "
+                    "score_delta, without a comma that may mark thousands. Or set offset_alpha "
+                    "to 0."
+                )
+
+    def scores_digest(self, dataset: Dataset) -> str | None:
+        if not self.settings.offset_alpha:
+            return None
+        return xxh3_128_hexdigest(b"".join(s.index.values.tobytes() for s in dataset.sources))
+
+    def offsets(self, batch: Batch) -> NDArray[Any]:
+        if not self.settings.offset_alpha:
+            return super().offsets(batch)
+        dataset = batch.dataset
+        gaps = [
+            dataset.sources[source].index.value(sample - dataset.first_ids[source])
+            for sample, source in np.concatenate(batch.packs)[["sample", "source"]].tolist()
+        ]
+        factor = self.settings.offset_alpha / self.settings.beta
+        return factor * np.log(np.add(gaps, _SMALLEST_GAP))
+
+
+class IPO(PreferenceLoss):
+    """IPO: the lead per token is drawn to a fixed value, and not pushed without end."""
+
+    goes_by_token = True
+
+    def pair_losses(self, lead: Tensor) -> Tensor:
+        return (lead - 1 / (2 * self.settings.beta)).square()
+
+
+class Hinge(PreferenceLoss):
+    """The hinge loss of SLiC: a pair that is far enough ahead is left alone."""
+
+    def pair_losses(self, lead: Tensor) -> Tensor:
+        return relu(1 - self.settings.beta * lead)
+
+
+# WAS-MODULE-DOC DPO-Positive, in ERNIEKit's form: a penalty where the chosen answer has become
+# less likely.
+
+
+class DPOP(PreferenceLoss):
+    reads = (*PreferenceLoss.reads, "dpop_lambda")
+
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        penalty = self.settings.dpop_lambda * relu(-chosen)
+        return softplus(self.settings.beta * (rejected - chosen)) + penalty
+
+
+class SPPOHard(PreferenceLoss):
+    """SPPO with hard labels: each answer's reward is drawn to its own fixed value."""
+
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        aim = 0.5 / self.settings.beta
+        return (chosen - aim).square() + (rejected + aim).square()
+
+
+# WAS-MODULE-DOC Noise-contrastive alignment, which holds each reward in place, and not only their
+# difference.
+
+
+class NCAPair(PreferenceLoss):
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        good, bad = self.settings.beta * chosen, self.settings.beta * rejected
+        return softplus(-good) + 0.5 * (softplus(good) + softplus(bad))
+
+
+# WAS-MODULE-DOC KTO on pairs: each answer is measured against the mean reward of the other side.
+#
+# ERNIEKit takes those means over a batch. Here they are over the step, whatever its layout.
+
+
+class KTOPair(PreferenceLoss):
+    needs_survey = True
+
+    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+        def rewards_of(batch: Batch) -> np.ndarray:
+            lengths = side_lengths(batch.forest)
+            policy = measured(model, batch.forest, lengths)
+            return (policy - self.references.of(keys_of(batch))) * self.weights(lengths)
+
+        rewards, beta = pooled(map(rewards_of, batches)), self.settings.beta
+        means = rewards.mean(0)
+        self._levels: list[float] = means.clip(min=0).tolist()
+        # Every reward moves its side's mean, and with that the losses of the whole other side.
+        gaps = beta * (rewards[:, ::-1] - self._levels)
+        steepness = (1 - np.tanh(gaps / 2) ** 2).mean(0) / 4
+        self._slopes: list[float] = (beta * steepness * (-1, 1) * (means > 0)).tolist()
+
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        beta, (of_chosen, of_rejected) = self.settings.beta, self._levels
+        own = sigmoid(beta * (of_rejected - chosen)) + sigmoid(beta * (rejected - of_chosen))
+        sloped = self._slopes[0] * chosen + self._slopes[1] * rejected
+        return 0.5 * (own + (sloped - sloped.detach()))
+
+
+class SimPO(PreferenceLoss):
+    """SimPO: log-probabilities per token, with a margin and no reference."""
+
+    needs_reference = False
+    goes_by_token = True
+    reads = (*PreferenceLoss.reads, "simpo_gamma")
+
+    def pair_losses(self, lead: Tensor) -> Tensor:
+        return self.smoothed(self.settings.beta * lead - self.settings.simpo_gamma)
+
+
+#: Float32 cannot tell a smaller doubt from none, whose odds would be infinite.
+_LEAST_DOUBT = 1e-7
+
+
+class OddsRatio(PreferenceLoss):
+    """The odds ratio of the two answers' mean tokens, with no reference. ERNIEKit calls it `or`."""
+
+    needs_reference = False
+    goes_by_token = True
+    reads = tuple(key for key in PreferenceLoss.reads if key != "beta")
+
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return softplus(_log_odds(rejected) - _log_odds(chosen))
+
+
+def _log_odds(log_probability: Tensor) -> Tensor:
+    return log_probability - (1 - log_probability.exp()).clip(min=_LEAST_DOUBT).log()
+
+
+class ORPO(OddsRatio):
+    """ORPO: the SFT loss on the chosen answer, and `beta` times the odds ratio's."""
+
+    reads = (*OddsRatio.reads, "beta")
+
+    def notes(self) -> list[str]:
+        if self.settings.beta == 1:
+            return []
+        return ["orpo weighs the odds ratio by beta, as in TRL. For ERNIEKit's, set beta to 1."]
+
+    def sft_weight(self) -> float:
+        return self.settings.sft_loss_ratio or 1.0
+
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return self.settings.beta * super().losses(chosen, rejected)

@@ -7,14 +7,15 @@ from operator import attrgetter
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from erniekit.models.config import ModelConfig
 from erniekit.models.inputs import ModelInput
 from erniekit.models.layers import (
-    Context,
     DecoderLayer,
+    Embedding,
+    ForwardContext,
+    GroupedLinear,
     Linear,
     RMSNorm,
-    Stack,
-    TokenTable,
     only,
     packed_of,
     place,
@@ -22,7 +23,6 @@ from erniekit.models.layers import (
 )
 from erniekit.models.model import Model
 from erniekit.models.routing import Routing
-from erniekit.models.shape import Shape
 from erniekit.ops.reference import Ops
 
 
@@ -30,23 +30,23 @@ class Decoder(Model):
     #: Whether `decoding` may write its layers down once, in the place of `hidden_states`.
     is_replayable = True
 
-    def __init__(self, shape: Shape, ops: Ops, path: str = "model") -> None:
+    def __init__(self, shape: ModelConfig, ops: Ops, path: str = "model") -> None:
         """`path` is that of the embeddings, the layers and the last norm."""
         super().__init__(shape, ops)
         self._path, stack = path, nn.Layer()
-        stack.embed_tokens = TokenTable(shape)
+        stack.embed_tokens = Embedding(shape)
         stack.layers = nn.LayerList(list(map(self._layer, range(shape.num_hidden_layers))))
         stack.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
         place(self, path, stack)
         if not shape.tie_word_embeddings:
-            self.lm_head = TokenTable(shape)
+            self.lm_head = Embedding(shape)
 
     @property
     def stack(self) -> nn.Layer:
         return attrgetter(self._path)(self)
 
     @property
-    def head(self) -> TokenTable:
+    def head(self) -> Embedding:
         return self.stack.embed_tokens if self.shape.tie_word_embeddings else self.lm_head
 
     def blocks(self) -> list[nn.Layer]:
@@ -55,7 +55,7 @@ class Decoder(Model):
     def hidden_states(self, inputs: ModelInput) -> Tensor:
         cos, sin = self.rotary.at(inputs.positions)
         rotate = self.ops.rope(cos, sin, interleaved=self.shape.rope.rope_interleaved)
-        context = Context(
+        context = ForwardContext(
             rotate, inputs.attend, Routing(inputs.watch), self.recomputes and self.training
         )
         hidden, *additions = self._embedded(inputs)
@@ -75,7 +75,7 @@ class Decoder(Model):
         tape = self.ops.tape(*sizes, interleaved=self.shape.rope.rope_interleaved)
         if not tape:
             return self.logits
-        context = Context(tape.rotate, tape.attend, Routing(None))
+        context = ForwardContext(tape.rotate, tape.attend, Routing(None))
         for layer in self.stack.layers:
             tape.record(partial(layer, context=context, wanted=None))
 
@@ -96,7 +96,7 @@ class Decoder(Model):
 
     def projections(self) -> list[Tensor]:
         layers = self.stack.sublayers()
-        return [layer.weight for layer in layers if isinstance(layer, Linear | Stack)]
+        return [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
 
     def _final(self, hidden: Tensor) -> Tensor:
         return times(self.stack.norm(hidden), self.shape.logit_factor)

@@ -9,20 +9,20 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit.data.batches.flat import Flat
-from erniekit.data.pictures.decoding import start_decoding
-from erniekit.models.routing import Watch
+from erniekit.data.batching.forest import FlatBatch
+from erniekit.data.images.processor import start_decoding
+from erniekit.models.routing import RouterStats
 from erniekit.ops.attention import Attend, Attention
 
 
-class Pictures:
-    """A batch's pictures, each once however often it is shown. Decoding them begins at once."""
+class ImageBatch:
+    """A batch's images, each once however often it is shown. Decoding them begins at once."""
 
     def __init__(
-        self, flat: Flat, kept: Container[bytes], held: dict[bytes, Tensor] | None
+        self, flat: FlatBatch, kept: Container[bytes], held: dict[bytes, Tensor] | None
     ) -> None:
         """`held` has finished features, and gets the new ones. Of `kept`, no pixels are needed."""
-        self.views = list({one.view.key: one.view for one in flat.pictures}.values())
+        self.views = list({one.view.key: one.view for one in flat.images}.values())
         self.held = {} if held is None else held
         sizes = (len(view.layout.slots) for view in self.views)
         firsts = dict(
@@ -30,14 +30,14 @@ class Pictures:
         )
         #: For each position, its row among the text's embeddings followed by the features.
         self.rows = np.arange(len(flat.ids))
-        for view, places, features in flat.pictures:
+        for view, places, features in flat.images:
             self.rows[places] = firsts[view.key] + features
         new = (view for view in self.views if view.key not in kept and view.key not in self.held)
         self.decoding = start_decoding(new)
 
 
 class ModelInput(NamedTuple):
-    """A `Flat` on the device. A forward pass needs nothing else from the host."""
+    """A `FlatBatch` on the device. A forward pass needs nothing else from the host."""
 
     ids: Tensor
     positions: Tensor
@@ -47,10 +47,10 @@ class ModelInput(NamedTuple):
     is_padding: bool
     #: What the loss sent along.
     targets: Tensor | None
-    #: For a vision model: the pictures, and their `rows`.
-    pictures: tuple[Pictures, Tensor] | None = None
+    #: For a vision model: the images, and their `rows`.
+    images: tuple[ImageBatch, Tensor] | None = None
     #: For a mixture of experts in training: what its routers report to.
-    watch: Watch | None = None
+    watch: RouterStats | None = None
 
 
 class HostInput:
@@ -58,18 +58,18 @@ class HostInput:
 
     def __init__(
         self,
-        flat: Flat,
+        flat: FlatBatch,
         attention: Attention,
         targets: NDArray[Any] | None = None,
-        pictures: Pictures | None = None,
+        images: ImageBatch | None = None,
     ) -> None:
-        self._attention, self._targets, self._pictures = attention, targets, pictures
+        self._attention, self._targets, self._images = attention, targets, images
         self._axes = flat.positions.shape[:-1]
         self.flat, self.is_padding = flat, flat.is_padding
         #: The length of the longest sequence.
         self.depth = int(flat.positions.max()) + 1
         vectors = [flat.ids, flat.positions.ravel(), flat.scored, flat.labels]
-        vectors += [*attention.arrays.values(), *([pictures.rows] if pictures else ())]
+        vectors += [*attention.arrays.values(), *([images.rows] if images else ())]
         self._sizes = list(map(len, vectors))
         self._integers = np.concatenate(vectors, dtype=np.int64)
 
@@ -79,7 +79,5 @@ class HostInput:
         attend = self._attention.on_device(dict(zip(self._attention.arrays, rest)))
         targets = None if self._targets is None else paddle.to_tensor(self._targets)
         positions = positions.reshape([*self._axes, -1]) if self._axes else positions
-        pictures = (self._pictures, rest[-1]) if self._pictures else None
-        return ModelInput(
-            ids, positions, scored, labels, attend, self.is_padding, targets, pictures
-        )
+        images = (self._images, rest[-1]) if self._images else None
+        return ModelInput(ids, positions, scored, labels, attend, self.is_padding, targets, images)

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor, nn
 
+from erniekit.models.config import ModelConfig
 from erniekit.models.routing import Routing
-from erniekit.models.shape import Shape
-from erniekit.ops import quantised
+from erniekit.ops import quantization
 from erniekit.ops.attention import Attend
-from erniekit.ops.experts import Projection
-from erniekit.ops.recomputing import recomputed
-from erniekit.ops.reference import Ops, Rotate
+from erniekit.ops.moe import Projection
+from erniekit.ops.reference import Ops, Rotate, gradient_checkpoint
 
 
-class Context(NamedTuple):
+class ForwardContext(NamedTuple):
     """What all layers need to know about a batch's positions."""
 
     rotate: Rotate
@@ -25,10 +24,10 @@ class Context(NamedTuple):
     recomputes: bool = False
 
 
-class TokenTable(nn.Layer):
+class Embedding(nn.Layer):
     """[vocabulary, hidden]: the embeddings, the head, or both."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: ModelConfig) -> None:
         super().__init__()
         self.weight = self.create_parameter([shape.vocab_size, shape.hidden_size], unset())
 
@@ -50,11 +49,11 @@ class Linear(nn.Linear):
     def forward(self, hidden: Tensor) -> Tensor:
         if not (packed := packed_of(self.weight)):
             return self.ops.linear(hidden, self.weight, self.bias)
-        result = quantised.Product.apply(hidden, packed, self.ops)
+        result = quantization.Product.apply(hidden, packed, self.ops)
         return result if self.bias is None else result + self.bias
 
 
-class Stack(nn.Layer):
+class GroupedLinear(nn.Layer):
     """A linear layer for each expert, [experts, out, in]."""
 
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
@@ -76,7 +75,7 @@ class RMSNorm(nn.Layer):
 
 
 class SelfAttention(nn.Layer):
-    def __init__(self, shape: Shape, ops: Ops, number: int) -> None:
+    def __init__(self, shape: ModelConfig, ops: Ops, number: int) -> None:
         super().__init__()
         self._shape, self._number = shape, number
         query_width = shape.num_attention_heads * shape.head_dim
@@ -89,7 +88,7 @@ class SelfAttention(nn.Layer):
             self.q_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
             self.k_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         length = hidden.shape[0]
         query, key, value = (
             projection(hidden).reshape([length, -1, self._shape.head_dim])
@@ -103,7 +102,7 @@ class SelfAttention(nn.Layer):
 
 
 class MLP(nn.Layer):
-    def __init__(self, shape: Shape, ops: Ops, width: int) -> None:
+    def __init__(self, shape: ModelConfig, ops: Ops, width: int) -> None:
         super().__init__()
         self._ops = ops
         self.gate_proj = Linear(shape.hidden_size, width, shape.mlp_bias, ops)
@@ -116,7 +115,11 @@ class MLP(nn.Layer):
 
 class DecoderLayer(nn.Layer):
     def __init__(
-        self, shape: Shape, ops: Ops, number: int, others: Mapping[str, nn.Layer] | None = None
+        self,
+        shape: ModelConfig,
+        ops: Ops,
+        number: int,
+        others: Mapping[str, nn.Layer] | None = None,
     ) -> None:
         """`others` take the place of the MLP."""
         super().__init__()
@@ -127,18 +130,18 @@ class DecoderLayer(nn.Layer):
         for name, layer in (others or {"mlp": MLP(shape, ops, shape.intermediate_size)}).items():
             self.add_sublayer(name, layer)
 
-    def forward(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None) -> Tensor:
         if not context.recomputes:
             return self._compute(hidden, context, wanted)
-        return recomputed(self._compute, hidden, context, wanted)
+        return gradient_checkpoint(self._compute, hidden, context, wanted)
 
-    def _compute(self, hidden: Tensor, context: Context, wanted: Tensor | None) -> Tensor:
+    def _compute(self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None) -> Tensor:
         hidden = hidden + times(self.self_attn(self.input_layernorm(hidden), context), self._factor)
         hidden, added = self._feed_forward(hidden, context, wanted)
         return hidden + times(added, self._factor)
 
     def _feed_forward(
-        self, hidden: Tensor, context: Context, wanted: Tensor | None
+        self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The wanted positions, and what is added to them."""
         hidden = only(wanted, hidden)
@@ -153,12 +156,12 @@ def times(values: Tensor, factor: float) -> Tensor:
     return values if factor == 1 else values * factor
 
 
-def is_narrow(weight: Tensor) -> bool:
+def is_bf16(weight: Tensor) -> bool:
     """Whether it is held in bfloat16 on the CPU, where the others are float32."""
     return getattr(weight, "is_narrow", False)
 
 
-def packed_of(weight: Tensor) -> quantised.Packed | None:
+def packed_of(weight: Tensor) -> quantization.QuantizedWeight | None:
     """The values of a quantised weight, which itself has a shape and no memory."""
     return getattr(weight, "packed", None)
 

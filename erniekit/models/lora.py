@@ -9,10 +9,10 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.config import ModelArguments
-from erniekit.models.layers import Linear, Stack, is_narrow, packed_of
+from erniekit.models.layers import GroupedLinear, Linear, is_bf16, packed_of
 from erniekit.models.model import Model
-from erniekit.ops.experts import Projection
-from erniekit.ops.kernels import dtype_of
+from erniekit.ops.fused import dtype_of
+from erniekit.ops.moe import Projection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,10 +76,10 @@ class LoRALinear(Linear):
         return self.lora_A @ self.lora_B
 
 
-class LoRAStack(Stack):
+class LoRAGroupedLinear(GroupedLinear):
     """Each expert has its own `lora_A`, [rank, in], and `lora_B`, [out, rank]."""
 
-    def __init__(self, base: Stack, lora: LoRA) -> None:
+    def __init__(self, base: GroupedLinear, lora: LoRA) -> None:
         nn.Layer.__init__(self)
         self.weight, self.lora, self.is_on = base.weight, lora, True
         (experts, outputs, inputs), dtype = base.weight.shape, dtype_of(base.weight)
@@ -101,13 +101,13 @@ class LoRAStack(Stack):
         return self.lora_B @ self.lora_A
 
 
-Adapter = LoRALinear | LoRAStack
+Adapter = LoRALinear | LoRAGroupedLinear
 
 
 @paddle.no_grad()
 def merge(layer: Adapter) -> None:
     """Fold the update into the weight for good. Half precision would round most of it away."""
-    assert not (is_narrow(layer.weight) or packed_of(layer.weight))
+    assert not (is_bf16(layer.weight) or packed_of(layer.weight))
     layer.weight.set_value(layer.weight + layer.update() * layer.lora.scale)
     del layer.lora_A, layer.lora_B
     layer.is_on = False
@@ -122,7 +122,7 @@ def add_adapters(model: Model, by_path: Mapping[str, LoRA]) -> None:
     layers = dict(model.named_sublayers(include_self=True))
     for path, lora in by_path.items():
         parent, _, name = path.rpartition(".")
-        kind = LoRAStack if isinstance(layers[path], Stack) else LoRALinear
+        kind = LoRAGroupedLinear if isinstance(layers[path], GroupedLinear) else LoRALinear
         setattr(layers[parent], name, kind(layers[path], lora))
 
 

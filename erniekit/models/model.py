@@ -9,21 +9,21 @@ from typing import Any
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from erniekit.data.batches.flat import Flat
+from erniekit.data.batching.forest import FlatBatch
 from erniekit.errors import ConfigError
-from erniekit.messages import did_you_mean
-from erniekit.models.inputs import HostInput, ModelInput, Pictures
-from erniekit.models.layers import Stack, TokenTable
-from erniekit.models.rotary import RotaryTable
-from erniekit.models.shape import Shape
-from erniekit.ops.attention import Layout
+from erniekit.models.config import ModelConfig
+from erniekit.models.inputs import HostInput, ImageBatch, ModelInput
+from erniekit.models.layers import Embedding, GroupedLinear
+from erniekit.models.rope import RotaryTable
+from erniekit.ops.attention import AttentionLayout
 from erniekit.ops.reference import Ops
+from erniekit.utils.text import did_you_mean
 
 
 class Model(nn.Layer):
     """Its layers are named as in `transformers`, so weights map one to one."""
 
-    def __init__(self, shape: Shape, ops: Ops) -> None:
+    def __init__(self, shape: ModelConfig, ops: Ops) -> None:
         super().__init__()
         self.shape, self.ops = shape, ops
         self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim), shape.rope_axes())
@@ -33,7 +33,7 @@ class Model(nn.Layer):
         self.zeroed: set[str] = set()
 
     @property
-    def head(self) -> TokenTable:
+    def head(self) -> Embedding:
         raise NotImplementedError
 
     def blocks(self) -> list[nn.Layer]:
@@ -57,13 +57,15 @@ class Model(nn.Layer):
 
     def tables(self) -> list[str]:
         """The paths of the embeddings, and then of the head unless that is the same."""
-        paths = [path for path, layer in self.named_sublayers() if isinstance(layer, TokenTable)]
+        paths = [path for path, layer in self.named_sublayers() if isinstance(layer, Embedding)]
         return sorted(paths, key=lambda path: path == "lm_head")
 
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
         """The paths of the linear layers that these names mean, or of all that may be adapted."""
         layers = dict(self.named_sublayers())
-        paths = [path for path, layer in layers.items() if isinstance(layer, nn.Linear | Stack)]
+        paths = [
+            path for path, layer in layers.items() if isinstance(layer, nn.Linear | GroupedLinear)
+        ]
         frozen = {path for path in paths if layers[path].weight.stop_gradient}
         chosen = set() if names else {*paths} - frozen
         for name in names:
@@ -102,17 +104,19 @@ class Model(nn.Layer):
         return []
 
     def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
-        """Have what frozen parts make of a picture kept for its next showing."""
+        """Have what frozen parts make of an image kept for its next showing."""
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
         return [path for path in paths if is_meant(name, path)]
 
-    def prepare(self, flat: Flat, targets: NDArray[Any] | None = None) -> HostInput:
+    def prepare(self, flat: FlatBatch, targets: NDArray[Any] | None = None) -> HostInput:
         heads = self.shape.num_attention_heads, self.shape.num_key_value_heads
-        attention = self.ops.attention(Layout(flat.visible_until, flat.sizes, *heads))
-        return HostInput(flat, attention, targets, self.pictures_of(flat))
+        attention = self.ops.attention(AttentionLayout(flat.visible_until, flat.sizes, *heads))
+        return HostInput(flat, attention, targets, self.images_of(flat))
 
-    def pictures_of(self, flat: Flat, held: dict[bytes, Tensor] | None = None) -> Pictures | None:
+    def images_of(
+        self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None
+    ) -> ImageBatch | None:
         return None
 
     def upload(self, prepared: HostInput) -> ModelInput:

@@ -1,4 +1,4 @@
-"""The reference operations: plain Paddle, which every device has. Other sets subclass these."""
+"""The reference operations in plain Paddle, which every device has. Back ends extend them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -7,16 +7,41 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 from paddle import Tensor, _C_ops
+from paddle.distributed.fleet.utils import log_util, recompute
 from paddle.nn import functional
 
-from erniekit.ops.attention import Attend, Attention, Layout, attend_by_group, by_head, mask_of
-from erniekit.ops.experts import Projection, mixed
-from erniekit.ops.recomputing import recomputed
-from erniekit.ops.routes import Routes, Span
-from erniekit.ops.two_way import TwoWay
+from erniekit.ops.attention import (
+    Attend,
+    Attention,
+    AttentionLayout,
+    BidirectionalAttention,
+    attend_by_group,
+    by_head,
+    mask_of,
+)
+from erniekit.ops.moe import Projection, mixed
+from erniekit.ops.token_dispatch import ExpertSpan, TokenDispatch
+from erniekit.utils.process import unlogged
+
+# WAS-MODULE-DOC Computing something again in the backward pass, in place of keeping what it made
+# on the way.
+
+
+def gradient_checkpoint(
+    compute: Callable[..., Tensor], *inputs: Any, is_random: bool = True
+) -> Tensor:
+    # Paddle warns in each pass whose input has no gradient, as a first layer's under LoRA.
+    with unlogged(log_util.logger.name):
+        # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
+        return recompute(compute, *inputs, use_reentrant=False, preserve_rng_state=is_random)
+
+
+# WAS-MODULE-DOC The reference operations: plain Paddle, which every device has. Other sets
+# subclass these.
+
 
 if TYPE_CHECKING:
-    from erniekit.ops.onednn.tape import Tape
+    from erniekit.ops.cpu.onednn_tape import DecodeGraph
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
@@ -48,7 +73,7 @@ class Ops:
         """For passes that no other has to agree with, which may so choose their way by size."""
         return nullcontext()
 
-    def tape(self, rows: int, width: int, dim: int, *, interleaved: bool) -> "Tape | None":
+    def tape(self, rows: int, width: int, dim: int, *, interleaved: bool) -> "DecodeGraph | None":
         """For dense layers of this width, with heads of `dim`, where the set has tapes."""
         return None
 
@@ -101,13 +126,13 @@ class Ops:
 
         return lambda query, key: (rotate(query), rotate(key))
 
-    def attention(self, layout: Layout) -> Attention:
+    def attention(self, layout: AttentionLayout) -> Attention:
         return _DenseAttention(layout)
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Within one grid of patches, on [patches, heads, dim]."""
         scaled = query * query.shape[-1] ** -0.5
-        return by_head(TwoWay.apply(by_head(scaled), by_head(key), by_head(value)))
+        return by_head(BidirectionalAttention.apply(by_head(scaled), by_head(key), by_head(value)))
 
     def gelu(self, hidden: Tensor) -> Tensor:
         """In its form with tanh."""
@@ -129,11 +154,18 @@ class Ops:
             return list(map(compute, jobs))
 
     def experts(
-        self, hidden: Tensor, shares: Tensor, routes: Routes, first: Projection, last: Projection
+        self,
+        hidden: Tensor,
+        shares: Tensor,
+        routes: TokenDispatch,
+        first: Projection,
+        last: Projection,
     ) -> Tensor:
         return mixed(self, hidden, shares, routes, first, last)
 
-    def sum_by_token(self, routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
+    def sum_by_token(
+        self, routes: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
+    ) -> Tensor:
         """`compute` takes a span and its tokens, and gives a row for each pair.
 
         Adding them by index would leave their order, and so their rounding, to a card's threads.
@@ -147,7 +179,11 @@ class Ops:
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""
-        run = partial(recomputed, _scores, is_random=False) if paddle.is_grad_enabled() else _scores
+        run = (
+            partial(gradient_checkpoint, _scores, is_random=False)
+            if paddle.is_grad_enabled()
+            else _scores
+        )
         labels = labels.unsqueeze(1)
         chunks = self.chunks(hidden.shape[0], head.shape[0])
         return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])
@@ -190,7 +226,7 @@ def _log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
 class _DenseAttention:
     """The whole square of each pack."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: AttentionLayout) -> None:
         self._sizes = layout.sizes
         self.arrays = {"visible_until": layout.visible_until}
 

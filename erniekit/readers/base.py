@@ -1,4 +1,4 @@
-"""The reader that all others extend: the device, the geometry, iteration and state."""
+"""`BaseReader`, which all readers extend, and the choice of a reader class for a config."""
 
 import contextlib
 import dataclasses
@@ -12,27 +12,23 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from typing_extensions import Unpack
 
-from erniekit import distributed
+from erniekit import distributed, hub, registry
 from erniekit.config import Config, DataArguments
-from erniekit.data.batches.forest import dense_mask, depths_under
-from erniekit.data.batches.geometry import Geometry
-from erniekit.data.batches.plan import Plan
-from erniekit.data.batches.reader_state import check_ranks_agree
-from erniekit.data.batches.stream import Batch, Position, Step, Stream
-from erniekit.data.files.sources import configured_sources, given_sources, is_named
-from erniekit.data.index.dataset import Dataset
-from erniekit.data.index.remarks import remarks_on
-from erniekit.data.index.tables import REJECTS
-from erniekit.data.pictures.decoding import Decoding, start_decoding
-from erniekit.data.reports.highlight import Decoder, pack_texts
-from erniekit.data.rows import parsers
-from erniekit.data.samples.recipe import Recipe
-from erniekit.data.samples.task import Task
+from erniekit.data.batching.forest import dense_mask, depths_under
+from erniekit.data.batching.loader import Batch, BatchLayout, BatchLoader, Position, Step
+from erniekit.data.batching.plan import Plan
+from erniekit.data.batching.state import check_ranks_agree
+from erniekit.data.formats import parsers
+from erniekit.data.images.processor import Decoding, has_vision_encoder, start_decoding
+from erniekit.data.index.dataset import Dataset, data_warnings
+from erniekit.data.index.format import REJECTS
+from erniekit.data.inspection import TokenDecoder, pack_texts
+from erniekit.data.samples.preprocessor import CustomParser, Preprocessor, Task
+from erniekit.data.sources.discovery import configured_sources, given_sources, is_named
 from erniekit.device import import_paddle, select_device
 from erniekit.errors import ConfigError
-from erniekit.messages import counted, printable, some_of
-from erniekit.readers import loaders
-from erniekit.readers.custom import load_class, own_parser
+from erniekit.readers import dataloader
+from erniekit.readers.fingerprint import code_fingerprint
 from erniekit.readers.options import (
     ReaderOptions,
     ReaderSettings,
@@ -42,16 +38,43 @@ from erniekit.readers.options import (
     shows_options,
     tokenizer_name,
 )
+from erniekit.utils.text import counted, printable, some_of
+from erniekit.utils.user_code import member_of
+
+# WAS-MODULE-DOC Users' own readers: loading one from a file, and finding its `parse`.
+
+
+def load_class(setting: str, base: type) -> Any:
+    """The subclass of `base` that `file.py:Class` names."""
+    reader = member_of("reader", setting, "Class")
+    if not (isinstance(reader, type) and issubclass(reader, base)):
+        file, _, name = setting.rpartition(":")
+        raise ConfigError(f"reader: {file} has no subclass of an erniekit reader named '{name}'.")
+    return reader
+
+
+def find_custom_parser(reader: Any, additions: list[type]) -> CustomParser | None:
+    """The reader's `parse`, if one of these classes of it overrides that."""
+    parse = next((vars(own)["parse"] for own in additions if "parse" in vars(own)), None)
+    if parse is None:
+        return None
+    if not isinstance(parse, classmethod | staticmethod):
+        raise ConfigError(f"{reader.__name__}.parse must be a class method: add @classmethod.")
+    return CustomParser(reader.parse, code_fingerprint(additions))
+
+
+# WAS-MODULE-DOC The reader that all others extend: the device, the geometry, iteration and state.
+
 
 Reader = TypeVar("Reader", bound="BaseReader")
 
 CONVERSATIONS = Task(name="parse_conversation", parse=parsers.parse_conversation)
 
 _log = logging.getLogger("erniekit.readers")
-_shared_recipes: ContextVar[dict[Any, Recipe]] = ContextVar("shared recipes")
+_shared_recipes: ContextVar[dict[Any, Preprocessor]] = ContextVar("shared recipes")
 
 
-class BaseReader(loaders.Loadable):
+class BaseReader(dataloader.Loadable):
     """Iterates over one epoch of batches, or what is left of it.
 
     For a format of your own, subclass a reader and override `parse`. Arguments that are also
@@ -72,10 +95,10 @@ class BaseReader(loaders.Loadable):
     ) -> None:
         self.place = select_device(device)
         self.device: str = import_paddle().get_device()
-        loaders.become_a_dataset(BaseReader)
+        dataloader.become_a_dataset(BaseReader)
         self._maker_process = os.getpid()
         settings = ReaderSettings.of(options)
-        recipe = recipe_of(type(self), tokenizer, settings.data)
+        recipe = build_preprocessor(type(self), tokenizer, settings.data)
         dataset = Dataset.open(given_sources(sources), recipe, settings.split)
         dataset.enforce_policies()
         plan = Plan(
@@ -84,19 +107,19 @@ class BaseReader(loaders.Loadable):
             split=settings.split,
             samples_per_step=settings.samples_per_step,
         )
-        self._feed = Stream(plan, settings.geometry)
+        self._feed = BatchLoader(plan, settings.geometry)
         self._dense_mask = settings.dense_mask
         self._step: Step | None = None
         self._gives_step_info = settings.step_info
         self._restored = self._exhausted = self._was_moved_by_wrapper = False
-        self._shared = loaders.SharedState()
+        self._shared = dataloader.SharedState()
         self._shared.set_start(self._feed.position, plan.version)
         if settings.on_every_rank:
             check_ranks_agree(self._feed.state())
         if settings.geometry.rank == 0:
             for source, note in dataset.notes():
                 _log.warning("%s Listed in %s", note, source.index.folder / REJECTS)
-            for remark in remarks_on([dataset]):
+            for remark in data_warnings([dataset]):
                 _log.warning("%s", remark)
 
     @classmethod
@@ -119,7 +142,7 @@ class BaseReader(loaders.Loadable):
         if split == "train" and "gradient_accumulation_steps" not in options:
             run = dataclasses.replace(run, batch_size=arguments["batch_size"])
             ranks = options.get("world_size") or distributed.world_size()
-            arguments["gradient_accumulation_steps"] = Geometry.of(run, 0, ranks).accumulation
+            arguments["gradient_accumulation_steps"] = BatchLayout.of(run, 0, ranks).accumulation
         return chosen_class(cls, config.data.reader)(arguments.pop("sources"), **arguments)
 
     @classmethod
@@ -133,11 +156,11 @@ class BaseReader(loaders.Loadable):
         return cls._row_task.read(record)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        loaders.check_no_axis_is_added(self)
+        dataloader.check_no_axis_is_added(self)
         return self._batches()
 
     def _batches(self) -> Iterator[dict[str, Any]]:
-        worker, in_loader = loaders.worker(), loaders.fetcher() is not None
+        worker, in_loader = dataloader.worker(), dataloader.fetcher() is not None
         self._go_to_the_start(worker.id if worker else 0, in_loader=in_loader)
         paddle, batches, place = (
             import_paddle(),
@@ -149,7 +172,7 @@ class BaseReader(loaders.Loadable):
             if os.getpid() != self._maker_process:
                 batches = itertools.islice(batches, worker.id, None, worker.num_workers)
         for batch, (arrays, decoding) in self._feed.consume(batches, self._prepare):
-            if views := [placed.view for placed in batch.forest.pictures]:
+            if views := [placed.view for placed in batch.forest.images]:
                 patches = [decoding[view.key].result() for view in views]
                 arrays |= views[0].processor.batch_arrays(views, patches)
             self._step = batch.step
@@ -158,7 +181,7 @@ class BaseReader(loaders.Loadable):
             if not in_loader:
                 self._share_position()
             tensors = {key: paddle.to_tensor(array, place=place) for key, array in arrays.items()}
-            yield loaders.kept_until_sent(tensors) if worker else tensors
+            yield dataloader.kept_until_sent(tensors) if worker else tensors
         self._exhausted = True
         if in_loader:
             self._shared.finish_pass(worker.id if worker else 0)
@@ -182,14 +205,14 @@ class BaseReader(loaders.Loadable):
         A dataset that wraps this reader may call `set_epoch` during a pass, in a worker. That
         holds for this pass and this process alone, so it is not shared.
         """
-        self._was_moved_by_wrapper = loaders.fetcher() is not None
+        self._was_moved_by_wrapper = dataloader.fetcher() is not None
         if not self._was_moved_by_wrapper:
             epoch, *_ = position = self._feed.position
             start = Position(epoch) if self._exhausted else position
             self._shared.set_start(start, self._feed.plan.version)
 
     def _check_follows_the_loop(self, asked: str, instead: str) -> None:
-        if self._shared.is_read_ahead and not loaders.fetcher():
+        if self._shared.is_read_ahead and not dataloader.fetcher():
             raise ConfigError(
                 f"A DataLoader reads ahead, so the reader's {asked} is not that of your batch. "
                 f"Construct the reader with step_info=True, and use {instead}."
@@ -218,7 +241,7 @@ class BaseReader(loaders.Loadable):
             mask = batch["attention_mask" if self._dense_mask else "attn_mask_startend_row_indices"]
             arrays["position_ids"] = depths_under(mask.numpy())
         pad_id = dataset.sources[0].index.manifest["pad_id"]
-        return printable("\n".join(pack_texts(arrays, Decoder(dataset.recipe.maker), pad_id)))
+        return printable("\n".join(pack_texts(arrays, TokenDecoder(dataset.recipe.maker), pad_id)))
 
     @property
     def step_tokens(self) -> int:
@@ -240,7 +263,7 @@ class BaseReader(loaders.Loadable):
         if epoch < 0:
             raise ConfigError(f"The epoch is {epoch}. Epochs count from 0.")
         # A worker has used up the restored place in its own copy of the reader.
-        is_restored = self._restored and (not self._shared.is_read_ahead or loaders.fetcher())
+        is_restored = self._restored and (not self._shared.is_read_ahead or dataloader.fetcher())
         if not (is_restored and epoch == self._feed.position.epoch):
             self._feed.position = Position(epoch)
             self._step, self._restored, self._exhausted = None, False, False
@@ -264,7 +287,7 @@ class BaseReader(loaders.Loadable):
         self._step, self._restored, self._exhausted = None, True, False
         self._share_position()
 
-    def as_stream(self) -> Stream:
+    def as_stream(self) -> BatchLoader:
         """What `train` runs on: the same batches and position, before they become tensors.
 
         The object is the trainer's business, and its members may change between releases.
@@ -272,7 +295,7 @@ class BaseReader(loaders.Loadable):
         return self._feed
 
     def _prepare(self, batch: Batch) -> tuple[dict[str, Any], Decoding]:
-        return self._arrays(batch), start_decoding(one.view for one in batch.forest.pictures)
+        return self._arrays(batch), start_decoding(one.view for one in batch.forest.images)
 
     def _arrays(self, batch: Batch) -> dict[str, Any]:
         forest = batch.forest
@@ -296,9 +319,9 @@ class BaseReader(loaders.Loadable):
         }
 
 
-def recipe_of(
+def build_preprocessor(
     reader: type[BaseReader], tokenizer: TokenizerLike, settings: DataArguments
-) -> Recipe:
+) -> Preprocessor:
     """How a reader class makes samples. Needs no Paddle, so the data verbs can use it."""
     # Whatever module it is in, a class is more than its task once it has a `parse` or no task.
     additions = [
@@ -311,13 +334,13 @@ def recipe_of(
         (reader, str(tokenizer) if is_named(tokenizer) else id(tokenizer), settings),
     )
     if key not in recipes:
-        parser = own_parser(reader, additions)
-        recipes[key] = Recipe.of(reader._row_task, tokenizer, settings, parser)
+        parser = find_custom_parser(reader, additions)
+        recipes[key] = Preprocessor.of(reader._row_task, tokenizer, settings, parser)
     return recipes[key]
 
 
 @contextlib.contextmanager
-def sharing_recipes() -> Iterator[None]:
+def sharing_preprocessors() -> Iterator[None]:
     """Readers that are made together load one tokenizer. Later ones look at its files afresh."""
     token = _shared_recipes.set({})
     try:
@@ -338,3 +361,11 @@ def chosen_class(asked: type[Reader], setting: str | None) -> type[Reader]:
             "KTOReader only with KTO."
         )
     return reader
+
+
+def reader_class(stage: str, own_reader: str | None, model: str) -> type[BaseReader]:
+    """The reader class of a stage."""
+    reader, _, for_vision = registry.STAGES[stage]
+    if for_vision and not own_reader and has_vision_encoder(hub.tokenizer_folder(model)):
+        reader = for_vision
+    return chosen_class(registry.load(reader), own_reader)

@@ -11,10 +11,10 @@ import tokenizers
 from erniekit import distributed, hub
 from erniekit.config import DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.foreign import OTHER_NAMES
-from erniekit.data.batches.geometry import Geometry
-from erniekit.data.files.sources import Source
+from erniekit.data.batching.loader import BatchLayout
+from erniekit.data.sources.discovery import Source
 from erniekit.errors import ConfigError
-from erniekit.messages import misspelling_of
+from erniekit.utils.text import misspelling_of
 
 PathLike = str | os.PathLike[str]
 #: One or several, or rows: a list, a pandas frame or a `datasets.Dataset`.
@@ -119,7 +119,7 @@ class ReaderSettings:
     seed: int
     split: str
     samples_per_step: int | None
-    geometry: Geometry
+    geometry: BatchLayout
     #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
     on_every_rank: bool
     dense_mask: bool
@@ -151,7 +151,7 @@ class ReaderSettings:
             seed=run.seed,
             split=given["split"],
             samples_per_step=run.samples_per_step,
-            geometry=Geometry.of(
+            geometry=BatchLayout.of(
                 run,
                 distributed.rank() if rank is None else rank,
                 distributed.world_size() if world_size is None else world_size,

@@ -4,13 +4,12 @@ import threading
 from collections.abc import Iterable
 
 from erniekit import distributed
+from erniekit.checkpoint.resolve import result_or_base
 from erniekit.config import Config
 from erniekit.device import import_paddle
 from erniekit.errors import Interrupted
-from erniekit.runs.targets import result_or_base
-from erniekit.signals import CRASH_SIGNALS, handlers_kept
-from erniekit.training.events import Callback, Listeners, RunResult, Voice
-from erniekit.training.stopping import Stop
+from erniekit.training.events import Callback, Callbacks, EventEmitter, RunResult, StopRequest
+from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
 
 # Paddle's device, seed and default type belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -24,8 +23,8 @@ def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
     """
     if not isinstance(config, Config):
         raise TypeError("train takes a Config, as in train(load_config('configs/sft.yaml')).")
-    stop = Stop()
-    listeners = Listeners(callbacks, stop.request)
+    stop = StopRequest()
+    listeners = Callbacks(callbacks, stop.request)
     try:
         # Under the user's own launcher, each node speaks once.
         result = _train(
@@ -42,18 +41,18 @@ def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
     return result
 
 
-def _train(config: Config, listener: Callback, stop: Stop) -> RunResult:
-    from erniekit.training import launch
+def _train(config: Config, listener: Callback, stop: StopRequest) -> RunResult:
+    from erniekit.training.parallel.launcher import inherited_job_hidden, ranks_to_start, run_ranks
 
-    with _ONE_AT_A_TIME, launch.inherited_job_hidden(config.finetuning):
+    with _ONE_AT_A_TIME, inherited_job_hidden(config.finetuning):
         with handlers_kept(CRASH_SIGNALS):
             import_paddle()
         if not config.finetuning.do_train:
-            from erniekit.training.evaluating import evaluate_only
+            from erniekit.training.evaluate_only import evaluate_only
 
-            return evaluate_only(result_or_base(config), Voice(listener))
-        if (ranks := launch.ranks_to_start(config.finetuning)) is None:
-            from erniekit.training.session import run_here
+            return evaluate_only(result_or_base(config), EventEmitter(listener))
+        if (ranks := ranks_to_start(config.finetuning)) is None:
+            from erniekit.training.setup import run_here
 
-            return run_here(config, Voice(listener), stop)
-    return launch.run_ranks(ranks, config, listener, stop)
+            return run_here(config, EventEmitter(listener), stop)
+    return run_ranks(ranks, config, listener, stop)

@@ -1,12 +1,22 @@
-"""What a run tells its caller: events as it goes, and a result at the end. Needs no Paddle."""
+"""What a run and its caller tell each other: events, a stop request and the result."""
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterable
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from erniekit.messages import printable
+from erniekit.errors import Interrupted
+from erniekit.utils.process import handlers_kept, stop_signals
+from erniekit.utils.text import printable
+
+# WAS-MODULE-DOC What a run tells its caller: events as it goes, and a result at the end. Needs no
+# Paddle.
+
 
 LOGGER = "erniekit.train"
 _LEVELS = {"warning": logging.WARNING, "start": logging.DEBUG, "step": logging.DEBUG}
@@ -37,7 +47,7 @@ class RunResult:
 Callback = Callable[[Event], object]
 
 
-class Voice:
+class EventEmitter:
     """How the parts of a run speak."""
 
     def __init__(self, listener: Callback) -> None:
@@ -53,7 +63,7 @@ class Voice:
         self.tell("warning", text)
 
 
-class Listeners:
+class Callbacks:
     """The log and the user's callbacks. One that fails costs no progress: the run saves first."""
 
     def __init__(self, callbacks: Iterable[Callback], stop: Callable[[], None]) -> None:
@@ -71,3 +81,48 @@ class Listeners:
                 self._callbacks.remove(callback)
                 self.failure = self.failure or error
                 self._stop()
+
+
+class StopRequest:
+    """The wish to stop a run at its next step, from a signal or a callback."""
+
+    def __init__(self) -> None:
+        self.is_requested = False
+        self._received: list[int] = []
+
+    def request(self) -> None:
+        self.is_requested = True
+
+    def error(self, message: str) -> Interrupted:
+        return Interrupted(message, self._received[0] if self._received else signal.SIGTERM)
+
+    @contextmanager
+    def on_signals(self, *, announces: bool) -> Iterator[None]:
+        """Take Ctrl-C, SIGTERM and SIGHUP as requests. Only the main thread can hear them."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+
+        def receive(number: int, _: object) -> None:
+            if number == signal.SIGINT and number in self._received:
+                raise KeyboardInterrupt
+            self._received.append(number)
+            self.request()
+            if announces and len(self._received) == 1:
+                with suppress(OSError):  # The terminal may be gone.
+                    os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+
+        with handlers_kept(numbers := stop_signals()):
+            earlier = {number: signal.signal(number, receive) for number in numbers}
+            try:
+                yield
+            finally:
+                for number, handler in earlier.items():
+                    signal.signal(number, handler or signal.SIG_DFL)
+
+    def pass_signals_on(self) -> None:
+        """Once the run is safe, a program's own handler hears of what we took in its place."""
+        for number in dict.fromkeys(self._received):
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(number, None)

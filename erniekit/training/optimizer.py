@@ -8,10 +8,10 @@ import paddle
 from paddle import Tensor
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.batches.length import Length
+from erniekit.config.runtime import Runtime
+from erniekit.data.batching.step_counter import StepCounter
 from erniekit.models.model import Model
-from erniekit.runtime import Runtime
-from erniekit.training.gradients import GradientGate
+from erniekit.training.grad_clipping import GradClipAndScaler
 
 #: The kinds of state that are one number for a whole weight.
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -22,14 +22,14 @@ SLICE = "slice@"
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    length: Length
+    length: StepCounter
     warmup: int
     curve: str
     peak: float
     floor: float
 
     @classmethod
-    def of(cls, run: FinetuningArguments, length: Length) -> "Schedule":
+    def of(cls, run: FinetuningArguments, length: StepCounter) -> "Schedule":
         assert run.lr_scheduler_type and run.learning_rate is not None, "Defaults are chosen first."
         return cls(
             length=length,
@@ -57,7 +57,7 @@ class AdamW(paddle.optimizer.AdamW):
         run: FinetuningArguments,
         runtime: Runtime,
         schedule: Schedule,
-        gate: GradientGate,
+        gate: GradClipAndScaler,
     ) -> None:
         parameters, depths = model.trained_parameters(), model.depths()
         bound = run.layerwise_lr_decay_bound

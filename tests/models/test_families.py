@@ -11,13 +11,13 @@ from support import tiny
 from support.models import load, logits, sequence
 
 from erniekit import ConfigError
-from erniekit.models.store import loading, saving
-from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.tensors import to_array
+from erniekit.checkpoint import loading, saving
+from erniekit.checkpoint.loading import to_array
+from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.ops import reference
 from erniekit.ops.cpu import head
+from erniekit.ops.cpu.onednn_tuned import OneDnnOps
 from erniekit.ops.cpu.tuned import CpuOps
-from erniekit.ops.onednn.tuned import OneDnnOps
 
 
 @pytest.mark.parametrize("ops", [OneDnnOps("float32"), CpuOps(), reference.Ops()], ids=type)
@@ -66,7 +66,7 @@ def test_half_precision_weights_load_and_save(tmp_path):
     with loading.unfilled("bfloat16"):
         files = ModelFiles(str(source))
         loaded = files.family.build(files.shape, reference.Ops())
-    loading.Loader(files, loaded).fill_all()
+    loading.WeightLoader(files, loaded).fill_all()
     weights = ((path, to_array(parameter)) for path, parameter in loaded.named_parameters())
     saving.save_model(tmp_path, loaded, weights, files, "bfloat16")
     assert cases.form(tmp_path)["model.safetensors"] == cases.form(source)["model.safetensors"]

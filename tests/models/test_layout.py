@@ -7,14 +7,14 @@ from support.models import inputs, load
 from support.rows import chat, random_chats
 
 from erniekit import SFTReader
-from erniekit.data.batches.flat import flatten
-from erniekit.data.batches.stream import Position
-from erniekit.models.store import loading
-from erniekit.ops import card
-from erniekit.ops.cpu import threads
+from erniekit.checkpoint import loading
+from erniekit.data.batching.forest import flatten
+from erniekit.data.batching.loader import Position
+from erniekit.ops import fused
+from erniekit.ops.cpu import arrays
 from erniekit.ops.cpu.blocks import attention_blocks
+from erniekit.ops.cpu.onednn_tuned import OneDnnOps
 from erniekit.ops.cpu.tuned import CpuOps
-from erniekit.ops.onednn.tuned import OneDnnOps
 from erniekit.ops.reference import Ops
 
 
@@ -38,7 +38,7 @@ def flashmask_by_definition(query, key, value, vector):
 
 @pytest.fixture
 def load_with(model, monkeypatch):
-    monkeypatch.setattr(card, "_flashmask", flashmask_by_definition)
+    monkeypatch.setattr(fused, "_flashmask", flashmask_by_definition)
 
     def load_with(ops):
         monkeypatch.setattr(loading, "choose_ops", lambda *_: ops)
@@ -59,7 +59,7 @@ def loss_and_gradient(model, reader):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, monkeypatch):
-    monkeypatch.setattr(threads, "most_workers", lambda: 1 + seed)
+    monkeypatch.setattr(arrays, "most_workers", lambda: 1 + seed)
     rows = data(random_chats(24, seed))
     expected = loss_and_gradient(load(model), SFTReader(rows, model, packing=False))
 
@@ -79,7 +79,7 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, 
         check(ops, gradient_accumulation_steps=8)
         check(ops, recompute=True)
     check(Ops(), recompute=True, batch_size=2)
-    check(card.CardOps({"attention": "flashmask_attention"}, "float32"), batch_size=2)
+    check(fused.FusedOps({"attention": "flashmask_attention"}, "float32"), batch_size=2)
 
 
 def test_changing_a_sample_does_not_touch_its_neighbour(model, data):

@@ -8,11 +8,11 @@ from support import tiny
 from support.models import load, logits
 from support.running import metrics, run
 
+from erniekit.checkpoint.loading import to_array
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.checkpoint.tuned_model import load_merged
+from erniekit.config.runtime import Runtime
 from erniekit.models.lora import adapters_of
-from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.tensors import to_array
-from erniekit.models.store.tuned import load_merged
-from erniekit.runtime import Runtime
 
 IDS = cases.IDS[:20]
 

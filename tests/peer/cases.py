@@ -144,7 +144,7 @@ def export_families(folder):
     """Each family, and ERNIE's other layout, through `erniekit export`, in several shards."""
     bases = {n: shutil.copytree(family_folder(n), folder / "bases" / n) for n in FAMILIES}
     bases["ernie4_5-paddle"] = as_paddle_layout(bases["ernie4_5"], folder / "bases/paddle")
-    with mock.patch("erniekit.models.store.saving.SHARD_BYTES", 20_000):
+    with mock.patch("erniekit.checkpoint.saving.SHARD_BYTES", 20_000):
         for name, base in bases.items():
             _erniekit("export", tiny.write_tokenizer(base), "--output", folder / name)
     return {name: folder / name for name in bases}

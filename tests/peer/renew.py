@@ -15,7 +15,7 @@ import numpy as np
 import safetensors.numpy
 from peer import adapter_cases, cases, loss_cases, mixture_cases, vision_cases
 from peer.cases import GOLDENS, IDS
-from support import pictures, tiny
+from support import images, tiny
 from support.models import load
 from support.models import logits as our_logits
 from support.rows import write_rows
@@ -247,7 +247,7 @@ def vision_families(scratch):
     shutil.rmtree(GOLDENS / "vision", ignore_errors=True)
     for name in models:
         ignored = shutil.ignore_patterns("tokenizer*", "generation_config.json")
-        shutil.copytree(scratch / name, pictures.golden_folder(name), ignore=ignored)
+        shutil.copytree(scratch / name, images.golden_folder(name), ignore=ignored)
 
 
 def vision_grids(scratch):
@@ -260,7 +260,7 @@ def vision_written(scratch):
     _, row = vision_cases.write_conversation(scratch)
     models = {
         f"{family} {name}": paths
-        for family in (*pictures.KINDS, "published")
+        for family in (*images.KINDS, "published")
         for name, paths in vision_cases.tuned_models(scratch / family, family).items()
     }
     store("vision_written", ask("losses", scratch, "vision_oracle.py", models=models, row=row))

@@ -6,7 +6,7 @@ import runpy
 
 import numpy as np
 import safetensors.numpy
-from support import pictures, tiny
+from support import images, tiny
 from support.rows import write_rows
 from support.running import ROOT
 
@@ -77,7 +77,7 @@ ANSWER_LENGTH = 6
 
 
 def token_ids(folder, family):
-    find = tiny.load_tokenizer(pictures.write_tokenizer(folder, family)).token_to_id
+    find = tiny.load_tokenizer(images.write_tokenizer(folder, family)).token_to_id
     tokens = {"image": "<image>"}
     if FAMILIES[family] is not _TILES:
         tokens |= {"vision_start": "<start>", "vision_end": "<end>", "video": "<video>"}
@@ -91,7 +91,7 @@ def _said(role, *parts):
 
 def write_conversation(folder):
     """One row of two turns with all of SIZES, in TRL's form."""
-    names = pictures.draw_files(folder := folder / "talk", len(SIZES), SIZES)
+    names = images.draw_files(folder := folder / "talk", len(SIZES), SIZES)
     messages = [
         _said("user", None, None, "the cat?"),
         # No token joins these to a space that ends the prompt, which only we would keep apart.
@@ -146,10 +146,10 @@ TUNINGS = {
 
 def tuned_models(folder, family):
     """Name -> the model's folder and its adapter's. `published` is a layout of PaddleOCR-VL."""
-    base = pictures.write_model(folder / "base", family.replace("published", "paddleocr_vl"))
+    base = images.write_model(folder / "base", family.replace("published", "paddleocr_vl"))
     if family == "published":
         as_published(base)
-    common = [f"model_name_or_path={base}", f"train_dataset_path={pictures.write_mixed(folder)}"]
+    common = [f"model_name_or_path={base}", f"train_dataset_path={images.write_mixed(folder)}"]
     common += ["learning_rate=1e-2", "lora_rank=2", "max_steps=3", "max_seq_len=999", "device=cpu"]
     common += ["batch_size=1"]
     for name, settings in TUNINGS.items():

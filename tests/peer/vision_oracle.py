@@ -37,20 +37,20 @@ def load(folder, adapter=None):
 
 def inputs_of(folder, config, messages, files, is_prompt=False):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    pictures = image_processor(config.model_type).from_pretrained(folder)
+    preprocessor = image_processor(config.model_type).from_pretrained(folder)
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
     images = list(map(Image.open, files))
     if hasattr(config, "scale_factor"):
         across = config.vision_config.image_size // config.vision_config.patch_size
-        pictures = transformers.Idefics3ImageProcessorPil.from_dict(pictures.to_dict())
+        preprocessor = transformers.Idefics3ImageProcessorPil.from_dict(preprocessor.to_dict())
         tokens = (across // config.scale_factor) ** 2
-        processor = transformers.Idefics3Processor(pictures, tokenizer, image_seq_len=tokens)
+        processor = transformers.Idefics3Processor(preprocessor, tokenizer, image_seq_len=tokens)
         given = processor(text=text, images=[images], return_tensors="pt")
         return {name: given[name] for name in ("input_ids", "pixel_values")}
     # Qwen3-VL's processor needs torchvision, for video.
-    given = dict(pictures(images=images, return_tensors="pt"))
+    given = dict(preprocessor(images=images, return_tensors="pt"))
     first, *rest = text.split("<image>")
-    counts = (given["image_grid_thw"].prod(1) // pictures.merge_size**2).tolist()
+    counts = (given["image_grid_thw"].prod(1) // preprocessor.merge_size**2).tolist()
     text = first + "".join("<image>" * count + part for count, part in zip(counts, rest))
     ids = tokenizer(text, return_tensors="pt")["input_ids"]
     return given | {"input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).int()}

@@ -6,7 +6,7 @@ import pytest
 from support.rows import chat, contents, random_chats, trained_texts
 
 from erniekit import BaseReader, ConfigError, DPOReader, SFTReader, TextReader, load_config
-from erniekit.readers.fingerprints import code_fingerprint
+from erniekit.readers.fingerprint import code_fingerprint
 
 SHOUTING = """
 from erniekit import BaseReader, DPOReader, SFTReader
@@ -82,7 +82,7 @@ def test_the_step_is_sized_after_the_overrides(config, data, options, packs):
 def test_a_parse_is_in_the_key_whatever_its_module(model, tokenizer, data):
     rows = data([chat("q", "a")])
     members = {
-        "__module__": "erniekit.readers.vision",
+        "__module__": "erniekit.readers.stages",
         "parse": staticmethod(lambda _: chat("q", "b")),
     }
     assert trained_texts(SFTReader(rows, model), tokenizer) == ["a<|im_end|>"]

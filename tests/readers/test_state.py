@@ -7,7 +7,7 @@ import pytest
 from support.rows import chat, contents, random_chats, targets, trained_texts
 
 from erniekit import ConfigError, DataError, SFTReader
-from erniekit.data.batches import plan
+from erniekit.data.batching import plan
 
 
 @pytest.fixture

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from erniekit import cpu, runtime
+from erniekit.config import runtime
+from erniekit.ops.cpu import onednn, onednn_attention
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32
-from erniekit.ops.onednn import attention, kernels
+from erniekit.utils import cpu
 
 
 def emulate(replace=setattr):
     replace(runtime, "AVX512_BF16", cpu.AVX2)
     if cpu.has_instructions(cpu.AVX512):
         return
-    to_multiply = kernels.to_multiply
+    to_multiply = onednn.to_multiply
 
     def widening(left, right, result, **options):
         assert left.dtype == right.dtype
@@ -21,10 +22,10 @@ def emulate(replace=setattr):
 
     def rounding(scores, result):
         if result.dtype != BFLOAT16:
-            return kernels.to_softmax(scores, result)
-        softmax = kernels.to_softmax(scores, wide := np.empty_like(scores))
+            return onednn.to_softmax(scores, result)
+        softmax = onednn.to_softmax(scores, wide := np.empty_like(scores))
         return lambda: softmax() or np.copyto(result, wide, "unsafe")
 
-    replace(kernels, "to_multiply", widening)
-    replace(attention, "to_multiply", widening)
-    replace(attention, "to_softmax", rounding)
+    replace(onednn, "to_multiply", widening)
+    replace(onednn_attention, "to_multiply", widening)
+    replace(onednn_attention, "to_softmax", rounding)

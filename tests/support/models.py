@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from erniekit.data.batches.flat import Flat, flatten
-from erniekit.data.batches.stream import Position
-from erniekit.data.text.replies import ReplyFormat
-from erniekit.data.text.tokenizer import Tokenizer
-from erniekit.inference.rows import Row
-from erniekit.inference.sampling import Sampling
-from erniekit.models.store.files import ModelFiles
-from erniekit.models.store.tuned import load_tuned
-from erniekit.runtime import Runtime
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.checkpoint.tuned_model import load_tuned
+from erniekit.config.runtime import Runtime
+from erniekit.data.batching.forest import FlatBatch, flatten
+from erniekit.data.batching.loader import Position
+from erniekit.data.tokenization.replies import ReplyParser
+from erniekit.data.tokenization.tokenizer import Tokenizer
+from erniekit.inference.request import GenerationRequest, SamplingParams
 
 
 def load(folder, adapter=None, dtype="float32"):
@@ -19,12 +18,15 @@ def load(folder, adapter=None, dtype="float32"):
 
 def rows_for(folder, prompts, **sampling):
     """For a batcher, with the tokenizer in `folder`."""
-    form = ReplyFormat(Tokenizer(folder), None, ())
-    return [Row(ids, Sampling(**sampling), form, number) for number, ids in enumerate(prompts)]
+    form = ReplyParser(Tokenizer(folder), None, ())
+    return [
+        GenerationRequest(ids, SamplingParams(**sampling), form, number)
+        for number, ids in enumerate(prompts)
+    ]
 
 
 def sequence(model, ids):
-    return model.upload(model.prepare(Flat.of_sequence(np.array(ids))))
+    return model.upload(model.prepare(FlatBatch.of_sequence(np.array(ids))))
 
 
 def logits(model, ids):

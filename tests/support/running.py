@@ -29,7 +29,7 @@ from erniekit.device import import_paddle
 
 import_paddle()
 from erniekit.evaluation import evaluation
-from erniekit.memory import estimate
+from erniekit.diagnostics import memory_estimate as estimate
 from erniekit.ops import card, reference
 from erniekit.training.sharding import stage2
 

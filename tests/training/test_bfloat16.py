@@ -6,13 +6,14 @@ import shutil
 import numpy as np
 import pytest
 from peer import mixture_cases
-from support import pictures, tiny
+from support import images, tiny
 from support.jobs import assert_trains_alike, write_job
 from support.marks import slow
 from support.running import ROOT, metrics, result_arrays, result_bytes, rewind, run_all
 
-from erniekit import cpu, runtime
-from erniekit.ops.onednn import kernels
+from erniekit.config import runtime
+from erniekit.ops.cpu import onednn
+from erniekit.utils import cpu
 
 EMULATED = f"""
 import sys, erniekit.device
@@ -26,13 +27,13 @@ emulate()
 @pytest.fixture
 def operands(monkeypatch):
     """The types of the products that are made in this process."""
-    seen, right = set(), kernels.to_multiply
+    seen, right = set(), onednn.to_multiply
 
     def spying(left, *others, **options):
         seen.add(left.dtype.name)
         return right(left, *others, **options)
 
-    monkeypatch.setattr(kernels, "to_multiply", spying)
+    monkeypatch.setattr(onednn, "to_multiply", spying)
     return seen
 
 
@@ -66,14 +67,14 @@ def test_it_trains_as_float32_does_and_resumes_to_the_bit(
     assert result_bytes(half) == whole
 
 
-@pytest.mark.parametrize("kind", ["experts", "frozen experts", "pictures", "nf4"])
+@pytest.mark.parametrize("kind", ["experts", "frozen experts", "images", "nf4"])
 def test_other_models_stay_near_float32(cli, config, data, tmp_path, request, kind):
     words = ["fine_tuning=LoRA"] * (kind in ("frozen experts", "nf4"))
     if "experts" in kind:
         words += [f"model_name_or_path={mixture_cases.write_model('granitemoe', tmp_path / 'm')}"]
-    if kind == "pictures":
-        rows = data(pictures.mixed_rows(tmp_path))
-        words += [f"model_name_or_path={pictures.write_model(tmp_path / 'm', 'qwen3_vl')}"]
+    if kind == "images":
+        rows = data(images.mixed_rows(tmp_path))
+        words += [f"model_name_or_path={images.write_model(tmp_path / 'm', 'qwen3_vl')}"]
         words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "max_seq_len=400"]
     words += ["compute_type=nf4"] * (kind == "nf4")
     cli(*again(config, "cpu", *words))

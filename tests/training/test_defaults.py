@@ -22,7 +22,7 @@ from support.running import (
 )
 
 from erniekit import SFTReader, load_config
-from erniekit.runs import defaults
+from erniekit.training import defaults
 
 
 def classes(count):

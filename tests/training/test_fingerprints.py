@@ -8,7 +8,7 @@ import pytest
 from support.rows import chat, random_chats, random_judged, random_pairs
 from support.running import metrics, rewind
 
-from erniekit.data.samples import recipe
+from erniekit.data.samples import preprocessor
 
 
 @pytest.mark.parametrize("stage", ["DPO", "KTO"])
@@ -77,9 +77,9 @@ def test_a_run_goes_on_where_a_later_release_reads_its_rows_differently(
         row["messages"][-1]["loss_weight"] = 0
     words = ["train", config, f"train_dataset_path={data(rows, 'own.jsonl')}", size, "save_steps=2"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(recipe, "RECIPE_VERSION", 3)
+        earlier.setattr(preprocessor, "RECIPE_VERSION", 3)
         earlier.setattr(
-            "erniekit.data.rows.messages._is_trained",
+            "erniekit.data.formats.messages._is_trained",
             lambda raw, role: (raw.get("loss_weight"), role == "assistant")[1],
         )
         cli(*words, "save_total_limit=9")

@@ -8,9 +8,9 @@ from support.rows import random_chats
 from support.running import metrics, result_bytes, rewind
 
 from erniekit import SFTReader
-from erniekit.data.batches import length as lengths
-from erniekit.data.batches import plan
-from erniekit.data.batches.length import Length
+from erniekit.data.batching import plan
+from erniekit.data.batching import step_counter as lengths
+from erniekit.data.batching.step_counter import StepCounter
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +38,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
         ).as_stream()
 
     own = stream()
-    length = Length(own, -1, epochs)
+    length = StepCounter(own, -1, epochs)
     assert not length.is_exact
     totals, planned, samples = [length.total], length.as_planned(), 0
     for batch in length.batches():
@@ -50,7 +50,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
             samples += batch.step.counts["samples"]
             if len(totals) % 7 == 2:
                 (resumed := stream()).restore(json.loads(json.dumps(own.state())))
-                again = Length(resumed, -1, epochs, len(totals) - 1)
+                again = StepCounter(resumed, -1, epochs, len(totals) - 1)
                 assert (again.total, again.as_planned()) == (length.total, planned)
     assert totals[-1] == len(totals) - 1 == pytest.approx(totals[0], rel=0.25, abs=1)
     assert samples == (rows * epochs if epochs % 1 == 0 else pytest.approx(rows * epochs, rel=0.3))
@@ -58,7 +58,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
 
 def test_neither_a_start_nor_a_resume_packs_the_whole_run(model, packed):
     reader = SFTReader(random_chats(1000), model, max_seq_len=160)
-    Length(reader.as_stream(), -1, 1_000_000)
+    StepCounter(reader.as_stream(), -1, 1_000_000)
     assert len(packed) <= 4
     assert sum(1 for _ in itertools.islice(reader, 200)) == 200
     state = reader.state_dict()

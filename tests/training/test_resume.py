@@ -10,7 +10,7 @@ from support import tiny
 from support.rows import chat, random_chats
 from support.running import metrics, result_bytes, rewind
 
-from erniekit.files import try_lock
+from erniekit.utils.files import try_lock
 
 
 @pytest.mark.parametrize("tuning", ["fine_tuning=Full", "lora_dropout=0.2"])

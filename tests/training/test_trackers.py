@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.running import metrics, run, run_all
 
-from erniekit.trackers.visualdl import VisualDL
+from erniekit.training.trackers import VisualDL
 
 
 def test_tensorboard_gets_the_curves_and_visualdl_does_not(cli, config, tmp_path):

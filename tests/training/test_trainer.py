@@ -8,7 +8,7 @@ from support.rows import chat, random_chats
 from support.running import metrics
 
 from erniekit import ConfigError, FinetuningArguments, load_config
-from erniekit.runtime import Runtime
+from erniekit.config.runtime import Runtime
 
 
 def test_the_curve_equals_plain_pytorch(cli, config, data, tmp_path):

@@ -1,4 +1,4 @@
-"""Building an index: records stream through worker processes into the tables."""
+"""Build an index: records stream in chunks through worker processes into the tables."""
 
 import gc
 import json
@@ -6,28 +6,275 @@ import math
 import multiprocessing
 import os
 import signal
-from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from erniekit.data.files.origins import Origin
-from erniekit.data.files.record import Record, Remark
+from erniekit.data.formats.conversation import Document, Preference, conversations_in
+from erniekit.data.images.files import ImageFile
+from erniekit.data.images.loader import WatchedFile
+from erniekit.data.images.placeholders import OPENS
 from erniekit.data.index import opened_files
-from erniekit.data.index.chunks import Chunk, process
-from erniekit.data.index.findings import Findings
-from erniekit.data.index.tables import INDEX_VERSION, MANIFEST, REJECTS, TABLES, WATCHED
-from erniekit.data.pictures.stamps import OPENS
-from erniekit.data.samples.recipe import Recipe
-from erniekit.data.text.stand_in import StandInDisagrees
-from erniekit.errors import ErnieKitError
-from erniekit.files import write_json
-from erniekit.processes import exit_with, usable_cores
+from erniekit.data.index.format import INDEX_VERSION, MANIFEST, REJECTS, TABLES, WATCHED
+from erniekit.data.index.row_errors import RowErrorGroups
+from erniekit.data.samples.builder import Parsed
+from erniekit.data.samples.preprocessor import Preprocessor
+from erniekit.data.samples.sample import Sample, TooLong
+from erniekit.data.sources.discovery import RecordSource
+from erniekit.data.sources.records import DataWarning, Record
+from erniekit.data.tokenization.encoder import FastEncoderMismatch
+from erniekit.data.tokenization.vocabulary import ID_BYTES
+from erniekit.errors import DataError, ErnieKitError
+from erniekit.utils.files import write_json
+from erniekit.utils.process import exit_with, usable_cores
+
+# WAS-MODULE-DOC What all of the rows have in their prompts, which the tuned model then expects.
+
+
+#: `system`, `tools` and the template's `switches`. A value is None where the rows differ in it.
+PromptDefaults = dict[str, Any]
+
+
+def prompt_defaults_of(rows: Iterable[Parsed]) -> PromptDefaults:
+    return common_prompt_defaults(_openings(rows))
+
+
+def common_prompt_defaults(all_of: Iterable[PromptDefaults]) -> PromptDefaults:
+    common: PromptDefaults = {}
+    for one in all_of:
+        for key, value in one.items():
+            if common.setdefault(key, value) != value:
+                common[key] = None
+    return common
+
+
+def _openings(rows: Iterable[Parsed]) -> Iterator[PromptDefaults]:
+    for row in rows:
+        talk = row.chosen if isinstance(row, Preference) else row
+        if not isinstance(talk, Document):
+            first = talk.messages[0]
+            variables = talk.notes.thinking_switch | talk.variables
+            yield {
+                "system": first.content if first.role == "system" else "",
+                "tools": talk.tools,
+                "switches": {name: on for name, on in variables.items() if isinstance(on, bool)},
+            }
+
+
+# WAS-MODULE-DOC A run of records as rows of the index's tables: what one worker makes at a time.
+
+
+_UNTRAINED = "untrained", "Nothing in it is trained."
+
+
+@dataclass
+class Chunk:
+    """Index tables for a run of records. Their `first_*` columns count from the chunk's start."""
+
+    tables: dict[str, NDArray[Any]] = field(default_factory=dict)
+    #: Line, reason and message.
+    rejects: list[tuple[int, str, str]] = field(default_factory=list)
+    #: Line and text.
+    remarks: list[tuple[int, str]] = field(default_factory=list)
+    unused_fields: Counter[str] = field(default_factory=Counter)
+    #: The columns that `columns` names and some record has.
+    columns: set[str] = field(default_factory=set)
+    records: int = 0
+    usual: PromptDefaults = field(default_factory=dict)
+    watched: list[WatchedFile] = field(default_factory=list)
+
+
+def process(
+    recipe: Preprocessor,
+    records: list[Record | DataWarning],
+    file_number: int,
+    row_format: str,
+    folder: Path,
+) -> Chunk:
+    chunk, tables = Chunk(), _Tables(file_number)
+    if gallery := recipe.maker.gallery:
+        gallery.finder.watched = chunk.watched
+    # Each kind of work is done for all rows at once, which keeps its code in the processor's cache.
+    with opened_files.recorded_in(chunk.watched) if recipe.own_parser else nullcontext():
+        rows = [
+            (record.line, row)
+            for record in records
+            for row in _parse(record, recipe, row_format, folder, chunk)
+        ]
+    recipe.maker.expect(row for _, row in rows)
+    samples = [(line, _sample(row, line, recipe, chunk)) for line, row in rows]
+    for line, sample in samples:
+        if sample:
+            tables.add(sample, line)
+    chunk.usual = prompt_defaults_of(row for (_, row), (_, sample) in zip(rows, samples) if sample)
+    for line, row in rows:
+        if row.notes.unused or row.notes.remarks:
+            chunk.unused_fields.update(row.notes.unused)
+            chunk.remarks += [(line, text) for text in dict.fromkeys(row.notes.remarks)]
+    chunk.rejects.sort(key=itemgetter(0))
+    recipe.maker.encoder.forget()
+    chunk.tables = tables.arrays()
+    return chunk
+
+
+def _parse(
+    record: Record | DataWarning, recipe: Preprocessor, row_format: str, folder: Path, chunk: Chunk
+) -> list[Parsed]:
+    if isinstance(record, DataWarning):
+        chunk.remarks.append(record)
+        return []
+    chunk.records += 1
+    try:
+        if record.repeats_header:
+            reject = "header", "It repeats the header."
+        elif rows := recipe.parse(record, row_format, chunk.columns, folder):
+            return rows
+        else:
+            reject = _UNTRAINED
+    except DataError as error:
+        reject = "faulty", str(error)
+    chunk.rejects.append((record.line, *reject))
+    return []
+
+
+def _sample(row: Parsed, line: int, recipe: Preprocessor, chunk: Chunk) -> Sample | None:
+    sample, limit = None, recipe.settings.max_seq_len
+    try:
+        if (sample := recipe.maker.make(row)) and not sample.trimmed:
+            return sample
+        reject = ("trimmed", f"Turns cut to fit max_seq_len ({limit}).") if sample else _UNTRAINED
+    except DataError as error:
+        reject = "faulty", str(error)
+    except TooLong as needed:
+        has_images = any(talk.images for talk in conversations_in(row))
+        reject = (
+            "too_long",
+            (
+                f"Longer than max_seq_len ({limit}): it needs at least {needed} tokens. "
+                f"Raise that, {'lower max_pixels, ' * has_images}shorten the row, "
+                "or change too_long."
+            ),
+        )
+    chunk.rejects.append((line, *reject))
+    return sample
+
+
+class _Tables:
+    def __init__(self, file_number: int) -> None:
+        self._file_number = file_number
+        self._rows: dict[str, list[Any]] = {name: [] for name in TABLES}
+        self._token_count = self._byte_count = 0
+
+    def add(self, sample: Sample, line: int) -> None:
+        tokens, spans, branches, pieces, samples, *_ = self._rows.values()
+        first_piece, digest = len(pieces), 0
+        for piece in sample.pieces:
+            start = (len(branches), self._token_count, len(piece))
+            unshared_size = saved = 0
+            trained = [0, 0]
+            for branch in piece:
+                length = len(branch.ids) // ID_BYTES
+                row = (self._token_count, len(spans), length, len(branch.spans))
+                branches.append((*row, branch.shared, branch.side))
+                tokens.append(branch.ids)
+                spans += branch.spans
+                for place, view in branch.images:
+                    self._add_image(self._token_count + place, view.image)
+                self._token_count += length
+                unshared_size += length
+                saved += branch.shared
+                trained[branch.side] += sum(end - start + 1 for start, end, _ in branch.spans)
+                digest = xxh3_64_intdigest(branch.ids, digest ^ branch.spans[0].start)
+            prefix = min(branch.spans[0].start - 1 for branch in piece)
+            prefix = min([prefix, *(branch.shared for branch in piece[1:])])
+            pieces.append(
+                (*start, unshared_size - saved, unshared_size, prefix, sum(trained), trained[0])
+            )
+        if sample.value is not None:
+            self._rows["values"].append((first_piece, sample.value))
+        first = sample.pieces[0][0]
+        has_prompt = first.spans[0].start > 1
+        prompt = first.ids[: first.spans[0].start * ID_BYTES]
+        prompt_digest = xxh3_64_intdigest(prompt) if has_prompt else digest
+        samples.append(
+            (first_piece, line, digest, prompt_digest, len(sample.pieces), self._file_number)
+        )
+
+    def _add_image(self, first_token: int, image: ImageFile) -> None:
+        path, size = os.fsencode(image.source), (image.width, image.height)
+        self._rows["images"].append(
+            (first_token, self._byte_count, image.digest, image.pixel_digest, len(path), *size)
+        )
+        self._rows["paths"].append(path)
+        self._byte_count += len(path)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {
+            name: np.frombuffer(b"".join(rows), TABLES[name])
+            if name in ("tokens", "paths")
+            else np.array(rows, TABLES[name])
+            for name, rows in self._rows.items()
+        }
+
+
+#: A source with more faulty rows than this, and than good ones, is read no further.
+MAX_FAULTS = 100_000
+_MAX_UNUSED_FIELDS = 200
+
+
+class Findings:
+    """What a build has to report besides samples, gathered for the manifest."""
+
+    def __init__(self, files: list[str]) -> None:
+        self._files = files
+        self._records = 0
+        self._reasons: Counter[str] = Counter()
+        self._unused_fields: Counter[str] = Counter()
+        self._columns: set[str] = set()
+        self._faults, self._remarks = RowErrorGroups(), RowErrorGroups()
+        self._usual: PromptDefaults = {}
+
+    def add(self, chunk: Chunk, file_number: int) -> None:
+        self._records += chunk.records
+        self._columns |= chunk.columns
+        self._usual = common_prompt_defaults([self._usual, chunk.usual])
+        if len(self._unused_fields) < _MAX_UNUSED_FIELDS:
+            self._unused_fields += chunk.unused_fields
+        for line, text in chunk.remarks:
+            # By number, since the same bytes may be moved or renamed after the build.
+            self._remarks.add(text, [(str(file_number), line)])
+        for line, reason, message in chunk.rejects:
+            self._reasons[reason] += 1
+            if reason == "faulty":
+                self._faults.add(message, [(self._files[file_number], line)])
+        if (faults := self._reasons["faulty"]) > max(MAX_FAULTS, self._records // 2):
+            raise DataError(
+                f"{faults:,} of the first {self._records:,} rows are faulty, which is over the "
+                f"limit of {MAX_FAULTS:,}, so the rest is not read:\n  "
+                + "\n  ".join(self._faults.lines(5)[:5])
+            )
+
+    def described(self) -> dict[str, Any]:
+        return {
+            "records": self._records,
+            "rejects": dict(self._reasons),
+            "unused_fields": [n for n, _ in self._unused_fields.most_common(_MAX_UNUSED_FIELDS)],
+            "columns": sorted(self._columns),
+            "usual": self._usual,
+            "remarks": [vars(group) for group in self._remarks],
+        }
+
 
 #: Below this, starting workers takes longer than the work.
 PARALLEL_FROM_BYTES = 1 << 20
@@ -45,18 +292,19 @@ _OFFSET_COLUMNS = {
 
 #: Told how many bytes of the source have been read.
 Progress = Callable[[int], None]
-_Task = tuple[list[Record | Remark], int, str, Path]
-_worker_recipe: Recipe
+_Task = tuple[list[Record | DataWarning], int, str, Path]
+_worker_recipe: Preprocessor
 
 
 def build_index(
     folder: Path,
-    origins: list[Origin],
+    origins: list[RecordSource],
     files_digest: str,
     row_format: str,
-    recipe: Recipe,
+    recipe: Preprocessor,
     progress: Progress,
 ) -> None:
+    """Building an index: records stream through worker processes into the tables."""
     encoder = recipe.maker.encoder  # A wrong tokenizer or template fails here, not in a worker.
     encoder.encode("Loads the vocabulary before the workers are forked.")
 
@@ -76,23 +324,28 @@ def build_index(
 
     try:
         build(stand_in=True)
-    except StandInDisagrees:
+    except FastEncoderMismatch:
         build(stand_in=False)
 
 
 def _tasks(
-    origins: list[Origin], row_format: str, recipe: Recipe, progress: Progress
+    origins: list[RecordSource], row_format: str, recipe: Preprocessor, progress: Progress
 ) -> Iterator[_Task]:
     bytes_before, limit = 0, recipe.settings.max_samples
     rows_left = limit or math.inf
     for number, origin in enumerate(origins):
-        records: list[Record | Remark] = []
+        records: list[Record | DataWarning] = []
         chars = 0
         for record in origin.records(recipe.reading):
             if isinstance(record, Record) and not record.repeats_header:
                 if not rows_left:
                     rest = f"max_samples is {limit:,}, so this row and those after it are not read."
-                    yield [*records, Remark(record.line, rest)], number, row_format, origin.folder
+                    yield (
+                        [*records, DataWarning(record.line, rest)],
+                        number,
+                        row_format,
+                        origin.folder,
+                    )
                     return
                 rows_left -= 1
             records.append(record)
@@ -114,7 +367,7 @@ def _size(value: Any) -> int:
 
 
 def _in_workers(
-    tasks: Iterator[_Task], recipe: Recipe, stand_in: bool
+    tasks: Iterator[_Task], recipe: Preprocessor, stand_in: bool
 ) -> Generator[tuple[int, Chunk], None, None]:
     """Process tasks in order, with few enough in flight that memory stays flat."""
     workers = min(usable_cores(), _MAX_WORKERS)
@@ -137,7 +390,7 @@ def _in_workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(recipe: Recipe, stand_in: bool, parent: int) -> None:
+def _start_worker(recipe: Preprocessor, stand_in: bool, parent: int) -> None:
     global _worker_recipe
     _worker_recipe = recipe
     exit_with(parent)
@@ -157,7 +410,7 @@ def _write(
     folder: Path,
     files: list[str],
     files_digest: str,
-    recipe: Recipe,
+    recipe: Preprocessor,
     chunks: Iterator[tuple[int, Chunk]],
 ) -> None:
     lengths = dict.fromkeys(TABLES, 0)
@@ -185,7 +438,7 @@ def _write(
                 rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
             findings.add(chunk, file_number)
             tokens = chunk.tables["tokens"]
-            is_text = tokens < OPENS if len(chunk.tables["pictures"]) else True
+            is_text = tokens < OPENS if len(chunk.tables["images"]) else True
             largest_id = int(tokens.max(initial=largest_id, where=is_text))
 
     tokenizer = recipe.maker.tokenizer

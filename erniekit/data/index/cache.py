@@ -9,9 +9,9 @@ from typing import Any
 from tqdm import tqdm
 
 from erniekit import distributed
-from erniekit.data.files.origins import Found
+from erniekit.data.images.loader import STORE, watched_changes
 from erniekit.data.index.builder import build_index
-from erniekit.data.index.tables import (
+from erniekit.data.index.format import (
     INDEX_VERSION,
     MANIFEST,
     REJECTS,
@@ -20,11 +20,10 @@ from erniekit.data.index.tables import (
     Index,
     is_whole,
 )
-from erniekit.data.pictures.finder import STORE
-from erniekit.data.pictures.watching import changes
-from erniekit.data.samples.recipe import Recipe
+from erniekit.data.samples.preprocessor import Preprocessor
+from erniekit.data.sources.discovery import Found
 from erniekit.errors import ConfigError, DataError, ErnieKitError
-from erniekit.files import (
+from erniekit.utils.files import (
     cache_folder,
     file_digest,
     json_digest,
@@ -63,7 +62,7 @@ def cached_notes(cache: Path) -> list[Path]:
     return [path for path in cache.glob("*") if re.fullmatch(pattern, path.name)]
 
 
-def cached_pictures(cache: Path) -> list[Path]:
+def cached_images(cache: Path) -> list[Path]:
     """A user's own images may be named by a hash too, but not by the one that we use."""
     return [
         path
@@ -73,7 +72,7 @@ def cached_pictures(cache: Path) -> list[Path]:
     ]
 
 
-def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
+def open_index(found: Found, row_format: str, recipe: Preprocessor) -> Index:
     """Open the source's index, building it first if this node has none."""
     cache, origins = cache_folder(recipe.settings.cache_dir), found.origins
     if blocker := next((path for path in (cache, *cache.parents) if path.is_file()), None):
@@ -125,13 +124,13 @@ def open_index(found: Found, row_format: str, recipe: Recipe) -> Index:
 def _current(cache: Path, key: list[Any]) -> Path:
     """The folder of the index that holds now, or where to build it.
 
-    Changed pictures lead on to another key, since other ranks may be reading the old index.
+    Changed images lead on to another key, since other ranks may be reading the old index.
     """
     while True:
         target = cache / f"index-{json_digest(key)}"
         if target.exists() and not is_whole(target):
             remove_folder(target)
-        if not (target.exists() and (changed := changes(target / WATCHED, cache / STORE))):
+        if not (target.exists() and (changed := watched_changes(target / WATCHED, cache / STORE))):
             return target
         key = [*key, changed]
 

@@ -1,4 +1,4 @@
-"""The indexed sources of one split, with the policies on faulty and long rows applied."""
+"""The indexed sources of one split, with the policies on bad rows and the warnings about them."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,17 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.files.origins import Origin, find
-from erniekit.data.files.sources import Source
-from erniekit.data.index import holding_out
+from erniekit.data.formats.columns import close_column
+from erniekit.data.index import eval_split
+from erniekit.data.index.builder import PromptDefaults, common_prompt_defaults
 from erniekit.data.index.cache import open_index
-from erniekit.data.index.grouping import Groups
-from erniekit.data.index.tables import Index, Reject
-from erniekit.data.index.usual import Usual, in_common
-from erniekit.data.rows.columns import close_column
-from erniekit.data.samples.recipe import Recipe
+from erniekit.data.index.eval_split import images_of
+from erniekit.data.index.format import Index, Reject
+from erniekit.data.index.row_errors import RowErrorGroups
+from erniekit.data.samples.preprocessor import Preprocessor
+from erniekit.data.sources.discovery import RecordSource, Source, find
 from erniekit.errors import ConfigError, DataError
-from erniekit.messages import counted, printable, some_of
+from erniekit.utils.text import counted, printable, some_of
+
+# WAS-MODULE-DOC The indexed sources of one split, with the policies on faulty and long rows
+# applied.
+
 
 _LISTED_FAULTS = 20
 
@@ -35,7 +39,7 @@ class IndexedSource:
     remarks: Sequence[str] = ()
     #: Samples that it leaves out of training because a copy or one of their images is held out.
     copies: NDArray[np.int64] | None = None
-    origins: Sequence[Origin] = ()
+    origins: Sequence[RecordSource] = ()
 
     def __len__(self) -> int:
         return len(self.index.samples if self.selection is None else self.selection)
@@ -58,13 +62,13 @@ class IndexedSource:
 class Dataset:
     """Numbers the samples of all its indices in a row: a sample's id is its place in that row."""
 
-    def __init__(self, sources: Sequence[IndexedSource], recipe: Recipe) -> None:
+    def __init__(self, sources: Sequence[IndexedSource], recipe: Preprocessor) -> None:
         self.sources = list(sources)
         self.recipe = recipe
         self.first_ids = np.cumsum([0, *(len(source.index.samples) for source in sources)])
 
     @classmethod
-    def open(cls, sources: Sequence[Source], recipe: Recipe, split: str) -> "Dataset":
+    def open(cls, sources: Sequence[Source], recipe: Preprocessor, split: str) -> "Dataset":
         """With `eval_split` set, the `eval` split is the held-out part and `train` the rest."""
         if split not in ("train", "eval"):
             raise ConfigError(f"split: {split!r} is not one of train, eval.")
@@ -86,14 +90,14 @@ class Dataset:
         _check_columns(indexed, recipe)
         if share:
             indices = [source.index for source in indexed]
-            indexed = _divided(indexed, holding_out.divisions(indices, share), split)
+            indexed = _divided(indexed, eval_split.split_sources(indices, share), split)
         return cls(indexed, recipe)
 
     def as_divided_in(self, plan_version: int, split: str) -> "Dataset":
         """As version 1 or 2 of the plan has it. The first sought copies only within a source."""
         if not (share := self.recipe.settings.eval_split):
             return self
-        divisions = holding_out.divisions_by_image_sets([s.index for s in self.sources], share)
+        divisions = eval_split.split_by_image_sets([s.index for s in self.sources], share)
         for division in divisions if plan_version == 1 else ():
             division.left_out[:] = False
         return Dataset(_divided(self.sources, divisions, split), self.recipe)
@@ -113,13 +117,13 @@ class Dataset:
         return self.sources[source].index.place(sample_id - self.first_ids[source])
 
     @property
-    def has_pictures(self) -> bool:
-        return any(len(source.index.pictures) for source in self.sources)
+    def has_images(self) -> bool:
+        return any(len(source.index.images) for source in self.sources)
 
     def rejects(self) -> Iterator[Reject]:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
 
-    def grouped(self, reasons: Collection[str]) -> Groups:
+    def grouped(self, reasons: Collection[str]) -> RowErrorGroups:
         return grouped(reject for reject in self.rejects() if reject.reason in reasons)
 
     def count(self, reason: str) -> int:
@@ -178,9 +182,11 @@ class Dataset:
             if parts:
                 yield source, f"{source.name}: {'; '.join(parts)}."
 
-    def usual(self) -> Usual:
+    def usual(self) -> PromptDefaults:
         """Without what no row has."""
-        common = in_common(source.index.manifest.get("usual", {}) for source in self.sources)
+        common = common_prompt_defaults(
+            source.index.manifest.get("usual", {}) for source in self.sources
+        )
         return {key: value for key, value in common.items() if value or value is None}
 
     def identity(self) -> list[dict[str, Any]]:
@@ -196,14 +202,14 @@ class Dataset:
         ]
 
 
-def grouped(rejects: Iterable[Reject]) -> Groups:
-    groups = Groups()
+def grouped(rejects: Iterable[Reject]) -> RowErrorGroups:
+    groups = RowErrorGroups()
     for reject in rejects:
         groups.add(reject.message, [(reject.file, reject.line)])
     return groups
 
 
-def _check_columns(sources: list[IndexedSource], recipe: Recipe) -> None:
+def _check_columns(sources: list[IndexedSource], recipe: Preprocessor) -> None:
     """A column that no row has is mistyped, if there is an unused one that it may have meant."""
     manifests = [source.index.manifest for source in sources]
     found = {name for manifest in manifests for name in manifest.get("columns", ())}
@@ -216,7 +222,7 @@ def _check_columns(sources: list[IndexedSource], recipe: Recipe) -> None:
 
 
 def _divided(
-    sources: list[IndexedSource], divisions: list[holding_out.Division], split: str
+    sources: list[IndexedSource], divisions: list[eval_split.Split], split: str
 ) -> list[IndexedSource]:
     divided = []
     for source, (held, left_out) in zip(sources, divisions):
@@ -224,3 +230,67 @@ def _divided(
         copies = np.flatnonzero(left_out) if split == "train" and left_out.any() else None
         divided.append(replace(source, selection=selection, copies=copies))
     return divided
+
+
+def data_warnings(datasets: Collection[Dataset]) -> list[str]:
+    """What is in the data and is not used, or is read in a way worth knowing. Each is said once."""
+    every = [source for dataset in datasets for source in dataset.sources]
+    sources = {source.name: source for source in every}.values()  # Two splits may share one.
+    lines = [line for source in sources for line in source.remarks]
+    lines += _unused_fields(sources)
+    lines += [
+        f"{source.name}: {counted(len(source.copies), 'row')} not trained, since a copy or one of "
+        "the images is held out for evaluation."
+        for source in every
+        if source.copies is not None
+    ]
+    lines += _trained_images(list(datasets))
+    found = {name for source in sources for name in source.index.manifest.get("columns", ())}
+    lines += dict.fromkeys(
+        f"columns: No row has a column {name!r}, so that mapping has no effect. A system prompt "
+        "for all rows is the setting system."
+        for dataset in datasets
+        for name in dataset.recipe.columns.needed()
+        if name not in found
+    )
+    templates = [dataset.recipe.maker.template for dataset in datasets]
+    lines += dict.fromkeys(
+        f"chat_template_kwargs: The chat template does not use {name}."
+        for template in filter(None, templates)
+        for name in template.variables
+        if name not in template.names_read
+    )
+    groups = RowErrorGroups()
+    for source in sources:
+        for remark in source.index.manifest.get("remarks", ()):
+            places = [(source.index.files[int(number)], line) for number, line in remark["places"]]
+            groups.add(remark["message"], places, remark["count"])
+    return list(map(printable, lines + groups.lines()))
+
+
+def _trained_images(datasets: list[Dataset]) -> Iterator[str]:
+    """For the training data, and evaluation data from files of its own."""
+    if len(datasets) != 2 or datasets[0].recipe.settings.eval_split:
+        return
+    trained = np.concatenate([images_of(source.index)[1] for source in datasets[0].sources])
+    for source in datasets[1].sources:
+        owners, images = images_of(source.index)
+        if len(rows := np.unique(owners[np.isin(images, trained)])):
+            yield (
+                f"{source.name}: {counted(len(rows), 'row')} with an image that is also trained, "
+                f"the first at {source.index.place(rows[0])}. Its scores say less about new images."
+            )
+
+
+def _unused_fields(sources: Iterable[IndexedSource]) -> Iterator[str]:
+    owners: dict[str, list[str]] = {}
+    for source in sources:
+        for field in source.index.manifest["unused_fields"]:
+            owners.setdefault(field, []).append(source.name)
+    by_subject: dict[str, list[str]] = {}
+    for field, names in owners.items():
+        by_subject.setdefault(some_of(names, 3) + (" have" if names[1:] else " has"), []).append(
+            field
+        )
+    for subject, fields in by_subject.items():
+        yield f"{subject} fields that are not used: {some_of(fields, 40)}."

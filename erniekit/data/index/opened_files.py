@@ -10,14 +10,14 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from erniekit.data.pictures import watching
-from erniekit.user_code import is_installed
+from erniekit.data.images.loader import WatchedFile, rewatch_file
+from erniekit.utils.user_code import is_installed
 
 _NOT_DATA = ("/proc", "/sys", "/dev", str(Path(__file__).parents[2]))
 _is_recording = ContextVar("is recording", default=False)
 # These outlive a build, since `parse` may keep what it has read for the next one.
-_opened: dict[str, watching.Entry] = {}
-_unlisted: dict[str, watching.Entry] = {}
+_opened: dict[str, WatchedFile] = {}
+_unlisted: dict[str, WatchedFile] = {}
 
 
 def begin_index() -> None:
@@ -25,7 +25,7 @@ def begin_index() -> None:
 
 
 @contextlib.contextmanager
-def recorded_in(watched: list[watching.Entry]) -> Iterator[None]:
+def recorded_in(watched: list[WatchedFile]) -> Iterator[None]:
     """Append each file that has been opened, and that the current index does not list yet."""
     _install_hook()
     token = _is_recording.set(True)
@@ -63,5 +63,5 @@ def _record(name: str) -> None:
     if is_installed(path) or any(map(path.is_relative_to, _NOT_DATA)):
         return
     # A relative name stays so: from another working directory, it means another file.
-    if (entry := watching.current_entry(name, _opened.get(name))) != _opened.get(name):
+    if (entry := rewatch_file(name, _opened.get(name))) != _opened.get(name):
         _opened[name] = _unlisted[name] = entry

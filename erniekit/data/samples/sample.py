@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from erniekit.data.pictures.stamps import CONTINUES, Sighting, whole_part
-from erniekit.data.text.vocabulary import ID_BYTES, Ids
+from erniekit.data.images.placeholders import CONTINUES, ImageSpan, whole_part
+from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids
 
 
 class Span(NamedTuple):
@@ -28,7 +28,7 @@ class Branch(NamedTuple):
     #: 1 for a pair's rejected side, and for an answer that is labelled bad.
     side: int = 0
     #: `ids` has their stamps.
-    pictures: Sequence[Sighting] = ()
+    images: Sequence[ImageSpan] = ()
 
     @property
     def length(self) -> int:
@@ -57,7 +57,7 @@ class TooLong(Exception):
 
 
 def common_length(first: Ids, second: Ids) -> int:
-    """How many leading ids the two have in common. That never ends inside a picture."""
+    """How many leading ids the two have in common. That never ends inside an image."""
     size = min(len(first), len(second))
     difference = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
     common = (size - (difference.bit_length() + 7) // 8) // ID_BYTES

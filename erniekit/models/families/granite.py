@@ -5,12 +5,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from erniekit.models.config import ModelConfig, MoEConfig
 from erniekit.models.families.llama import Llama
-from erniekit.models.mixture.family import MixtureFamily
-from erniekit.models.mixture.layers import Names
-from erniekit.models.mixture.shape import ExpertShape
-from erniekit.models.shape import Shape
-from erniekit.models.store.stored import Source, Stored
+from erniekit.models.family import MoEFamily
+from erniekit.models.moe import MoENames
+from erniekit.models.tensor_refs import Source, TensorRef
 
 _RENAMED = {
     "input_linear": "experts.gate_up_proj",
@@ -23,7 +22,7 @@ class Granite(Llama):
     class_name = "GraniteForCausalLM"
     training_only = ("attention_dropout",)  # Published models have it.
 
-    def shape(self, given: Mapping[str, Any]) -> Shape:
+    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
         plain = super().shape(given)
         return dataclasses.replace(
             plain,
@@ -35,22 +34,22 @@ class Granite(Llama):
         )
 
 
-class GraniteMoe(MixtureFamily):
+class GraniteMoe(MoEFamily):
     class_name = "GraniteMoeForCausalLM"
     dense = Granite()
     training_only = Granite.training_only
-    names = Names("block_sparse_moe", "router")
+    names = MoENames("block_sparse_moe", "router")
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
-    def experts(self, given: Mapping[str, Any]) -> ExpertShape:
-        return ExpertShape(
+    def experts(self, given: Mapping[str, Any]) -> MoEConfig:
+        return MoEConfig(
             count=given["num_local_experts"],
             chosen=given["num_experts_per_tok"],
             width=given["intermediate_size"],
             layers=tuple(range(given["num_hidden_layers"])),
         )
 
-    def parameters(self, shape: Shape, tensors: list[Stored]) -> Mapping[str, Source]:
+    def parameters(self, shape: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, Source]:
         return {_path(path): own for path, own in super().parameters(shape, tensors).items()}
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from erniekit.models.config import ModelConfig
 from erniekit.models.family import Family
-from erniekit.models.shape import Shape
 
 
 class Llama(Family):
     class_name = "LlamaForCausalLM"
     implemented = {**Family.implemented, "sliding_window": ()}
 
-    def shape(self, given: Mapping[str, Any]) -> Shape:
+    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
         bias = given.get("attention_bias", False)
-        return Shape.read(
+        return ModelConfig.read(
             given, qkv_bias=bias, output_bias=bias, mlp_bias=given.get("mlp_bias", False)
         )

@@ -7,16 +7,14 @@ from typing import Any
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
+from erniekit.models.family import VisionFamily, vision_rope_theta
 from erniekit.models.layers import Linear
 from erniekit.models.model import Model
-from erniekit.models.rotary import rope_options
-from erniekit.models.shape import Shape
-from erniekit.models.store.stored import Stored
-from erniekit.models.vision.family import VisionFamily, tower_theta
-from erniekit.models.vision.layers import LayerNorm, SiglipTower
-from erniekit.models.vision.model import VisionModel
-from erniekit.models.vision.shape import TowerShape, VisionShape
-from erniekit.models.vision.sight import Sight
+from erniekit.models.rope import rope_options
+from erniekit.models.tensor_refs import TensorRef
+from erniekit.models.vision import VisionEncoder, VisionModel
+from erniekit.models.vision_encoder import LayerNorm, SiglipEncoder
 from erniekit.ops.reference import Ops
 
 #: The start of a stored name -> that of its path.
@@ -45,14 +43,14 @@ class PaddleOCRVL(VisionFamily):
         )
         return given
 
-    def shape(self, given: Mapping[str, Any]) -> Shape:
+    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
         own = given["vision_config"]
-        tower = TowerShape.read(
+        tower = VisionEncoderConfig.read(
             own,
             table_side=own["image_size"] // own["patch_size"],
             merge=own["spatial_merge_size"],
             fitting="centres",
-            rope_theta=tower_theta(own),
+            rope_theta=vision_rope_theta(own),
         )
         biases = dict.fromkeys(
             ("qkv_bias", "output_bias", "mlp_bias"), given.get("use_bias", False)
@@ -60,18 +58,18 @@ class PaddleOCRVL(VisionFamily):
         sections = rope_options(given).get("mrope_section", (16, 24, 24))
         axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
         # Unlike ERNIE 4.5, whose shape it has, it rotates the halves of a head.
-        return VisionShape.of(Shape.read(given, **biases), tower, axes)
+        return VisionModelConfig.of(ModelConfig.read(given, **biases), tower, axes)
 
-    def build(self, shape: Shape, ops: Ops) -> Model:
-        assert isinstance(shape, VisionShape)
-        tower, projector = SiglipTower(shape.tower, ops), _Projector(shape, ops)
+    def build(self, shape: ModelConfig, ops: Ops) -> Model:
+        assert isinstance(shape, VisionModelConfig)
+        tower, projector = SiglipEncoder(shape.tower, ops), _Projector(shape, ops)
         layers = {"model.visual.vision_model": tower, "model.projector": projector}
-        sight = Sight(
+        sight = VisionEncoder(
             shape.tower, ops, encode=tower, tower=[tower], align=projector, aligner=[projector]
         )
         return VisionModel(shape, ops, "model.language_model", layers, sight)
 
-    def parameters(self, shape: Shape, tensors: list[Stored]) -> dict[str, Stored]:
+    def parameters(self, shape: ModelConfig, tensors: list[TensorRef]) -> dict[str, TensorRef]:
         return {_path_of(tensor.name): tensor for tensor in tensors}
 
     def is_unused(self, name: str) -> bool:
@@ -79,7 +77,7 @@ class PaddleOCRVL(VisionFamily):
 
 
 class _Projector(nn.Layer):
-    def __init__(self, shape: VisionShape, ops: Ops) -> None:
+    def __init__(self, shape: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
         self._width = shape.tower.cell_width
         self.pre_norm = LayerNorm(shape.tower.width, 1e-5)

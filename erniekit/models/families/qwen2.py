@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from erniekit.models.config import ModelConfig
 from erniekit.models.family import Family
-from erniekit.models.shape import Shape
 
 
 class Qwen2(Family):
     class_name = "Qwen2ForCausalLM"
 
-    def shape(self, given: Mapping[str, Any]) -> Shape:
-        return Shape.read(given, qkv_bias=True, mlp_bias=given.get("mlp_bias", False))
+    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
+        return ModelConfig.read(given, qkv_bias=True, mlp_bias=given.get("mlp_bias", False))

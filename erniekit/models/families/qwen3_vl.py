@@ -8,23 +8,21 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
 from erniekit.models.families.qwen3 import Qwen3
+from erniekit.models.family import VisionFamily, vision_rope_theta
 from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
-from erniekit.models.rotary import rope_options
-from erniekit.models.shape import Shape
-from erniekit.models.vision.family import VisionFamily, tower_theta
-from erniekit.models.vision.layers import (
+from erniekit.models.rope import rope_options
+from erniekit.models.vision import VisionEncoder, VisionModel
+from erniekit.models.vision_encoder import (
     LayerNames,
     LayerNorm,
     PatchEmbedding,
+    Patches,
     PositionTable,
-    TowerLayer,
+    VisionEncoderLayer,
 )
-from erniekit.models.vision.model import VisionModel
-from erniekit.models.vision.patches import Patches
-from erniekit.models.vision.shape import TowerShape, VisionShape
-from erniekit.models.vision.sight import Sight
 from erniekit.ops.reference import Ops
 
 _NAMES = LayerNames(
@@ -37,26 +35,26 @@ class Qwen3VL(VisionFamily):
     defaults = {"head_dim": 128, "rope_theta": 5e5}
     implemented = {**VisionFamily.implemented, "mrope_interleaved": (True,)}
 
-    def shape(self, given: Mapping[str, Any]) -> Shape:
+    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
         own, decoder = given["vision_config"], Qwen3().shape(given)
-        tower = TowerShape.read(
+        tower = VisionEncoderConfig.read(
             own | {"num_hidden_layers": own["depth"], "num_attention_heads": own["num_heads"]},
             table_side=math.isqrt(own["num_position_embeddings"]),
             merge=own["spatial_merge_size"],
             fitting="corners",
-            rope_theta=tower_theta(own),
+            rope_theta=vision_rope_theta(own),
             frames=own["temporal_patch_size"],
             taps=tuple(own["deepstack_visual_indexes"]),
         )
         # Time, row and column take turns, until the last two have had their shares.
         shares = rope_options(given).get("mrope_section", (24, 20, 20))
         axes = (n % 3 * (n // 3 < shares[n % 3]) for n in range(decoder.head_dim // 2))
-        return VisionShape.of(decoder, tower, tuple(axes))
+        return VisionModelConfig.of(decoder, tower, tuple(axes))
 
-    def build(self, shape: Shape, ops: Ops) -> Model:
-        assert isinstance(shape, VisionShape)
+    def build(self, shape: ModelConfig, ops: Ops) -> Model:
+        assert isinstance(shape, VisionModelConfig)
         visual = _Visual(shape, ops)
-        sight = Sight(
+        sight = VisionEncoder(
             shape.tower,
             ops,
             encode=visual.encode,
@@ -68,12 +66,14 @@ class Qwen3VL(VisionFamily):
 
 
 class _Visual(nn.Layer):
-    def __init__(self, shape: VisionShape, ops: Ops) -> None:
+    def __init__(self, shape: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
         self._tower = tower = shape.tower
         place(self, "patch_embed.proj", PatchEmbedding(tower))
         self.pos_embed = PositionTable(tower)
-        self.blocks = nn.LayerList([TowerLayer(tower, ops, _NAMES) for _ in range(tower.layers)])
+        self.blocks = nn.LayerList(
+            [VisionEncoderLayer(tower, ops, _NAMES) for _ in range(tower.layers)]
+        )
         self.merger = _Merger(shape, tower.width, ops)
         self.deepstack_merger_list = nn.LayerList(
             [_Merger(shape, tower.cell_width, ops) for _ in tower.taps]
@@ -93,7 +93,7 @@ class _Visual(nn.Layer):
 
 
 class _Merger(nn.Layer):
-    def __init__(self, shape: VisionShape, normalised_width: int, ops: Ops) -> None:
+    def __init__(self, shape: VisionModelConfig, normalised_width: int, ops: Ops) -> None:
         super().__init__()
         self._width = shape.tower.cell_width
         self.norm = LayerNorm(normalised_width, 1e-6)

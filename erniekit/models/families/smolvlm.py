@@ -5,15 +5,13 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
 from erniekit.models.families.llama import Llama
+from erniekit.models.family import VisionFamily
 from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
-from erniekit.models.shape import Shape
-from erniekit.models.vision.family import VisionFamily
-from erniekit.models.vision.layers import SiglipTower
-from erniekit.models.vision.model import VisionModel
-from erniekit.models.vision.shape import TowerShape, VisionShape
-from erniekit.models.vision.sight import Sight
+from erniekit.models.vision import VisionEncoder, VisionModel
+from erniekit.models.vision_encoder import SiglipEncoder
 from erniekit.ops.reference import Ops
 
 
@@ -32,22 +30,22 @@ class Idefics3(VisionFamily):
         "num_attention_heads": 16,
     }
 
-    def shape(self, given: Mapping[str, Any]) -> Shape:
+    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
         own = given["vision_config"]
         side = own["image_size"] // own["patch_size"]
-        tower = TowerShape.read(own, table_side=side, merge=given["scale_factor"])
-        return VisionShape.of(Llama().shape(given), tower)
+        tower = VisionEncoderConfig.read(own, table_side=side, merge=given["scale_factor"])
+        return VisionModelConfig.of(Llama().shape(given), tower)
 
     def not_implemented(self, given: Mapping[str, Any]) -> Iterator[str]:
         yield from super().not_implemented(given)
         if (decoder := given.get("text_config", {}).get("model_type", "llama")) != "llama":
             yield f"a decoder of type {decoder}"
 
-    def build(self, shape: Shape, ops: Ops) -> Model:
-        assert isinstance(shape, VisionShape)
-        tower, connector = SiglipTower(shape.tower, ops), _Connector(shape, ops)
+    def build(self, shape: ModelConfig, ops: Ops) -> Model:
+        assert isinstance(shape, VisionModelConfig)
+        tower, connector = SiglipEncoder(shape.tower, ops), _Connector(shape, ops)
         layers = {"model.vision_model": tower, "model.connector": connector}
-        sight = Sight(
+        sight = VisionEncoder(
             shape.tower, ops, encode=tower, tower=[tower], align=connector, aligner=[connector]
         )
         return VisionModel(shape, ops, "model.text_model", layers, sight)
@@ -58,7 +56,7 @@ class SmolVLM(Idefics3):
 
 
 class _Connector(nn.Layer):
-    def __init__(self, shape: VisionShape, ops: Ops) -> None:
+    def __init__(self, shape: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
         self._width = shape.tower.cell_width
         place(self, "modality_projection.proj", Linear(self._width, shape.hidden_size, False, ops))

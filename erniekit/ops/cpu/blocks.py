@@ -12,8 +12,8 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 from paddle.nn import functional
 
-from erniekit.ops.attention import Attend, Layout, mask_of
-from erniekit.ops.cpu.threads import dealt, on_threads
+from erniekit.ops.attention import Attend, AttentionLayout, mask_of
+from erniekit.ops.cpu.arrays import dealt, on_threads
 
 # Below this many queries, a block costs more in calls than it saves in arithmetic.
 _FEWEST_QUERIES = 48
@@ -44,7 +44,7 @@ def attention_blocks(visible_until: NDArray[Any]) -> Iterator[Block]:
 class BlockAttention:
     """The heads of a group are more rows of one matrix, so their keys are never repeated."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: AttentionLayout) -> None:
         self._layout = until, _, heads, kv_heads = layout
         queries, keys = zip(*attention_blocks(until))
         self._query_counts, self._key_counts = list(map(len, queries)), list(map(len, keys))

@@ -5,18 +5,18 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
-from erniekit.ops.cpu.threads import dealt, on_threads
-from erniekit.ops.routes import Routes, Span
+from erniekit.ops.cpu.arrays import dealt, on_threads
+from erniekit.ops.token_dispatch import ExpertSpan, TokenDispatch
 
 #: What an expert costs besides its rows, in rows: its weights are widened and packed.
 _SETUP_ROWS = 32
 
 
-def sum_by_token(routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
+def sum_by_token(routes: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]) -> Tensor:
     """Each thread adds up its own experts."""
     hands = dealt(routes.by_expert(), lambda span: span.size + _SETUP_ROWS)
 
-    def add_up(hand: list[Span]) -> Tensor:
+    def add_up(hand: list[ExpertSpan]) -> Tensor:
         total = None
         for span in hand:
             rows = compute(span, tokens := span.of(routes.tokens))

@@ -25,7 +25,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return paddle.tanh(half).multiply_(half).add_(half).multiply_(up)
 
 
-def swiglu_slopes(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def swiglu_grads(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """Paddle's own gradient of SiLU is NaN below -88, which a real model's experts reach."""
     sigmoid = paddle.tanh(gate * 0.5).scale_(0.5, 0.5)
     activated = gate * sigmoid

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.cpu import bundled
+from erniekit.utils.cpu import bundled
 
 _BY_ROWS, _AS_IS, _TRANSPOSED = 101, 111, 112
 

@@ -1,4 +1,4 @@
-"""A frozen tower on the CPU: pictures side by side, and attention in blocks that stay in cache."""
+"""A frozen tower on the CPU: images side by side, and attention in blocks that stay in cache."""
 
 import itertools
 from collections import defaultdict
@@ -9,8 +9,7 @@ import numpy as np
 from paddle import Tensor
 
 from erniekit.ops.cpu import mkl
-from erniekit.ops.cpu.arrays import array_of, blank
-from erniekit.ops.cpu.threads import most_workers, on_threads
+from erniekit.ops.cpu.arrays import array_of, blank, most_workers, on_threads
 
 _BLOCK_SCORES, _FEWEST_QUERIES = 1 << 19, 128
 # Within this, exp needs no shift: it neither overflows nor gives denormal numbers, which are slow.

@@ -9,11 +9,11 @@ import paddle
 from paddle import Tensor
 
 from erniekit.ops import reference
-from erniekit.ops.attention import Attention, Layout
+from erniekit.ops.attention import Attention, AttentionLayout
 from erniekit.ops.cpu import experts, kernels, mkl, towers, widening
 from erniekit.ops.cpu import head as tuned_head
 from erniekit.ops.cpu.blocks import BlockAttention
-from erniekit.ops.routes import Routes, Span
+from erniekit.ops.token_dispatch import ExpertSpan, TokenDispatch
 
 
 class CpuOps(reference.Ops):
@@ -36,7 +36,7 @@ class CpuOps(reference.Ops):
         return (kernels.SwiGLU.apply if paddle.is_grad_enabled() else kernels.swiglu)(gate, up)
 
     def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        return kernels.swiglu_slopes(gate, up)
+        return kernels.swiglu_grads(gate, up)
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> reference.Rotate:
         dim = cos.shape[1]
@@ -56,7 +56,7 @@ class CpuOps(reference.Ops):
     def _rotated(self, rows: Tensor, tables: tuple[Tensor, ...]) -> Tensor:
         return kernels.Rotate.apply(rows, tables)
 
-    def attention(self, layout: Layout) -> Attention:
+    def attention(self, layout: AttentionLayout) -> Attention:
         return BlockAttention(layout)
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -75,7 +75,9 @@ class CpuOps(reference.Ops):
         way = towers.side_by_side if mkl.library() else super().side_by_side
         return way(compute, jobs, sizes, steady=steady)
 
-    def sum_by_token(self, routes: Routes, compute: Callable[[Span, Tensor], Tensor]) -> Tensor:
+    def sum_by_token(
+        self, routes: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
+    ) -> Tensor:
         return experts.sum_by_token(routes, compute)
 
     def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:

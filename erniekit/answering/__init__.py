@@ -1,1 +1,0 @@
-"""A target's answers: for Python programs, for files, and for OpenAI's clients."""

@@ -1,0 +1,162 @@
+"""Load a model's weights from its files, one tensor at a time."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from operator import attrgetter
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.config.runtime import Runtime
+from erniekit.models.layers import GroupedLinear, Linear
+from erniekit.models.model import Model
+from erniekit.models.safetensors_io import with_bfloat16
+from erniekit.ops.cpu.arrays import dithered
+from erniekit.ops.fused import dtype_of
+from erniekit.ops.quantization import PACKINGS, QuantizedWeight
+from erniekit.ops.selection import choose_ops
+from erniekit.utils.text import some_of
+
+# WAS-MODULE-DOC Values between Paddle and NumPy.
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    return with_bfloat16(tensor.numpy())
+
+
+def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> None:
+    """Give a tensor values in its own memory, and by default in its own type.
+
+    An empty one goes to the current device.
+    """
+    assert list(array.shape) == tensor.shape
+    array = array.astype(dtype or dtype_of(tensor), order="C", copy=False)
+    is_on_host = tensor._is_initialized() and tensor.place.is_cpu_place()
+    tensor.get_tensor().set(
+        array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array,
+        paddle.CPUPlace() if is_on_host else paddle.framework._current_expected_place(),
+    )
+
+
+# WAS-MODULE-DOC Loading a model from its files, one tensor at a time.
+
+
+#: Widening slows generation down, which in a smaller dense model is not worth the memory.
+FEWEST_NARROW = 1 << 27
+
+
+def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
+    """Its parameters have their shapes and types, and no memory."""
+    with unfilled(runtime.weight_dtype):
+        model = files.family.build(files.shape, choose_ops(runtime, files.shape.head_dim))
+    model.recomputes = runtime.recompute
+    if not runtime.corrects_routing:
+        model.drop_corrections()
+    model.eval()
+    return model
+
+
+@contextlib.contextmanager
+def unfilled(dtype: str) -> Iterator[None]:
+    """Parameters that are made meanwhile have this type, and no memory."""
+    default_dtype = paddle.get_default_dtype()
+    paddle.set_default_dtype(dtype)
+    try:
+        with paddle.LazyGuard():
+            yield
+    finally:
+        paddle.set_default_dtype(default_dtype)
+
+
+class WeightLoader:
+    """Gives an empty model's parameters their values."""
+
+    def __init__(self, files: ModelFiles, model: Model) -> None:
+        self._files, self._model = files, model
+        self._parameters, self._linear = dict(model.named_parameters()), linear_weights(model)
+        self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
+        self._narrow: set[str] = set()
+        self._rounds = False
+        self._packings: dict[str, type[QuantizedWeight]] = {}
+        self._check_fit()
+
+    def skip(self, paths: Collection[str]) -> None:
+        """These have their values from elsewhere."""
+        self._unfilled = {name: path for name, path in self._unfilled.items() if path not in paths}
+
+    def keep_narrow(self, compute_dtype: str) -> None:
+        """On the CPU, hold frozen layers in bfloat16 if they are stored or multiplied in it."""
+        self._rounds = compute_dtype == "bfloat16"
+        weights = narrowable(self._model, compute_dtype)
+        self._narrow = {weight.name for weight in weights if weight.stop_gradient}
+
+    def quantise(self, kind: str | None) -> None:
+        """Have the frozen projections held as that `compute_type` says."""
+        frozen = (weight.name for weight in self._model.projections() if weight.stop_gradient)
+        self._packings = dict.fromkeys(frozen, PACKINGS[kind]) if kind else {}
+
+    def fill(self, parameter: Tensor) -> None:
+        """Does nothing for one that is filled already, or is not the base's."""
+        if path := self._unfilled.pop(parameter.name, None):
+            array = initial_values(self._files, self._model, path)
+            if packing := self._packings.get(parameter.name):
+                parameter.packed = packing(array.reshape(-1, array.shape[-1]))
+                return
+            array, may_narrow = (
+                array.T if path in self._linear else array,
+                parameter.name in self._narrow,
+            )
+            if may_narrow and self._rounds and array.dtype != "bfloat16":
+                # Adding a threshold to some NaNs' bits would make numbers of them.
+                array = dithered(np.where(np.isnan(array), np.nan, array).astype(np.float32, "C"))
+            parameter.is_narrow = may_narrow and array.dtype == "bfloat16"
+            assign(parameter, array, "bfloat16" if parameter.is_narrow else None)
+
+    def fill_all(self) -> None:
+        # The host holds a few copies of the tensor on its way, so the largest go first.
+        for parameter in sorted(self._parameters.values(), key=lambda p: -int(p.size)):
+            self.fill(parameter)
+
+    def _check_fit(self) -> None:
+        parameters, stored = self._parameters, self._files.stored
+        known = stored.keys() | self._model.zeroed
+        problems = {
+            "lacks": [path for path in parameters if path not in known],
+            "has the unexpected": [e.name for path, e in stored.items() if path not in parameters],
+            "has the wrong shape for": [
+                path
+                for path, entry in stored.items()
+                if path in parameters
+                and entry.upright_shape[:: -1 if path in self._linear else 1]
+                != parameters[path].shape
+            ],
+        }
+        if found := [f"{problem} {some_of(names)}" for problem, names in problems.items() if names]:
+            raise self._files.misfit(*found)
+
+
+def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
+    """As `transformers` holds them."""
+    if path in model.zeroed:
+        return np.zeros(attrgetter(path)(model).shape, np.float32)
+    return files.stored[path].upright()
+
+
+def narrowable(model: Model, compute_dtype: str) -> list[Tensor]:
+    """The weights that the CPU would hold in bfloat16 while they are frozen."""
+    layers = model.sublayers()
+    weights = [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
+    has_experts = any(isinstance(layer, GroupedLinear) for layer in layers)
+    is_large = sum(int(weight.size) for weight in weights) >= FEWEST_NARROW
+    return weights if has_experts or is_large or compute_dtype == "bfloat16" else []
+
+
+def linear_weights(model: Model) -> set[str]:
+    """Paddle holds these as [in, out], and `transformers` stores them as [out, in]."""
+    layers = model.named_sublayers()
+    return {f"{path}.weight" for path, layer in layers if isinstance(layer, nn.Linear)}

@@ -1,0 +1,211 @@
+"""Resolve what a command is pointed at: a config, a run, a checkpoint, an adapter or a model."""
+
+import dataclasses
+import os
+import re
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from erniekit import hub, registry
+from erniekit.checkpoint import provenance
+from erniekit.checkpoint.provenance import ModelPaths, as_tuned, base_of, locate
+from erniekit.checkpoint.run_dir import RunDir, whole_state
+from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
+from erniekit.config.arguments import SECTIONS
+from erniekit.config.loader import given_keys, overridden_keys
+from erniekit.config.validators import NO_METRICS, Mark, marked
+from erniekit.data.batching.plan import VERSION
+from erniekit.data.batching.state import state_version
+from erniekit.errors import ConfigError
+from erniekit.hub import qualified
+from erniekit.utils.files import read_json
+
+# WAS-MODULE-DOC The Python files that a run's stored settings name. A folder may come from anyone.
+
+
+_CODE_KEYS = marked(Mark.CODE, *SECTIONS)
+_BUILT_IN = {*registry.METRICS, NO_METRICS}
+
+
+class StoredCode(NamedTuple):
+    """Settings that were taken out of a config, since the user has not allowed them."""
+
+    folder: str = ""
+    #: By key, each `file.py:name`.
+    names: Mapping[str, list[str]] = {}
+
+    @classmethod
+    def of(cls, folder: str, settings: Mapping[str, Any], given: Collection[str]) -> "StoredCode":
+        """`given` are the keys that the user has set, and that so win over the folder's."""
+        names = {}
+        for key in (key for key in _CODE_KEYS if key not in given):
+            value = settings.get(key) or []
+            items = map(str, value if isinstance(value, list) else [value])
+            if own := [item for item in items if item not in _BUILT_IN]:
+                names[key] = own
+        return cls(folder, names)
+
+    def check_not_needed(self, *keys: str) -> None:
+        """Raise if the command would have used one of these settings. Without keys, any."""
+        needed = {key: own for key, own in self.names.items() if key in keys or not keys}
+        if not needed:
+            return
+        files = dict.fromkeys(
+            name.rpartition(":")[0] or name for own in needed.values() for name in own
+        )
+        raise ConfigError(
+            f"The run in {self.folder} needs {' and '.join(map(shlex.quote, files))} for "
+            f"{' and '.join(needed)}, and a run's folder does not run code by itself. If you trust "
+            "that code, add --allow-code. To do without it, add "
+            f"{' '.join(f'{key}=null' for key in needed)}."
+        )
+
+
+Overrides = Sequence[str | tuple[str, Any]]
+
+_SECTIONS = (DataArguments, FinetuningArguments)
+_KEYS = {field.name for section in _SECTIONS for field in dataclasses.fields(section)}
+_OF_ITS_PLACE = {*marked(Mark.CIRCUMSTANCE, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
+#: A run hands down what it read and scored, and not where or in what precision it ran.
+_INHERITED = (_KEYS - _OF_ITS_PLACE) | {
+    *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images")
+}
+_OF_THE_EVALUATION_DATA = (
+    "eval_split",
+    "eval_dataset_path",
+    "eval_dataset_prob",
+    "eval_dataset_type",
+    "max_samples",
+)
+
+
+class ResolvedModel(NamedTuple):
+    """What a verb is pointed at: a config, a run, a checkpoint, an adapter or a model."""
+
+    model: ModelPaths
+    #: Its `model_name_or_path` has the tokenizer, and it prompts as the model was trained.
+    config: Config
+    #: The system prompt and its like: what the model remembers, unless the config has its own.
+    prompting: dict[str, Any]
+    #: The whole model that it was tuned from, where that is known and it is no adapter.
+    origin: str | None = None
+    #: `adapter_name_or_path`, where that is set.
+    start: str | None = None
+    #: The `compute_type` of the run that made it, where that is known.
+    trained_in: str | None = None
+    #: What the run's settings named, and `config` does not have.
+    stored_code: StoredCode = StoredCode()
+
+
+def resolve_model(
+    name: str | None,
+    file: str | None,
+    overrides: Overrides,
+    *,
+    reads_its_data: bool = False,
+    allows_code: bool = False,
+) -> ResolvedModel:
+    """Without a name, a config means its result if there is one, and else its base."""
+    typed = overridden_keys(overrides)
+    if name is None:
+        return result_or_base(load_config(file, overrides), typed)
+    folder, (name, trained_with) = name, _found(name)
+    keys = given_keys(file, overrides)
+    code = StoredCode() if allows_code else StoredCode.of(folder, trained_with, keys | typed)
+    wanted = _INHERITED - keys - code.names.keys()
+    inherited = {key: value for key, value in trained_with.items() if key in wanted}
+    for key in _OF_THE_EVALUATION_DATA if keys & {"eval_split", "eval_dataset_path"} else ():
+        inherited.pop(key, None)
+    # Other rows may have other images of the same names.
+    if not reads_its_data or keys & {"train_dataset_path", "eval_dataset_path"}:
+        inherited.pop("image_root", None)
+    config = load_config(file, [*inherited.items(), ("model_name_or_path", name), *overrides])
+    given = config.model
+    moved = None if given.model_name_or_path == name else given.base
+    base, adapter = locate(name, moved)
+    if typed & {"download_hub", "revision"}:
+        base = qualified(base, given.download_hub, given.revision)
+    origin = moved or (
+        as_tuned(base_of(trained_with), Path(name).expanduser()) if trained_with else None
+    )
+    if not origin and file and "model_name_or_path" in given_keys(file):
+        origin = load_config(file, overrides).model.base
+    # Beside a model that was tuned from another, the adapter belongs to that one.
+    if given.adapter and not adapter and origin in (None, base):
+        adapter = hub.adapter_folder(given.adapter)
+    target = _prompted(ModelPaths(base, adapter), config, origin, typed)
+    return target._replace(trained_in=trained_with.get("compute_type"), stored_code=code)
+
+
+def plan_version_of(target: ResolvedModel) -> int:
+    """That of the run which made it. It decides which rows `eval_split` held out."""
+    weights = Path(os.path.abspath(target.model.adapter or os.path.expanduser(target.model.base)))
+    run = RunDir(weights.parent)
+    if provenance.is_checkpoint(weights):
+        return state_version(read_json(weights / hub.CHECKPOINT_STATE)["reader"])
+    if run.holds_a_run and run.reader_file.is_file():
+        return state_version(read_json(run.reader_file))
+    return VERSION
+
+
+def result_or_base(config: Config, typed: Collection[str] = ()) -> ResolvedModel:
+    folder, base = RunDir(config.finetuning.output_dir), config.model.base
+    model = folder.result_or_base(base, config.model.adapter)
+    origin = base if folder.result else None
+    if folder.result and folder.holds_a_run and base_of(folder.settings()) == base:
+        origin = as_tuned(base, folder.result)
+    return _prompted(model, config, origin, typed)
+
+
+def _found(name: str) -> tuple[str, Mapping[str, Any]]:
+    """Where the weights are, and the settings of the run that made them."""
+    folder = RunDir(name)
+    is_named_so = (
+        re.fullmatch(r"checkpoint-\d+", folder.path.name) and RunDir(folder.path.parent).holds_a_run
+    )
+    if is_named_so or provenance.is_checkpoint(folder.path):
+        if state := whole_state(folder.path):
+            return name, state["settings"]
+        problem = "is incomplete or damaged" if folder.path.exists() else "does not exist"
+        raise ConfigError(f"{folder.path} {problem}.{_checkpoints_in(RunDir(folder.path.parent))}")
+    if folder.holds_a_run and folder.result is None:
+        raise ConfigError(
+            f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
+            + _checkpoints_in(folder)
+        )
+    result = folder.whole_result()
+    home = folder if result else RunDir(os.path.dirname(os.path.abspath(folder.path)))
+    is_a_result = home.holds_a_run and (result or home.path / folder.path.name in home.progress())
+    # A result carries its template, and the file that the run named may be gone.
+    return str(result or name), home.settings() | {"chat_template": None} if is_a_result else {}
+
+
+def _checkpoints_in(folder: RunDir) -> str:
+    names = sorted((str(p) for p in folder.progress() if p.name[-1].isdigit()), key=len)
+    return f" These checkpoints can be named: {', '.join(names[-8:])}." if names else ""
+
+
+def _prompted(
+    model: ModelPaths, config: Config, origin: str | None, typed: Collection[str]
+) -> ResolvedModel:
+    """The keys that are `typed` win even where they are empty."""
+    prompting = provenance.prompting(model.adapter or Path(model.base).expanduser(), config.flat())
+    prompting = {key: v for key, v in prompting.items() if key not in typed or config.flat()[key]}
+    if "system" in typed:
+        prompting.get("usual", {}).pop("system", None)
+    settings = {key: value for key, value in prompting.items() if key != "usual"}
+    source: dict[str, Any] = {
+        "model_name_or_path": model.tokenizer,
+        "download_hub": None,
+        "revision": None,
+        "adapter_name_or_path": None,
+    }
+    start = config.model.adapter
+    config = dataclasses.replace(
+        config,
+        data=dataclasses.replace(config.data, **settings),
+        model=dataclasses.replace(config.model, **source),
+    )
+    return ResolvedModel(model, config, prompting, origin, start)

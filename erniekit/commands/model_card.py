@@ -1,0 +1,137 @@
+"""An export's README.md: the model card, from what the run's folder holds."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from erniekit.checkpoint import provenance
+from erniekit.checkpoint.provenance import ModelPaths, base_of
+from erniekit.checkpoint.run_dir import RunDir
+from erniekit.config.arguments import SECTIONS
+from erniekit.config.config import default_settings, public_settings
+from erniekit.config.validators import Mark, marked
+from erniekit.evaluation.verdict import cell_text, compared
+from erniekit.hub import CHECKPOINT_STATE, HubName
+from erniekit.utils.files import read_json
+from erniekit.utils.text import counted, printable
+
+CARD = "README.md"
+_ALWAYS_SHOWN = ("stage", "fine_tuning", "learning_rate", "max_seq_len")
+#: The card is for others, so of these it gives no more than the files' names.
+_PATHS = (
+    *("adapter_name_or_path", "eval_dataset_path", "chat_template"),
+    *("reader", "metric_for_best_model"),
+)
+#: These are shown elsewhere. A run's length may have changed since, so its steps are given.
+_LEFT_OUT = ("model_name_or_path", "train_dataset_path", "max_steps", "num_train_epochs")
+#: An adapter that a run goes on from keeps its own.
+_OF_NEW_ADAPTERS = ("lora_rank", "lora_alpha", "lora_target_modules", "rslora")
+
+
+def build_model_card(
+    model: ModelPaths, name: str, dtype: str, prompting: Mapping[str, Any], *, quotes_prompt: bool
+) -> str:
+    result = Path(os.path.abspath(model.adapter or os.path.expanduser(model.base)))
+    run, state = RunDir(result.parent), {}
+    if provenance.is_checkpoint(result):
+        state = read_json(result / CHECKPOINT_STATE)
+    is_of_the_run = run.holds_a_run and bool(state or result in run.progress())
+    settings = state.get("settings") or (run.settings() if is_of_the_run else {})
+    base = model.base if model.adapter or not settings else base_of(settings)
+    is_local = os.path.isabs(base) or (not model.adapter and provenance.has_local_base(result))
+    on_hub = None if is_local else HubName.parse(base)
+    header = ModelCardData(base_model=on_hub and on_hub.repository, tags=["erniekit"])
+    lines = [
+        f"---\n{header.to_yaml()}\n---",
+        f"# {_code(name)}",
+        f"{'Tuned' if model.adapter or settings else 'Converted'} from "
+        f"{_code(str(on_hub) if on_hub else _name(base))}, and exported by erniekit in {dtype}. "
+        "The terms of the base and of the data apply.",
+        *_prompt(prompting, quotes_prompt),
+    ]
+    if reader := state.get("reader") or (is_of_the_run and _json(run.reader_file)):
+        sources = [[_name(one["name"]), one["rows"]] for one in reader["sources"]]
+        lines += ["## Data", _table([["file", "rows"], *sources])]
+    if settings:
+        shown = _table([["key", "value"], *_settings(settings)])
+        lines += ["## Settings", "Those that differ from the defaults, and a few more:", shown]
+    if is_of_the_run:
+        lines += _metrics(run, state.get("step") or _step_of(result, run))
+    else:
+        lines.append("The run's folder was not beside the weights, so there are no metrics.")
+    return printable("\n\n".join(lines)) + "\n"
+
+
+def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
+    system = prompting.get("system") or prompting.get("usual", {}).get("system")
+    if system and not is_quoted:
+        yield "It was tuned with a system prompt, and may answer otherwise without it."
+    elif system:
+        fence = "`" * max(3, _longest_ticks(system) + 1)
+        yield "It was tuned with this system prompt, which other servers do not add by themselves:"
+        yield f"{fence}text\n{system}\n{fence}"
+
+
+def _settings(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
+    defaults, hidden = (
+        default_settings(),
+        {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_LEFT_OUT},
+    )
+    hidden.update(_OF_NEW_ADAPTERS if settings.get("adapter_name_or_path") else ())
+    for key, value in public_settings(settings).items():
+        if key not in hidden and (key in _ALWAYS_SHOWN or value != defaults.get(key)):
+            items = map(str, value if isinstance(value, list) else [value])
+            yield [key, ", ".join(map(_name, items) if key in _PATHS else items)]
+
+
+def _step_of(result: Path, run: RunDir) -> int:
+    """The one whose weights the result has."""
+    if earlier := re.search(r"-step-(\d+)$", result.name):
+        return int(earlier[1])
+    return run.metrics.step_of_the_result()
+
+
+def _metrics(run: RunDir, step: int) -> Iterator[str]:
+    yield "## Metrics"
+    logged = [e for e in run.metrics.entries() if "loss" in e and e["step"] <= step]
+    if logged:
+        last = logged[-1]
+        yield (
+            f"After {counted(step, 'step')}. At step {last['step']}, the training loss was "
+            f"{last['loss']:.4f}, with {last.get('epochs_done', last['epoch']):.3g} epochs done."
+        )
+    before, after = (run.metrics.evaluation_at(number) for number in (0, step))
+    if not after:
+        yield "These weights were not evaluated."
+        return
+    yield f"On held-out rows with {after['trained_tokens']:,} trained tokens, as the run computed:"
+    # The lines of a metric's table are named after classes and fields of the data.
+    yield _table(compared({"before": before, "after": after | {"tables": {}}}))
+
+
+def _table(rows: Sequence[Iterable[Any]]) -> str:
+    head, *body = ([*row] for row in rows)
+    cells = [[_code(cell_text(cell).strip()).replace("|", "\\|") for cell in row] for row in body]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *cells))
+
+
+def _code(text: str) -> str:
+    """So that no user's text is read as Markdown or HTML."""
+    ticks, space = "`" * (_longest_ticks(text) + 1), " " * ("`" in text)
+    return f"{ticks}{space}{' '.join(text.splitlines())}{space}{ticks}" if text else ""
+
+
+def _longest_ticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+def _name(path: str) -> str:
+    return path if path.startswith("hf:") else Path(path).name
+
+
+def _json(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}

@@ -1,0 +1,214 @@
+"""Write `predict`'s answers as JSON Lines, CSV or Excel, and keep its progress until then."""
+
+import contextlib
+import csv
+import datetime
+import errno
+import io
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from erniekit.data.sources.records import Unreadable
+from erniekit.errors import ConfigError
+from erniekit.utils.files import (
+    atomic_file,
+    json_lines,
+    naming,
+    remove_partials,
+    try_lock,
+    write_text,
+)
+
+# WAS-MODULE-DOC Rows into a JSON Lines, CSV or Excel file, such that text stays text.
+
+
+Rows = list[dict[str, Any]]
+
+_CELL_UNITS, _SHEET_ROWS = 32_767, 1_048_575
+_LIKE_A_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
+# XML cannot hold the first, and Excel would read the second as one of them.
+_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+
+
+def check_output(path: Path, rows: int = 0) -> None:
+    if path.suffix.lower() not in _WRITERS or path.is_dir():
+        raise ConfigError(f"--output: {path} is no file that ends in {', '.join(_WRITERS)}.")
+    if path.suffix.lower() == ".xlsx" and rows > _SHEET_ROWS:
+        raise ConfigError(f"A sheet holds {_SHEET_ROWS:,} rows, and not {rows:,}. Write .jsonl.")
+
+
+def write_rows(path: Path, rows: Rows, last: list[str]) -> None:
+    """The columns `last` follow all others."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = [name for name in names if name not in last] + [n for n in last if n in names]
+    remove_partials(path)
+    with atomic_file(path) as partial:
+        _WRITERS[path.suffix.lower()](partial, rows, columns)
+
+
+def _json_lines(path: Path, rows: Rows, columns: list[str]) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(_as_json(row) + "\n" for row in rows)
+
+
+def _csv(path: Path, rows: Rows, columns: list[str]) -> None:
+    def text(value: Any) -> str:
+        cell = _cell(value)
+        cell = "" if cell is None else cell if isinstance(cell, str) else _as_json(cell).strip('"')
+        return "'" + cell if isinstance(_cell(value), str) and _LIKE_A_FORMULA.match(cell) else cell
+
+    table = [list(map(text, own)) for own in (columns, *(map(row.get, columns) for row in rows))]
+    # Excel needs the mark to read more than ASCII, and some programs stumble over it.
+    is_plain = all(cell.isascii() for own in table for cell in own)
+    with path.open("w", encoding="utf-8" if is_plain else "utf-8-sig", newline="") as file:
+        csv.writer(file).writerows(table)
+
+
+def _workbook(path: Path, rows: Rows, columns: list[str]) -> None:
+    import openpyxl
+
+    path.touch()  # A folder that cannot be written fails before the slow part.
+    book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
+    sheet = book.create_sheet("answers")
+    try:
+        _fill(sheet, rows, columns)
+        book.save(content)
+    except Exception as error:
+        # The sheet goes through a temporary file. Left open, it prints a traceback at exit.
+        for stream in (sheet._rows, sheet._writer):
+            with contextlib.suppress(Exception):
+                stream.close()
+        if code := getattr(errno, str(error).removeprefix("IO_"), None):  # As lxml names it.
+            raise OSError(code, os.strerror(code)) from None
+        raise
+    path.write_bytes(content.getbuffer())
+
+
+def _fill(sheet: Any, rows: Rows, columns: list[str]) -> None:
+    from openpyxl.cell import WriteOnlyCell
+
+    def cell(value: Any) -> Any:
+        made = WriteOnlyCell(sheet, value)
+        if isinstance(value, str):
+            made.data_type, made.number_format = "s", "@"
+        return made
+
+    table = [[list(_parts(_cell(row.get(name)))) for name in columns] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table)]
+    sheet.append(
+        cell(next(_parts(f"{name} ({number + 1})" if number else str(name))))
+        for name, width in zip(columns, widths)
+        for number in range(width)
+    )
+    for own in table:
+        padded = (parts + [None] * (width - len(parts)) for parts, width in zip(own, widths))
+        sheet.append([cell(part) for parts in padded for part in parts])
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """Text that is too long for a cell goes on in the next."""
+    if not isinstance(value, str):
+        # Excel keeps 15 digits of a number, and knows no time zone.
+        is_lossy = (isinstance(value, int) and abs(value) >= 10**15) or getattr(
+            value, "tzinfo", None
+        )
+        yield str(value) if is_lossy else value
+        return
+    escaped = _ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", value)
+    if len(escaped.encode("utf-16-le")) <= 2 * _CELL_UNITS:
+        yield escaped
+    else:
+        yield from _parts(value[: len(value) // 2])
+        yield from _parts(value[len(value) // 2 :])
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list | tuple):
+        return _as_json(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    plain = str | int | float | datetime.date | datetime.time | None
+    return value if isinstance(value, plain) else _spelled(value)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=_spelled)
+
+
+def _spelled(value: Any) -> str | None:
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat().removesuffix("T00:00:00")
+    if isinstance(value, bytes):
+        return f"<{len(value):,} bytes>"
+    return None if isinstance(value, Unreadable) else str(value)
+
+
+_WRITERS: dict[str, Callable[[Path, Rows, list[str]], None]] = {
+    ".jsonl": _json_lines,
+    ".csv": _csv,
+    ".xlsx": _workbook,
+}
+
+
+# WAS-MODULE-DOC The answers so far of a `predict`, kept beside its output until that is written.
+
+
+#: Version 1 has no `reading`.
+PROGRESS_VERSION = 2
+
+
+class PredictProgress:
+    """A header with the job's fingerprint, and then a line for each answer as it is finished."""
+
+    def __init__(self, output: Path) -> None:
+        self.path = output.with_name(f"{output.name}.partial")
+        #: By row number.
+        self.answers: dict[int, dict[str, Any]] = {}
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with try_lock(self.path.with_name(f".{self.path.name}.lock")) as is_held:
+            if is_held is False:
+                raise ConfigError(
+                    f"Another command is writing {self.path}. Wait, or choose another --output."
+                )
+            yield
+
+    def begin(self, fingerprint: str, reading: str) -> None:
+        """Takes over the answers that the same job has left.
+
+        `fingerprint` covers the tokens that are drawn, and `reading` how they become an answer.
+        """
+        header = {
+            "format_version": PROGRESS_VERSION,
+            "fingerprint": fingerprint,
+            "reading": reading,
+        }
+        is_new = not (self.path.exists() and self.path.stat().st_size)
+        stored: list[Any] = [header] if is_new else json_lines(self.path) or [None]
+        first, *lines = stored
+        if not (isinstance(first, dict) and first.keys() >= {"format_version", "fingerprint"}):
+            raise ConfigError(
+                f"{self.path} is in the way, and erniekit did not write it. Move it, or choose "
+                "another --output."
+            )
+        if first["format_version"] == 1:
+            first |= {"format_version": PROGRESS_VERSION, "reading": reading}
+        if first != header and lines:
+            raise ConfigError(
+                f"{self.path} has answers for other rows, weights or settings. Put those back to "
+                "go on, delete the file to start anew, or choose another --output."
+            )
+        self.answers = {line["row"]: line for line in lines}
+        write_text(self.path, "".join(json.dumps(line) + "\n" for line in (header, *lines)))
+
+    def add(self, row: int, answer: dict[str, Any]) -> None:
+        self.answers[row] = answer | {"row": row}
+        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(self.answers[row]) + "\n")

@@ -1,0 +1,171 @@
+"""Reading a YAML file and overrides into a Config, with all faults reported together."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import yaml
+
+from erniekit.config import foreign
+from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
+from erniekit.config.config import Config, judged_by
+from erniekit.config.validators import SettingError, WrongSettings, unknown
+from erniekit.errors import ConfigError
+from erniekit.utils.text import excerpt
+
+MAX_CONFIG_BYTES = 1 << 20
+_KEYS = {field.name: section for section in SECTIONS for field in dataclasses.fields(section)}
+#: Settings that take no list, so that brackets in their value are text.
+_TEXTS = {
+    field.name
+    for section in SECTIONS
+    for field in dataclasses.fields(section)
+    if not isinstance(field.default, tuple)
+}
+_NOTHING = ("", "~", "null", "Null", "NULL", "None")
+
+Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
+Built = TypeVar("Built")
+
+
+class _Entry(NamedTuple):
+    value: Any
+    origin: str
+
+
+def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> Config:
+    """Read the YAML file at `path`. Overrides, a mapping or `key=value` strings, win over it."""
+    entries: dict[str, _Entry] = {}
+    faults: list[SettingError] = []
+    for key, entry in _file_entries(Path(path)) if path is not None else ():
+        if key in entries:
+            faults.append(SettingError(key, f"It is also set at {entries[key].origin}. Keep one."))
+        entries[key] = entry
+    entries.update(_override_entries(overrides))
+
+    given: dict[str, Any] = {}
+    inert = []
+    for key, (value, _) in entries.items():
+        if key not in _KEYS and not foreign.is_foreign(key, value):
+            if advice := foreign.OTHER_WAYS.get(key):
+                faults.append(SettingError(key, f"There is no such setting. {advice}"))
+            else:
+                faults.append(unknown(key, [*_KEYS, *foreign.ALIASES]))
+        elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):
+            faults.append(SettingError(key, f"{excerpt(value)} is refused. {remedy}"))
+        elif key not in _KEYS:
+            inert.append(key)
+        elif value is not None:
+            given[key] = value
+
+    try:
+        config = Config(
+            data=_section(DataArguments, given, faults),
+            model=_section(ModelArguments, given, faults),
+            finetuning=_section(FinetuningArguments, given, faults),
+            inert_keys=tuple(inert),
+        )
+    except WrongSettings as conflicts:
+        faulty = dict(faults)
+        faults += [
+            conflict
+            for conflict in conflicts.faults
+            if faulty.keys().isdisjoint((conflict.key, *judged_by(conflict.key)))
+        ]
+    if faults:
+        raise WrongSettings(faults, {key: entry.origin for key, entry in entries.items()})
+    return config
+
+
+def given_keys(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> set[str]:
+    """The keys that the user set, which a Config cannot tell from defaults."""
+    entries = dict(_file_entries(Path(path)) if path is not None else ())
+    entries |= _override_entries(overrides)
+    return {key for key, entry in entries.items() if entry.value is not None}
+
+
+def overridden_keys(overrides: Overrides) -> set[str]:
+    """Also those that are set to nothing."""
+    return set(_override_entries(overrides))
+
+
+def _section(section: type[Built], given: Mapping[str, Any], faults: list[SettingError]) -> Built:
+    """Faulty values are noted and left at their defaults, so that the checks can go on."""
+    own = {key: value for key, value in given.items() if _KEYS[key] is section}
+    try:
+        return section(**own)
+    except WrongSettings as error:
+        faults += error.faults
+        return section(**{key: own[key] for key in own.keys() - dict(error.faults).keys()})
+
+
+def _file_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot read the config {path}: {error.strerror}. `erniekit init DIR` writes one."
+        ) from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ConfigError(f"{path} is over 1 MiB, so it is no config. Name a YAML file.")
+    root = _compose(content, str(path))
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} holds no settings. Write one `key: value` on each line.")
+    for key, node in root.value:
+        origin = f"{path}:{key.start_mark.line + 1}"
+        yield _canonical(str(_value(key, origin))), _Entry(_value(node, origin), origin)
+
+
+def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
+    origin = "override"
+    entries = {}
+    for override in overrides.items() if isinstance(overrides, Mapping) else overrides:
+        if not isinstance(override, str):
+            key, value = override
+            entries[_canonical(key)] = _Entry(value, origin)
+            continue
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ConfigError(f"'{override}' is not an override. Write key=value, without spaces.")
+        value = None if text in _NOTHING else text
+        wrapping = text[:1] + text[-1:]
+        if wrapping in ('""', "''") or (wrapping in ("[]", "{}") and _canonical(key) not in _TEXTS):
+            value = _value(_compose(text, key), key)
+        entries[_canonical(key)] = _Entry(value, origin)
+    return entries
+
+
+def _canonical(key: str) -> str:
+    key = key.strip().lower()
+    return foreign.ALIASES.get(key, key)
+
+
+def _compose(content: bytes | str, name: str) -> Any:
+    """Parse without YAML's guesses at types, by which 1e-5 is text and `no` is false."""
+    try:
+        return yaml.compose(content, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(
+            f"{name}:{line}: This is not valid YAML: {error.problem}. Write `key: value`, indent "
+            "with spaces, and quote a value that holds a colon or starts with a symbol."
+        ) from None
+    except (yaml.YAMLError, RecursionError):
+        raise ConfigError(f"{name} is not flat YAML in UTF-8. Save it as such.") from None
+
+
+def _value(node: yaml.Node, origin: str, nested: bool = False) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        is_nothing = node.value == "" or (node.style is None and node.value in _NOTHING)
+        return None if is_nothing else node.value
+    if nested:
+        raise ConfigError(
+            f"{origin}: Settings are flat. Put each key at the start of a line, and quote a value "
+            "that starts with a bracket."
+        )
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, origin, True) for item in node.value]
+    return {_value(key, origin, True): _value(item, origin, True) for key, item in node.value}

@@ -1,0 +1,308 @@
+"""How a setting is declared and checked: its default, description, marks and type of value."""
+
+import dataclasses
+import enum
+import inspect
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from erniekit import registry
+from erniekit.config.foreign import OTHER_NAMES
+from erniekit.device import device_name
+from erniekit.errors import ConfigError
+from erniekit.utils.text import did_you_mean, excerpt, misspelling_of
+
+# WAS-MODULE-DOC What a setting is made of: a default, a meaning and marks, in a section that
+# checks it.
+
+
+class Mark(enum.Enum):
+    """What the rest of the code must know about a setting. Unmarked, it changes what is learned."""
+
+    #: It changes samples, so it is part of an index's key.
+    SAMPLES = enum.auto()
+    #: A checkpoint means nothing under another value.
+    FIXED = enum.auto()
+    #: It says where and how a run executes or reports, not what it learns.
+    CIRCUMSTANCE = enum.auto()
+    #: It matters to a resumed run only through the packs in a step.
+    STEP_SIZE = enum.auto()
+    #: The CPU leaves it at its default, except for some values of `compute_type`.
+    ACCELERATOR = enum.auto()
+    #: It may name a Python file, as `file.py:name`. A run's folder never hands that down unasked.
+    CODE = enum.auto()
+    #: It holds text of prompts or of the data, which no model card or tracker gets.
+    PRIVATE = enum.auto()
+    #: Only some losses read it.
+    LOSS = enum.auto()
+
+
+def setting(default: Any, meaning: str, *marks: Mark) -> Any:
+    return dataclasses.field(default=default, metadata={"meaning": meaning, "marks": marks})
+
+
+class SettingError(NamedTuple):
+    key: str
+    problem: str
+
+
+def unknown(key: str, keys: Collection[str]) -> SettingError:
+    if (meant := OTHER_NAMES.get(key)) in keys:
+        hint = f" Did you mean '{meant}'?"
+    else:
+        hint = misspelling_of(key, keys) or " Remove it."
+    return SettingError(key, f"There is no such setting.{hint}")
+
+
+class WrongSettings(ConfigError):
+    """All faults of some settings, each with the place where it was set if that is known."""
+
+    def __init__(
+        self, faults: list[SettingError], origins: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(faults, origins)
+        self.faults, self._origins = faults, origins or {}
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self._origins[key] + ': ' if key in self._origins else ''}{key}: {problem}"
+            for key, problem in self.faults
+        ]
+        heading = [f"{len(lines)} settings are wrong:"] if len(lines) > 1 else []
+        return "\n  ".join(heading + lines)
+
+
+class _Checked(type):
+    """Words pydantic's findings as ours, however a section comes to be built."""
+
+    def __call__(cls: Any, **given: Any) -> Any:
+        try:
+            return super().__call__(**{key: _paths_as_text(value) for key, value in given.items()})
+        except ValidationError as error:
+            keys = [field.name for field in dataclasses.fields(cls)]
+            faults: dict[str, SettingError] = {}
+            for detail in error.errors():
+                key = str(detail["loc"][0])
+                cause = detail.get("ctx", {}).get("error")
+                problem = str(cause or f"{detail['msg']}, not {excerpt(given[key])}.")
+                faults.setdefault(
+                    key, SettingError(key, problem) if key in keys else unknown(key, keys)
+                )
+            raise WrongSettings(list(faults.values())) from None
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_paths_as_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class _Keywords:
+    """Shows `help` and editors a section's fields, which the metaclass would hide."""
+
+    def __get__(self, _: object, section: Any) -> inspect.Signature:
+        return inspect.Signature(
+            [
+                inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+                for field in dataclasses.fields(section)
+            ]
+        )
+
+
+class Section(metaclass=_Checked):
+    __signature__ = _Keywords()
+
+
+def marked(mark: Mark, *sections: Any) -> dict[str, Any]:
+    """The settings that have this mark: their values, or for a section's class their defaults."""
+    return {
+        field.name: getattr(section, field.name) if isinstance(section, Section) else field.default
+        for section in sections
+        for field in dataclasses.fields(section)
+        if mark in field.metadata["marks"]
+    }
+
+
+# WAS-MODULE-DOC The kinds of value that settings take, each as lenient about spelling as is safe.
+
+
+#: Those for which a card may have a fused kernel.
+OPERATIONS = ("rms_norm", "swiglu", "rope", "attention", "tower_attention")
+QUANTISED = ("wint8", "nf4")
+FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
+#: As `eval_metrics`, it keeps a metric from being chosen.
+NO_METRICS = "none"
+_ALWAYS_GIVEN = ("loss", "token_accuracy")
+_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
+
+
+def one_of(*choices: str, **aliases: str) -> BeforeValidator:
+    """Accept a choice in any letter case, or an alias of it."""
+    spellings = {choice.lower(): choice for choice in choices} | aliases
+
+    def choose(value: object) -> str:
+        spelled = str(value).strip().lower()
+        if spelled not in spellings:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}.")
+        return spellings[spelled]
+
+    return BeforeValidator(choose)
+
+
+def _items(value: Any) -> Any:
+    """ERNIEKit writes lists as comma-separated text."""
+    if isinstance(value, list | tuple):
+        return value
+    return [item.strip() for item in str(value).split(",") if item.strip()]
+
+
+def _words(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _as_a_set(words: tuple[str, ...]) -> tuple[str, ...]:
+    """So that another order is no other run."""
+    return tuple(sorted(set(words)))
+
+
+def _tokens(texts: tuple[str, ...]) -> tuple[str, ...]:
+    if odd := [text for text in texts if len(text) < 2 or text != text.strip()]:
+        raise ValueError(
+            f"{odd[0]!r} would change how plain text is read. Give tokens such as <|plan|>."
+        )
+    return tuple(dict.fromkeys(texts))
+
+
+def _unless_all(names: tuple[str, ...]) -> tuple[str, ...]:
+    return () if {"all", "all-linear"} & set(names) else names
+
+
+def _paths(value: Any) -> Any:
+    """A comma does not separate where it is part of the name of something that exists."""
+    if isinstance(value, list | tuple):
+        return value
+    paths, parts = [], str(value).split(",")
+    while parts:
+        joined = (",".join(parts[:n]).strip() for n in range(1, min(len(parts), 8) + 1))
+        there = [n for n, path in enumerate(joined, 1) if os.path.exists(os.path.expanduser(path))]
+        files = [n for n in there if os.path.isfile(",".join(parts[:n]).strip())]
+        count = min(files or there or [1])
+        paths.append(",".join(parts[:count]).strip())
+        del parts[:count]
+    return list(filter(None, paths))
+
+
+def _pairs(value: Any) -> list[Any]:
+    """From a mapping, or from text such as `prompt:Message,completion:Reply`."""
+    if isinstance(value, str):
+        # A comma in a pattern is followed by no name and colon.
+        items = filter(str.strip, re.split(r",(?=\s*(?:messages\.)?[\w ]+[:=]|\s*$)", value))
+        value = [[part.strip() for part in re.split("[:=]", item, maxsplit=1)] for item in items]
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, list | tuple) or any(
+        not isinstance(pair, list | tuple) or len(pair) != 2 for pair in pairs
+    ):
+        raise ValueError("Give pairs of a name and a value, as in name:value,other:value.")
+    return list(pairs)
+
+
+def _columns(value: Any) -> Any:
+    return [(str(ours).lower(), "" if its is None else str(its)) for ours, its in _pairs(value)]
+
+
+def _variables(value: Any) -> Any:
+    """YAML reaches us as text, and a template would take "false" for true."""
+    pairs = _pairs(value)
+    if any(not isinstance(item, str | int | float | None) for _, item in pairs):
+        raise ValueError("Give each a text, a number, true or false. Put lists into the rows.")
+    return [
+        (
+            name,
+            json.loads(item.lower())
+            if _LITERAL.fullmatch(str(item)) and isinstance(item, str)
+            else item,
+        )
+        for name, item in pairs
+    ]
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is no text encoding. Try utf-8, gb18030 or cp1252.") from None
+    return name
+
+
+def metric_name(setting: str) -> str:
+    """A user's metric goes by its function's name."""
+    return setting.rpartition(":")[2]
+
+
+def _metrics(value: Any) -> Any:
+    settings = [str(item).strip() for item in _items(value)]
+    settings = [s if ":" in s else s.lower().replace("-", "_") for s in settings]
+    if settings == [NO_METRICS]:
+        return settings
+    for setting in settings:
+        if ":" not in setting and setting not in registry.METRICS:
+            raise ValueError(
+                f"{setting!r} is no metric.{did_you_mean(setting, registry.METRICS)} Use "
+                f"{', '.join(registry.METRICS)}, file.py:function, or {NO_METRICS} by itself."
+            )
+    names = [*_ALWAYS_GIVEN, *map(metric_name, dict.fromkeys(settings))]
+    if twice := next(
+        (name for name in names if names.count(name) > 1 or name.startswith("reward_")), None
+    ):
+        raise ValueError(f"The name eval_{twice} is taken. Rename your function.")
+    return list(dict.fromkeys(settings))
+
+
+def _processes(value: object) -> int | str:
+    if str(value).lower() == "auto":
+        return "auto"
+    if not str(value).isdecimal() or int(str(value)) < 1:
+        raise ValueError(f"{value!r} is neither auto nor a whole number from 1.")
+    return int(str(value))
+
+
+Count = Annotated[int, Field(ge=1)]
+Packs = Annotated[int, Field(ge=1, le=1 << 24)]
+Whole = Annotated[int, Field(ge=0)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+RowFormat = Annotated[str, one_of("auto", *registry.ROW_FORMATS, chatml="messages")]
+Strategy = Annotated[str, one_of("steps", "epoch", "no", false="no")]
+Scheduler = Annotated[str, one_of("linear", "cosine", "constant", "constant_with_warmup")]
+Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
+Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
+RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Operations = Annotated[tuple[Annotated[str, one_of(*OPERATIONS)], ...], BeforeValidator(_words)]
+Layers = Annotated[Words, AfterValidator(_as_a_set), AfterValidator(_unless_all)]
+Modules = Annotated[Words, AfterValidator(_as_a_set)]
+Tokens = Annotated[Words, AfterValidator(_tokens)]
+Frozen = Annotated[
+    tuple[Annotated[str, one_of(*FREEZABLE)], ...],
+    BeforeValidator(_words),
+    AfterValidator(_as_a_set),
+]
+Trackers = Annotated[
+    tuple[Annotated[str, one_of(*registry.TRACKERS, "none", no="none", false="none")], ...],
+    BeforeValidator(_words),
+    AfterValidator(lambda names: _as_a_set(tuple(name for name in names if name != "none"))),
+]
+Pixels = Annotated[int, Field(ge=1, le=1 << 26)]
+Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
+Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]
+Metrics = Annotated[tuple[str, ...], BeforeValidator(_metrics)]
+Encoding = Annotated[str, AfterValidator(_encoding)]
+Device = Annotated[str, BeforeValidator(device_name)]
+Processes = Annotated[int | str, BeforeValidator(_processes)]

@@ -1,1 +1,0 @@
-"""From an index to one rank's batches: the mix, packs, steps and forests."""

@@ -1,0 +1,1 @@
+"""Mix, shuffle and pack samples, and cut them into steps and batches."""

@@ -1,0 +1,209 @@
+"""Lay packs out as arrays. A pack is a forest: prefix trees of token sequences, depth first."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from erniekit.data.batching.plan import Entries
+from erniekit.data.images.placeholders import ImageSpan, PlacedImage, place_images, revealed
+from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.format import Index
+
+# WAS-MODULE-DOC Packs to arrays. A pack is a forest of token sequences, laid out depth first.
+#
+# Two samples  s p q A E  and  s p r B E  that share `s p`, and one position of padding:
+#
+#     input_ids     s  p  q  A  E  r  B  E  _
+#     position_ids  0  1  2  3  4  2  3  4  0
+#     labels        -  -  A  E  -  B  E  -  -
+#     visible_until 8  8  5  5  5  8  8  8  9     key j is seen by queries j <= i < visible_until[j]
+
+
+IGNORE = -100
+
+
+class Forest(NamedTuple):
+    """Arrays of shape [packs, max_seq_len]."""
+
+    input_ids: NDArray[np.int64]
+    position_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    visible_until: NDArray[np.int32]
+    #: The piece's number in this batch. Like `sides`, it is -1 where there is no label.
+    piece_ids: NDArray[np.int64]
+    sides: NDArray[np.int64]
+    #: Their places count through the packs.
+    images: Sequence[PlacedImage] = ()
+    #: [3, packs, max_seq_len], where images make a token's positions other than its depth.
+    spatial_ids: NDArray[np.int64] | None = None
+
+
+class PlacedSequence(NamedTuple):
+    """A branch at its place in a pack."""
+
+    #: With stamps, where it has images.
+    tokens: NDArray[Any]
+    labels: NDArray[np.int64]
+    #: Leading positions that it has in common with the strand before it.
+    shared: int
+    side: int
+    sightings: Sequence[ImageSpan]
+
+
+def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
+    """Rows beyond the given packs are padding, which is untrained and sees only itself."""
+    return forest_of(
+        dataset, [[placed_sequences(dataset, e) for e in pack] for pack in packs], rows
+    )
+
+
+def placed_sequences(dataset: Dataset, entry: Any) -> list[PlacedSequence]:
+    """Of one piece."""
+    index, gallery = dataset.sources[entry["source"]].index, dataset.recipe.maker.gallery
+    sample = entry["sample"] - dataset.first_ids[entry["source"]]
+    branches = index.branches[entry["first_branch"] :][: entry["branch_count"]]
+    return [
+        PlacedSequence(
+            *branch_arrays(index, branch),
+            int(branch["shared"] if number else entry["shared"]),
+            branch["side"],
+            index.sightings(sample, branch, gallery),
+        )
+        for number, branch in enumerate(branches)
+    ]
+
+
+def forest_of(
+    dataset: Dataset, packs: Sequence[Sequence[list[PlacedSequence]]], rows: int
+) -> Forest:
+    """Each pack is a list of pieces."""
+    sizes = (sum(len(s.tokens) - s.shared for piece in pack for s in piece) for pack in packs)
+    # Only `packing_size` makes longer ones.
+    shape = (rows, max([dataset.recipe.settings.max_seq_len, *sizes]))
+    gallery = dataset.recipe.maker.gallery
+    is_spatial = gallery and gallery.processor.has_three_positions and dataset.has_images
+    images: list[PlacedImage] = []
+    forest = Forest(
+        np.full(shape, dataset.sources[0].index.manifest["pad_id"], np.int64),
+        np.zeros(shape, np.int64),
+        np.full(shape, IGNORE, np.int64),
+        np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (rows, 1)),
+        np.full(shape, -1, np.int64),
+        np.full(shape, -1, np.int64),
+        images,
+        np.zeros((3, *shape), np.int64) if is_spatial else None,
+    )
+    piece_number = 0
+    for row, pieces in enumerate(packs):
+        cursor = 0
+        path = np.empty(0, np.int64)  # The positions from the root to the last token laid out.
+        for piece in pieces:
+            for tokens, labels, shared, side, sightings in piece:
+                own = np.arange(cursor, cursor + len(tokens) - shared)
+                if gallery:
+                    tokens, positions = revealed(tokens, sightings)
+                    images += place_images(
+                        sightings, slice(shared, len(tokens)), row * shape[1] + cursor
+                    )
+                    if forest.spatial_ids is not None:
+                        forest.spatial_ids[:, row, own] = positions[:, shared:]
+                forest.visible_until[row, path[shared:]] = cursor
+                path = np.concatenate([path[:shared], own])
+                forest.input_ids[row, own] = tokens[shared:]
+                forest.position_ids[row, own] = np.arange(shared, len(tokens))
+                forest.labels[row, own] = labels[shared:]
+                trained = own[labels[shared:] != IGNORE]
+                forest.piece_ids[row, trained] = piece_number
+                forest.sides[row, trained] = side
+                cursor += len(own)
+            piece_number += 1
+        forest.visible_until[row, path] = cursor
+    return forest
+
+
+def branch_arrays(index: Index, branch: Any) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    """A branch's tokens and labels."""
+    tokens = index.tokens[branch["first_token"] :][: branch["length"]]
+    labels = np.full(len(tokens), IGNORE, np.int64)
+    for start, end, stop in index.spans[branch["first_span"] :][: branch["span_count"]].tolist():
+        labels[start - 1 : end - 1] = tokens[start:end]
+        labels[end - 1] = stop
+    return tokens, labels
+
+
+def dense_mask(visible_until: NDArray[Any]) -> NDArray[np.bool_]:
+    """[B, L] to [B, 1, queries, keys], true where the query sees the key."""
+    positions = np.arange(visible_until.shape[-1], dtype=np.int32)
+    queries = positions[:, None]
+    return (positions <= queries) & (queries < visible_until[:, None, None, :])
+
+
+def depths_under(mask: NDArray[Any]) -> NDArray[np.int64]:
+    """How many earlier positions each one sees, from either form of a batch's mask."""
+    if mask.dtype == bool:
+        return mask[:, 0].sum(-1) - 1
+    places = np.arange(mask.shape[2])
+    return places - np.array(
+        [np.sort(ends).searchsorted(places, "right") for ends in mask[:, 0, :, 0]]
+    )
+
+
+class FlatBatch(NamedTuple):
+    """A batch as a model computes it: one run of positions, without the packs' padding."""
+
+    ids: NDArray[np.int64]
+    #: Each token's depth in its own sample, or [3, tokens] with its time, row and column.
+    positions: NDArray[np.int64]
+    visible_until: NDArray[np.int64]
+    #: The length of each pack. No position sees another pack's.
+    sizes: list[int]
+    #: The positions whose results are wanted, and the label of each.
+    scored: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    #: Whether the batch had no label, and its scored positions only stand in.
+    is_padding: bool = False
+    images: Sequence[PlacedImage] = ()
+
+    @classmethod
+    def of_sequence(cls, ids: NDArray[np.int64], depth: int = 0) -> "FlatBatch":
+        """One sequence, all of it scored. Each label is the next token, and the last the first."""
+        places = np.arange(len(ids))
+        until = np.full(len(ids), len(ids))
+        return cls(ids, depth + places, until, [len(ids)], places, np.roll(ids, -1))
+
+    def multiplicities(self) -> NDArray[np.int64]:
+        """For each position, how many sequences pass through it on the way to their last label."""
+
+        def in_subtrees(marks: NDArray[Any]) -> NDArray[np.int64]:
+            before = np.append(0, np.cumsum(marks))
+            return before[self.visible_until] - before[:-1]
+
+        is_labelled = np.zeros(len(self.ids), bool)
+        is_labelled[self.scored] = not self.is_padding
+        return in_subtrees(is_labelled & (in_subtrees(is_labelled) == 1))
+
+
+def flatten(forest: Forest) -> FlatBatch:
+    trained = forest.labels != IGNORE
+    is_padding = not trained.any()
+    # Other ranks wait for this one's gradients, so even padding must touch each weight. It gets
+    # two positions, because flash attention libraries take a single one for decoding.
+    trained[0, :2] |= is_padding
+    # Nothing after a pack's last label can matter.
+    needed = np.logical_or.accumulate(trained[:, ::-1], axis=1)[:, ::-1]
+    sizes = needed.sum(axis=1, keepdims=True)
+    until = np.minimum(forest.visible_until, sizes) + np.cumsum(sizes, axis=0) - sizes
+    positions = forest.position_ids if forest.spatial_ids is None else forest.spatial_ids
+    moved = np.cumsum(needed) - 1
+    return FlatBatch(
+        ids=forest.input_ids[needed],
+        positions=positions[..., needed],
+        visible_until=until[needed],
+        sizes=sizes[sizes > 0].tolist(),
+        scored=np.flatnonzero(trained[needed]),
+        labels=np.maximum(forest.labels[trained], 0),
+        is_padding=is_padding,
+        images=[one._replace(places=moved[one.places]) for one in forest.images],
+    )

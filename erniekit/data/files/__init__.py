@@ -1,1 +1,0 @@
-"""Sources, and the records in their files."""

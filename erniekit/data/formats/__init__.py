@@ -1,0 +1,1 @@
+"""Parse records of any known row format into conversations."""

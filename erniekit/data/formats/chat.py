@@ -1,0 +1,163 @@
+"""Row formats that hold a whole conversation: OpenAI, ShareGPT, Gemini, MOSS and others."""
+
+import re
+from typing import Any
+
+from erniekit.data.formats.base import RowFormat, labels_of
+from erniekit.data.formats.conversation import Message, alternating, check_length, said
+from erniekit.data.formats.detection import known_fields
+from erniekit.data.formats.fields import Fields
+from erniekit.data.formats.messages import are_messages, read_messages
+from erniekit.data.formats.values import structure_of, text_of
+from erniekit.errors import DataError
+
+
+class Messages(RowFormat):
+    """A list of messages, as OpenAI, Anthropic, Bedrock and ms-swift have it."""
+
+    markers = sufficient = ("messages",)
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        return read_messages(fields, self.markers[0])
+
+
+class ShareGPT(Messages):
+    """ShareGPT's list of messages. Their `from` and `value` are understood in every list."""
+
+    markers = sufficient = ("conversations",)
+
+
+class Gemini(RowFormat):
+    """Gemini's `contents`. Its `parts` and `systemInstruction` are understood in every format."""
+
+    loose = ("contents",)
+
+    def recognises(self, fields: Fields) -> bool:
+        return are_messages(structure_of(fields.peek("contents")))
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        return read_messages(fields, "contents")
+
+
+# WAS-MODULE-DOC A `conversation` of objects that each hold a question and its answer.
+#
+# Qianfan writes such a list as the whole row. Firefly and XTuner have other names for the two.
+
+
+_QUESTIONS = ("prompt", "human", "user", "input")
+_ANSWERS = ("response", "assistant", "output")
+
+
+class Exchanges(RowFormat):
+    loose = sufficient = ("conversation",)
+
+    def recognises(self, fields: Fields) -> bool:
+        given = structure_of(fields.peek("conversation"))
+        return isinstance(given, list) and bool(given) and isinstance(given[0], dict)
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        if are_messages(structure_of(fields["conversation"])):
+            return read_messages(fields, "conversation")
+        return [message for one in _exchanges(fields) for message in _read(one)]
+
+    def unanswered(self, fields: Fields) -> list[Message]:
+        *earlier, last = _exchanges(fields)
+        prompt = [message for one in earlier for message in _read(one)] + _question(last)
+        last.settle(known_fields().union(_ANSWERS), "an exchange")
+        return prompt
+
+    def is_preference(self, fields: Fields) -> bool:
+        last = _exchanges(fields)[-1]
+        return "chosen" in last or len(_responses(last.peek("response"))) > 1
+
+    def candidates(self, fields: Fields) -> list[list[Message]]:
+        """Whole conversations. Of ranked responses, the first is the best."""
+        *earlier, last = _exchanges(fields)
+        prompt = [message for one in earlier for message in _read(one)] + _question(last)
+        if "chosen" in last:
+            answers = [last.get("chosen"), last.get("rejected")]
+        elif len(answers := _responses(last["response"])) > 2:
+            raise DataError(
+                f"'response' ranks {len(answers)} answers. Give the better and the worse."
+            )
+        last.settle(known_fields(), "an exchange")
+        return [[*prompt, said("assistant", text_of(answer, "response"))] for answer in answers]
+
+
+def _exchanges(fields: Fields) -> list[Fields]:
+    check_length(given := structure_of(fields["conversation"]))
+    return [fields.inner(one, f"Exchange {number}") for number, one in enumerate(given, 1)]
+
+
+def _responses(value: Any) -> list[Any]:
+    """Qianfan wraps each of them in a list of its own."""
+    answers = value if isinstance(value, list) else [value]
+    return [one[0] if isinstance(one, list) and len(one) == 1 else one for one in answers]
+
+
+def _question(exchange: Fields) -> list[Message]:
+    if exchange.name_among(_QUESTIONS) is None:
+        raise DataError(
+            f"An item of the list has {exchange.names()}. Give it 'role' and 'content', or "
+            "'prompt' and 'response'."
+        )
+    system = text_of(exchange.get("system", ""), "system")
+    question = said("user", text_of(exchange.first(_QUESTIONS), "prompt"))
+    return [said("system", system), question] if system.strip() else [question]
+
+
+def _read(exchange: Fields) -> list[Message]:
+    question, answers = _question(exchange), _responses(exchange.first(_ANSWERS))
+    if len(answers) != 1:
+        raise DataError(f"An exchange has {len(answers)} responses. Give one.")
+    answer = said("assistant", text_of(answers[0], "response"), *labels_of(exchange, 1))
+    exchange.settle(known_fields().union(_QUESTIONS, _ANSWERS), "an exchange")
+    return [*question, answer]
+
+
+_TAGS = re.compile(r"\A\s*<\|[\w ]+\|>:|<eo[a-z]>\s*\Z")
+
+
+class Moss(RowFormat):
+    """MOSS's `chat`: numbered turns, in which each text is wrapped in its speaker's tags."""
+
+    loose = ("chat", "meta_instruction")
+
+    def recognises(self, fields: Fields) -> bool:
+        chat = structure_of(fields.peek("chat"))
+        return isinstance(chat, dict) and "turn_1" in chat
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        system = text_of(fields.get("meta_instruction", ""), "meta_instruction").strip()
+        messages = [said("system", system)] if system else []
+        turns = structure_of(fields["chat"])
+        for name in sorted(turns, key=lambda name: (len(name), name)):
+            turn = fields.inner(turns[name], f"'{name}'")
+            if _bare(turn, "commands", "None") or _bare(turn, "tool responses", "None"):
+                raise DataError(
+                    f"'{name}' uses MOSS's plug-ins, which are not read. Convert the row with "
+                    "reader=my_reader.py:MyReader, or remove it."
+                )
+            answer = said("assistant", _bare(turn, "moss"))
+            answer.reasoning = _bare(turn, "inner thoughts", "None") or answer.reasoning
+            messages += [said("user", _bare(turn, "human")), answer]
+            turn.settle((), "a turn")
+        return messages
+
+
+def _bare(turn: Fields, key: str, nothing: str | None = None) -> str:
+    text = _TAGS.sub("", text_of(turn.get(key, nothing), key)).strip()
+    return "" if text == nothing else text
+
+
+class UltraChat(RowFormat):
+    """UltraChat's `data`: texts that take turns, beginning with the user's."""
+
+    loose = ("data",)
+
+    def recognises(self, fields: Fields) -> bool:
+        turns = structure_of(fields.peek("data"))
+        return isinstance(turns, list) and bool(turns) and all(isinstance(t, str) for t in turns)
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        return alternating(structure_of(fields["data"]))

@@ -1,0 +1,172 @@
+"""Parsed records: a conversation, a preference pair or a document, with any reasoning split off."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from erniekit.data.formats.fields import Notes
+from erniekit.errors import DataError
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+_OPENINGS = re.compile(r"(?:\s*<think>)+")
+_CLOSINGS_BACKWARDS = re.compile(rf"(?:\s*{THINK_CLOSE[::-1]})+")
+_MORE_CLOSINGS = re.compile(r"(?:\s*</think>)*\n*")
+# It ends a line, a sentence or a word, where one that is only mentioned stands like a word itself.
+_LONE_CLOSING = re.compile(r"""(?:^|[\w)$\]}]|[\n.!?:。！？…][ \t]{0,8})(</think>)(?![`'"*).,])""")
+
+
+class Reasoning(NamedTuple):
+    """An answer's reasoning, where it was typed in front of it."""
+
+    reasoning: str
+    #: The block as it was typed, if that was one block with one tag at each end.
+    typed: str
+    answer: str
+
+
+def split_reasoning(text: str, *, needs_opening: bool = False) -> Reasoning | None:
+    """None if the text begins with no reasoning."""
+    if "think>" not in text:
+        return None
+    thoughts, position = [], 0
+    # A model whose prompt opens the tag writes only the closing one.
+    closing = None if needs_opening else _LONE_CLOSING.search(text)
+    before = text[: closing.start(1)] if closing else ""
+    if closing and THINK_OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
+        thoughts, position = [before], _after_closings(text, len(before))
+    while opening := _OPENINGS.match(text, position):
+        if (end := text.find(THINK_CLOSE, opening.end())) < 0:
+            break
+        thoughts.append(text[opening.end() : end])
+        position = _after_closings(text, end)
+    if not position:
+        return None
+    block = text[:position]
+    is_tidy = block.count(THINK_OPEN) == block.count(THINK_CLOSE) == len(thoughts) == 1
+    reasoning = "\n\n".join(thought.strip("\n") for thought in thoughts if thought.strip())
+    is_tidy |= len(thoughts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
+    return Reasoning(reasoning, block if is_tidy else "", text[position:])
+
+
+def is_unclosed(answer: str) -> bool:
+    """For what `split_reasoning` has left."""
+    return bool(_OPENINGS.match(answer)) and THINK_CLOSE not in answer
+
+
+def without_tags(reasoning: str) -> str:
+    """A field of its own needs none around it."""
+    reasoning = reasoning[opening.end() :] if (opening := _OPENINGS.match(reasoning)) else reasoning
+    # Matched backwards, since a search for the text's end would start again at every tag.
+    closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if THINK_CLOSE in reasoning else None
+    return reasoning[: -closings.end()] if closings else reasoning
+
+
+def _after_closings(text: str, start: int) -> int:
+    return _MORE_CLOSINGS.match(text, start).end()  # type: ignore[union-attr]
+
+
+# WAS-MODULE-DOC Parsed records: a conversation, a preference or a document.
+
+
+MAX_MESSAGES = 1000
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str
+    trained: bool = False
+    reasoning: str = ""
+    #: The think block as it was typed in front of `content`, where it was.
+    typed_reasoning: str = ""
+    #: Each has `name`, `arguments` (an object) and perhaps `id`.
+    tool_calls: tuple[dict[str, Any], ...] = ()
+    #: `name` and `tool_call_id`, which some templates print.
+    labels: dict[str, str] | None = None
+
+
+@dataclass(slots=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    #: For the chat template, such as `enable_thinking`.
+    variables: dict[str, Any] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes, compare=False)
+    #: Paths, addresses or files' contents. The messages' text has a mark for each.
+    images: list[Any] = field(default_factory=list)
+    #: Whether its last answer is a good one, where the row says so.
+    is_good: bool | None = None
+
+
+@dataclass(slots=True)
+class Preference:
+    """Two conversations that begin with the same untrained prompt."""
+
+    chosen: Conversation
+    rejected: Conversation
+    #: By how much the chosen one's score is higher, where the row has scores.
+    gap: float | None = None
+
+    @property
+    def notes(self) -> Notes:
+        return self.chosen.notes
+
+
+@dataclass(slots=True)
+class Document:
+    """Text without a template. With a prompt, only `text` is trained, and it is never split."""
+
+    text: str
+    prompt: str | None = None
+    trained: bool = True
+    notes: Notes = field(default_factory=Notes, compare=False)
+
+
+def said(role: str, content: str, trained: bool = True, *, reasoning: str = "") -> Message:
+    """A message of plain text. An answer's leading think block becomes its reasoning."""
+    if role != "assistant":
+        return Message(role, content)
+    # Where the reasoning is known, a lone closing tag can only end a copy of it.
+    needs_opening = bool(reasoning) and not content.lstrip().startswith(reasoning)
+    if thought := split_reasoning(content, needs_opening=needs_opening):
+        return Message(role, thought.answer, trained, thought.reasoning, thought.typed)
+    return Message(role, content, trained)
+
+
+def alternating(turns: Iterable[str], first: str = "user") -> list[Message]:
+    roles = ("user", "assistant") if first == "user" else ("assistant", "user")
+    return [said(roles[number % 2], turn) for number, turn in enumerate(turns)]
+
+
+def check_length(messages: list[Any]) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise DataError(f"The row is over the limit of {MAX_MESSAGES:,} messages. Split it.")
+
+
+def check_conversation(conversation: Conversation) -> None:
+    """Refuse a conversation from which the model would learn nothing, or to say nothing."""
+    messages = conversation.messages
+    check_length(messages)
+    if not any(message.role == "assistant" for message in messages):
+        raise DataError("The row has no assistant turn, so nothing to learn. Add the answer.")
+    messages[0].trained = False  # An opening greeting answers nothing: it is context.
+    has_prompt = False
+    for message in messages:
+        has_text = bool(message.content) and not message.content.isspace()
+        if message.role == "assistant" and is_unclosed(message.content):
+            raise DataError(
+                f"An answer opens {THINK_OPEN} and never closes it, which teaches the model not to "
+                f"answer. Add {THINK_CLOSE} and the answer, or remove the row."
+            )
+        if message.trained and not has_prompt:
+            raise DataError("The prompt is empty. Fill it in or remove the row.")
+        if message.trained and not (has_text or message.tool_calls):
+            raise DataError("An answer is empty, which teaches silence. Fill it in or remove it.")
+        has_prompt = has_text if message.role == "user" else has_prompt or has_text
+
+
+def conversations_in(row: Conversation | Preference | Document) -> list[Conversation]:
+    if isinstance(row, Preference):
+        return [row.chosen, row.rejected]
+    return [row] if isinstance(row, Conversation) else []

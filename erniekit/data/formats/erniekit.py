@@ -1,0 +1,150 @@
+"""The row formats of Baidu's ERNIEKit: `src` and `tgt`, and `text_info` with `image_info`."""
+
+import re
+
+from erniekit.data.formats.base import LABELS, RowFormat, labels_of, turns_of
+from erniekit.data.formats.conversation import Document, Message, alternating, check_length, said
+from erniekit.data.formats.detection import known_fields
+from erniekit.data.formats.fields import Fields
+from erniekit.data.formats.images import mark_of
+from erniekit.data.formats.instruction import NO_CONVERSATION
+from erniekit.data.formats.values import flag_of, list_of, structure_of, text_of
+from erniekit.errors import DataError
+from erniekit.utils.text import excerpt
+
+_KNOWLEDGE = re.compile(r"\[<(search|kg|prompt|compute|citation|retrieve)(-res|-ref)?>\]")
+
+
+class ErnieKit(RowFormat):
+    """The `src` and `tgt` of Baidu's ERNIEKit and PaddleNLP, and ERNIEKit's ranked `response`."""
+
+    markers = ("src", "tgt")
+    fields = ("is_system", "response", "context")
+    loose = ("sort",)
+    sufficient = ("tgt",)
+    relatives = ("erniekit_vl",)
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        return _messages(fields, answered=False)
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        if "src" not in fields:
+            raise DataError(NO_CONVERSATION)
+        return _messages(fields, answered=True)
+
+    def document(self, fields: Fields) -> Document:
+        prompts, texts = _turns(fields)
+        if len(texts) == 1 and len(prompts) == ("src" in fields):
+            return Document(texts[0], prompts[0] if prompts else None)
+        return super().document(fields)
+
+    def is_preference(self, fields: Fields) -> bool:
+        return "src" in fields and isinstance(structure_of(fields.peek("response")), list)
+
+    def candidates(self, fields: Fields) -> list[list[Message]]:
+        responses, ranks = (list_of(fields.get(key), key) for key in ("response", "sort"))
+        if len(responses) != 2 or [isinstance(rank, int | float) for rank in ranks] != [True] * 2:
+            raise DataError("'response' needs two candidates, and 'sort' a number for each.")
+        if ranks[0] == ranks[1]:
+            raise DataError(
+                "'sort' ranks both candidates the same. Give the better a higher number."
+            )
+        sides = []
+        for response in responses if ranks[0] > ranks[1] else reversed(responses):
+            turns = [turn.strip() for turn in turns_of(response, "response")]
+            if len(turns) % 2 == 0:
+                raise DataError("A candidate has an even number of turns. End it with an answer.")
+            sides.append(alternating(turns, first="assistant"))
+        return sides
+
+
+def _turns(fields: Fields) -> list[list[str]]:
+    """Of `src` and `tgt`. In a table, both are the JSON text of their lists, or neither is."""
+    given = [fields.get(key, []) for key in ("src", "tgt")]
+    lists = list(map(structure_of, given))
+    are_turns = (isinstance(one, list) and all(isinstance(t, str) for t in one) for one in lists)
+    if fields.are_cells and all(are_turns):
+        given = lists
+    return list(map(turns_of, given, ("src", "tgt")))
+
+
+def _messages(fields: Fields, *, answered: bool) -> list[Message]:
+    questions, answers = ([turn.strip() for turn in turns] for turns in _turns(fields))
+    if len(questions) != len(answers) + (not answered):
+        rule = "equally many" if answered else "'src' one more"
+        raise DataError(f"'src' has {len(questions)} turns and 'tgt' {len(answers)}. Give {rule}.")
+    if markup := _KNOWLEDGE.search("".join(questions)):
+        fields.notes.refused["markup"] = (
+            f"'src' has the markup {markup[0]}, which ERNIEKit expands into another prompt, and "
+            "erniekit does not. Write the expanded prompt into 'src'. If the field 'markup' is "
+            "left out, 'src' is trained as it is."
+        )
+    messages = []
+    labels = labels_of(fields, len(answers)) if answered else [False] * len(answers)
+    for name in LABELS:  # Ours count a turn that `is_system` drops, so they are used up here.
+        if answered:
+            fields.pop(name, None)
+        fields.hide(name)
+    for question, answer, trained in zip(questions, answers, labels):
+        messages += [said("user", question), said("assistant", answer, trained)]
+    if not answered:
+        messages.append(said("user", questions[-1]))
+    if messages and flag_of(fields.get("is_system") or 0, "is_system"):
+        messages[:2] = [Message("system", questions[0])]
+    if isinstance(given := structure_of(fields.peek("context")), dict):
+        context = fields.inner(given, "'context'")
+        if (system := text_of(context.get("system", ""), "system")).strip():
+            messages.insert(0, said("system", system))
+        context.settle(known_fields(), "'context'")
+        fields.get("context")
+    return messages
+
+
+_ROLES = {"mask": "user", "no_mask": "assistant"}
+_KNOWN = ("text", "tool_calls", "tool_response")
+
+
+class ErnieKitVL(RowFormat):
+    """The `text_info` and `image_info` of Baidu's ERNIEKit."""
+
+    markers = sufficient = ("text_info",)
+    fields = ("is_system",)
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        texts = list_of(fields.structured("text_info"), "text_info")
+        check_length(texts)
+        turns = [_turn(fields.inner(text, "An item of 'text_info'")) for text in texts]
+        # The system prompt is written as a question, with an answer that only fills its place.
+        first = 2 * flag_of(fields.get("is_system") or 0, "is_system")
+        for given in reversed(list_of(fields.get("image_info"), "image_info")):
+            image = fields.inner(given, "An item of 'image_info'")
+            number = image.get("matched_text_index", first)
+            # pandas writes whole numbers with a point.
+            if (digits := str(number).removesuffix(".0")) not in map(str, range(first, len(turns))):
+                raise DataError(
+                    f"'matched_text_index' is {excerpt(number)}. Give the number of the question "
+                    f"that the image stands before, from {first}."
+                )
+            turn = turns[int(digits)]
+            turn.content = mark_of(image.get("image_url"), fields, "image_info") + turn.content
+            image.settle((), "'image_info'")
+        messages = [Message("system", turn.content) for turn in turns[:1] if first]
+        for turn in turns[first:]:
+            if not messages or messages[-1].role != turn.role:
+                messages.append(turn)
+            elif turn.role == "user":  # A question in parts, with images between them.
+                messages[-1].content += turn.content
+            else:
+                raise DataError("'text_info' has two answers in a row. Join them, or ask between.")
+        return messages
+
+
+def _turn(item: Fields) -> Message:
+    if (tag := str(item.get("tag")).strip().lower()) not in _ROLES:
+        raise DataError(
+            f"A 'tag' is {excerpt(tag)}. Give mask for a question, no_mask for an answer."
+        )
+    is_trained = flag_of(item.get("label", 1), "label")
+    turn = said(_ROLES[tag], text_of(item.get("text"), "text").strip(), is_trained)
+    item.settle(_KNOWN, "'text_info'")
+    return turn

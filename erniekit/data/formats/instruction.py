@@ -1,0 +1,167 @@
+"""Row formats with one prompt and its answer, such as Alpaca's, and plain text."""
+
+from dataclasses import replace
+from typing import Any
+
+from erniekit.data.formats.base import PAIR_FIELDS, RowFormat, answer_of, history_of
+from erniekit.data.formats.conversation import Document, Message, said
+from erniekit.data.formats.fields import Fields, likely_columns, unknown_fields
+from erniekit.data.formats.messages import holds_messages, read_messages
+from erniekit.data.formats.tools import listed_calls, read_call, tools_of, with_json_schema
+from erniekit.data.formats.values import structure_of, text_of
+from erniekit.errors import DataError
+
+_ALPACA_ANSWERS = ("output", "response")
+
+
+class Alpaca(RowFormat):
+    """Alpaca's `instruction`, `input` and `output`, which Dolly calls `context` and `response`."""
+
+    markers = ("instruction", "output")
+    fields = ("input", "context", "response", "history")
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        keys = ("instruction", fields.name_among(("input", "context")) or "input")
+        parts = (text_of(fields.get(key, ""), key) for key in keys)
+        question = "\n".join(part for part in parts if part.strip())
+        return [*history_of(fields), said("user", question)]
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        answer = fields.name_among(_ALPACA_ANSWERS)
+        if answer is None or fields.keys().isdisjoint(("instruction", "input")):
+            raise unknown_fields(fields)
+        return [*self.prompt(fields), said("assistant", text_of(fields[answer], answer))]
+
+
+# WAS-MODULE-DOC A prompt and its completion, under their usual names. In xlam, the completion is
+# tool calls.
+
+
+_PAIRS = (
+    ("prompt", "completion"),
+    ("question", "answer"),
+    ("query", "response"),
+    ("prompt", "response"),
+)
+_PROMPTS, _COMPLETIONS = PAIR_FIELDS
+
+
+class Pairs(RowFormat):
+    markers = _PROMPTS
+    fields = (*_COMPLETIONS, "history")
+    loose = ("answers",)
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        return _prompt(fields, fields.name_among(_PROMPTS) or "prompt")
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        prompt, completion = _keys(fields)
+        if calls := _calls(fields):
+            read = tuple(read_call(call, fields) for call in calls)
+            return [*_prompt(fields, prompt), Message("assistant", "", True, tool_calls=read)]
+        return _prompt(fields, prompt) + answer_of(fields, completion)
+
+    def tools(self, fields: Fields) -> list[dict[str, Any]]:
+        tools = tools_of(fields)
+        return list(map(with_json_schema, tools)) if tools and _calls(fields) else tools
+
+    def document(self, fields: Fields) -> Document:
+        prompt, completion = _keys(fields)
+        return Document(text_of(fields[completion], completion), text_of(fields[prompt], prompt))
+
+
+def _keys(fields: Fields) -> tuple[str, str]:
+    for prompt, completion in _PAIRS:
+        if fields.has(prompt) and fields.has(completion):
+            return prompt, completion
+    first, last = fields.name_among(_PROMPTS), fields.name_among(_COMPLETIONS)
+    if first and (last or ("answers" in fields and "tools" in fields)):
+        return first, last or "answers"
+    raise unknown_fields(fields)
+
+
+def _calls(fields: Fields) -> list[Any]:
+    key = fields.name_among((*_COMPLETIONS, "answers"))
+    if key is None or not (tools := tools_of(fields)):
+        return []
+    if calls := listed_calls(fields.peek(key), tools):
+        fields.get(key)  # Only then has it been read.
+    if key == "answers" and not calls and isinstance(structure_of(fields[key]), list):
+        raise DataError("'answers' is not a list of calls to the row's tools. Mend or remove it.")
+    return calls
+
+
+def _prompt(fields: Fields, key: str) -> list[Message]:
+    if holds_messages(fields, key):  # TRL's form, which trains the completion alone.
+        return [replace(message, trained=False) for message in read_messages(fields, key)]
+    return [*history_of(fields), said("user", text_of(fields[key], key))]
+
+
+_INPUT_ANSWERS = ("target", "response", "answer", "completion")
+
+
+class Inputs(RowFormat):
+    """A lone `input` as the prompt, as in Firefly's single turns and Orca's preferences."""
+
+    loose = ("input", "target")
+
+    def recognises(self, fields: Fields) -> bool:
+        return "input" in fields and not fields.keys().isdisjoint((*_INPUT_ANSWERS, "chosen"))
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        return [*history_of(fields), said("user", text_of(fields["input"], "input"))]
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        return self.prompt(fields) + answer_of(
+            fields, fields.name_among(_INPUT_ANSWERS) or "target"
+        )
+
+
+NO_CONVERSATION = "This is plain text, not a conversation. Set stage: PT, or use TextReader."
+
+
+class Text(RowFormat):
+    """A plain document."""
+
+    markers = sufficient = ("text",)
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        return []
+
+    def unanswered(self, fields: Fields) -> list[Message]:
+        """As a classifier's rows are, when they have no label yet."""
+        return [said("user", text_of(fields["text"], "text"))]
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        # Another column may be the answer, which pre-training would leave out.
+        if likely_columns(fields.plain_names()):
+            raise unknown_fields(fields)
+        raise DataError(NO_CONVERSATION)
+
+    def document(self, fields: Fields) -> Document:
+        return Document(text_of(fields["text"], "text"))
+
+
+_, _CLASS_ANSWERS = PAIR_FIELDS
+
+
+class Classification(Text):
+    """A `text` and its `label`, which is the answer whatever it says, also if that is 0 or no."""
+
+    loose = ("label",)
+
+    def recognises(self, fields: Fields) -> bool:
+        """A label that is null counts, so that its row is not taken for plain text."""
+        is_labelled = "text" in fields and "label" in fields.spelled
+        return is_labelled and fields.keys().isdisjoint(_CLASS_ANSWERS)
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        if (label := fields.peek("label")) is None:
+            label = ""
+        text = str(label).lower() if isinstance(label, bool) else text_of(label, "label").strip()
+        if not text:
+            raise DataError("'label' is empty. Give the row's class, or remove the row.")
+        fields.get("label")
+        fields.unread()  # Two spellings of the name that disagree are a fault.
+        del fields["label"]  # In other formats, it says whether the row is trained.
+        return [*self.unanswered(fields), said("assistant", text)]

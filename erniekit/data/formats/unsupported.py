@@ -1,0 +1,104 @@
+"""Other tools' fields that we do not read: those that change what is trained, and harmless ones.
+
+The names are those of LLaMA-Factory, ms-swift, torchtune, axolotl, TRL, PaddleFormers, ERNIEKit and
+OpenAI's, Anthropic's and Gemini's protocols.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from erniekit.data.formats.values import as_flag, is_blank, structure_of
+from erniekit.data.sources.label_files import BOXES
+
+#: Keys that size an image. Here, min_pixels and max_pixels do that for all rows.
+IMAGE_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
+
+#: Keys of a message, part or call that only identify or annotate it. Any other is a fault.
+_HARMLESS = frozenset(
+    (
+        *("id", "index", "type", "status", "phase", "annotations", "citations", "logprobs"),
+        *("cache_control", "signature", "thoughtsignature", "thought_signature"),
+        *("response_metadata", "usage_metadata", "mime_type", "mimetype", "media_type"),
+        *("image_width", "image_height", "parallel_tool_calls", "tool_choice"),
+        *("model", "usage", "stop_reason", "stop_sequence", "finish_reason", "caller", "_meta"),
+    )
+)
+#: Such keys that are harmless with these values, in lower case.
+_HARMLESS_VALUES = {
+    **dict.fromkeys(("prefix", "is_error", "example", "has_newline"), ("false",)),
+    "additional_kwargs": ("{}", "{'refusal': none}"),
+    "recipient": ("all",),
+    "detail": ("auto", "high"),
+    "image_type": ("image",),
+    "is_valid": ("true", "1"),
+}
+
+_TOKENS = "gives tokens or their mask, where erniekit makes both from the text"
+_WEIGHS = "weighs the row's loss, where a row here is trained in full or not at all"
+#: A row's field -> what it does in its own tool.
+_EFFECTS = {
+    **dict.fromkeys(("input_ids", "completion_mask", "assistant_masks", "loss_mask"), _TOKENS),
+    **dict.fromkeys(("labels", "seq_lengths", "chosen_input_ids", "rejected_input_ids"), _TOKENS),
+    **dict.fromkeys(("weight", "loss_weight", "loss_scale", "sample_weight"), _WEIGHS),
+    **dict.fromkeys(IMAGE_SIZES, "sizes its images, which the setting max_pixels does here"),
+    **dict.fromkeys(
+        (
+            f"rejected_{kind}"
+            for kind in ("image", "images", "videos", "audios", "tools", "objects")
+        ),
+        "gives the rejected side another prompt, where both sides here answer the same",
+    ),
+    **dict.fromkeys(
+        ("positive_messages", "negative_messages", "teacher_prompt", "teacher_images"),
+        "is for a kind of training that erniekit does not have",
+    ),
+    **dict.fromkeys(
+        (
+            f"{prefix}_{side}logps"
+            for prefix in ("ref", "reference")
+            for side in ("", "chosen_", "rejected_", "kl_")
+        ),
+        "stands for a reference model, where the reference here is the model that is tuned",
+    ),
+    "objects": "fills <ref-object> and <bbox>, which would be trained as they are spelled",
+    BOXES: "holds the coordinates of each text, which would not be trained",
+    "segments": "says which parts of the text are trained",
+    "add_eos": "leaves the end token out, which is always trained here",
+    "is_video": "makes its images the frames of a video, and video is not read",
+    "prefix": "stands before the answer",
+}
+
+
+def is_harmless(key: str, value: Any) -> bool:
+    """For a key within a message, a part or a call."""
+    return key in _HARMLESS or str(value).lower() in _HARMLESS_VALUES.get(key, ())
+
+
+def effect_of(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> str | None:
+    """What a row's unread field would do in its own tool, if anything. `texts` were read."""
+    if name in _EFFECTS and _has_an_effect(name, dict(row.items()), texts):
+        return _EFFECTS[name]
+    return None
+
+
+def _has_an_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> bool:
+    """Several of the names are also common in users' own tables."""
+    value = structure_of(row[name])
+    if name.startswith("rejected_"):
+        return value != structure_of(row.get(name.removeprefix("rejected_")))
+    if name == "weight":
+        is_a_conversation = not row.keys().isdisjoint(("messages", "conversations", "conversation"))
+        return is_a_conversation and as_flag(value) is None
+    if _EFFECTS[name] == _WEIGHS:
+        return as_flag(value) is not True
+    if name == "labels":
+        return isinstance(value, list) and -100 in value
+    if name == "objects":
+        return any("<bbox>" in text or "<ref-object>" in text for text in texts)
+    if name == "segments":
+        return isinstance(value, list) and any(isinstance(s, dict) and "label" in s for s in value)
+    if name == "prefix":
+        return "text_info" in row and not is_blank(value)
+    if name in ("add_eos", "is_video"):
+        return as_flag(value) is (name == "is_video")
+    return True

@@ -1,0 +1,72 @@
+"""A field's value as text, a list or a flag, however a file had to spell it."""
+
+import datetime
+from decimal import Decimal
+from typing import Any
+
+from erniekit.data.sources.records import Unreadable, parse_json
+from erniekit.errors import DataError
+from erniekit.utils.text import excerpt
+
+_FLAGS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no"), False),
+}
+
+
+def text_of(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    if isinstance(value, Decimal):
+        return str(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat().removesuffix("T00:00:00")
+    if isinstance(value, Unreadable):
+        raise DataError(f"'{name}' {value.problem}")
+    raise DataError(f"'{name}' is {'missing' if value is None else excerpt(value)}. Give text.")
+
+
+def list_of(value: Any, name: str) -> list[Any]:
+    """A list, which a table can only hold as JSON text."""
+    if isinstance(value, str):
+        value = parse_json(value, f"'{name}'") if value.strip() else None
+    if not isinstance(value, list | tuple | None):
+        raise DataError(f"'{name}' is {excerpt(value)}. Give a list.")
+    return list(value or ())
+
+
+def object_of(value: Any, name: str) -> dict[str, Any]:
+    """An object, which a table can only hold as JSON text."""
+    if isinstance(value, str):
+        value = parse_json(value, f"'{name}'") if value.strip() else None
+    if not isinstance(value, dict | None):
+        raise DataError(f"'{name}' is {excerpt(value)}. Give an object.")
+    return value or {}
+
+
+def structure_of(value: Any) -> Any:
+    """What a cell holds if it is the JSON text of a list or object, and otherwise the value."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        try:
+            return parse_json(value, "It")
+        except DataError:
+            pass
+    return value
+
+
+def as_flag(value: Any) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def flag_of(value: Any, name: str) -> bool:
+    if (flag := as_flag(value)) is None:
+        raise DataError(f"'{name}' is {excerpt(value)}. Give 1 for yes or 0 for no.")
+    return flag
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.strip() in ("", "[]", "{}")
+    return value is None or (isinstance(value, list | tuple | dict) and not value)

@@ -1,0 +1,1 @@
+"""Load images, and turn them into placeholder tokens and pixel values."""

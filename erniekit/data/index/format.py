@@ -1,0 +1,182 @@
+"""The index: one source's samples as memory-mapped tables, and the format of its folder."""
+
+import json
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from erniekit.data.images.files import ImageFile
+from erniekit.data.images.placeholders import ImageInputs, ImageSpan
+from erniekit.utils.files import mapped, read_json
+
+#: Part of an index's key, so one of another version is built again and never opened.
+INDEX_VERSION = 4
+MANIFEST = "manifest.json"
+REJECTS = "rejects.jsonl"
+#: The images that it depends on, and the files that a user's `parse` has opened.
+WATCHED = "watched.jsonl"
+
+#: Each table is a file of packed rows. `first_*` and `*_count` give a run of another table.
+TABLES: dict[str, np.dtype[Any]] = {
+    "tokens": np.dtype("<u4"),
+    "spans": np.dtype([("start", "<i4"), ("end", "<i4"), ("stop", "<i4")]),
+    "branches": np.dtype(
+        [
+            ("first_token", "<i8"),
+            ("first_span", "<i8"),
+            ("length", "<i4"),
+            ("span_count", "<i4"),
+            ("shared", "<i4"),
+            ("side", "<i4"),
+        ]
+    ),
+    "pieces": np.dtype(
+        [
+            ("first_branch", "<i8"),
+            ("first_token", "<i8"),
+            ("branch_count", "<i4"),
+            ("size", "<i4"),  # Positions that it takes in a pack of its own.
+            ("unshared_size", "<i4"),  # The sum of its branches' lengths.
+            ("prefix", "<i4"),  # Leading positions that other pieces may share.
+            ("trained", "<i4"),
+            ("trained_chosen", "<i4"),
+        ]
+    ),
+    "samples": np.dtype(
+        [
+            ("first_piece", "<i8"),
+            ("line", "<i8"),
+            ("digest", "<u8"),
+            ("prompt_digest", "<u8"),
+            ("piece_count", "<i4"),
+            ("file", "<i4"),
+        ]
+    ),
+    # One for each stamp among the tokens.
+    "images": np.dtype(
+        [
+            ("first_token", "<i8"),
+            ("first_byte", "<i8"),
+            ("digest", "V16"),
+            ("pixel_digest", "<u8"),
+            ("byte_count", "<i4"),
+            ("width", "<i4"),
+            ("height", "<i4"),
+        ]
+    ),
+    "paths": np.dtype("u1"),
+    # One for each sample that has a value.
+    "values": np.dtype([("first_piece", "<i8"), ("value", "<f8")]),
+}
+
+
+class Reject(NamedTuple):
+    """A record that is not trained, or not whole."""
+
+    file: str
+    line: int
+    #: `faulty`, `too_long`, `untrained`, `header` or `trimmed`.
+    reason: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.message}"
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    folder: Path
+    #: The names of the source's files, as they are now.
+    files: list[str]
+    manifest: dict[str, Any]
+    tokens: NDArray[Any]
+    spans: NDArray[Any]
+    branches: NDArray[Any]
+    pieces: NDArray[Any]
+    samples: NDArray[Any]
+    images: NDArray[Any]
+    paths: NDArray[Any]
+    values: NDArray[Any]
+
+    @classmethod
+    def open(cls, folder: Path, files: list[str]) -> "Index":
+        manifest = read_json(folder / MANIFEST)
+        tables = {
+            name: np.frombuffer(mapped(folder / f"{name}.bin"), dtype)
+            for name, dtype in TABLES.items()
+        }
+        return cls(folder, files, manifest, **tables)
+
+    @cached_property
+    def label_digests(self) -> NDArray[np.uint64]:
+        """For samples of one piece: equal only where the same tokens are trained.
+
+        A sample's `digest` covers only where each branch's first answer begins. It stays so,
+        since `eval_split` goes by it.
+        """
+        digests, pieces = self.samples["digest"].copy(), self.pieces[self.samples["first_piece"]]
+        for sample in np.flatnonzero(self._span_counts(pieces) > 1 + self._has_two_sides(pieces)):
+            first, count = pieces[sample][["first_branch", "branch_count"]].tolist()
+            branches = self.branches[first : first + count]
+            spans = self.spans[branches[0]["first_span"] :][: branches["span_count"].sum()]
+            layout = spans.tobytes() + branches["span_count"].tobytes() + branches["side"].tobytes()
+            digests[sample] = xxh3_64_intdigest(layout, int(digests[sample]))
+        return digests
+
+    def _span_counts(self, pieces: NDArray[Any]) -> NDArray[Any]:
+        last = self.branches[pieces["first_branch"] + pieces["branch_count"] - 1]
+        first_spans = self.branches["first_span"][pieces["first_branch"]]
+        return last["first_span"] + last["span_count"] - first_spans
+
+    @staticmethod
+    def _has_two_sides(pieces: NDArray[Any]) -> NDArray[np.bool_]:
+        return (pieces["trained_chosen"] > 0) & (pieces["trained_chosen"] < pieces["trained"])
+
+    def place(self, sample: int) -> str:
+        """A sample's `file:line`."""
+        row = self.samples[sample]
+        return f"{self.files[row['file']]}:{row['line']}"
+
+    def value(self, sample: int) -> float:
+        """Of a sample that has one."""
+        place = bisect_left(self.values["first_piece"], self.samples[sample]["first_piece"])
+        return float(self.values[place]["value"])
+
+    def sightings(self, sample: int, branch: Any, gallery: ImageInputs | None) -> list[ImageSpan]:
+        """The images of one of a sample's branches."""
+        if gallery is None:
+            return []
+        first, starts, found = int(branch["first_token"]), self.images["first_token"], []
+        # NumPy's search would copy the column.
+        own = slice(bisect_left(starts, first), bisect_left(starts, first + branch["length"]))
+        for row in self.images[own].tolist():
+            start, first_byte, digest, pixel_digest, byte_count, width, height = row
+            path = Path(os.fsdecode(self.paths[first_byte:][:byte_count].tobytes()))
+            image = ImageFile(digest, width, height, path, pixel_digest)
+            view = gallery.processor.view(image, self.place(sample))
+            found.append(ImageSpan(start - first, view))
+        return found
+
+    def rejects(self) -> Iterator[Reject]:
+        with (self.folder / REJECTS).open(encoding="utf-8") as lines:
+            for entry in map(json.loads, lines):
+                # The same bytes may have moved or been renamed since the build.
+                file = self.files[entry["file_number"]]
+                yield Reject(file, entry["line"], entry["reason"], entry["message"])
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether every file has the size that the builder gave it."""
+    try:
+        sizes = read_json(folder / MANIFEST)["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False

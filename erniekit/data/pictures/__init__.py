@@ -1,1 +1,0 @@
-"""Pictures: finding and checking them, their tokens, and their pixels."""

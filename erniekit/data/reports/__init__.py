@@ -1,1 +1,0 @@
-"""What the data verbs say about a dataset."""

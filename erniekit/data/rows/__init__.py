@@ -1,1 +1,0 @@
-"""What a record means: row formats, and the conversations that they make."""

@@ -1,0 +1,232 @@
+"""Parsed records to samples that fit in a pack, by the `too_long` policy."""
+
+import bisect
+import itertools
+import re
+import shlex
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+
+from erniekit.config import DataArguments
+from erniekit.data.formats.conversation import (
+    Conversation,
+    Document,
+    Message,
+    Preference,
+    check_conversation,
+    conversations_in,
+)
+from erniekit.data.formats.fields import no_media
+from erniekit.data.formats.images import TAG, numbers_in
+from erniekit.data.images.placeholders import ImageInputs
+from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS, leading_branches
+from erniekit.data.samples.sample import Branch, Piece, Sample, Span, TooLong, common_length
+from erniekit.data.tokenization.chat_template import ChatTemplate
+from erniekit.data.tokenization.encoder import TextEncoder
+from erniekit.data.tokenization.renderer import ChatRenderer
+from erniekit.data.tokenization.replies import ReplyParser
+from erniekit.data.tokenization.tokenizer import Tokenizer
+from erniekit.data.tokenization.vocabulary import ID_BYTES, Place, as_ids, as_list
+from erniekit.errors import DataError
+
+Parsed = Conversation | Preference | Document
+
+
+class SampleBuilder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate | None,
+        settings: DataArguments,
+        gallery: ImageInputs | None = None,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.template = template
+        #: None where rows may have no images.
+        self.gallery = gallery
+        self._settings = settings
+        self._limit = settings.max_seq_len
+
+    @cached_property
+    def _kept(self) -> set[str]:
+        # Rows write the tokens that were added for them, but never those that part the turns.
+        source = "".join(self.template.sources.values()) if self.template else ""
+        own = [text for text in self.tokenizer.users_tokens if text not in source]
+        if self.gallery:
+            pattern = re.compile(self.gallery.processor.answer_tokens)
+            own += filter(pattern.fullmatch, self.tokenizer.added_tokens)
+        return {*self._settings.keep_special_tokens, *own}
+
+    @cached_property
+    def dialect(self) -> ChatRenderer:
+        assert self.template is not None
+        tag = self.gallery.processor.tag if self.gallery else ()
+        return ChatRenderer(self.tokenizer, self.template, self._kept, tag)
+
+    @cached_property
+    def encoder(self) -> TextEncoder:
+        if self.template:
+            return self.dialect.encoder
+        return TextEncoder(self.tokenizer, kept=self._kept)
+
+    @cached_property
+    def replies(self) -> ReplyParser:
+        dialect = self.dialect if self.template else None
+        return ReplyParser(self.tokenizer, dialect, self._kept)
+
+    def expect(self, rows: Iterable[Parsed]) -> None:
+        """These rows are about to be made."""
+        if self.template:
+            talks = [talk for row in rows for talk in conversations_in(row)]
+            messages = itertools.chain.from_iterable(talk.messages for talk in talks)
+            self.encoder.expect(self.dialect.likely_pieces(messages))
+            if self.gallery:
+                self.gallery.expect(talks)
+
+    def make(self, parsed: Parsed) -> Sample | None:
+        """Return None if the record asks for nothing to be trained. May raise TooLong."""
+        self.encoder.quoted.clear()
+        if isinstance(parsed, Preference):
+            sample = self._in_one_piece({0: parsed.chosen, 1: parsed.rejected})
+            sample = sample and sample._replace(value=parsed.gap)
+        elif isinstance(parsed, Conversation) and parsed.is_good is not None:
+            sample = self._in_one_piece({int(not parsed.is_good): parsed})
+        elif isinstance(parsed, Conversation):
+            sample = self._conversation(self._checked(parsed))
+        elif not parsed.trained:
+            return None
+        else:
+            sample = self._document(parsed) if parsed.prompt is None else self._completion(parsed)
+        parsed.notes.remarks += [
+            f"The row spells the special token {token}, which is read as plain text. To have it "
+            f"read as that token, add {shlex.quote(f'keep_special_tokens={token}')}"
+            for token in self.encoder.quoted
+            if not (self.gallery and token == TAG)
+        ]
+        return sample
+
+    def _checked(self, conversation: Conversation) -> Conversation:
+        if conversation.images and not self.gallery:
+            raise DataError(f"{no_media('images')} Remove the row.")
+        if self._settings.system and conversation.messages:
+            check_conversation(conversation)  # An opening greeting is known by its being first.
+        return self.with_system(conversation)
+
+    def with_system(self, conversation: Conversation) -> Conversation:
+        system, messages = self._settings.system, conversation.messages
+        if not system or not messages:
+            return conversation
+        if messages[0].role == "system" and messages[0].content.strip():
+            return conversation
+        rest = messages[messages[0].role == "system" :]
+        return replace(conversation, messages=[Message("system", system), *rest])
+
+    def _conversation(self, conversation: Conversation) -> Sample | None:
+        if not self._select_turns(conversation):
+            return None
+        branches, needed = leading_branches(conversation, self.dialect, self._limit, self.gallery)
+        if not needed or (branches and self._settings.too_long == "trim"):
+            return Sample([[branch] for branch in branches], trimmed=bool(needed))
+
+        def pieces(start: int) -> list[Piece]:
+            return [[branch] for branch in self._all_branches(conversation, start)]
+
+        last_trained = max(n for n, message in enumerate(conversation.messages) if message.trained)
+        return self._without_oldest(conversation.messages[:last_trained], pieces, TooLong(needed))
+
+    def _in_one_piece(self, given: dict[int, Conversation]) -> Sample | None:
+        """By side. These losses need each answer's whole score at once."""
+        sides = {side: self._checked(conversation) for side, conversation in given.items()}
+        if not all(map(self._select_turns, sides.values())):
+            return None
+
+        def pieces(start: int) -> list[Piece]:
+            piece: Piece = []
+            for side, conversation in sides.items():
+                for branch in self._all_branches(conversation, start):
+                    shared = common_length(piece[-1].prefix, branch.prefix) if piece else 0
+                    piece.append(branch._replace(shared=shared, side=side))
+            if (size := sum(branch.length - branch.shared for branch in piece)) > self._limit:
+                raise TooLong(size)
+            return [piece]
+
+        try:
+            return Sample(pieces(0))
+        except TooLong as error:
+            prompt_end = min(
+                next(n for n, message in enumerate(side.messages) if message.trained)
+                for side in sides.values()
+            )
+            return self._without_oldest(sides[min(sides)].messages[:prompt_end], pieces, error)
+
+    def _all_branches(self, conversation: Conversation, start: int) -> list[Branch]:
+        """For the system prompt and the messages from `start` on."""
+        messages = conversation.messages
+        system = [message for message in messages[:start] if message.role == "system"]
+        rest = replace(conversation, messages=system + messages[start:])
+        branches, needed = leading_branches(rest, self.dialect, self._limit, self.gallery)
+        if needed:
+            raise TooLong(needed)
+        return branches
+
+    def _select_turns(self, conversation: Conversation) -> bool:
+        check_conversation(conversation)
+        if self._settings.train_turns == "last":
+            answers = [message for message in conversation.messages if message.role == "assistant"]
+            for answer in answers[:-1]:
+                answer.trained = False
+        is_trained = any(message.trained for message in conversation.messages)
+        if is_trained and not conversation.messages[-1].trained:
+            remark = "The messages after the row's last trained answer are not used."
+            conversation.notes.remarks.append(remark)
+        return is_trained
+
+    def _without_oldest(
+        self, history: list[Message], pieces: Callable[[int], list[Piece]], error: TooLong
+    ) -> Sample:
+        """Start at the earliest user turn of `history` from which the rest fits."""
+
+        def fits(start: int) -> bool:
+            try:
+                return bool(pieces(start))
+            except TooLong:
+                return False
+
+        if self._settings.too_long == "trim_oldest":
+            # Later turns are about the image, so a turn that has one is never left out.
+            end = next(
+                (n for n, one in enumerate(history) if numbers_in(one.content)), len(history)
+            )
+            starts = [n for n, message in enumerate(history[: end + 1]) if message.role == "user"]
+            if (first := bisect.bisect_left(starts, True, key=fits)) < len(starts):
+                return Sample(pieces(starts[first]), trimmed=True)
+        raise error
+
+    def _completion(self, document: Document) -> Sample:
+        prompt, completion = self.encoder.quote([document.prompt, document.text])
+        if len(prompt) + len(completion) > self._limit * MAX_TOKEN_CHARS:
+            raise TooLong(self._limit + 1)
+        start, end = as_ids(self.tokenizer.document_start), self.tokenizer.stop_ids[0]
+        context = start + self.encoder.encode(prompt)
+        ids = start + self.encoder.encode(prompt + completion)
+        if not ids.startswith(context):
+            ids = context + self.encoder.encode(completion, Place.MID_TEXT)
+        span = Span(max(1, len(context) // ID_BYTES), len(ids) // ID_BYTES, end)
+        if span.end >= self._limit:
+            raise TooLong(span.end + 1)
+        return Sample([[Branch(ids + as_ids([end]), [span])]])
+
+    def _document(self, document: Document) -> Sample:
+        """Each piece's last label is the next piece's first token, so a split loses no target."""
+        ids = as_ids(self.tokenizer.document_start)
+        ids += self.encoder.encode(self.encoder.quote(document.text))
+        length = len(ids) // ID_BYTES
+        ids += as_ids(self.tokenizer.stop_ids[:1])
+        pieces = []
+        for start in range(0, length, self._limit):
+            end = min(start + self._limit, length)
+            [following] = as_list(ids[end * ID_BYTES : (end + 1) * ID_BYTES])
+            part = ids[start * ID_BYTES : (start + self._limit) * ID_BYTES]
+            pieces.append([Branch(part, [Span(1, end - start, following)])])
+        return Sample(pieces)

@@ -1,0 +1,1 @@
+"""Read files and in-memory rows into records."""

@@ -1,0 +1,279 @@
+"""Records from one sheet of an Excel workbook, with the images that are pasted over its rows.
+
+A record's line is its row number.
+"""
+
+import datetime
+import itertools
+import re
+import warnings
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing
+from decimal import Decimal
+from functools import cached_property
+from typing import IO, Any
+
+import numpy as np
+
+from erniekit.data.sources.records import Cells, DataWarning, Record, Unreadable, check_expansion
+from erniekit.data.sources.tables import HEADER_SEARCH_ROWS, Headers, find_header, table_records
+from erniekit.errors import DataError, ErnieKitError
+from erniekit.utils.text import excerpt, some_of
+
+# WAS-MODULE-DOC Images that float over a worksheet's cells.
+#
+# An image belongs to the row under its top edge, or to the next if that edge is in the lower half.
+# Over a merged cell, it belongs to all of that cell's rows.
+
+
+#: The field in which a row gets them.
+PASTED_IMAGES = "pasted_images"
+_EMU_PER_POINT, _USUAL_HEIGHT = 12_700, 15.0
+_HEIGHTS = re.compile(rb'<(?:\w+:)?row\b[^>]*?\br="(\d+)"[^>]*?\bht="([\d.]+)"')
+_DEFAULT_HEIGHT = re.compile(rb'\bdefaultRowHeight="([\d.]+)"')
+_MERGED_CELLS = re.compile(
+    rb'<(?:\w+:)?mergeCell\b[^>]*?\bref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"'
+)
+_LAST_LINE = 1 << 20
+_EMBED = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}embed"
+
+
+def with_pasted_images(
+    records: Iterator[Record | DataWarning], archive: zipfile.ZipFile, sheet_path: str
+) -> Iterator[Record | DataWarning]:
+    found = _images_by_lines(archive, sheet_path)
+    waiting = sorted(found, key=lambda lines: lines.start, reverse=True)
+    current: list[range] = []
+    unread = set(found)
+    for record in records:
+        if isinstance(record, Record) and isinstance(record.value, Cells):
+            while waiting and waiting[-1].start <= record.line:
+                current.append(waiting.pop())
+            current = [lines for lines in current if record.line in lines]
+            unread.difference_update(current)
+            if images := sorted(image for lines in current for image in found[lines]):
+                record.value[PASTED_IMAGES] = [archive.read(path) for _, path in images]
+        yield record
+    for line in sorted(lines.start for lines in unread):
+        yield DataWarning(
+            line, "An image is pasted here, beside no row of data, so it is not read."
+        )
+
+
+def _images_by_lines(
+    archive: zipfile.ZipFile, sheet_path: str
+) -> dict[range, list[tuple[int, str]]]:
+    """The column of each, and its file in the archive."""
+    from openpyxl.xml.functions import fromstring
+
+    found: dict[range, list[tuple[int, str]]] = defaultdict(list)
+    for drawing in _linked(archive, sheet_path, "/drawing").values():
+        if not (files := _linked(archive, drawing, "/image")):
+            continue
+        layout = _SheetLayout(archive.read(sheet_path))
+        for anchor in fromstring(archive.read(drawing)):
+            line, column = layout.cell_under(anchor)
+            for image in anchor.iterfind(".//{*}blip"):
+                if path := files.get(image.get(_EMBED)):
+                    found[layout.lines_of(line, column)].append((column, path))
+    return found
+
+
+class _SheetLayout:
+    """The heights of a sheet's rows in points, and its merged cells."""
+
+    def __init__(self, sheet: bytes) -> None:
+        from openpyxl.utils import range_boundaries
+
+        self._heights = {int(line): float(height) for line, height in _HEIGHTS.findall(sheet)}
+        stated = _DEFAULT_HEIGHT.search(sheet)
+        self._default_height = (float(stated[1]) if stated else 0) or _USUAL_HEIGHT
+        merged = [range_boundaries(cells.decode()) for cells in _MERGED_CELLS.findall(sheet)]
+        self._merged = np.array(merged, np.int64).reshape(-1, 4)
+
+    def cell_under(self, anchor: Any) -> tuple[int, int]:
+        """The line and column, counted from 1."""
+        row, offset, column = (
+            int(anchor.findtext(f".//{{*}}from/{{*}}{name}", "0"))
+            for name in ("row", "rowOff", "col")
+        )
+        if (position := anchor.find("{*}pos")) is not None:  # Counted from the sheet's corner.
+            offset = int(position.get("y", "0"))
+        line, points = row + 1, offset / _EMU_PER_POINT
+        # One that is dragged into place often reaches a little into the row above.
+        while line < _LAST_LINE:
+            height = self._heights.get(line, self._default_height)
+            if points <= height / 2:
+                break
+            line, points = line + 1, points - height
+        return line, column + 1
+
+    def lines_of(self, line: int, column: int) -> range:
+        """Several, where the cell is merged with those below or above it."""
+        left, top, right, bottom = self._merged.T
+        covers = (left <= column) & (column <= right) & (top <= line) & (line <= bottom)
+        if covers.any():
+            return range(top[covers][0], bottom[covers][0] + 1)
+        return range(line, line + 1)
+
+
+def _linked(archive: zipfile.ZipFile, part: str, kind: str) -> dict[Any, str]:
+    """By their ids, the parts of this kind that a part of the workbook refers to."""
+    from openpyxl.packaging.relationship import get_dependents, get_rels_path
+
+    if (links := get_rels_path(part)) not in archive.namelist():
+        return {}
+    return {
+        link.Id: link.target
+        for link in get_dependents(archive, links)
+        if link.Type.endswith(kind) and link.TargetMode != "External"
+    }
+
+
+_NOT_CALCULATED = Unreadable(
+    "is a formula that was never calculated. Open the workbook in a spreadsheet, and save it."
+)
+_ESCAPED_CONTROL = re.compile(r"_x00([01][0-9A-Fa-f])_")
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+
+
+def workbook_records(
+    file: IO[bytes], name: str, sheet: str | None, headers: Headers
+) -> Iterator[Record | DataWarning]:
+    """Records out of one sheet of an Excel workbook. A record's line is its row number."""
+    try:
+        archive = zipfile.ZipFile(file)
+        entries = archive.infolist()
+        stored, expanded = (
+            sum(getattr(e, f"{k}_size") for e in entries) for k in ("compress", "file")
+        )
+        check_expansion(name, stored, expanded)
+        with closing(_open(file, formulas=True)) as book:
+            chosen, others = _named(book, name, sheet) if sheet else _likeliest(book, headers)
+            if others:
+                yield DataWarning(
+                    1,
+                    f"Only the sheet {excerpt(chosen.title)} is read. The workbook also has "
+                    f"{some_of(map(excerpt, others))}: add one as a source, as FILE.xlsx#SHEET.",
+                )
+            rows = _Sheet(file, chosen).rows()
+            start = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
+            width = max((len(cells) for _, cells in start), default=0)
+            header = find_header([c + [""] * (width - len(c)) for _, c in start], headers)
+            number, remedy = header.number if header else 0, "Give each column a name."
+            records = table_records(itertools.chain(start, rows), number, name, remedy)
+            yield from with_pasted_images(records, archive, chosen._worksheet_path)
+    except ErnieKitError:
+        raise
+    except Exception as error:  # The library lets its XML and zip errors through as they are.
+        raise DataError(
+            f"{name} is an archive, but no readable .xlsx workbook ({str(error)[:200]}). "
+            "Unpack it, or save it again as .xlsx or CSV UTF-8."
+        ) from None
+
+
+def _open(file: IO[bytes], *, formulas: bool) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Of styles and extensions, which hold no data.
+        book = openpyxl.load_workbook(
+            file, read_only=True, data_only=not formulas, keep_links=False
+        )
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # Some programs write too small a size, which would hide rows.
+    return book
+
+
+def _likeliest(book: Any, headers: Headers) -> tuple[Any, list[str]]:
+    """The first visible sheet, past empty ones and a cover; and the others that hold something."""
+    ranks = {}
+    for sheet in book.worksheets:
+        rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
+        if start := list(itertools.islice(filter(None, rows), HEADER_SEARCH_ROWS)):
+            has_header = any(map(headers.strength, start))
+            ranks[sheet] = sheet.sheet_state != "visible", not has_header
+    first, *others = sorted(ranks, key=ranks.__getitem__) or book.worksheets[:1]
+    return first, [sheet.title for sheet in others]
+
+
+def _named(book: Any, name: str, wanted: str) -> tuple[Any, list[str]]:
+    for sheet in book.worksheets:
+        if sheet.title.strip().lower() == wanted.strip().lower():
+            return sheet, []
+    titles = some_of(excerpt(sheet.title) for sheet in book.worksheets)
+    raise DataError(f"{name} has no sheet {excerpt(wanted)}. Name one of {titles}.")
+
+
+class _Sheet:
+    def __init__(self, file: IO[bytes], sheet: Any) -> None:
+        self._file, self._sheet = file, sheet
+
+    def rows(self) -> Iterator[tuple[int, list[Any]]]:
+        tall, spanning = self._merged_downwards(), {}
+        for line, cells in enumerate(self._sheet.iter_rows(), 1):
+            if any(cell.data_type == "f" for cell in cells):
+                results = next(row for number, row in self._calculated if number == line)
+                texts = [
+                    _text(result, is_formula=c.data_type == "f")
+                    for c, result in zip(cells, results)
+                ]
+            else:
+                texts = [_text(cell, is_formula=False) for cell in cells]
+            # A cell that is merged over several rows belongs to each of them.
+            for column, last in tall.get(line, ()):
+                spanning[column] = last, texts[column] if column < len(texts) else ""
+            spanning = {column: span for column, span in spanning.items() if span[0] >= line}
+            for column, (_, text) in spanning.items() if any(texts) else ():
+                texts += [""] * (column + 1 - len(texts))
+                texts[column] = text
+            yield line, texts
+
+    @cached_property
+    def _calculated(self) -> Iterator[tuple[int, Any]]:
+        """The library gives either formulas or their results, and a missing result as empty."""
+        return enumerate(_open(self._file, formulas=False)[self._sheet.title].iter_rows(), 1)
+
+    def _merged_downwards(self) -> dict[int, list[tuple[int, int]]]:
+        """By first row: the column and last row of each. When it streams, the library has none."""
+        from openpyxl.utils import range_boundaries
+
+        ranges, tail = set(), b""
+        with self._sheet._get_source() as source:
+            while block := source.read(1 << 20):
+                ranges.update(_MERGED.findall(tail + block))
+                tail = block[-64:]
+        tall: dict[int, list[tuple[int, int]]] = {}
+        for left, top, _, bottom in (range_boundaries(one.decode()) for one in ranges):
+            tall.setdefault(top, []).append((left - 1, bottom))
+        return tall
+
+
+def _text(cell: Any, *, is_formula: bool) -> Any:
+    value = cell.value
+    if value is None:
+        return _NOT_CALCULATED if is_formula and cell.data_type != "str" else ""
+    if cell.data_type == "e":
+        return Unreadable(f"is the error {value}. Mend the cell.")
+    if isinstance(value, str):
+        unescaped = _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value)
+        return unescaped.replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format or "")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return str(value) if isinstance(value, datetime.timedelta) else value.isoformat()
+
+
+def _number(value: float, style: str) -> str:
+    """With Excel's 15 digits. Of its styles, only those count that change what a number means."""
+    if percent := re.match(r"[#,]*0(?:\.(0+))?\\?( ?)%", style):
+        return f"{value * 100:.{len(percent[1] or '')}f}{percent[2]}%"
+    if value != int(value):
+        return f"{value:.15g}"
+    digits = str(value if isinstance(value, int) else int(Decimal(f"{value:.15g}")))
+    return digits.zfill(len(style)) if re.fullmatch("0+", style) else digits

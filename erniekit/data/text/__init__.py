@@ -1,1 +1,0 @@
-"""Text to token ids: tokenizers and chat templates."""

@@ -1,0 +1,1 @@
+"""The tokenizer and chat template, and parsing what a model writes."""

@@ -1,0 +1,379 @@
+"""A chat template, rendered as `transformers` does, in a sandbox with time and size limits."""
+
+import functools
+import json
+import re
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from datetime import datetime
+from functools import cached_property
+from itertools import islice
+from os.path import commonprefix
+from pathlib import Path
+from types import BuiltinMethodType
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from erniekit.data.formats.conversation import THINK_OPEN
+from erniekit.data.tokenization.encoder import QUOTE_MARK
+from erniekit.data.tokenization.tokenizer import Tokenizer
+from erniekit.errors import ConfigError, DataError
+from erniekit.utils.files import json_digest
+
+# WAS-MODULE-DOC Jinja's sandbox, with limits on how long a rendering takes and how much it writes.
+
+
+MAX_SECONDS = 3
+MAX_CHARS = 64_000_000
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
+# These are safe, and make nothing longer.
+_TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
+_JINJAS_OWN = frozenset(("_loop_vars", "_block_vars"))
+# Filters whose result is as long as a number says.
+_PADDERS = ("center", "indent", "batch", "slice")
+_SHORT_LOOP = 32
+_PIECES_AT_ONCE = 64
+_QUICK_SECONDS = 0.05
+
+
+class OverLimit(Exception):
+    """The argument completes "The template ..."."""
+
+
+class _Spent(threading.local):
+    """What this thread's rendering has used of the limits."""
+
+    quick_until = slow_since = 0.0
+    multiplied = 0
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """A template can only repeat by a loop or a call, so the clock is read at those."""
+
+    intercepted_binops = frozenset(("*", "**"))
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.filters |= {"_looped": self._looped, "_sized": _sized}
+        for name in _PADDERS:
+            self.filters[name] = _with_small_numbers(self.filters[name])
+        self._spent = _Spent()
+
+    def limited(self, source: str) -> jinja2.Template:
+        tree = self.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = _through("_looped", loop.iter)
+        for assignment in list(tree.find_all(nodes.Assign)):
+            if isinstance(assignment.node, nodes.Add | nodes.Concat):
+                assignment.node = _through("_sized", assignment.node)
+        template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
+        template.globals = dict(template.globals)  # A ChainMap is slow to walk.
+        return template
+
+    def render(self, template: jinja2.Template, context: Context) -> str:
+        """Template.render, with a context that is made once: that is a third of its time."""
+        self._spent.quick_until, self._spent.slow_since = time.monotonic() + _QUICK_SECONDS, 0
+        self._spent.multiplied = 0
+        context.vars.clear()
+        pieces = template.root_render_func(context)
+        written = list(islice(pieces, _PIECES_AT_ONCE))
+        more, chars = written, 0
+        while (chars := chars + sum(map(len, more))) <= MAX_CHARS and len(more) == _PIECES_AT_ONCE:
+            more = list(islice(pieces, _PIECES_AT_ONCE))
+            written += more
+        _check_size(chars)
+        return "".join(written)
+
+    def concat(self, pieces: Iterable[str]) -> str:
+        """Joins what a macro or a block wrote."""
+        pieces = list(pieces)
+        _check_size(sum(map(len, pieces)))
+        return "".join(pieces)
+
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        is_plain = type(function) is BuiltinMethodType and options.keys() <= _JINJAS_OWN
+        if is_plain and type(function.__self__) is str and function.__name__ in _TEXT_METHODS:
+            return function(*arguments)
+        self._check_clock()
+        for argument in arguments:
+            _sized(argument)
+            if type(argument) is int and isinstance(getattr(function, "__self__", None), str):
+                _check_size(argument)  # As in `ljust`.
+        return super().call(context, function, *arguments, **options)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "*":
+            sizes = [len(side) if isinstance(side, Sized) else side for side in (left, right)]
+            if isinstance(left, Sized) or isinstance(right, Sized):
+                self._spent.multiplied += max(0, sizes[0] * sizes[1])
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else (left | right).bit_length()
+            _check_size(bits * 1000)  # Long arithmetic is far slower than copying.
+        _check_size(self._spent.multiplied)
+        return super().call_binop(context, operator, left, right)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The same rules, with short cuts for the look-ups that templates spend their time on."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`.
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind is LoopContext and attribute in _LOOP_COUNTERS) or (
+            kind is str and attribute in _TEXT_METHODS
+        ):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def _looped(self, items: Any) -> Any:
+        if time.monotonic() > self._spent.quick_until:
+            self._check_clock()
+        return items if type(items) is list and len(items) <= _SHORT_LOOP else self._timed(items)
+
+    def _timed(self, items: Iterable[Any]) -> Iterator[Any]:
+        for item in items:
+            self._check_clock()
+            yield item
+
+    def _check_clock(self) -> None:
+        """The limit is on the processor's time, so that a busy machine refuses no more."""
+        if time.monotonic() > self._spent.quick_until:
+            self._spent.slow_since = self._spent.slow_since or time.thread_time()
+            if time.thread_time() - self._spent.slow_since > MAX_SECONDS:
+                raise OverLimit(f"takes longer for one row than the limit of {MAX_SECONDS} seconds")
+
+
+def _through(name: str, value: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
+
+
+def _sized(value: Any) -> Any:
+    if isinstance(value, str | list):
+        _check_size(len(value))
+    return value
+
+
+def _with_small_numbers(function: Any) -> Any:
+    def checked(*arguments: Any, **options: Any) -> Any:
+        for argument in (*arguments, *options.values()):
+            _check_size(argument if type(argument) is int else 0)
+        return function(*arguments, **options)
+
+    return functools.update_wrapper(checked, function)
+
+
+def _check_size(chars: int) -> None:
+    if chars > MAX_CHARS:
+        raise OverLimit(f"writes more for one row than the limit of {MAX_CHARS:,} characters")
+
+
+# Some templates print the date. A run must not depend on the day on which it starts.
+FROZEN_DATE = datetime(2024, 7, 26)
+RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
+_BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
+
+
+class ChatTemplate:
+    """A chat template, rendered in Jinja's sandbox with the conventions of `transformers`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        choice: str | None,
+        variables: Iterable[tuple[str, Any]] = (),
+    ) -> None:
+        """`choice` is a file, a built-in name, a name among the model's, or None for its own."""
+        self._tokenizer = tokenizer
+        self.name = choice or f"of {tokenizer.name}"
+        self.sources = (
+            {"default": _read(choice, tokenizer)} if choice else tokenizer.chat_templates()
+        )
+        if "default" not in self.sources:
+            named = "".join(f"to its {name}, " for name in self.sources)
+            raise ConfigError(
+                f"{tokenizer.name} has no chat template{' named default' * bool(named)}. Set "
+                f"chat_template {named}to chatml, or to a Jinja file. "
+                "For plain text, set stage: PT."
+            )
+        self.fingerprint = json_digest(self.sources)
+        #: By template, for rows without variables of their own. Rendering changes a context.
+        self._contexts = threading.local()
+        #: `chat_template_kwargs`. A row's own win over them.
+        self.variables = dict(variables)
+        if reserved := RESERVED & self.variables.keys():
+            raise ConfigError(f"chat_template_kwargs: {min(reserved)} is ours to set. Remove it.")
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        prompt: bool,
+    ) -> str:
+        """Render the messages, followed by the generation prompt if `prompt` is set."""
+        if self._needs_parts:
+            messages = list(map(_in_parts, messages))
+        text = self._render(messages, tools, variables, prompt)
+        if not prompt and self.trailing_prompt and self.trailing_prompt in text:
+            return text.rpartition(self.trailing_prompt)[0]
+        return text
+
+    def _render(
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        variables: Mapping[str, Any] | None,
+        prompt: bool,
+    ) -> str:
+        name = "tool_use" if tools and "tool_use" in self.sources else "default"
+        template = self._compiled[name]
+        context = None if variables else getattr(self._contexts, name, None)
+        if context is None:
+            context = template.new_context({**self._constants, **(variables or {})}, shared=True)
+            if not variables:
+                setattr(self._contexts, name, context)
+        given: Any = context.parent
+        given["messages"], given["tools"] = messages, tools or None
+        given["add_generation_prompt"] = prompt
+        try:
+            return self._sandbox.render(template, context)
+        except (OverLimit, MemoryError) as error:
+            raise ConfigError(
+                f"The chat template {self.name} {str(error) or 'runs out of memory'}. "
+                "Mend it, or set chat_template to chatml or to another file."
+            ) from None
+        except Exception as error:  # A template is a program, and can raise anything.
+            # A fault is stored in the index, so it does not name a path.
+            raise DataError(
+                f"The chat template refuses this row: {str(error)[:200].rstrip('.')}. "
+                "Change the row, or set chat_template to chatml or to a file."
+            ) from None
+
+    @cached_property
+    def names_read(self) -> set[str]:
+        """The variables that it looks at."""
+        trees = map(self._sandbox.parse, self.sources.values())
+        return {name.name for tree in trees for name in tree.find_all(jinja2.nodes.Name)}
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates show content only if it is a list of parts."""
+
+        def shows(message: dict[str, Any]) -> bool:
+            try:
+                return "PartsProbe" in self._render([message], [], None, False)
+            except DataError:
+                return False
+
+        question = {"role": "user", "content": "PartsProbe"}
+        return not shows(question) and shows(_in_parts(question))
+
+    @cached_property
+    def trailing_prompt(self) -> str:
+        """How the generation prompt begins, if the template writes it after a last answer too.
+
+        ERNIE's Thinking template does. Left there, it would be trained as the answer's end.
+        """
+        question, answer = (
+            {"role": role, "content": f"{role}Probe"} for role in ("user", "assistant")
+        )
+        if self._needs_parts:
+            question, answer = _in_parts(question), _in_parts(answer)
+        try:
+            asked, answered, followed = (
+                self._render(messages, [], None, False)
+                for messages in ([question], [question, answer], [question, answer, question])
+            )
+        except DataError:
+            return ""
+        ending = answered.partition("assistantProbe")[2]
+        between = followed.partition("assistantProbe")[2].partition("userProbe")[0]
+        # The two part where one opens the assistant's turn, and the other the user's.
+        closing = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", commonprefix([ending, between]))
+        last_tag = re.search(r"<[^<>]*>\Z", closing)
+        if last_tag and last_tag[0] in re.findall(r"\A(?:\s*<[^<>]*>)*", asked)[0]:
+            closing = closing[: last_tag.start()]  # It opens every turn, as <|im_start|> does.
+        prompt = ending[len(closing) :]
+        is_trailing = closing.strip() and prompt.strip() and asked.endswith(prompt)
+        is_trailing = is_trailing and self._render([question], [], None, True).startswith(asked)
+        return prompt.partition(THINK_OPEN)[0] if is_trailing else ""
+
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        return {
+            **self._compiled["default"].globals,
+            **self._tokenizer.named_tokens,
+            "documents": None,
+            "raise_exception": _raise_exception,
+            "strftime_now": FROZEN_DATE.strftime,
+            **self.variables,
+        }
+
+    @cached_property
+    def _sandbox(self) -> Sandbox:
+        sandbox = Sandbox(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
+        )
+        sandbox.filters["tojson"] = _to_json
+        return sandbox
+
+    @cached_property
+    def _compiled(self) -> dict[str, jinja2.Template]:
+        try:
+            return {name: self._sandbox.limited(text) for name, text in self.sources.items()}
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(
+                f"The chat template {self.name} is not valid Jinja, line {error.lineno}: "
+                f"{error.message} Mend it, or set chat_template."
+            ) from None
+        except (RecursionError, SyntaxError):  # Python's own, of the code that Jinja makes.
+            raise ConfigError(
+                f"The chat template {self.name} nests too deeply. Mend it, or set chat_template."
+            ) from None
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    is_text = isinstance(text := message.get("content"), str)
+    return message | {"content": [{"type": "text", "text": text}]} if is_text else message
+
+
+def _read(choice: str, tokenizer: Tokenizer) -> str:
+    path = _BUILT_IN.get(choice.lower(), Path(choice).expanduser())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError):
+        if choice in (named := tokenizer.chat_templates()):
+            return named[choice]
+        own = f", one of the model's ({', '.join(named)})" * (len(named) > 1)
+        raise ConfigError(
+            f"chat_template: {choice[:100]!r} is no readable UTF-8 file. "
+            f"Name a Jinja file{own}, or chatml for the built-in template."
+        ) from None
+
+
+class _GenerationTag(Extension):
+    """Templates written for TRL mark answers with {% generation %}. We need only its body."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return text.replace("\\ud800", QUOTE_MARK) if ensure_ascii else text
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,365 @@
+"""Prepare a conversation for one chat template, whose traits are found by rendering probes."""
+
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message
+from erniekit.data.formats.images import MARKS
+from erniekit.data.formats.unsupported import IMAGE_SIZES
+from erniekit.data.tokenization.chat_template import RESERVED, ChatTemplate
+from erniekit.data.tokenization.encoder import TextEncoder
+from erniekit.data.tokenization.tokenizer import Tokenizer
+from erniekit.errors import ConfigError, DataError
+
+QUESTION = {"role": "user", "content": "QuestionProbe"}
+ANSWER = {"role": "assistant", "content": "AnswerProbe"}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tool_probe",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+_CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
+
+
+# The variables by which templates switch thinking on.
+_SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
+
+
+class TemplateTraits:
+    """What a chat template can express, found by rendering small conversations."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.template = template
+        self.exchange = self.render([QUESTION, ANSWER])
+        before_answer = self.exchange.partition(ANSWER["content"])[0]
+        asking = self.render([QUESTION], prompt=True)
+        #: What the generation prompt adds to the history.
+        self.opening = asking.removeprefix(self.render([QUESTION]))
+        added = asking[len(before_answer) :] if asking.startswith(before_answer) else ""
+        #: An empty thought in other tags than the usual, which only the generation prompt has.
+        self.empty_thought = added if added.strip() and "think>" not in added else ""
+
+    def has_thought(self, prompt: str) -> bool:
+        """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""
+        ending = prompt[-32:].rstrip()
+        return ending.endswith(THINK_CLOSE) or prompt.endswith(self.empty_thought or "\0")
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return bool(self.reasoning_key) or self.keeps_inline_reasoning
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "tool_probe" in self.render([QUESTION], [TOOL])
+
+    @cached_property
+    def rendered_image(self) -> str:
+        parts = [{"type": "image"}, {"type": "text", "text": QUESTION["content"]}]
+        return self.render([{**QUESTION, "content": parts}])
+
+    @cached_property
+    def spacing(self) -> str:
+        """What the template writes between a prompt and its answer."""
+        before = self.exchange.partition(ANSWER["content"])[0]
+        between = before.removeprefix(self.render([QUESTION], prompt=True))
+        return between if between.isspace() else ""
+
+    @cached_property
+    def wrapper(self) -> tuple[str, str]:
+        """The tags around an answer's words, such as <response>, each with its inner spacing."""
+        found = re.search(rf"(<(\w+)>\s*){ANSWER['content']}(\s*</\2>)", self.exchange)
+        prompt = self.render([QUESTION], prompt=True).rpartition(QUESTION["content"])[2]
+        # A tag that the prompt opens, such as <assistant>, is around the whole turn.
+        return (found[1], found[3]) if found and f"<{found[2]}>" not in prompt else ("", "")
+
+    @cached_property
+    def shows_names(self) -> bool:
+        return "NameProbe" in self.render([{**QUESTION, "name": "NameProbe"}])
+
+    @cached_property
+    def thinking_switch(self) -> dict[str, Any]:
+        """What a template that does not think by default needs, to leave room for reasoning."""
+        if self.has_thought(self.render([QUESTION], prompt=True)):
+            for switch in _SWITCHES:
+                if not self.has_thought(self.render([QUESTION], prompt=True, variables=switch)):
+                    return switch
+        return {}
+
+    @cached_property
+    def rendered_reply(self) -> str:
+        """A tool's reply with what stands just before it, or nothing if replies are left out."""
+        reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
+        calling = _calling(*self.call_style) if self.call_style else ANSWER
+        before, found, _ = self.render([QUESTION, calling, reply], [TOOL]).partition("ReplyProbe")
+        return before[-40:] + found if found else ""
+
+    @cached_property
+    def call_style(self) -> tuple[str | None, bool] | None:
+        """What stands for no content beside a call, and whether arguments must be JSON text."""
+        for style in (("", False), ("", True), (None, False), (None, True)):
+            text = self.render([QUESTION, _calling(*style)], [TOOL])
+            if "call_probe" in text and "value_probe" in text and "{'key'" not in text:
+                return style
+        return None
+
+    @cached_property
+    def reasoning_key(self) -> str | None:
+        for key in ("reasoning_content", "thinking", "reasoning", "thoughts"):
+            thinking = [QUESTION, {**ANSWER, key: "ThoughtProbe"}]
+            if "ThoughtProbe" in self.render(thinking, variables=self.thinking_switch):
+                return key
+        return None
+
+    @cached_property
+    def keeps_inline_reasoning(self) -> bool:
+        inline = {**ANSWER, "content": f"{THINK_OPEN}ThoughtProbe{THINK_CLOSE}AnswerProbe"}
+        return "ThoughtProbe" in self.render([QUESTION, inline], variables=self.thinking_switch)
+
+    def render(
+        self, messages: list[Any], tools: Any = (), *, prompt: bool = False, variables: Any = None
+    ) -> str:
+        try:
+            return self.template.render(messages, list(tools), variables, prompt=prompt)
+        except DataError:
+            return ""
+
+
+def written_call(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
+    arguments = json.dumps(call["arguments"], ensure_ascii=False) if as_text else call["arguments"]
+    prepared = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
+    return prepared | {"id": call["id"]} if "id" in call else prepared
+
+
+def _calling(empty: str | None, as_text: bool) -> dict[str, Any]:
+    call = written_call({**_CALL, "id": "probe0001"}, as_text)
+    return {"role": "assistant", "content": empty, "tool_calls": [call]}
+
+
+# WAS-MODULE-DOC A conversation as one chat template wants it, and the tokens that end its turns.
+
+
+# A longer message may be left out as too long.
+_LIKELY_CHARS = 8192
+_REMEMBERED_MESSAGES = 24
+_WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
+
+
+class Prepared(NamedTuple):
+    """What `ChatTemplate.render` takes."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any]
+    variables: dict[str, Any]
+
+
+class ChatRenderer:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        kept: Collection[str] = (),
+        image_tag: Sequence[str] = (),
+    ) -> None:
+        """`kept` are the special tokens that users' text may write."""
+        self.template, self.probes = template, TemplateTraits(template)
+        self._image_tag = "".join(image_tag)
+        self._shown: set[Any] = set()
+        last = self.probes.exchange
+        if QUESTION["content"] not in last or ANSWER["content"] not in last:
+            raise ConfigError(
+                f"The chat template {template.name} does not render a plain question and answer. "
+                "Set chat_template to chatml, or to a file that does."
+            )
+        followed = self.probes.render([QUESTION, ANSWER, QUESTION], prompt=True)
+        with_system = self.probes.render([{"role": "system", "content": "SystemProbe"}, QUESTION])
+        self._drops_system = bool(with_system) and "SystemProbe" not in with_system
+        # Some vocabularies, like DeepSeek's, do not mark their role tokens as special.
+        markers = [
+            text
+            for text in tokenizer.added_tokens
+            if text[0] in "<[" and len(text) > 2 and text in last + followed + with_system
+        ]
+        self.encoder = TextEncoder(tokenizer, [*markers, *image_tag, THINK_OPEN, THINK_CLOSE], kept)
+
+        #: What the template writes after a last answer.
+        self.closing = last.rpartition(ANSWER["content"])[2]
+        between = followed.partition(ANSWER["content"])[2].partition(QUESTION["content"])[0]
+        self.end_of_turn = self._find_end_of_turn(between, tokenizer.stop_ids)
+        #: The token that is trained after each answer.
+        self.stop_id = tokenizer.stop_ids[0]
+        # ERNIE separates turns with its `sep_token`, but generation stops on its end token.
+        separators = (tokenizer.named_tokens.get("sep_token"), "<|end_of_sentence|>")
+        if self.end_of_turn and self.end_of_turn not in separators:
+            self.stop_id = self.encoder.controls[self.end_of_turn].id
+        #: Those on which generation stops.
+        self.stop_ids = {*tokenizer.stop_ids, self.stop_id}
+
+    def prepare(self, conversation: Conversation) -> Prepared:
+        """The row as this template wants it, with quoted tokens made harmless."""
+        if conversation.tools and not self.probes.shows_tools:
+            raise NotRendered("the list of tools")
+        variables = self._variables(conversation) if conversation.variables else {}
+        messages = []
+        for message in conversation.messages:
+            messages.append(self._message(message))
+            if message.labels and message.role != "tool" and "name" in message.labels:
+                conversation.notes.unused += ["name (in a message)"] * (not self.probes.shows_names)
+            if message.reasoning and message.trained and self.probes.thinking_switch:
+                variables = self._with_thinking(variables, conversation)
+        tools = self.encoder.quote(conversation.tools) if conversation.tools else []
+        return Prepared(messages, tools, variables)
+
+    def likely_pieces(self, messages: Iterable[Message]) -> Iterator[str]:
+        """What the template will probably write between two control tokens, for plain messages."""
+        for message in messages:
+            frame = self._frames.get(message.role)
+            if frame and not message.reasoning and len(message.content) < _LIKELY_CHARS:
+                yield frame[0] + message.content + frame[1]
+
+    def shows(self, place: int, history: Prepared) -> bool:
+        """Whether the prompt has that message's content. Rows of one build get one answer."""
+        messages, tools, variables = history
+        build = place, bool(tools), *((one["role"], "tool_calls" in one) for one in messages)
+        if variables or build not in self._shown:
+            marked = [*messages[:place], messages[place] | {"content": "ShownProbe"}]
+            prompt = self.template.render(
+                marked + messages[place + 1 :], tools, variables, prompt=True
+            )
+            if variables or "ShownProbe" not in prompt or len(messages) > _REMEMBERED_MESSAGES:
+                return "ShownProbe" in prompt
+            self._shown.add(build)
+        return True
+
+    def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        for name in conversation.variables:
+            if name in RESERVED or name.endswith("_token"):
+                raise DataError(
+                    f"chat_template_kwargs has {name!r}, which is ours to set. Remove it."
+                )
+            if name in self.template.names_read:
+                continue
+            if name in (*IMAGE_SIZES, "preserve_thinking"):  # ms-swift acts on these itself.
+                raise DataError(
+                    f"chat_template_kwargs has {name!r}, which the template does not read. Remove "
+                    "it, or leave the field out with columns=chat_template_kwargs:"
+                )
+            conversation.notes.unused.append(f"{name} (in chat_template_kwargs)")
+        return self.encoder.quote(conversation.variables)
+
+    def _with_thinking(self, variables: dict[str, Any], row: Conversation) -> dict[str, Any]:
+        [(name, value)] = self.probes.thinking_switch.items()
+        if name in variables or name in self.template.variables:
+            return variables
+        row.notes.remarks.append(
+            f"The row has reasoning, so it is rendered with {name}={value}, which is not the "
+            "template's default."
+        )
+        row.notes.thinking_switch = self.probes.thinking_switch
+        return variables | self.probes.thinking_switch
+
+    def _think_block(self, message: Message) -> str:
+        """The message's reasoning, written inline."""
+        if message.typed_reasoning:
+            before, _, rest = message.typed_reasoning.partition(THINK_OPEN)
+            inside, _, after = rest.rpartition(THINK_CLOSE)
+        else:
+            before, inside, after = "", f"\n{message.reasoning}\n", "\n\n"
+        return f"{before}{THINK_OPEN}{self.encoder.quote(inside)}{THINK_CLOSE}{after}"
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        quote = self.encoder.quote
+        content = message.content
+        if message.role == "system" and self._drops_system:
+            raise NotRendered("the system prompt")
+        if message.role == "tool":
+            if not self.probes.rendered_reply:
+                raise NotRendered("tool replies")
+            if "<tool_response>" in self.probes.rendered_reply:
+                content = _unwrapped(content)
+        elif message.role == "assistant":
+            content = self.without_wrapper(content)
+        prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
+        if self._image_tag and MARKS.search(content):
+            prepared["content"] = self._with_images(prepared["content"])
+        if message.labels:
+            prepared |= quote(message.labels)
+        if message.reasoning or message.typed_reasoning:
+            if self.probes.reasoning_key:
+                prepared[self.probes.reasoning_key] = quote(message.reasoning)
+            elif self.probes.keeps_inline_reasoning:
+                prepared["content"] = self._think_block(message) + prepared["content"]
+        if message.tool_calls:
+            if self.probes.call_style is None:
+                raise NotRendered("tool calls")
+            empty, as_text = self.probes.call_style
+            prepared["content"] = prepared["content"] or empty
+            prepared["tool_calls"] = [
+                written_call(quote(call), as_text) for call in message.tool_calls
+            ]
+        return prepared
+
+    def without_wrapper(self, answer: str) -> str:
+        """A model's raw output already has the tags that its template puts around an answer."""
+        if not self.probes.wrapper[0]:
+            return answer
+        opening, closing = (tag.strip() for tag in self.probes.wrapper)
+        text = answer.strip()
+        if text.startswith(opening) and text.endswith(closing) and text.count(opening) == 1:
+            return text.removeprefix(opening).removesuffix(closing).strip("\n")
+        return answer
+
+    def _with_images(self, content: str) -> Any:
+        """As parts, or with the model's tag in the text if the template knows no images."""
+        if self._image_tag not in self.probes.rendered_image:
+            return MARKS.sub(lambda _: self._image_tag, content)
+        return [
+            {"type": "image"} if number % 2 else {"type": "text", "text": part}
+            for number, part in enumerate(MARKS.split(content))
+            if part
+        ]
+
+    def _find_end_of_turn(self, between: str, stop_ids: list[int]) -> str | None:
+        inside = THINK_OPEN, self.probes.wrapper[1].strip()  # Tool calls may follow the wrapper.
+        closers = [c for c in self.encoder.controls_in(self.closing) if c not in inside]
+        # Phi-3 adds an end-of-text token after the last turn only. That one ends no turn.
+        closers = [closer for closer in closers if closer in between] or closers
+        stopping = [closer for closer in closers if self.encoder.controls[closer].id in stop_ids]
+        return stopping[0] if stopping else closers[-1] if closers else None
+
+    @cached_property
+    def _frames(self) -> dict[str, list[str]]:
+        """For a role, the plain text before and after its content."""
+        pieces = self.encoder.pieces(self.probes.exchange)
+        return {
+            probe["role"]: piece.split(probe["content"])
+            for probe in (QUESTION, ANSWER)
+            for piece in pieces[1:]
+            if probe["content"] in piece and piece.count("Probe") == 1
+        }
+
+
+class NotRendered(DataError):
+    """The template has no place for a part of a row."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return (
+            f"The chat template ignores {self.what}, so the model would learn from a row with a "
+            "part missing. Set chat_template to chatml, which has tools and reasoning, or to a "
+            "file."
+        )
+
+
+def _unwrapped(reply: str) -> str:
+    """Without the tags that the template puts around it. Those between several replies stay."""
+    wrapped = _WRAPPED_REPLY.fullmatch(reply)
+    return wrapped[1] if wrapped else reply

@@ -1,0 +1,195 @@
+"""How a chat template writes tool calls, learned from probes so that a model's can be read."""
+
+import contextlib
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
+from os.path import commonprefix
+from typing import Any
+
+from erniekit.data.formats.conversation import THINK_CLOSE
+from erniekit.data.sources.records import parse_json
+from erniekit.data.tokenization.renderer import ANSWER, QUESTION, TOOL, TemplateTraits, written_call
+from erniekit.errors import DataError
+
+Call = dict[str, Any]
+
+_FIRST: Call = {"name": "name_probe", "arguments": {"key_one": "value_one", "key_two": "value_two"}}
+_SECOND: Call = {
+    "name": "other_probe",
+    "arguments": {"count": 2, "parts": [{"a": "b c"}], "on": True},
+}
+_HERMES = f"<tool_call>\n{json.dumps(_FIRST)}\n</tool_call>"
+_PYTHONS = {"True": True, "False": False, "None": None}
+_JSON_TYPES: dict[type, str] = {
+    **{str: "string", int: "number", float: "number", bool: "boolean"},
+    **{list: "array", dict: "object", type(None): "null"},
+}
+_OTHER_SPELLINGS = {"integer": "number", "str": "string"}
+#: References may lead in a circle.
+_MOST_SCHEMAS = 256
+
+
+class ToolCallParser:
+    """A name, and then either a JSON object or a tag for each argument."""
+
+    def __init__(self, one: str = _HERMES, two: str = "", closing: str = "") -> None:
+        """The probe's call as the template writes it, alone and with a second after it.
+
+        `closing` is what the template writes after any answer.
+        """
+        opening, _, rest = one.partition(_FIRST["name"])
+        #: The calls begin with this.
+        self.marker = opening.split()[0]
+        self.example = one
+        #: Whether the template may write values as Python prints them, such as True and None.
+        self._writes_python = "True" in two or not two
+        between = two.partition("value_two")[2].partition(_SECOND["name"])[0]
+        start = _common_end(opening, between) if between else opening
+        self._name = re.compile(rf"{_loosely(start)}\s*([\w.:/-]+)")
+        before, _, rest = rest.partition("key_one")
+        self._tags = None
+        if json_start := re.search(r'\{\s*"$', before):
+            self._object = re.compile(rf"\s*{_loosely(before[: json_start.start()])}\s*(?=\{{)")
+        else:
+            inner, joint, _, after = re.split("value_one|key_two|value_two", rest)
+            after = after.rstrip().removesuffix(closing.strip())
+            self._tags = _TaggedArguments(before, inner, joint, after, between)
+
+    @classmethod
+    def of(cls, probes: TemplateTraits) -> "ToolCallParser | None":
+        """None for a way that is not understood. Without any, calls are read as Hermes has them."""
+        if probes.call_style is None:
+            return cls()
+        one, two, second = (_written(probes, c) for c in ([_FIRST], [_FIRST, _SECOND], [_SECOND]))
+        closing = probes.exchange.rpartition(ANSWER["content"])[2].removeprefix(probes.wrapper[1])
+        with contextlib.suppress(ValueError, IndexError):
+            syntax = cls(one, two, closing)
+            trials = [(second, [_SECOND]), (two, [_FIRST, _SECOND]) if two else (one, [_FIRST])]
+            if all(syntax.split(text)[1] == calls for text, calls in trials):
+                return syntax
+        return None
+
+    def split(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, list[Call]]:
+        """The words and the calls. If any call is malformed, all of the text is words."""
+        if (start := text.find(self.marker)) < 0:
+            return text, []
+        calls, position = [], start
+        while named := self._name.search(text, position):
+            try:
+                arguments, position = self._arguments(text, named, tools)
+            except (ValueError, RecursionError):
+                return text, []
+            calls.append({"name": named[1], "arguments": arguments})
+        return (text[:start].rstrip(), calls) if calls else (text, [])
+
+    def _arguments(self, text: str, named: re.Match[str], tools: Sequence[Any]) -> tuple[Any, int]:
+        if self._tags is None:
+            if not (before := self._object.match(text, named.end())):
+                raise ValueError
+            _, end = json.JSONDecoder().raw_decode(text, before.end())
+            return parse_json(text[before.end() : end], "A call"), end
+        values, end = self._tags.read(text, named.end())
+        schema = _parameters_of(tools, named[1])
+        arguments = {
+            key: _typed(value, _types_of(key, schema), writes_python=self._writes_python)
+            for key, value in values.items()
+        }
+        return arguments, end
+
+
+class _TaggedArguments:
+    """Values are not escaped, so one ends only at the next argument or at the call's end."""
+
+    def __init__(self, before: str, inner: str, joint: str, after: str, between: str) -> None:
+        """What stands before the first key, after a key, before the next key, and at the end."""
+        key = rf"\s*(?P<key>[^\n<>]+?)\s*{_loosely(inner)}"
+        ending = commonprefix([_squeezed(after), _squeezed(between or after)])
+        ending = re.sub(r"(?<=[>\]])[<\[][^<>\[\]]*\Z", "", ending)  # The start of another tag.
+        self._first = re.compile(rf"\s*{_loosely(before)}{key}")
+        self._next = re.compile(rf"{_loosely(joint)}{key}|{_loosely(ending)}")
+        self._any_key = re.compile(rf"\s*{_loosely(before)}")
+        #: The template's own white space around a value.
+        self._spacing = inner[len(inner.rstrip()) :], joint[: len(joint) - len(joint.lstrip())]
+
+    def read(self, text: str, position: int) -> tuple[dict[str, str], int]:
+        """The values as they are written, and where they end. Raises ValueError."""
+        values, found = {}, self._first.match(text, position)
+        if not found and self._any_key.match(text, position):
+            raise ValueError
+        while found and found["key"]:
+            key, start = found["key"], found.end()
+            if not (found := self._next.search(text, start)):
+                raise ValueError
+            value, position = text[start : found.start()], found.end()
+            values[key] = value.removeprefix(self._spacing[0]).removesuffix(self._spacing[1])
+        return values, position
+
+
+def _written(probes: TemplateTraits, calls: list[Any]) -> str:
+    """From where the answer begins, to the end of the rendering."""
+    assert probes.call_style is not None
+    empty, as_text = probes.call_style
+    prepared = [written_call(c | {"id": f"probe000{n}"}, as_text) for n, c in enumerate(calls)]
+    calling = {"role": "assistant", "content": empty, "tool_calls": prepared}
+    plain, text = (probes.render([QUESTION, answer], [TOOL]) for answer in (ANSWER, calling))
+    opening, closing = probes.wrapper
+    history = plain.rpartition(opening + ANSWER["content"])[0]
+    written = text[len(commonprefix([history, text])) :].rpartition(THINK_CLOSE)[2]
+    return written.rpartition(closing.strip())[2] if closing else written
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _common_end(first: str, second: str) -> str:
+    return commonprefix([_squeezed(first)[::-1], _squeezed(second)[::-1]])[::-1]
+
+
+def _loosely(text: str) -> str:
+    """A pattern for it with any spacing."""
+    return r"\s*".join(map(re.escape, _squeezed(text)))
+
+
+def _parameters_of(tools: Sequence[Any], name: str) -> Any:
+    functions = (tool["function"] for tool in tools)
+    return next((one.get("parameters") for one in functions if one.get("name") == name), None)
+
+
+def _types_of(key: str, parameters: Any) -> set[str]:
+    """The JSON types that an argument's schema names. Empty where it says nothing."""
+    types: set[str] = set()
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        properties = parameters.get("properties", {})
+        schemas = [properties[key] if key in properties else parameters["additionalProperties"]]
+        for schema in itertools.islice(schemas, _MOST_SCHEMAS):  # The list grows meanwhile.
+            named = schema.get("type", [])
+            # xlam spells a type as in "str, optional".
+            types.update([named.partition(",")[0]] if isinstance(named, str) else named)
+            if not named and schema.keys() & {"pattern", "minLength", "maxLength"}:
+                types.add("string")
+            options = schema.get("enum", [schema["const"]] if "const" in schema else [])
+            types.update(_JSON_TYPES[type(option)] for option in options)
+            types.update(["null"] if schema.get("nullable") else [])
+            schemas += [one for key in ("anyOf", "oneOf", "allOf") for one in schema.get(key, ())]
+            if "$ref" in schema:
+                schemas.append(reduce(getitem, schema["$ref"].split("/")[1:], parameters))
+    return {_OTHER_SPELLINGS.get(name, name) for name in map(str.lower, map(str, types))}
+
+
+def _typed(value: str, types: set[str], *, writes_python: bool) -> Any:
+    """Between tags, only the tool's schema can tell the text 7 from the number."""
+    try:
+        parsed = parse_json(value, "A value")
+    except DataError:
+        may_be_text = not types or "string" in types
+        parsed = value if may_be_text and not writes_python else _PYTHONS.get(value, value)
+    # A template writes text bare, and no other value with white space around it.
+    is_text = isinstance(parsed, str) or (value != value.strip() and not types)
+    if is_text or ("string" in types and _JSON_TYPES[type(parsed)] not in types):
+        return value
+    return parsed

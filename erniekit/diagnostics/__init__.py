@@ -1,0 +1,1 @@
+"""The memory estimate, and the device checks of `erniekit doctor`."""

@@ -1,0 +1,229 @@
+"""Check a device's operations, and a small model made of them, against the reference on the CPU."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from erniekit.checkpoint.loading import assign, unfilled
+from erniekit.config.runtime import Runtime
+from erniekit.data.batching.forest import FlatBatch
+from erniekit.device import select_device
+from erniekit.inference.attention import cached_attention
+from erniekit.inference.kv_cache import KVCache, SequenceSlice
+from erniekit.models.config import ModelConfig
+from erniekit.models.decoder import Decoder
+from erniekit.models.inputs import HostInput
+from erniekit.models.rope import Rope
+from erniekit.ops.attention import AttentionLayout
+from erniekit.ops.moe import Projection
+from erniekit.ops.reference import Ops
+from erniekit.ops.selection import choose_ops
+from erniekit.ops.token_dispatch import TokenDispatch
+
+# WAS-MODULE-DOC Each operation of a set, with its gradients, against the reference set on the CPU.
+
+
+HEADS, KV_HEADS, HEAD_DIM, LENGTH = 4, 2, 64, 256
+# A prompt of 40 tokens with two answers, then an unrelated sample: (length, depth, visible until).
+_RUNS = ((40, 0, 170), (60, 40, 100), (70, 40, 170), (86, 0, 256))
+POSITIONS = np.concatenate([np.arange(length) + depth for length, depth, _ in _RUNS])
+VISIBLE_UNTIL = np.concatenate([[end] * length for length, _, end in _RUNS])
+
+
+def _rope(ops: Ops, query: Tensor, key: Tensor) -> Tensor:
+    results: list[Tensor] = []
+    for interleaved in (False, True):
+        angles = np.outer(POSITIONS, 0.8 ** np.arange(HEAD_DIM // 2)).astype(np.float32)
+        angles = angles.repeat(2, axis=1) if interleaved else np.tile(angles, 2)
+        cos, sin = paddle.to_tensor(np.cos(angles)), paddle.to_tensor(np.sin(angles))
+        results += ops.rope(cos, sin, interleaved=interleaved)(query, key)
+    return paddle.concat(results, axis=1)
+
+
+def _attention(ops: Ops, *parts: Tensor) -> Tensor:
+    attention = ops.attention(AttentionLayout(VISIBLE_UNTIL, [LENGTH], HEADS, KV_HEADS))
+    tensors = {name: paddle.to_tensor(array) for name, array in attention.arrays.items()}
+    return attention.on_device(tensors)(0, *parts)
+
+
+def _experts(ops: Ops, hidden: Tensor, shares: Tensor, *stacks: Tensor) -> Tensor:
+    """Each token has two of the first three experts, and the fourth is idle."""
+    routes = TokenDispatch(np.stack([POSITIONS % 3, (POSITIONS + 1) % 3], axis=1), 4)
+    first, last = (Projection((stack * 0.1,)) for stack in stacks)
+    return ops.experts(hidden, shares, routes, first, last)
+
+
+_QUERIES, _KEYS = (LENGTH, HEADS, HEAD_DIM), (LENGTH, KV_HEADS, HEAD_DIM)
+_ROWS = (LENGTH, HEAD_DIM)
+#: Operation -> a use of it, and the shapes of that use's inputs.
+_TRIALS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+    "rms_norm": (lambda ops, *inputs: ops.rms_norm(*inputs, 1e-5), [_QUERIES, (HEAD_DIM,)]),
+    "swiglu": (lambda ops, *inputs: ops.swiglu(*inputs), [_ROWS, _ROWS]),
+    "rope": (_rope, [_QUERIES, _KEYS]),
+    "attention": (_attention, [_QUERIES, _KEYS, _KEYS]),
+    "tower_attention": (lambda ops, *inputs: ops.tower_attention(*inputs), [_KEYS] * 3),
+    "experts": (_experts, [_ROWS, (LENGTH, 2), (4, 64, HEAD_DIM), (4, HEAD_DIM, 32)]),
+    "label_scores": (
+        lambda ops, hidden, head: ops.label_scores(hidden, head * 0.1, paddle.arange(LENGTH)),
+        [_ROWS, _ROWS],
+    ),
+}
+
+
+def operation_errors(ops: Ops, device: str, dtype: str) -> dict[str, float]:
+    """For each operation, the largest relative error of its result and its gradients."""
+    return {
+        name: worst_error(_run(name, ops, device, dtype), _run(name, Ops(), "cpu", "float32"))
+        for name in _TRIALS
+    }
+
+
+def worst_error(actual: list[Any], expected: list[Any]) -> float:
+    errors = [np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(actual, expected)]
+    return float(np.max(errors))  # Unlike Python's, this maximum keeps a NaN.
+
+
+def _run(name: str, ops: Ops, device: str, dtype: str) -> list[Any]:
+    select_device(device)
+    use, shapes = _TRIALS[name]
+    random = np.random.default_rng(0)
+
+    def draw(shape: Any) -> Tensor:
+        return paddle.to_tensor(random.standard_normal(shape, np.float32))
+
+    inputs = [draw(shape).astype(dtype) for shape in shapes]
+    for tensor in inputs:
+        tensor.stop_gradient = False
+    result = use(ops, *inputs).astype("float32")
+    (result * draw(result.shape)).sum().backward()
+    return [t.astype("float32").numpy() for t in (result, *(tensor.grad for tensor in inputs))]
+
+
+# WAS-MODULE-DOC A small model with fixed weights and data, which gives the same numbers on any
+# sound device.
+
+
+_SHAPE = ModelConfig(
+    vocab_size=256,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=HEADS,
+    num_key_value_heads=KV_HEADS,
+    head_dim=HEAD_DIM,
+    rms_norm_eps=1e-5,
+    rope=Rope(rope_theta=10000.0),
+    tie_word_embeddings=True,
+)
+_PROMPT, _ANSWER = 40, 4
+_TIMED_SECONDS = 0.5
+
+
+class ProbeModel:
+    """It makes its device the current one, so only the newest can be used."""
+
+    def __init__(self, runtime: Runtime, ops: Ops | None = None) -> None:
+        select_device(runtime.device)
+        with unfilled(runtime.weight_dtype):
+            self.model = Decoder(_SHAPE, ops or choose_ops(runtime, _SHAPE.head_dim))
+        random = np.random.default_rng(0)
+        for parameter in self.model.parameters():
+            assign(parameter, random.normal(parameter.ndim == 1, 0.08, parameter.shape))
+        ids, labels = random.integers(_SHAPE.vocab_size, size=(2, LENGTH))
+        scored = np.arange(_PROMPT, LENGTH)
+        self._flat = FlatBatch(ids, POSITIONS, VISIBLE_UNTIL, [LENGTH], scored, labels[scored])
+        self._adamw = paddle.optimizer.AdamW(
+            1e-5, parameters=self.model.parameters(), multi_precision=True
+        )
+
+    def scores_and_gradients(self) -> list[NDArray[Any]]:
+        scores = self._pass()
+        return [_on_host(t) for t in (scores, *(p.grad for p in self.model.parameters()))]
+
+    @paddle.no_grad()
+    def plain_logits(self) -> NDArray[Any]:
+        """After each of a few tokens that follow a prompt, from one pass over them all."""
+        flat = FlatBatch.of_sequence(self._flat.ids[: _PROMPT + _ANSWER])
+        return _on_host(self.model.logits(self.model.upload(self.model.prepare(flat))))[_PROMPT:]
+
+    @paddle.no_grad()
+    def cached_logits(self) -> NDArray[Any]:
+        """The same, as generation gets them: a token at a time, from a cache."""
+        cache, logits = KVCache(_SHAPE), []
+        cache.grow(_PROMPT + _ANSWER)
+        slots, decode = cache.take(_PROMPT + _ANSWER), self.model.decoding(1)
+        for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
+            attention = cached_attention(
+                self.model.ops, cache, [SequenceSlice(slots[:end], end - start)]
+            )
+            flat = FlatBatch.of_sequence(self._flat.ids[start:end], start)
+            compute = decode if start else self.model.logits
+            logits.append(_on_host(compute(self.model.upload(HostInput(flat, attention)))))
+        return np.concatenate(logits)[_PROMPT:]
+
+    def step(self) -> None:
+        scores = self._pass()
+        self._adamw.step()
+        self._adamw.clear_grad(set_to_zero=False)
+        scores.numpy()  # Waits for the device.
+
+    def tokens_per_second(self) -> float:
+        self.step()
+        steps, start = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - start) < _TIMED_SECONDS:
+            self.step()
+            steps += 1
+        return steps * LENGTH / seconds
+
+    def _pass(self) -> Tensor:
+        scores = self.model(self.model.upload(self.model.prepare(self._flat)))
+        scores.sum().backward()
+        return scores
+
+
+def _on_host(tensor: Tensor) -> NDArray[Any]:
+    return tensor.astype("float32").numpy()
+
+
+# WAS-MODULE-DOC A device's operations, and a small model made of them, against the reference set
+# on the CPU.
+
+
+#: The largest relative error that rounding explains. Cards may multiply float32 in TF32.
+TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 8e-2}
+_CPU_TOLERANCE = 2e-3
+
+
+class Comparison(NamedTuple):
+    #: Operation -> how the device does it.
+    ways: Mapping[str, str]
+    #: Relative errors: of the model's `loss`, `gradients` and `generation`, and of each operation.
+    errors: dict[str, float]
+    tolerance: float
+    tokens_per_second: float
+
+    @property
+    def beyond_tolerance(self) -> list[str]:
+        return [name for name, error in self.errors.items() if not error <= self.tolerance]
+
+
+def compare_with_reference(device: str, dtype: str) -> Comparison:
+    reference = ProbeModel(Runtime(device="cpu"), Ops())
+    expected, logits = reference.scores_and_gradients(), reference.plain_logits()
+    trial = ProbeModel(runtime := Runtime(device=device, compute_dtype=dtype))
+    actual, ops = trial.scores_and_gradients(), trial.model.ops
+    errors = {
+        "loss": worst_error(actual[:1], expected[:1]),
+        "gradients": worst_error(actual[1:], expected[1:]),
+        "generation": worst_error([trial.cached_logits()], [logits]),
+    }
+    speed = trial.tokens_per_second()
+    errors |= operation_errors(ops, device, runtime.weight_dtype)
+    tolerance = _CPU_TOLERANCE if (device, dtype) == ("cpu", "float32") else TOLERANCES[dtype]
+    return Comparison(ops.ways, errors, tolerance, speed)

@@ -1,0 +1,73 @@
+"""Which kernels Paddle runs, read from its own log.
+
+The log's level is fixed as Paddle loads, so the work is done in a process of its own:
+
+python -m erniekit.diagnostics.kernel_log DEVICE DTYPE
+"""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from erniekit.config.runtime import Runtime
+from erniekit.device import take_device, users_environment
+from erniekit.errors import ErnieKitError
+
+#: The environment in which Paddle logs each call to stderr.
+LOGGING = {"GLOG_v": "6", "GLOG_minloglevel": "0", "GLOG_logtostderr": "1"}
+
+_LINE = re.compile(
+    r"API kernel key: \[(?P<backend>\w+), .*, (?P<dtype>\w+)\]$"
+    r"|(?P<fell_back>fallbacking to CPU one)"
+    r"|\] (?P<kernel>\w+) (API )?kernel: \{",
+    re.MULTILINE,
+)
+
+
+class Call(NamedTuple):
+    kernel: str
+    dtype: str
+    #: Whether the device lacks the kernel, so that tensors went to the CPU and back.
+    fell_back: bool
+
+
+def calls_in(log: str) -> set[Call]:
+    """Those that were meant for a card."""
+    calls, key, fell_back = set(), None, False
+    for line in _LINE.finditer(log):
+        if line["backend"]:
+            key, fell_back = line, False
+        elif line["fell_back"]:
+            fell_back = True
+        elif key and key["backend"] != "CPU":
+            calls.add(Call(line["kernel"], key["dtype"], fell_back))
+    return calls
+
+
+def fallbacks(device: str, dtype: str) -> list[Call]:
+    """The kernels of a small model's step and answer that the CPU runs in the device's place."""
+    child = subprocess.run(
+        [sys.executable, "-m", __spec__.name, device, dtype],
+        env=users_environment() | LOGGING,
+        cwd=Path(__file__).parents[2],  # Python imports from there, so it must not be the user's.
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if child.returncode:
+        raise ErnieKitError(f"A logged step ended with exit code {child.returncode}.")
+    calls = calls_in(child.stderr)
+    if not calls:
+        raise ErnieKitError("This Paddle build does not log its kernels.")
+    return sorted(call for call in calls if call.fell_back)
+
+
+if __name__ == "__main__":
+    runtime = Runtime(device=take_device(sys.argv[1]), compute_dtype=sys.argv[2])
+    from erniekit.diagnostics.doctor import ProbeModel
+
+    trial = ProbeModel(runtime)
+    trial.step()
+    trial.cached_logits()

@@ -1,0 +1,286 @@
+"""Whether a run made the model better, as tables and in plain words, and what to try if not."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from wcwidth import wcswidth
+
+from erniekit.utils.text import counted, excerpt, printable
+
+# WAS-MODULE-DOC Figures as text for a terminal.
+
+
+def figures_in(result: Mapping[str, Any]) -> dict[str, float]:
+    """By their names without `eval_`."""
+    return {key[len("eval_") :]: v for key, v in result.items() if key.startswith("eval_")}
+
+
+def compared(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:
+    """A row for each figure of the last result, and below it one for each line of its table."""
+    *_, last = results = list(columns.values())
+    rows: list[list[Any]] = [["", *columns]]
+    for name in figures_in(last):
+        rows.append([name, *(figures_in(result).get(name) for result in results)])
+        tables = [result.get("tables", {}).get(name, {}) for result in results]
+        for label in tables[-1]:
+            rows.append([f"  {label}", *(t.get(label, {}).get("accuracy") for t in tables)])
+    return rows
+
+
+def tables_in(result: Mapping[str, Any]) -> Iterator[list[list[Any]]]:
+    for name, table in result.get("tables", {}).items():
+        rows = [[f"  {label}", *figures.values()] for label, figures in table.items()]
+        yield [[name, *next(iter(table.values()))], *rows]
+
+
+def cell_text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return "-" if value is None else printable(str(value)).replace("\n", "\\n").replace("\t", " ")
+
+
+def aligned(rows: Sequence[Sequence[Any]]) -> str:
+    texts = [list(map(cell_text, row)) for row in rows]
+    first, *widths = (max(map(wcswidth, column)) for column in zip(*texts))
+    return "\n".join(
+        label
+        + " " * (first - wcswidth(label))
+        + "".join(c.rjust(w + 2) for c, w in zip(cells, widths))
+        for label, *cells in texts
+    )
+
+
+# WAS-MODULE-DOC Whether a run made the model better, in plain words, and what to try if it did
+# not.
+
+
+_FEWEST_ROWS = 5
+#: A loss that changes by less than this share has stayed as it was.
+_LEAST_CHANGE = 0.01
+#: Below this score, a model that got better still comes with advice.
+_GOOD_ACCURACY = 0.8
+
+
+class Verdict(NamedTuple):
+    #: `better`, `unclear`, `unchanged`, `not_learned` or `worse`.
+    outcome: str
+    headline: str
+    details: Sequence[str] = ()
+    advice: Sequence[str] = ()
+
+    @property
+    def is_a_failure(self) -> bool:
+        return self.outcome not in ("better", "unclear")
+
+    def __str__(self) -> str:
+        advice = [f"What to try: {' '.join(self.advice)}"] if self.advice else []
+        return "\n".join([f"Verdict: {self.headline}", *self.details, *advice])
+
+
+NOT_EVALUATED = Verdict(
+    "unclear",
+    "Nothing was evaluated, so it is not known whether the model got better.",
+    advice=["Set eval_split=0.1 or eval_dataset_path, and leave do_eval on."],
+)
+NOT_EVALUATED_BEFORE = Verdict(
+    "unclear",
+    "The run began without an evaluation, so it is not known whether the model got better.",
+    advice=["Run `erniekit eval` on the base model with the same rows, and compare."],
+)
+_OPENINGS = {
+    "better": "The model got better.",
+    "unclear": "It is not clear whether the model got better.",
+    "unchanged": "The model did not get better.",
+    "not_learned": "The model did not learn the task.",
+    "worse": "The model got worse.",
+}
+
+
+class Baseline(NamedTuple):
+    """Always giving the commonest answer."""
+
+    answer: str
+    scores: Sequence[float]
+    #: Whether every held-out row has it, so that no model can do better.
+    is_the_only_answer: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """One metric's score for each row that it judges."""
+
+    metric: str
+    lower_is_better: bool
+    before: Sequence[float]
+    after: Sequence[float]
+    baseline: Baseline | None = None
+
+    def gains_over(self, scores: Sequence[float]) -> list[float]:
+        sign = -1 if self.lower_is_better else 1
+        return [sign * (new - old) for old, new in zip(scores, self.after)]
+
+    @property
+    def is_accuracy(self) -> bool:
+        return self.metric in ("exact_match", "number", "tool_calls")
+
+    def spelled(self, scores: Sequence[float]) -> str:
+        mean = statistics.fmean(scores)
+        return f"{sum(scores):,.0f} ({mean:.0%})" if self.is_accuracy else f"{mean:.3f}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    #: The figures of the evaluations before and after training.
+    before: Mapping[str, Any]
+    after: Mapping[str, Any]
+    #: The held-out rows that the loss is over.
+    rows: int
+    #: None where only the loss can be compared.
+    scored: Scored | None = None
+    predictions: Sequence[str] = ()
+    #: Empty unless the answers are classes.
+    classes: Set[str] = frozenset()
+    #: Held-out rows whose prompts were trained too.
+    seen_rows: int = 0
+    #: Whether some reference is longer than `max_new_tokens`.
+    cuts_references: bool = False
+    #: The mean over the last steps.
+    training_loss: float = math.nan
+    #: The run's settings that are far from the defaults, as sentences with their remedies.
+    likely_causes: Sequence[str] = ()
+
+    @property
+    def loss_change(self) -> float:
+        """As a share of the loss before."""
+        before = self.before["eval_loss"]
+        return (self.after["eval_loss"] - before) / (abs(before) or 1)
+
+
+def verdict_of(evidence: Evidence) -> Verdict:
+    scored = evidence.scored
+    outcome, sentences = _by_scores(scored) if scored else _by_loss(evidence)
+    is_weak = scored and evidence.classes and statistics.fmean(scored.after) < _GOOD_ACCURACY
+    return Verdict(
+        outcome,
+        f"{_OPENINGS[outcome]} {sentences[0]}",
+        [*sentences[1:], *_details(evidence)],
+        list(_advice(evidence, outcome)) if outcome != "better" or is_weak else [],
+    )
+
+
+def _by_scores(scored: Scored) -> tuple[str, list[str]]:
+    rows = counted(len(scored.after), "held-out row")
+    before, after = scored.spelled(scored.before), scored.spelled(scored.after)
+    if scored.is_accuracy:
+        right, share = sum(scored.after), statistics.fmean(scored.after)
+        sentences = [
+            f"It gets {right:,.0f} of {rows} right ({share:.0%}), and got {before} before."
+        ]
+    else:
+        direction = ", where lower is better" if scored.lower_is_better else ""
+        sentences = [f"On {rows}, {scored.metric} went from {before} to {after}{direction}."]
+    gains = scored.gains_over(scored.before)
+    if sum(gains) > 0:
+        outcome = "better" if _is_beyond_chance(gains) else "unclear"
+    else:
+        outcome = "worse" if _is_beyond_chance(gains) else "unchanged"
+    baseline = scored.baseline
+    if baseline and baseline.is_the_only_answer:
+        sentences.append(
+            f"They all have the answer {excerpt(baseline.answer)}, so they cannot show whether "
+            "the model tells rows apart."
+        )
+        outcome = "unclear" if outcome == "better" else outcome
+    elif baseline:
+        leads = scored.gains_over(baseline.scores)
+        always = (
+            f"always giving the commonest answer, {excerpt(baseline.answer)}, which gets "
+            f"{scored.spelled(baseline.scores)}."
+        )
+        if sum(leads) <= 0:
+            sentences.append(f"That is no better than {always}")
+            outcome = "worse" if outcome == "worse" else "not_learned"
+        elif outcome == "better" and not _is_beyond_chance(leads):
+            sentences.append(f"That is not clearly better than {always}")
+            outcome = "unclear"
+    return outcome, sentences
+
+
+def _is_beyond_chance(differences: Sequence[float]) -> bool:
+    """Whether the mean of the rows' differences is over two standard errors from 0."""
+    if len(differences) < _FEWEST_ROWS:
+        return False
+    error = statistics.stdev(differences) / math.sqrt(len(differences))
+    return abs(statistics.fmean(differences)) > 2 * error
+
+
+def _by_loss(evidence: Evidence) -> tuple[str, list[str]]:
+    before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
+    rows = counted(evidence.rows, "held-out row")
+    sentences = [f"On {rows}, the loss went from {before:.3f} to {after:.3f}."]
+    if abs(evidence.loss_change) < _LEAST_CHANGE:
+        outcome = "unchanged"
+    elif evidence.loss_change < 0:
+        outcome = "better" if evidence.rows >= _FEWEST_ROWS else "unclear"
+    else:
+        outcome = "worse"
+    if (accuracy := evidence.after.get("eval_reward_accuracy")) is not None:
+        sentences.append(f"The chosen answer has the higher reward in {accuracy:.0%} of them.")
+        if outcome == "better" and accuracy <= 0.5:
+            outcome = "unclear"
+    return outcome, sentences
+
+
+def _details(evidence: Evidence) -> Iterator[str]:
+    answers = [prediction.strip() for prediction in evidence.predictions]
+    if evidence.classes and (strays := [a for a in answers if a not in evidence.classes]):
+        yield (
+            f"{len(strays):,} of its {counted(len(answers), 'answer')} "
+            f"{'are' if strays[1:] else 'is'} no class at all, such as {excerpt(strays[0])}."
+        )
+    if evidence.scored and evidence.loss_change > _LEAST_CHANGE:
+        before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
+        yield f"The held-out loss rose from {before:.3f} to {after:.3f}."
+    if evidence.seen_rows:
+        yield (
+            f"The prompts of {counted(evidence.seen_rows, 'held-out row')} are in the training "
+            "data too, so new rows may score lower. `erniekit check` lists them."
+        )
+
+
+def _advice(evidence: Evidence, outcome: str) -> Iterator[str]:
+    scored = evidence.scored
+    if scored and scored.baseline and scored.baseline.is_the_only_answer:
+        yield "Hold out rows with other answers too."
+    elif outcome == "unclear" or evidence.rows < _FEWEST_ROWS:
+        yield "More held-out rows would tell a change from chance."
+    if scored and scored.is_accuracy and all(scored.after):
+        if all(scored.before):
+            yield "The model got these rows right already. Hold out harder ones."
+    else:
+        yield from _training_advice(evidence, outcome)
+
+
+def _training_advice(evidence: Evidence, outcome: str) -> Iterator[str]:
+    answers = {prediction.strip() for prediction in evidence.predictions}
+    if evidence.cuts_references:
+        yield "Raise max_new_tokens: some expected answers are longer than it allows."
+    if evidence.likely_causes:
+        yield from evidence.likely_causes
+    elif outcome == "not_learned" and len(answers) == 1 and answers <= evidence.classes:
+        yield (
+            "The model gives one class for every row. Add rows of the rarer classes, or repeat "
+            "those that you have."
+        )
+    elif evidence.training_loss < evidence.after["eval_loss"] / 2:
+        yield (
+            "The model fits the training rows far better than the held-out ones. Add more varied "
+            "rows, check that both files follow the same rules, or use a larger model."
+        )
+    elif outcome == "worse" or evidence.loss_change > _LEAST_CHANGE:
+        yield "Lower learning_rate or num_train_epochs, and see the rows with `erniekit preview`."
+    else:
+        yield "Raise num_train_epochs, add rows, or use a larger model."

@@ -1,0 +1,18 @@
+"""The mean loss of the trained tokens, for SFT and PT."""
+
+from collections import Counter
+from typing import Any
+
+from paddle import Tensor
+
+from erniekit.data.batching.loader import Batch
+from erniekit.losses.base import Loss
+
+
+class CrossEntropyLoss(Loss):
+    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        return -scores.sum(keepdim=True)
+
+    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
+        # XPU lists no kernel that divides a tensor by a number.
+        return {"loss": sums[0] * (1 / counts["tokens"])}

@@ -1,1 +1,0 @@
-"""Scores of answers against references, a file for each. Needs no Paddle."""

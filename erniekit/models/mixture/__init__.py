@@ -1,1 +1,0 @@
-"""What the families with a mixture of experts share."""

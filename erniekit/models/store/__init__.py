@@ -1,1 +1,0 @@
-"""Models and adapters on disk."""

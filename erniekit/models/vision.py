@@ -1,0 +1,186 @@
+"""A vision-language model: image features take the place of placeholder tokens' embeddings."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+
+from erniekit.data.batching.forest import FlatBatch
+from erniekit.data.images.processor import ResizedImage
+from erniekit.models.config import VisionEncoderConfig, VisionModelConfig
+from erniekit.models.decoder import Decoder
+from erniekit.models.inputs import ImageBatch, ModelInput
+from erniekit.models.layers import place
+from erniekit.models.vision_encoder import Frame, Patches
+from erniekit.ops.reference import Ops
+
+# WAS-MODULE-DOC What frozen layers have made of images, kept in the host's memory.
+
+
+class ImageFeatureCache:
+    """Once it is full, it stays as it is. An epoch meets each image once, so making room for a
+    new one would only put out another that is still to come.
+    """
+
+    def __init__(self, most_bytes: int = 0, *, of_training: bool = False) -> None:
+        """Without `of_training`, it keeps only what evaluation and DPO's references see."""
+        self.is_in_use = most_bytes > 0
+        self._room, self._of_training = most_bytes, of_training
+        self._arrays: dict[bytes, NDArray[Any]] = {}
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._arrays
+
+    def __getitem__(self, key: bytes) -> Tensor:
+        return paddle.to_tensor(self._arrays[key])
+
+    def offer(self, key: bytes, values: Tensor, is_training: bool) -> None:
+        size = int(values.size) * values.element_size()
+        if size <= self._room and (self._of_training or not is_training):
+            self._arrays[key], self._room = values.numpy(), self._room - size
+
+
+# WAS-MODULE-DOC From pixels to features: a tower and an aligner, each computed no more often than
+# it must be.
+
+
+class VisionEncoder(nn.Layer):
+    """One block to sharding. Its layers have their paths elsewhere in the model."""
+
+    def __init__(
+        self,
+        shape: VisionEncoderConfig,
+        ops: Ops,
+        *,
+        encode: Callable[[Patches, bool], Tensor],
+        tower: Sequence[nn.Layer],
+        align: Callable[[Tensor], Tensor],
+        aligner: Sequence[nn.Layer],
+    ) -> None:
+        """`encode` computes with the layers `tower`, and `align` with the layers `aligner`.
+
+        The first gives a row for each patch, and the second one for each token. Where the tower
+        has taps, their results follow the main one in each row.
+        """
+        super().__init__()
+        self._shape, self._ops, self._functions = shape, ops, (encode, align)
+        self.tower, self.aligner = nn.LayerList(tower), nn.LayerList(aligner)
+        self.shelf = ImageFeatureCache()
+
+    def is_learning(self) -> bool:
+        return paddle.is_grad_enabled() and _is_trained(self)
+
+    def forward(self, images: ImageBatch, recomputes: bool, is_training: bool) -> Tensor:
+        """The features of all images, one after the other."""
+        encode, align = self._functions
+        if not (images.views or self.is_learning()):
+            return paddle.zeros([1])
+        if paddle.is_grad_enabled() and _is_trained(self.tower):
+            frames = [frame for view in images.views for frame in _frames(view, images)]
+            patches = Patches(frames or [self._blank()], self._shape, self._ops)
+            return align(encode(patches, recomputes))
+        new = [view for view in images.views if view.key not in images.held]
+        is_finished = not _is_trained(self.aligner)
+        fixed = self._without_gradients(new, images, is_finished, is_training)
+        if self.is_learning():
+            return align(paddle.concat(fixed or self._encoded([self._blank()], False)))
+        for view, values in zip(new, fixed):
+            images.held[view.key] = values if is_finished else align(values)
+        return paddle.concat([images.held[view.key] for view in images.views])
+
+    def _without_gradients(
+        self, views: list[ResizedImage], images: ImageBatch, aligns: bool, is_training: bool
+    ) -> list[Tensor]:
+        """A grid at a time, so that a result is the same in any batch, and after a resume."""
+        new = [view for view in views if view.key not in self.shelf]
+        parts = iter(self._encoded([f for view in new for f in _frames(view, images)], aligns))
+        made = {view.key: paddle.concat([*islice(parts, len(view.layout.grids))]) for view in new}
+        for key, values in made.items() if not _is_trained(self.tower) else ():
+            self.shelf.offer(key, values, is_training)
+        return [made[view.key] if view.key in made else self.shelf[view.key] for view in views]
+
+    def _encoded(self, frames: list[Frame], aligns: bool) -> list[Tensor]:
+        encode, align = self._functions
+
+        def compute(frame: Frame) -> Tensor:
+            states = encode(Patches([frame], self._shape, self._ops), False)
+            return align(states) if aligns else states
+
+        sizes = [len(pixels) for _, pixels in frames]
+        # After a resume the shelf is empty, so an image is computed in other company.
+        return self._ops.side_by_side(compute, frames, sizes, steady=self.shelf.is_in_use)
+
+    def _blank(self) -> Frame:
+        """Every trained weight must get a gradient from every batch, also from one of text."""
+        merge, patch = self._shape.merge, self._shape.patch
+        return (merge, merge), np.zeros((merge**2, 3 * patch**2), np.float32)
+
+
+def _frames(view: ResizedImage, images: ImageBatch) -> Iterator[Frame]:
+    grids = view.layout.grids
+    return zip(grids, np.split(images.decoding[view.key].result(), len(grids)))
+
+
+def _is_trained(layer: nn.Layer) -> bool:
+    return not all(parameter.stop_gradient for parameter in layer.parameters())
+
+
+class VisionModel(Decoder):
+    """A decoder whose placeholders get their images' features in the place of embeddings."""
+
+    def __init__(
+        self,
+        shape: VisionModelConfig,
+        ops: Ops,
+        path: str,
+        layers: dict[str, nn.Layer],
+        sight: VisionEncoder,
+    ) -> None:
+        """`layers` are those that `sight` computes with, by their paths."""
+        super().__init__(shape, ops, path)
+        for own_path, layer in layers.items():
+            place(self, own_path, layer)
+        self.tower_shape = shape.tower
+        self.sight: VisionEncoder
+        self.__dict__["sight"] = sight  # As a sublayer, it would give its weights a second path.
+
+    def blocks(self) -> list[nn.Layer]:
+        return [self.sight, *super().blocks()]
+
+    def freeze(self, parts: Collection[str]) -> None:
+        every = {
+            "freeze_vision": [self.sight.tower],
+            "freeze_aligner": [self.sight.aligner],
+            "freeze_lm": [self.stack, self.head],
+        }
+        roots = [root for part in parts for root in every[part]]
+        for parameter in (parameter for root in roots for parameter in root.parameters()):
+            parameter.stop_gradient = True
+
+    def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
+        self.sight.shelf = ImageFeatureCache(most_bytes, of_training=of_training)
+
+    def images_of(self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None) -> ImageBatch:
+        return ImageBatch(flat, self.sight.shelf, held)
+
+    def _meant(self, name: str, paths: list[str]) -> list[str]:
+        """Recipes that say q_proj mean the decoder's, though a tower has that name too."""
+        found = super()._meant(name, paths)
+        in_decoder = [path for path in found if path.startswith(f"{self._path}.")]
+        return in_decoder if in_decoder and not name.startswith("*") else found
+
+    def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
+        assert inputs.images
+        images, rows = inputs.images
+        features = self.sight(images, self.recomputes and self.training, self.training)
+        [text] = super()._embedded(inputs)
+        if not (images.views or self.sight.is_learning()):
+            return [text]
+        widths = [self.shape.hidden_size] * (1 + len(self.tower_shape.taps))
+        main, *tapped = features.astype(text.dtype).split(widths, 1)
+        tables = [(text, main), *((paddle.zeros_like(text), own) for own in tapped)]
+        return [paddle.gather(paddle.concat(table), rows) for table in tables]

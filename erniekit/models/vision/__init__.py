@@ -1,1 +1,0 @@
-"""What the families that take pictures have in common."""

@@ -1,0 +1,184 @@
+"""The layers of a vision encoder (ViT), and its input of patches."""
+
+from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from erniekit.data.images.family_processors import cell_order
+from erniekit.data.images.processor import Grid
+from erniekit.models.config import VisionEncoderConfig
+from erniekit.models.layers import Linear, place, unset
+from erniekit.ops.reference import Ops, Rotate, gradient_checkpoint
+
+# WAS-MODULE-DOC Grids of patches on the device, with their positions.
+#
+# Attention does not care for order, so the patches that become one token are put together from the
+# start. Joining them is then a reshape.
+
+
+#: A grid, with its pixels row by row.
+Frame = tuple[Grid, NDArray[np.float32]]
+
+
+class Patches:
+    def __init__(self, frames: Sequence[Frame], shape: VisionEncoderConfig, ops: Ops) -> None:
+        self._shape, self._ops = shape, ops
+        grids = [grid for grid, _ in frames]
+        self.sizes = [rows * columns for rows, columns in grids]
+        orders = [cell_order(grid, shape.merge) for grid in grids]
+        starts = np.cumsum([0, *self.sizes])
+        order = np.concatenate([own + start for own, start in zip(orders, starts)])
+        pixels = paddle.concat([paddle.to_tensor(pixels) for _, pixels in frames])
+        self.pixels = paddle.gather(pixels, paddle.to_tensor(order))
+        #: [2, patches]: each one's row and column, and how many of those its grid has.
+        self._places = np.hstack([np.divmod(own, grid[1]) for own, grid in zip(orders, grids)])
+        self._extents = np.repeat(grids, self.sizes, axis=0).T
+        self.rotate = self._rope()
+
+    def positions_from(self, table: Tensor) -> Tensor:
+        """The table's rows, stretched over each grid by bilinear interpolation."""
+        side = self._shape.table_side
+        if self._shape.fitting is None:
+            return functional.embedding(paddle.to_tensor(np.dot((side, 1), self._places)), table)
+        if self._shape.fitting == "corners":
+            exact = self._places * (side - 1) / np.maximum(1, self._extents - 1)
+        else:
+            exact = ((self._places + 0.5) * side / self._extents - 0.5).clip(0, side - 1)
+        low = exact.astype(np.int64)
+        ends = (low, 1 - (exact - low)), (np.minimum(low + 1, side - 1), exact - low)
+        total: Any = 0
+        for (rows, down), (columns, across) in (
+            (first, second) for first in ends for second in ends
+        ):
+            weights = paddle.to_tensor((down[0] * across[1])[:, None].astype(np.float32))
+            corner = functional.embedding(paddle.to_tensor(rows[0] * side + columns[1]), table)
+            total += corner.astype("float32") * weights
+        return total.astype(table.dtype)
+
+    def _rope(self) -> Rotate:
+        if self._shape.rope_theta is None:
+            return lambda query, key: (query, key)
+        half = self._shape.width // self._shape.heads // 2
+        frequencies = (self._shape.rope_theta ** -(np.arange(0, half, 2) / half)).astype(np.float32)
+        angles = np.hstack(
+            [np.outer(axis.astype(np.float32), frequencies) for axis in self._places]
+        )
+        cos, sin = (paddle.to_tensor(np.tile(wave(angles), 2)) for wave in (np.cos, np.sin))
+        return self._ops.rope(cos, sin, interleaved=False)
+
+
+# WAS-MODULE-DOC The layers of a tower. They are built without values, which loading gives them.
+
+
+class LayerNames(NamedTuple):
+    """The paths within a tower's layer. The defaults are SigLIP's."""
+
+    norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
+    #: Three, or one that makes queries, keys and values together.
+    inputs: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output: str = "self_attn.out_proj"
+    mlp: tuple[str, str] = ("mlp.fc1", "mlp.fc2")
+
+
+class LayerNorm(nn.Layer):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.bias = (self.create_parameter([width], unset()) for _ in range(2))
+        self._width, self._epsilon = width, epsilon
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Rows are joined or divided to have its width."""
+        rows = hidden.reshape([-1, self._width])
+        return functional.layer_norm(rows, [self._width], self.weight, self.bias, self._epsilon)
+
+
+class PatchEmbedding(nn.Layer):
+    """A convolution whose stride is its size, and so one product."""
+
+    def __init__(self, shape: VisionEncoderConfig) -> None:
+        super().__init__()
+        self._frames = shape.frames or 1
+        kernel = [3, *([shape.frames] if shape.frames else ()), shape.patch, shape.patch]
+        self.weight = self.create_parameter([shape.width, *kernel], unset())
+        self.bias = self.create_parameter([shape.width], unset())
+
+    def forward(self, patches: Patches) -> Tensor:
+        count = patches.pixels.shape[0]
+        by_channel = patches.pixels.astype(self.weight.dtype).reshape([count, 3, -1])
+        pixels = paddle.concat([by_channel] * self._frames, 2).reshape([count, -1])
+        kernel = self.weight.reshape([self.weight.shape[0], -1])
+        return self.bias + paddle.matmul(pixels, kernel, transpose_y=True)
+
+
+class PositionTable(nn.Layer):
+    def __init__(self, shape: VisionEncoderConfig) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([shape.table_side**2, shape.width], unset())
+
+    def forward(self, patches: Patches) -> Tensor:
+        return patches.positions_from(self.weight)
+
+
+class VisionEncoderLayer(nn.Layer):
+    def __init__(self, shape: VisionEncoderConfig, ops: Ops, names: LayerNames) -> None:
+        super().__init__()
+        self._shape, self._ops, self._names, width = shape, ops, names, shape.width
+        for name in names.norms:
+            place(self, name, LayerNorm(width, shape.epsilon))
+        for name in names.inputs:
+            place(self, name, Linear(width, 3 * width // len(names.inputs), True, ops))
+        place(self, names.output, Linear(width, width, True, ops))
+        place(self, names.mlp[0], Linear(width, shape.inner_width, True, ops))
+        place(self, names.mlp[1], Linear(shape.inner_width, width, True, ops))
+
+    def forward(self, hidden: Tensor, patches: Patches, recomputes: bool) -> Tensor:
+        if recomputes and paddle.is_grad_enabled():
+            return gradient_checkpoint(partial(self._compute, patches), hidden)
+        return self._compute(patches, hidden)
+
+    def _compute(self, patches: Patches, hidden: Tensor) -> Tensor:
+        names, (count, width) = self._names, hidden.shape
+        normed = self._call(names.norms[0], hidden)
+        parts = [self._call(name, normed) for name in names.inputs]
+        query, key, value = (
+            part.reshape([count, self._shape.heads, -1])
+            for part in (parts if parts[1:] else parts[0].split([width] * 3, 1))
+        )
+        attended = self._attend([*patches.rotate(query, key), value], patches.sizes)
+        hidden = hidden + self._call(names.output, attended.reshape([count, width]))
+        inner = self._call(names.mlp[0], self._call(names.norms[1], hidden))
+        return hidden + self._call(names.mlp[1], self._ops.gelu(inner))
+
+    def _attend(self, parts: Sequence[Tensor], sizes: list[int]) -> Tensor:
+        if len(sizes) == 1 and not paddle.is_grad_enabled():
+            return self._ops.tower_attention(*parts)
+        by_grid = (part.split(sizes) for part in parts)
+        return paddle.concat(list(map(self._ops.tower_attention, *by_grid)))
+
+    def _call(self, path: str, hidden: Tensor) -> Tensor:
+        """By its path, since LoRA replaces layers."""
+        return attrgetter(path)(self)(hidden)
+
+
+class SiglipEncoder(nn.Layer):
+    def __init__(self, shape: VisionEncoderConfig, ops: Ops) -> None:
+        super().__init__()
+        place(self, "embeddings.patch_embedding", PatchEmbedding(shape))
+        place(self, "embeddings.position_embedding", PositionTable(shape))
+        layers = [VisionEncoderLayer(shape, ops, LayerNames()) for _ in range(shape.layers)]
+        place(self, "encoder.layers", nn.LayerList(layers))
+        self.post_layernorm = LayerNorm(shape.width, shape.epsilon)
+
+    def forward(self, patches: Patches, recomputes: bool) -> Tensor:
+        embeddings = self.embeddings
+        hidden = embeddings.position_embedding(patches) + embeddings.patch_embedding(patches)
+        for layer in self.encoder.layers:
+            hidden = layer(hidden, patches, recomputes)
+        return self.post_layernorm(hidden)

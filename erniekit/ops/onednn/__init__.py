@@ -1,1 +1,0 @@
-"""Operations on the CPU through oneDNN, with products in float32 or bfloat16."""

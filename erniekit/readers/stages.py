@@ -1,0 +1,135 @@
+"""The reader of each training stage: SFT, vision SFT, DPO, KTO and pre-training."""
+
+from typing_extensions import Unpack
+
+from erniekit.data.formats import parsers
+from erniekit.data.samples.preprocessor import Task
+from erniekit.readers.base import CONVERSATIONS, BaseReader
+from erniekit.readers.options import ReaderOptions, Sources, TokenizerLike, shows_options
+
+# WAS-MODULE-DOC Supervised fine-tuning.
+
+
+class SFTReader(BaseReader):
+    """Conversations through the model's chat template. Answers and their stop token are trained."""
+
+    _row_task = CONVERSATIONS
+
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: TokenizerLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)
+
+
+# WAS-MODULE-DOC Supervised fine-tuning on images and text.
+
+
+class VisionSFTReader(BaseReader):
+    """Conversations with images or without. `tokenizer` is a vision model's name or folder.
+
+    A batch with images adds `pixel_values`, and `image_grid_thw` where the model has that.
+    """
+
+    _row_task = Task(
+        name="parse_vision", parse=parsers.parse_conversation, reads_images=True, needs_tower=True
+    )
+
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: TokenizerLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)
+
+
+# WAS-MODULE-DOC Preference tuning.
+
+
+class DPOReader(BaseReader):
+    """Pairs of a chosen and a rejected answer, in one pack behind one copy of their prompt.
+
+    A batch adds `pair_ids` (the pair's number in the batch) and `side_ids` (0 for chosen, 1 for
+    rejected). Both are -1 where there is no label. For a vision model, prompts may have images.
+    """
+
+    _row_task = Task(
+        name="parse_preference",
+        parse=parsers.parse_preference,
+        reads_images=True,
+        verdicts=("chosen", "rejected"),
+        batch_keys={"pair_ids": "piece_ids", "side_ids": "sides"},
+    )
+
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: TokenizerLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)
+
+
+# WAS-MODULE-DOC Learning from thumbs up and down.
+
+
+class KTOReader(BaseReader):
+    """Conversations with a `label`: true if the last answer is good, and false if it is bad.
+
+    A batch adds `row_ids` (the row's number in the batch) and `side_ids` (0 for good, 1 for bad).
+    Both are -1 where there is no label. For a vision model, prompts may have images.
+    """
+
+    _row_task = Task(
+        name="parse_judged",
+        parse=parsers.parse_judged,
+        reads_images=True,
+        verdicts=("good", "bad"),
+        batch_keys={"row_ids": "piece_ids", "side_ids": "sides"},
+    )
+
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: TokenizerLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)
+
+
+# WAS-MODULE-DOC Continued pre-training.
+
+
+class TextReader(BaseReader):
+    """Plain documents, split across packs where they are long, and prompt/completion rows.
+
+    No template is used, and the model's end token closes each.
+    """
+
+    _row_task = Task(name="parse_document", parse=parsers.parse_document, uses_template=False)
+
+    @shows_options
+    def __init__(
+        self,
+        sources: Sources,
+        tokenizer: TokenizerLike,
+        *,
+        device: str = "auto",
+        **options: Unpack[ReaderOptions],
+    ) -> None:
+        super().__init__(sources, tokenizer, device=device, **options)

@@ -1,0 +1,63 @@
+"""A config's data for a model, opened as training and evaluation both need it."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.config import Config
+from erniekit.data.batching.forest import branch_arrays
+from erniekit.data.batching.loader import BatchLoader
+from erniekit.data.index.dataset import Dataset, data_warnings
+from erniekit.errors import ConfigError
+from erniekit.readers.base import reader_class, sharing_preprocessors
+from erniekit.utils.process import unlogged
+
+_SAMPLED_BRANCHES = 2000
+
+
+def open_loaders(config: Config, *splits: str) -> list[BatchLoader]:
+    """Through the reader's own constructor, which a user's subclass may have a say in."""
+    reader = reader_class(config.finetuning.stage, config.data.reader, config.model.base)
+    with unlogged("erniekit.readers"), sharing_preprocessors():
+        return [reader.from_config(config, split).as_stream() for split in splits]
+
+
+def data_notes(datasets: Iterable[Dataset]) -> list[str]:
+    datasets = list(datasets)
+    notes = dict.fromkeys(note for dataset in datasets for _, note in dataset.notes())
+    return [*notes, *data_warnings(datasets)]
+
+
+def trained_specials(dataset: Dataset) -> set[int]:
+    """The added tokens that the first samples of each source teach, such as the end of a turn."""
+    found: set[int] = set()
+    for index in (source.index for source in dataset.sources):
+        for branch in index.branches[:_SAMPLED_BRANCHES]:
+            found.update(np.unique(branch_arrays(index, branch)[1]).tolist())
+    return found & {token.id for token in dataset.recipe.maker.tokenizer.added_tokens.values()}
+
+
+def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:
+    """Refuse data that the model cannot read, and return warnings on what it would read badly."""
+    return list(dict.fromkeys(w for dataset in datasets for w in _misfits(files, dataset)))
+
+
+def _misfits(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
+    for source in dataset.sources:
+        if (largest := source.index.manifest["largest_id"]) >= files.shape.vocab_size:
+            raise ConfigError(
+                f"{source.name} has the token id {largest}, and {files.name} has only "
+                f"{files.shape.vocab_size} embeddings. Its tokenizer and weights do not match."
+            )
+        # Packs may be longer than the context, since each sample's positions start at 0.
+        may_exceed = dataset.recipe.settings.max_seq_len > files.context
+        if (
+            may_exceed
+            and (longest := source.index.branches["length"].max(initial=0)) > files.context
+        ):
+            yield (
+                f"Warning: {source.name} has samples of up to {longest:,} tokens, and "
+                f"{files.name} was made for {files.context:,.0f} (max_position_embeddings). It "
+                "reads later positions badly. Lower max_seq_len, unless you mean to teach it them."
+            )

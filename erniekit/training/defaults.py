@@ -1,0 +1,284 @@
+"""The defaults that a run chooses: its size from the data, and its rate from the method.
+
+docs/defaults.md has the sweep that the numbers come from. Needs no Paddle.
+"""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from erniekit.checkpoint.run_dir import RunDir
+from erniekit.config import Config, FinetuningArguments
+from erniekit.data.batching.loader import BatchLayout, BatchLoader
+from erniekit.data.batching.plan import Plan
+from erniekit.data.batching.step_counter import StepCounter
+from erniekit.errors import ConfigError
+from erniekit.utils.files import read_json
+from erniekit.utils.text import counted
+
+#: Settings by their YAML keys.
+Settings = dict[str, Any]
+
+
+class Method(NamedTuple):
+    #: For a model whose hidden size is at most `_SWEPT_HIDDEN_SIZE`.
+    learning_rate: float
+    lr_scheduler_type: str
+    lora_rank: int
+    #: Small data is repeated until the run has enough steps, but no more often than this.
+    most_epochs: int
+
+
+#: By `stage` and `fine_tuning`. A stage that is not listed has those of SFT.
+METHODS = {
+    ("SFT", "LoRA"): Method(1e-3, "linear", 16, 10),
+    ("SFT", "Full"): Method(1e-4, "linear", 16, 10),
+    ("DPO", "LoRA"): Method(3e-4, "linear", 16, 3),
+    ("DPO", "Full"): Method(1e-5, "linear", 16, 3),
+    ("KTO", "LoRA"): Method(3e-4, "linear", 16, 3),
+    ("KTO", "Full"): Method(1e-5, "linear", 16, 3),
+    ("PT", "LoRA"): Method(3e-4, "linear", 16, 3),
+    ("PT", "Full"): Method(5e-5, "linear", 16, 3),
+}
+_SWEPT_HIDDEN_SIZE = 576
+_WANTED_STEPS, _TOO_FEW_STEPS = 64, 30
+#: Repeating long answers makes a model worse on new rows. So data whose answers have more tokens
+#: than this on average gets smaller steps, and is repeated only while it has too few of them.
+_LONG_ANSWER = 16
+_ROWS_FOR_ANSWER_LENGTH = 1024
+_LONGEST_WARMUP, _FEWEST_STEPS_FOR_A_WARMUP = 100, 20
+#: Data with fewer rows has steps in samples, however long the rows and however short the packs.
+_LARGE_FROM_ROWS = 1024
+_MOST_SAMPLES_PER_STEP = 128
+_PACK_KEYS = ("batch_size", "gradient_accumulation_steps", "global_batch_size")
+
+#: The version of a run's defaults.json, which lists the keys that were chosen.
+RECORD_VERSION = 1
+#: A run without that file is from a release in which these had constant defaults. It does not say
+#: which of them its config stated, so it keeps its value of each that the config now leaves out.
+_KEPT_WITHOUT_A_RECORD = (
+    "batch_size",
+    "global_batch_size",
+    "num_train_epochs",
+    "learning_rate",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+    "lora_rank",
+)
+
+
+class ResolvedConfig(NamedTuple):
+    #: With a value for each setting that the run needs.
+    config: Config
+    #: The training data, in steps of that size.
+    stream: BatchLoader
+    #: Those of the settings that the user left out.
+    chosen: Settings
+
+
+def resolve_size(config: Config, stream: BatchLoader, kept: Mapping[str, Any]) -> ResolvedConfig:
+    """Choose the size of a step and the epochs. `kept` are defaults that must stay as they are."""
+    chosen, config = dict(kept), config.with_settings(kept)
+    run, plan, geometry = config.finetuning, stream.plan, stream.geometry
+    # The stream was opened without the kept settings.
+    if "global_batch_size" in kept or kept.get("batch_size", 1) > 1:
+        geometry = BatchLayout.of(run, geometry.rank, geometry.world_size)
+    samples, epochs = run.samples_per_step or plan.samples_per_step, 1
+    if not samples and not _is_set_in_packs(run, stream):
+        if packs := _packs_per_step(plan):
+            geometry = dataclasses.replace(geometry, packs_per_step=packs)
+        else:
+            stated_epochs = run.num_train_epochs if run.max_steps < 0 else None
+            samples = chosen["samples_per_step"] = _samples_per_step(plan, stated_epochs)
+    if samples:
+        epochs = _epochs(config, plan, samples)
+    if run.num_train_epochs is None:
+        chosen["num_train_epochs"] = float(epochs)
+    return ResolvedConfig(
+        config.with_settings(chosen), BatchLoader(plan.in_steps_of(samples), geometry), chosen
+    )
+
+
+def resolve(
+    config: Config, stream: BatchLoader, hidden_size: int, kept: Mapping[str, Any]
+) -> ResolvedConfig:
+    """Choose the rate, the schedule and the rank too."""
+    config, stream, chosen = resolve_size(config, stream, kept)
+    run, method, warmup = config.finetuning, _method(config), 0
+    if (run.lr_scheduler_type, run.warmup_steps, run.warmup_ratio) == (None, None, None):
+        steps = StepCounter.of(stream, run).total
+        if steps >= _FEWEST_STEPS_FOR_A_WARMUP:
+            warmup = min(_LONGEST_WARMUP, math.ceil(steps / 10))
+    defaults = {
+        "learning_rate": _learning_rate(config, hidden_size),
+        "lr_scheduler_type": method.lr_scheduler_type,
+        "warmup_steps": warmup,
+        "warmup_ratio": 0.0,
+        "lora_rank": method.lora_rank,
+    }
+    settings = config.flat()
+    chosen |= {key: value for key, value in defaults.items() if settings[key] is None}
+    return ResolvedConfig(config.with_settings(chosen), stream, chosen)
+
+
+def _method(config: Config) -> Method:
+    tuning = config.model.fine_tuning
+    return METHODS.get((config.finetuning.stage, tuning), METHODS["SFT", tuning])
+
+
+def _learning_rate(config: Config, hidden_size: int) -> float:
+    """Adam moves each weight by about the rate, so a wider layer's output moves further."""
+    rate = _method(config).learning_rate * min(1, _SWEPT_HIDDEN_SIZE / hidden_size)
+    return float(f"{rate:.1e}")
+
+
+def _is_set_in_packs(run: FinetuningArguments, stream: BatchLoader) -> bool:
+    """By the config, or by the constructor of a user's reader."""
+    geometry = stream.geometry
+    has_key = any(getattr(run, key) for key in _PACK_KEYS) or bool(stream.plan.packing_size)
+    return has_key or geometry.packs_per_step != geometry.world_size
+
+
+def _packs_per_step(plan: Plan) -> int | None:
+    """None for data that is too small to have both full packs and enough steps."""
+    rows = sum(plan.quotas)
+    if rows < _LARGE_FROM_ROWS or not plan.settings.packing:
+        return None
+    packs = plan.packs_in(0, 0) * max(1, rows / plan.window_size)
+    if packs < _WANTED_STEPS:
+        return None
+    # A step soon has a pack for each of a node's 8 devices, and grows slowly from there.
+    return _power_of_two(max(min(8, packs / _WANTED_STEPS), packs / 2048))
+
+
+def _samples_per_step(plan: Plan, stated_epochs: float | None = None) -> int:
+    rows = sum(plan.quotas)
+    of_small_data = 2 if _has_long_answers(plan) else min(8, max(2, rows / 16))
+    samples = _power_of_two(min(_MOST_SAMPLES_PER_STEP, max(of_small_data, rows / _WANTED_STEPS)))
+    if stated_epochs and rows * stated_epochs / samples < _TOO_FEW_STEPS:
+        # The run cannot be made longer, so its steps are made smaller.
+        return _power_of_two(max(2, rows * stated_epochs / _WANTED_STEPS))
+    return samples
+
+
+def _epochs(config: Config, plan: Plan, samples_per_step: int) -> int:
+    steps_per_epoch = math.ceil(sum(plan.quotas) / samples_per_step)
+    wanted = _TOO_FEW_STEPS if _has_long_answers(plan) else _WANTED_STEPS
+    return min(_method(config).most_epochs, math.ceil(wanted / steps_per_epoch))
+
+
+def _has_long_answers(plan: Plan) -> bool:
+    """By the leading rows of each source, so that it costs the same for data of any size."""
+    tokens = sum(
+        quota * source.index.pieces["trained"][:_ROWS_FOR_ANSWER_LENGTH].mean()
+        for source, quota in zip(plan.dataset.sources, plan.quotas)
+        if quota
+    )
+    return tokens > _LONG_ANSWER * sum(plan.quotas)
+
+
+def _power_of_two(at_most: float) -> int:
+    return 1 << int(math.log2(max(1, at_most)))
+
+
+def describe_choices(resolved: ResolvedConfig) -> str:
+    """As `key=value`, without those that have no effect on this run."""
+    model, run = resolved.config.model, resolved.config.finetuning
+    idle = {"num_train_epochs"} if run.max_steps > 0 else set()
+    if model.fine_tuning != "LoRA" or model.adapter:
+        idle.add("lora_rank")
+    return _as_overrides({k: v for k, v in resolved.chosen.items() if v and k not in idle})
+
+
+def describe_step(stream: BatchLoader) -> str:
+    plan, packs = stream.plan, stream.geometry.packs_per_step
+    rows = sum(plan.quotas)
+    if plan.samples_per_step:
+        return counted(min(rows, plan.samples_per_step), "example")
+    per_pack = min(rows, plan.window_size) / plan.packs_in(0, 0)
+    if plan.window_count == 1:
+        packs = min(packs, plan.packs_in(0, 0))
+    return f"{counted(packs, 'pack')} (about {counted(max(1, round(packs * per_pack)), 'example')})"
+
+
+def size_warnings(resolved: ResolvedConfig, steps: int) -> list[str]:
+    """On a run of this many steps, before the first."""
+    warnings = []
+    if resolved.config.finetuning.max_steps < 0 and (remedy := _more_steps(resolved, steps)):
+        warnings.append(
+            f"Warning: this run has only {counted(steps, 'step')}, of "
+            f"{describe_step(resolved.stream)} each. That is too few updates to learn from. "
+            f"Set {remedy}."
+        )
+    geometry = resolved.stream.geometry
+    if not resolved.stream.plan.samples_per_step and geometry.packs_per_step < geometry.world_size:
+        warnings.append(
+            f"Warning: a step has {counted(geometry.packs_per_step, 'pack')}, so some of the "
+            f"{geometry.world_size} ranks have no work. global_batch_size={geometry.world_size} "
+            "uses them all, in fewer steps."
+        )
+    return warnings
+
+
+def likely_causes(resolved: ResolvedConfig, steps: int, hidden_size: int) -> list[str]:
+    """For a run that did not learn: its settings that are far from the defaults, with remedies."""
+    causes = []
+    if remedy := _more_steps(resolved, steps):
+        causes.append(f"The run had only {counted(steps, 'step')}. Set {remedy}.")
+    rate = resolved.config.finetuning.learning_rate or 0
+    default = _learning_rate(resolved.config, hidden_size)
+    if not default / 3 < rate < default * 3:
+        causes.append(
+            f"A rate of {rate:g} is {'low' if rate < default else 'high'} for this method and "
+            f"model. Set learning_rate={default:g}."
+        )
+    return causes
+
+
+def _more_steps(resolved: ResolvedConfig, steps: int) -> str | None:
+    """The settings of the default size, if the run is short and they give clearly more steps."""
+    run, plan = resolved.config.finetuning, resolved.stream.plan
+    samples = _samples_per_step(plan)
+    epochs = _epochs(resolved.config, plan, samples)
+    more = epochs * math.ceil(sum(plan.quotas) / samples)
+    if steps >= _TOO_FEW_STEPS or more < 2 * steps:
+        return None
+    settings: Settings = {"samples_per_step": samples, "num_train_epochs": epochs}
+    settings |= {key: "null" for key in _PACK_KEYS[1:] if getattr(run, key)}
+    if run.max_steps > 0:
+        settings["max_steps"] = -1
+    return f"{_as_overrides(settings)} for {more:,} steps"
+
+
+def _as_overrides(settings: Mapping[str, Any]) -> str:
+    return " ".join(
+        f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in settings.items()
+    )
+
+
+def chosen_earlier(folder: RunDir) -> Settings:
+    """The defaults of the run that is in a folder, whichever release began it."""
+    # Damaged files are reported by whatever needs them. Defaults can be chosen again.
+    with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
+        settings = folder.settings()
+        has_record = folder.defaults_file.exists()
+        keys = read_json(folder.defaults_file)["chosen"] if has_record else _KEPT_WITHOUT_A_RECORD
+        return {key: settings[key] for key in keys if settings[key] is not None}
+    return {}
+
+
+def still_unset(config: Config, earlier: Mapping[str, Any]) -> Settings:
+    """Those of a run's defaults that hold if this config goes on with it."""
+    run, settings = config.finetuning, config.flat()
+    kept = {key: value for key, value in earlier.items() if settings.get(key, 0) is None}
+    if run.global_batch_size or run.gradient_accumulation_steps:
+        kept.pop("samples_per_step", None)
+    if run.samples_per_step or run.batch_size or run.gradient_accumulation_steps:
+        kept.pop("global_batch_size", None)
+    if kept.get("warmup_steps") and (run.warmup_ratio or run.lr_scheduler_type == "constant"):
+        del kept["warmup_steps"]
+    return kept

@@ -1,0 +1,1 @@
+"""Training on several ranks: the launcher, data parallelism and ZeRO sharding."""

@@ -1,0 +1,281 @@
+"""Start a run's ranks with Paddle's launcher, and relay their events to the caller."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from erniekit import distributed
+from erniekit.config import Config, FinetuningArguments
+from erniekit.data.batching.loader import BatchLayout
+from erniekit.device import accelerator_counts, take_device, users_environment
+from erniekit.errors import ConfigError, ErnieKitError, Interrupted
+from erniekit.training.events import Callback, EventEmitter, RunResult, StopRequest
+from erniekit.training.parallel.worker import COMMAND, JobDir
+from erniekit.utils.cpu import cpu_environment
+from erniekit.utils.process import STOP_SIGNALS, blocked, kill_descendants
+
+# WAS-MODULE-DOC The addresses at which the nodes of a job meet.
+#
+# Paddle's launcher opens the master's port only where `--master` and `--host` are the same text.
+
+
+LOOPBACK = "127.0.0.1"
+
+
+class Rendezvous(NamedTuple):
+    #: `ip:port`, or None for a job on one node.
+    master: str | None = None
+    #: The address at which the other nodes reach this one.
+    host: str = LOOPBACK
+    warning: str | None = None
+
+    @property
+    def interface(self) -> str | None:
+        return _own_addresses().get(self.host)
+
+
+def find_rendezvous(master: str, node: int) -> Rendezvous:
+    name, _, port = master.partition(":")
+    if not 0 < int(port) < 1 << 16:
+        raise ConfigError(f"master: {port} is no port. Choose one from 1024 to 65535.")
+    address = _resolved(name)
+    if address in _own_addresses():
+        return Rendezvous(f"{address}:{port}", address)
+    host = _address_towards(address)
+    if node:
+        return Rendezvous(f"{address}:{port}", host)
+    return Rendezvous(
+        f"{host}:{port}",
+        host,
+        f"Warning: master is {address}, and this node, which has node_rank 0, is {host}. The other "
+        "nodes will wait for ever, unless that address is forwarded to this one.",
+    )
+
+
+def _resolved(name: str) -> str:
+    try:
+        address = socket.gethostbyname(name)
+    except (OSError, UnicodeError):
+        raise ConfigError(
+            f"master: this machine knows no host '{name}'. Check the spelling, or give node 0's IP."
+        ) from None
+    if not _is_loopback(address):
+        return address
+    if name in (address, "localhost"):
+        return LOOPBACK
+    # Debian and Ubuntu give a machine's own name a loopback address, which no other node can use.
+    outer = [own for own in _own_addresses() if not _is_loopback(own)]
+    if len(outer) > 1:
+        raise ConfigError(
+            f"master: '{name}' is {address} here, which other nodes cannot reach. Give the "
+            f"address that they can, on every node: one of {', '.join(outer)}."
+        )
+    return outer[0] if outer else LOOPBACK
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _own_addresses() -> dict[str, str]:
+    """Each with its interface."""
+    return {
+        entry.address: interface
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET
+    }
+
+
+def _address_towards(address: str) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))  # This picks a route, and sends nothing.
+        except OSError:
+            raise ConfigError(f"master: this machine has no route to {address}.") from None
+        return str(probe.getsockname()[0])
+
+
+# WAS-MODULE-DOC Running a config on ranks that Paddle's launcher starts, as if it ran in the
+# caller.
+
+
+_POLL_SECONDS = 0.05
+#: These name a rank, or win over the flags that we give Paddle's launcher.
+_JOB_VARIABLE = re.compile(
+    r"POD_IP|FLAGS_START_PORT|DISTRIBUTED_TRAINER_ENDPOINTS|PADDLE_(TRAINER.*|ELASTIC_.*|SERVER.*"
+    r"|CURRENT_ENDPOINT|MASTER|NNODES|RANK|NPROC_PER_NODE|RUN_MODE|JOB_ID|LOG_DIR|IPS|START_PORT"
+    r"|WORKERS_IP_PORT_LIST|NUM_GRADIENT_SERVERS)"
+)
+
+
+class Ranks(NamedTuple):
+    """This node's part in a job."""
+
+    per_node: int
+    on_cpu: bool
+    nodes: int
+    node: int
+    meeting: Rendezvous
+
+
+@contextlib.contextmanager
+def inherited_job_hidden(run: FinetuningArguments) -> Iterator[None]:
+    """Clusters set Paddle's variables for a whole container. They do not make this a rank."""
+    # A scheduler, or Paddle's `spawn`, can start ranks without the launcher.
+    is_scheduled = "PADDLE_CURRENT_ENDPOINT" in os.environ and not _asks_for_ranks(run)
+    is_rank = distributed.under_launcher() or (is_scheduled and distributed.world_size() > 1)
+    names = [] if is_rank else list(filter(_JOB_VARIABLE.fullmatch, os.environ))
+    hidden = {name: os.environ.pop(name) for name in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _asks_for_ranks(run: FinetuningArguments) -> bool:
+    return run.nproc_per_node != 1 or run.nnodes != 1
+
+
+def ranks_to_start(run: FinetuningArguments) -> Ranks | None:
+    """None if this process does the work itself."""
+    if distributed.under_launcher() or not _asks_for_ranks(run):
+        return None
+    meeting = find_rendezvous(str(run.master), run.node_rank) if run.nnodes > 1 else Rendezvous()
+    kind = take_device(run.device).partition(":")[0]
+    cards = accelerator_counts().get(kind)
+    count = run.nproc_per_node if isinstance(run.nproc_per_node, int) else cards or 1
+    if cards is not None and count > cards:
+        raise ConfigError(
+            f"nproc_per_node is {count}, and {cards} {kind} cards are visible. "
+            "Each rank needs its own: lower it, or use auto."
+        )
+    BatchLayout.of(run, 0, count * run.nnodes)
+    ranks = Ranks(count, kind == "cpu", run.nnodes, run.node_rank, meeting)
+    return ranks if count * run.nnodes > 1 else None
+
+
+def run_ranks(ranks: Ranks, config: Config, listener: Callback, stop: StopRequest) -> RunResult:
+    with (
+        stop.on_signals(announces=False),
+        tempfile.TemporaryDirectory(prefix="erniekit-", ignore_cleanup_errors=True) as folder,
+    ):
+        job = JobDir(folder)
+        job.put("config", config)
+        launcher = _start(ranks, job)
+        try:
+            if ranks.nodes > 1:
+                voice, meeting = EventEmitter(listener), ranks.meeting
+                voice.note(f"Node {ranks.node} of {ranks.nodes} is joining at {meeting.master}.")
+                if meeting.warning:
+                    voice.warn(meeting.warning)
+            outcomes = _relay(launcher, ranks.per_node, job, listener, stop)
+        finally:
+            if launcher.poll() is None:
+                kill_descendants(launcher.pid)
+                launcher.kill()
+            launcher.wait()
+        return _conclude(outcomes, job, stop)
+
+
+def _start(ranks: Ranks, job: JobDir) -> subprocess.Popen[bytes]:
+    flags = ["--log_dir", str(job.folder), "--nproc_per_node", str(ranks.per_node)]
+    flags += ["--host", ranks.meeting.host]
+    if master := ranks.meeting.master:
+        flags += ["--nnodes", str(ranks.nodes), "--rank", str(ranks.node), "--master", master]
+    # No signal may reach the launcher, which would kill the ranks while they save.
+    with job.launcher_log.open("w") as log, blocked(STOP_SIGNALS):
+        return subprocess.Popen(
+            [*COMMAND, "launcher", str(job.folder), str(os.getpid()), *flags],
+            env=_environment(ranks),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+
+def _environment(ranks: Ranks) -> dict[str, str]:
+    users = {k: v for k, v in users_environment().items() if not _JOB_VARIABLE.fullmatch(k)}
+    environment = cpu_environment(ranks.per_node) | {"GLOG_minloglevel": "2"} | users
+    # The ranks must run this copy of the package, even where it is not installed.
+    paths = [str(Path(__file__).parents[3]), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    environment["PYTHONUNBUFFERED"] = "1"
+    if ranks.on_cpu:
+        # With one of these set, even to nothing, the launcher takes the machine to have cards.
+        for variable in ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"):
+            environment.pop(variable, None)
+        if interface := ranks.meeting.interface:
+            environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return environment
+
+
+def _relay(
+    launcher: subprocess.Popen[bytes],
+    count: int,
+    job: JobDir,
+    listener: Callback,
+    stop: StopRequest,
+) -> list[Any]:
+    """Pass the first rank's events and output up, and a wish to stop down, until the job ends."""
+    is_passed_down = is_pointless = False
+    while True:
+        has_ended = is_pointless or launcher.poll() is not None
+        outcomes = [job.get(f"outcome.{rank}") for rank in range(count)]
+        for event in job.new_events():
+            listener(event)
+        with contextlib.suppress(OSError):  # A closed terminal is no reason to kill the ranks.
+            sys.stderr.write(job.new_lines(job.log_of(0)))
+        if has_ended or all(outcomes):
+            return outcomes
+        if stop.is_requested and not is_passed_down:
+            is_passed_down, is_pointless = True, not _ask_to_stop(launcher.pid)
+        time.sleep(_POLL_SECONDS)
+
+
+def _ask_to_stop(launcher: int) -> bool:
+    """Whether there was a rank to ask. SIGTERM can be repeated, where Ctrl-C twice would abort."""
+    asked = False
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(launcher).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if "rank" in child.cmdline():
+                    child.terminate()
+                    asked = True
+    return asked
+
+
+def _conclude(outcomes: list[Any], job: JobDir, stop: StopRequest) -> RunResult:
+    """The result, or the failure that caused the others."""
+    if all(isinstance(outcome, RunResult) for outcome in outcomes):
+        return outcomes[0]
+    for outcome in outcomes:
+        if isinstance(outcome, Interrupted) and stop.is_requested:
+            raise stop.error(str(outcome))
+        if isinstance(outcome, ErnieKitError | OSError):
+            raise outcome
+    if stop.is_requested:
+        raise stop.error("Stopped without saving. Run the same command again to go on.")
+    if silent := [rank for rank, outcome in enumerate(outcomes) if outcome is None]:
+        logs = (
+            [job.log_of(rank) for rank in silent] if job.log_of(0).exists() else [job.launcher_log]
+        )
+        unseen = [line for log in logs for line in job.new_lines(log).splitlines()[-30:]]
+        message = (
+            f"Local rank {', '.join(map(str, silent))} crashed or was killed. If nothing here says "
+            "why, memory may have run out. Run the same command again to resume."
+        )
+        raise ErnieKitError("\n  ".join([message, *unseen]))
+    raise next(outcome for outcome in outcomes if isinstance(outcome, Exception))

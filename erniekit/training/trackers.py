@@ -1,0 +1,163 @@
+"""Experiment trackers for `report_to`. One that fails warns, and does not stop training."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from erniekit import registry
+from erniekit.errors import ConfigError
+
+# WAS-MODULE-DOC What a tracker is, and a run's trackers together. None of them is worth a run.
+
+
+class TrackedRun(NamedTuple):
+    name: str
+    #: The same after a resume, so that a service goes on with the same curves.
+    id: str
+    settings: Mapping[str, Any]
+
+
+class Tracker:
+    """A tracker is registered under the name of its library, which it imports on use."""
+
+    def __init__(self, folder: Path, run: TrackedRun) -> None:
+        raise NotImplementedError
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        """After a resume, steps may come again."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+def check_installed(names: Iterable[str]) -> None:
+    for name in names:
+        if not importlib.util.find_spec(name):
+            raise ConfigError(
+                f"report_to: {name} is not installed. Install the extra erniekit-readers[{name}], "
+                f"or run `pip install {name}`."
+            )
+
+
+class Trackers:
+    def __init__(
+        self, folders: Mapping[str, Path], run: TrackedRun, warn: Callable[[str], None]
+    ) -> None:
+        """`folders` are by the trackers' names."""
+        self._warn = warn
+        self._open: dict[str, Tracker] = {}
+        for name, folder in folders.items():
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._open[name] = registry.load(registry.TRACKERS[name])(folder, run)
+            except Exception as error:  # Each library has its own.
+                self._give_up(name, error)
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        self._each(lambda tracker: tracker.add(step, figures))
+
+    def close(self) -> None:
+        self._each(lambda tracker: tracker.close())
+
+    def _each(self, call: Callable[[Tracker], None]) -> None:
+        for name, tracker in list(self._open.items()):
+            try:
+                call(tracker)
+            except Exception as error:
+                del self._open[name]
+                self._give_up(name, error)
+
+    def _give_up(self, name: str, error: Exception) -> None:
+        self._warn(
+            f"Warning: {name} failed ({type(error).__name__}: {str(error)[:300]}), so the run goes "
+            "on without it. metrics.jsonl has every figure."
+        )
+
+
+class VisualDL(Tracker):
+    """Baidu's VisualDL."""
+
+    def __init__(self, folder: Path, run: TrackedRun) -> None:
+        from visualdl import LogWriter
+
+        self._writer = LogWriter(str(folder))
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name.replace("%", "_"), value, step)  # It refuses that sign.
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class TensorBoard(Tracker):
+    """TensorBoard, without TensorFlow."""
+
+    def __init__(self, folder: Path, run: TrackedRun) -> None:
+        from tensorboard.summary import Writer
+
+        self._writer = Writer(str(folder))
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WandB(Tracker):
+    """Weights & Biases. Its own variables say where and as whom."""
+
+    def __init__(self, folder: Path, run: TrackedRun) -> None:
+        import wandb
+
+        self._run = wandb.init(
+            dir=folder,
+            project=os.getenv("WANDB_PROJECT", "erniekit"),
+            name=os.getenv("WANDB_NAME", run.name),
+            id=os.getenv("WANDB_RUN_ID", run.id),
+            resume="allow",
+            reinit="create_new",  # The caller's own run stays open.
+            config=dict(run.settings),
+            # The terminal shows rows of the data. The command line and the code may hold prompts.
+            settings=wandb.Settings(
+                console="off", x_disable_meta=True, disable_git=True, save_code=False
+            ),
+        )
+        # Its own count of steps cannot go back to a checkpoint's.
+        self._run.define_metric("*", step_metric="step")
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **figures})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class SwanLab(Tracker):
+    """SwanLab. Its own variables say where and as whom."""
+
+    def __init__(self, folder: Path, run: TrackedRun) -> None:
+        import swanlab
+
+        self._run = swanlab.init(
+            log_dir=str(folder),
+            project=os.getenv("SWANLAB_PROJ_NAME", "erniekit"),
+            name=os.getenv("SWANLAB_EXP_NAME", run.name),
+            id=os.getenv("SWANLAB_RUN_ID", run.id),
+            resume="allow",
+            config=dict(run.settings),
+            # The terminal shows rows of the data, and the command line may hold a prompt.
+            settings=swanlab.Settings(terminal={"proxy_type": "none"}, probe={"runtime": False}),
+        )
+
+    def add(self, step: int, figures: Mapping[str, float]) -> None:
+        self._run.log(dict(figures), step=step)
+
+    def close(self) -> None:
+        self._run.finish()

@@ -1,0 +1,92 @@
+"""The processor as Paddle's libraries see it: its threads, its instructions and its heap."""
+
+import contextlib
+import ctypes
+import mmap
+import resource
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from erniekit.utils.process import host_capacity, usable_cores
+
+#: oneDNN's numbers for sets of instructions, each of which includes those before it.
+AVX2, AVX512, AVX512_BF16 = 0x7, 0x27, 0xE7
+#: The options of glibc's `mallopt`.
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
+
+
+def cpu_environment(processes: int) -> dict[str, str]:
+    """Thread and MKL settings for one of `processes` that share this machine.
+
+    Paddle starts with one thread, and its MKL takes a slow generic path on AMD processors.
+    """
+    environment = {"OMP_NUM_THREADS": str(max(1, usable_cores() // processes))}
+    # OpenMP's idle threads would spin for 200 ms, on the cores that our own threads need.
+    environment["KMP_BLOCKTIME"] = "1"
+    description = Path("/proc/cpuinfo")
+    words = set(description.read_text().split()) if description.exists() else set()
+    if "AuthenticAMD" in words:
+        if {"avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl"} <= words:
+            environment["MKL_DEBUG_CPU_TYPE"] = "7"
+        elif {"avx2", "fma"} <= words:
+            environment["MKL_DEBUG_CPU_TYPE"] = "5"
+    return environment
+
+
+@cache
+def bundled(name: str) -> Any:
+    """A library of Paddle's wheel, or None for a build without it. Import Paddle first."""
+    file = Path(str(sys.modules["paddle"].__file__)).with_name("libs") / name
+    return ctypes.CDLL(str(file)) if file.exists() else None
+
+
+def onednn() -> Any:
+    """Its product in bfloat16 is exported, and yet no part of its documented interface."""
+    library = bundled("libdnnl.so.3")
+    return library if hasattr(library, "dnnl_gemm_bf16bf16f32") else None
+
+
+def has_instructions(wanted: int) -> bool:
+    """Whether oneDNN is here and may use them. `ONEDNN_MAX_CPU_ISA` holds it back."""
+    return bool(onednn()) and onednn().dnnl_get_effective_cpu_isa() & wanted == wanted
+
+
+@contextlib.contextmanager
+def freed_memory_kept(*, for_long: bool) -> Iterator[None]:
+    """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower."""
+    library = ctypes.CDLL(None)
+    if not hasattr(library, "malloc_trim"):
+        yield
+        return
+    # With one arena, what a thread frees serves the others too.
+    for option, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}.items():
+        library.mallopt(option, value)
+    if for_long and _addresses_are_free():
+        _ask_for_huge_pages(library)
+    try:
+        yield
+    finally:
+        # glibc adapts its thresholds no more. These are the values that it would have come to.
+        usual = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
+        for option, value in usual.items():
+            library.mallopt(option, value)
+        library.malloc_trim(0)
+
+
+def _addresses_are_free() -> bool:
+    """Whether no limit counts those that are unused."""
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    policy = Path("/proc/sys/vm/overcommit_memory")
+    return limits == {resource.RLIM_INFINITY} and policy.exists() and policy.read_text() != "2\n"
+
+
+def _ask_for_huge_pages(library: Any) -> None:
+    """The heap grows by addresses that take no memory until they are used."""
+    size, library.malloc.restype = host_capacity(1) // 2, ctypes.c_void_p
+    if block := library.malloc(ctypes.c_size_t(size)):
+        first = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        library.madvise(first, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        library.free(ctypes.c_void_p(block))

@@ -1,0 +1,203 @@
+"""`erniekit predict`: any file that trains, with or without its answers."""
+
+import csv
+import json
+import signal
+
+import openpyxl
+import pytest
+from openpyxl.utils.escape import unescape
+from support.pupil import AGENT, KNOWN
+from support.rows import chat, random_chats
+from support.running import finish, start, wait_for
+
+from erniekit.commands.predict_output import write_rows
+from erniekit.inference.scheduler import Scheduler
+
+
+def lines(path):
+    return list(map(json.loads, path.read_bytes().splitlines()))
+
+
+@pytest.fixture
+def predict(cli, tmp_path):
+    def run(target, file, *words):
+        summary = cli("predict", target, file, "-o", tmp_path / "answers.jsonl", "--json", *words)
+        return lines(tmp_path / "answers.jsonl"), json.loads(summary)
+
+    return run
+
+
+def test_rows_keep_their_order_and_fields_and_are_scored(predict, pupil, data, tmp_path):
+    rows = [{"id": n, "prompt": key, "completion": KNOWN[key]} for n, key in enumerate(KNOWN)]
+    rows[1]["completion"] = "maybe"
+    del rows[2]["completion"]
+    written, summary = predict(pupil, data(rows), "--batch-size", 2)
+    expected = [row | {"prediction": KNOWN[row["prompt"]]} for row in rows]
+    assert written == [
+        r | ({"reference": r["completion"]} if "completion" in r else {}) for r in expected
+    ]
+    assert (summary["rows"], summary["eval_exact_match"]) == (5, 0.75) and summary["seconds"] > 0
+    assert not list(tmp_path.glob("*partial*"))
+    written, summary = predict(pupil, data(rows), "eval_metrics=edit_distance,json_fields")
+    assert summary["eval_edit_distance"] == 0.25 and summary["eval_json_fields"] == 1
+    assert [row.get("eval_edit_distance") for row in written] == [0, 1, None, 0, 0]
+
+
+def test_without_metrics_the_references_choose_them(predict, pupil, data):
+    rows = [{"prompt": key, "completion": KNOWN[key]} for key in KNOWN if "{" in KNOWN[key]]
+    _, summary = predict(pupil, data(rows))
+    assert summary["eval_json_fields"] == summary["eval_exact_match"] == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "reference"),
+    [
+        (chat("red?"), None),
+        (chat("red?", ""), None),
+        (chat("red?", "a")["messages"], "a"),
+        ({"conversations": [{"from": "human", "value": "red?"}]}, None),
+        ({"instruction": "red?", "input": ""}, None),
+        ({"instruction": "red?", "output": "a"}, "a"),
+        ({"Question": "red?"}, None),
+        ({"input": "red?"}, None),
+        ({"src": ["red?"]}, None),
+        ({"src": ["red?"], "tgt": ["a"]}, "a"),
+        ([{"prompt": "red?"}], None),
+        ({"contents": [{"role": "user", "parts": [{"text": "red?"}]}]}, None),
+        ({"prompt": "red?", "chosen": "a", "rejected": "b"}, "a"),
+        ({"prompt": "red?", "completion": "bad", "label": False}, None),
+    ],
+)
+def test_every_format_with_and_without_its_answer(predict, pupil, data, row, reference):
+    [written, _], _ = predict(pupil, data([row, row]))
+    assert (written["prediction"], written.get("reference")) == ("yes", reference)
+
+
+def test_reasoning_and_calls(predict, pupil, data):
+    calling = AGENT | {"messages": AGENT["messages"][:2]}
+    rows = data([chat("why?", "<think>other</think>Because."), calling, AGENT])
+    (thought, call, last), summary = predict(pupil, rows, "eval_metrics=tool_calls,exact_match")
+    assert (thought["reasoning"], thought["reference"]) == ("hm so", "Because.")
+    assert call["prediction"] == call["reference"] and "<tool_call>" in call["reference"]
+    assert last["prediction"] == "On the mat."
+    assert summary["eval_tool_calls"] == summary["eval_exact_match"] == 1
+
+
+def test_a_run_hands_down_its_columns_and_a_table_needs_no_answers(
+    cli, config, predict, tmp_path, prompts, tokenizer
+):
+    (tmp_path / "faq.csv").write_text("Message,Reply\nthe cat,sat\nthe dog,ran\n")
+    words = [f"{split}_dataset_path={tmp_path}/faq.csv" for split in ("train", "eval")]
+    cli("train", config, *words, "columns=prompt:Message,completion:Reply", "max_new_tokens=2")
+    (tmp_path / "new.csv").write_text('New tickets\n\nmessage\n"a, b"\n\nc; d\n')
+    written, summary = predict(tmp_path / "out", tmp_path / "new.csv")
+    assert [list(row) for row in written] == [["message", "prediction"]] * 2
+    assert [tokenizer.decode(ids) for ids in prompts[-2:]] == [
+        f"user\n{q}\nassistant\n" for q in ("a, b", "c; d")
+    ]
+    assert "eval_exact_match" not in summary
+
+
+def test_plain_text_is_continued(predict, model, data, prompts, tokenizer):
+    rows = data([{"text": "a cat"}, {"prompt": "b dog", "completion": " sat"}, {"prompt": "c"}])
+    written, _ = predict(model, rows, "stage=PT", "--max-new-tokens", 2)
+    assert sorted(map(tokenizer.decode, prompts)) == ["a cat", "b dog", "c"]
+    assert [row.get("reference") for row in written] == [None, " sat", None]
+
+
+def test_faulty_and_long_rows(cli, predict, pupil, data, tmp_path):
+    rows = data([chat("red?"), {"prompt": ""}, {"colour": "red"}, chat("x" * 5000)])
+    printed = cli("predict", pupil, rows, "-o", tmp_path / "a.csv", exit_code=1)
+    assert f"{rows}:2: The prompt is empty" in printed and f"{rows}:3: " in printed
+    assert "Loading" not in printed and not list(tmp_path.glob("a.csv*"))
+    written, _ = predict(pupil, rows, "on_error=skip")
+    assert [row["prediction"] for row in written] == ["yes", None, None, None]
+    assert written[2]["colour"] == "red" and "the model reads 4,096" in written[3]["error"]
+
+
+def test_nothing_of_the_input_is_lost(cli, predict, pupil, data, tmp_path):
+    rows = data([{"prompt": "red?", "prediction": "old", "input_prediction": "older"}])
+    assert "itself" in cli("predict", pupil, rows, "-o", rows, exit_code=2)
+    assert ".jsonl, .csv, .xlsx" in cli(
+        "predict", pupil, rows, "-o", tmp_path / "a.txt", exit_code=2
+    )
+    assert "one process" in cli(
+        "predict", pupil, rows, "-o", "a.csv", "nproc_per_node=2", exit_code=2
+    )
+    assert list(predict(pupil, rows)[0][0].values()) == ["red?", "old", "older", "yes"]
+    [written], _ = predict(
+        pupil, data([{"prompt": "red?", "error": "E42"}]), "eval_metrics=gone.py:f"
+    )
+    assert written == {"prompt": "red?", "input_error": "E42", "prediction": "yes"}
+
+
+TEXTS = ["=1+2", " @x", "-2+3", "-5", "007", "#N/A", "猫\x07\r\n", "_x0041_", "🐈" * 20_000]
+
+
+def test_text_stays_text_in_a_workbook(tmp_path):
+    write_rows(tmp_path / "a.xlsx", [{"=a": text, "n": 10**17, "m": [1]} for text in TEXTS], [])
+    header, *rows = openpyxl.load_workbook(tmp_path / "a.xlsx").active.rows
+    assert [cell.value for cell in header] == ["=a", "=a (2)", "n", "m"]
+    assert {cell.data_type for row in (header, *rows) for cell in row if cell.value} == {"s"}
+    assert [
+        unescape(row[0].value + (row[1].value or "")) for row in rows[:-2] + rows[-1:]
+    ] == TEXTS[:-2] + TEXTS[-1:]
+    assert [cell.value for cell in rows[0][2:]] == [str(10**17), "[1]"]
+
+
+def test_no_cell_of_a_csv_is_a_formula(tmp_path):
+    write_rows(tmp_path / "a.csv", [{"=a": text, "n": -1e-9} for text in TEXTS[:7]], [])
+    with open(tmp_path / "a.csv", encoding="utf-8", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["\ufeff'=a", "n"] and rows[0][1] == "-1e-09"
+    assert [row[0] for row in rows] == ["'=1+2", "' @x", "'-2+3", *TEXTS[3:7]]
+
+
+def test_an_interrupted_job_goes_on_and_another_is_refused(
+    cli, predict, model, data, tmp_path, monkeypatch, prompts
+):
+    words = [data(random_chats(12)), "--max-new-tokens", 4, "--temperature", 1, "--batch-size", 3]
+    whole, _ = predict(model, *words)
+    command, step = ["predict", model, *words, "-o", tmp_path / "answers.jsonl"], Scheduler.step
+    with monkeypatch.context() as patched:
+        passes = iter(range(9))
+        patched.setattr(
+            Scheduler,
+            "step",
+            lambda own: (
+                step(own) if next(passes, None) is not None else signal.default_int_handler(2, None)
+            ),
+        )
+        assert "same command again" in cli(*command, exit_code=130)
+    partial = tmp_path / "answers.jsonl.partial"
+    done = len(lines(partial)) - 1
+    partial.write_text(partial.read_text() + '{"reply": {"te')
+    for other in (["--seed", 9], ["compute_type=nf4"]):
+        assert "other rows, weights or settings" in cli(*command, *other, exit_code=2)
+    prompts.clear()
+    assert predict(model, *words)[0] == whole and 0 < done == 12 - len(prompts) < 12
+
+
+@pytest.mark.slow
+def test_a_killed_job_goes_on(predict, model, data, tmp_path):
+    words = [data(random_chats(60)), "--max-new-tokens", 30, "--batch-size", 2]
+    process = start("predict", model, *words, "-o", tmp_path / "answers.jsonl")
+    partial = tmp_path / "answers.jsonl.partial"
+    wait_for(lambda: partial.exists() and partial.read_text().count("\n") > 4, process)
+    process.kill()
+    assert "Answering" in finish(process, -signal.SIGKILL)
+    assert predict(model, *words)[0] == predict(model, *words[:-2])[0]
+
+
+def test_too_many_faulty_rows_name_the_limit(cli, pupil, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("erniekit.commands.predict.MAX_FAULTS", 1)
+    rows = data([chat("red?"), *[{"prompt": ""}] * 2])
+    printed = cli("predict", pupil, rows, "-o", tmp_path / "a.csv", "on_error=skip", exit_code=1)
+    assert "at most 1." in printed and "add on_error" not in printed
+
+
+def test_an_override_counts_in_any_letter_case(predict, model, data):
+    rows = data([chat("red?")])
+    [row], _ = predict(model, rows, "MAX_NEW_TOKENS=2")
+    assert 0 < len(row["prediction"]) < 40

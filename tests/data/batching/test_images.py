@@ -1,0 +1,167 @@
+"""Sharing changes nothing that is learned, and never joins two images."""
+
+import json
+import random
+
+import numpy as np
+import paddle
+import pytest
+from support import images
+from support.models import inputs, load
+from support.rows import chat
+from support.running import assert_same_run, result_bytes, run
+
+from erniekit import VisionSFTReader
+from erniekit.data.images import placeholders
+from erniekit.data.samples.sample import common_length
+from erniekit.models.vision import ImageFeatureCache, VisionEncoder
+from erniekit.ops import attention, reference
+from erniekit.ops.cpu import mkl, towers
+from erniekit.ops.cpu.tuned import CpuOps
+
+
+def random_rows(seed, folder):
+    draw, names = random.Random(seed), images.draw_files(folder, 4)
+    rows = []
+    for _ in range(12):
+        turns, shown = [], []
+        for _ in range(draw.choice([1, 1, 2])):
+            shown += (own := draw.choices(names, k=draw.choice([0, 1, 1, 2])))
+            turns += ["<image>" * len(own) + draw.choice(["the cat", "dog"]), draw.choice("abc")]
+        rows.append(images.about(shown, *turns, system=draw.choice([None, "sat"])))
+    return rows
+
+
+def loss_and_gradients(folder, reader):
+    model, total = load(folder), 0
+    for batch in inputs(model, reader):
+        (loss := -model(batch).sum()).backward()
+        total += loss.item()
+    return total, np.concatenate([p.grad.numpy().ravel() for p in model.parameters()])
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("family", images.KINDS)
+def test_every_layout_gives_the_same_loss_and_gradients(seeing, family, seed, data, tmp_path):
+    rows, folder = data(random_rows(seed, tmp_path)), seeing[family]
+    layouts = [
+        {"packing": False},
+        {"share_prefixes": False},
+        {"batch_size": 2},
+        {"packing_size": 7},
+    ]
+    (alone, expected), *others = (
+        loss_and_gradients(folder, VisionSFTReader(rows, folder, max_seq_len=240, **layout))
+        for layout in layouts
+    )
+    for loss, gradients in others:
+        assert loss == pytest.approx(alone, rel=1e-5)
+        np.testing.assert_allclose(gradients, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_an_image_is_shown_once_for_all_its_questions_and_two_never_merge(qwen, data, tmp_path):
+    first, _, second = images.draw_files(tmp_path, 3)
+    copy = images.data_uri(images.drawn(0))
+    rows = [images.about([name], word, "a") for name in (first, second, copy) for word in "xy"]
+    [batch] = VisionSFTReader(data([*rows, chat("x", "a")]), qwen)
+    assert batch["image_grid_thw"].shape[0] == 2
+    assert not np.array_equal(*np.split(batch["pixel_values"].numpy(), 2))
+    assert (batch["input_ids"] == load_placeholder(qwen)).sum() == 2 * 15
+
+
+def load_placeholder(folder):
+    return json.loads((folder / "config.json").read_text())["image_token_id"]
+
+
+def test_two_images_are_no_duplicates_and_no_overlap(qwen, data, tmp_path, cli):
+    first, _, second = images.draw_files(tmp_path, 3)
+    rows = data([images.about([name], "q", "a") for name in (first, second, first)])
+    held_out = data([images.about([images.data_uri(images.drawn(8))], "q", "a")])
+    report = json.loads(
+        cli("check", rows, "--tokenizer", qwen, f"eval_dataset_path={held_out}", "--json")
+    )
+    assert [one["row"][-2:] for one in report["duplicates"]] == [":3"] and not report["overlap"]
+
+
+def test_stamps_that_begin_alike_by_chance_share_nothing():
+    start = [5, 6, placeholders.OPENS + 1, placeholders.CONTINUES + 2]
+    one, other = (
+        np.array([*start, placeholders.CONTINUES + n, 7], np.uint32).tobytes() for n in (3, 4)
+    )
+    assert (common_length(one, other), common_length(one, one)) == (2, 6)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("budget", "passes"), [(2, 4), (0, 24)])
+@pytest.mark.parametrize("frozen", ["freeze_vision", "freeze_vision,freeze_aligner"])
+def test_a_frozen_tower_sees_an_image_once_within_its_budget(
+    run_config, cli, tmp_path, monkeypatch, frozen, budget, passes
+):
+    seen, encode = [], VisionEncoder._encoded
+    monkeypatch.setattr(
+        VisionEncoder,
+        "_encoded",
+        lambda own, frames, aligns: seen.extend(frames) or encode(own, frames, aligns),
+    )
+    common = [run_config, f"freeze_config={frozen}", "max_seq_len=999", "do_eval=false"]
+    common += ["batch_size=1"]  # A step is then an epoch.
+    cli("train", *common, f"image_cache_gb={budget}")
+    assert len(seen) == passes
+    cli("train", *common, f"image_cache_gb={2 - budget}", f"output_dir={tmp_path}/other")
+    assert result_bytes(tmp_path / "out") == result_bytes(tmp_path / "other")
+
+
+def test_one_epoch_keeps_nothing_of_its_images(run_config, cli, monkeypatch):
+    shelves, offer = set(), ImageFeatureCache.offer
+    monkeypatch.setattr(
+        ImageFeatureCache, "offer", lambda own, *given: shelves.add(own) or offer(own, *given)
+    )
+    one_epoch = ["max_steps=-1", "num_train_epochs=1", "do_eval=false"]
+    cli("train", run_config, "lora_target_modules=q_proj", *one_epoch)
+    assert [len(shelf._arrays) for shelf in shelves] == [0]
+
+
+@pytest.mark.parametrize("spread", [1, 40])
+def test_the_towers_attention_in_blocks_is_plain_attention(monkeypatch, spread):
+    monkeypatch.setattr(attention, "BLOCK_SCORES", 999)
+    monkeypatch.setattr(towers, "_BLOCK_SCORES", 999)
+    query, key, value = np.random.RandomState(0).standard_normal((3, 300, 2, 8)).astype(np.float32)
+    scores = np.einsum("qhd,khd->hqk", query.astype(float), key * spread) / 8**0.5
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), value)
+    for ops in (reference.Ops(), CpuOps()):
+        with paddle.no_grad():
+            attended = ops.tower_attention(*map(paddle.to_tensor, (query, key * spread, value)))
+        np.testing.assert_allclose(attended.numpy(), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_images_side_by_side_give_the_same_run(run_config, tmp_path):
+    for threads in "13":
+        words = [
+            "train",
+            run_config,
+            "lora_target_modules=q_proj",
+            f"output_dir={tmp_path / threads}",
+        ]
+        run(*words, OMP_NUM_THREADS=threads, MKL_DYNAMIC="false")
+    assert_same_run(tmp_path / "1", tmp_path / "3")
+
+
+@pytest.mark.skipif(not mkl.library(), reason="This build of Paddle has no MKL.")
+def test_a_kept_image_has_the_same_cores_in_any_company():
+    def cores_of(sizes, steady):
+        def count(job):
+            return job, mkl.library().MKL_Get_Max_Threads()
+
+        return CpuOps().side_by_side(count, sizes, sizes, steady=steady)
+
+    before = mkl.library().MKL_Set_Num_Threads_Local(2)
+    try:
+        small, page = cores_of([64, 64], True)[0], cores_of([9000], True)[0]
+        assert (small, page) == ((64, 1), (9000, mkl.library().MKL_Get_Max_Threads()))
+        assert cores_of([64], True) == [small]
+        assert cores_of([64, 9000, 64, 64], True) == [small, page, small, small]
+        assert cores_of([64] * 3, False) == [small, small, (64, page[1])]
+    finally:
+        mkl.library().MKL_Set_Num_Threads_Local(before)

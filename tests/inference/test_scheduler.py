@@ -1,0 +1,182 @@
+"""Whatever the batch does, each row gets the answer that it would get alone."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import paddle
+import pytest
+from peer import cases
+from support.marks import slow
+from support.models import load, logits, rows_for
+
+from erniekit.inference import attention, kv_cache, scheduler
+from erniekit.inference.request import SamplingParams
+from erniekit.inference.scheduler import Scheduler
+
+
+def answer_of(row):
+    return row.ids[row.prompt_length :].tolist()
+
+
+@pytest.mark.parametrize(("most_rows", "most_tokens"), [slow(1, 10_000), (5, 400), (32, 10_000)])
+@pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
+def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
+    rows = rows_for(model, cases.PROMPTS, max_new_tokens=cases.ANSWER_LENGTH)
+    list(Scheduler(load(cases.family_folder(name)), most_rows, most_tokens).answer(rows))
+    assert [" ".join(map(str, answer_of(row))) for row in rows] == cases.golden("greedy")[name]
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("is_gathered", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
+    model, seed, is_gathered, monkeypatch
+):
+    draw, loaded = random.Random(seed), load(model)
+    loaded.ops.reads_cache_in_place &= not is_gathered
+    monkeypatch.setattr(scheduler, "_SPARE_SLOTS", 1 + seed)
+    monkeypatch.setattr(scheduler, "PASS_TOKENS", draw.choice([5, 17, 512]))
+    monkeypatch.setattr(kv_cache, "_WORTH_A_GROUP", draw.choice([2, 30]))
+    monkeypatch.setattr(kv_cache, "_MOST_QUERIES", 7)
+    monkeypatch.setattr(attention, "_SMALL_MASK", 100)
+    monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
+    drawn_from = []
+    monkeypatch.setattr(
+        SamplingParams, "draw", lambda _, own, __: drawn_from.append(own) or draw.randrange(3)
+    )
+    engine, rows = (
+        Scheduler(loaded, draw.randint(1, 6), draw.choice([10, 80, 999]), preempts=seed % 2),
+        [],
+    )
+    checked = 0
+    while checked < 120:
+        for _ in range(draw.choice([0, 0, 1, 3]) if len(engine) < 9 else 0):
+            start = draw.choice(rows).ids.tolist() if rows else []
+            prompt = start[: draw.randint(0, 60)] + draw.choices(range(3), k=draw.randint(0, 25))
+            rows += rows_for(model, [prompt or [1]], max_new_tokens=draw.randint(1, 9))
+            engine.add(rows[-1])
+        if rows and draw.random() < 0.3:  # Others may be waiting for it to compute their prefix.
+            engine.remove(draw.choice(rows[-6:]))
+        drawn_from.clear()
+        for row, own in zip(engine.step(), drawn_from, strict=True):
+            np.testing.assert_allclose(own, logits(loaded, row.ids[:-1])[-1], rtol=0, atol=2e-4)
+            checked += 1
+
+
+def test_a_shared_prefix_is_computed_once_and_remembered(model):
+    engine, prefix = Scheduler(load(model), 4, 999), cases.IDS[:100]
+    for first in (0, 10):
+        rows = rows_for(
+            model, [[*prefix, n, n] for n in range(first, first + 10)], max_new_tokens=1
+        )
+        list(engine.answer(rows))
+    assert engine.computed == 100 + 20 * 2
+
+
+def test_a_finished_row_makes_way_at_once(model):
+    engine = Scheduler(load(model), 2, 999)
+    rows = [
+        rows_for(model, [[n]], max_new_tokens=most)[0] for n, most in enumerate((9, 2, 2, 2, 2))
+    ]
+    for row in rows:
+        engine.add(row)
+    passes = [len(engine.step()) for _ in range(9)]
+    assert passes == [2] * 8 + [1] and not engine
+
+
+def test_the_cache_keeps_to_its_limit_and_is_made_once(model, monkeypatch):
+    from erniekit.inference.kv_cache import KVCache
+
+    sizes, grow = [], KVCache.grow
+    monkeypatch.setattr(KVCache, "grow", lambda own, size: sizes.append(size) or grow(own, size))
+    rows = rows_for(model, [[n] * 20 for n in range(40)], max_new_tokens=20)
+    assert len(list(Scheduler(load(model), 32, 200).answer(rows))) == 40 and sizes == [200]
+
+
+def test_a_row_may_outgrow_the_cache_and_the_table_of_rotations(model):
+    ids = (cases.IDS * 14)[:2045]
+    [row] = Scheduler(load(model), 1, 64).answer(rows_for(model, [ids], max_new_tokens=6))
+    assert logits(load(model), row.ids)[2044:-1].argmax(1).tolist() == answer_of(row)
+
+
+def test_a_seed_gives_the_same_draws_in_any_batch(model):
+    def answers(most_rows, seed):
+        rows = rows_for(model, [[1, 2]] * 6, max_new_tokens=8, temperature=1.5, seed=seed)
+        list(Scheduler(load(model), most_rows, 999).answer(rows))
+        return [tuple(answer_of(row)) for row in rows]
+
+    assert answers(1, 5) == answers(4, 5) != answers(4, 6)
+    assert len(set(answers(4, 5))) == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({"temperature": 1}, [0.1, 0.5, 0.15, 0.25]),
+        ({"temperature": 0.5}, np.array([0.01, 0.25, 0.0225, 0.0625]) / 0.345),
+        ({"temperature": 1, "top_k": 3}, np.array([0, 0.5, 0.15, 0.25]) / 0.9),
+        ({"temperature": 1, "top_p": 0.6}, [0, 2 / 3, 0, 1 / 3]),
+        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
+        ({"temperature": 1e-320}, [0, 1, 0, 0]),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_draws_follow_their_distribution(settings, shares):
+    sampling, scores = (
+        SamplingParams(**settings, seed=0),
+        np.log([0.1, 0.5, 0.15, 0.25], dtype=np.float32),
+    )
+    generator = sampling.generator()
+    counts = Counter(sampling.draw(scores, generator) for _ in range(4000))
+    np.testing.assert_allclose([counts[n] / 4000 for n in range(4)], shares, atol=0.025)
+
+
+@pytest.mark.parametrize("earlier_passes", [0, 1])
+def test_a_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_passes):
+    engine, empty = Scheduler(load(model), 4, 10_000), paddle.empty
+
+    def scarce(shape, dtype):
+        if np.prod(shape) > 5000:
+            raise MemoryError
+        return empty(shape, dtype)
+
+    monkeypatch.setattr(paddle, "empty", scarce)
+    small, alone = (rows_for(model, [[1, 2, 3]], max_new_tokens=5)[0] for _ in range(2))
+    [large] = rows_for(model, [[4]], max_new_tokens=5000)
+    engine.add(small)
+    for _ in range(earlier_passes):
+        engine.step()
+    engine.add(large)
+    with pytest.raises(MemoryError):
+        engine.step()
+    engine.remove(large)
+    assert list(engine.answer([])) == [small]
+    list(Scheduler(load(model), 1, 99).answer([alone]))
+    assert answer_of(small) == answer_of(alone)
+
+
+def test_a_long_row_holds_up_no_other(model, monkeypatch):
+    monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 4)
+    monkeypatch.setattr(scheduler, "PASS_TOKENS", 8)
+    engine = Scheduler(load(model), 4, 40, preempts=True)
+    [long], [short] = (
+        rows_for(model, [prompt], max_new_tokens=limit)
+        for prompt, limit in (([1] * 200, 10_000), ([2, 3], 2))
+    )
+    engine.add(long)
+    engine.step()
+    engine.add(short)
+    engine.step(), engine.step()
+    assert short.finish_reason and not long.drawn
+
+
+def test_a_preempted_row_gets_the_same_answer(model, monkeypatch):
+    monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
+    answers, computed = [], []
+    for most_tokens in (999, 30):
+        rows = rows_for(model, [[1], [2], [3]], max_new_tokens=25, temperature=1, seed=0)
+        list((engine := Scheduler(load(model), 3, most_tokens, preempts=True)).answer(rows))
+        answers.append(list(map(answer_of, rows)))
+        computed.append(engine.computed)
+    assert answers[0] == answers[1] and computed[0] < computed[1]

@@ -1,0 +1,321 @@
+"""`erniekit serve` in a real process on loopback, with OpenAI's own client."""
+
+import contextlib
+import json
+import re
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import safetensors.numpy
+from PIL import Image
+from support import images, tiny
+from support.pupil import CALL, KNOWN, SYSTEM, TOOL
+from support.running import finish, start
+
+from erniekit import Engine
+from erniekit.inference.server import OriginPolicy
+
+HEAD = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key\r\n"
+
+
+@contextlib.contextmanager
+def serving(*words):
+    process = start("serve", *words, "--port", 0, "--api-key", "key")
+    try:
+        found = next(
+            filter(None, (re.search(r"http://127.0.0.1:\d+/v1", s) for s in process.stdout))
+        )
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        yield (
+            openai.OpenAI(base_url=found[0], api_key="key", max_retries=0, http_client=direct),
+            process,
+        )
+    finally:
+        process.send_signal(signal.SIGTERM)
+        finish(process, timeout=60)
+
+
+@pytest.fixture(scope="module")
+def client(pupil):
+    with serving(pupil) as (client, _):
+        yield client
+
+
+def ask(client, text, **options):
+    messages = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    return client.chat.completions.create(model="any", messages=messages, **options)
+
+
+def post(client, content, path="chat/completions", method="POST", **headers):
+    url, headers = f"{client.base_url}{path}", {"Authorization": "Bearer key", **headers}
+    return httpx.request(method, url, content=content, headers=headers, trust_env=False)
+
+
+def test_an_answer_with_its_usage(client, pupil, tokenizer):
+    [model] = client.models.list()
+    assert model.id == pupil.name == client.models.retrieve(model.id).id
+    whole = ask(
+        client, [{"role": "user", "content": [{"type": "text", "text": "red?"}]}], n=1, user="u"
+    )
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == ("yes", "stop")
+    turns = (f"system\n{SYSTEM}<|im_end|>", "user\nred?<|im_end|>", "assistant")
+    prompt = "".join(f"<|im_start|>{turn}\n" for turn in turns)
+    counts = [len(tokenizer.encode(text)) for text in (prompt, "yes<|im_end|>")]
+    assert [whole.usage.prompt_tokens, whole.usage.completion_tokens] == counts
+    assert ask(client, "sum?", max_tokens=2).choices[0].finish_reason == "length"
+    assert ask(client, "sum?", stop=[" is"]).choices[0].message.content == "=1+2"
+
+
+@pytest.mark.slow
+def test_images_come_as_data_uris_and_never_from_the_servers_files(tmp_path):
+    folder, [name] = (
+        images.write_model(tmp_path / "model", "qwen3_vl"),
+        images.draw_files(tmp_path, 1),
+    )
+    noise = Image.fromarray(np.random.RandomState(0).randint(0, 256, (1200, 1200, 3), np.uint8))
+
+    def showing(url):
+        parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "q"}]
+        return [{"role": "user", "content": parts}]
+
+    asked = [showing(images.data_uri(one)) for one in (images.drawn(0), images.drawn(1), noise)]
+    expected = [answer.text for answer in Engine(folder).generate(asked, max_new_tokens=8)]
+    with serving(folder, "download_images=true") as (client, _):
+        answers = [ask(client, one, max_tokens=8).choices[0].message.content for one in asked]
+        assert answers == expected and len(set(answers)) > 1
+        for outside in (
+            str(tmp_path / name),
+            f"file://{tmp_path / name}",
+            f"{client.base_url}models",
+        ):
+            with pytest.raises(openai.BadRequestError, match="as a data URI"):
+                ask(client, showing(outside))
+        [large] = showing(images.data_uri(Image.new("1", (7000, 8000))))
+        with pytest.raises(openai.BadRequestError, match="56,000,000 pixels"):
+            ask(client, [large])
+        with pytest.raises(openai.BadRequestError, match="no known format"):
+            ask(client, showing("data:image/png;base64,AAAA"))
+
+
+def test_streams(client):
+    *chunks, last = ask(client, "hi?", stream=True, stream_options={"include_usage": True})
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == KNOWN["hi?"]
+    assert chunks[-1].choices[0].finish_reason == "stop" and last.usage == ask(client, "hi?").usage
+
+
+def test_reasoning_is_apart_from_the_answer(client):
+    message = ask(client, "why?").choices[0].message
+    assert (message.reasoning_content, message.content) == ("hm so", "Because.")
+    deltas = [chunk.choices[0].delta.to_dict() for chunk in ask(client, "why?", stream=True)]
+    texts = [
+        "".join(delta.get(key, "") for delta in deltas) for key in ("reasoning_content", "content")
+    ]
+    assert texts == ["hm so", "Because."]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_round_of_tool_use(client, streams):
+    messages = [{"role": "user", "content": "where?"}]
+    if streams:
+        with client.chat.completions.stream(model="m", messages=messages, tools=[TOOL]) as stream:
+            [choice] = stream.get_final_completion().choices
+    else:
+        [choice] = ask(client, messages, tools=[TOOL]).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Wait.")
+    assert {"name": call.function.name, "arguments": json.loads(call.function.arguments)} == CALL
+    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "mat"}]
+    assert ask(client, messages, tools=[TOOL]).choices[0].message.content == "On the mat."
+
+
+def test_32_clients_at_once_get_what_they_get_alone(client):
+    def answer(number):
+        drawn = {"temperature": 1.5, "seed": number} if number % 2 else {"temperature": 0}
+        asking = {"max_tokens": 10 + number, "stream": number % 3 == 0, **drawn}
+        reply = ask(client, f"{'the cat ' * number}{number}?", **asking)
+        parts = (
+            [c.choices[0].delta for c in reply] if asking["stream"] else [reply.choices[0].message]
+        )
+        return "".join(part.content or "" for part in parts)
+
+    with ThreadPoolExecutor(32) as threads:
+        together = list(threads.map(answer, range(32)))
+    assert together == list(map(answer, range(32))) and len(set(together)) > 8
+
+
+def asking(content="q", role="user", **others):
+    return json.dumps({"messages": [{"role": role, "content": content}], **others})
+
+
+BAD = {
+    "no JSON": ("{", 400, "not valid JSON"),
+    "no object": ("[]", 400, "no JSON object"),
+    "not text": (b'{"a": "\xff"}', 400, "0xff"),
+    "deep": ("[" * 100_000, 400, "nests deeper"),
+    "no messages": ("{}", 400, "messages"),
+    "role": (asking(role="boss"), 400, "'boss' is unknown"),
+    "last": (asking(role="assistant"), 400, "last message is the assistant's"),
+    "empty": (asking(""), 400, "empty"),
+    "image": (asking([{"type": "image_url", "image_url": {"url": "data:,"}}]), 400, "image"),
+    "temperature": (asking(temperature=-1), 400, "temperature"),
+    "type": (asking(max_tokens="9"), 400, "max_tokens"),
+    "stop": (asking(stop=[7]), 400, "stop"),
+    **{
+        name: (asking(**{name: value}), 400, "not supported")
+        for name, value in {
+            "guided_choice": ["yes", "no"],
+            "structured_outputs": {"regex": "a"},
+            "json_schema": {"type": "object"},
+            "grammar": 'root ::= "a"',
+            "repeat_penalty": 1.1,
+            "min_tokens": 5,
+            "stop_token_ids": [1],
+            "skip_special_tokens": False,
+            "reasoning_effort": "low",
+        }.items()
+    },
+    "tool": (asking(tools=[{}]), 400, "has no name"),
+    "n": (asking(n=2), 400, "not supported"),
+    "forced": (asking(tool_choice="required"), 400, "not supported"),
+    "long": (asking("x" * 5000), 400, "maximum context length is 4,096"),
+    "longer": (asking("x" * 2_000_000), 400, "far more than"),
+    "long answer": (asking(max_tokens=4090), 400, "4,090 more"),
+    "large": (asking("x" * (5 << 20)), 413, "4 MiB"),
+    "large in chunks": ((b"x" * (1 << 20) for _ in range(5)), 413, "4 MiB"),
+}
+
+
+def test_bad_requests_get_openais_errors(client):
+    for name, (content, status, words) in BAD.items():
+        response = post(client, content)
+        error = response.json()["error"]
+        assert (response.status_code, [*error]) == (status, ["message", "type", "param", "code"]), (
+            name
+        )
+        assert words in error["message"], name
+    assert post(client, "{}", "completions").status_code == 404
+    assert "chat/completions" in post(client, None, method="GET").json()["error"]["message"]
+    for call in (lambda own: own.models.list(), lambda own: ask(own, "red?")):
+        with pytest.raises(openai.AuthenticationError):
+            call(client.with_options(api_key="other"))
+    assert ask(client, "red?").choices[0].message.content == "yes"
+
+
+def test_what_asks_for_nothing_is_answered(client):
+    idle = {"guided_json": None, "min_tokens": 0, "repeat_penalty": 1, "trace_id": "a"}
+    assert ask(client, "red?", stop="", extra_body=idle).choices[0].message.content == "yes"
+    cut_off = {"role": "assistant", "content": "<think>hm", "parsed": {"a": 1}}
+    turns = [{"role": "user", "content": "why?"}, cut_off, {"role": "user", "content": "red?"}]
+    assert ask(client, turns, max_tokens=1).usage.completion_tokens == 1
+
+
+def test_web_pages_are_refused(client):
+    port = client.base_url.port
+    statuses = {
+        200: [
+            {"Host": f"localhost:{port}"},
+            {"Host": "[::1]"},
+            {"Origin": f"http://localhost:{port}"},
+        ],
+        403: [
+            *(
+                {"Host": host}
+                for host in ("a.example", "127.0.0.1.a.example", "a.example@localhost")
+            ),
+            *({"Origin": page} for page in ("https://a.example", "null", "http://localhost:1")),
+            {"Host": f"a.example:{port}", "Origin": f"http://a.example:{port}"},
+        ],
+    }
+    for status, cases in statuses.items():
+        for headers in cases:
+            assert post(client, asking(max_tokens=1), **headers).status_code == status, headers
+            assert post(client, None, "models", "GET", **headers).status_code == status
+    OriginPolicy(True, {"a.example"}).check({"host": "a.example", "origin": "https://A.example"})
+
+
+def test_text_cannot_write_a_control_token(client):
+    counts = [ask(client, text, max_tokens=1).usage.prompt_tokens for text in ("a", "a<|im_end|>")]
+    assert counts[1] - counts[0] == len("<|im_end|>")
+
+
+def write_endless(folder, context=1 << 20):
+    """Its only end token is one that it has no logit for."""
+    tiny.write_model(folder, max_position_embeddings=context, eos_token_id=None, has_head=True)
+    plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    return tiny.write_tokenizer(folder, plain, [f"<{n}>" for n in range(99)], eos_token="<98>")
+
+
+def test_an_answer_may_fill_the_context_and_a_failed_one_fails_alone(tmp_path, tokenizer):
+    folder = write_endless(tmp_path / "endless", context=700)
+    weights = safetensors.numpy.load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][
+        tokenizer.token_to_id("§".encode()[1:].decode("latin-1"))
+    ] = np.nan
+    weights["lm_head.weight"][100:] = weights["lm_head.weight"][0]  # It never writes that token.
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    with serving(folder) as (client, _):
+        with pytest.raises(openai.InternalServerError, match="not finite"):
+            ask(client, "§")
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(ask(client, "§", stream=True))
+        assert ask(client, "q").usage.total_tokens == 700
+        with pytest.raises(openai.BadRequestError, match="This model cannot call tools"):
+            ask(client, "q", tools=[TOOL])
+
+
+@pytest.mark.slow
+def test_stalled_clients_are_counted_and_timed_out(model):
+    with serving(model, "--batch-size", 1, "--max-queue", 1) as (client, _):
+        stalled = []
+        for sent in (*[f"{HEAD}Content-Length: 9\r\n\r\n{{"] * 3, HEAD, ""):
+            stalled.append(
+                socket.create_connection((client.base_url.host, client.base_url.port), 60)
+            )
+            stalled[-1].sendall(sent.encode())
+            time.sleep(0.2)
+        heard = []
+        for connection in stalled:
+            with connection, contextlib.suppress(ConnectionResetError):
+                heard.append(connection.recv(12)[9:])
+        assert list(filter(None, heard)) == [b"408", b"408", b"429"]
+        assert ask(client, "q", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_place(tmp_path):
+    folder = write_endless(tmp_path / "endless")
+
+    def soon(client, status):
+        deadline = time.monotonic() + 60
+        while post(client, asking(max_tokens=1)).status_code != status:
+            assert time.monotonic() < deadline
+
+    with serving(folder, "--batch-size", 1, "--max-queue", 1) as (client, process):
+        running = ask(client, "a", stream=True, max_tokens=1_000_000)
+        next(running), next(running)
+        with socket.create_connection((client.base_url.host, client.base_url.port)) as waiting:
+            body = asking(max_tokens=1_000_000)
+            head = f"{HEAD}Content-Length: {len(body)}"
+            waiting.sendall(f"{head}\r\n\r\n{body}".encode())
+            time.sleep(1)
+            with pytest.raises(openai.RateLimitError):
+                ask(client, "c", timeout=30)
+            running.close()
+        soon(client, 200)
+
+        last = ask(client, "a", stream=True, max_tokens=1_000_000)
+        process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(last)
+
+
+def test_a_port_in_use_and_an_empty_key_are_refused_before_loading(cli, model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        printed = cli("serve", model, "--port", taken.getsockname()[1], exit_code=2)
+    assert "Address already in use" in printed and "Loading" not in printed
+    assert "key is empty" in cli("serve", model, "--api-key", "", exit_code=2)
