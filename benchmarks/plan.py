@@ -52,10 +52,12 @@ def write_index(folder):
 def plan(folder):
     start = time.perf_counter()
     source = IndexedSource("made up", None, Index.open(folder, []))
-    maker = SimpleNamespace(gallery=None)
-    dataset = Dataset([source], Preprocessor(DataArguments(), task=None, maker=maker))
-    geometry = BatchLayout(batch_size=1, packs_per_step=1024, rank=517, world_size=1024)
-    feed = BatchLoader(Plan(dataset, seed=0, split="train"), geometry)
+    processor = SimpleNamespace(image_inputs=None, image_processor=None)
+    dataset = Dataset(
+        [source], Preprocessor(DataArguments(), SimpleNamespace(verdicts=()), processor)
+    )
+    batch_layout = BatchLayout(batch_size=1, packs_per_step=1024, rank=517, world_size=1024)
+    feed = BatchLoader(Plan(dataset, seed=0, split="train"), batch_layout)
     next(feed.batches(Position()))
     first = time.perf_counter() - start
     steps = feed.step_count(0)

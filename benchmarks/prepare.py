@@ -12,7 +12,7 @@ import tokenizers
 from measure import ERNIEKIT, MODEL, TRL, measure
 
 from erniekit import DataArguments, SFTReader, Source
-from erniekit.data.batching.forest import branch_arrays
+from erniekit.data.batching.batch import branch_arrays
 from erniekit.data.index.dataset import Dataset
 from erniekit.readers.base import build_preprocessor
 
@@ -52,10 +52,10 @@ def ours(data, cache):
 
 def rows_with_other_ids(data, cache):
     """Compare the index with `tokenizers` on each row's whole text."""
-    recipe = build_preprocessor(SFTReader, MODEL, DataArguments(cache_dir=cache))
-    index = Dataset.open([Source(data)], recipe, "train").sources[0].index
+    preprocessor = build_preprocessor(SFTReader, MODEL, DataArguments(cache_dir=cache))
+    index = Dataset.open([Source(data)], preprocessor, "train").sources[0].index
     reference = tokenizers.Tokenizer.from_file(
-        str(recipe.maker.tokenizer.folder / "tokenizer.json")
+        str(preprocessor.processor.tokenizer.folder / "tokenizer.json")
     )
     with open(data, encoding="utf-8") as file:
         lines = file.readlines()
@@ -63,7 +63,7 @@ def rows_with_other_ids(data, cache):
     for start in range(0, len(index.samples), 2000):
         samples = index.samples[start : start + 2000]
         chats = (json.loads(lines[line - 1])["messages"] for line in samples["line"])
-        texts = [recipe.maker.template.render(chat, [], prompt=False) for chat in chats]
+        texts = [preprocessor.processor.template.render(chat, [], prompt=False) for chat in chats]
         for sample, expected in zip(samples, reference.encode_batch_fast(texts)):
             piece = index.pieces[sample["first_piece"] + sample["piece_count"] - 1]
             tokens, _ = branch_arrays(index, index.branches[piece["first_branch"]])

@@ -1,4 +1,4 @@
-"""Ranks, the build that happens once per node, and agreement between ranks."""
+"""`ParallelDims`, collectives between ranks, and building something once per node."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,21 +39,71 @@ class _Keys:
 _keys = _Keys()
 
 
-def rank() -> int:
-    return int(os.getenv("PADDLE_TRAINER_ID", "0"))
+@dataclass(frozen=True, kw_only=True)
+class ParallelDims:
+    """This process's place among the ranks of a job, and the small collectives between them.
 
+    An entry point makes one with `from_env`, and passes it down. The default is a lone process.
+    """
 
-def world_size() -> int:
-    return int(os.getenv("PADDLE_TRAINERS_NUM", "1"))
+    rank: int = 0
+    world_size: int = 1
+    #: Among the ranks of this node.
+    local_rank: int = 0
+    local_size: int = 1
 
+    @classmethod
+    def from_env(cls) -> "ParallelDims":
+        """Read the variables that Paddle's launcher sets."""
+        return cls(
+            rank=int(os.getenv("PADDLE_TRAINER_ID", "0")),
+            world_size=int(os.getenv("PADDLE_TRAINERS_NUM", "1")),
+            # ParallelEnv().local_rank is the global rank.
+            local_rank=int(os.getenv("PADDLE_LOCAL_RANK", "0")),
+            local_size=int(os.getenv("PADDLE_LOCAL_SIZE", "1")),
+        )
 
-def local_rank() -> int:
-    # ParallelEnv().local_rank is the global rank.
-    return int(os.getenv("PADDLE_LOCAL_RANK", "0"))
+    @property
+    def dp_rank(self) -> int:
+        """Which share of the data this rank reads. Each rank has its own, also under sharding."""
+        return self.rank
 
+    @property
+    def dp_size(self) -> int:
+        """Into how many shares the data is divided."""
+        return self.world_size
 
-def local_size() -> int:
-    return int(os.getenv("PADDLE_LOCAL_SIZE", "1"))
+    def all_gather(self, value: Any) -> list[Any]:
+        """Return each rank's JSON value. Waits without a time limit, unless a rank fails."""
+        store = _store()
+        if store is None or self.world_size == 1:
+            return [value]
+        name = _keys.of(f"exchange {next(_keys.exchanges)}")
+        text = json.dumps(value)
+        store.set(f"{name}/{self.rank}", text)
+        arrived = store.add(name, 1)
+        while arrived < self.world_size:
+            raise_if_another_rank_failed()
+            time.sleep(_POLL_SECONDS)
+            arrived = store.add(name, 0)
+        # Each request to the store can take 40 ms.
+        return [
+            json.loads(text if rank == self.rank else store.get(f"{name}/{rank}"))
+            for rank in range(self.world_size)
+        ]
+
+    def from_first_rank(self, find: Callable[[], Value]) -> Value:
+        """Call `find` on rank 0 and broadcast its result. Only that rank may see `output_dir`."""
+        return self.all_gather(find() if self.rank == 0 else None)[0]
+
+    def all_max(self, number: int) -> int:
+        """Reduce over all ranks on the device, which is far quicker than `all_gather`."""
+        if self.world_size == 1:
+            return number
+        paddle = import_paddle()
+        numbers = paddle.to_tensor([number], "int32")
+        paddle.distributed.all_reduce(numbers, paddle.distributed.ReduceOp.MAX)
+        return int(numbers.item())
 
 
 def under_launcher() -> bool:
@@ -97,40 +148,6 @@ def _lock_of(target: Path) -> Path:
     return target.with_name(f".{target.name}.lock")
 
 
-def exchange(value: Any) -> list[Any]:
-    """Give every rank each rank's JSON value. Waits without a time limit, unless a rank fails."""
-    store = _store()
-    if store is None:
-        return [value]
-    name = _keys.of(f"exchange {next(_keys.exchanges)}")
-    store.set(f"{name}/{rank()}", own := json.dumps(value))
-    arrived = store.add(name, 1)
-    while arrived < world_size():
-        raise_if_another_rank_failed()
-        time.sleep(_POLL_SECONDS)
-        arrived = store.add(name, 0)
-    # Each request to the store can take 40 ms.
-    texts = (
-        own if other == rank() else store.get(f"{name}/{other}") for other in range(world_size())
-    )
-    return list(map(json.loads, texts))
-
-
-def from_first_rank(find: Callable[[], Value]) -> Value:
-    """What rank 0 finds, on every rank. Only it may read a folder that is local to its node."""
-    return exchange(find() if rank() == 0 else None)[0]
-
-
-def largest(number: int) -> int:
-    """Over all ranks, by a collective on the device. Far quicker than `exchange`."""
-    if world_size() == 1:
-        return number
-    paddle = import_paddle()
-    numbers = paddle.to_tensor([number], "int32")
-    paddle.distributed.all_reduce(numbers, paddle.distributed.ReduceOp.MAX)
-    return int(numbers.item())
-
-
 def raise_if_another_rank_failed() -> None:
     store = _store()
     if store is not None and store.add(_keys.of("failed"), 0):
@@ -139,9 +156,9 @@ def raise_if_another_rank_failed() -> None:
 
 
 @contextmanager
-def joined() -> Iterator[None]:
+def joined(dims: ParallelDims) -> Iterator[None]:
     """Join the launcher's other ranks, and tell them why if this one fails."""
-    if world_size() == 1:
+    if dims.world_size == 1:
         yield
         return
     # Paddle's store takes an interrupted system call for a failure, in any of its threads.
@@ -156,7 +173,7 @@ def joined() -> Iterator[None]:
         except Exception as error:
             with suppress(Exception):  # The store is gone if rank 0 is.
                 if not store.add(_keys.of("failed"), 0):
-                    failure = [f"Rank {rank()}: {error}", getattr(error, "exit_code", 1)]
+                    failure = [f"Rank {dims.rank}: {error}", getattr(error, "exit_code", 1)]
                     store.set(_keys.of("failure"), json.dumps(failure))
                     store.add(_keys.of("failed"), 1)
             raise
@@ -167,13 +184,15 @@ def joined() -> Iterator[None]:
             _keys.begin_anew()
             with suppress(Exception):
                 store.add(left, 1)
-                while store.add(left, 0) < world_size() and time.monotonic() < deadline:
+                while store.add(left, 0) < dims.world_size and time.monotonic() < deadline:
                     time.sleep(_POLL_SECONDS)
 
 
 def _store() -> Any:
     """Paddle's key-value store between ranks, once they have joined."""
     paddle = sys.modules.get("paddle")
-    if paddle is None or world_size() == 1 or not paddle.distributed.is_initialized():
+    if paddle is None or ParallelDims.from_env().world_size == 1:
+        return None
+    if not paddle.distributed.is_initialized():
         return None
     return paddle.base.core.create_or_get_global_tcp_store()

@@ -1,6 +1,7 @@
 """Imports point one way, and each layer is handed only what it needs."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 from support.rows import chat
@@ -10,52 +11,40 @@ from erniekit import SFTReader
 
 #: From the bottom up. A package may import its own modules, and those of the rows before its own.
 LAYERS = [
-    "errors messages quiet registry signals",
-    "files processes user_code",
-    "cpu hubs trackers",
+    "errors registry",
+    "utils",
     "device hub",
-    "distributed",
+    "hubs",
+    "distributed device_memory",
     "config",
-    "data.files runtime",
-    "data.rows",
-    "data.text",
-    "data.images",
-    "data.samples",
-    "data.index",
-    "data.batches",
-    "data.reports",
-    "readers ops metrics",
-    "models",
-    "losses inference",
-    "evaluation memory runs",
-    "training answering",
-    "serving",
+    "data ops",
+    "models readers",
+    "checkpoint losses",
+    "inference",
+    "evaluation diagnostics",
+    "training",
+    "commands",
     "cli",
 ]
 HEIGHTS = {layer: height for height, row in enumerate(LAYERS) for layer in row.split()}
 #: A library -> the layers and modules that may import it.
 LIBRARIES = {
     "paddle": {
-        "device",
-        "runtime",
-        "ops",
-        "models",
-        "losses",
-        "inference",
-        "evaluation",
-        "training",
+        *("device", "config.runtime", "ops", "models", "checkpoint", "losses", "inference"),
+        *("evaluation", "diagnostics", "training"),
     },
     "paddlenlp": set(),
 }
 #: These turn a whole Config into decisions. All others are handed the decisions.
 MAY_TAKE_A_CONFIG = {
-    *("config", "cli", "readers.base", "runs.defaults", "runs.targets"),
-    *(f"training.{name}" for name in ("api", "session", "opening", "launch")),
+    *("config", "cli", "commands", "readers.base", "checkpoint.resolve"),
+    *(f"training.{name}" for name in ("api", "setup", "data_setup", "defaults")),
+    "training.parallel.launcher",
 }
 MODULES = {
     ".".join(path.relative_to(ROOT / "erniekit").with_suffix("").parts): path
     for path in ROOT.glob("erniekit/**/*.py")
-    if path.parent not in (ROOT / "erniekit", ROOT / "erniekit/data") or path.name[0] != "_"
+    if path.parent != ROOT / "erniekit" or path.name[0] != "_"
 }
 
 
@@ -82,6 +71,20 @@ def test_imports_point_one_way():
                 other = layer_of(rest)
                 assert other == own or HEIGHTS[other] < HEIGHTS[own], f"{module} imports {rest}"
             assert {own, module} & LIBRARIES.get(top, {own}), f"{module} imports {top}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports within a function, and those for type annotations, count too."""
+
+    def module_of(name):
+        name = name.removeprefix("erniekit.")
+        return name if name in MODULES else name.rpartition(".")[0]
+
+    graph = {
+        module: {module_of(name) for name in imported_names(path) if name.startswith("erniekit.")}
+        for module, path in MODULES.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # Raises CycleError, which names the circle.
 
 
 def test_a_config_goes_only_where_it_is_resolved():

@@ -162,8 +162,7 @@ def _by_pattern(patterns: dict[str, Any], path: str, otherwise: Any) -> Any:
                 return value
         except (regex.error, TimeoutError):
             raise ConfigError(
-                f"The adapter's pattern {excerpt(pattern)} cannot be matched. Mend "
-                f"{ADAPTER_CONFIG}."
+                f"The adapter's pattern {excerpt(pattern)} cannot be matched. Fix {ADAPTER_CONFIG}."
             ) from None
     return otherwise
 

@@ -38,17 +38,17 @@ _PATH = re.compile(r"/[^/\s]+/|~\w*/|\.\.?[/\\]|file://|[A-Za-z]:[/\\]|\\\\\w")
 def publish(
     folder: Path,
     tokenizer: Tokenizer,
-    dialect: ChatRenderer | None,
+    renderer: ChatRenderer | None,
     processor: ImageProcessor | None,
 ) -> None:
-    """`dialect` is that of the template that was trained, or None for plain text."""
+    """`renderer` is that of the template that was trained, or None for plain text."""
     files = {
         name: read_json(folder / name)
         for name in (*_WITH_SETTINGS, "special_tokens_map.json")
         if (folder / name).is_file()
     }
-    _state_start_token(files["tokenizer_config.json"], tokenizer, dialect)
-    _state_stop_token(files, tokenizer, dialect)
+    _state_start_token(files["tokenizer_config.json"], tokenizer, renderer)
+    _state_stop_token(files, tokenizer, renderer)
     if processor:
         for name in files.keys() & hub.PROCESSOR_FILES:
             own = files[name] if name == hub.PROCESSOR_FILES[0] else None
@@ -61,32 +61,32 @@ def publish(
 
 
 def _state_start_token(
-    settings: dict[str, Any], tokenizer: Tokenizer, dialect: ChatRenderer | None
+    settings: dict[str, Any], tokenizer: Tokenizer, renderer: ChatRenderer | None
 ) -> None:
     """Without the key, llama.cpp puts BOS before every prompt of a SentencePiece model."""
-    if dialect is None:
+    if renderer is None:
         settings["add_bos_token"] = bool(tokenizer.document_start)
     elif settings.get("add_bos_token") is not False:
         bos = tokenizer.named_tokens.get("bos_token")
-        starts_with_bos = bool(bos and dialect.probes.exchange.startswith(bos))
+        starts_with_bos = bool(bos and renderer.traits.exchange.startswith(bos))
         # SmolLM2's BOS opens every turn. Its tokenizer adds none, so other servers must not.
         settings["add_bos_token"] = starts_with_bos and bool(tokenizer.document_start)
 
 
 def _state_stop_token(
-    files: dict[str, Any], tokenizer: Tokenizer, dialect: ChatRenderer | None
+    files: dict[str, Any], tokenizer: Tokenizer, renderer: ChatRenderer | None
 ) -> None:
     """llama.cpp and Ollama do not read generation_config.json, which lists the stop tokens."""
-    stop_id = dialect.stop_id if dialect else tokenizer.stop_ids[0]
+    stop_id = renderer.stop_id if renderer else tokenizer.stop_ids[0]
     config = files["config.json"]
     for part in filter(None, (config, config.get("text_config"))):
         stated = part.get("eos_token_id")
         others = [] if stated is None else stated if isinstance(stated, list) else [stated]
         if stop_id not in others:
             part["eos_token_id"] = [stop_id, *others] if others else stop_id
-    if dialect is None or stop_id == tokenizer.named_id("eos_token"):
+    if renderer is None or stop_id == tokenizer.named_id("eos_token"):
         return
-    if "eos_token" in dialect.template.names_read:  # Another would change what it renders.
+    if "eos_token" in renderer.template.names_read:  # Another would change what it renders.
         return
     for name in files.keys() & {"tokenizer_config.json", "special_tokens_map.json"}:
         files[name]["eos_token"] = tokenizer.decode([stop_id])

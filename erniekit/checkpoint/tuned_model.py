@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from numpy.typing import NDArray
 
-from erniekit import distributed, hub
+from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.loading import WeightLoader, empty_model, to_array
 from erniekit.checkpoint.model_files import ModelFiles, with_tables
@@ -112,7 +112,7 @@ def load_tuned(
     model, loader = _adapted(base, adapter, runtime, vocab_size)
     # Products in float32 are faster on float32 weights, where there is room for those.
     wide_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
-    is_tight = wide_bytes > host_capacity(distributed.local_size()) / 2
+    is_tight = wide_bytes > host_capacity(runtime.dims.local_size) / 2
     narrows = runtime.device == "cpu" and (is_tight or runtime.compute_dtype == "bfloat16")
     for parameter in model.parameters() if narrows or runtime.quantisation else ():
         parameter.stop_gradient = True

@@ -43,10 +43,10 @@ def run(options: argparse.Namespace) -> None:
         generating.responder_of(options, target),
     )
     talk = Conversation([], _tools(options.tools, responder))
-    maker = responder.recipe.maker
+    processor = responder.preprocessor.processor
     marks = _add_images(talk, options.image, responder)
     # What the template cannot take is refused before the weights load.
-    build_prompt(dataclasses.replace(talk, messages=[Message("user", marks + "?")]), maker)
+    build_prompt(dataclasses.replace(talk, messages=[Message("user", marks + "?")]), processor)
     say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
     batcher = responder.load(1)
     if options.prompt is None:
@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> None:
             return
         if marks and len(talk.messages) == 1:
             talk.messages = with_images(talk, [*marks]).messages
-        row = responder.row(build_prompt(talk, maker), sampling, len(talk.messages))
+        row = responder.row(build_prompt(talk, processor), sampling, len(talk.messages))
         if row.prompt_length > (context := responder.files.context):
             say(
                 f"Warning: the conversation has {row.prompt_length:,} tokens, and the model was "
@@ -89,11 +89,13 @@ def _add_images(talk: Conversation, given: list[str], responder: Responder) -> s
     """Gives the conversation these images, and returns their marks."""
     if not given:
         return ""
-    if not (gallery := responder.recipe.maker.gallery):
+    if not (image_inputs := responder.preprocessor.processor.image_inputs):
         raise ConfigError(f"--image: {responder.model.base} takes no images. Use a vision model.")
     fields = Fields({"images": given}, talk.notes)
     marks = listed_images(fields)
-    talk.images = [gallery.finder.anchored(one, Path()) for one in talk.notes.images or ()]
+    talk.images = [
+        image_inputs.image_loader.anchored(one, Path()) for one in talk.notes.images or ()
+    ]
     return "".join(marks)
 
 

@@ -10,6 +10,7 @@ from erniekit.config import FinetuningArguments
 from erniekit.config.runtime import Runtime
 from erniekit.device import accelerator_counts, import_paddle, select_device, take_device
 from erniekit.device_memory import format_bytes, parse_bytes
+from erniekit.distributed import ParallelDims
 from erniekit.training import defaults
 from erniekit.utils.text import counted, printable
 
@@ -34,10 +35,12 @@ def run(options: argparse.Namespace) -> None:
     from erniekit.checkpoint.trainable_model import TrainableModel
     from erniekit.diagnostics.memory_budget import DeviceSpec, MemoryBudget
 
-    files, ranks = ModelFiles(config.model.base), stream.geometry.world_size
+    files, ranks = ModelFiles(config.model.base), stream.batch_layout.world_size
     kept = kept_defaults(config)
     config, stream, _ = defaults.resolve(config, stream, files.shape.hidden_size, kept)
-    runtime = Runtime.of(settings, settings.device, trains=True, has_bf16=None if is_here else True)
+    runtime = Runtime.of(
+        settings, settings.device, ParallelDims(), trains=True, has_bf16=None if is_here else True
+    )
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
     card = (
         DeviceSpec.here(runtime, files.shape.head_dim, ranks // settings.nnodes)
@@ -47,7 +50,7 @@ def run(options: argparse.Namespace) -> None:
     card = dataclasses.replace(card, capacity=given or card.capacity)
     select_device("cpu")
     subject = TrainableModel(
-        files, config.model, dataset.recipe.maker.tokenizer, Runtime(device="cpu")
+        files, config.model, dataset.processor.tokenizer, Runtime(device="cpu")
     )
     budget = MemoryBudget(subject, stream, settings, runtime, card)
     if options.json:

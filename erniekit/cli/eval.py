@@ -4,9 +4,9 @@ import argparse
 import json
 import sys
 
-from erniekit import distributed
 from erniekit.cli import options as shared
 from erniekit.device import import_paddle
+from erniekit.distributed import ParallelDims
 from erniekit.training.events import Event, EventEmitter
 from erniekit.training.parallel.launcher import inherited_job_hidden
 
@@ -30,4 +30,6 @@ def run(options: argparse.Namespace) -> None:
             print(event.text, file=sys.stderr)
 
     with inherited_job_hidden(target.config.finetuning):
-        evaluate_only(target, EventEmitter(show if distributed.rank() == 0 else lambda _: None))
+        evaluate_only(
+            target, EventEmitter(show if ParallelDims.from_env().rank == 0 else lambda _: None)
+        )

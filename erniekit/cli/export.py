@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
     has_template = config.data.chat_template or tokenizer.chat_templates()
     template = ChatTemplate(tokenizer, config.data.chat_template) if has_template else None
     is_plain_text = config.finetuning.stage == "PT"
-    dialect = ChatRenderer(tokenizer, template) if template and not is_plain_text else None
+    renderer = ChatRenderer(tokenizer, template) if template and not is_plain_text else None
     usual = prompting.get("usual", {})
     tools = None if options.include_prompts else usual.pop("tools", None)
 
@@ -77,7 +77,7 @@ def run(options: argparse.Namespace) -> None:
         saving.save_model(folder, layout, weights, files, options.dtype)
         saving.save_tokenizer(folder, tokenizer, template, files)
         saving.save_side_files(folder, files, template)
-        publish(folder, tokenizer, dialect, load_image_processor(tokenizer, config.data))
+        publish(folder, tokenizer, renderer, load_image_processor(tokenizer, config.data))
         name = home.path.resolve().name if options.output is None else target.resolve().name
         write_text(
             folder / CARD,

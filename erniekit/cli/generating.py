@@ -9,6 +9,7 @@ from erniekit.checkpoint.resolve import ResolvedModel
 from erniekit.cli import options as shared
 from erniekit.config.loader import overridden_keys
 from erniekit.config.validators import WrongSettings
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.inference.engine import BATCH_SIZE, Responder
 from erniekit.inference.request import SamplingParams
@@ -65,7 +66,7 @@ def check_one_process(verb: str, options: argparse.Namespace, target: ResolvedMo
     """A config's ranks are for training. Only those that this command asks for are refused."""
     run, (_, _, overrides) = target.config.finetuning, shared.sorted_words(options)
     asks = overridden_keys(overrides) & {"nproc_per_node", "nnodes"}
-    is_a_rank = distributed.under_launcher() and distributed.world_size() > 1
+    is_a_rank = distributed.under_launcher() and ParallelDims.from_env().world_size > 1
     if is_a_rank or (asks and (run.nproc_per_node, run.nnodes) != (1, 1)):
         raise ConfigError(
             f"{verb} runs in one process, so nproc_per_node and a launcher do not apply. Start one "

@@ -91,7 +91,7 @@ def _write_config(folder: Path, data: str, model: str | None, overrides: list[st
         )
     if found.errors:
         lines.append(
-            "Some rows cannot be read. Mend them before you train, or set on_error=skip. "
+            "Some rows cannot be read. Fix them before you train, or set on_error=skip. "
             f"`erniekit check` lists them all. The first is {found.errors[0]}"
         )
     print(printable("\n".join([*lines, f"Next: {command}"])))

@@ -24,13 +24,13 @@ _REASONS = {
 
 def open_datasets(config: Config) -> dict[str, Dataset]:
     """`train`, and `eval` if the config has such data. No policy is enforced yet."""
-    recipe = build_preprocessor(
+    preprocessor = build_preprocessor(
         reader_class(config.finetuning.stage, config.data.reader, config.model.base),
         tokenizer_name(config.model),
         config.data,
     )
     splits = ["train", "eval"] if config.data.has_eval_data else ["train"]
-    return {s: Dataset.open(configured_sources(config.data, s), recipe, s) for s in splits}
+    return {s: Dataset.open(configured_sources(config.data, s), preprocessor, s) for s in splits}
 
 
 def training_stream(run: FinetuningArguments, dataset: Dataset) -> BatchLoader:

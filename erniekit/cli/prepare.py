@@ -36,9 +36,9 @@ def run(options: argparse.Namespace) -> None:
     steps = stream.step_count(0) if is_one_epoch else length.total
     samples = stream.plan.samples_per_step
     plan: dict[str, Any] = summary | {
-        "ranks": stream.geometry.world_size,
+        "ranks": stream.batch_layout.world_size,
         "samples_per_step": samples,
-        "packs_per_step": None if samples else stream.geometry.packs_per_step,
+        "packs_per_step": None if samples else stream.batch_layout.packs_per_step,
         "steps": steps,
         "steps_are_estimated": not (is_one_epoch or length.is_exact),
         "chosen": resolved.chosen,

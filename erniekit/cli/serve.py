@@ -54,8 +54,8 @@ def run(options: argparse.Namespace) -> None:
         generating.sampling_of(options, target),
         generating.responder_of(options, target),
     )
-    if gallery := responder.recipe.maker.gallery:
-        gallery.finder.reads_outside = False
+    if image_inputs := responder.preprocessor.processor.image_inputs:
+        image_inputs.image_loader.reads_outside = False
     with server.bound(options.host, options.port) as listener:
         host, port, *_ = listener.getsockname()
         on_loopback = ipaddress.ip_address(host).is_loopback
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
             api_key=api_key and api_key.strip(),
             origins=OriginPolicy(on_loopback, allowed),
             places=places,
-            takes_images=gallery is not None,
+            takes_images=image_inputs is not None,
         )
         listener.listen()
         address = f"[{host}]" if ":" in host else host

@@ -51,7 +51,7 @@ class PredictRows(NamedTuple):
 
 def read_inputs(name: str, responder: Responder) -> PredictRows:
     """Faulty rows stop it, unless `on_error` is `skip`. They then stay, with their faults."""
-    settings, found = responder.recipe.settings, find(Source(name), name, "eval")
+    settings, found = responder.preprocessor.settings, find(Source(name), name, "eval")
     types = {*settings.eval_dataset_type} or {*settings.train_dataset_type}
     row_format = types.pop() if len(types) == 1 else "auto"
     rows, faults, remarks, faulty = [], RowErrorGroups(), RowErrorGroups(), 0
@@ -101,7 +101,7 @@ def _inputs(
     try:
         row = row._replace(fields=_fields(record.load()))
         parsed = responder.asker.parse(record, row_format, origin.folder)
-        questions = [build_prompt(one, responder.recipe.maker) for one in parsed]
+        questions = [build_prompt(one, responder.preprocessor.processor) for one in parsed]
     except DataError as error:
         return [row._replace(fault=str(error))]
     return [row._replace(question=question) for question in questions] or [row]
@@ -172,7 +172,7 @@ class Prediction:
         return chosen if can_read and chosen.can_score(references) else Scoring(["exact_match"])
 
     def _within_reach(self, rows: list[PredictRow]) -> list[PredictRow]:
-        limit = max(self.responder.files.context, self.responder.recipe.settings.max_seq_len)
+        limit = max(self.responder.files.context, self.responder.preprocessor.settings.max_seq_len)
         kept = list(within(rows, limit))
         if long := [f"{new.file}:{new.line}" for old, new in zip(rows, kept) if new is not old]:
             self.say(

@@ -11,6 +11,7 @@ from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.validators import QUANTISED, Mark, marked
 from erniekit.device import import_paddle, take_device
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.utils.cpu import AVX512_BF16, freed_memory_kept, has_instructions
 
@@ -22,19 +23,19 @@ _ON_THE_CPU: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments)
 
 
 @contextlib.contextmanager
-def on_device(name: str) -> Iterator[None]:
+def on_device(name: str, dims: ParallelDims) -> Iterator[None]:
     """Select the device, join the other ranks if there are any, and give memory back afterwards."""
-    if distributed.world_size() > 1 and ":" in name:
+    if dims.world_size > 1 and ":" in name:
         raise ConfigError(
             f"device: {name} would put every rank on one card. Write {name.partition(':')[0]}, "
             "and choose the cards with CUDA_VISIBLE_DEVICES or XPU_VISIBLE_DEVICES."
         )
     on_cpu = take_device(name) == "cpu"
-    if on_cpu and distributed.world_size() > 1:
+    if on_cpu and dims.world_size > 1:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     with (
         freed_memory_kept(for_long=True) if on_cpu else contextlib.nullcontext(),
-        distributed.joined(),
+        distributed.joined(dims),
     ):
         try:
             yield
@@ -46,6 +47,7 @@ def on_device(name: str) -> Iterator[None]:
 class Runtime:
     #: Paddle's name of the current device.
     device: str
+    dims: ParallelDims = dataclasses.field(default_factory=ParallelDims)
     #: Of products.
     compute_dtype: str = "float32"
     #: `wint8` or `nf4`, where frozen projections are held so.
@@ -70,6 +72,7 @@ class Runtime:
         cls,
         run: FinetuningArguments,
         device: str,
+        dims: ParallelDims,
         *,
         trains: bool = False,
         has_bf16: bool | None = None,
@@ -94,6 +97,7 @@ class Runtime:
             raise ConfigError(f"compute_type: {device} has no bfloat16. Use fp16 or fp32.")
         runtime = cls(
             device=device,
+            dims=dims,
             compute_dtype=_DTYPES[run.compute_type],
             quantisation=quantisation,
             amp_level=run.fp16_opt_level,

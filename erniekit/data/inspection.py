@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.batching.forest import IGNORE, branch_arrays
+from erniekit.data.batching.batch import branch_arrays
+from erniekit.data.batching.forest import IGNORE
 from erniekit.data.batching.plan import Plan, count_entries
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.processor import ResizedImage
 from erniekit.data.index.dataset import Dataset
-from erniekit.data.samples.builder import SampleBuilder
+from erniekit.data.processor import Processor
 
 # WAS-MODULE-DOC Rows that are valid but suspect: duplicates, and evaluation rows that are also
 # trained.
@@ -104,9 +105,9 @@ class Shown(NamedTuple):
 class TokenDecoder:
     """Ids as text, in which a control token that is only spelled looks unlike the real one."""
 
-    def __init__(self, maker: SampleBuilder) -> None:
-        self._tokenizer = maker.tokenizer
-        self._controls = {token.id: text for text, token in maker.encoder.controls.items()}
+    def __init__(self, processor: Processor) -> None:
+        self._tokenizer = processor.tokenizer
+        self._controls = {token.id: text for text, token in processor.encoder.controls.items()}
         longest_first = sorted(self._controls.values(), key=len, reverse=True)
         self._spelled = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -148,16 +149,16 @@ def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
     sample = index.samples[own_id := sample_id - dataset.first_ids[source]]
     pieces = index.pieces[sample["first_piece"] :][: sample["piece_count"]]
     branches = index.branches[pieces[0]["first_branch"] :][: pieces["branch_count"].sum()]
-    decode = TokenDecoder(dataset.recipe.maker)
+    decode = TokenDecoder(dataset.processor)
     for number, branch in enumerate(branches, 1):
         tokens = branch_arrays(index, branch)[0].tolist()
-        sightings = index.sightings(own_id, branch, dataset.recipe.maker.gallery)
+        image_spans = index.image_spans(own_id, branch, dataset.processor.image_inputs)
         runs: list[TextRun] = []
         cursor = trained = 0
         for start, end, stop in index.spans[branch["first_span"] :][
             : branch["span_count"]
         ].tolist():
-            for place, view in (one for one in sightings if cursor <= one.start < start):
+            for place, view in (one for one in image_spans if cursor <= one.start < start):
                 runs += [TextRun(decode(tokens[cursor:place])), _image_run(view)]
                 cursor = place + len(view.layout.ids)
             runs += [
@@ -169,7 +170,7 @@ def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
             trained += end - start + 1
         runs.append(TextRun(decode(tokens[cursor:])))
         title = dataset.place(sample_id)
-        if verdicts := dataset.recipe.task.verdicts:
+        if verdicts := dataset.preprocessor.task.verdicts:
             title += f", {verdicts[branch['side']]}"
         elif len(branches) > 1:
             title += f", part {number} of {len(branches)}"

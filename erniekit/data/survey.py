@@ -96,7 +96,7 @@ def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
 
 
 def _rows(path: str, settings: DataArguments, columns: Columns) -> Iterator[_Row]:
-    reading = reading_of(settings.encoding, columns, has_own_parser=False, reads_images=True)
+    reading = reading_of(settings.encoding, columns, has_custom_parser=False, reads_images=True)
     for origin in find(Source(path), path, "train").origins:
         for record in origin.records(reading):
             if isinstance(record, Record) and not record.repeats_header:

@@ -179,7 +179,7 @@ class MemoryBudget:
         runtime: Runtime,
         card: DeviceSpec,
     ) -> None:
-        workload, geometry = Workload(stream, run.max_steps), stream.geometry
+        workload, batch_layout = Workload(stream, run.max_steps), stream.batch_layout
         self.capacity, self._has_bf16 = card.capacity, card.has_bf16
         census = ParamCounts(
             subject.model, subject.tuning, runtime.compute_dtype, is_narrow=subject.files.is_narrow
@@ -191,10 +191,12 @@ class MemoryBudget:
             runtime=runtime,
             lora=max(adapters, key=lambda lora: lora.rank, default=None),
             keeps_rank=subject.start is not None,
-            ranks=geometry.world_size,
+            ranks=batch_layout.world_size,
             nodes=run.nnodes,
-            batch_size=geometry.batch_size,
-            packs_per_step=workload.packs_per_step if is_in_samples else geometry.packs_per_step,
+            batch_size=batch_layout.batch_size,
+            packs_per_step=workload.packs_per_step
+            if is_in_samples
+            else batch_layout.packs_per_step,
             is_in_samples=is_in_samples,
             max_seq_len=workload.max_seq_len,
         )

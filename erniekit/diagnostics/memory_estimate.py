@@ -10,7 +10,8 @@ import numpy as np
 
 from erniekit.checkpoint.loading import narrowable
 from erniekit.config.runtime import STAGE_2_BUCKET, Runtime
-from erniekit.data.batching.forest import FlatBatch, flatten, lay_out
+from erniekit.data.batching.batch import read_batch
+from erniekit.data.batching.forest import FlatBatch, flatten
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.plan import Entries
 from erniekit.models.config import MoEModelConfig, VisionEncoderConfig, VisionModelConfig
@@ -155,7 +156,7 @@ class Workload:
     def __init__(self, stream: BatchLoader, max_steps: int) -> None:
         """Looks at the first packs. If the run has more, its longest sequence is counted too."""
         dataset = stream.dataset
-        self.max_seq_len: int = dataset.recipe.settings.max_seq_len
+        self.max_seq_len: int = dataset.preprocessor.settings.max_seq_len
         count = min(_MOST_PACKS, max(1, _MOST_POSITIONS // self.max_seq_len))
         steps = itertools.islice(stream.steps(0), max_steps if max_steps > 0 else None)
         packs: list[Entries] = []
@@ -167,7 +168,7 @@ class Workload:
             if len(packs) > count:
                 break
         self._packs = [
-            BatchStats.of(flatten(lay_out(dataset, [pack], 1))) for pack in packs[:count]
+            BatchStats.of(flatten(read_batch(dataset, [pack], 1).forest)) for pack in packs[:count]
         ]
         self._has_more = len(packs) > count
         #: With `packing_size`, a pack's length does not follow max_seq_len.

@@ -13,11 +13,10 @@ import numpy as np
 import paddle
 from tqdm import tqdm
 
-from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.runtime import Runtime
 from erniekit.data.batching.forest import IGNORE
-from erniekit.data.batching.loader import Batch, BatchLoader, Position
+from erniekit.data.batching.loader import BatchLoader, PlannedBatch, Position
 from erniekit.data.batching.plan import Plan
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.inspection import find_overlap
@@ -53,9 +52,11 @@ class EvalInterrupted(Exception):
 
 class EvalGenerator:
     def __init__(self, stream: BatchLoader, runtime: Runtime) -> None:
-        self._form, self._runtime = stream.dataset.recipe.maker.replies, runtime
+        self._form, self._runtime = stream.dataset.processor.reply_parser, runtime
         # So the cache fits where a training step's activations were.
-        positions = stream.geometry.batch_size * stream.dataset.recipe.settings.max_seq_len
+        positions = (
+            stream.batch_layout.batch_size * stream.dataset.preprocessor.settings.max_seq_len
+        )
         self._most_tokens = positions * (2 if runtime.recompute else 12)
 
     def answers(
@@ -67,14 +68,16 @@ class EvalGenerator:
     ) -> list[tuple[Reply, str]]:
         """Every rank calls this, and gets each greedy answer with its `finish_reason`."""
 
+        dims = self._runtime.dims
+
         def busiest(rows: int) -> int:
-            if (most := distributed.largest(_STOPPING if wants_stop() else rows)) == _STOPPING:
+            if (most := dims.all_max(_STOPPING if wants_stop() else rows)) == _STOPPING:
                 raise EvalInterrupted
             return most
 
         # In this order, rows that begin alike are in the batch together.
         order = sorted(range(len(examples)), key=lambda n: examples[n].prompt.tobytes())
-        own = order[distributed.rank() :: distributed.world_size()]
+        own = order[dims.dp_rank :: dims.dp_size]
         sampling = SamplingParams(max_new_tokens=max_new_tokens)
         rows = (
             GenerationRequest(
@@ -86,7 +89,7 @@ class EvalGenerator:
         with self._runtime.autocast():
             bar = tqdm(finished, "Answering", len(own), leave=False, disable=None, delay=1)
             found = [(row.number, vars(_reply_of(row)), row.finish_reason) for row in bar]
-        everyones = sorted(itertools.chain.from_iterable(distributed.exchange(found)))
+        everyones = sorted(itertools.chain.from_iterable(dims.all_gather(found)))
         return [(Reply(**reply), reason) for _, reply, reason in everyones]
 
 
@@ -102,10 +105,10 @@ class HeldOutLoss:
         """`max_batches` is over all sources, or -1 for no limit."""
         self._loss, self._runtime = loss, runtime
         loss.check(whole.dataset)
-        recipe = whole.dataset.recipe
+        preprocessor = whole.dataset.preprocessor
         self._streams = {
             source.name: BatchLoader(
-                Plan(Dataset([source], recipe), seed=0, split="eval"), whole.geometry
+                Plan(Dataset([source], preprocessor), seed=0, split="eval"), whole.batch_layout
             )
             for source in whole.dataset.sources
             if len(source)
@@ -135,7 +138,7 @@ class HeldOutLoss:
         by_source = {name: self._metrics(*result) for name, result in results.items()}
         return self._metrics(sum(sums), sum(counts, Counter())) | {"sources": by_source}
 
-    def _batches(self, name: str) -> Iterator[Batch]:
+    def _batches(self, name: str) -> Iterator[PlannedBatch]:
         return itertools.islice(self._streams[name].batches(Position()), self._quotas[name])
 
     def _source(self, model: Model, name: str) -> tuple[Any, Counter[str]]:
@@ -152,7 +155,7 @@ class HeldOutLoss:
             is_wanted = batch.forest.sides[batch.forest.labels != IGNORE] == 0
             hits = results.numpy()[1, : len(is_wanted)][is_wanted].sum()
             sums += np.append(own, hits).astype(np.float64)
-        return np.sum(distributed.exchange(sums.tolist()), axis=0), counts
+        return np.sum(self._runtime.dims.all_gather(sums.tolist()), axis=0), counts
 
     def _metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
         metrics = self._loss.metrics(sums[:-1], counts)
@@ -202,8 +205,9 @@ class Evaluator:
     ) -> None:
         """The training data, if there is any, helps to tell what kind of task this is."""
         self._loss = HeldOutLoss(whole, loss, runtime, run.max_evaluate_steps)
+        self._dims = runtime.dims
         self._dataset, self._training = whole.dataset, training
-        self._maker, self._answering = whole.dataset.recipe.maker, EvalGenerator(whole, runtime)
+        self._processor, self._answering = whole.dataset.processor, EvalGenerator(whole, runtime)
         self.scoring, self._max_new_tokens = (
             scoring,
             run.max_new_tokens or SamplingParams().max_new_tokens,
@@ -226,7 +230,7 @@ class Evaluator:
 
     def _use_named_metrics(self) -> None:
         if self.scoring.reads_calls:
-            self._maker.replies.check_reads_calls()
+            self._processor.reply_parser.check_reads_calls()
         self._examples = self._examples_of(self._samples, with_calls=self.scoring.reads_calls)
         if not self._examples:
             raise ConfigError(
@@ -234,7 +238,7 @@ class Evaluator:
                 "text has neither. Give rows that have both, or remove the key."
             )
         references = [example.reference for example in self._examples]
-        distributed.from_first_rank(lambda: self.scoring.check(references))
+        self._dims.from_first_rank(lambda: self.scoring.check(references))
 
     def _choose_metrics(self, max_new_tokens: int | None) -> None:
         """Nobody asked for these answers, so their number and length are bounded."""
@@ -256,7 +260,9 @@ class Evaluator:
             self.choices += f" max_new_tokens={self._max_new_tokens}"
 
     def _examples_of(self, samples: Samples, *, with_calls: bool) -> list[Example]:
-        return [e for own in samples for e in examples_of(*own, self._maker, with_calls=with_calls)]
+        return [
+            e for own in samples for e in examples_of(*own, self._processor, with_calls=with_calls)
+        ]
 
     @cached_property
     def _trained_answers(self) -> list[Reply]:
@@ -275,7 +281,7 @@ class Evaluator:
             Answered(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
         ]
         # A user's function may cost money or vary, and ranks must agree on the best step.
-        scores = Scores(*distributed.from_first_rank(lambda: self.scoring.of(pairs)))
+        scores = Scores(*self._dims.from_first_rank(lambda: self.scoring.of(pairs)))
         for name, own in figures["sources"].items():
             own |= self.scoring.means(
                 [s for e, s in zip(examples, scores.rows) if e.source == name]
@@ -362,7 +368,7 @@ class Evaluator:
     ) -> dict[str, Any]:
         return {
             "row": example.place,
-            "question": question_in(example.prompt, self._maker),
+            "question": question_in(example.prompt, self._processor),
             **(
                 {"pictures": [str(s.view.image.source) for s in example.images]}
                 if example.images

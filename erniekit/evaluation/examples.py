@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from erniekit.data.images.placeholders import OPENS, ImageSpan
 from erniekit.data.index.dataset import Dataset, IndexedSource
-from erniekit.data.samples.builder import SampleBuilder
+from erniekit.data.processor import Processor
 from erniekit.data.tokenization.replies import Reply
 from erniekit.evaluation.metrics import LONGEST_CLASS
 from erniekit.evaluation.scoring import classes_of
@@ -39,7 +39,7 @@ class Example(NamedTuple):
 
 
 def examples_of(
-    source: IndexedSource, samples: Iterable[int], maker: SampleBuilder, *, with_calls: bool
+    source: IndexedSource, samples: Iterable[int], processor: Processor, *, with_calls: bool
 ) -> Iterator[Example]:
     """Each sample's last trained answer, or for a pair the chosen one. Plain text has none."""
     index = source.index
@@ -55,10 +55,14 @@ def examples_of(
         ]
         for turn in turns if with_calls else turns[-1:]:
             (tokens, start, branch), is_last = turn, turn is turns[-1]
-            reference = maker.replies.of_tokens(tokens[:start].tolist(), tokens[start:].tolist())
+            reference = processor.reply_parser.of_tokens(
+                tokens[:start].tolist(), tokens[start:].tolist()
+            )
             if is_last or reference.tool_calls:
                 shown = [
-                    s for s in index.sightings(number, branch, maker.gallery) if s.start < start
+                    s
+                    for s in index.image_spans(number, branch, processor.image_inputs)
+                    if s.start < start
                 ]
                 place, length = index.place(number), int(len(tokens) - start + 1)
                 yield Example(source.name, place, tokens[:start], reference, length, is_last, shown)
@@ -82,12 +86,12 @@ def samples_in(dataset: Dataset) -> Samples:
     return [(source, ids - first) for source, ids, first in sources]
 
 
-def question_in(prompt: NDArray[Any], maker: SampleBuilder) -> str:
+def question_in(prompt: NDArray[Any], processor: Processor) -> str:
     """The last message of a prompt, near enough to show."""
     prompt = prompt[prompt < OPENS]
-    text = maker.tokenizer.decode(prompt[-_SHOWN_TOKENS:].tolist())
-    text = text.removesuffix(maker.dialect.probes.opening if maker.template else "")
-    for control in set(maker.encoder.controls_in(text)):
+    text = processor.tokenizer.decode(prompt[-_SHOWN_TOKENS:].tolist())
+    text = text.removesuffix(processor.renderer.traits.opening if processor.template else "")
+    for control in set(processor.encoder.controls_in(text)):
         text = text.replace(control, "\0")
     first, *others = (
         re.sub(r"(?i)^\s*(user|assistant|model)\s*(:|\n|$)", "", p) for p in text.split("\0")
@@ -125,7 +129,7 @@ def _short_answers(dataset: Dataset) -> list[Example]:
     """Empty as soon as one answer is too long for a label, so that other data costs little."""
     examples = []
     for source, numbers in drawn(samples_in(dataset), _MOST_ROWS):
-        for example in examples_of(source, numbers, dataset.recipe.maker, with_calls=False):
+        for example in examples_of(source, numbers, dataset.processor, with_calls=False):
             if len(_label(example)) > LONGEST_CLASS:
                 return []
             examples.append(example)

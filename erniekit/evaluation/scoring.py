@@ -117,7 +117,7 @@ class Scoring:
                 except DataError as error:
                     problem = f"{error}. It gets (prediction, reference) as text"
             else:
-                raise ConfigError(f"eval_metrics: {name}: {problem}. Mend that, or remove it.")
+                raise ConfigError(f"eval_metrics: {name}: {problem}. Fix that, or remove it.")
 
     def can_score(self, references: Sequence[Reply]) -> bool:
         return all(

@@ -20,6 +20,7 @@ from erniekit.data.tokenization.replies import Reply
 from erniekit.data.tokenization.vocabulary import as_list
 from erniekit.device import import_paddle, take_device
 from erniekit.device_memory import of_a_whole_model
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, DataError
 from erniekit.inference.request import GenerationRequest, SamplingParams
 from erniekit.readers.base import build_preprocessor, reader_class
@@ -66,13 +67,13 @@ class Responder:
         if system is not None:
             data = dataclasses.replace(data, system=system or None)
         self.device = take_device(self._run.device)  # Before anything is fetched.
-        self.runtime = Runtime.of(self._run, self.device)
+        self.runtime = Runtime.of(self._run, self.device, ParallelDims.from_env())
         stage, own_reader = (self._run.stage, data.reader) if reads_files else ("SFT", None)
         reader = reader_class(stage, own_reader, config.model.base)
-        self.recipe: Preprocessor = build_preprocessor(reader, config.model.base, data)
+        self.preprocessor: Preprocessor = build_preprocessor(reader, config.model.base, data)
         self.asker, self.form = (
-            PromptParser(self.recipe, is_strict=reads_files),
-            self.recipe.maker.replies,
+            PromptParser(self.preprocessor, is_strict=reads_files),
+            self.preprocessor.processor.reply_parser,
         )
 
     @cached_property
@@ -85,16 +86,20 @@ class Responder:
     def files(self) -> "ModelFiles":
         from erniekit.checkpoint.tuned_model import tuned_files
 
-        return tuned_files(self._base, self.model.adapter, self.recipe.maker.tokenizer.rows_needed)
+        return tuned_files(
+            self._base, self.model.adapter, self.preprocessor.processor.tokenizer.rows_needed
+        )
 
     def question(self, row: Any, *, answered: bool = True, most_pixels: float = math.inf) -> Prompt:
         """For text, a list of messages, or a row of any known format.
 
         If it may be `answered`, an answer at its end is the reference, and no part of the prompt.
         """
-        gallery = self.recipe.maker.gallery
-        if gallery and gallery.finder.reads_outside:  # A file may have changed since last time.
-            gallery.finder.forget()
+        image_inputs = self.preprocessor.processor.image_inputs
+        if (
+            image_inputs and image_inputs.image_loader.reads_outside
+        ):  # A file may have changed since last time.
+            image_inputs.image_loader.forget()
         [parsed] = self.asker.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
         if (
             not answered
@@ -105,9 +110,9 @@ class Responder:
             raise DataError(
                 "The last message is the assistant's. End with the user's, or a tool's."
             )
-        if gallery and isinstance(parsed, Conversation) and most_pixels < math.inf:
-            gallery.finder.check_pixels(parsed.images, most_pixels)
-        return build_prompt(parsed, self.recipe.maker)
+        if image_inputs and isinstance(parsed, Conversation) and most_pixels < math.inf:
+            image_inputs.image_loader.check_pixels(parsed.images, most_pixels)
+        return build_prompt(parsed, self.preprocessor.processor)
 
     def row(self, question: Prompt, sampling: SamplingParams, number: int = 0) -> GenerationRequest:
         ids, known = as_list(question.prompt), self.files.shape.vocab_size

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit import distributed, registry
+from erniekit import registry
 from erniekit.config import FinetuningArguments
 from erniekit.config.validators import Mark, SettingError, WrongSettings, marked
+from erniekit.data.batching.batch import Batch
 from erniekit.data.batching.forest import flatten
-from erniekit.data.batching.loader import Batch
+from erniekit.data.batching.loader import PlannedBatch
 from erniekit.data.index.dataset import Dataset
+from erniekit.distributed import ParallelDims
 from erniekit.losses.reference_logprobs import ReferenceLogprobs
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
@@ -32,9 +34,9 @@ class Loss:
     #: The settings of losses that it reads. A new run refuses the others.
     reads: tuple[str, ...] = ()
 
-    def __init__(self, settings: FinetuningArguments) -> None:
-        self.settings = settings
-        self.references = ReferenceLogprobs()
+    def __init__(self, settings: FinetuningArguments, dims: ParallelDims) -> None:
+        self.settings, self.dims = settings, dims
+        self.references = ReferenceLogprobs(dims)
 
     def check_settings(self) -> None:
         usual = marked(Mark.LOSS, FinetuningArguments)
@@ -61,7 +63,7 @@ class Loss:
         return None
 
     def add_references(
-        self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None
+        self, initial: Model, batches: Iterable[PlannedBatch], whole: Dataset | None = None
     ) -> None:
         """Every rank calls this. Once `whole` has its references, later batches are passed over."""
 
@@ -87,12 +89,12 @@ class Loss:
         return model.prepare(flatten(batch.forest), self.targets(batch))
 
 
-def build_loss(run: FinetuningArguments) -> Loss:
+def build_loss(run: FinetuningArguments, dims: ParallelDims) -> Loss:
     line = registry.STAGES[run.stage].loss or registry.LOSS_TYPES[run.loss_type].loss
-    return registry.load(line)(run)
+    return registry.load(line)(run, dims)
 
 
-def pooled(own: Iterable[NDArray[Any]]) -> NDArray[np.float64]:
+def pooled(own: Iterable[NDArray[Any]], dims: ParallelDims) -> NDArray[np.float64]:
     """The rows of all ranks' arrays."""
     rows = [row for array in own for row in array.tolist()]
-    return np.array([row for part in distributed.exchange(rows) for row in part])
+    return np.array([row for part in dims.all_gather(rows) for row in part])

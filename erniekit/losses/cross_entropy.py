@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from erniekit.data.batching.loader import Batch
+from erniekit.data.batching.batch import Batch
 from erniekit.losses.base import Loss
 
 

@@ -1,4 +1,8 @@
-"""The KTO loss, on answers that are labelled as desirable or not."""
+"""The KTO loss: a desirable answer is pushed above a baseline, and an undesirable one below it.
+
+The baseline estimates the KL divergence from the reference model, on prompts that are paired with
+other rows' answers. TRL takes it over a batch. Here it is over the step, whatever its layout.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,61 +14,39 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
+from erniekit.data.batching.batch import Batch
 from erniekit.data.batching.forest import (
     IGNORE,
     Forest,
     PlacedSequence,
-    forest_of,
-    placed_sequences,
+    build_forest,
 )
-from erniekit.data.batching.loader import Batch
-from erniekit.data.index.dataset import Dataset, IndexedSource
+from erniekit.data.batching.loader import PlannedBatch
+from erniekit.data.index.dataset import Dataset
 from erniekit.losses.base import Loss, pooled
-from erniekit.losses.reference_logprobs import keys_of, measured, piece_lengths, totals
+from erniekit.losses.reference_logprobs import measured, piece_lengths, totals
 from erniekit.models.model import Model
-
-# WAS-MODULE-DOC Each row's prompt with another row's answer, on which KTO measures how far a model
-# has drifted.
-#
-# A row's partner is the one before it in the order of digests, within its source and split. So it
-# depends on the data alone, and neighbours in a file, which often share a prompt, are no partners.
-
-
-_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def mismatched(batch: Batch) -> Forest:
-    """Its prompts share as the batch's do."""
-    packs = [[[_strand(batch.dataset, entry)] for entry in pack] for pack in batch.packs]
-    return forest_of(batch.dataset, packs, len(batch.forest.labels))
+    """Lay out each row's prompt with another row's answer. Prompts share as the batch's do."""
+    rows, limit = iter(batch.rows), batch.pack_format.max_seq_len
+    packs = [
+        [[_with_answer(piece[0], next(rows).mismatched_answer, limit)] for piece in pack]
+        for pack in batch.packs
+    ]
+    return build_forest(packs, batch.pack_format, len(batch.forest.labels))
 
 
-def partner_keys(source: IndexedSource, digests: Any) -> NDArray[np.uint64]:
-    """For each of these rows, what its partner adds to the key of its references."""
-    known, _ = source.by_digest
-    return known[np.searchsorted(known, digests) - 1] * _ODD
-
-
-def _strand(dataset: Dataset, entry: Any) -> PlacedSequence:
-    source, own = dataset.sources[entry["source"]], placed_sequences(dataset, entry)[0]
-    index, (digests, samples) = source.index, source.by_digest
-    partner = index.samples[samples[np.searchsorted(digests, entry["digest"]) - 1]]
-    branch = index.branches[index.pieces[partner["first_piece"]]["first_branch"]]
-    start, end, stop = index.spans[branch["first_span"]].tolist()
-    length = int(np.argmax(own.labels != IGNORE)) + 1
-    answer = np.append(index.tokens[branch["first_token"] :][start:end], np.uint32(stop))
-    answer = answer[: dataset.recipe.settings.max_seq_len - length]
-    return own._replace(
-        tokens=np.concatenate([own.tokens[:length], answer]),
-        labels=np.concatenate([np.full(length - 1, IGNORE), answer, [IGNORE]]).astype(np.int64),
-        sightings=[one for one in own.sightings if one.start < length],
+def _with_answer(sequence: PlacedSequence, answer: Any, max_seq_len: int) -> PlacedSequence:
+    prompt_length = int(np.argmax(sequence.labels != IGNORE)) + 1
+    answer = answer[: max_seq_len - prompt_length]
+    labels = np.concatenate([np.full(prompt_length - 1, IGNORE), answer, [IGNORE]])
+    return sequence._replace(
+        tokens=np.concatenate([sequence.tokens[:prompt_length], answer]),
+        labels=labels.astype(np.int64),
+        image_spans=[span for span in sequence.image_spans if span.start < prompt_length],
     )
-
-
-# WAS-MODULE-DOC KTO: a good answer is pushed above a level, and a bad one below it.
-#
-# The level is how much likelier the model has made answers that belong to other prompts. TRL takes
-# it over a batch. Here it is over the step, whatever its layout.
 
 
 class KTO(Loss):
@@ -75,31 +57,27 @@ class KTO(Loss):
     reads = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
 
     def add_references(
-        self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None
+        self, initial: Model, batches: Iterable[PlannedBatch], whole: Dataset | None = None
     ) -> None:
         def score(batch: Batch) -> NDArray[Any]:
             return np.stack([_scores(initial, f) for f in (batch.forest, mismatched(batch))], 1)
 
-        every = whole and np.concatenate(
-            [s.label_digests ^ partner_keys(s, s.samples["digest"]) for s in whole.sources]
-        )
-        self.references.add(batches, _keys, score, every)
+        self.references.add(batches, score, whole)
 
     def survey(self, model: Model, batches: Iterable[Batch]) -> None:
         drifts = (
-            _scores(model, mismatched(batch)) - self.references.of(_keys(batch))[:, 1]
-            for batch in batches
+            _scores(model, mismatched(batch)) - self.references.of(batch)[:, 1] for batch in batches
         )
-        self._level = max(0.0, float(pooled(drifts).mean()))
+        self._level = max(0.0, float(pooled(drifts, self.dims).mean()))
 
     def targets(self, batch: Batch) -> NDArray[Any] | None:
-        if not batch.keys:
+        if not batch.rows:
             return None
-        is_good = np.concatenate(batch.packs)["trained_chosen"] > 0
+        is_good = np.array([row.is_desirable for row in batch.rows])
         weights = np.where(
             is_good, self.settings.desirable_weight, self.settings.undesirable_weight
         )
-        initial = self.references.of(_keys(batch))[:, 0]
+        initial = self.references.of(batch)[:, 0]
         return np.stack([initial, weights, is_good], dtype=np.float32)
 
     def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
@@ -129,12 +107,3 @@ class KTO(Loss):
 
 def _scores(model: Model, forest: Forest) -> NDArray[Any]:
     return measured(model, forest, piece_lengths(forest))
-
-
-def _keys(batch: Batch) -> list[int]:
-    partners = [
-        int(partner_keys(batch.dataset.sources[source], pack["digest"][[place]])[0])
-        for pack in batch.packs
-        for place, source in enumerate(pack["source"])
-    ]
-    return [own ^ partner for own, partner in zip(keys_of(batch), partners)]

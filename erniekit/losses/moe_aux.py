@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from erniekit import distributed
 from erniekit.config import FinetuningArguments
-from erniekit.data.batching.loader import Batch
+from erniekit.data.batching.loader import PlannedBatch
+from erniekit.distributed import ParallelDims
 from erniekit.models.config import ModelConfig, MoEConfig, MoEModelConfig
 from erniekit.models.inputs import HostInput
 from erniekit.models.routing import RouterScores, RouterStats
@@ -21,9 +21,9 @@ from erniekit.models.routing import RouterScores, RouterStats
 # nothing.
 
 
-Passes = Iterable[tuple[Batch, HostInput]]
+Passes = Iterable[tuple[PlannedBatch, HostInput]]
 #: Runs the layers on a batch as training will, but without gradients.
-Rehearse = Callable[[Batch, HostInput, RouterStats], None]
+Rehearse = Callable[[PlannedBatch, HostInput, RouterStats], None]
 
 
 class AuxLoss:
@@ -61,7 +61,7 @@ class Lambdas(NamedTuple):
 
 
 def build_aux_loss(
-    shape: ModelConfig, run: FinetuningArguments, *, trains_routers: bool
+    shape: ModelConfig, run: FinetuningArguments, dims: ParallelDims, *, trains_routers: bool
 ) -> Callable[[], AuxLoss]:
     """What makes them for each step."""
     if not (isinstance(shape, MoEModelConfig) and shape.experts.layers):
@@ -70,12 +70,12 @@ def build_aux_loss(
     if balance is None:  # It can cost a forward pass, which is too much for a frozen router.
         balance = _BALANCE_LAMBDA * trains_routers
     lambdas = Lambdas(balance, run.moe_z_loss_lambda, run.moe_orthogonal_loss_lambda)
-    return partial(RouterLosses, shape.experts, lambdas)
+    return partial(RouterLosses, shape.experts, lambdas, dims)
 
 
 class RouterLosses(AuxLoss):
-    def __init__(self, experts: MoEConfig, lambdas: Lambdas) -> None:
-        self._experts, self._lambdas = experts, lambdas
+    def __init__(self, experts: MoEConfig, lambdas: Lambdas, dims: ParallelDims) -> None:
+        self._experts, self._lambdas, self._dims = experts, lambdas, dims
         self._watches: list[_Watch] = []
         #: On this rank: the step's positions, and how often each expert is among the likeliest in
         #: the batches after the first.
@@ -100,7 +100,7 @@ class RouterLosses(AuxLoss):
     def settle(self, scale: float) -> None:
         if any(self._lambdas) and self._slopes is None:
             own = np.append(self._later + self._watches[0].likeliest, self._positions)
-            *counts, positions = _pooled(paddle.to_tensor(own.astype(np.float32)))
+            *counts, positions = _pooled(paddle.to_tensor(own.astype(np.float32)), self._dims)
             factors = self._factors(np.reshape(counts, self._later.shape), positions)
             lambdas = [*[self._lambdas.balance] * self._experts.count, *self._lambdas[1:]]
             self._slopes = paddle.to_tensor((factors * lambdas * scale).astype(np.float32))
@@ -110,7 +110,10 @@ class RouterLosses(AuxLoss):
         terms = sum(paddle.stack(list(watch.terms.values())) for watch in self._watches)
         counts = np.sum([np.hstack([own.chosen, own.likeliest]) for own in self._watches], 0)
         on_device = paddle.to_tensor(counts.astype(np.float32))
-        pooled, count = _pooled(paddle.concat([on_device, terms], 1)), self._experts.count
+        pooled, count = (
+            _pooled(paddle.concat([on_device, terms], 1), self._dims),
+            self._experts.count,
+        )
         chosen, likeliest, sums = np.split(pooled, [count, 2 * count], axis=1)
         losses = (self._factors(likeliest, chosen[0].sum() / self._experts.chosen) * sums).sum(0)
         load = chosen / chosen.mean()
@@ -189,7 +192,7 @@ def _overlap(weight: Tensor) -> Tensor:
     return (paddle.matmul(units, units, transpose_y=True) - identity).square().mean()
 
 
-def _pooled(own: Tensor) -> NDArray[np.float64]:
-    if distributed.world_size() > 1:
+def _pooled(own: Tensor, dims: ParallelDims) -> NDArray[np.float64]:
+    if dims.dp_size > 1:
         paddle.distributed.all_reduce(own)
     return own.numpy().astype(np.float64)

@@ -11,11 +11,12 @@ from paddle import Tensor
 from paddle.nn.functional import relu, sigmoid
 from xxhash import xxh3_128_hexdigest
 
-from erniekit.data.batching.loader import Batch
+from erniekit.data.batching.batch import Batch
+from erniekit.data.batching.loader import PlannedBatch
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import DataError
 from erniekit.losses.base import Loss, pooled
-from erniekit.losses.reference_logprobs import keys_of, measured, side_lengths, totals
+from erniekit.losses.reference_logprobs import measured, side_lengths, totals
 from erniekit.models.model import Model
 from erniekit.utils.text import counted
 
@@ -49,7 +50,7 @@ class PreferenceLoss(Loss):
 
     def offsets(self, batch: Batch) -> NDArray[Any]:
         """For each pair, the lead that it must have before it counts as ahead."""
-        return np.zeros(len(batch.keys))
+        return np.zeros(len(batch.rows))
 
     def sft_weight(self) -> float:
         return self.settings.sft_loss_ratio
@@ -65,13 +66,12 @@ class PreferenceLoss(Loss):
         return (1 - doubt) * softplus(-logit) + doubt * softplus(logit)
 
     def add_references(
-        self, initial: Model, batches: Iterable[Batch], whole: Dataset | None = None
+        self, initial: Model, batches: Iterable[PlannedBatch], whole: Dataset | None = None
     ) -> None:
         def score(batch: Batch) -> NDArray[Any]:
             return measured(initial, batch.forest, side_lengths(batch.forest))
 
-        every = whole and np.concatenate([source.label_digests for source in whole.sources])
-        self.references.add(batches, keys_of, score, every)
+        self.references.add(batches, score, whole)
 
     def weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
         """[pairs, 2], from the answers' lengths in tokens."""
@@ -82,10 +82,10 @@ class PreferenceLoss(Loss):
         return np.ones(lengths.shape)
 
     def targets(self, batch: Batch) -> NDArray[Any] | None:
-        if not batch.keys:
+        if not batch.rows:
             return None
         weights = self.weights(side_lengths(batch.forest))
-        initial = self.references.of(keys_of(batch)) if self.needs_reference else 0 * weights
+        initial = self.references.of(batch) if self.needs_reference else 0 * weights
         return np.stack([initial, weights, np.outer(self.offsets(batch), (1, 0))], dtype=np.float32)
 
     def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
@@ -149,11 +149,7 @@ class DPO(PreferenceLoss):
     def offsets(self, batch: Batch) -> NDArray[Any]:
         if not self.settings.offset_alpha:
             return super().offsets(batch)
-        dataset = batch.dataset
-        gaps = [
-            dataset.sources[source].index.value(sample - dataset.first_ids[source])
-            for sample, source in np.concatenate(batch.packs)[["sample", "source"]].tolist()
-        ]
+        gaps = [row.score_gap for row in batch.rows]
         factor = self.settings.offset_alpha / self.settings.beta
         return factor * np.log(np.add(gaps, _SMALLEST_GAP))
 
@@ -216,9 +212,9 @@ class KTOPair(PreferenceLoss):
         def rewards_of(batch: Batch) -> np.ndarray:
             lengths = side_lengths(batch.forest)
             policy = measured(model, batch.forest, lengths)
-            return (policy - self.references.of(keys_of(batch))) * self.weights(lengths)
+            return (policy - self.references.of(batch)) * self.weights(lengths)
 
-        rewards, beta = pooled(map(rewards_of, batches)), self.settings.beta
+        rewards, beta = pooled(map(rewards_of, batches), self.dims), self.settings.beta
         means = rewards.mean(0)
         self._levels: list[float] = means.clip(min=0).tolist()
         # Every reward moves its side's mean, and with that the losses of the whole other side.

@@ -10,9 +10,11 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit import distributed
+from erniekit.data.batching.batch import Batch, reference_keys
 from erniekit.data.batching.forest import IGNORE, Forest, flatten
-from erniekit.data.batching.loader import Batch
+from erniekit.data.batching.loader import PlannedBatch
+from erniekit.data.index.dataset import Dataset
+from erniekit.distributed import ParallelDims
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import read_array, write_arrays
 
@@ -48,58 +50,53 @@ def measured(model: Model, forest: Forest, lengths: NDArray[np.int64]) -> NDArra
 _FILE = "reference.safetensors"
 
 
-def keys_of(batch: Batch) -> list[int]:
-    """For each of its rows. Rows have one key only if the same tokens are trained."""
-    sources, first_ids = batch.dataset.sources, batch.dataset.first_ids
-    return [
-        int(sources[source].index.label_digests[sample - first_ids[source]])
-        for pack in batch.packs
-        for sample, source in pack[["sample", "source"]].tolist()
-    ]
-
-
 class ReferenceLogprobs:
     """Two log-probabilities for each row under the initial weights, worked out once."""
 
-    def __init__(self) -> None:
+    def __init__(self, dims: ParallelDims) -> None:
+        self._dims = dims
         self._scores: dict[int, NDArray[np.float32]] = {}
 
-    def of(self, keys: list[int]) -> NDArray[np.float32]:
+    def of(self, batch: Batch) -> NDArray[np.float32]:
+        """Return [rows, 2]."""
+        return self._by_key([row.reference_key for row in batch.rows])
+
+    def _by_key(self, keys: list[int]) -> NDArray[np.float32]:
         return np.reshape([self._scores[key] for key in keys], (-1, 2))
 
     def add(
         self,
-        batches: Iterable[Batch],
-        keys_in: Callable[[Batch], list[int]],
+        batches: Iterable[PlannedBatch],
         score: Callable[[Batch], NDArray[Any]],
-        every: Any,
+        dataset: Dataset | None,
     ) -> None:
         """Score the rows of these batches that have no reference yet. Every rank calls this.
 
-        `every` has all keys that the batches can hold, so that later epochs need not be looked at.
+        Once every row of `dataset` has its reference, later epochs are not looked at.
         """
+        every = reference_keys(dataset) if dataset else None
         # Ranks share their scores after each epoch, since the next deals the same rows out anew.
         for _, epoch in itertools.groupby(batches, lambda batch: batch.step.epoch):
             if every is not None and all(int(key) in self._scores for key in every):
                 return
             found: dict[int, list[float]] = {}
             for batch in epoch:
-                keys = keys_in(batch)
+                keys = [row.reference_key for row in batch.rows]
                 # Where ranks divide the weights, none can compute without the others.
-                if distributed.largest(not all(key in self._scores for key in keys)):
+                if self._dims.all_max(not all(key in self._scores for key in keys)):
                     found.update(zip(keys, score(batch).tolist()))
             self._share(found)
 
     def save(self, folder: Path) -> None:
         if keys := list(self._scores):
             write_arrays(
-                folder / _FILE, {"keys": np.array(keys, np.uint64), "scores": self.of(keys)}
+                folder / _FILE, {"keys": np.array(keys, np.uint64), "scores": self._by_key(keys)}
             )
 
     def load(self, folder: Path) -> None:
         """Every rank calls this. Only rank 0 reads `folder`."""
         found = {}
-        if distributed.rank() == 0 and (folder / _FILE).exists():
+        if self._dims.rank == 0 and (folder / _FILE).exists():
             keys, scores = (
                 read_array(folder / _FILE, name).tolist() for name in ("keys", "scores")
             )
@@ -107,5 +104,7 @@ class ReferenceLogprobs:
         self._share(found)
 
     def _share(self, found: dict[int, list[float]]) -> None:
-        for key, scores in itertools.chain.from_iterable(distributed.exchange(list(found.items()))):
+        for key, scores in itertools.chain.from_iterable(
+            self._dims.all_gather(list(found.items()))
+        ):
             self._scores.setdefault(key, np.array(scores, np.float32))

@@ -12,10 +12,10 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from typing_extensions import Unpack
 
-from erniekit import distributed, hub, registry
+from erniekit import hub, registry
 from erniekit.config import Config, DataArguments
 from erniekit.data.batching.forest import dense_mask, depths_under
-from erniekit.data.batching.loader import Batch, BatchLayout, BatchLoader, Position, Step
+from erniekit.data.batching.loader import BatchLayout, BatchLoader, PlannedBatch, Position, Step
 from erniekit.data.batching.plan import Plan
 from erniekit.data.batching.state import check_ranks_agree
 from erniekit.data.formats import parsers
@@ -26,6 +26,7 @@ from erniekit.data.inspection import TokenDecoder, pack_texts
 from erniekit.data.samples.preprocessor import CustomParser, Preprocessor, Task
 from erniekit.data.sources.discovery import configured_sources, given_sources, is_named
 from erniekit.device import import_paddle, select_device
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.readers import dataloader
 from erniekit.readers.fingerprint import code_fingerprint
@@ -71,7 +72,7 @@ Reader = TypeVar("Reader", bound="BaseReader")
 CONVERSATIONS = Task(name="parse_conversation", parse=parsers.parse_conversation)
 
 _log = logging.getLogger("erniekit.readers")
-_shared_recipes: ContextVar[dict[Any, Preprocessor]] = ContextVar("shared recipes")
+_shared_preprocessors: ContextVar[dict[Any, Preprocessor]] = ContextVar("shared recipes")
 
 
 class BaseReader(dataloader.Loadable):
@@ -98,8 +99,8 @@ class BaseReader(dataloader.Loadable):
         dataloader.become_a_dataset(BaseReader)
         self._maker_process = os.getpid()
         settings = ReaderSettings.of(options)
-        recipe = build_preprocessor(type(self), tokenizer, settings.data)
-        dataset = Dataset.open(given_sources(sources), recipe, settings.split)
+        preprocessor = build_preprocessor(type(self), tokenizer, settings.data)
+        dataset = Dataset.open(given_sources(sources), preprocessor, settings.split)
         dataset.enforce_policies()
         plan = Plan(
             dataset,
@@ -107,16 +108,16 @@ class BaseReader(dataloader.Loadable):
             split=settings.split,
             samples_per_step=settings.samples_per_step,
         )
-        self._feed = BatchLoader(plan, settings.geometry)
+        self._loader = BatchLoader(plan, settings.batch_layout)
         self._dense_mask = settings.dense_mask
         self._step: Step | None = None
         self._gives_step_info = settings.step_info
         self._restored = self._exhausted = self._was_moved_by_wrapper = False
         self._shared = dataloader.SharedState()
-        self._shared.set_start(self._feed.position, plan.version)
+        self._shared.set_start(self._loader.position, plan.version)
         if settings.on_every_rank:
-            check_ranks_agree(self._feed.state())
-        if settings.geometry.rank == 0:
+            check_ranks_agree(self._loader.state(), settings.dims)
+        if settings.batch_layout.rank == 0:
             for source, note in dataset.notes():
                 _log.warning("%s Listed in %s", note, source.index.folder / REJECTS)
             for remark in data_warnings([dataset]):
@@ -141,7 +142,7 @@ class BaseReader(dataloader.Loadable):
         }
         if split == "train" and "gradient_accumulation_steps" not in options:
             run = dataclasses.replace(run, batch_size=arguments["batch_size"])
-            ranks = options.get("world_size") or distributed.world_size()
+            ranks = options.get("world_size") or ParallelDims.from_env().dp_size
             arguments["gradient_accumulation_steps"] = BatchLayout.of(run, 0, ranks).accumulation
         return chosen_class(cls, config.data.reader)(arguments.pop("sources"), **arguments)
 
@@ -164,14 +165,14 @@ class BaseReader(dataloader.Loadable):
         self._go_to_the_start(worker.id if worker else 0, in_loader=in_loader)
         paddle, batches, place = (
             import_paddle(),
-            self._feed.batches(self._feed.position),
+            self._loader.batches(self._loader.position),
             self.place,
         )
         if worker:
             place = paddle.CPUPlace()  # A forked process cannot use a card. The loader uploads.
             if os.getpid() != self._maker_process:
                 batches = itertools.islice(batches, worker.id, None, worker.num_workers)
-        for batch, (arrays, decoding) in self._feed.consume(batches, self._prepare):
+        for batch, (arrays, decoding) in self._loader.consume(batches, self._prepare):
             if views := [placed.view for placed in batch.forest.images]:
                 patches = [decoding[view.key].result() for view in views]
                 arrays |= views[0].processor.batch_arrays(views, patches)
@@ -191,10 +192,10 @@ class BaseReader(dataloader.Loadable):
     def _go_to_the_start(self, worker: int, *, in_loader: bool) -> None:
         """What a loader has read ahead may never have reached the loop, so that does not count."""
         if (in_loader or self._shared.is_read_ahead) and not self._was_moved_by_wrapper:
-            self._feed.position, version = self._shared.start(worker)
-            self._feed.plan, self._step = self._feed.plan.in_version(version), None
+            self._loader.position, version = self._shared.start(worker)
+            self._loader.plan, self._step = self._loader.plan.in_version(version), None
         elif self._exhausted:
-            self._feed.position, self._step = Position(self._feed.position.epoch), None
+            self._loader.position, self._step = Position(self._loader.position.epoch), None
         self._restored = self._exhausted = self._was_moved_by_wrapper = False
         if in_loader:
             self._shared.begin_pass()
@@ -207,9 +208,9 @@ class BaseReader(dataloader.Loadable):
         """
         self._was_moved_by_wrapper = dataloader.fetcher() is not None
         if not self._was_moved_by_wrapper:
-            epoch, *_ = position = self._feed.position
+            epoch, *_ = position = self._loader.position
             start = Position(epoch) if self._exhausted else position
-            self._shared.set_start(start, self._feed.plan.version)
+            self._shared.set_start(start, self._loader.plan.version)
 
     def _check_follows_the_loop(self, asked: str, instead: str) -> None:
         if self._shared.is_read_ahead and not dataloader.fetcher():
@@ -220,43 +221,44 @@ class BaseReader(dataloader.Loadable):
 
     def __len__(self) -> int:
         """Batches in the whole of the current epoch. The same on every rank."""
-        return self._feed.batch_count(self._feed.position.epoch)
+        return self._loader.batch_count(self._loader.position.epoch)
 
     def __repr__(self) -> str:
-        if not hasattr(self, "_feed"):
+        if not hasattr(self, "_loader"):
             return super().__repr__()
-        plan, (epoch, packs, _) = self._feed.plan, self._feed.position
+        plan, (epoch, packs, _) = self._loader.plan, self._loader.position
         return (
             f"<{type(self).__name__}: {counted(sum(plan.quotas), 'row')} an epoch from "
             f"{some_of((source.name for source in plan.dataset.sources), 3)}, in batches of "
-            f"{self._feed.geometry.batch_size} x {plan.settings.max_seq_len} on {self.device}, "
+            f"{self._loader.batch_layout.batch_size} x {plan.settings.max_seq_len} "
+            f"on {self.device}, "
             f"at epoch {epoch}, pack {packs}>"
         )
 
     def as_text(self, batch: Mapping[str, Any]) -> str:
         """A batch for reading, with its trained text in ⟦these brackets⟧."""
-        dataset = self._feed.dataset
+        dataset = self._loader.dataset
         arrays = {key: batch[key].numpy() for key in ("input_ids", "position_ids", "labels")}
         if arrays["position_ids"].ndim > 2:
             mask = batch["attention_mask" if self._dense_mask else "attn_mask_startend_row_indices"]
             arrays["position_ids"] = depths_under(mask.numpy())
         pad_id = dataset.sources[0].index.manifest["pad_id"]
-        return printable("\n".join(pack_texts(arrays, TokenDecoder(dataset.recipe.maker), pad_id)))
+        return printable("\n".join(pack_texts(arrays, TokenDecoder(dataset.processor), pad_id)))
 
     @property
     def step_tokens(self) -> int:
         """Trained tokens in the current step, over all ranks: the divisor of its loss."""
         self._check_follows_the_loop("step_tokens", 'batch["step_tokens"]')
-        position = self._feed.position
+        position = self._loader.position
         first = position.packs - position.packs_into_step
-        step = self._step or next(self._feed.steps(position.epoch, first), None)
+        step = self._step or next(self._loader.steps(position.epoch, first), None)
         return step.counts["tokens"] if step else 0
 
     @property
     def ends_step(self) -> bool:
         """Whether the batch that was handed out last is its step's last, so the update is due."""
         self._check_follows_the_loop("ends_step", 'batch["ends_step"]')
-        return self._step is not None and not self._feed.position.packs_into_step
+        return self._step is not None and not self._loader.position.packs_into_step
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a restore, the restored one keeps its place."""
@@ -264,8 +266,8 @@ class BaseReader(dataloader.Loadable):
             raise ConfigError(f"The epoch is {epoch}. Epochs count from 0.")
         # A worker has used up the restored place in its own copy of the reader.
         is_restored = self._restored and (not self._shared.is_read_ahead or dataloader.fetcher())
-        if not (is_restored and epoch == self._feed.position.epoch):
-            self._feed.position = Position(epoch)
+        if not (is_restored and epoch == self._loader.position.epoch):
+            self._loader.position = Position(epoch)
             self._step, self._restored, self._exhausted = None, False, False
         self._share_position()
 
@@ -276,13 +278,13 @@ class BaseReader(dataloader.Loadable):
         """
         if after is None:
             self._check_follows_the_loop("state_dict()", "state_dict(after=batch)")
-            return self._feed.state()
+            return self._loader.state()
         if "reader_position" not in after:
             raise ConfigError("state_dict(after=batch) needs a reader with step_info=True.")
-        return self._feed.state(Position(*after["reader_position"].tolist()))
+        return self._loader.state(Position(*after["reader_position"].tolist()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if warning := self._feed.restore(state):
+        if warning := self._loader.restore(state):
             _log.warning("%s", warning)
         self._step, self._restored, self._exhausted = None, True, False
         self._share_position()
@@ -292,12 +294,12 @@ class BaseReader(dataloader.Loadable):
 
         The object is the trainer's business, and its members may change between releases.
         """
-        return self._feed
+        return self._loader
 
-    def _prepare(self, batch: Batch) -> tuple[dict[str, Any], Decoding]:
+    def _prepare(self, batch: PlannedBatch) -> tuple[dict[str, Any], Decoding]:
         return self._arrays(batch), start_decoding(one.view for one in batch.forest.images)
 
-    def _arrays(self, batch: Batch) -> dict[str, Any]:
+    def _arrays(self, batch: PlannedBatch) -> dict[str, Any]:
         forest = batch.forest
         arrays: dict[str, Any] = {
             "input_ids": forest.input_ids,
@@ -329,24 +331,24 @@ def build_preprocessor(
         for own in reader.__mro__[:-1]
         if own not in BaseReader.__mro__ and ("parse" in vars(own) or "_row_task" not in vars(own))
     ]
-    recipes, key = (
-        _shared_recipes.get({}),
+    preprocessors, key = (
+        _shared_preprocessors.get({}),
         (reader, str(tokenizer) if is_named(tokenizer) else id(tokenizer), settings),
     )
-    if key not in recipes:
+    if key not in preprocessors:
         parser = find_custom_parser(reader, additions)
-        recipes[key] = Preprocessor.of(reader._row_task, tokenizer, settings, parser)
-    return recipes[key]
+        preprocessors[key] = Preprocessor.of(reader._row_task, tokenizer, settings, parser)
+    return preprocessors[key]
 
 
 @contextlib.contextmanager
 def sharing_preprocessors() -> Iterator[None]:
     """Readers that are made together load one tokenizer. Later ones look at its files afresh."""
-    token = _shared_recipes.set({})
+    token = _shared_preprocessors.set({})
     try:
         yield
     finally:
-        _shared_recipes.reset(token)
+        _shared_preprocessors.reset(token)
 
 
 def chosen_class(asked: type[Reader], setting: str | None) -> type[Reader]:

@@ -8,11 +8,12 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
 import tokenizers
 
-from erniekit import distributed, hub
+from erniekit import hub
 from erniekit.config import DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.foreign import OTHER_NAMES
 from erniekit.data.batching.loader import BatchLayout
 from erniekit.data.sources.discovery import Source
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.utils.text import misspelling_of
 
@@ -119,7 +120,8 @@ class ReaderSettings:
     seed: int
     split: str
     samples_per_step: int | None
-    geometry: BatchLayout
+    batch_layout: BatchLayout
+    dims: ParallelDims
     #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
     on_every_rank: bool
     dense_mask: bool
@@ -145,17 +147,19 @@ class ReaderSettings:
                 "samples_per_step: gradient_accumulation_steps sizes a step too, in packs. Keep "
                 "one of the two."
             )
+        dims = ParallelDims.from_env()
         rank, world_size = given["rank"], given["world_size"]
         return cls(
             data=data,
             seed=run.seed,
             split=given["split"],
             samples_per_step=run.samples_per_step,
-            geometry=BatchLayout.of(
+            batch_layout=BatchLayout.of(
                 run,
-                distributed.rank() if rank is None else rank,
-                distributed.world_size() if world_size is None else world_size,
+                dims.dp_rank if rank is None else rank,
+                dims.dp_size if world_size is None else world_size,
             ),
+            dims=dims,
             on_every_rank=rank is None and world_size is None,
             step_info=bool(given["step_info"]),
             dense_mask=given["mask"] == "dense",

@@ -37,7 +37,10 @@ class VisionSFTReader(BaseReader):
     """
 
     _row_task = Task(
-        name="parse_vision", parse=parsers.parse_conversation, reads_images=True, needs_tower=True
+        name="parse_vision",
+        parse=parsers.parse_conversation,
+        reads_images=True,
+        needs_vision_encoder=True,
     )
 
     @shows_options
@@ -97,6 +100,7 @@ class KTOReader(BaseReader):
         parse=parsers.parse_judged,
         reads_images=True,
         verdicts=("good", "bad"),
+        needs_mismatched_answers=True,
         batch_keys={"row_ids": "piece_ids", "side_ids": "sides"},
     )
 

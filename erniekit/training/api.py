@@ -3,10 +3,10 @@
 import threading
 from collections.abc import Iterable
 
-from erniekit import distributed
 from erniekit.checkpoint.resolve import result_or_base
 from erniekit.config import Config
 from erniekit.device import import_paddle
+from erniekit.distributed import ParallelDims
 from erniekit.errors import Interrupted
 from erniekit.training.events import Callback, Callbacks, EventEmitter, RunResult, StopRequest
 from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
@@ -28,7 +28,7 @@ def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
     try:
         # Under the user's own launcher, each node speaks once.
         result = _train(
-            config, listeners if distributed.local_rank() == 0 else lambda _: None, stop
+            config, listeners if ParallelDims.from_env().local_rank == 0 else lambda _: None, stop
         )
     except Interrupted as stopped:
         if listeners.failure:

@@ -14,7 +14,6 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from erniekit import distributed
 from erniekit.checkpoint import provenance, saving
 from erniekit.checkpoint.loading import assign, to_array
 from erniekit.checkpoint.model_files import ModelFiles
@@ -22,7 +21,8 @@ from erniekit.checkpoint.peft import save_adapter
 from erniekit.checkpoint.provenance import lasting
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.data.index.builder import PromptDefaults
-from erniekit.data.samples.builder import SampleBuilder
+from erniekit.data.processor import Processor
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.losses.reference_logprobs import ReferenceLogprobs
 from erniekit.models.safetensors_io import (
@@ -78,11 +78,13 @@ def load_tensors(folder: Path, sharding: DataParallel) -> None:
         kind: exact if kind.endswith("weights") else _file(folder, kind)
         for kind in ("weights", *sharding.adamw.kinds)
     }
-    for kind, file in files.items() if distributed.rank() == 0 else ():
+    for kind, file in files.items() if ParallelDims.from_env().rank == 0 else ():
         stored, shapes = stored_shapes(file), _shapes(sharding, kind)
         if misfits := [path for path in shapes if stored.get(path) != shapes[path]]:
             raise ConfigError(f"{file} does not fit this model: {some_of(misfits, 3)}.")
-    distributed.exchange(None)  # The others hear of a misfit here, and not in a collective.
+    ParallelDims.from_env().all_gather(
+        None
+    )  # The others hear of a misfit here, and not in a collective.
     for kind, file in files.items():
         for path, shape in _shapes(sharding, kind).items():
             values = _from_first_rank(file, path, shape)
@@ -93,11 +95,11 @@ def load_tensors(folder: Path, sharding: DataParallel) -> None:
 
 
 def _from_first_rank(file: Path, name: str, shape: list[int]) -> NDArray[Any]:
-    if distributed.world_size() == 1:
+    if ParallelDims.from_env().world_size == 1:
         return read_array(file, name)
     values = (
         paddle.to_tensor(read_array(file, name).astype(np.float32, copy=False))
-        if distributed.rank() == 0
+        if ParallelDims.from_env().rank == 0
         else paddle.zeros(shape, "float32")
     )
     paddle.distributed.broadcast(values, 0)
@@ -123,7 +125,7 @@ class CheckpointManager:
     sharding: DataParallel
     base: ModelFiles
     tuning: TrainableSpec
-    maker: SampleBuilder
+    processor: Processor
     usual: PromptDefaults
     references: ReferenceLogprobs
     origin: RunIdentity
@@ -158,7 +160,9 @@ class CheckpointManager:
         return cause
 
     def has_whole(self, step: int) -> bool:
-        return distributed.from_first_rank(lambda: self.folder.checkpoints.is_whole(step))
+        return ParallelDims.from_env().from_first_rank(
+            lambda: self.folder.checkpoints.is_whole(step)
+        )
 
     def load(self, step: int) -> None:
         load_tensors(self.folder.checkpoints.folder(step), self.sharding)
@@ -195,7 +199,7 @@ class CheckpointManager:
         parts = {path: self.sharding.weight(path).detach() for path in self.sharding.parameters}
         sums = ((path, part.astype("float32").sum().item()) for path, part in parts.items())
         own = next((path for path, total in sums if not math.isfinite(total)), None)
-        if path := next(filter(None, distributed.exchange(own)), None):
+        if path := next(filter(None, ParallelDims.from_env().all_gather(own)), None):
             raise ErnieKitError(
                 f"{path} is no longer finite after step {step}, so nothing is saved. The "
                 f"weights have diverged: {self.remedy_for_divergence(step)}"
@@ -226,7 +230,9 @@ class CheckpointManager:
         # Every rank must gather every array, also one that writes none, or whose disk is full.
         for _ in remaining if self.sharding.groups.shards else ():
             pass
-        return distributed.from_first_rank(lambda: cause)  # This wait has no time limit.
+        return ParallelDims.from_env().from_first_rank(
+            lambda: cause
+        )  # This wait has no time limit.
 
     def _whole(self, state: Mapping[str, Any]) -> dict[str, Any]:
         own = {"base": lasting(self.base.name), "usual": self.usual, "tuning": self.tuning.state()}
@@ -262,5 +268,5 @@ class CheckpointManager:
             )
 
     def _write_tokenizer(self, folder: Path) -> None:
-        saving.save_tokenizer(folder, self.maker.tokenizer, self.maker.template, self.base)
-        saving.save_side_files(folder, self.base, self.maker.template)
+        saving.save_tokenizer(folder, self.processor.tokenizer, self.processor.template, self.base)
+        saving.save_side_files(folder, self.base, self.processor.template)

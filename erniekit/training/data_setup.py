@@ -6,7 +6,7 @@ import numpy as np
 
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config import Config
-from erniekit.data.batching.forest import branch_arrays
+from erniekit.data.batching.batch import branch_arrays
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.index.dataset import Dataset, data_warnings
 from erniekit.errors import ConfigError
@@ -35,7 +35,7 @@ def trained_specials(dataset: Dataset) -> set[int]:
     for index in (source.index for source in dataset.sources):
         for branch in index.branches[:_SAMPLED_BRANCHES]:
             found.update(np.unique(branch_arrays(index, branch)[1]).tolist())
-    return found & {token.id for token in dataset.recipe.maker.tokenizer.added_tokens.values()}
+    return found & {token.id for token in dataset.processor.tokenizer.added_tokens.values()}
 
 
 def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:
@@ -51,7 +51,7 @@ def _misfits(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
                 f"{files.shape.vocab_size} embeddings. Its tokenizer and weights do not match."
             )
         # Packs may be longer than the context, since each sample's positions start at 0.
-        may_exceed = dataset.recipe.settings.max_seq_len > files.context
+        may_exceed = dataset.preprocessor.settings.max_seq_len > files.context
         if (
             may_exceed
             and (longest := source.index.branches["length"].max(initial=0)) > files.context

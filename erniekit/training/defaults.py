@@ -82,14 +82,14 @@ class ResolvedConfig(NamedTuple):
 def resolve_size(config: Config, stream: BatchLoader, kept: Mapping[str, Any]) -> ResolvedConfig:
     """Choose the size of a step and the epochs. `kept` are defaults that must stay as they are."""
     chosen, config = dict(kept), config.with_settings(kept)
-    run, plan, geometry = config.finetuning, stream.plan, stream.geometry
+    run, plan, batch_layout = config.finetuning, stream.plan, stream.batch_layout
     # The stream was opened without the kept settings.
     if "global_batch_size" in kept or kept.get("batch_size", 1) > 1:
-        geometry = BatchLayout.of(run, geometry.rank, geometry.world_size)
+        batch_layout = BatchLayout.of(run, batch_layout.rank, batch_layout.world_size)
     samples, epochs = run.samples_per_step or plan.samples_per_step, 1
     if not samples and not _is_set_in_packs(run, stream):
         if packs := _packs_per_step(plan):
-            geometry = dataclasses.replace(geometry, packs_per_step=packs)
+            batch_layout = dataclasses.replace(batch_layout, packs_per_step=packs)
         else:
             stated_epochs = run.num_train_epochs if run.max_steps < 0 else None
             samples = chosen["samples_per_step"] = _samples_per_step(plan, stated_epochs)
@@ -98,7 +98,7 @@ def resolve_size(config: Config, stream: BatchLoader, kept: Mapping[str, Any]) -
     if run.num_train_epochs is None:
         chosen["num_train_epochs"] = float(epochs)
     return ResolvedConfig(
-        config.with_settings(chosen), BatchLoader(plan.in_steps_of(samples), geometry), chosen
+        config.with_settings(chosen), BatchLoader(plan.in_steps_of(samples), batch_layout), chosen
     )
 
 
@@ -137,9 +137,9 @@ def _learning_rate(config: Config, hidden_size: int) -> float:
 
 def _is_set_in_packs(run: FinetuningArguments, stream: BatchLoader) -> bool:
     """By the config, or by the constructor of a user's reader."""
-    geometry = stream.geometry
+    batch_layout = stream.batch_layout
     has_key = any(getattr(run, key) for key in _PACK_KEYS) or bool(stream.plan.packing_size)
-    return has_key or geometry.packs_per_step != geometry.world_size
+    return has_key or batch_layout.packs_per_step != batch_layout.world_size
 
 
 def _packs_per_step(plan: Plan) -> int | None:
@@ -194,7 +194,7 @@ def describe_choices(resolved: ResolvedConfig) -> str:
 
 
 def describe_step(stream: BatchLoader) -> str:
-    plan, packs = stream.plan, stream.geometry.packs_per_step
+    plan, packs = stream.plan, stream.batch_layout.packs_per_step
     rows = sum(plan.quotas)
     if plan.samples_per_step:
         return counted(min(rows, plan.samples_per_step), "example")
@@ -213,11 +213,15 @@ def size_warnings(resolved: ResolvedConfig, steps: int) -> list[str]:
             f"{describe_step(resolved.stream)} each. That is too few updates to learn from. "
             f"Set {remedy}."
         )
-    geometry = resolved.stream.geometry
-    if not resolved.stream.plan.samples_per_step and geometry.packs_per_step < geometry.world_size:
+    batch_layout = resolved.stream.batch_layout
+    if (
+        not resolved.stream.plan.samples_per_step
+        and batch_layout.packs_per_step < batch_layout.world_size
+    ):
         warnings.append(
-            f"Warning: a step has {counted(geometry.packs_per_step, 'pack')}, so some of the "
-            f"{geometry.world_size} ranks have no work. global_batch_size={geometry.world_size} "
+            f"Warning: a step has {counted(batch_layout.packs_per_step, 'pack')}, so some of the "
+            f"{batch_layout.world_size} ranks have no work. "
+            f"global_batch_size={batch_layout.world_size} "
             "uses them all, in fewer steps."
         )
     return warnings

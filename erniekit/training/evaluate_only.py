@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from erniekit import distributed, hub
+from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.provenance import locate
@@ -17,6 +17,7 @@ from erniekit.config.runtime import Runtime, on_device
 from erniekit.config.validators import QUANTISED
 from erniekit.device import import_paddle
 from erniekit.device_memory import of_a_whole_model
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, NotFinite
 from erniekit.evaluation.evaluator import Evaluator, describe
 from erniekit.evaluation.scoring import Scoring
@@ -34,23 +35,24 @@ def evaluate_only(target: ResolvedModel, voice: EventEmitter) -> RunResult:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
     scoring = Scoring.of_run(run)
     with (
-        on_device(run.device),
+        on_device(run.device, ParallelDims.from_env()),
         of_a_whole_model(import_paddle().get_device(), "max_seq_len or batch_size"),
     ):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
-        if len(set(distributed.exchange(str(scored)))) > 1:
+        if len(set(ParallelDims.from_env().all_gather(str(scored)))) > 1:
             raise ConfigError(
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
         [stream], files = open_loaders(config, "eval"), ModelFiles(scored.base)
         stream.plan = stream.plan.in_version(plan_version_of(target))
-        tuned = tuned_files(
-            files, scored.adapter, stream.dataset.recipe.maker.tokenizer.rows_needed
-        )
+        tuned = tuned_files(files, scored.adapter, stream.dataset.processor.tokenizer.rows_needed)
         size = tuned.shape.vocab_size
         for warning in data_notes([stream.dataset]) + check_fit(tuned, [stream.dataset]):
             voice.warn(warning)
-        runtime, loss = Runtime.of(run, import_paddle().get_device()), build_loss(run)
+        runtime, loss = (
+            Runtime.of(run, import_paddle().get_device(), ParallelDims.from_env()),
+            build_loss(run, ParallelDims.from_env()),
+        )
         evaluation = Evaluator(stream, loss, scoring, runtime, run)
         if evaluation.choices:
             voice.note(f"Chosen by default: {evaluation.choices}")

@@ -9,7 +9,6 @@ from paddle import Tensor
 from paddle.nn.clip import ClipGradBase
 
 from erniekit.config.runtime import Runtime
-from erniekit.training.parallel.data_parallel import ShardingGroups
 
 #: The loss scale doubles after this many steps without an overflow, as in Paddle's GradScaler.
 STEPS_TO_DOUBLE = 2000
@@ -24,7 +23,7 @@ class GradClipAndScaler(ClipGradBase):
     for each stage, some of which square in half precision or pass over master gradients.
     """
 
-    def __init__(self, max_norm: float, runtime: Runtime, groups: ShardingGroups) -> None:
+    def __init__(self, max_norm: float, runtime: Runtime, groups: Any) -> None:
         super().__init__()
         self._max_norm, self._shards = max_norm or math.inf, groups.shards
         #: The ranks whose gradients are yet to be averaged with this one's.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from erniekit import distributed, hub
+from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.provenance import base_of, named_base
@@ -17,6 +17,7 @@ from erniekit.config.config import default_settings, public_settings
 from erniekit.config.validators import QUANTISED, Mark, marked
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.state import check_resumable
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.hub import HubName
 from erniekit.training import run_dir_writer
@@ -272,7 +273,7 @@ class ResumeManager:
         #: The steps of the finished run in the folder, if that is being made longer.
         self._outgrown = 0
         if not run.overwrite_output_dir:
-            self.is_finished, self._outgrown = distributed.from_first_rank(
+            self.is_finished, self._outgrown = ParallelDims.from_env().from_first_rank(
                 lambda: (
                     is_finished(folder, settings),
                     steps_to_outgrow(folder, settings),
@@ -290,7 +291,7 @@ class ResumeManager:
     ) -> None:
         self._check_same_basis(stream, scores)
         now = selection_data(self._run, held_out)
-        distributed.from_first_rank(lambda: check_same_selection(self._folder, now))
+        ParallelDims.from_env().from_first_rank(lambda: check_same_selection(self._folder, now))
         result = self._folder.result
         self._voice.note(
             f"This run is already finished: see {result}. To go on, raise num_train_epochs or "
@@ -298,7 +299,7 @@ class ResumeManager:
         )
 
     def _check_same_basis(self, stream: BatchLoader, scores: str | None) -> None:
-        distributed.from_first_rank(
+        ParallelDims.from_env().from_first_rank(
             lambda: check_same_basis(
                 self._folder,
                 stream,
@@ -313,7 +314,7 @@ class ResumeManager:
         if self._outgrown:
             self._check_same_basis(stream, origin.scores)
         find = find_own_progress if self._run.overwrite_output_dir else find_checkpoint
-        state = distributed.from_first_rank(
+        state = ParallelDims.from_env().from_first_rank(
             lambda: find(self._folder, origin, stream, self._voice.warn)
         )
         if self._outgrown and (patience := self._run.early_stopping_patience):

@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 
-from erniekit import distributed, hub
+from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.output_files import input_files
@@ -21,6 +21,7 @@ from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.step_counter import StepCounter
 from erniekit.device_memory import explain_out_of_memory
 from erniekit.diagnostics.memory_budget import DeviceSpec, MemoryBudget
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluator import Evaluator
 from erniekit.evaluation.examples import class_warnings
@@ -59,7 +60,11 @@ def load_for_training(
     subject: TrainableModel, run: FinetuningArguments, runtime: Runtime, schedule: Schedule
 ) -> DataParallel:
     """Every rank calls this."""
-    model, loader, ranks = subject.model, subject.adapted(run.seed), distributed.world_size()
+    model, loader, ranks = (
+        subject.model,
+        subject.adapted(run.seed),
+        ParallelDims.from_env().world_size,
+    )
     # One seed gives other numbers on another model of card.
     for adapter in adapters_of(model).values() if ranks > 1 else ():
         for matrix in (adapter.lora_A, adapter.lora_B):
@@ -81,16 +86,18 @@ def run_here(config: Config, voice: EventEmitter, stop: StopRequest) -> RunResul
     folder = RunDir(config.finetuning.output_dir)
     # Only rank 0 reads and writes the folder, which may be local to its node.
     claiming = (
-        run_dir_writer.lock_run_dir(folder) if distributed.rank() == 0 else contextlib.nullcontext()
+        run_dir_writer.lock_run_dir(folder)
+        if ParallelDims.from_env().rank == 0
+        else contextlib.nullcontext()
     )
-    with on_device(config.finetuning.device), claiming as claim:
+    with on_device(config.finetuning.device, ParallelDims.from_env()), claiming as claim:
         model, replaces = config.model, config.finetuning.overwrite_output_dir
-        commit = distributed.from_first_rank(
+        commit = ParallelDims.from_env().from_first_rank(
             lambda: base_commit(folder, model.base, model.adapter, replaces=replaces)
         )
         with hub.pinned_commit(model.base, commit):
             _Session(config, folder, claim, voice, stop).complete()
-        metrics = distributed.from_first_rank(folder.metrics.latest)
+        metrics = ParallelDims.from_env().from_first_rank(folder.metrics.latest)
     return RunResult(folder=folder.path, steps=metrics.pop("step", 0), metrics=metrics)
 
 
@@ -108,7 +115,9 @@ class _Session:
         """`config` is as the user gave it. What is chosen for it goes around as a `Resolved`."""
         self._config, self._run, self._base = config, config.finetuning, config.model.base
         self._folder, self._voice, self._stop = folder, voice, stop
-        self._chosen_earlier = distributed.from_first_rank(lambda: defaults.chosen_earlier(folder))
+        self._chosen_earlier = ParallelDims.from_env().from_first_rank(
+            lambda: defaults.chosen_earlier(folder)
+        )
         self._kept = defaults.still_unset(config, self._chosen_earlier)
         settings = config.flat() | self._kept
         self._home = ResumeManager(
@@ -116,7 +125,10 @@ class _Session:
         )
         if claim:
             claim.check_inputs(input_files(config.data))
-        self._loss, self._is_lora = build_loss(self._run), config.model.fine_tuning == "LoRA"
+        self._loss, self._is_lora = (
+            build_loss(self._run, ParallelDims.from_env()),
+            config.model.fine_tuning == "LoRA",
+        )
         self._evaluates = config.data.has_eval_data and self._run.do_eval
 
     def complete(self) -> None:
@@ -126,7 +138,7 @@ class _Session:
             stream, *held_out = open_loaders(self._config.with_settings(self._kept), *splits)
             scores = self._loss.scores_digest(stream.dataset)
             return self._home.confirm_finished(stream, held_out, scores)
-        distributed.from_first_rank(lambda: check_installed(self._run.report_to))
+        ParallelDims.from_env().from_first_rank(lambda: check_installed(self._run.report_to))
         self._note_settings()
         scoring = Scoring.of_run(self._run)
         if scoring.metrics and not self._config.data.has_eval_data:
@@ -136,7 +148,7 @@ class _Session:
         training, *held_out = self._open_streams()
         files = ModelFiles(self._base)
         runtime = self._resolve_runtime()
-        tokenizer, hidden_size = training.dataset.recipe.maker.tokenizer, files.shape.hidden_size
+        tokenizer, hidden_size = training.dataset.processor.tokenizer, files.shape.hidden_size
         resolved = defaults.resolve(self._config, training, hidden_size, self._kept)
         subject = TrainableModel(files, resolved.config.model, tokenizer, runtime)
         for warning in check_fit(subject.files, (one.dataset for one in (training, *held_out))):
@@ -172,7 +184,7 @@ class _Session:
             self._train(subject, runtime, origin, resumed, resolved, held_out, evaluation, best)
 
     def _note_settings(self) -> None:
-        config, ranks = self._config, distributed.world_size()
+        config, ranks = self._config, ParallelDims.from_env().world_size
         self._voice.note(
             f"Tuning {self._base} ({self._run.stage}, {config.model.fine_tuning}) on "
             f"{paddle.get_device()}" + (f", {ranks} ranks" if ranks > 1 else "")
@@ -216,9 +228,11 @@ class _Session:
 
     def _resolve_runtime(self) -> Runtime:
         device = paddle.get_device()
-        has_bf16 = all(distributed.exchange(has_bfloat16(device)))
-        runtime = Runtime.of(self._run, device, trains=True, has_bf16=has_bf16)
-        runtime.check_trainable(distributed.world_size(), is_lora=self._is_lora)
+        has_bf16 = all(ParallelDims.from_env().all_gather(has_bfloat16(device)))
+        runtime = Runtime.of(
+            self._run, device, ParallelDims.from_env(), trains=True, has_bf16=has_bf16
+        )
+        runtime.check_trainable(ParallelDims.from_env().world_size, is_lora=self._is_lora)
         return runtime
 
     def _as_begun(self, runtime: Runtime, resumed: Mapping[str, Any]) -> Runtime:
@@ -242,7 +256,9 @@ class _Session:
         self, subject: TrainableModel, stream: BatchLoader, runtime: Runtime
     ) -> MemoryBudget:
         """Warns before the weights are fetched."""
-        card = DeviceSpec.here(runtime, subject.files.shape.head_dim, distributed.local_size())
+        card = DeviceSpec.here(
+            runtime, subject.files.shape.head_dim, ParallelDims.from_env().local_size
+        )
         budget = MemoryBudget(subject, stream, self._run, runtime, card)
         if warning := budget.warning():
             self._voice.warn(warning)
@@ -253,7 +269,7 @@ class _Session:
     ) -> None:
         """What is trained, as far as that depends on the base's weights."""
         if subject.start:
-            distributed.from_first_rank(subject.check_start)
+            ParallelDims.from_env().from_first_rank(subject.check_start)
             self._voice.note(
                 f"Going on from {subject.start.folder}, with its own layers, ranks and alphas."
             )
@@ -274,16 +290,20 @@ class _Session:
         best: BestMetricTracker,
     ) -> None:
         stream, run, model = resolved.stream, resolved.config.finetuning, subject.model
-        done, maker = resumed.get("step", 0), stream.dataset.recipe.maker
+        done, processor = resumed.get("step", 0), stream.dataset.processor
         length = StepCounter.of(stream, run, done)
         self._home.check_length(length.total)
         schedule = Schedule.of(run, length)
         self._note_defaults(resolved, evaluation, length)
-        if maker.gallery and (length.repeats() or evaluation or self._loss.needs_reference):
+        if processor.image_inputs and (
+            length.repeats() or evaluation or self._loss.needs_reference
+        ):
             model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
         self._voice.note("Loading the weights ...")
         sharding = load_for_training(subject, run, runtime, schedule)
-        sides = build_aux_loss(model.shape, run, trains_routers=subject.trains_routers)
+        sides = build_aux_loss(
+            model.shape, run, ParallelDims.from_env(), trains_routers=subject.trains_routers
+        )
         stepper = Stepper(
             sharding,
             stream=stream,
@@ -292,7 +312,7 @@ class _Session:
             length=length,
             seed=run.seed,
         )
-        if any(distributed.exchange(self._stop.is_requested)):
+        if any(ParallelDims.from_env().all_gather(self._stop.is_requested)):
             raise self._stop.error("Stopped before the first step. Nothing has changed.")
 
         # A default stays one if the run goes on from its settings.yaml, which states them all.
@@ -304,7 +324,7 @@ class _Session:
             sharding=sharding,
             base=subject.files,
             tuning=subject.tuning,
-            maker=maker,
+            processor=processor,
             usual=stream.dataset.usual(),
             references=self._loss.references,
             origin=origin,
@@ -388,7 +408,7 @@ def _origin_of(
 ) -> RunIdentity:
     return RunIdentity(
         settings=resolved.config.flat(),
-        packs_per_step=resolved.stream.geometry.packs_per_step,
+        packs_per_step=resolved.stream.batch_layout.packs_per_step,
         model=_agreed_identity(files),
         model_digest=files.short_digest(),
         start=_agreed_start(subject),
@@ -399,7 +419,9 @@ def _origin_of(
 
 def _agreed_identity(files: ModelFiles) -> Mapping[str, Any]:
     """One rank of each node reads the weights for it."""
-    first, *others = distributed.exchange(files.identity if distributed.local_rank() == 0 else None)
+    first, *others = ParallelDims.from_env().all_gather(
+        files.identity if ParallelDims.from_env().local_rank == 0 else None
+    )
     for other in filter(None, others):
         if changed := provenance.differences(first, other):
             raise ConfigError(
@@ -410,7 +432,7 @@ def _agreed_identity(files: ModelFiles) -> Mapping[str, Any]:
 
 
 def _agreed_start(subject: TrainableModel) -> Mapping[str, str] | None:
-    first, *others = distributed.exchange(subject.start_record)
+    first, *others = ParallelDims.from_env().all_gather(subject.start_record)
     if not all(provenance.is_same_start(first, other) for other in others):
         raise ConfigError("The nodes' copies of adapter_name_or_path differ. Give each the same.")
     return first

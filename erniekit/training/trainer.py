@@ -16,14 +16,14 @@ import paddle
 from paddle import Tensor
 from tqdm import tqdm
 
-from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.runtime import Runtime
 from erniekit.config.validators import metric_name
-from erniekit.data.batching.loader import Batch, BatchLoader, Step
+from erniekit.data.batching.loader import BatchLoader, PlannedBatch, Step
 from erniekit.data.batching.mixing import random_state
 from erniekit.data.batching.step_counter import StepCounter
 from erniekit.device_memory import peak_memory
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.evaluation.evaluator import EvalInterrupted, EvalResult, Evaluator
 from erniekit.evaluation.verdict import (
@@ -191,7 +191,7 @@ class Stepper:
                 self._loss.survey(self._model, (batch for batch, _ in passes))
         return passes
 
-    def _add_gradients(self, batch: Batch, prepared: HostInput, side: AuxLoss) -> Tensor:
+    def _add_gradients(self, batch: PlannedBatch, prepared: HostInput, side: AuxLoss) -> Tensor:
         """Returns the loss's sums over the batch."""
         inputs = self._begin_pass(batch, prepared, side.watch(prepared))
         with self._sharding.passing(is_last=not batch.position.packs_into_step):
@@ -199,19 +199,19 @@ class Stepper:
                 sums = self._loss.sums(self._sharding.wrapped(inputs), batch, inputs.targets)
             loss = self._loss.metrics(sums, batch.step.counts)["loss"]
             # The gradients get averaged over the ranks.
-            side.settle(scale := distributed.world_size() * self._gate.loss_scale)
+            side.settle(scale := ParallelDims.from_env().world_size * self._gate.loss_scale)
             (loss * scale).backward()
         return sums.detach()
 
-    def _rehearse(self, batch: Batch, prepared: HostInput, watch: RouterStats) -> None:
+    def _rehearse(self, batch: PlannedBatch, prepared: HostInput, watch: RouterStats) -> None:
         with paddle.no_grad(), self._sharding.runtime.autocast():
             self._model.hidden_states(self._begin_pass(batch, prepared, watch))
 
     def _begin_pass(
-        self, batch: Batch, prepared: HostInput, watch: RouterStats | None
+        self, batch: PlannedBatch, prepared: HostInput, watch: RouterStats | None
     ) -> ModelInput:
         # Dropout depends on the place in the data alone, so a resume needs no generator's state.
-        key = (self._seed, *batch.position, distributed.rank())
+        key = (self._seed, *batch.position, ParallelDims.from_env().rank)
         paddle.seed(int(random_state(*key).randint(1 << 31)))
         if not self._model.training:
             self._sharding.wrapped.train()
@@ -219,7 +219,7 @@ class Stepper:
 
     def _update(self, step: Step, own_sums: Tensor, side: AuxLoss, wants_stop: bool) -> StepResult:
         pooled = paddle.concat([own_sums, paddle.full([1], float(wants_stop))])
-        if distributed.world_size() > 1:
+        if ParallelDims.from_env().world_size > 1:
             paddle.distributed.all_reduce(pooled)
         *sums, stoppers = pooled.tolist()
         metrics, rate = self._loss.metrics(sums, step.counts), self._rates.last_lr
@@ -234,10 +234,10 @@ class Stepper:
         return StepResult(self.steps_done, step, metrics, rate, self._gate.norm, stoppers > 0)
 
 
-def _rest_of_step(first: tuple[Batch, HostInput], later: Passes) -> Passes:
+def _rest_of_step(first: tuple[PlannedBatch, HostInput], later: Passes) -> Passes:
     for batch, prepared in itertools.chain([first], later):
         # Padding has to be run only where other ranks wait for its gradients.
-        if distributed.world_size() > 1 or not prepared.is_padding:
+        if ParallelDims.from_env().world_size > 1 or not prepared.is_padding:
             yield batch, prepared
         if not batch.position.packs_into_step:
             return
@@ -434,7 +434,7 @@ class Trainer:
         #: Whether a stop has cut the last step's evaluation short.
         self._owes_evaluation = False
         # Until now, a signal had nothing to destroy. From here to the result, it has.
-        with self.stop.on_signals(announces=distributed.local_rank() == 0):
+        with self.stop.on_signals(announces=ParallelDims.from_env().local_rank == 0):
             self._take_steps()
             step, best = self.stepper.steps_done, self.judge.best
             if is_complete := step >= self.length.total:
@@ -461,7 +461,7 @@ class Trainer:
             self.loss.references.load(self.keeper.checkpoint)
         count = None  # A step that is sized in samples has as many batches as they need.
         if not self.stream.plan.samples_per_step:
-            count = max(0, self.length.total - done) * self.stream.geometry.accumulation
+            count = max(0, self.length.total - done) * self.stream.batch_layout.accumulation
         title = "Scoring with the initial weights"
         bar = tqdm(self.length.batches(), title, count, leave=False, disable=None)
         with self.runtime.autocast(), bar:
@@ -511,7 +511,11 @@ class Trainer:
         if best.is_out_of_patience and not is_logged:
             self._log(result)
         # Several ranks can only go by what they have agreed on.
-        stops = result.stop_is_wanted if distributed.world_size() > 1 else self.stop.is_requested
+        stops = (
+            result.stop_is_wanted
+            if ParallelDims.from_env().world_size > 1
+            else self.stop.is_requested
+        )
         stops |= self._owes_evaluation
         if stops or self.saving.is_due(result) or (best.is_kept and best.step == number):
             self._save_checkpoint()

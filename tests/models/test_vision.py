@@ -93,14 +93,14 @@ def test_images_of_any_size_get_the_grid_that_transformers_gives(family, convers
     (folder / "preprocessor_config.json").write_text(
         json.dumps(vision_cases.REAL_PROCESSORS[family])
     )
-    maker = reader.as_stream().dataset.recipe.maker
-    processor = load_image_processor(maker.tokenizer, DataArguments())
+    processor = reader.as_stream().dataset.processor
+    image_processor = load_image_processor(processor.tokenizer, DataArguments())
 
     def grid(size):
         try:
             if family == "idefics3":
-                return "{} {}".format(*processor._tiling(processor._scaled(*size)))
-            return "{} {}".format(*processor.layout(*size).grids[0])
+                return "{} {}".format(*image_processor._tiling(image_processor._scaled(*size)))
+            return "{} {}".format(*image_processor.layout(*size).grids[0])
         except UnusableImage:
             return "None"
 

@@ -93,8 +93,8 @@ def test_a_size_in_packs_holds_and_is_told_the_setting_to_use(plan, size):
     [remedy, promised] = re.search(
         r"too few .* Set (.*) for (\d+) steps", *stated["notes"]
     ).groups()
-    mended = plan(classes(135), *size, *remedy.split())
-    assert mended["steps"] == int(promised) >= 60 and not mended["notes"]
+    fixed = plan(classes(135), *size, *remedy.split())
+    assert fixed["steps"] == int(promised) >= 60 and not fixed["notes"]
     assert not plan(classes(135), *size, "max_steps=2")["notes"]
 
 
@@ -231,7 +231,7 @@ def test_chosen_packs_need_not_divide_among_the_ranks(model):
             ).as_stream()
             stream, done = defaults.resolve_size(config, stream, {}).stream, 0
             for batch in stream.batches(stream.position):
-                steps[done] += batch.keys
+                steps[done] += [piece[0].tokens.tobytes() for pack in batch.packs for piece in pack]
                 if (done := done + (not batch.position.packs_into_step)) == len(steps):
                     break
         return list(map(sorted, steps))

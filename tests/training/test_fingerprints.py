@@ -77,7 +77,7 @@ def test_a_run_goes_on_where_a_later_release_reads_its_rows_differently(
         row["messages"][-1]["loss_weight"] = 0
     words = ["train", config, f"train_dataset_path={data(rows, 'own.jsonl')}", size, "save_steps=2"]
     with monkeypatch.context() as earlier:
-        earlier.setattr(preprocessor, "RECIPE_VERSION", 3)
+        earlier.setattr(preprocessor, "PREPROCESSOR_VERSION", 3)
         earlier.setattr(
             "erniekit.data.formats.messages._is_trained",
             lambda raw, role: (raw.get("loss_weight"), role == "assistant")[1],

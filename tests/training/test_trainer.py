@@ -9,6 +9,7 @@ from support.running import metrics
 
 from erniekit import ConfigError, FinetuningArguments, load_config
 from erniekit.config.runtime import Runtime
+from erniekit.distributed import ParallelDims
 
 
 def test_the_curve_equals_plain_pytorch(cli, config, data, tmp_path):
@@ -123,7 +124,7 @@ def test_erniekit_keys_are_honoured_or_listed(cli, config):
 
 def test_a_group_of_shards_must_divide_the_ranks():
     run = FinetuningArguments(sharding="stage1", sharding_parallel_degree=2, compute_type="fp32")
-    runtime = Runtime.of(run, "xpu:0")
+    runtime = Runtime.of(run, "xpu:0", ParallelDims())
     runtime.check_trainable(4, is_lora=False)
     with pytest.raises(ConfigError, match="2 does not divide 3 ranks"):
         runtime.check_trainable(3, is_lora=False)

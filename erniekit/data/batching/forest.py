@@ -1,4 +1,12 @@
-"""Lay packs out as arrays. A pack is a forest: prefix trees of token sequences, depth first."""
+"""Lay packs out as arrays. A pack is a forest: prefix trees of token sequences, depth first.
+
+Two samples  s p q A E  and  s p r B E  that share `s p`, and one position of padding:
+
+    input_ids     s  p  q  A  E  r  B  E  _
+    position_ids  0  1  2  3  4  2  3  4  0
+    labels        -  -  A  E  -  B  E  -  -
+    visible_until 8  8  5  5  5  8  8  8  9     key j is seen by queries j <= i < visible_until[j]
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,20 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.batching.plan import Entries
 from erniekit.data.images.placeholders import ImageSpan, PlacedImage, place_images, revealed
-from erniekit.data.index.dataset import Dataset
-from erniekit.data.index.format import Index
-
-# WAS-MODULE-DOC Packs to arrays. A pack is a forest of token sequences, laid out depth first.
-#
-# Two samples  s p q A E  and  s p r B E  that share `s p`, and one position of padding:
-#
-#     input_ids     s  p  q  A  E  r  B  E  _
-#     position_ids  0  1  2  3  4  2  3  4  0
-#     labels        -  -  A  E  -  B  E  -  -
-#     visible_until 8  8  5  5  5  8  8  8  9     key j is seen by queries j <= i < visible_until[j]
-
 
 IGNORE = -100
 
@@ -46,66 +41,53 @@ class PlacedSequence(NamedTuple):
     #: With stamps, where it has images.
     tokens: NDArray[Any]
     labels: NDArray[np.int64]
-    #: Leading positions that it has in common with the strand before it.
-    shared: int
-    side: int
-    sightings: Sequence[ImageSpan]
+    #: Leading positions that it has in common with the sequence before it.
+    shared: int = 0
+    #: 0 for a chosen or desirable answer, and 1 for a rejected or undesirable one.
+    side: int = 0
+    image_spans: Sequence[ImageSpan] = ()
 
 
-def lay_out(dataset: Dataset, packs: Sequence[Entries], rows: int) -> Forest:
-    """Rows beyond the given packs are padding, which is untrained and sees only itself."""
-    return forest_of(
-        dataset, [[placed_sequences(dataset, e) for e in pack] for pack in packs], rows
-    )
+#: A pack is a list of pieces, and a piece is the sequences that belong together, as DPO's two do.
+Pack = Sequence[Sequence[PlacedSequence]]
 
 
-def placed_sequences(dataset: Dataset, entry: Any) -> list[PlacedSequence]:
-    """Of one piece."""
-    index, gallery = dataset.sources[entry["source"]].index, dataset.recipe.maker.gallery
-    sample = entry["sample"] - dataset.first_ids[entry["source"]]
-    branches = index.branches[entry["first_branch"] :][: entry["branch_count"]]
-    return [
-        PlacedSequence(
-            *branch_arrays(index, branch),
-            int(branch["shared"] if number else entry["shared"]),
-            branch["side"],
-            index.sightings(sample, branch, gallery),
-        )
-        for number, branch in enumerate(branches)
-    ]
+class PackFormat(NamedTuple):
+    """What is the same for all packs of a model."""
+
+    max_seq_len: int
+    pad_id: int
+    #: Whether a position is a time, a row and a column (M-RoPE), as some vision models have it.
+    has_three_positions: bool = False
 
 
-def forest_of(
-    dataset: Dataset, packs: Sequence[Sequence[list[PlacedSequence]]], rows: int
-) -> Forest:
-    """Each pack is a list of pieces."""
+def build_forest(packs: Sequence[Pack], pack_format: PackFormat, batch_size: int) -> Forest:
+    """Lay the packs out. Further rows up to `batch_size` are padding, which sees only itself."""
     sizes = (sum(len(s.tokens) - s.shared for piece in pack for s in piece) for pack in packs)
-    # Only `packing_size` makes longer ones.
-    shape = (rows, max([dataset.recipe.settings.max_seq_len, *sizes]))
-    gallery = dataset.recipe.maker.gallery
-    is_spatial = gallery and gallery.processor.has_three_positions and dataset.has_images
+    # Only `packing_size` makes packs that are longer than max_seq_len.
+    shape = (batch_size, max([pack_format.max_seq_len, *sizes]))
     images: list[PlacedImage] = []
     forest = Forest(
-        np.full(shape, dataset.sources[0].index.manifest["pad_id"], np.int64),
-        np.zeros(shape, np.int64),
-        np.full(shape, IGNORE, np.int64),
-        np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (rows, 1)),
-        np.full(shape, -1, np.int64),
-        np.full(shape, -1, np.int64),
-        images,
-        np.zeros((3, *shape), np.int64) if is_spatial else None,
+        input_ids=np.full(shape, pack_format.pad_id, np.int64),
+        position_ids=np.zeros(shape, np.int64),
+        labels=np.full(shape, IGNORE, np.int64),
+        visible_until=np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (batch_size, 1)),
+        piece_ids=np.full(shape, -1, np.int64),
+        sides=np.full(shape, -1, np.int64),
+        images=images,
+        spatial_ids=np.zeros((3, *shape), np.int64) if pack_format.has_three_positions else None,
     )
     piece_number = 0
     for row, pieces in enumerate(packs):
         cursor = 0
         path = np.empty(0, np.int64)  # The positions from the root to the last token laid out.
         for piece in pieces:
-            for tokens, labels, shared, side, sightings in piece:
+            for tokens, labels, shared, side, image_spans in piece:
                 own = np.arange(cursor, cursor + len(tokens) - shared)
-                if gallery:
-                    tokens, positions = revealed(tokens, sightings)
+                if image_spans or pack_format.has_three_positions:
+                    tokens, positions = revealed(tokens, image_spans)
                     images += place_images(
-                        sightings, slice(shared, len(tokens)), row * shape[1] + cursor
+                        image_spans, slice(shared, len(tokens)), row * shape[1] + cursor
                     )
                     if forest.spatial_ids is not None:
                         forest.spatial_ids[:, row, own] = positions[:, shared:]
@@ -121,16 +103,6 @@ def forest_of(
             piece_number += 1
         forest.visible_until[row, path] = cursor
     return forest
-
-
-def branch_arrays(index: Index, branch: Any) -> tuple[NDArray[Any], NDArray[np.int64]]:
-    """A branch's tokens and labels."""
-    tokens = index.tokens[branch["first_token"] :][: branch["length"]]
-    labels = np.full(len(tokens), IGNORE, np.int64)
-    for start, end, stop in index.spans[branch["first_span"] :][: branch["span_count"]].tolist():
-        labels[start - 1 : end - 1] = tokens[start:end]
-        labels[end - 1] = stop
-    return tokens, labels
 
 
 def dense_mask(visible_until: NDArray[Any]) -> NDArray[np.bool_]:

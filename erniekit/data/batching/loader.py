@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.batching.forest import Forest, lay_out
+from erniekit.data.batching.batch import Batch, read_batch
 from erniekit.data.batching.plan import Entries, Landmark, Plan, count_entries
 from erniekit.data.batching.state import (
     check_resumable,
@@ -97,24 +97,21 @@ class Step:
         return count_entries(self.entries)
 
 
-class Batch(NamedTuple):
-    forest: Forest
-    #: For each piece, a digest of its sample's tokens, whatever the epoch, file and order.
-    keys: list[int]
+@dataclass(frozen=True, kw_only=True)
+class PlannedBatch(Batch):
+    """A batch with its place in the plan."""
+
     step: Step
-    #: Where the stream stands once this batch is used.
+    #: Where the loader stands once this batch is used.
     position: Position
-    #: What the forest is laid out from.
-    dataset: Dataset
-    packs: list[Entries]
 
 
 class BatchLoader:
     """One rank's way through a plan. A reader is a face over this, and the trainer runs on it."""
 
-    def __init__(self, plan: Plan, geometry: BatchLayout) -> None:
+    def __init__(self, plan: Plan, batch_layout: BatchLayout) -> None:
         self.plan = plan
-        self.geometry = geometry
+        self.batch_layout = batch_layout
         self.position = Position()
 
     @property
@@ -125,7 +122,7 @@ class BatchLoader:
         if self.plan.samples_per_step:
             groups = self.plan.packs_by_window(epoch, start)
         else:
-            packs, size = self.plan.packs(epoch, start), self.geometry.packs_per_step
+            packs, size = self.plan.packs(epoch, start), self.batch_layout.packs_per_step
             groups = iter(lambda: list(itertools.islice(packs, size)), [])
         for own, upcoming in itertools.pairwise(itertools.chain(groups, [[]])):
             yield Step(epoch, own, ends_epoch=not upcoming)
@@ -133,17 +130,17 @@ class BatchLoader:
     def step_count(self, epoch: int) -> int:
         if self.plan.samples_per_step:
             return self.plan.window_count
-        return math.ceil(self.plan.pack_count(epoch) / self.geometry.packs_per_step)
+        return math.ceil(self.plan.pack_count(epoch) / self.batch_layout.packs_per_step)
 
     def batch_count(self, epoch: int) -> int:
         if not self.plan.samples_per_step:
-            return self.step_count(epoch) * self.geometry.accumulation
+            return self.step_count(epoch) * self.batch_layout.accumulation
         packs = (self.plan.packs_in(epoch, step) for step in range(self.step_count(epoch)))
-        return sum(math.ceil(count / self.geometry.packs_at_once) for count in packs)
+        return sum(math.ceil(count / self.batch_layout.packs_at_once) for count in packs)
 
-    def batches(self, start: Position) -> Iterator[Batch]:
+    def batches(self, start: Position) -> Iterator[PlannedBatch]:
         """This rank's batches for the rest of an epoch. Where packs run out, it gets padding."""
-        shape = self.geometry
+        shape = self.batch_layout
         done = start.packs_into_step
         fixed_size = None if self.plan.samples_per_step else shape.packs_per_step
         if done % shape.packs_at_once or (fixed_size and done >= fixed_size):
@@ -155,14 +152,13 @@ class BatchLoader:
                 own = step.packs[offset + shape.rank * shape.batch_size :][: shape.batch_size]
                 used = min(offset + shape.packs_at_once, size)
                 position = Position(start.epoch, first + used, used % size)
-                keys = [key for pack in own for key in pack["digest"].tolist()]
-                forest = lay_out(self.dataset, own, shape.batch_size)
-                yield Batch(forest, keys, step, position, self.dataset, own)
+                batch = read_batch(self.dataset, own, shape.batch_size)
+                yield PlannedBatch(**vars(batch), step=step, position=position)
             first, done = first + size, 0
 
     def consume(
-        self, batches: Iterator[Batch], prepare: Callable[[Batch], Prepared]
-    ) -> Generator[tuple[Batch, Prepared], None, None]:
+        self, batches: Iterator[PlannedBatch], prepare: Callable[[PlannedBatch], Prepared]
+    ) -> Generator[tuple[PlannedBatch, Prepared], None, None]:
         """Make and `prepare` batches ahead in a thread. The position moves as they go out."""
         pairs = ((batch, prepare(batch)) for batch in batches)
         with ThreadPoolExecutor(1) as thread:

@@ -84,7 +84,7 @@ class Plan:
         """
         self._whole, self.version, self._split = dataset, version, split
         self.dataset = dataset = dataset.as_divided_in(version, split) if version < 3 else dataset
-        self.settings = dataset.recipe.settings
+        self.settings = dataset.preprocessor.settings
         self.seed = seed
         self.shuffle = self.settings.shuffle and split == "train"
         self._weights = [source.weight if split == "train" else None for source in dataset.sources]

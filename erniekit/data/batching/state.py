@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from erniekit import distributed
 from erniekit.data.batching.plan import VERSION, Plan
 from erniekit.data.index.dataset import IndexedSource
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.discovery import RecordSource
 from erniekit.data.sources.records import Record
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, DataError
 from erniekit.utils.files import json_digest
 from erniekit.utils.text import some_of
@@ -35,34 +35,35 @@ _READ_DIFFERENTLY = re.compile(
 
 
 def has_the_same_rows(
-    stored: Mapping[str, Any], source: IndexedSource, recipe: Preprocessor
+    stored: Mapping[str, Any], source: IndexedSource, preprocessor: Preprocessor
 ) -> bool:
     """`stored` is the source's entry in a state that another recipe version wrote."""
     if "files" in stored:
         return stored["files"] == source.index.manifest["files_digest"]
-    if _is_tokenised_differently(recipe):
+    if _is_tokenised_differently(preprocessor):
         return True
     affected = source.index.manifest["rejects"].get("faulty", 0)
-    affected += sum(_rows_read_differently(origin, recipe) for origin in source.origins)
+    affected += sum(_rows_read_differently(origin, preprocessor) for origin in source.origins)
     # Rows that were added or removed show in the count, unless as many are read differently.
     return affected > 0 and abs(stored["rows"] - len(source)) <= affected
 
 
-def _is_tokenised_differently(recipe: Preprocessor) -> bool:
-    maker = recipe.maker
-    if maker.tokenizer.side_tokens or maker.tokenizer.file.suffix != ".json":
+def _is_tokenised_differently(preprocessor: Preprocessor) -> bool:
+    processor = preprocessor.processor
+    if processor.tokenizer.side_tokens or processor.tokenizer.file.suffix != ".json":
         return True
-    if maker.gallery and maker.gallery.processor.answer_tokens:
+    if processor.image_processor and processor.image_processor.answer_tokens:
         return True
     return bool(
-        maker.template and (maker.template.trailing_prompt or maker.dialect.probes.wrapper[0])
+        processor.template
+        and (processor.template.trailing_prompt or processor.renderer.traits.wrapper[0])
     )
 
 
-def _rows_read_differently(origin: RecordSource, recipe: Preprocessor) -> int:
+def _rows_read_differently(origin: RecordSource, preprocessor: Preprocessor) -> int:
     is_workbook = ".xls" in origin.name.lower()
     count, last_line = 0, None
-    for record in origin.records(recipe.reading):
+    for record in origin.records(preprocessor.reading):
         if not isinstance(record, Record):
             continue
         cells = record.value.values() if isinstance(record.value, dict) else ()
@@ -88,7 +89,7 @@ _OF_THE_RELEASE = ("recipe version", "row formats")
 
 def state_identity(plan: Plan) -> dict[str, Any]:
     sources = plan.dataset.identity()
-    ingredients = plan.dataset.recipe.ingredients()
+    ingredients = plan.dataset.preprocessor.ingredients()
     return {
         "format_version": plan.version,
         "fingerprint": json_digest([[s["content"] for s in sources], plan.identity()]),
@@ -118,12 +119,12 @@ def resume_obstacles(stored: Mapping[str, Any], plan: Plan) -> list[str]:
     )
     # A field that used to be passed over may have to be left out with `columns` now.
     settings = set(_changed_settings(stored, current)) - {"the mix", "columns"}
-    if plan.dataset.recipe.own_parser and stored["format_version"] < 3:
+    if plan.dataset.preprocessor.custom_parser and stored["format_version"] < 3:
         settings.discard("reader")  # Those releases made its fingerprint in another way.
     if is_of_this_release or settings or len(stored["sources"]) != len(current["sources"]):
         return state_changes(stored, current)
     reread = [
-        has_the_same_rows(then, source, plan.dataset.recipe)
+        has_the_same_rows(then, source, plan.dataset.preprocessor)
         for then, now, source in zip(stored["sources"], current["sources"], plan.dataset.sources)
         if then["content"] != now["content"]
     ]
@@ -139,9 +140,9 @@ def check_resumable(changed: list[str]) -> None:
         )
 
 
-def check_ranks_agree(state: dict[str, Any]) -> None:
+def check_ranks_agree(state: dict[str, Any], dims: ParallelDims) -> None:
     """Ranks with different plans would train some rows twice and others never."""
-    states = distributed.exchange(state)
+    states = dims.all_gather(state)
     others = [
         n for n, other in enumerate(states) if other["fingerprint"] != states[0]["fingerprint"]
     ]

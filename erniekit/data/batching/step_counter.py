@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.batching.loader import Batch, BatchLoader, Position
+from erniekit.data.batching.loader import BatchLoader, PlannedBatch, Position
 from erniekit.utils.text import counted
 
 #: This many pieces are packed in about a second.
@@ -57,7 +57,7 @@ class StepCounter:
             return self._epochs > epoch + 1
         return self.total - self._done > StepCounter(self._stream, -1, epoch + 1).total
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[PlannedBatch]:
         """This rank's, from here to the run's end. The position does not move."""
         start, done = self._stream.position, self._done
         for epoch in itertools.count(start.epoch):
@@ -124,13 +124,13 @@ class StepCounter:
     def _estimates(self) -> tuple[float, float]:
         """The packs and the steps of an epoch."""
         plan = self._plan
-        probes = max(1, min(_MOST_PROBES, int(COUNTED_PIECES / 2 / self._window_cost)))
-        if plan.window_count <= probes:
-            counts = list(map(plan.pack_count, range(probes // plan.window_count)))
+        traits = max(1, min(_MOST_PROBES, int(COUNTED_PIECES / 2 / self._window_cost)))
+        if plan.window_count <= traits:
+            counts = list(map(plan.pack_count, range(traits // plan.window_count)))
             return sum(counts) / len(counts), sum(map(self._steps, counts)) / len(counts)
         whole = plan.window_count - 1  # The last one is shorter.
-        counts = [plan.packs_in(0, number * whole // probes) for number in range(probes)]
-        packs = sum(counts) / probes * sum(plan.quotas) / plan.window_size
+        counts = [plan.packs_in(0, number * whole // traits) for number in range(traits)]
+        packs = sum(counts) / traits * sum(plan.quotas) / plan.window_size
         return packs, self._steps(packs)
 
     @property
@@ -153,4 +153,4 @@ class StepCounter:
         return _PIECES_FOR_A_WINDOW + pieces / self._plan.window_count
 
     def _steps(self, packs: float) -> int:
-        return math.ceil(max(0, packs) / self._stream.geometry.packs_per_step)
+        return math.ceil(max(0, packs) / self._stream.batch_layout.packs_per_step)

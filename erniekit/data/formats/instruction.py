@@ -87,7 +87,7 @@ def _calls(fields: Fields) -> list[Any]:
     if calls := listed_calls(fields.peek(key), tools):
         fields.get(key)  # Only then has it been read.
     if key == "answers" and not calls and isinstance(structure_of(fields[key]), list):
-        raise DataError("'answers' is not a list of calls to the row's tools. Mend or remove it.")
+        raise DataError("'answers' is not a list of calls to the row's tools. Fix or remove it.")
     return calls
 
 

@@ -83,7 +83,7 @@ def read_file(path: Path) -> bytes:
         ) from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
-        raise UnusableImage(f"cannot be read: {cause}. Mend the path or the file.") from None
+        raise UnusableImage(f"cannot be read: {cause}. Fix the path or the file.") from None
 
 
 def check_size(size: int) -> None:

@@ -62,7 +62,7 @@ def _download(address: str) -> bytes:
             if (status := response.status_code) >= 500 or status in _PASSING_STATUSES:
                 raise Unreachable(f"is not served now: HTTP {status}. Try again later.")
             if not response.ok:
-                raise UnusableImage(f"is not served: HTTP {status}. Mend the address.")
+                raise UnusableImage(f"is not served: HTTP {status}. Fix the address.")
             for part in response.iter_content(1 << 16):
                 content += part
                 check_size(len(content))

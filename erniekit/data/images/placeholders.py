@@ -64,12 +64,12 @@ def stamped(
     ids: Ids, tag: Sequence[int], views: Sequence[ResizedImage]
 ) -> tuple[Ids, list[ImageSpan]]:
     """With each image's stamp in the place of the template's tag for it."""
-    parts, sightings, cursor, length = [], [], 0, 0
+    parts, image_spans, cursor, length = [], [], 0, 0
     for place, view in zip(tag_places(ids, tag), views):
-        sightings.append(ImageSpan(length + place - cursor, view))
+        image_spans.append(ImageSpan(length + place - cursor, view))
         parts += [ids[cursor * ID_BYTES : place * ID_BYTES], hash_tokens(view)]
-        cursor, length = place + len(tag), sightings[-1].start + len(view.layout.ids)
-    return b"".join([*parts, ids[cursor * ID_BYTES :]]), sightings
+        cursor, length = place + len(tag), image_spans[-1].start + len(view.layout.ids)
+    return b"".join([*parts, ids[cursor * ID_BYTES :]]), image_spans
 
 
 def tag_places(ids: Ids, tag: Sequence[int]) -> list[int]:
@@ -78,9 +78,9 @@ def tag_places(ids: Ids, tag: Sequence[int]) -> list[int]:
     return [start for start in starts if tokens[start : start + len(tag)].tolist() == [*tag]]
 
 
-def revealed(tokens: NDArray[Any], sightings: Sequence[ImageSpan]) -> Revealed:
+def revealed(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> Revealed:
     ids, positions = tokens.astype(np.int64), np.tile(np.arange(len(tokens)), (3, 1))
-    for start, view in sightings:
+    for start, view in image_spans:
         end, offsets = start + len(view.layout.ids), view.layout.positions
         ids[start:end] = view.layout.ids
         if offsets is not None:
@@ -92,11 +92,11 @@ def revealed(tokens: NDArray[Any], sightings: Sequence[ImageSpan]) -> Revealed:
 class ImageInputs(NamedTuple):
     """A conversation's images, put among its tokens."""
 
-    finder: ImageLoader
-    processor: ImageProcessor
+    image_loader: ImageLoader
+    image_processor: ImageProcessor
 
     def expect(self, conversations: Iterable[Conversation]) -> None:
-        self.finder.expect(image for one in conversations for image in one.images)
+        self.image_loader.expect(image for one in conversations for image in one.images)
 
     def views_before(self, conversation: Conversation, end: int) -> list[ResizedImage]:
         """Of the messages up to that one."""
@@ -104,18 +104,18 @@ class ImageInputs(NamedTuple):
         views = []
         for reference in (conversation.images[n] for text in texts for n in numbers_in(text)):
             try:
-                views.append(self.processor.view(self.finder.find(reference)))
+                views.append(self.image_processor.view(self.image_loader.find(reference)))
             except UnusableImage as problem:
                 raise DataError(f"The image {named(reference)} {problem}") from None
         return views
 
     def stamped(self, ids: Ids, views: Sequence[ResizedImage]) -> tuple[Ids, list[ImageSpan]]:
         """`ids` have the template's tag for each of `views`."""
-        tag = self.processor.tag_ids
-        if len(tag_places(ids, [self.processor.placeholder])) > len(views):
+        tag = self.image_processor.tag_ids
+        if len(tag_places(ids, [self.image_processor.placeholder])) > len(views):
             raise DataError(
                 "The row's text or its template writes the model's token for an image where "
-                "there is none. Take that token out of keep_special_tokens, or mend the template."
+                "there is none. Take that token out of keep_special_tokens, or fix the template."
             )
         if len(tag_places(ids, tag)) < len(views):
             raise NotRendered("an image")
@@ -132,9 +132,11 @@ class PlacedImage(NamedTuple):
     features: NDArray[np.int64]
 
 
-def place_images(sightings: Sequence[ImageSpan], part: slice, first: int) -> Iterable[PlacedImage]:
+def place_images(
+    image_spans: Sequence[ImageSpan], part: slice, first: int
+) -> Iterable[PlacedImage]:
     """For a part of a sequence that is laid out from position `first` on."""
-    for start, view in sightings:
+    for start, view in image_spans:
         depths = start + view.layout.slots
         if len(features := np.flatnonzero((part.start <= depths) & (depths < part.stop))):
             yield PlacedImage(view, depths[features] + first - part.start, features)

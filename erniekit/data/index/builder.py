@@ -96,24 +96,24 @@ class Chunk:
 
 
 def process(
-    recipe: Preprocessor,
+    preprocessor: Preprocessor,
     records: list[Record | DataWarning],
     file_number: int,
     row_format: str,
     folder: Path,
 ) -> Chunk:
     chunk, tables = Chunk(), _Tables(file_number)
-    if gallery := recipe.maker.gallery:
-        gallery.finder.watched = chunk.watched
+    if image_inputs := preprocessor.processor.image_inputs:
+        image_inputs.image_loader.watched = chunk.watched
     # Each kind of work is done for all rows at once, which keeps its code in the processor's cache.
-    with opened_files.recorded_in(chunk.watched) if recipe.own_parser else nullcontext():
+    with opened_files.recorded_in(chunk.watched) if preprocessor.custom_parser else nullcontext():
         rows = [
             (record.line, row)
             for record in records
-            for row in _parse(record, recipe, row_format, folder, chunk)
+            for row in _parse(record, preprocessor, row_format, folder, chunk)
         ]
-    recipe.maker.expect(row for _, row in rows)
-    samples = [(line, _sample(row, line, recipe, chunk)) for line, row in rows]
+    preprocessor.sample_builder.expect(row for _, row in rows)
+    samples = [(line, _sample(row, line, preprocessor, chunk)) for line, row in rows]
     for line, sample in samples:
         if sample:
             tables.add(sample, line)
@@ -123,13 +123,17 @@ def process(
             chunk.unused_fields.update(row.notes.unused)
             chunk.remarks += [(line, text) for text in dict.fromkeys(row.notes.remarks)]
     chunk.rejects.sort(key=itemgetter(0))
-    recipe.maker.encoder.forget()
+    preprocessor.processor.encoder.forget()
     chunk.tables = tables.arrays()
     return chunk
 
 
 def _parse(
-    record: Record | DataWarning, recipe: Preprocessor, row_format: str, folder: Path, chunk: Chunk
+    record: Record | DataWarning,
+    preprocessor: Preprocessor,
+    row_format: str,
+    folder: Path,
+    chunk: Chunk,
 ) -> list[Parsed]:
     if isinstance(record, DataWarning):
         chunk.remarks.append(record)
@@ -138,7 +142,7 @@ def _parse(
     try:
         if record.repeats_header:
             reject = "header", "It repeats the header."
-        elif rows := recipe.parse(record, row_format, chunk.columns, folder):
+        elif rows := preprocessor.parse(record, row_format, chunk.columns, folder):
             return rows
         else:
             reject = _UNTRAINED
@@ -148,10 +152,10 @@ def _parse(
     return []
 
 
-def _sample(row: Parsed, line: int, recipe: Preprocessor, chunk: Chunk) -> Sample | None:
-    sample, limit = None, recipe.settings.max_seq_len
+def _sample(row: Parsed, line: int, preprocessor: Preprocessor, chunk: Chunk) -> Sample | None:
+    sample, limit = None, preprocessor.settings.max_seq_len
     try:
-        if (sample := recipe.maker.make(row)) and not sample.trimmed:
+        if (sample := preprocessor.sample_builder.make(row)) and not sample.trimmed:
             return sample
         reject = ("trimmed", f"Turns cut to fit max_seq_len ({limit}).") if sample else _UNTRAINED
     except DataError as error:
@@ -293,7 +297,7 @@ _OFFSET_COLUMNS = {
 #: Told how many bytes of the source have been read.
 Progress = Callable[[int], None]
 _Task = tuple[list[Record | DataWarning], int, str, Path]
-_worker_recipe: Preprocessor
+_worker_preprocessor: Preprocessor
 
 
 def build_index(
@@ -301,26 +305,32 @@ def build_index(
     origins: list[RecordSource],
     files_digest: str,
     row_format: str,
-    recipe: Preprocessor,
+    preprocessor: Preprocessor,
     progress: Progress,
 ) -> None:
     """Building an index: records stream through worker processes into the tables."""
-    encoder = recipe.maker.encoder  # A wrong tokenizer or template fails here, not in a worker.
+    encoder = (
+        preprocessor.processor.encoder
+    )  # A wrong tokenizer or template fails here, not in a worker.
     encoder.encode("Loads the vocabulary before the workers are forked.")
 
     def build(stand_in: bool) -> None:
         opened_files.begin_index()
-        tasks = _tasks(origins, row_format, recipe, progress)
+        tasks = _tasks(origins, row_format, preprocessor, progress)
         if sum(origin.size for origin in origins) < PARALLEL_FROM_BYTES:
-            chunks = ((task[1], process(recipe, *task)) for task in tasks)
+            chunks = ((task[1], process(preprocessor, *task)) for task in tasks)
         else:
-            chunks = _in_workers(tasks, recipe, stand_in)
+            chunks = _in_workers(tasks, preprocessor, stand_in)
         try:
             with closing(chunks):
-                _write(folder, [origin.name for origin in origins], files_digest, recipe, chunks)
+                _write(
+                    folder, [origin.name for origin in origins], files_digest, preprocessor, chunks
+                )
         finally:
-            if gallery := recipe.maker.gallery:  # The next index must list its own files.
-                gallery.finder.forget()
+            if (
+                image_inputs := preprocessor.processor.image_inputs
+            ):  # The next index must list its own files.
+                image_inputs.image_loader.forget()
 
     try:
         build(stand_in=True)
@@ -329,14 +339,14 @@ def build_index(
 
 
 def _tasks(
-    origins: list[RecordSource], row_format: str, recipe: Preprocessor, progress: Progress
+    origins: list[RecordSource], row_format: str, preprocessor: Preprocessor, progress: Progress
 ) -> Iterator[_Task]:
-    bytes_before, limit = 0, recipe.settings.max_samples
+    bytes_before, limit = 0, preprocessor.settings.max_samples
     rows_left = limit or math.inf
     for number, origin in enumerate(origins):
         records: list[Record | DataWarning] = []
         chars = 0
-        for record in origin.records(recipe.reading):
+        for record in origin.records(preprocessor.reading):
             if isinstance(record, Record) and not record.repeats_header:
                 if not rows_left:
                     rest = f"max_samples is {limit:,}, so this row and those after it are not read."
@@ -367,13 +377,16 @@ def _size(value: Any) -> int:
 
 
 def _in_workers(
-    tasks: Iterator[_Task], recipe: Preprocessor, stand_in: bool
+    tasks: Iterator[_Task], preprocessor: Preprocessor, stand_in: bool
 ) -> Generator[tuple[int, Chunk], None, None]:
     """Process tasks in order, with few enough in flight that memory stays flat."""
     workers = min(usable_cores(), _MAX_WORKERS)
     # Forking needs no import guard in the user's script, and no pickling of their reader.
     pool = ProcessPoolExecutor(
-        workers, multiprocessing.get_context("fork"), _start_worker, (recipe, stand_in, os.getpid())
+        workers,
+        multiprocessing.get_context("fork"),
+        _start_worker,
+        (preprocessor, stand_in, os.getpid()),
     )
     pending: deque[tuple[int, Future[Chunk]]] = deque()
     try:
@@ -390,27 +403,27 @@ def _in_workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(recipe: Preprocessor, stand_in: bool, parent: int) -> None:
-    global _worker_recipe
-    _worker_recipe = recipe
+def _start_worker(preprocessor: Preprocessor, stand_in: bool, parent: int) -> None:
+    global _worker_preprocessor
+    _worker_preprocessor = preprocessor
     exit_with(parent)
     gc.freeze()  # Or each collection would walk, and so copy, all of the parent's objects.
     gc.set_threshold(_COLLECTED_AFTER)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
     if stand_in:
-        recipe.maker.encoder.use_stand_in()
+        preprocessor.processor.encoder.use_stand_in()
 
 
 def _process(task: _Task) -> Chunk:
-    return process(_worker_recipe, *task)
+    return process(_worker_preprocessor, *task)
 
 
 def _write(
     folder: Path,
     files: list[str],
     files_digest: str,
-    recipe: Preprocessor,
+    preprocessor: Preprocessor,
     chunks: Iterator[tuple[int, Chunk]],
 ) -> None:
     lengths = dict.fromkeys(TABLES, 0)
@@ -441,14 +454,14 @@ def _write(
             is_text = tokens < OPENS if len(chunk.tables["images"]) else True
             largest_id = int(tokens.max(initial=largest_id, where=is_text))
 
-    tokenizer = recipe.maker.tokenizer
+    tokenizer = preprocessor.processor.tokenizer
     pad_id = tokenizer.named_id("pad_token")
     manifest = {
         "format_version": INDEX_VERSION,
         "files": short_names,
         "files_digest": files_digest,
         "tokenizer": tokenizer.name,
-        "ingredients": recipe.ingredients(),
+        "ingredients": preprocessor.ingredients(),
         "content_digest": xxhash.xxh3_128_hexdigest(b"".join(d.digest() for d in digests.values())),
         "samples": lengths["samples"],
         **findings.described(),

@@ -72,9 +72,9 @@ def cached_images(cache: Path) -> list[Path]:
     ]
 
 
-def open_index(found: Found, row_format: str, recipe: Preprocessor) -> Index:
+def open_index(found: Found, row_format: str, preprocessor: Preprocessor) -> Index:
     """Open the source's index, building it first if this node has none."""
-    cache, origins = cache_folder(recipe.settings.cache_dir), found.origins
+    cache, origins = cache_folder(preprocessor.settings.cache_dir), found.origins
     if blocker := next((path for path in (cache, *cache.parents) if path.is_file()), None):
         raise ConfigError(f"cache_dir: {blocker} is a file. Name a folder.")
     try:
@@ -84,10 +84,13 @@ def open_index(found: Found, row_format: str, recipe: Preprocessor) -> Index:
         raise ConfigError(
             f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
         ) from None
-    key = [INDEX_VERSION, content, row_format, recipe.ingredients()]
-    if gallery := recipe.maker.gallery:
-        finder = gallery.finder
-        key += [finder.downloads, *(str(finder.start_of(origin.folder)) for origin in origins)]
+    key = [INDEX_VERSION, content, row_format, preprocessor.ingredients()]
+    if image_inputs := preprocessor.processor.image_inputs:
+        image_loader = image_inputs.image_loader
+        key += [
+            image_loader.downloads,
+            *(str(image_loader.start_of(origin.folder)) for origin in origins),
+        ]
 
     def build(folder: Path) -> None:
         bar = tqdm(
@@ -105,7 +108,12 @@ def open_index(found: Found, row_format: str, recipe: Preprocessor) -> Index:
 
         with bar:
             build_index(
-                folder, origins, json_digest([content, row_format]), row_format, recipe, progress
+                folder,
+                origins,
+                json_digest([content, row_format]),
+                row_format,
+                preprocessor,
+                progress,
             )
         if [origin.stamp() for origin in origins] != stamps:
             raise DataError(f"{found.name} changed while it was read. Run again once it is whole.")

@@ -62,13 +62,14 @@ class IndexedSource:
 class Dataset:
     """Numbers the samples of all its indices in a row: a sample's id is its place in that row."""
 
-    def __init__(self, sources: Sequence[IndexedSource], recipe: Preprocessor) -> None:
+    def __init__(self, sources: Sequence[IndexedSource], preprocessor: Preprocessor) -> None:
         self.sources = list(sources)
-        self.recipe = recipe
+        self.preprocessor = preprocessor
+        self.processor = preprocessor.processor
         self.first_ids = np.cumsum([0, *(len(source.index.samples) for source in sources)])
 
     @classmethod
-    def open(cls, sources: Sequence[Source], recipe: Preprocessor, split: str) -> "Dataset":
+    def open(cls, sources: Sequence[Source], preprocessor: Preprocessor, split: str) -> "Dataset":
         """With `eval_split` set, the `eval` split is the held-out part and `train` the rest."""
         if split not in ("train", "eval"):
             raise ConfigError(f"split: {split!r} is not one of train, eval.")
@@ -77,30 +78,30 @@ class Dataset:
             raise ConfigError(f"There is no data: set {split}_dataset_path, with a weight above 0.")
         if len({source.weight is None for source in used}) > 1:
             raise ConfigError("Some sources have a weight and some don't. Give all or none one.")
-        share, indexed = recipe.settings.eval_split, []
+        share, indexed = preprocessor.settings.eval_split, []
         for number, source in enumerate(used, 1):
             name = f"<rows {number}>" if len(used) > 1 else "<rows>"
             found = find(source, name, "train" if share else split)
-            index = open_index(found, source.format or "auto", recipe)
+            index = open_index(found, source.format or "auto", preprocessor)
             indexed.append(
                 IndexedSource(
                     found.name, source.weight, index, None, found.remarks, origins=found.origins
                 )
             )
-        _check_columns(indexed, recipe)
+        _check_columns(indexed, preprocessor)
         if share:
             indices = [source.index for source in indexed]
             indexed = _divided(indexed, eval_split.split_sources(indices, share), split)
-        return cls(indexed, recipe)
+        return cls(indexed, preprocessor)
 
     def as_divided_in(self, plan_version: int, split: str) -> "Dataset":
         """As version 1 or 2 of the plan has it. The first sought copies only within a source."""
-        if not (share := self.recipe.settings.eval_split):
+        if not (share := self.preprocessor.settings.eval_split):
             return self
         divisions = eval_split.split_by_image_sets([s.index for s in self.sources], share)
         for division in divisions if plan_version == 1 else ():
             division.left_out[:] = False
-        return Dataset(_divided(self.sources, divisions, split), self.recipe)
+        return Dataset(_divided(self.sources, divisions, split), self.preprocessor)
 
     def members(self) -> list[NDArray[np.int64]]:
         """The ids of each source's samples in this split."""
@@ -131,7 +132,7 @@ class Dataset:
 
     @cached_property
     def stopping_reasons(self) -> tuple[str, ...]:
-        settings = self.recipe.settings
+        settings = self.preprocessor.settings
         faulty = ("faulty",) if settings.on_error == "raise" else ()
         return faulty + (("too_long",) if settings.too_long == "error" else ())
 
@@ -166,7 +167,7 @@ class Dataset:
 
     def notes(self) -> Iterator[tuple[IndexedSource, str]]:
         """One line for each source of which not everything is trained."""
-        limit = f"max_seq_len ({self.recipe.settings.max_seq_len})"
+        limit = f"max_seq_len ({self.preprocessor.settings.max_seq_len})"
         wording = {
             "faulty": "skipped as faulty",
             "too_long": f"dropped as longer than {limit}",
@@ -209,12 +210,12 @@ def grouped(rejects: Iterable[Reject]) -> RowErrorGroups:
     return groups
 
 
-def _check_columns(sources: list[IndexedSource], recipe: Preprocessor) -> None:
+def _check_columns(sources: list[IndexedSource], preprocessor: Preprocessor) -> None:
     """A column that no row has is mistyped, if there is an unused one that it may have meant."""
     manifests = [source.index.manifest for source in sources]
     found = {name for manifest in manifests for name in manifest.get("columns", ())}
     unused = list(dict.fromkeys(name for one in manifests for name in one["unused_fields"]))
-    for name in recipe.columns.needed():
+    for name in preprocessor.columns.needed():
         if name not in found and unused and any(manifest["samples"] for manifest in manifests):
             hint = close_column(name, unused) or f" These are unused: {some_of(unused)}."
             names = some_of(source.name for source in sources)
@@ -250,10 +251,10 @@ def data_warnings(datasets: Collection[Dataset]) -> list[str]:
         f"columns: No row has a column {name!r}, so that mapping has no effect. A system prompt "
         "for all rows is the setting system."
         for dataset in datasets
-        for name in dataset.recipe.columns.needed()
+        for name in dataset.preprocessor.columns.needed()
         if name not in found
     )
-    templates = [dataset.recipe.maker.template for dataset in datasets]
+    templates = [dataset.processor.template for dataset in datasets]
     lines += dict.fromkeys(
         f"chat_template_kwargs: The chat template does not use {name}."
         for template in filter(None, templates)
@@ -270,7 +271,7 @@ def data_warnings(datasets: Collection[Dataset]) -> list[str]:
 
 def _trained_images(datasets: list[Dataset]) -> Iterator[str]:
     """For the training data, and evaluation data from files of its own."""
-    if len(datasets) != 2 or datasets[0].recipe.settings.eval_split:
+    if len(datasets) != 2 or datasets[0].preprocessor.settings.eval_split:
         return
     trained = np.concatenate([images_of(source.index)[1] for source in datasets[0].sources])
     for source in datasets[1].sources:

@@ -1,6 +1,7 @@
 """The index: one source's samples as memory-mapped tables, and the format of its folder."""
 
 import json
+import math
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -146,13 +147,18 @@ class Index:
         return f"{self.files[row['file']]}:{row['line']}"
 
     def value(self, sample: int) -> float:
-        """Of a sample that has one."""
-        place = bisect_left(self.values["first_piece"], self.samples[sample]["first_piece"])
+        """Return the gap between a preference pair's scores, or NaN if it has none."""
+        first_piece = self.samples[sample]["first_piece"]
+        place = bisect_left(self.values["first_piece"], first_piece)
+        if place == len(self.values) or self.values[place]["first_piece"] != first_piece:
+            return math.nan
         return float(self.values[place]["value"])
 
-    def sightings(self, sample: int, branch: Any, gallery: ImageInputs | None) -> list[ImageSpan]:
+    def image_spans(
+        self, sample: int, branch: Any, image_inputs: ImageInputs | None
+    ) -> list[ImageSpan]:
         """The images of one of a sample's branches."""
-        if gallery is None:
+        if image_inputs is None:
             return []
         first, starts, found = int(branch["first_token"]), self.images["first_token"], []
         # NumPy's search would copy the column.
@@ -161,7 +167,7 @@ class Index:
             start, first_byte, digest, pixel_digest, byte_count, width, height = row
             path = Path(os.fsdecode(self.paths[first_byte:][:byte_count].tobytes()))
             image = ImageFile(digest, width, height, path, pixel_digest)
-            view = gallery.processor.view(image, self.place(sample))
+            view = image_inputs.image_processor.view(image, self.place(sample))
             found.append(ImageSpan(start - first, view))
         return found
 

@@ -2,11 +2,9 @@
 
 import bisect
 import itertools
-import re
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
 
 from erniekit.config import DataArguments
 from erniekit.data.formats.conversation import (
@@ -19,14 +17,9 @@ from erniekit.data.formats.conversation import (
 )
 from erniekit.data.formats.fields import no_media
 from erniekit.data.formats.images import TAG, numbers_in
-from erniekit.data.images.placeholders import ImageInputs
+from erniekit.data.processor import Processor
 from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS, leading_branches
 from erniekit.data.samples.sample import Branch, Piece, Sample, Span, TooLong, common_length
-from erniekit.data.tokenization.chat_template import ChatTemplate
-from erniekit.data.tokenization.encoder import TextEncoder
-from erniekit.data.tokenization.renderer import ChatRenderer
-from erniekit.data.tokenization.replies import ReplyParser
-from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.data.tokenization.vocabulary import ID_BYTES, Place, as_ids, as_list
 from erniekit.errors import DataError
 
@@ -34,59 +27,25 @@ Parsed = Conversation | Preference | Document
 
 
 class SampleBuilder:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        template: ChatTemplate | None,
-        settings: DataArguments,
-        gallery: ImageInputs | None = None,
-    ) -> None:
-        self.tokenizer = tokenizer
-        self.template = template
-        #: None where rows may have no images.
-        self.gallery = gallery
+    """Tokenises parsed records with a model's `Processor`, and fits them into `max_seq_len`."""
+
+    def __init__(self, processor: Processor, settings: DataArguments) -> None:
+        self._processor = processor
         self._settings = settings
         self._limit = settings.max_seq_len
 
-    @cached_property
-    def _kept(self) -> set[str]:
-        # Rows write the tokens that were added for them, but never those that part the turns.
-        source = "".join(self.template.sources.values()) if self.template else ""
-        own = [text for text in self.tokenizer.users_tokens if text not in source]
-        if self.gallery:
-            pattern = re.compile(self.gallery.processor.answer_tokens)
-            own += filter(pattern.fullmatch, self.tokenizer.added_tokens)
-        return {*self._settings.keep_special_tokens, *own}
-
-    @cached_property
-    def dialect(self) -> ChatRenderer:
-        assert self.template is not None
-        tag = self.gallery.processor.tag if self.gallery else ()
-        return ChatRenderer(self.tokenizer, self.template, self._kept, tag)
-
-    @cached_property
-    def encoder(self) -> TextEncoder:
-        if self.template:
-            return self.dialect.encoder
-        return TextEncoder(self.tokenizer, kept=self._kept)
-
-    @cached_property
-    def replies(self) -> ReplyParser:
-        dialect = self.dialect if self.template else None
-        return ReplyParser(self.tokenizer, dialect, self._kept)
-
     def expect(self, rows: Iterable[Parsed]) -> None:
         """These rows are about to be made."""
-        if self.template:
+        if self._processor.template:
             talks = [talk for row in rows for talk in conversations_in(row)]
             messages = itertools.chain.from_iterable(talk.messages for talk in talks)
-            self.encoder.expect(self.dialect.likely_pieces(messages))
-            if self.gallery:
-                self.gallery.expect(talks)
+            self._processor.encoder.expect(self._processor.renderer.likely_pieces(messages))
+            if self._processor.image_inputs:
+                self._processor.image_inputs.expect(talks)
 
     def make(self, parsed: Parsed) -> Sample | None:
         """Return None if the record asks for nothing to be trained. May raise TooLong."""
-        self.encoder.quoted.clear()
+        self._processor.encoder.quoted.clear()
         if isinstance(parsed, Preference):
             sample = self._in_one_piece({0: parsed.chosen, 1: parsed.rejected})
             sample = sample and sample._replace(value=parsed.gap)
@@ -101,31 +60,24 @@ class SampleBuilder:
         parsed.notes.remarks += [
             f"The row spells the special token {token}, which is read as plain text. To have it "
             f"read as that token, add {shlex.quote(f'keep_special_tokens={token}')}"
-            for token in self.encoder.quoted
-            if not (self.gallery and token == TAG)
+            for token in self._processor.encoder.quoted
+            if not (self._processor.image_inputs and token == TAG)
         ]
         return sample
 
     def _checked(self, conversation: Conversation) -> Conversation:
-        if conversation.images and not self.gallery:
+        if conversation.images and not self._processor.image_inputs:
             raise DataError(f"{no_media('images')} Remove the row.")
         if self._settings.system and conversation.messages:
             check_conversation(conversation)  # An opening greeting is known by its being first.
-        return self.with_system(conversation)
-
-    def with_system(self, conversation: Conversation) -> Conversation:
-        system, messages = self._settings.system, conversation.messages
-        if not system or not messages:
-            return conversation
-        if messages[0].role == "system" and messages[0].content.strip():
-            return conversation
-        rest = messages[messages[0].role == "system" :]
-        return replace(conversation, messages=[Message("system", system), *rest])
+        return self._processor.with_system(conversation)
 
     def _conversation(self, conversation: Conversation) -> Sample | None:
         if not self._select_turns(conversation):
             return None
-        branches, needed = leading_branches(conversation, self.dialect, self._limit, self.gallery)
+        branches, needed = leading_branches(
+            conversation, self._processor.renderer, self._limit, self._processor.image_inputs
+        )
         if not needed or (branches and self._settings.too_long == "trim"):
             return Sample([[branch] for branch in branches], trimmed=bool(needed))
 
@@ -165,7 +117,9 @@ class SampleBuilder:
         messages = conversation.messages
         system = [message for message in messages[:start] if message.role == "system"]
         rest = replace(conversation, messages=system + messages[start:])
-        branches, needed = leading_branches(rest, self.dialect, self._limit, self.gallery)
+        branches, needed = leading_branches(
+            rest, self._processor.renderer, self._limit, self._processor.image_inputs
+        )
         if needed:
             raise TooLong(needed)
         return branches
@@ -204,14 +158,17 @@ class SampleBuilder:
         raise error
 
     def _completion(self, document: Document) -> Sample:
-        prompt, completion = self.encoder.quote([document.prompt, document.text])
+        prompt, completion = self._processor.encoder.quote([document.prompt, document.text])
         if len(prompt) + len(completion) > self._limit * MAX_TOKEN_CHARS:
             raise TooLong(self._limit + 1)
-        start, end = as_ids(self.tokenizer.document_start), self.tokenizer.stop_ids[0]
-        context = start + self.encoder.encode(prompt)
-        ids = start + self.encoder.encode(prompt + completion)
+        start, end = (
+            as_ids(self._processor.tokenizer.document_start),
+            self._processor.tokenizer.stop_ids[0],
+        )
+        context = start + self._processor.encoder.encode(prompt)
+        ids = start + self._processor.encoder.encode(prompt + completion)
         if not ids.startswith(context):
-            ids = context + self.encoder.encode(completion, Place.MID_TEXT)
+            ids = context + self._processor.encoder.encode(completion, Place.MID_TEXT)
         span = Span(max(1, len(context) // ID_BYTES), len(ids) // ID_BYTES, end)
         if span.end >= self._limit:
             raise TooLong(span.end + 1)
@@ -219,10 +176,10 @@ class SampleBuilder:
 
     def _document(self, document: Document) -> Sample:
         """Each piece's last label is the next piece's first token, so a split loses no target."""
-        ids = as_ids(self.tokenizer.document_start)
-        ids += self.encoder.encode(self.encoder.quote(document.text))
+        ids = as_ids(self._processor.tokenizer.document_start)
+        ids += self._processor.encoder.encode(self._processor.encoder.quote(document.text))
         length = len(ids) // ID_BYTES
-        ids += as_ids(self.tokenizer.stop_ids[:1])
+        ids += as_ids(self._processor.tokenizer.stop_ids[:1])
         pieces = []
         for start in range(0, length, self._limit):
             end = min(start + self._limit, length)

@@ -23,23 +23,25 @@ _EMPTY_THOUGHT = re.compile(r"\s*(?:<think>\s*)?</think>\n*")
 _OPENING = re.compile(r"\s*<think>")
 
 
-def answer_after(prompt: str, whole: str, message: Message, dialect: ChatRenderer) -> str:
+def answer_after(prompt: str, whole: str, message: Message, renderer: ChatRenderer) -> str:
     """`whole` is the rendering with the answer. The prompt is kept, since inference gives it."""
     # DeepSeek, GLM and Gemma end the prompt in tags that their rendered answer does not have.
     tags = ""
     if "think>" in (ending := prompt[-64:]):
         tags = _TAGS_AT_THE_END.search(ending)[0]  # type: ignore[index]
-    elif dialect.probes.empty_thought and prompt.endswith(dialect.probes.empty_thought):
-        tags = dialect.probes.empty_thought
+    elif renderer.traits.empty_thought and prompt.endswith(renderer.traits.empty_thought):
+        tags = renderer.traits.empty_thought
     if whole.startswith(prompt):
         answer = whole[len(prompt) :]
     else:
-        answer = _after(prompt.removesuffix(tags), whole, dialect.probes.opening.removesuffix(tags))
+        answer = _after(
+            prompt.removesuffix(tags), whole, renderer.traits.opening.removesuffix(tags)
+        )
     if not tags and not message.reasoning:
         return answer
-    reasoning = dialect.encoder.quote(message.reasoning)
+    reasoning = renderer.encoder.quote(message.reasoning)
 
-    if dialect.probes.has_thought(prompt):
+    if renderer.traits.has_thought(prompt):
         if reasoning:
             raise DataError(
                 "The row has reasoning, and thinking is switched off, so the prompt ends after an "
@@ -52,7 +54,7 @@ def answer_after(prompt: str, whole: str, message: Message, dialect: ChatRendere
             answer = answer[opening.end() :].removeprefix(tags.removeprefix(THINK_OPEN))
         if THINK_CLOSE in answer and reasoning.strip() in answer:
             return answer
-    elif dialect.probes.shows_reasoning and reasoning.strip() in answer:
+    elif renderer.traits.shows_reasoning and reasoning.strip() in answer:
         return answer
     # The template has left the reasoning out, or the closing tag.
     rest = answer[empty.end() :] if (empty := _EMPTY_THOUGHT.match(answer)) else answer
@@ -87,18 +89,18 @@ _NO_PROMPT = "The prompt has no tokens. Fill it in or remove the row."
 
 def leading_branches(
     conversation: Conversation,
-    dialect: ChatRenderer,
+    renderer: ChatRenderer,
     limit: int,
-    gallery: ImageInputs | None = None,
+    image_inputs: ImageInputs | None = None,
 ) -> tuple[list[Branch], int]:
     """Branches for the trained turns before the first that exceeds `limit`.
 
     Also returns the length that this turn needs at least, or 0 if all fit.
     """
-    encoder = dialect.encoder
+    encoder = renderer.encoder
     branches: list[Branch] = []
     learned = b""
-    for number, prompt, answer, closer, stop in _trained_turns(conversation, dialect):
+    for number, prompt, answer, closer, stop in _trained_turns(conversation, renderer):
         if len(prompt) + len(answer) > limit * MAX_TOKEN_CHARS:
             return branches, limit + 1
         ids, context = encoder.encode_with_and_without(prompt, answer)
@@ -107,9 +109,11 @@ def leading_branches(
         if not ids.startswith(context):  # A token would straddle the boundary.
             ids = context + encoder.encode(answer, Place.MID_TEXT)
         images: Sequence[ImageSpan] = ()
-        if gallery:
-            answer_ids = gallery.stamped(ids[len(context) :], [])[0]
-            context, images = gallery.stamped(context, gallery.views_before(conversation, number))
+        if image_inputs:
+            answer_ids = image_inputs.stamped(ids[len(context) :], [])[0]
+            context, images = image_inputs.stamped(
+                context, image_inputs.views_before(conversation, number)
+            )
             ids = context + answer_ids
         if (length := len(ids) // ID_BYTES + 1) > limit:
             return branches, length
@@ -121,53 +125,53 @@ def leading_branches(
     return branches, 0
 
 
-def asked(conversation: Conversation, dialect: ChatRenderer) -> tuple[Ids, str]:
+def asked(conversation: Conversation, renderer: ChatRenderer) -> tuple[Ids, str]:
     """The prompt of a last answer, as training has it, and that answer as it is rendered.
 
     Where no answer ends the conversation, all of it is the prompt.
     """
     messages = conversation.messages
     number = len(messages) - (messages[-1].role == "assistant")
-    prepared = dialect.prepare(conversation)
-    prompt = _prompt(prepared, number, _unusual_places(messages), dialect)
+    prepared = renderer.prepare(conversation)
+    prompt = _prompt(prepared, number, _unusual_places(messages), renderer)
     answer = ""
     if number < len(messages) and messages[number].tool_calls:
-        answer = _answer(prepared, number, prompt, messages[number], dialect)[0]
-    if not (ids := dialect.encoder.encode(prompt)):
+        answer = _answer(prepared, number, prompt, messages[number], renderer)[0]
+    if not (ids := renderer.encoder.encode(prompt)):
         raise DataError(_NO_PROMPT)
     return ids, answer.replace(QUOTE_MARK, "")
 
 
 def _trained_turns(
-    conversation: Conversation, dialect: ChatRenderer
+    conversation: Conversation, renderer: ChatRenderer
 ) -> Iterator[tuple[int, str, str, int, int]]:
     """For each: its number, prompt and answer, the input's next token, and the trained one."""
-    prepared, unseen = dialect.prepare(conversation), _unusual_places(conversation.messages)
+    prepared, unseen = renderer.prepare(conversation), _unusual_places(conversation.messages)
     for number, message in enumerate(conversation.messages):
         if message.trained:
-            prompt = _prompt(prepared, number, unseen, dialect)
+            prompt = _prompt(prepared, number, unseen, renderer)
             # A template may forget old replies, but not a system prompt.
             unseen = [n for n in unseen if n > number or prepared.messages[n]["role"] == "system"]
-            yield number, prompt, *_answer(prepared, number, prompt, message, dialect)
+            yield number, prompt, *_answer(prepared, number, prompt, message, renderer)
 
 
-def _prompt(prepared: Prepared, number: int, unseen: list[int], dialect: ChatRenderer) -> str:
+def _prompt(prepared: Prepared, number: int, unseen: list[int], renderer: ChatRenderer) -> str:
     messages, tools, variables = prepared
-    prompt = dialect.template.render(messages[:number], tools, variables, prompt=True)
+    prompt = renderer.template.render(messages[:number], tools, variables, prompt=True)
     for place in unseen:
         if place < number:
-            _check_shown(place, prompt, Prepared(messages[:number], tools, variables), dialect)
+            _check_shown(place, prompt, Prepared(messages[:number], tools, variables), renderer)
     return prompt
 
 
 def _answer(
-    prepared: Prepared, number: int, prompt: str, message: Message, dialect: ChatRenderer
+    prepared: Prepared, number: int, prompt: str, message: Message, renderer: ChatRenderer
 ) -> tuple[str, int, int]:
     messages, tools, variables = prepared
-    whole = dialect.template.render(messages[: number + 1], tools, variables, prompt=False)
-    answer = answer_after(prompt, whole, message, dialect)
-    _check_nothing_is_lost(answer, message, dialect)
-    return _cut_at_end_of_turn(answer, dialect)
+    whole = renderer.template.render(messages[: number + 1], tools, variables, prompt=False)
+    answer = answer_after(prompt, whole, message, renderer)
+    _check_nothing_is_lost(answer, message, renderer)
+    return _cut_at_end_of_turn(answer, renderer)
 
 
 def _unusual_places(messages: list[Message]) -> list[int]:
@@ -179,18 +183,18 @@ def _unusual_places(messages: list[Message]) -> list[int]:
     return [n for n, message in enumerate(messages) if message.content and not message.trained]
 
 
-def _check_shown(place: int, prompt: str, history: Prepared, dialect: ChatRenderer) -> None:
+def _check_shown(place: int, prompt: str, history: Prepared, renderer: ChatRenderer) -> None:
     message = history.messages[place]
     # A short text may be there by chance, and one that is missing may only have been escaped.
     text = message["content"]
     is_there = isinstance(text, str) and len(text) > _DISTINCT_CHARS and text in prompt
-    if not is_there and not dialect.shows(place, history):
+    if not is_there and not renderer.shows(place, history):
         raise NotRendered(f"the {message['role']} message in place {place + 1}")
 
 
-def _check_nothing_is_lost(answer: str, message: Message, dialect: ChatRenderer) -> None:
-    quote = dialect.encoder.quote
-    if quote(dialect.without_wrapper(message.content)).strip() not in answer:
+def _check_nothing_is_lost(answer: str, message: Message, renderer: ChatRenderer) -> None:
+    quote = renderer.encoder.quote
+    if quote(renderer.without_wrapper(message.content)).strip() not in answer:
         raise NotRendered("an answer's text")
     if message.reasoning and quote(message.reasoning).strip() not in answer:
         raise NotRendered("reasoning")
@@ -201,18 +205,18 @@ def _check_nothing_is_lost(answer: str, message: Message, dialect: ChatRenderer)
             raise NotRendered("a tool call")
 
 
-def _cut_at_end_of_turn(answer: str, dialect: ChatRenderer) -> tuple[str, int, int]:
-    controls = dialect.encoder.controls
-    closer = dialect.end_of_turn
-    stop = dialect.stop_id
+def _cut_at_end_of_turn(answer: str, renderer: ChatRenderer) -> tuple[str, int, int]:
+    controls = renderer.encoder.controls
+    closer = renderer.end_of_turn
+    stop = renderer.stop_id
     if closer is None:  # As in GLM, where only the next turn's role token follows an answer.
-        spacing = dialect.closing[len(dialect.closing.rstrip()) :]
+        spacing = renderer.closing[len(renderer.closing.rstrip()) :]
         return answer.removesuffix(spacing), stop, stop
     if closer not in answer:  # Some templates close a tool call with a token of its own.
-        closer = next(reversed(dialect.encoder.controls_in(answer)), None)
+        closer = next(reversed(renderer.encoder.controls_in(answer)), None)
         is_last = closer and answer.rstrip().endswith(closer)
         # Unless generation stops on that token, the model must learn to end its turn after it.
-        if closer is None or not is_last or controls[closer].id not in dialect.stop_ids:
+        if closer is None or not is_last or controls[closer].id not in renderer.stop_ids:
             return answer, stop, stop
         stop = controls[closer].id
     answer = answer[: answer.rindex(closer)]

@@ -15,15 +15,11 @@ from erniekit.data.formats.conversation import conversations_in
 from erniekit.data.formats.fields import Fields, UnknownFields, Unwanted
 from erniekit.data.formats.messages import are_messages
 from erniekit.data.formats.parsers import parse_with_images
-from erniekit.data.images.loader import ImageLoader
-from erniekit.data.images.placeholders import ImageInputs
-from erniekit.data.images.processor import has_vision_encoder, load_image_processor
+from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import Parsed, SampleBuilder
 from erniekit.data.sources.containers import Reading
 from erniekit.data.sources.records import Record
 from erniekit.data.sources.tables import Headers
-from erniekit.data.tokenization.chat_template import ChatTemplate
-from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
 
@@ -38,9 +34,11 @@ class Task:
     uses_template: bool = True
     #: Whether its rows may have images, if the model takes them, and whether it must take them.
     reads_images: bool = False
-    needs_tower: bool = False
+    needs_vision_encoder: bool = False
     #: What a branch's side means, where samples have sides.
     verdicts: tuple[str, ...] = ()
+    #: Whether each row is paired with another row's answer, as KTO needs.
+    needs_mismatched_answers: bool = False
     #: A batch's keys beside the usual ones -> the arrays of the forest that they hold.
     batch_keys: Mapping[str, str] = field(default_factory=dict)
 
@@ -66,8 +64,8 @@ class CustomParser(NamedTuple):
 class Preprocessor:
     settings: DataArguments
     task: Task
-    maker: SampleBuilder
-    own_parser: CustomParser | None = None
+    processor: Processor
+    custom_parser: CustomParser | None = None
     #: Whether an unread field that may change what is trained makes its row a fault.
     refuses_unread_fields: bool = True
 
@@ -77,35 +75,44 @@ class Preprocessor:
         task: Task,
         given_tokenizer: Any,
         settings: DataArguments,
-        own_parser: CustomParser | None,
+        custom_parser: CustomParser | None,
     ) -> "Preprocessor":
         Columns(settings.columns)  # Wrong ones are refused before anything is fetched.
-        for key in ("system", "chat_template_kwargs"):
-            if getattr(settings, key) and not task.uses_template:
-                raise ConfigError(f"{key}: Plain text has no chat template to take it. Remove it.")
-        tokenizer = Tokenizer(given_tokenizer, settings.new_special_tokens)
-        template = None
-        if task.uses_template:
-            template = ChatTemplate(
-                tokenizer, settings.chat_template, settings.chat_template_kwargs
-            )
-        gallery = _gallery_of(task, tokenizer, settings)
-        task = replace(task, reads_images=gallery is not None)
-        return cls(
-            settings, task, SampleBuilder(tokenizer, template, settings, gallery), own_parser
+        processor = Processor(
+            given_tokenizer,
+            settings,
+            uses_template=task.uses_template,
+            reads_images=task.reads_images,
         )
+        if task.needs_vision_encoder and not processor.image_processor:
+            raise ConfigError(
+                f"{processor.tokenizer.name} is not known to take images. Give the name or folder "
+                f"of a model of type {', '.join(registry.PROCESSORS)}. For text, set stage: SFT or "
+                "use SFTReader."
+            )
+        task = replace(task, reads_images=processor.image_processor is not None)
+        return cls(settings, task, processor, custom_parser)
+
+    @cached_property
+    def sample_builder(self) -> SampleBuilder:
+        return SampleBuilder(self.processor, self.settings)
 
     def ingredients(self) -> dict[str, Any]:
-        template, gallery = self.maker.template, self.maker.gallery
+        template, image_inputs = self.processor.template, self.processor.image_inputs
         return {
-            **({"image processor": gallery.processor.fingerprint} if gallery else {}),
-            **({"scale_factor": gallery.processor.scale_factor} if gallery else {}),
+            **(
+                {"image processor": image_inputs.image_processor.fingerprint}
+                if image_inputs
+                else {}
+            ),
+            **({"scale_factor": image_inputs.image_processor.scale_factor} if image_inputs else {}),
             "recipe version": PREPROCESSOR_VERSION,
             "row formats": list(registry.ROW_FORMATS),
-            "tokenizer": self.maker.tokenizer.fingerprint,
-            "stop tokens or special tokens": self.maker.tokenizer.special_tokens_fingerprint,
+            "tokenizer": self.processor.tokenizer.fingerprint,
+            "stop tokens or special tokens": self.processor.tokenizer.special_tokens_fingerprint,
             "chat template": template and template.fingerprint,
-            "reader": self.task.name + (self.own_parser.fingerprint if self.own_parser else ""),
+            "reader": self.task.name
+            + (self.custom_parser.fingerprint if self.custom_parser else ""),
             **marked(Mark.SAMPLES, self.settings),
         }
 
@@ -118,7 +125,7 @@ class Preprocessor:
         return reading_of(
             self.settings.encoding,
             self.columns,
-            has_own_parser=self.own_parser is not None,
+            has_custom_parser=self.custom_parser is not None,
             reads_images=self.task.reads_images,
         )
 
@@ -133,9 +140,11 @@ class Preprocessor:
         for row in rows:
             if row.notes.refused and self.refuses_unread_fields:
                 self.columns.check_left_out(row.notes)
-        if gallery := self.maker.gallery:
+        if image_inputs := self.processor.image_inputs:
             for talk in (talk for row in rows for talk in conversations_in(row)):
-                talk.images = [gallery.finder.anchored(one, folder) for one in talk.images]
+                talk.images = [
+                    image_inputs.image_loader.anchored(one, folder) for one in talk.images
+                ]
         return rows
 
     def _parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:
@@ -145,8 +154,8 @@ class Preprocessor:
                 given = detection.fields_of(value)
                 columns.update(self.columns.found_in(given))
                 value = self.columns.apply(detection.fields_of(value))
-            if self.own_parser:
-                return self._parse_as_the_user_does(self.own_parser, value)
+            if self.custom_parser:
+                return self._parse_as_the_user_does(self.custom_parser, value)
             if row_format != "auto":
                 value = detection.only_format(value, row_format)
             parsed = self.task.read(value)
@@ -183,28 +192,14 @@ class Preprocessor:
         except Exception as error:
             raise DataError(
                 f"Your reader's parse raised {type(error).__name__}: {str(error)[:200]}. "
-                "Mend the row or the reader."
+                "Fix the row or the reader."
             ) from None
 
 
 def reading_of(
-    encoding: str, columns: Columns, *, has_own_parser: bool, reads_images: bool
+    encoding: str, columns: Columns, *, has_custom_parser: bool, reads_images: bool
 ) -> Reading:
     def strength(names: Iterable[str]) -> int:
         return detection.header_strength(map(columns.as_ours, names))
 
-    return Reading(encoding, Headers(strength, has_own_parser), reads_images)
-
-
-def _gallery_of(task: Task, tokenizer: Tokenizer, settings: DataArguments) -> ImageInputs | None:
-    if task.reads_images and (processor := load_image_processor(tokenizer, settings)):
-        return ImageInputs(ImageLoader(settings), processor)
-    if task.needs_tower:
-        raise ConfigError(
-            f"{tokenizer.name} is not known to take images. Give the name or folder of a model "
-            f"of type {', '.join(registry.PROCESSORS)}. For text, set stage: SFT or use SFTReader."
-        )
-    for key in ("min_pixels", "max_pixels"):
-        if getattr(settings, key) and not has_vision_encoder(tokenizer.folder):
-            raise ConfigError(f"{key}: {tokenizer.name} takes no images. Remove it.")
-    return None
+    return Reading(encoding, Headers(strength, has_custom_parser), reads_images)

@@ -10,7 +10,8 @@ from erniekit.data.formats import parsers
 from erniekit.data.formats.conversation import Conversation, Document, Message, Preference
 from erniekit.data.formats.fields import UnknownFields
 from erniekit.data.images.placeholders import ImageSpan
-from erniekit.data.samples.builder import Parsed, SampleBuilder
+from erniekit.data.processor import Processor
+from erniekit.data.samples.builder import Parsed
 from erniekit.data.samples.loss_masks import asked
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.containers import Reading
@@ -32,12 +33,12 @@ class Prompt(NamedTuple):
     images: Sequence[ImageSpan] = ()
 
 
-def build_prompt(parsed: Parsed, maker: SampleBuilder) -> Prompt:
+def build_prompt(parsed: Parsed, processor: Processor) -> Prompt:
     """For the row's last answer, or for a new one where it ends with none."""
     try:
         if isinstance(parsed, Document):
-            return _continuation(parsed, maker)
-        return _next_turn(parsed.chosen if isinstance(parsed, Preference) else parsed, maker)
+            return _continuation(parsed, processor)
+        return _next_turn(parsed.chosen if isinstance(parsed, Preference) else parsed, processor)
     except NotRendered as error:
         ability = "call tools" if "tool" in error.what else "be given that"
         raise DataError(
@@ -45,18 +46,20 @@ def build_prompt(parsed: Parsed, maker: SampleBuilder) -> Prompt:
             "that out, or use a model that was tuned with it."
         ) from None
     finally:
-        maker.encoder.forget()
+        processor.encoder.forget()
 
 
-def _continuation(document: Document, maker: SampleBuilder) -> Prompt:
+def _continuation(document: Document, processor: Processor) -> Prompt:
     text = document.text if document.prompt is None else document.prompt
-    ids = as_ids(maker.tokenizer.document_start) + maker.encoder.encode(maker.encoder.quote(text))
+    ids = as_ids(processor.tokenizer.document_start) + processor.encoder.encode(
+        processor.encoder.quote(text)
+    )
     if not ids:
         raise DataError(_EMPTY)
     return Prompt(ids, None if document.prompt is None else Reply.plain(document.text))
 
 
-def _next_turn(conversation: Conversation, maker: SampleBuilder) -> Prompt:
+def _next_turn(conversation: Conversation, processor: Processor) -> Prompt:
     messages = [*conversation.messages]
     last = messages[-1] if messages and messages[-1].role == "assistant" else None
     if last and not (last.content.strip() or last.tool_calls):
@@ -65,17 +68,19 @@ def _next_turn(conversation: Conversation, maker: SampleBuilder) -> Prompt:
     history = messages[: -1 if last else None]
     if not any(message.content.strip() for message in history) or _ends_in_silence(history):
         raise DataError(_EMPTY)
-    whole = maker.with_system(dataclasses.replace(conversation, messages=messages))
-    prompt, written = asked(whole, maker.dialect)
+    whole = processor.with_system(dataclasses.replace(conversation, messages=messages))
+    prompt, written = asked(whole, processor.renderer)
     images: Sequence[ImageSpan] = ()
-    if gallery := maker.gallery:
-        prompt, images = gallery.stamped(prompt, gallery.views_before(whole, len(whole.messages)))
+    if image_inputs := processor.image_inputs:
+        prompt, images = image_inputs.stamped(
+            prompt, image_inputs.views_before(whole, len(whole.messages))
+        )
     if last is None or not last.trained or conversation.is_good is False:
         return Prompt(prompt, None, conversation.tools, images)
-    in_thought = maker.replies.opens_thought(as_list(prompt))
-    text = maker.replies.read(written, in_thought).text if written else last.content
+    in_thought = processor.reply_parser.opens_thought(as_list(prompt))
+    text = processor.reply_parser.read(written, in_thought).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
-    content = maker.dialect.without_wrapper(last.content)
+    content = processor.renderer.without_wrapper(last.content)
     reference = Reply(text=text, reasoning=last.reasoning, content=content, tool_calls=calls)
     return Prompt(prompt, reference, conversation.tools, images)
 
@@ -87,18 +92,23 @@ def _ends_in_silence(history: list[Message]) -> bool:
 class PromptParser:
     """Reads rows as a recipe does, and also those of other stages and those without an answer."""
 
-    def __init__(self, recipe: Preprocessor, *, is_strict: bool) -> None:
+    def __init__(self, preprocessor: Preprocessor, *, is_strict: bool) -> None:
         """Clients send answers back with keys of their own, which only a strict one refuses."""
-        recipe = dataclasses.replace(recipe, refuses_unread_fields=is_strict)
-        self.maker = recipe.maker
+        preprocessor = dataclasses.replace(preprocessor, refuses_unread_fields=is_strict)
+        self.processor = preprocessor.processor
         others: list[Any] = [parsers.parse_conversation, parsers.parse_preference]
-        kinds = [*others, parsers.parse_prompt] if recipe.task.uses_template else [_parse_start]
-        tasks = (dataclasses.replace(recipe.task, parse=parse) for parse in kinds)
-        self._recipes = [recipe, *(dataclasses.replace(recipe, task=task) for task in tasks)]
+        kinds = (
+            [*others, parsers.parse_prompt] if preprocessor.task.uses_template else [_parse_start]
+        )
+        tasks = (dataclasses.replace(preprocessor.task, parse=parse) for parse in kinds)
+        self._preprocessors = [
+            preprocessor,
+            *(dataclasses.replace(preprocessor, task=task) for task in tasks),
+        ]
 
     @property
     def reading(self) -> Reading:
-        reading, columns = self._recipes[0].reading, self._recipes[0].columns
+        reading, columns = self._preprocessors[0].reading, self._preprocessors[0].columns
 
         def strength(names: Iterable[str]) -> int:
             names = list(names)
@@ -111,9 +121,11 @@ class PromptParser:
         self, record: Record, row_format: str = "auto", folder: Path = Path()
     ) -> list[Parsed]:
         faults = []
-        for form, recipe in itertools.product(dict.fromkeys([row_format, "auto"]), self._recipes):
+        for form, preprocessor in itertools.product(
+            dict.fromkeys([row_format, "auto"]), self._preprocessors
+        ):
             try:
-                return recipe.parse(record, form, set(), folder)
+                return preprocessor.parse(record, form, set(), folder)
             except DataError as fault:
                 faults.append(fault)
         # A row without an answer looks unknown to the first, which then has nothing to say.

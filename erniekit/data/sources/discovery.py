@@ -135,7 +135,7 @@ def files_at(given: str | os.PathLike[str]) -> tuple[list[Path], list[Path]]:
         hint = did_you_mean(path.name, neighbours) or f" Relative paths start at {Path.cwd()}."
         problem = f"There is no data file {path}.{hint}"
     if broken := [file for file in files if not file.exists()]:
-        raise ConfigError(f"{broken[0]} is a link that leads nowhere. Mend it or remove it.")
+        raise ConfigError(f"{broken[0]} is a link that leads nowhere. Fix it or remove it.")
     files = sorted(file for file in files if file.is_file())
     if not files:
         raise ConfigError(problem)

@@ -256,7 +256,7 @@ def _text(cell: Any, *, is_formula: bool) -> Any:
     if value is None:
         return _NOT_CALCULATED if is_formula and cell.data_type != "str" else ""
     if cell.data_type == "e":
-        return Unreadable(f"is the error {value}. Mend the cell.")
+        return Unreadable(f"is the error {value}. Fix the cell.")
     if isinstance(value, str):
         unescaped = _ESCAPED_CONTROL.sub(lambda code: chr(int(code[1], 16)), value)
         return unescaped.replace("\r\n", "\n")

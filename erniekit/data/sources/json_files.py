@@ -110,7 +110,7 @@ class _Values:
                 where = line + self._buffer.count("\n", self._position, at)
                 raise DataError(
                     f"{self._name}:{where}: The JSON breaks off here ({cause}), so no later row "
-                    f"can be read. Mend the row that starts on line {line}, or save the file as "
+                    f"can be read. Fix the row that starts on line {line}, or save the file as "
                     "JSON Lines."
                 ) from None
         start = self._position

@@ -69,7 +69,7 @@ def label_records(text: IO[str]) -> Iterator[Record | DataWarning]:
         elif texts := _texts_of_boxes(label):
             yield from _rows(number, path, {"completion": "\n".join(texts), BOXES: label})
         else:
-            fault = "The detection label is damaged, or has no box with a text. Mend or remove it."
+            fault = "The detection label is damaged, or has no box with a text. Fix or remove it."
             yield Record(number, fault=fault)
 
 

@@ -246,7 +246,7 @@ class ChatTemplate:
         except (OverLimit, MemoryError) as error:
             raise ConfigError(
                 f"The chat template {self.name} {str(error) or 'runs out of memory'}. "
-                "Mend it, or set chat_template to chatml or to another file."
+                "Fix it, or set chat_template to chatml or to another file."
             ) from None
         except Exception as error:  # A template is a program, and can raise anything.
             # A fault is stored in the index, so it does not name a path.
@@ -332,11 +332,11 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template {self.name} is not valid Jinja, line {error.lineno}: "
-                f"{error.message} Mend it, or set chat_template."
+                f"{error.message} Fix it, or set chat_template."
             ) from None
         except (RecursionError, SyntaxError):  # Python's own, of the code that Jinja makes.
             raise ConfigError(
-                f"The chat template {self.name} nests too deeply. Mend it, or set chat_template."
+                f"The chat template {self.name} nests too deeply. Fix it, or set chat_template."
             ) from None
 
 

@@ -167,17 +167,17 @@ class ChatRenderer:
         image_tag: Sequence[str] = (),
     ) -> None:
         """`kept` are the special tokens that users' text may write."""
-        self.template, self.probes = template, TemplateTraits(template)
+        self.template, self.traits = template, TemplateTraits(template)
         self._image_tag = "".join(image_tag)
         self._shown: set[Any] = set()
-        last = self.probes.exchange
+        last = self.traits.exchange
         if QUESTION["content"] not in last or ANSWER["content"] not in last:
             raise ConfigError(
                 f"The chat template {template.name} does not render a plain question and answer. "
                 "Set chat_template to chatml, or to a file that does."
             )
-        followed = self.probes.render([QUESTION, ANSWER, QUESTION], prompt=True)
-        with_system = self.probes.render([{"role": "system", "content": "SystemProbe"}, QUESTION])
+        followed = self.traits.render([QUESTION, ANSWER, QUESTION], prompt=True)
+        with_system = self.traits.render([{"role": "system", "content": "SystemProbe"}, QUESTION])
         self._drops_system = bool(with_system) and "SystemProbe" not in with_system
         # Some vocabularies, like DeepSeek's, do not mark their role tokens as special.
         markers = [
@@ -202,15 +202,15 @@ class ChatRenderer:
 
     def prepare(self, conversation: Conversation) -> Prepared:
         """The row as this template wants it, with quoted tokens made harmless."""
-        if conversation.tools and not self.probes.shows_tools:
+        if conversation.tools and not self.traits.shows_tools:
             raise NotRendered("the list of tools")
         variables = self._variables(conversation) if conversation.variables else {}
         messages = []
         for message in conversation.messages:
             messages.append(self._message(message))
             if message.labels and message.role != "tool" and "name" in message.labels:
-                conversation.notes.unused += ["name (in a message)"] * (not self.probes.shows_names)
-            if message.reasoning and message.trained and self.probes.thinking_switch:
+                conversation.notes.unused += ["name (in a message)"] * (not self.traits.shows_names)
+            if message.reasoning and message.trained and self.traits.thinking_switch:
                 variables = self._with_thinking(variables, conversation)
         tools = self.encoder.quote(conversation.tools) if conversation.tools else []
         return Prepared(messages, tools, variables)
@@ -253,15 +253,15 @@ class ChatRenderer:
         return self.encoder.quote(conversation.variables)
 
     def _with_thinking(self, variables: dict[str, Any], row: Conversation) -> dict[str, Any]:
-        [(name, value)] = self.probes.thinking_switch.items()
+        [(name, value)] = self.traits.thinking_switch.items()
         if name in variables or name in self.template.variables:
             return variables
         row.notes.remarks.append(
             f"The row has reasoning, so it is rendered with {name}={value}, which is not the "
             "template's default."
         )
-        row.notes.thinking_switch = self.probes.thinking_switch
-        return variables | self.probes.thinking_switch
+        row.notes.thinking_switch = self.traits.thinking_switch
+        return variables | self.traits.thinking_switch
 
     def _think_block(self, message: Message) -> str:
         """The message's reasoning, written inline."""
@@ -278,9 +278,9 @@ class ChatRenderer:
         if message.role == "system" and self._drops_system:
             raise NotRendered("the system prompt")
         if message.role == "tool":
-            if not self.probes.rendered_reply:
+            if not self.traits.rendered_reply:
                 raise NotRendered("tool replies")
-            if "<tool_response>" in self.probes.rendered_reply:
+            if "<tool_response>" in self.traits.rendered_reply:
                 content = _unwrapped(content)
         elif message.role == "assistant":
             content = self.without_wrapper(content)
@@ -290,14 +290,14 @@ class ChatRenderer:
         if message.labels:
             prepared |= quote(message.labels)
         if message.reasoning or message.typed_reasoning:
-            if self.probes.reasoning_key:
-                prepared[self.probes.reasoning_key] = quote(message.reasoning)
-            elif self.probes.keeps_inline_reasoning:
+            if self.traits.reasoning_key:
+                prepared[self.traits.reasoning_key] = quote(message.reasoning)
+            elif self.traits.keeps_inline_reasoning:
                 prepared["content"] = self._think_block(message) + prepared["content"]
         if message.tool_calls:
-            if self.probes.call_style is None:
+            if self.traits.call_style is None:
                 raise NotRendered("tool calls")
-            empty, as_text = self.probes.call_style
+            empty, as_text = self.traits.call_style
             prepared["content"] = prepared["content"] or empty
             prepared["tool_calls"] = [
                 written_call(quote(call), as_text) for call in message.tool_calls
@@ -306,9 +306,9 @@ class ChatRenderer:
 
     def without_wrapper(self, answer: str) -> str:
         """A model's raw output already has the tags that its template puts around an answer."""
-        if not self.probes.wrapper[0]:
+        if not self.traits.wrapper[0]:
             return answer
-        opening, closing = (tag.strip() for tag in self.probes.wrapper)
+        opening, closing = (tag.strip() for tag in self.traits.wrapper)
         text = answer.strip()
         if text.startswith(opening) and text.endswith(closing) and text.count(opening) == 1:
             return text.removeprefix(opening).removesuffix(closing).strip("\n")
@@ -316,7 +316,7 @@ class ChatRenderer:
 
     def _with_images(self, content: str) -> Any:
         """As parts, or with the model's tag in the text if the template knows no images."""
-        if self._image_tag not in self.probes.rendered_image:
+        if self._image_tag not in self.traits.rendered_image:
             return MARKS.sub(lambda _: self._image_tag, content)
         return [
             {"type": "image"} if number % 2 else {"type": "text", "text": part}
@@ -325,7 +325,7 @@ class ChatRenderer:
         ]
 
     def _find_end_of_turn(self, between: str, stop_ids: list[int]) -> str | None:
-        inside = THINK_OPEN, self.probes.wrapper[1].strip()  # Tool calls may follow the wrapper.
+        inside = THINK_OPEN, self.traits.wrapper[1].strip()  # Tool calls may follow the wrapper.
         closers = [c for c in self.encoder.controls_in(self.closing) if c not in inside]
         # Phi-3 adds an end-of-text token after the last turn only. That one ends no turn.
         closers = [closer for closer in closers if closer in between] or closers
@@ -335,7 +335,7 @@ class ChatRenderer:
     @cached_property
     def _frames(self) -> dict[str, list[str]]:
         """For a role, the plain text before and after its content."""
-        pieces = self.encoder.pieces(self.probes.exchange)
+        pieces = self.encoder.pieces(self.traits.exchange)
         return {
             probe["role"]: piece.split(probe["content"])
             for probe in (QUESTION, ANSWER)

@@ -32,25 +32,25 @@ class Reply:
 
 class ReplyParser:
     def __init__(
-        self, tokenizer: Tokenizer, dialect: ChatRenderer | None, kept: Collection[str]
+        self, tokenizer: Tokenizer, renderer: ChatRenderer | None, kept: Collection[str]
     ) -> None:
         """Without a dialect, the model continues plain text. `kept` are special tokens to show."""
-        self.tokenizer, self._dialect = tokenizer, dialect
-        self.stop_ids = dialect.stop_ids if dialect else {*tokenizer.stop_ids}
-        self._calls = ToolCallParser.of(dialect.probes) if dialect else ToolCallParser()
-        self._opening, self._closing = dialect.probes.wrapper if dialect else ("", "")
+        self.tokenizer, self._renderer = tokenizer, renderer
+        self.stop_ids = renderer.stop_ids if renderer else {*tokenizer.stop_ids}
+        self._calls = ToolCallParser.of(renderer.traits) if renderer else ToolCallParser()
+        self._opening, self._closing = renderer.traits.wrapper if renderer else ("", "")
         #: What the template writes after an answer, other than its wrapper and special tokens.
         self._ending = ""
         example = self._calls.example if self._calls else ""
-        if dialect:
-            closing = dialect.closing.removeprefix(self._closing)
+        if renderer:
+            closing = renderer.closing.removeprefix(self._closing)
             example = example.replace(closing.strip() or "\0", "")
             trained = (
-                closing.partition(dialect.end_of_turn)[0]
-                if dialect.end_of_turn
+                closing.partition(renderer.end_of_turn)[0]
+                if renderer.end_of_turn
                 else closing.rstrip()
             )
-            self._ending = "".join(dialect.encoder.pieces(trained)[::2])
+            self._ending = "".join(renderer.encoder.pieces(trained)[::2])
         meaningful = THINK_OPEN + THINK_CLOSE + self._opening + self._closing + example
         #: Special tokens that an answer's text leaves out.
         self.hidden_ids = {
@@ -72,7 +72,7 @@ class ReplyParser:
 
     def opens_thought(self, prompt: Sequence[int]) -> bool:
         ending = self.tokenizer.decode([*prompt[-_ENDING:]])
-        return bool(self._dialect) and ending.rstrip().endswith(THINK_OPEN)
+        return bool(self._renderer) and ending.rstrip().endswith(THINK_OPEN)
 
     def of_tokens(self, prompt: Sequence[int], answer: Iterable[int]) -> Reply:
         text = self.tokenizer.decode([token for token in answer if token not in self.hidden_ids])
@@ -108,7 +108,7 @@ class ReplyParser:
         """Where the words begin, after reasoning and opening tags. None while that is not known."""
         _, rest = self._thought_and_rest(text, in_thought)
         may_open = [self._opening]
-        if self._dialect and not in_thought and THINK_OPEN not in text:
+        if self._renderer and not in_thought and THINK_OPEN not in text:
             may_open.append(THINK_OPEN)
         may_become_a_tag = any(tag.startswith(rest.lstrip()) for tag in may_open if tag)
         if not rest or (may_become_a_tag and not is_whole):
@@ -117,13 +117,13 @@ class ReplyParser:
 
     def _without_spacing(self, text: str) -> str:
         """SmolVLM's answers begin with the space that its template puts after the prompt."""
-        spacing = self._dialect.probes.spacing if self._dialect else ""
+        spacing = self._renderer.traits.spacing if self._renderer else ""
         return "" if spacing.startswith(text) else text.removeprefix(spacing)
 
     def _thought_and_rest(self, text: str, in_thought: bool) -> tuple[str, str]:
         if not in_thought:
             text = self._without_spacing(text)
-            if not (self._dialect and text.lstrip().startswith(THINK_OPEN)):
+            if not (self._renderer and text.lstrip().startswith(THINK_OPEN)):
                 return "", text
             text = text.partition(THINK_OPEN)[2]
         reasoning, _, rest = text.partition(THINK_CLOSE)

@@ -32,9 +32,11 @@ _USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "</s>", "<eos>", "<|endoftext|>", "<|
 
 def folder_of(tokenizer: Any, owner: object) -> Path:
     """A temporary folder with its files, which lasts as long as `owner`."""
-    folder, maker = Path(tempfile.mkdtemp(prefix="erniekit-")), os.getpid()
+    folder, processor = Path(tempfile.mkdtemp(prefix="erniekit-")), os.getpid()
     # A forked worker must not remove what its parent still reads.
-    weakref.finalize(owner, lambda: shutil.rmtree(folder, True) if os.getpid() == maker else None)
+    weakref.finalize(
+        owner, lambda: shutil.rmtree(folder, True) if os.getpid() == processor else None
+    )
     if hasattr(tokenizer, "save_pretrained"):
         tokenizer.save_pretrained(str(folder))
     elif isinstance(tokenizer, tokenizers.Tokenizer):

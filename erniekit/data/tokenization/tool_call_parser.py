@@ -60,12 +60,12 @@ class ToolCallParser:
             self._tags = _TaggedArguments(before, inner, joint, after, between)
 
     @classmethod
-    def of(cls, probes: TemplateTraits) -> "ToolCallParser | None":
+    def of(cls, traits: TemplateTraits) -> "ToolCallParser | None":
         """None for a way that is not understood. Without any, calls are read as Hermes has them."""
-        if probes.call_style is None:
+        if traits.call_style is None:
             return cls()
-        one, two, second = (_written(probes, c) for c in ([_FIRST], [_FIRST, _SECOND], [_SECOND]))
-        closing = probes.exchange.rpartition(ANSWER["content"])[2].removeprefix(probes.wrapper[1])
+        one, two, second = (_written(traits, c) for c in ([_FIRST], [_FIRST, _SECOND], [_SECOND]))
+        closing = traits.exchange.rpartition(ANSWER["content"])[2].removeprefix(traits.wrapper[1])
         with contextlib.suppress(ValueError, IndexError):
             syntax = cls(one, two, closing)
             trials = [(second, [_SECOND]), (two, [_FIRST, _SECOND]) if two else (one, [_FIRST])]
@@ -129,14 +129,14 @@ class _TaggedArguments:
         return values, position
 
 
-def _written(probes: TemplateTraits, calls: list[Any]) -> str:
+def _written(traits: TemplateTraits, calls: list[Any]) -> str:
     """From where the answer begins, to the end of the rendering."""
-    assert probes.call_style is not None
-    empty, as_text = probes.call_style
+    assert traits.call_style is not None
+    empty, as_text = traits.call_style
     prepared = [written_call(c | {"id": f"probe000{n}"}, as_text) for n, c in enumerate(calls)]
     calling = {"role": "assistant", "content": empty, "tool_calls": prepared}
-    plain, text = (probes.render([QUESTION, answer], [TOOL]) for answer in (ANSWER, calling))
-    opening, closing = probes.wrapper
+    plain, text = (traits.render([QUESTION, answer], [TOOL]) for answer in (ANSWER, calling))
+    opening, closing = traits.wrapper
     history = plain.rpartition(opening + ANSWER["content"])[0]
     written = text[len(commonprefix([history, text])) :].rpartition(THINK_CLOSE)[2]
     return written.rpartition(closing.strip())[2] if closing else written

@@ -15,9 +15,9 @@ from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_sta
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.utils import log_util, mix_precision_utils
 
-from erniekit import distributed
 from erniekit.checkpoint.loading import WeightLoader, to_array
 from erniekit.config.runtime import STAGE_2_BUCKET, Runtime
+from erniekit.distributed import ParallelDims
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays
 from erniekit.training.optimizer import AdamW
@@ -35,7 +35,7 @@ class ShardingGroups(NamedTuple):
     @classmethod
     def join(cls, degree: int) -> "ShardingGroups":
         """Every rank calls this. `degree` ranks make a group of shards."""
-        ranks = distributed.world_size()
+        ranks = ParallelDims.from_env().world_size
         if degree == 1:
             return cls(replicas=paddle.distributed.get_group() if ranks > 1 else None)
         log_util.set_log_level(logging.ERROR)

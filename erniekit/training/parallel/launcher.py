@@ -19,6 +19,7 @@ from erniekit import distributed
 from erniekit.config import Config, FinetuningArguments
 from erniekit.data.batching.loader import BatchLayout
 from erniekit.device import accelerator_counts, take_device, users_environment
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.training.events import Callback, EventEmitter, RunResult, StopRequest
 from erniekit.training.parallel.worker import COMMAND, JobDir
@@ -135,7 +136,9 @@ def inherited_job_hidden(run: FinetuningArguments) -> Iterator[None]:
     """Clusters set Paddle's variables for a whole container. They do not make this a rank."""
     # A scheduler, or Paddle's `spawn`, can start ranks without the launcher.
     is_scheduled = "PADDLE_CURRENT_ENDPOINT" in os.environ and not _asks_for_ranks(run)
-    is_rank = distributed.under_launcher() or (is_scheduled and distributed.world_size() > 1)
+    is_rank = distributed.under_launcher() or (
+        is_scheduled and ParallelDims.from_env().world_size > 1
+    )
     names = [] if is_rank else list(filter(_JOB_VARIABLE.fullmatch, os.environ))
     hidden = {name: os.environ.pop(name) for name in names}
     try:

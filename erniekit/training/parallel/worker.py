@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from erniekit import distributed
 from erniekit.device import import_paddle
+from erniekit.distributed import ParallelDims
 from erniekit.errors import ErnieKitError, Interrupted
 from erniekit.training.events import Event, EventEmitter, StopRequest
 from erniekit.utils.process import STOP_SIGNALS, exit_with, kill_descendants, leave
@@ -95,7 +95,7 @@ def _launcher(job: JobDir, caller: int, *flags: str) -> None:
 
 def _rank(job: JobDir, launcher: int) -> None:
     exit_with(launcher)
-    local_rank = distributed.local_rank()
+    local_rank = ParallelDims.from_env().local_rank
     outcome: object
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -109,7 +109,9 @@ def _rank(job: JobDir, launcher: int) -> None:
     except KeyboardInterrupt:
         outcome = Interrupted("Interrupted. Run the same command again to go on.", signal.SIGINT)
     except Exception:
-        outcome = RuntimeError(f"Rank {distributed.rank()} failed:\n{traceback.format_exc()}")
+        outcome = RuntimeError(
+            f"Rank {ParallelDims.from_env().rank} failed:\n{traceback.format_exc()}"
+        )
     # Paddle's launcher does not say which rank failed, nor how.
     job.put(f"outcome.{local_rank}", outcome)
     leave(int(isinstance(outcome, Exception)))

@@ -136,7 +136,7 @@ def test_workers_build_the_same_index_and_a_cleared_cache_fills_again(
     monkeypatch.setattr(builder, "PARALLEL_FROM_BYTES", 0)
     monkeypatch.setattr(builder, "_CHUNK_RECORDS", 2)
     assert pixels(VisionSFTReader(rows, qwen)) == expected
-    shutil.rmtree(tmp_path / "cache/images")
+    shutil.rmtree(tmp_path / "cache/pictures")
     assert pixels(VisionSFTReader(rows, qwen)) == expected
 
 

@@ -72,10 +72,10 @@ def random_rows(kind, shape, generator):
     return rows
 
 
-def check_accounts(recipe, container, rows, stem):
+def check_accounts(preprocessor, container, rows, stem):
     """Returns whether the clean row was trained."""
     source, first_line = container([row for row, _ in rows], stem)
-    dataset = Dataset.open(given_sources(Source(source)), recipe, "train")
+    dataset = Dataset.open(given_sources(Source(source)), preprocessor, "train")
     index, remarks = dataset.sources[0].index, "\n".join(data_warnings([dataset]))
     rejected = [reject.line for reject in index.rejects()]
     trained = index.samples["line"].tolist()
@@ -109,10 +109,10 @@ def check_think_tags(runs):
 def test_every_shape_in_every_container(model, tmp_path, container):
     generator = random.Random(container.__name__)
     for kind, reader in KINDS.items():
-        recipe = build_preprocessor(reader, model, DataArguments(chat_template="chatml"))
+        preprocessor = build_preprocessor(reader, model, DataArguments(chat_template="chatml"))
         for number, shape in enumerate(kind(shapes.Talk(*"abcdefg"))):
             rows, stem = random_rows(kind, shape, generator), tmp_path / f"{kind.__name__}{number}"
-            assert check_accounts(recipe, container, rows, stem), (kind.__name__, shape)
+            assert check_accounts(preprocessor, container, rows, stem), (kind.__name__, shape)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -128,13 +128,13 @@ def test_every_stock_template(tmp_path, name):
         bos_token="<s>",
     )
     settings = DataArguments(max_seq_len=8192)
-    recipes = {
+    preprocessors = {
         reader: build_preprocessor(reader, folder, settings) for reader in (SFTReader, DPOReader)
     }
     for kind in (shapes.chats, shapes.agents, shapes.thinkers, shapes.preferences):
         rows = random_rows(kind, generator.choice(list(kind(shapes.Talk(*"abcdefg")))), generator)
         container, stem = generator.choice(CONTAINERS), tmp_path / kind.__name__
-        is_trained = check_accounts(recipes[KINDS[kind]], container, rows, stem)
+        is_trained = check_accounts(preprocessors[KINDS[kind]], container, rows, stem)
         # A template may have no place for tools or a system prompt, and then says so.
         assert is_trained or kind in (shapes.agents, shapes.chats), kind.__name__
 

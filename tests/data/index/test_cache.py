@@ -121,13 +121,13 @@ def test_the_index_is_mapped_shared(model, data, cache):
 def test_the_cache_can_be_listed_and_cleared(cli, prepare, cache):
     cli(*prepare)
     (cache / "my-notes").mkdir()
-    theirs = [cache / f"index-{'a' * 32}/vectors.faiss", cache / "images" / ("b" * 32)]
+    theirs = [cache / f"index-{'a' * 32}/vectors.faiss", cache / "pictures" / ("b" * 32)]
     for file in theirs:
         file.parent.mkdir()
         file.write_text("Mine.")
     assert "rows0.jsonl: 50 samples" in cli("cache")
     assert "Removed 1 index" in cli("cache", "--clear")
-    assert entries(cache) == [f"index-{'a' * 32}", "my-notes", "images"]
+    assert entries(cache) == [f"index-{'a' * 32}", "my-notes", "pictures"]
     assert all(file.exists() for file in theirs)
 
 

@@ -57,7 +57,7 @@ def test_workers_build_the_same_index_even_if_the_stand_in_errs(model, data, tmp
 
     monkeypatch.setattr(encoder, "_PROBES", ())
     monkeypatch.setattr(encoder, "_CHECK_EVERY", 16)
-    monkeypatch.setattr(encoder, "with_stand_in", without_merges)
+    monkeypatch.setattr(encoder, "with_fast_encoder", without_merges)
     assert contents(SFTReader(rows, model, cache_dir=tmp_path / "wrong")) == expected
 
 
@@ -127,7 +127,7 @@ def test_a_lone_sentencepiece_model(tmp_path, data):
     reader = SFTReader(data([chat("q", "<fcel>the<nl><|x|>")]), tmp_path)
     labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
     assert labels[:-1] == [320, *reference.encode("the"), 321, *reference.encode("<|x|>")]
-    replies = reader.as_stream().dataset.recipe.maker.replies
+    replies = reader.as_stream().dataset.processor.reply_parser
     assert replies.of_tokens([], [*labels, 322]).text == "<fcel>the<nl><|x|>"
 
 
