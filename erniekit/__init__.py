@@ -4,14 +4,8 @@ from erniekit.config import Config, DataArguments, FinetuningArguments, ModelArg
 from erniekit.data.sources.discovery import Source
 from erniekit.errors import ConfigError, DataError, DeviceError, ErnieKitError, Interrupted
 from erniekit.inference.engine import Engine
-from erniekit.readers import (
-    BaseReader,
-    DPOReader,
-    KTOReader,
-    SFTReader,
-    TextReader,
-    VisionSFTReader,
-)
+from erniekit.readers.base import BaseReader
+from erniekit.readers.stages import DPOReader, KTOReader, SFTReader, TextReader, VisionSFTReader
 from erniekit.training.api import train
 from erniekit.training.events import Event, RunResult
 
