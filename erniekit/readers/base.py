@@ -2,19 +2,20 @@
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from typing_extensions import Unpack
 
 from erniekit import hub, registry
 from erniekit.config import Config, DataArguments
-from erniekit.data.batching.forest import dense_mask, depths_under
+from erniekit.data.batching.forest import dense_mask, depths_from_mask
 from erniekit.data.batching.loader import BatchLayout, BatchLoader, PlannedBatch, Position, Step
 from erniekit.data.batching.plan import Plan
 from erniekit.data.batching.state import check_ranks_agree
@@ -35,44 +36,19 @@ from erniekit.readers.options import (
     ReaderSettings,
     Sources,
     TokenizerLike,
-    keywords_among,
+    reader_options_in,
     shows_options,
     tokenizer_name,
 )
 from erniekit.utils.text import counted, printable, some_of
 from erniekit.utils.user_code import member_of
 
-# WAS-MODULE-DOC Users' own readers: loading one from a file, and finding its `parse`.
-
-
-def load_class(setting: str, base: type) -> Any:
-    """The subclass of `base` that `file.py:Class` names."""
-    reader = member_of("reader", setting, "Class")
-    if not (isinstance(reader, type) and issubclass(reader, base)):
-        file, _, name = setting.rpartition(":")
-        raise ConfigError(f"reader: {file} has no subclass of an erniekit reader named '{name}'.")
-    return reader
-
-
-def find_custom_parser(reader: Any, additions: list[type]) -> CustomParser | None:
-    """The reader's `parse`, if one of these classes of it overrides that."""
-    parse = next((vars(own)["parse"] for own in additions if "parse" in vars(own)), None)
-    if parse is None:
-        return None
-    if not isinstance(parse, classmethod | staticmethod):
-        raise ConfigError(f"{reader.__name__}.parse must be a class method: add @classmethod.")
-    return CustomParser(reader.parse, code_fingerprint(additions))
-
-
-# WAS-MODULE-DOC The reader that all others extend: the device, the geometry, iteration and state.
-
-
 Reader = TypeVar("Reader", bound="BaseReader")
 
 CONVERSATIONS = Task(name="parse_conversation", parse=parsers.parse_conversation)
 
 _log = logging.getLogger("erniekit.readers")
-_shared_preprocessors: ContextVar[dict[Any, Preprocessor]] = ContextVar("shared recipes")
+_shared_preprocessors: ContextVar[dict[Any, Preprocessor]] = ContextVar("shared preprocessors")
 
 
 class BaseReader(dataloader.Loadable):
@@ -82,7 +58,7 @@ class BaseReader(dataloader.Loadable):
     YAML keys mean what docs/settings.md says; docs/readers.md has the others.
     """
 
-    #: What its rows mean. Each reader of ours has its own; this serves users' direct subclasses.
+    #: How rows are interpreted. Each built-in reader sets it; this serves users' direct subclasses.
     _row_task: ClassVar[Task] = CONVERSATIONS
 
     @shows_options
@@ -96,9 +72,9 @@ class BaseReader(dataloader.Loadable):
     ) -> None:
         self.place = select_device(device)
         self.device: str = import_paddle().get_device()
-        dataloader.become_a_dataset(BaseReader)
-        self._maker_process = os.getpid()
-        settings = ReaderSettings.of(options)
+        dataloader.make_iterable_dataset(BaseReader)
+        self._creator_pid = os.getpid()
+        settings = ReaderSettings.from_options(options)
         preprocessor = build_preprocessor(type(self), tokenizer, settings.data)
         dataset = Dataset.open(given_sources(sources), preprocessor, settings.split)
         dataset.enforce_policies()
@@ -127,24 +103,24 @@ class BaseReader(dataloader.Loadable):
     def from_config(
         cls: type[Reader], config: Config, split: str = "train", **options: Any
     ) -> Reader:
-        """The reader of a config's `train` or `eval` data. `options` replace any argument."""
-        run = config.finetuning
+        """Build the reader of a config's `train` or `eval` data. `options` replace any argument."""
+        args = config.finetuning
         arguments = {
             "sources": configured_sources(config.data, split),
             "tokenizer": tokenizer_name(config.model),
-            "device": run.device,
+            "device": args.device,
             "split": split,
-            **keywords_among(config.data),
-            **keywords_among(run),
-            "batch_size": run.batch_size or 1,
+            **reader_options_in(config.data),
+            **reader_options_in(args),
+            "batch_size": args.batch_size or 1,
             "gradient_accumulation_steps": 1,
             **options,
         }
         if split == "train" and "gradient_accumulation_steps" not in options:
-            run = dataclasses.replace(run, batch_size=arguments["batch_size"])
+            args = dataclasses.replace(args, batch_size=arguments["batch_size"])
             ranks = options.get("world_size") or ParallelDims.from_env().dp_size
-            arguments["gradient_accumulation_steps"] = BatchLayout.of(run, 0, ranks).accumulation
-        return chosen_class(cls, config.data.reader)(arguments.pop("sources"), **arguments)
+            arguments["gradient_accumulation_steps"] = BatchLayout.of(args, 0, ranks).accumulation
+        return _apply_reader_setting(cls, config.data.reader)(arguments.pop("sources"), **arguments)
 
     @classmethod
     def parse(cls, record: Any) -> Any:
@@ -161,43 +137,48 @@ class BaseReader(dataloader.Loadable):
         return self._batches()
 
     def _batches(self) -> Iterator[dict[str, Any]]:
-        worker, in_loader = dataloader.worker(), dataloader.fetcher() is not None
-        self._go_to_the_start(worker.id if worker else 0, in_loader=in_loader)
-        paddle, batches, place = (
-            import_paddle(),
-            self._loader.batches(self._loader.position),
-            self.place,
-        )
+        worker = dataloader.worker()
+        in_dataloader = dataloader.fetcher() is not None
+        self._begin_pass(worker.id if worker else 0, in_dataloader=in_dataloader)
+        paddle = import_paddle()
+        batches = self._loader.batches(self._loader.position)
+        place = self.place
         if worker:
-            place = paddle.CPUPlace()  # A forked process cannot use a card. The loader uploads.
-            if os.getpid() != self._maker_process:
+            place = paddle.CPUPlace()  # A forked process cannot use a GPU. The DataLoader uploads.
+            if os.getpid() != self._creator_pid:
                 batches = itertools.islice(batches, worker.id, None, worker.num_workers)
         for batch, (arrays, decoding) in self._loader.consume(batches, self._prepare):
-            if views := [placed.view for placed in batch.forest.images]:
-                patches = [decoding[view.key].result() for view in views]
-                arrays |= views[0].processor.batch_arrays(views, patches)
+            if resized_images := [placed.view for placed in batch.forest.images]:
+                patches = [decoding[resized.key].result() for resized in resized_images]
+                arrays |= resized_images[0].processor.batch_arrays(resized_images, patches)
             self._step = batch.step
             # Set before the last batch goes out: a loop that stops on it never comes back here.
             self._exhausted = batch.step.ends_epoch and not batch.position.packs_into_step
-            if not in_loader:
+            if not in_dataloader:
                 self._share_position()
             tensors = {key: paddle.to_tensor(array, place=place) for key, array in arrays.items()}
             yield dataloader.kept_until_sent(tensors) if worker else tensors
         self._exhausted = True
-        if in_loader:
+        if in_dataloader:
             self._shared.finish_pass(worker.id if worker else 0)
         else:
             self._share_position()
 
-    def _go_to_the_start(self, worker: int, *, in_loader: bool) -> None:
-        """What a loader has read ahead may never have reached the loop, so that does not count."""
-        if (in_loader or self._shared.is_read_ahead) and not self._was_moved_by_wrapper:
+    def _begin_pass(self, worker: int, *, in_dataloader: bool) -> None:
+        """Move to where this pass starts.
+
+        Batches that a DataLoader has read ahead may never have reached the loop, so they do not
+        count.
+        """
+        if (in_dataloader or self._shared.is_read_ahead) and not self._was_moved_by_wrapper:
             self._loader.position, version = self._shared.start(worker)
-            self._loader.plan, self._step = self._loader.plan.in_version(version), None
+            self._loader.plan = self._loader.plan.in_version(version)
+            self._step = None
         elif self._exhausted:
-            self._loader.position, self._step = Position(self._loader.position.epoch), None
+            self._loader.position = Position(self._loader.position.epoch)
+            self._step = None
         self._restored = self._exhausted = self._was_moved_by_wrapper = False
-        if in_loader:
+        if in_dataloader:
             self._shared.begin_pass()
 
     def _share_position(self) -> None:
@@ -208,14 +189,15 @@ class BaseReader(dataloader.Loadable):
         """
         self._was_moved_by_wrapper = dataloader.fetcher() is not None
         if not self._was_moved_by_wrapper:
-            epoch, *_ = position = self._loader.position
-            start = Position(epoch) if self._exhausted else position
+            position = self._loader.position
+            start = Position(position.epoch) if self._exhausted else position
             self._shared.set_start(start, self._loader.plan.version)
 
-    def _check_follows_the_loop(self, asked: str, instead: str) -> None:
+    def _check_not_read_ahead(self, member: str, instead: str) -> None:
+        """Refuse to give a member that is wrong while a DataLoader reads ahead of the loop."""
         if self._shared.is_read_ahead and not dataloader.fetcher():
             raise ConfigError(
-                f"A DataLoader reads ahead, so the reader's {asked} is not that of your batch. "
+                f"A DataLoader reads ahead, so the reader's {member} is not that of your batch. "
                 f"Construct the reader with step_info=True, and use {instead}."
             )
 
@@ -231,24 +213,23 @@ class BaseReader(dataloader.Loadable):
             f"<{type(self).__name__}: {counted(sum(plan.quotas), 'row')} an epoch from "
             f"{some_of((source.name for source in plan.dataset.sources), 3)}, in batches of "
             f"{self._loader.batch_layout.batch_size} x {plan.settings.max_seq_len} "
-            f"on {self.device}, "
-            f"at epoch {epoch}, pack {packs}>"
+            f"on {self.device}, at epoch {epoch}, pack {packs}>"
         )
 
     def as_text(self, batch: Mapping[str, Any]) -> str:
-        """A batch for reading, with its trained text in ⟦these brackets⟧."""
+        """Decode a batch for reading, with its trained text in ⟦these brackets⟧."""
         dataset = self._loader.dataset
         arrays = {key: batch[key].numpy() for key in ("input_ids", "position_ids", "labels")}
         if arrays["position_ids"].ndim > 2:
             mask = batch["attention_mask" if self._dense_mask else "attn_mask_startend_row_indices"]
-            arrays["position_ids"] = depths_under(mask.numpy())
+            arrays["position_ids"] = depths_from_mask(mask.numpy())
         pad_id = dataset.sources[0].index.manifest["pad_id"]
         return printable("\n".join(pack_texts(arrays, TokenDecoder(dataset.processor), pad_id)))
 
     @property
     def step_tokens(self) -> int:
         """Trained tokens in the current step, over all ranks: the divisor of its loss."""
-        self._check_follows_the_loop("step_tokens", 'batch["step_tokens"]')
+        self._check_not_read_ahead("step_tokens", 'batch["step_tokens"]')
         position = self._loader.position
         first = position.packs - position.packs_into_step
         step = self._step or next(self._loader.steps(position.epoch, first), None)
@@ -257,7 +238,7 @@ class BaseReader(dataloader.Loadable):
     @property
     def ends_step(self) -> bool:
         """Whether the batch that was handed out last is its step's last, so the update is due."""
-        self._check_follows_the_loop("ends_step", 'batch["ends_step"]')
+        self._check_not_read_ahead("ends_step", 'batch["ends_step"]')
         return self._step is not None and not self._loader.position.packs_into_step
 
     def set_epoch(self, epoch: int) -> None:
@@ -268,25 +249,29 @@ class BaseReader(dataloader.Loadable):
         is_restored = self._restored and (not self._shared.is_read_ahead or dataloader.fetcher())
         if not (is_restored and epoch == self._loader.position.epoch):
             self._loader.position = Position(epoch)
-            self._step, self._restored, self._exhausted = None, False, False
+            self._step = None
+            self._restored = self._exhausted = False
         self._share_position()
 
     def state_dict(self, after: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The place after the last batch handed out, as JSON values, for any number of ranks.
+        """Return the position after the last batch, as JSON values, for any number of ranks.
 
         With `step_info`, `after` may be any batch, such as the one that a DataLoader gave last.
         """
         if after is None:
-            self._check_follows_the_loop("state_dict()", "state_dict(after=batch)")
+            self._check_not_read_ahead("state_dict()", "state_dict(after=batch)")
             return self._loader.state()
         if "reader_position" not in after:
             raise ConfigError("state_dict(after=batch) needs a reader with step_info=True.")
         return self._loader.state(Position(*after["reader_position"].tolist()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a `state_dict`. Raises DataError if the data or its order has changed."""
         if warning := self._loader.restore(state):
             _log.warning("%s", warning)
-        self._step, self._restored, self._exhausted = None, True, False
+        self._step = None
+        self._restored = True
+        self._exhausted = False
         self._share_position()
 
     def as_stream(self) -> BatchLoader:
@@ -297,15 +282,14 @@ class BaseReader(dataloader.Loadable):
         return self._loader
 
     def _prepare(self, batch: PlannedBatch) -> tuple[dict[str, Any], Decoding]:
-        return self._arrays(batch), start_decoding(one.view for one in batch.forest.images)
+        return self._arrays(batch), start_decoding(placed.view for placed in batch.forest.images)
 
     def _arrays(self, batch: PlannedBatch) -> dict[str, Any]:
         forest = batch.forest
+        positions = forest.position_ids if forest.spatial_ids is None else forest.spatial_ids
         arrays: dict[str, Any] = {
             "input_ids": forest.input_ids,
-            "position_ids": forest.position_ids
-            if forest.spatial_ids is None
-            else forest.spatial_ids,
+            "position_ids": positions,
             "labels": forest.labels,
         }
         if self._dense_mask:
@@ -324,26 +308,45 @@ class BaseReader(dataloader.Loadable):
 def build_preprocessor(
     reader: type[BaseReader], tokenizer: TokenizerLike, settings: DataArguments
 ) -> Preprocessor:
-    """How a reader class makes samples. Needs no Paddle, so the data verbs can use it."""
-    # Whatever module it is in, a class is more than its task once it has a `parse` or no task.
-    additions = [
-        own
-        for own in reader.__mro__[:-1]
-        if own not in BaseReader.__mro__ and ("parse" in vars(own) or "_row_task" not in vars(own))
-    ]
-    preprocessors, key = (
-        _shared_preprocessors.get({}),
-        (reader, str(tokenizer) if is_named(tokenizer) else id(tokenizer), settings),
-    )
+    """Build a reader class's `Preprocessor`. This needs no Paddle, so data commands can use it."""
+    preprocessors = _shared_preprocessors.get({})
+    key = reader, str(tokenizer) if is_named(tokenizer) else id(tokenizer), settings
     if key not in preprocessors:
-        parser = find_custom_parser(reader, additions)
-        preprocessors[key] = Preprocessor.of(reader._row_task, tokenizer, settings, parser)
+        parser = _find_custom_parser(reader)
+        preprocessors[key] = Preprocessor.from_settings(
+            reader._row_task, tokenizer, settings, parser
+        )
     return preprocessors[key]
+
+
+def _find_custom_parser(reader: type[BaseReader]) -> CustomParser | None:
+    """Return the reader's `parse` with a fingerprint of its code, or None if not overridden."""
+    parse = inspect.getattr_static(reader, "parse")
+    if parse is vars(BaseReader)["parse"]:
+        return None
+    if not isinstance(parse, classmethod | staticmethod):
+        raise ConfigError(f"{reader.__name__}.parse must be a class method: add @classmethod.")
+    # `parse` may use any member of the user's classes, so the fingerprint covers them all.
+    custom_classes = [
+        base
+        for base in reader.__mro__
+        if base not in BaseReader.__mro__ and ("parse" in vars(base) or not _is_built_in(base))
+    ]
+    return CustomParser(reader.parse, code_fingerprint(custom_classes))
+
+
+def _is_built_in(reader: type) -> bool:
+    return reader.__module__.startswith("erniekit.readers.")
+
+
+def get_loader(reader: BaseReader) -> BatchLoader:
+    """Return what the trainer runs on: the reader's batches and position, as NumPy arrays."""
+    return reader._loader
 
 
 @contextlib.contextmanager
 def sharing_preprocessors() -> Iterator[None]:
-    """Readers that are made together load one tokenizer. Later ones look at its files afresh."""
+    """Let the readers built in this block share one tokenizer. Later ones read its files anew."""
     token = _shared_preprocessors.set({})
     try:
         yield
@@ -351,23 +354,29 @@ def sharing_preprocessors() -> Iterator[None]:
         _shared_preprocessors.reset(token)
 
 
-def chosen_class(asked: type[Reader], setting: str | None) -> type[Reader]:
-    """The class that the `reader` setting names, unless the caller asked for one of their own."""
-    if setting is None or "_row_task" not in vars(asked):
-        return asked
-    reader = load_class(setting, BaseReader)
-    if asked is not BaseReader and reader._row_task.batch_keys != asked._row_task.batch_keys:
+def _apply_reader_setting(requested: type[Reader], setting: str | None) -> type[Reader]:
+    """Return the class that the `reader` setting names, unless a user's class is requested."""
+    if setting is None or not _is_built_in(requested):
+        return requested
+    reader = member_of("reader", setting, "Class")
+    if not (isinstance(reader, type) and issubclass(reader, BaseReader)):
+        file, _, name = setting.rpartition(":")
+        raise ConfigError(f"reader: {file} has no subclass of an erniekit reader named '{name}'.")
+    if (
+        requested is not BaseReader
+        and reader._row_task.batch_keys != requested._row_task.batch_keys
+    ):
         raise ConfigError(
-            f"reader: {setting} gives other batches than {asked.__name__}, so it does not fit "
+            f"reader: {setting} gives other batches than {requested.__name__}, so it does not fit "
             "this stage. A subclass of DPOReader goes only with stage: DPO, and one of "
             "KTOReader only with KTO."
         )
-    return reader
+    return cast(type[Reader], reader)
 
 
-def reader_class(stage: str, own_reader: str | None, model: str) -> type[BaseReader]:
-    """The reader class of a stage."""
-    reader, _, for_vision = registry.STAGES[stage]
-    if for_vision and not own_reader and has_vision_encoder(hub.tokenizer_folder(model)):
-        reader = for_vision
-    return chosen_class(registry.load(reader), own_reader)
+def reader_class(stage: str, reader_setting: str | None, model: str) -> type[BaseReader]:
+    """Choose the reader class for a stage, the `reader` setting and a model."""
+    reader, _, vision_reader = registry.STAGES[stage]
+    if vision_reader and not reader_setting and has_vision_encoder(hub.tokenizer_folder(model)):
+        reader = vision_reader
+    return _apply_reader_setting(registry.load(reader), reader_setting)

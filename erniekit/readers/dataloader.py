@@ -11,17 +11,17 @@ from erniekit.data.batching.loader import Position
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError
 
-# Far more than a loader asks for ahead.
+# The batches that a worker has yielded last: far more than a DataLoader prefetches.
 _recent: deque[Any] = deque(maxlen=64)
-_MOST_WORKERS = 1024
+_MAX_WORKERS = 1024
 
 
 class Loadable:
-    """Python lets a class take on further bases only if it has one besides `object`."""
+    """An empty base class. Python lets a class gain bases only if it has one besides `object`."""
 
 
 class SharedState:
-    """What the loop's reader and its copies in a loader's workers tell each other."""
+    """Shared memory between the loop's reader and its copies in a DataLoader's workers."""
 
     def __init__(self) -> None:
         layout = np.dtype(
@@ -29,7 +29,7 @@ class SharedState:
                 ("is_read_ahead", "?"),
                 ("start", "<i8", len(Position._fields)),
                 ("plan_version", "<i8"),
-                ("has_finished", "?", _MOST_WORKERS),
+                ("has_finished", "?", _MAX_WORKERS),
             ]
         )
         # A forked process shares these pages, where it gets a copy of all others.
@@ -40,12 +40,12 @@ class SharedState:
         return bool(self._cells["is_read_ahead"])
 
     def set_start(self, position: Position, plan_version: int) -> None:
-        """The loop's reader stands here, and no loader has read from there yet."""
+        """Record the position of the loop's reader, from which no DataLoader has read yet."""
         self._cells["start"], self._cells["plan_version"] = position, plan_version
         self._cells["is_read_ahead"] = self._cells["has_finished"] = False
 
     def start(self, worker: int = 0) -> tuple[Position, int]:
-        """Where a pass begins, and in which version of the plan."""
+        """Return where a pass begins, and in which version of the plan."""
         position = Position(*self._cells["start"].tolist())
         if self._cells["has_finished"][worker]:
             position = Position(position.epoch)
@@ -58,30 +58,38 @@ class SharedState:
         self._cells["has_finished"][worker] = True
 
 
-def become_a_dataset(reader: type) -> None:
-    """The loader goes by the class alone, and the data verbs use readers without Paddle."""
+def make_iterable_dataset(reader: type) -> None:
+    """Add Paddle's `IterableDataset` to a class's bases, which is what a DataLoader checks.
+
+    It cannot be a base from the start, because the data commands use readers without Paddle.
+    """
     if reader.__bases__ == (Loadable,):
         reader.__bases__ += (import_paddle().io.IterableDataset,)
 
 
 def worker() -> Any:
-    """This process among a loader's workers, or None."""
+    """Return this process's info if it is a DataLoader's worker, or None."""
     return import_paddle().io.get_worker_info()
 
 
 def fetcher() -> Any:
-    """The part of a loader that is calling, or None. Paddle tells a dataset nothing of it."""
+    """Find the DataLoader's fetcher on the call stack, or None. Paddle tells a dataset nothing."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame:
         if frame.f_globals.get("__name__") == "paddle.io.dataloader.fetcher":
             return frame.f_locals["self"]
+        frame = frame.f_back
     return None
 
 
 def check_no_axis_is_added(reader: object) -> None:
-    """A dataset around the reader may take its batches apart, so that is left to its author."""
-    calling, stacks = fetcher(), import_paddle().io.dataloader.collate.default_collate_fn
-    if calling and calling.dataset is reader and calling.collate_fn is stacks:
+    """Refuse a DataLoader that would stack the reader's batches.
+
+    A dataset that wraps the reader may take its batches apart, so that case is left to its author.
+    """
+    caller = fetcher()
+    default_collate = import_paddle().io.dataloader.collate.default_collate_fn
+    if caller and caller.dataset is reader and caller.collate_fn is default_collate:
         raise ConfigError(
             "A reader gives whole batches, and DataLoader would stack them along another axis. "
             "Write DataLoader(reader, batch_size=None), and give the reader the batch_size."
@@ -89,6 +97,6 @@ def check_no_axis_is_added(reader: object) -> None:
 
 
 def kept_until_sent(tensors: dict[str, Any]) -> dict[str, Any]:
-    """A worker queues only a pointer into each tensor, and crashes if that is freed first."""
+    """Keep tensors alive: a worker queues only pointers, and crashes if they are freed first."""
     _recent.append(list(tensors.values()))
     return tensors

@@ -1,4 +1,4 @@
-"""Telling when a user's `parse` may give other rows: its code, imports, and values."""
+"""Fingerprint a user's `parse` by its code, imports and values, to tell when rows may differ."""
 
 import ast
 import dis
@@ -20,21 +20,22 @@ _MAX_DEPTH = 32
 
 
 def code_fingerprint(classes: list[type]) -> str:
-    describer = _Describer({own.__module__ for own in classes})
-    members = [describer.members(own, 0) for own in classes]
+    """Digest the classes' members, the values that they read and the modules that they import."""
+    describer = _Describer({cls.__module__ for cls in classes})
+    members = [describer.members(cls, 0) for cls in classes]
     # A class within a package may import its neighbours by relative names.
-    packages = {own.__module__ for own in classes if "." in own.__module__}
-    return json_digest([members, _versions_of(describer.imported | packages)])
+    packages = {cls.__module__ for cls in classes if "." in cls.__module__}
+    return json_digest([members, _module_versions(describer.imported | packages)])
 
 
-def _versions_of(modules: set[str]) -> dict[str, Any]:
-    """By top-level name, and with what they import. A module is found without being run."""
+def _module_versions(modules: set[str]) -> dict[str, Any]:
+    """Identify modules and what they import, by top-level name, without running any."""
     versions: dict[str, Any] = {}
     wanted = list(modules)
     for name in (module.partition(".")[0] for module in wanted):  # The list grows meanwhile.
         if name in versions or name in sys.stdlib_module_names or name in ("", "erniekit"):
             continue
-        files = _files_of(name)
+        files = _module_files(name)
         if all(map(is_installed, files)):  # Installing another version writes its files anew.
             versions[name] = [file.stat().st_mtime_ns for file in files]
         else:
@@ -43,8 +44,8 @@ def _versions_of(modules: set[str]) -> dict[str, Any]:
     return versions
 
 
-def _files_of(name: str) -> list[Path]:
-    """All of a user's package. Of one that is installed, only the first."""
+def _module_files(name: str) -> list[Path]:
+    """List all files of a user's package, or only the first of an installed one."""
     module = sys.modules.get(name)
     spec = getattr(module, "__spec__", None) if module else PathFinder.find_spec(name)
     if spec is None:
@@ -64,26 +65,26 @@ def _imports_in(file: Path) -> Iterator[str]:
                 yield node.module
 
 
-def _is_the_users(name: str) -> bool:
+def _is_user_module(name: str) -> bool:
     file = getattr(sys.modules.get(name), "__file__", None)
     return bool(file) and not is_installed(Path(str(file))) and name.split(".")[0] != "erniekit"
 
 
 class _Describer:
-    """JSON values that are the same in every process. Of libraries, only names count."""
+    """Describes objects as JSON values that are equal in every process. Libraries go by name."""
 
     def __init__(self, modules: set[str]) -> None:
         self._modules = modules
         #: The other modules that it has come across.
         self.imported: set[str] = set()
-        #: Each one's number. Holds the objects too, so that no id comes twice.
+        #: The number of each object seen, by id. Holds the objects too, so that no id comes twice.
         self._seen: dict[int, tuple[int, Any]] = {}
 
-    def members(self, own: type, depth: int) -> list[Any]:
-        self._seen.setdefault(id(own), (len(self._seen), own))
+    def members(self, cls: type, depth: int) -> list[Any]:
+        self._seen.setdefault(id(cls), (len(self._seen), cls))
         return [
             [name, self.value(getattr(member, "__func__", member), depth)]
-            for name, member in vars(own).items()
+            for name, member in vars(cls).items()
             if not name.startswith("__") or inspect.isfunction(member)
         ]
 
@@ -122,21 +123,22 @@ class _Describer:
             return self._function(value, depth)
         if self._looks_into(type(value).__module__) and hasattr(value, "__dict__"):
             return self.value([type(value), vars(value)], depth)
-        return _digest_of(value)
+        return _digest_value(value)
 
     def _looks_into(self, module: str | None) -> bool:
+        """Whether a module's objects are described by content, and not only by name."""
         if module in self._modules:
             return True
         self.imported.add(module or "builtins")
-        return _is_the_users(module or "builtins")
+        return _is_user_module(module or "builtins")
 
     def _function(self, function: FunctionType, depth: int) -> list[Any]:
         code, known = function.__code__, function.__globals__
-        names = sorted(set(_names(code)))
+        names = sorted(set(_names_used(code)))
         read = {name: known[name] for name in names if name in known}
         # As in `helpers.TABLE`, whose value may come from a file of data.
-        for module in [one for one in read.values() if inspect.ismodule(one)]:
-            if _is_the_users(module.__name__):
+        for module in [value for value in read.values() if inspect.ismodule(value)]:
+            if _is_user_module(module.__name__):
                 members = vars(module)
                 read |= {f"{module.__name__}.{n}": members[n] for n in names if n in members}
         captured = [_content(cell) for cell in function.__closure__ or ()]
@@ -152,15 +154,15 @@ def _content(cell: CellType) -> Any:
         return None
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _names_used(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names_used(constant)
 
 
-def _digest_of(value: Any) -> str:
-    """Of its whole content: the text of an array or a frame leaves the middle out."""
+def _digest_value(value: Any) -> str:
+    """Digest a value's whole content, since the repr of an array or frame omits the middle."""
     import joblib
 
     try:

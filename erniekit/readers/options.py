@@ -21,17 +21,36 @@ PathLike = str | os.PathLike[str]
 #: One or several, or rows: a list, a pandas frame or a `datasets.Dataset`.
 Sources = PathLike | Source | Iterable[Any]
 
+_SECTIONS: tuple[Any, Any] = (DataArguments, FinetuningArguments)
+#: The defaults of the keywords that are no settings, or that a reader spells otherwise.
+_READER_DEFAULTS = {
+    "split": "train",
+    "rank": None,
+    "world_size": None,
+    "mask": "flashmask",
+    "step_info": False,
+    "columns": None,
+    "chat_template_kwargs": None,
+    "batch_size": 1,
+    "gradient_accumulation_steps": 1,
+}
+#: `from_config` passes these only if they are set, since a subclass may list the keywords it takes.
+_PASSED_IF_SET = ("samples_per_step", "max_samples")
+Init = TypeVar("Init", bound=Callable[..., None])
+
 
 class SavesItself(Protocol):
+    """A tokenizer of `transformers` or PaddleNLP."""
+
     def save_pretrained(self, folder: str, /) -> object: ...
 
 
 TokenizerLike: TypeAlias = PathLike | SavesItself | tokenizers.Tokenizer
-_SECTIONS: tuple[Any, Any] = (DataArguments, FinetuningArguments)
-Init = TypeVar("Init", bound=Callable[..., None])
 
 
 class ReaderOptions(TypedDict, total=False):
+    """The keyword arguments of every reader. docs/readers.md describes them."""
+
     max_seq_len: int
     batch_size: int
     packing: bool
@@ -66,24 +85,8 @@ class ReaderOptions(TypedDict, total=False):
     step_info: bool
 
 
-#: The defaults of the keywords that are no settings, or that a reader spells otherwise.
-_OWN_DEFAULTS = {
-    "split": "train",
-    "rank": None,
-    "world_size": None,
-    "mask": "flashmask",
-    "step_info": False,
-    "columns": None,
-    "chat_template_kwargs": None,
-    "batch_size": 1,
-    "gradient_accumulation_steps": 1,
-}
-#: `from_config` passes these only if they are set, since a subclass may list the keywords it takes.
-_PASSED_IF_SET = ("samples_per_step", "max_samples")
-
-
-def keywords_among(section: Any) -> dict[str, Any]:
-    """A section's settings that are keywords of a reader."""
+def reader_options_in(section: Any) -> dict[str, Any]:
+    """Pick the settings of a config section that are keywords of a reader."""
     return {
         key: value
         for key, value in vars(section).items()
@@ -92,6 +95,7 @@ def keywords_among(section: Any) -> dict[str, Any]:
 
 
 def tokenizer_name(model: ModelArguments) -> str:
+    """Return the name or folder of the tokenizer for a model and its adapter."""
     return hub.tokenizer_of(
         model.base, hub.adapter_folder(model.adapter) if model.adapter else None
     )
@@ -100,21 +104,21 @@ def tokenizer_name(model: ModelArguments) -> str:
 def shows_options(init: Init) -> Init:
     """Spell `**options` out in the signature, for `help`, notebooks and `inspect`."""
     signature = inspect.signature(init)
-    *own, _ = signature.parameters.values()
-    defaults = _defaults(DataArguments) | _defaults(FinetuningArguments) | _OWN_DEFAULTS
+    *named, _ = signature.parameters.values()
+    defaults = _defaults(DataArguments) | _defaults(FinetuningArguments) | _READER_DEFAULTS
     keywords = [
         inspect.Parameter(
             key, inspect.Parameter.KEYWORD_ONLY, default=defaults[key], annotation=kind
         )
         for key, kind in ReaderOptions.__annotations__.items()
     ]
-    init.__signature__ = signature.replace(parameters=own + keywords)  # type: ignore[attr-defined]
+    init.__signature__ = signature.replace(parameters=named + keywords)  # type: ignore[attr-defined]
     return init
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReaderSettings:
-    """The keywords, checked and resolved."""
+    """A reader's keyword arguments, checked and resolved."""
 
     data: DataArguments
     seed: int
@@ -128,39 +132,36 @@ class ReaderSettings:
     step_info: bool
 
     @classmethod
-    def of(cls, options: ReaderOptions) -> "ReaderSettings":
+    def from_options(cls, options: ReaderOptions) -> "ReaderSettings":
         known = ReaderOptions.__annotations__
         if unknown := [key for key in options if key not in known]:
             meant = OTHER_NAMES.get(unknown[0], unknown[0])
             hint = misspelling_of(meant, known)
             raise TypeError(f"A reader has no argument '{unknown[0]}'.{hint}")
-        given: dict[str, Any] = _OWN_DEFAULTS | options
+        given: dict[str, Any] = _READER_DEFAULTS | options
         given |= {key: given[key] or () for key in ("columns", "chat_template_kwargs")}
         if given["mask"] not in ("flashmask", "dense"):
             raise ConfigError(f"mask: {given['mask']!r} is not one of flashmask, dense.")
-        data, run = (
+        data, args = (
             section(**{key: given[key] for key in _defaults(section) if key in given})
             for section in _SECTIONS
         )
-        if run.samples_per_step and run.gradient_accumulation_steps not in (None, 1):
+        if args.samples_per_step and args.gradient_accumulation_steps not in (None, 1):
             raise ConfigError(
                 "samples_per_step: gradient_accumulation_steps sizes a step too, in packs. Keep "
                 "one of the two."
             )
         dims = ParallelDims.from_env()
-        rank, world_size = given["rank"], given["world_size"]
+        rank = dims.dp_rank if given["rank"] is None else given["rank"]
+        world_size = dims.dp_size if given["world_size"] is None else given["world_size"]
         return cls(
             data=data,
-            seed=run.seed,
+            seed=args.seed,
             split=given["split"],
-            samples_per_step=run.samples_per_step,
-            batch_layout=BatchLayout.of(
-                run,
-                dims.dp_rank if rank is None else rank,
-                dims.dp_size if world_size is None else world_size,
-            ),
+            samples_per_step=args.samples_per_step,
+            batch_layout=BatchLayout.of(args, rank, world_size),
             dims=dims,
-            on_every_rank=rank is None and world_size is None,
+            on_every_rank=given["rank"] is None and given["world_size"] is None,
             step_info=bool(given["step_info"]),
             dense_mask=given["mask"] == "dense",
         )

@@ -7,11 +7,12 @@ from erniekit.data.samples.preprocessor import Task
 from erniekit.readers.base import CONVERSATIONS, BaseReader
 from erniekit.readers.options import ReaderOptions, Sources, TokenizerLike, shows_options
 
-# WAS-MODULE-DOC Supervised fine-tuning.
-
 
 class SFTReader(BaseReader):
-    """Conversations through the model's chat template. Answers and their stop token are trained."""
+    """Supervised fine-tuning on conversations. Answers and their stop token are trained.
+
+    Conversations are rendered with the model's chat template.
+    """
 
     _row_task = CONVERSATIONS
 
@@ -27,13 +28,11 @@ class SFTReader(BaseReader):
         super().__init__(sources, tokenizer, device=device, **options)
 
 
-# WAS-MODULE-DOC Supervised fine-tuning on images and text.
-
-
 class VisionSFTReader(BaseReader):
-    """Conversations with images or without. `tokenizer` is a vision model's name or folder.
+    """Supervised fine-tuning on conversations with images or without.
 
-    A batch with images adds `pixel_values`, and `image_grid_thw` where the model has that.
+    `tokenizer` is a vision model's name or folder. A batch with images adds `pixel_values`, and
+    `image_grid_thw` where the model has that.
     """
 
     _row_task = Task(
@@ -55,11 +54,8 @@ class VisionSFTReader(BaseReader):
         super().__init__(sources, tokenizer, device=device, **options)
 
 
-# WAS-MODULE-DOC Preference tuning.
-
-
 class DPOReader(BaseReader):
-    """Pairs of a chosen and a rejected answer, in one pack behind one copy of their prompt.
+    """Preference tuning on a chosen and a rejected answer, packed behind one copy of their prompt.
 
     A batch adds `pair_ids` (the pair's number in the batch) and `side_ids` (0 for chosen, 1 for
     rejected). Both are -1 where there is no label. For a vision model, prompts may have images.
@@ -85,11 +81,8 @@ class DPOReader(BaseReader):
         super().__init__(sources, tokenizer, device=device, **options)
 
 
-# WAS-MODULE-DOC Learning from thumbs up and down.
-
-
 class KTOReader(BaseReader):
-    """Conversations with a `label`: true if the last answer is good, and false if it is bad.
+    """KTO on conversations with a `label`: true if the last answer is good, false if it is bad.
 
     A batch adds `row_ids` (the row's number in the batch) and `side_ids` (0 for good, 1 for bad).
     Both are -1 where there is no label. For a vision model, prompts may have images.
@@ -116,13 +109,11 @@ class KTOReader(BaseReader):
         super().__init__(sources, tokenizer, device=device, **options)
 
 
-# WAS-MODULE-DOC Continued pre-training.
-
-
 class TextReader(BaseReader):
-    """Plain documents, split across packs where they are long, and prompt/completion rows.
+    """Continued pre-training on plain documents and on prompt/completion rows.
 
-    No template is used, and the model's end token closes each.
+    Long documents are split across packs. No template is used, and the model's end token closes
+    each.
     """
 
     _row_task = Task(name="parse_document", parse=parsers.parse_document, uses_template=False)

@@ -29,8 +29,8 @@ def test_rows_in_memory_equal_their_file(model, data, reader, form):
     next(iter(from_file))
     in_memory = reader(form(rows), model, max_seq_len=160)
     in_memory.load_state_dict(from_file.state_dict())
-    for one in (from_file, in_memory):
-        one.set_epoch(1)
+    for reader in (from_file, in_memory):
+        reader.set_epoch(1)
     assert contents(in_memory) == contents(from_file)
 
 
@@ -52,7 +52,7 @@ def test_many_rows_in_memory_go_through_workers(model, data):
     assert contents(SFTReader(rows, model)) == contents(SFTReader(data(rows), model))
 
 
-def test_a_frames_gaps_numbers_and_dates(model, tokenizer):
+def test_a_frames_gaps_numbers_and_dates_are_read(model, tokenizer):
     frame = pandas.DataFrame(
         {"Ask": "q", "count": [4, np.nan], "day": [datetime.datetime(2024, 5, 1), pandas.NaT]},
         index=[7, 3],
@@ -92,7 +92,7 @@ def test_what_is_no_rows_is_named(model, given, error, cause):
         SFTReader(given(), model)
 
 
-def test_a_data_set_by_name(config, tmp_path):
+def test_a_hub_data_set_is_read_by_name(config, tmp_path):
     """`datasets` loads a folder as it loads a repository of the hub."""
     for split, count in {"train": 5, "test": 2}.items():
         (tmp_path / "set").mkdir(exist_ok=True)
@@ -122,7 +122,7 @@ def test_a_tokenizer_may_be_an_object(model, tokenizer, tmp_path, monkeypatch):
         chat_template=tiny.CHATML,
     )
     assert contents(SFTReader(rows, wrapped)) == contents(SFTReader(rows, model))
-    bare, named = (SFTReader(rows, one, chat_template="chatml") for one in (tokenizer, model))
+    bare, named = (SFTReader(rows, given, chat_template="chatml") for given in (tokenizer, model))
     assert contents(bare) == contents(named) and list(tmp_path.glob("erniekit-*"))
     del bare
     gc.collect()
@@ -206,8 +206,8 @@ def test_a_reader_and_a_batch_can_be_read(model, tokenizer):
 
 
 def test_bare_conversations_are_one_source_in_any_letter_case(model):
-    talk = [{"Role": "user", "Content": "q"}, {"Role": "assistant", "Content": "a"}]
-    assert len(SFTReader([talk] * 3, model).as_stream().dataset.sources) == 1
+    messages = [{"Role": "user", "Content": "q"}, {"Role": "assistant", "Content": "a"}]
+    assert len(SFTReader([messages] * 3, model).as_stream().dataset.sources) == 1
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from erniekit.data.batching.plan import Entries
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.index.format import Index
 
+# An odd multiplier, which scrambles a digest without mapping two to one.
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 

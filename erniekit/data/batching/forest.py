@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 
 from erniekit.data.images.placeholders import ImageSpan, PlacedImage, place_images, revealed
 
+#: The label of a position that is not trained.
 IGNORE = -100
 
 
 class Forest(NamedTuple):
-    """Arrays of shape [packs, max_seq_len]."""
+    """A batch of packs as arrays of shape [packs, max_seq_len]."""
 
     input_ids: NDArray[np.int64]
     position_ids: NDArray[np.int64]
@@ -29,7 +30,7 @@ class Forest(NamedTuple):
     #: The piece's number in this batch. Like `sides`, it is -1 where there is no label.
     piece_ids: NDArray[np.int64]
     sides: NDArray[np.int64]
-    #: Their places count through the packs.
+    #: The images, whose `places` count through all packs.
     images: Sequence[PlacedImage] = ()
     #: [3, packs, max_seq_len], where images make a token's positions other than its depth.
     spatial_ids: NDArray[np.int64] | None = None
@@ -38,7 +39,7 @@ class Forest(NamedTuple):
 class PlacedSequence(NamedTuple):
     """A branch at its place in a pack."""
 
-    #: With stamps, where it has images.
+    #: Its images are hash tokens here.
     tokens: NDArray[Any]
     labels: NDArray[np.int64]
     #: Leading positions that it has in common with the sequence before it.
@@ -83,37 +84,37 @@ def build_forest(packs: Sequence[Pack], pack_format: PackFormat, batch_size: int
         path = np.empty(0, np.int64)  # The positions from the root to the last token laid out.
         for piece in pieces:
             for tokens, labels, shared, side, image_spans in piece:
-                own = np.arange(cursor, cursor + len(tokens) - shared)
+                places = np.arange(cursor, cursor + len(tokens) - shared)
                 if image_spans or pack_format.has_three_positions:
                     tokens, positions = revealed(tokens, image_spans)
                     images += place_images(
                         image_spans, slice(shared, len(tokens)), row * shape[1] + cursor
                     )
                     if forest.spatial_ids is not None:
-                        forest.spatial_ids[:, row, own] = positions[:, shared:]
+                        forest.spatial_ids[:, row, places] = positions[:, shared:]
                 forest.visible_until[row, path[shared:]] = cursor
-                path = np.concatenate([path[:shared], own])
-                forest.input_ids[row, own] = tokens[shared:]
-                forest.position_ids[row, own] = np.arange(shared, len(tokens))
-                forest.labels[row, own] = labels[shared:]
-                trained = own[labels[shared:] != IGNORE]
+                path = np.concatenate([path[:shared], places])
+                forest.input_ids[row, places] = tokens[shared:]
+                forest.position_ids[row, places] = np.arange(shared, len(tokens))
+                forest.labels[row, places] = labels[shared:]
+                trained = places[labels[shared:] != IGNORE]
                 forest.piece_ids[row, trained] = piece_number
                 forest.sides[row, trained] = side
-                cursor += len(own)
+                cursor += len(places)
             piece_number += 1
         forest.visible_until[row, path] = cursor
     return forest
 
 
 def dense_mask(visible_until: NDArray[Any]) -> NDArray[np.bool_]:
-    """[B, L] to [B, 1, queries, keys], true where the query sees the key."""
+    """Expand `visible_until` [B, L] to a mask [B, 1, queries, keys], true where a key is seen."""
     positions = np.arange(visible_until.shape[-1], dtype=np.int32)
     queries = positions[:, None]
     return (positions <= queries) & (queries < visible_until[:, None, None, :])
 
 
-def depths_under(mask: NDArray[Any]) -> NDArray[np.int64]:
-    """How many earlier positions each one sees, from either form of a batch's mask."""
+def depths_from_mask(mask: NDArray[Any]) -> NDArray[np.int64]:
+    """Count the earlier positions that each position sees, from either form of a batch's mask."""
     if mask.dtype == bool:
         return mask[:, 0].sum(-1) - 1
     places = np.arange(mask.shape[2])
@@ -134,19 +135,19 @@ class FlatBatch(NamedTuple):
     #: The positions whose results are wanted, and the label of each.
     scored: NDArray[np.int64]
     labels: NDArray[np.int64]
-    #: Whether the batch had no label, and its scored positions only stand in.
+    #: Whether the batch had no label, so that its scored positions are dummies.
     is_padding: bool = False
     images: Sequence[PlacedImage] = ()
 
     @classmethod
     def of_sequence(cls, ids: NDArray[np.int64], depth: int = 0) -> "FlatBatch":
-        """One sequence, all of it scored. Each label is the next token, and the last the first."""
+        """Score all of one sequence. Each label is the next token, and the last is the first."""
         places = np.arange(len(ids))
         until = np.full(len(ids), len(ids))
         return cls(ids, depth + places, until, [len(ids)], places, np.roll(ids, -1))
 
     def multiplicities(self) -> NDArray[np.int64]:
-        """For each position, how many sequences pass through it on the way to their last label."""
+        """Count for each position the sequences that pass through it before their last label."""
 
         def in_subtrees(marks: NDArray[Any]) -> NDArray[np.int64]:
             before = np.append(0, np.cumsum(marks))
@@ -158,11 +159,13 @@ class FlatBatch(NamedTuple):
 
 
 def flatten(forest: Forest) -> FlatBatch:
+    """Join a forest's packs into one run of positions, each cut after its last label."""
     trained = forest.labels != IGNORE
     is_padding = not trained.any()
     # Other ranks wait for this one's gradients, so even padding must touch each weight. It gets
     # two positions, because flash attention libraries take a single one for decoding.
-    trained[0, :2] |= is_padding
+    if is_padding:
+        trained[0, :2] = True
     # Nothing after a pack's last label can matter.
     needed = np.logical_or.accumulate(trained[:, ::-1], axis=1)[:, ::-1]
     sizes = needed.sum(axis=1, keepdims=True)
@@ -177,5 +180,5 @@ def flatten(forest: Forest) -> FlatBatch:
         scored=np.flatnonzero(trained[needed]),
         labels=np.maximum(forest.labels[trained], 0),
         is_padding=is_padding,
-        images=[one._replace(places=moved[one.places]) for one in forest.images],
+        images=[image._replace(places=moved[image.places]) for image in forest.images],
     )

@@ -18,10 +18,16 @@ from erniekit.data.batching.state import (
     check_resumable,
     resume_obstacles,
     state_identity,
-    state_version,
+    upgrade_state,
 )
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import ConfigError
+
+_BATCHES_AHEAD = 4
+#: The keys under which a reader state stores the fields of `Position`. Never rename them.
+_POSITION_KEYS = ("epoch", "packs", "packs_into_step")
+
+Prepared = TypeVar("Prepared")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,19 +41,20 @@ class BatchLayout:
     world_size: int
 
     @classmethod
-    def of(cls, run: FinetuningArguments, rank: int, world_size: int) -> "BatchLayout":
+    def of(cls, args: FinetuningArguments, rank: int, world_size: int) -> "BatchLayout":
+        """Build the layout from the settings of batch size and gradient accumulation."""
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank is {rank} and world_size {world_size}. Ranks count from 0.")
-        batch_size = run.batch_size or 1
+        batch_size = args.batch_size or 1
         at_once = batch_size * world_size
         accumulation = (
-            run.gradient_accumulation_steps or (run.global_batch_size or 0) // at_once or 1
+            args.gradient_accumulation_steps or (args.global_batch_size or 0) // at_once or 1
         )
         packs = at_once * accumulation
-        if run.global_batch_size not in (None, packs):
-            given = run.gradient_accumulation_steps
+        if args.global_batch_size not in (None, packs):
+            given = args.gradient_accumulation_steps
             raise ConfigError(
-                f"global_batch_size: {run.global_batch_size} is not batch_size ({batch_size}) "
+                f"global_batch_size: {args.global_batch_size} is not batch_size ({batch_size}) "
                 f"x ranks ({world_size}) x gradient_accumulation_steps ({given or 'any'}). Make it "
                 f"a multiple of {at_once}, and leave gradient_accumulation_steps out."
             )
@@ -55,24 +62,17 @@ class BatchLayout:
 
     @property
     def packs_at_once(self) -> int:
+        """The packs of one forward pass, over all ranks."""
         return self.batch_size * self.world_size
 
     @property
     def accumulation(self) -> int:
+        """The gradient accumulation steps: how many batches each rank has in a step."""
         return math.ceil(self.packs_per_step / self.packs_at_once)
 
 
-# WAS-MODULE-DOC Cutting the plan into steps and into one rank's batches, and keeping the place in
-# it.
-
-
-_BATCHES_AHEAD = 4
-
-Prepared = TypeVar("Prepared")
-
-
 class Position(NamedTuple):
-    """Counts packs over all ranks, so it means the same on any number of them."""
+    """A place in the plan. It counts packs over all ranks, so it holds on any number of them."""
 
     epoch: int = 0
     packs: int = 0
@@ -107,7 +107,7 @@ class PlannedBatch(Batch):
 
 
 class BatchLoader:
-    """One rank's way through a plan. A reader is a face over this, and the trainer runs on it."""
+    """Yields one rank's batches of a plan. A reader wraps one, and the trainer uses it directly."""
 
     def __init__(self, plan: Plan, batch_layout: BatchLayout) -> None:
         self.plan = plan
@@ -119,13 +119,14 @@ class BatchLoader:
         return self.plan.dataset
 
     def steps(self, epoch: int, start: int = 0) -> Iterator[Step]:
+        """Yield an epoch's steps, from pack number `start` on."""
         if self.plan.samples_per_step:
             groups = self.plan.packs_by_window(epoch, start)
         else:
             packs, size = self.plan.packs(epoch, start), self.batch_layout.packs_per_step
             groups = iter(lambda: list(itertools.islice(packs, size)), [])
-        for own, upcoming in itertools.pairwise(itertools.chain(groups, [[]])):
-            yield Step(epoch, own, ends_epoch=not upcoming)
+        for current, upcoming in itertools.pairwise(itertools.chain(groups, [[]])):
+            yield Step(epoch, current, ends_epoch=not upcoming)
 
     def step_count(self, epoch: int) -> int:
         if self.plan.samples_per_step:
@@ -139,27 +140,29 @@ class BatchLoader:
         return sum(math.ceil(count / self.batch_layout.packs_at_once) for count in packs)
 
     def batches(self, start: Position) -> Iterator[PlannedBatch]:
-        """This rank's batches for the rest of an epoch. Where packs run out, it gets padding."""
-        shape = self.batch_layout
+        """Yield this rank's batches for the rest of an epoch, with padding where packs run out."""
+        layout = self.batch_layout
         done = start.packs_into_step
-        fixed_size = None if self.plan.samples_per_step else shape.packs_per_step
-        if done % shape.packs_at_once or (fixed_size and done >= fixed_size):
-            done = 0  # The unfinished step was cut for another geometry: begin a new one here.
+        fixed_size = None if self.plan.samples_per_step else layout.packs_per_step
+        if done % layout.packs_at_once or (fixed_size and done >= fixed_size):
+            done = 0  # The unfinished step was cut for another layout: begin a new one here.
         first = start.packs - done
         for step in self.steps(start.epoch, first):
             size = fixed_size or len(step.packs)
-            for offset in range(done, size, shape.packs_at_once):
-                own = step.packs[offset + shape.rank * shape.batch_size :][: shape.batch_size]
-                used = min(offset + shape.packs_at_once, size)
+            for offset in range(done, size, layout.packs_at_once):
+                rank_start = offset + layout.rank * layout.batch_size
+                rank_packs = step.packs[rank_start : rank_start + layout.batch_size]
+                used = min(offset + layout.packs_at_once, size)
                 position = Position(start.epoch, first + used, used % size)
-                batch = read_batch(self.dataset, own, shape.batch_size)
+                batch = read_batch(self.dataset, rank_packs, layout.batch_size)
                 yield PlannedBatch(**vars(batch), step=step, position=position)
-            first, done = first + size, 0
+            first += size
+            done = 0
 
     def consume(
         self, batches: Iterator[PlannedBatch], prepare: Callable[[PlannedBatch], Prepared]
     ) -> Generator[tuple[PlannedBatch, Prepared], None, None]:
-        """Make and `prepare` batches ahead in a thread. The position moves as they go out."""
+        """Prefetch and `prepare` batches in a thread. The position moves as each is yielded."""
         pairs = ((batch, prepare(batch)) for batch in batches)
         with ThreadPoolExecutor(1) as thread:
             ahead = deque(thread.submit(next, pairs, None) for _ in range(_BATCHES_AHEAD))
@@ -173,36 +176,37 @@ class BatchLoader:
         return [self.dataset.place(sample) for sample in np.unique(step.entries["sample"])]
 
     def state(self, position: Position | None = None) -> dict[str, Any]:
-        """The position as JSON values, which load on any number of ranks."""
-        if position:  # A loader's workers may have come there, so this plan has no landmark yet.
+        """Return the position as JSON values, which load on any number of ranks."""
+        if position:  # A DataLoader's worker got there, so this plan may lack its landmark.
             self.plan.pack_count(position.epoch, position.packs)
         position = position or self.position
         mark = self.plan.landmark(position.epoch, position.packs)
-        return state_identity(self.plan) | position._asdict() | {"landmark": [*mark]}
+        place = dict(zip(_POSITION_KEYS, position))
+        return state_identity(self.plan) | place | {"landmark": [*mark]}
 
     def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
-        """What keeps this stream from going on from a stored state."""
-        return resume_obstacles(stored, self._plan_of(stored))
+        """List the changes that keep this loader from resuming from a stored state."""
+        stored = upgrade_state(stored)
+        return resume_obstacles(stored, self.plan.in_version(stored["format_version"]))
 
     def restore(self, state: Mapping[str, Any]) -> str | None:
-        """Returns a warning if this release reads the same rows differently from the state's."""
+        """Resume from a state. Returns a warning if this release reads its rows differently."""
         check_resumable(self.changes_since(state))
-        self.plan = self._plan_of(state)
-        self.position = Position(*(int(state[name]) for name in Position._fields))
-        mark = Landmark(*state.get("landmark", ()))
+        state = upgrade_state(state)
+        self.plan = self.plan.in_version(state["format_version"])
+        self.position = Position(*(int(state[key]) for key in _POSITION_KEYS))
+        mark = Landmark(*state["landmark"])
         if state["fingerprint"] == state_identity(self.plan)["fingerprint"]:
             self.plan.add_landmark(self.position.epoch, mark)
             return None
         epoch, packs, _ = self.position
         if self.plan.samples_per_step:  # The steps that are done may now have other packs.
-            steps = min(mark.window + (packs > mark.first), self.plan.window_count)
+            steps = mark.window + 1 if packs > mark.first else mark.window
+            steps = min(steps, self.plan.window_count)
             packs = sum(self.plan.packs_in(epoch, step) for step in range(steps))
         self.position = Position(epoch, self.plan.pack_count(epoch, packs))
         return (
             "This release reads some of the rows differently from the one that began the run, "
-            "which misread them. The run goes on with them as they are read now, so this epoch "
+            "which misread them. The run resumes with them as they are read now, so this epoch "
             "may repeat or skip a few."
         )
-
-    def _plan_of(self, stored: Mapping[str, Any]) -> Plan:
-        return self.plan.in_version(state_version(stored))

@@ -1,4 +1,4 @@
-"""How many rows each source gives to an epoch, and in which order they come."""
+"""Mix sources: how many rows each gives to an epoch, and in which order they come."""
 
 import math
 from collections.abc import Sequence
@@ -11,16 +11,16 @@ from erniekit.errors import ConfigError
 
 MAX_EPOCH_SAMPLES = 1_000_000_000
 #: Weights may make an epoch this long, or this many times as long as the data.
-_ALWAYS_ALLOWED, _MAX_STRETCH = 20_000_000, 100
+_ALWAYS_ALLOWED, _MAX_OVERSAMPLING = 20_000_000, 100
 
 
 def random_state(*key: int) -> np.random.RandomState:
-    """A stream for each key. Unlike Generator's, RandomState's are frozen across NumPy releases."""
+    """Seed a generator by a key. Unlike Generator, RandomState is frozen across NumPy releases."""
     return np.random.RandomState(np.random.MT19937(np.random.SeedSequence([len(key), *key])))
 
 
 def quotas(sizes: Sequence[int], weights: Sequence[float | None], strategy: str) -> list[int]:
-    """Rows per epoch. Sources of 10 and 100 rows, weighted 1:3, give
+    """Return each source's rows per epoch. Sources of 10 and 100 rows, weighted 1:3, give
 
     concat 10, 100     random 28, 82     interleave_under 10, 30     interleave_over 33, 100
     """
@@ -39,7 +39,7 @@ def quotas(sizes: Sequence[int], weights: Sequence[float | None], strategy: str)
     used_up = [size / share for size, share in zip(sizes, shares) if share]
     scale = min(used_up) if strategy == "interleave_under" else max(used_up)
     counts = [round(share * scale) for share in shares]
-    limit = min(MAX_EPOCH_SAMPLES, max(_ALWAYS_ALLOWED, _MAX_STRETCH * sum(sizes)))
+    limit = min(MAX_EPOCH_SAMPLES, max(_ALWAYS_ALLOWED, _MAX_OVERSAMPLING * sum(sizes)))
     if sum(counts) > limit:
         raise ConfigError(
             f"These weights make an epoch of {sum(counts):,} rows, over the limit of "
@@ -57,7 +57,7 @@ def epoch_order(
     shuffle: bool,
     interleave: bool,
 ) -> NDArray[np.int64]:
-    """The epoch's sample ids. No row is repeated before all rows of its source are used."""
+    """Return an epoch's sample ids. No row is repeated before all rows of its source are used."""
     drawn = []
     for source, (ids, count) in enumerate(zip(members, counts)):
         rounds, rest = divmod(count, max(len(ids), 1))

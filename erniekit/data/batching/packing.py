@@ -1,9 +1,9 @@
-"""Best-fit packing that charges a shared prefix once per pack."""
+"""Sequence packing by best-fit decreasing, which charges a shared prefix once per pack."""
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 
-from erniekit.data.samples.sample import common_length
+from erniekit.data.samples.builder import common_length
 from erniekit.data.tokenization.vocabulary import Ids
 
 # Pieces are kept together for a prefix this much longer than what they share with the rest.
@@ -32,7 +32,7 @@ def pack(
         shared = [0] * len(sizes)
         return [pieces for _, pieces in _best_fit(items, 0, capacity, shared)], shared
 
-    order, common = in_one_pack(prefixes)
+    order, common = sort_by_prefix(prefixes)
 
     def subtree(start: int, end: int, levels: int, shared: list[int]) -> list[_Bundle]:
         depth = min(common[start + 1 : end], default=0)
@@ -69,15 +69,15 @@ def pack(
     return [pieces for _, pieces in packs], shared
 
 
-def in_one_pack(prefixes: Sequence[Ids]) -> tuple[list[int], list[int]]:
-    """The order in which pieces share the most, and what each shares there with the one before."""
+def sort_by_prefix(prefixes: Sequence[Ids]) -> tuple[list[int], list[int]]:
+    """Return the order in which pieces share most, and what each shares with the one before."""
     order = sorted(range(len(prefixes)), key=prefixes.__getitem__)
     in_order = [prefixes[piece] for piece in order]
     return order, [0, *map(common_length, in_order, in_order[1:])]
 
 
 def _best_fit(items: list[_Bundle], depth: int, capacity: int, shared: list[int]) -> list[_Bundle]:
-    """Best-fit decreasing, for items that all begin with the same `depth` positions."""
+    """Pack by best-fit decreasing items that all begin with the same `depth` positions."""
     # Equal sizes go by their place in the shuffle, not by the spelling of their prefixes.
     items.sort(key=lambda item: (-item[0], item[1][0]))
     members: list[list[int]] = []

@@ -21,7 +21,7 @@ from erniekit.data.index.format import TABLES
 #: Samples that are packed together. Only the windows that are asked for are ever packed.
 WINDOW = 16384
 #: Under `samples_per_step`, up to this many samples with the same images follow each other.
-_SAMPLES_OF_AN_IMAGE = 4
+_SAMPLES_PER_IMAGE = 4
 
 #: A stored position means something only in its own version, so every version stays. Version 1
 #: shares little of a deep tree, and may train a copy of a row that another source holds out.
@@ -43,7 +43,7 @@ Entries = NDArray[Any]
 
 
 def count_entries(entries: Entries) -> Counter[str]:
-    """`tokens` are trained; `input_tokens` are all of the samples'; `positions` are computed."""
+    """Count samples, trained `tokens`, all `input_tokens`, and the `positions` to compute."""
     return Counter(
         samples=int(entries["opens_sample"].sum()),
         chosen_samples=int((entries["opens_sample"] & (entries["trained_chosen"] > 0)).sum()),
@@ -55,6 +55,8 @@ def count_entries(entries: Entries) -> Counter[str]:
 
 
 class Window(NamedTuple):
+    """A run of the epoch's samples that is packed together."""
+
     entries: Entries
     #: Pack n is `entries[bounds[n]:bounds[n + 1]]`.
     bounds: list[int]
@@ -68,6 +70,8 @@ class Landmark(NamedTuple):
 
 
 class Plan:
+    """Orders and packs a data set's samples for every epoch, one window at a time, on demand."""
+
     def __init__(
         self,
         dataset: Dataset,
@@ -77,13 +81,17 @@ class Plan:
         samples_per_step: int | None = None,
         version: int = VERSION,
     ) -> None:
-        """Evaluation takes every row once and in order, whatever the settings say.
+        """Set the plan up. Evaluation takes every row once and in order, whatever the settings.
 
-        With `samples_per_step`, each window is one step, so packing cannot move a sample to
-        another step.
+        With `samples_per_step`, each window is one step, so packing cannot move a sample to another
+        step.
         """
-        self._whole, self.version, self._split = dataset, version, split
-        self.dataset = dataset = dataset.as_divided_in(version, split) if version < 3 else dataset
+        self.version = version
+        self._split = split
+        self._given_dataset = dataset
+        if version < 3:
+            dataset = dataset.split_as_in(version, split)
+        self.dataset = dataset
         self.settings = dataset.preprocessor.settings
         self.seed = seed
         self.shuffle = self.settings.shuffle and split == "train"
@@ -103,7 +111,11 @@ class Plan:
         self._window = lru_cache(2)(self._make_window)
 
     def identity(self) -> dict[str, Any]:
-        """Besides the data, everything that decides which samples are in which pack."""
+        """Return everything besides the data that decides which samples are in which pack.
+
+        The keys, "the mix" too, are stored in reader states and are part of their fingerprint. So
+        they must never be renamed, and a new key must be absent while its setting is unset.
+        """
         return {
             "seed": self.seed if self.shuffle else None,
             "shuffle": self.shuffle,
@@ -117,26 +129,28 @@ class Plan:
         }
 
     def in_version(self, version: int) -> "Plan":
-        return self._changed(self.samples_per_step, version)
+        """Return this plan as another version of the algorithm makes it."""
+        return self._variant(self.samples_per_step, version)
 
     def in_steps_of(self, samples: int | None) -> "Plan":
-        return self._changed(samples, self.version)
+        """Return this plan with another `samples_per_step`."""
+        return self._variant(samples, self.version)
 
     def pack_count(self, epoch: int, most: float = math.inf) -> int:
-        """Stops counting at `most`."""
+        """Count an epoch's packs, up to `most`."""
         window, first = self.landmark(epoch, most)
         while window < self.window_count and first < most:
-            window, first = self._pass(epoch, Landmark(window, first))
+            window, first = self._next_landmark(epoch, Landmark(window, first))
         return int(min(first, most))
 
     def landmark(self, epoch: int, pack: float) -> Landmark:
-        """The last one that is known, at this pack or before it."""
+        """Return the last known landmark at or before a pack."""
         with self._lock:
             known = self._landmarks.get(epoch, ())
             return max((mark for mark in known if mark.first <= pack), default=Landmark())
 
     def add_landmark(self, epoch: int, mark: Landmark) -> None:
-        """From there on, the epoch's earlier windows need not be packed."""
+        """Record a landmark, so that the windows before it need not be packed to get there."""
         with self._lock:
             self._landmarks.setdefault(epoch, set()).add(mark)
 
@@ -144,13 +158,13 @@ class Plan:
         return (self._locked_window(epoch, number) for number in range(self.window_count))
 
     def packs(self, epoch: int, start: int = 0) -> Iterator[Entries]:
-        """The epoch's packs from number `start` on."""
+        """Yield the epoch's packs from number `start` on."""
         return itertools.chain.from_iterable(self.packs_by_window(epoch, start))
 
     def packs_by_window(self, epoch: int, start: int = 0) -> Iterator[list[Entries]]:
         mark = self.landmark(epoch, start)
         while mark.window < self.window_count:
-            following = self._pass(epoch, mark)
+            following = self._next_landmark(epoch, mark)
             if start < following.first:
                 entries, bounds = self._locked_window(epoch, mark.window)
                 spans = itertools.pairwise(bounds[max(0, start - mark.first) :])
@@ -158,22 +172,23 @@ class Plan:
             mark = following
 
     def packs_in(self, epoch: int, window: int) -> int:
+        """Count a window's packs, packing it if that has not been done."""
         if (epoch, window) not in self._pack_counts:
             self._locked_window(epoch, window)
         return self._pack_counts[epoch, window]
 
-    def _changed(self, samples_per_step: int | None, version: int) -> "Plan":
+    def _variant(self, samples_per_step: int | None, version: int) -> "Plan":
         if (samples_per_step, version) == (self.samples_per_step, self.version):
             return self
         return Plan(
-            self._whole,
+            self._given_dataset,
             seed=self.seed,
             split=self._split,
             samples_per_step=samples_per_step,
             version=version,
         )
 
-    def _pass(self, epoch: int, mark: Landmark) -> Landmark:
+    def _next_landmark(self, epoch: int, mark: Landmark) -> Landmark:
         following = Landmark(mark.window + 1, mark.first + self.packs_in(epoch, mark.window))
         self.add_landmark(epoch, following)
         return following
@@ -183,7 +198,7 @@ class Plan:
         return self.settings.mix_strategy != "concat" and None not in self._weights
 
     def _locked_window(self, epoch: int, number: int) -> Window:
-        with self._lock, _collector_paused():
+        with self._lock, _gc_paused():
             return self._window(epoch, number)
 
     def _make_order(self, epoch: int) -> NDArray[np.int64]:
@@ -198,24 +213,26 @@ class Plan:
         if self.samples_per_step and self.shuffle and self.dataset.has_images:
             # A step computes an image once, and a shuffle seldom puts its questions into one step.
             keys = np.concatenate([image_keys(source.index) for source in self.dataset.sources])
-            return mixing.grouped(order, keys[order], _SAMPLES_OF_AN_IMAGE)
+            return mixing.grouped(order, keys[order], _SAMPLES_PER_IMAGE)
         return order
 
     def _make_window(self, epoch: int, number: int) -> Window:
         entries = self._entries(self._order(epoch)[number * self.window_size :][: self.window_size])
         if self.packing_size:
-            bounds = [
-                *np.flatnonzero(entries["opens_sample"])[:: self.packing_size].tolist(),
-                len(entries),
-            ]
-            for start, end in itertools.pairwise(bounds) if self.settings.share_prefixes else ():
-                order, shared = packing.in_one_pack(self._prefixes(entries[start:end]))
-                entries[start:end] = entries[start:end][order]
-                entries["shared"][start:end] = shared
+            sample_starts = np.flatnonzero(entries["opens_sample"])
+            bounds = [*sample_starts[:: self.packing_size].tolist(), len(entries)]
+            if self.settings.share_prefixes:
+                for start, end in itertools.pairwise(bounds):
+                    order, shared = packing.sort_by_prefix(self._prefixes(entries[start:end]))
+                    entries[start:end] = entries[start:end][order]
+                    entries["shared"][start:end] = shared
         elif self.settings.packing:
             prefixes = self._prefixes(entries) if self.settings.share_prefixes else None
             packs, entries["shared"] = packing.pack(
-                entries["size"].tolist(), prefixes, self.settings.max_seq_len, self.version > 1
+                entries["size"].tolist(),
+                prefixes,
+                self.settings.max_seq_len,
+                chains=self.version > 1,
             )
             packs.sort(key=min)
             if self.shuffle:
@@ -229,7 +246,7 @@ class Plan:
         return Window(entries, bounds)
 
     def _entries(self, sample_ids: NDArray[np.int64]) -> Entries:
-        """One entry for each piece of each sample, in order."""
+        """Return an entry for each piece of each sample, in order."""
         dataset = self.dataset
         sources = dataset.source_of(sample_ids)
         samples = np.empty(len(sample_ids), TABLES["samples"])
@@ -246,10 +263,10 @@ class Plan:
         entries["source"] = np.repeat(sources, counts)
         entries["opens_sample"] = nth == 0
         for source in np.unique(sources):
-            own = entries["source"] == source
-            pieces = dataset.sources[source].index.pieces[piece_ids[own]]
+            in_source = entries["source"] == source
+            pieces = dataset.sources[source].index.pieces[piece_ids[in_source]]
             for column in pieces.dtype.names:
-                entries[column][own] = pieces[column]
+                entries[column][in_source] = pieces[column]
         return entries
 
     def _prefixes(self, entries: Entries) -> list[bytes]:
@@ -262,8 +279,8 @@ class Plan:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Packing makes many small lists and no cycles. Collecting would take 40% of its time."""
+def _gc_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would take 40% of packing's time and find no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -12,14 +12,14 @@ from erniekit.config import DataArguments
 from erniekit.data.images.files import UnusableImage
 from erniekit.data.images.processor import Grid, ImageLayout, ImageProcessor, ResizedImage
 
-# WAS-MODULE-DOC PaddleOCR-VL's and Qwen3-VL's rule: an image keeps its shape, as one grid within
-# an area.
-
-
 MAX_RATIO = 200
 
+_AROUND_TOKEN, _GLOBAL_IMAGE_TOKEN = "<fake_token_around_image>", "<global-img>"
 
-class _OneGrid(ImageProcessor):
+
+class _GridProcessor(ImageProcessor):
+    """Keeps an image's aspect ratio, and scales it to one grid of patches within a pixel budget."""
+
     defaults = {
         "resample": Image.Resampling.BICUBIC,
         "rescale_factor": 1 / 255,
@@ -31,38 +31,40 @@ class _OneGrid(ImageProcessor):
     has_three_positions = True
 
     def batch_arrays(
-        self, views: list[ResizedImage], patches: list[Any]
+        self, resized_images: list[ResizedImage], patches: list[Any]
     ) -> dict[str, NDArray[Any]]:
-        grids = [view.layout.grids[0] for view in views]
+        grids = [resized.layout.grids[0] for resized in resized_images]
         return {
-            "pixel_values": np.concatenate(list(map(self._as_given_there, patches, grids))),
+            "pixel_values": np.concatenate(list(map(self._to_transformers_layout, patches, grids))),
             "image_grid_thw": np.array([(1, *grid) for grid in grids], np.int64),
         }
 
     def size_settings(self) -> dict[str, Any]:
-        """Releases of `transformers`, and a model's own code, differ in which keys they read."""
-        areas = {"min_pixels": self._least, "max_pixels": self._most}
-        size = self._given.get("size") or {}
+        """Return the size under every key that `transformers` or a model's own code may read."""
+        areas = {"min_pixels": self._min_pixels, "max_pixels": self._max_pixels}
+        size = self._config.get("size") or {}
         if size.keys() & areas.keys():
             return areas | {"size": size | areas}
-        return areas | {"size": size | {"shortest_edge": self._least, "longest_edge": self._most}}
+        edges = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
+        return areas | {"size": size | edges}
 
-    def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+    def _to_transformers_layout(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+        """Arrange an image's patches as `pixel_values` has them in `transformers`."""
         raise NotImplementedError
 
-    def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
-        given = self._given
-        self.patch, self._merge = given["patch_size"], given["merge_size"]
+    def _configure(self, model_config: Mapping[str, Any], settings: DataArguments) -> None:
+        config = self._config
+        self.patch, self._merge = config["patch_size"], config["merge_size"]
         self.tag_ids = [
-            model[f"{name}_token_id"] for name in ("vision_start", "image", "vision_end")
+            model_config[f"{name}_token_id"] for name in ("vision_start", "image", "vision_end")
         ]
         least, most = (
-            given.get(key) or given["size"].get(key) or given["size"][edge]
+            config.get(key) or config["size"].get(key) or config["size"][edge]
             for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
         )
-        # The user's one bound wins over the model's other.
-        self._least = settings.min_pixels or min(least, settings.max_pixels or least)
-        self._most = settings.max_pixels or max(most, self._least)
+        # If the user sets one bound beyond the model's other bound, the user's wins.
+        self._min_pixels = settings.min_pixels or min(least, settings.max_pixels or least)
+        self._max_pixels = settings.max_pixels or max(most, self._min_pixels)
 
     def _layout(self, width: int, height: int) -> ImageLayout:
         columns, rows = self._cells(width, height)
@@ -79,7 +81,7 @@ class _OneGrid(ImageProcessor):
         return [image.resize((width, height), self._resample)]
 
     def _cells(self, *sides: int) -> list[int]:
-        """Tokens along the width and the height."""
+        """Return the number of image tokens along the width and along the height."""
         if max(sides) / min(sides) > MAX_RATIO:
             raise UnusableImage(
                 f"is over {MAX_RATIO} times as long as it is wide, which this model does not take. "
@@ -87,16 +89,19 @@ class _OneGrid(ImageProcessor):
             )
         cell, area = self.patch * self._merge, math.prod(sides)
         nearest = [round(side / cell) for side in sides]
-        if math.prod(nearest) * cell**2 > self._most:
+        if math.prod(nearest) * cell**2 > self._max_pixels:
             return [
-                max(1, math.floor(side / math.sqrt(area / self._most) / cell)) for side in sides
+                max(1, math.floor(side / math.sqrt(area / self._max_pixels) / cell))
+                for side in sides
             ]
-        if math.prod(nearest) * cell**2 < self._least:
-            return [math.ceil(side * math.sqrt(self._least / area) / cell) for side in sides]
+        if math.prod(nearest) * cell**2 < self._min_pixels:
+            return [math.ceil(side * math.sqrt(self._min_pixels / area) / cell) for side in sides]
         return nearest
 
 
-class PaddleOCRGrid(_OneGrid):
+class PaddleOCRGrid(_GridProcessor):
+    """PaddleOCR-VL's image processor, which first enlarges an image thinner than one token."""
+
     token_defaults = {
         "image_token_id": 100295,
         "vision_start_token_id": 101305,
@@ -105,7 +110,7 @@ class PaddleOCRGrid(_OneGrid):
     #: The coordinates of `Spotting:`, and the cells of a table.
     answer_tokens = r"<\|LOC_\w+\|>|<([eflux]cel|nl|[cr]hed|srow)>"
 
-    def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+    def _to_transformers_layout(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
         return patches.reshape(-1, 3, self.patch, self.patch)
 
     def _cells(self, *sides: int) -> list[int]:
@@ -117,33 +122,30 @@ class PaddleOCRGrid(_OneGrid):
         return super()._cells(width, height)
 
 
-class QwenGrid(_OneGrid):
+class QwenGrid(_GridProcessor):
+    """Qwen3-VL's image processor."""
+
     token_defaults = {
         "image_token_id": 151655,
         "vision_start_token_id": 151652,
         "vision_end_token_id": 151653,
     }
 
-    def _as_given_there(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
-        """Cell by cell, and as a video of equal frames."""
+    def _to_transformers_layout(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+        """Order the patches token by token, and repeat them as a video of equal frames."""
         still = patches[cell_order(grid, self._merge)].reshape(len(patches), 3, 1, -1)
-        return still.repeat(self._given.get("temporal_patch_size", 2), 2).reshape(len(patches), -1)
+        return still.repeat(self._config.get("temporal_patch_size", 2), 2).reshape(len(patches), -1)
 
 
 def cell_order(grid: Grid, merge: int) -> NDArray[np.int64]:
-    """A grid's patches, with those that become one token together."""
+    """Return an order of a grid's patches in which those that merge into a token are adjacent."""
     places = np.arange(math.prod(grid)).reshape(grid[0] // merge, merge, -1, merge)
     return places.transpose(0, 2, 1, 3).ravel()
 
 
-# WAS-MODULE-DOC SmolVLM's and Idefics3's rule: an image is cut into square tiles, and shown whole
-# once more.
-
-
-_AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
-
-
 class Tiles(ImageProcessor):
+    """SmolVLM's and Idefics3's image processor: square tiles, and then the whole image."""
+
     defaults = {
         "resample": Image.Resampling.LANCZOS,
         "rescale_factor": 1 / 255,
@@ -153,7 +155,7 @@ class Tiles(ImageProcessor):
     }
 
     def batch_arrays(
-        self, views: list[ResizedImage], patches: list[Any]
+        self, resized_images: list[ResizedImage], patches: list[Any]
     ) -> dict[str, NDArray[Any]]:
         across = self._tile // self.patch
         tiles = np.concatenate(patches).reshape(-1, across, across, 3, self.patch, self.patch)
@@ -161,32 +163,34 @@ class Tiles(ImageProcessor):
         return {"pixel_values": whole.reshape(1, -1, 3, self._tile, self._tile)}
 
     def size_settings(self) -> dict[str, Any]:
-        return {"size": self._given["size"] | {"longest_edge": self._edge}}
+        return {"size": self._config["size"] | {"longest_edge": self._edge}}
 
-    def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
-        self.patch, self.tag_ids = model["vision_config"]["patch_size"], [self.placeholder]
-        self._tile = tile = self._given["max_image_size"]["longest_edge"]
-        self._tokens = (tile // self.patch // model.get("scale_factor", 2)) ** 2
-        self._edge = self._given["size"]["longest_edge"]
+    def _configure(self, model_config: Mapping[str, Any], settings: DataArguments) -> None:
+        self.patch, self.tag_ids = model_config["vision_config"]["patch_size"], [self.placeholder]
+        self._tile = tile = self._config["max_image_size"]["longest_edge"]
+        self._tokens = (tile // self.patch // model_config.get("scale_factor", 2)) ** 2
+        self._edge = self._config["size"]["longest_edge"]
         if settings.max_pixels:
             self._edge = min(self._edge, max(1, math.isqrt(settings.max_pixels) // tile) * tile)
 
     def _layout(self, width: int, height: int) -> ImageLayout:
         rows, columns = self._tiling(self._scaled(width, height))
-        run = self.tag[0] * self._tokens
-        text = "".join(
-            "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{run}" for column in range(columns))
-            + "\n" * (1 + (row == rows - 1))
-            for row in range(rows)
-        )
-        encoded = self._encoder.encode(f"{text}{_AROUND}{_WHOLE}{run}{_AROUND}")
-        ids, across = np.frombuffer(encoded, np.uint32).astype(np.int64), self._tile // self.patch
+        placeholders = self.tag[0] * self._tokens
+        text = ""
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                text += f"{_AROUND_TOKEN}<row_{row}_col_{column}>{placeholders}"
+            text += "\n\n" if row == rows else "\n"
+        text += f"{_AROUND_TOKEN}{_GLOBAL_IMAGE_TOKEN}{placeholders}{_AROUND_TOKEN}"
+        ids = np.frombuffer(self._encoder.encode(text), np.uint32).astype(np.int64)
+        across = self._tile // self.patch
         grids = ((across, across),) * (rows * columns + 1)
         return ImageLayout(ids, np.flatnonzero(ids == self.placeholder), grids)
 
     def _frames(self, image: Image.Image) -> list[Image.Image]:
         # Each of these steps rounds, so none can be left out.
-        image, tile = image.resize(self._scaled(*image.size), self._resample), self._tile
+        image = image.resize(self._scaled(*image.size), self._resample)
+        tile = self._tile
         rows, columns = self._tiling(image.size)
         if rows:
             image = image.resize((columns * tile, rows * tile), self._resample)
@@ -200,14 +204,14 @@ class Tiles(ImageProcessor):
         return (self._edge, short) if width >= height else (short, self._edge)
 
     def _tiling(self, size: tuple[int, int]) -> tuple[int, int]:
-        """Rows and columns, which are 0 where the image is only shown whole."""
+        """Return the rows and columns of tiles, which are 0 where the image is only shown whole."""
         long = math.ceil(max(size) / self._tile)
-        if long == 1 or not self._given["do_image_splitting"]:
+        if long == 1 or not self._config["do_image_splitting"]:
             return 0, 0
         short = max(1, math.ceil(_other_side(long * self._tile, *size) / self._tile))
         return (short, long) if size[0] >= size[1] else (long, short)
 
 
 def _other_side(long: int, width: int, height: int) -> int:
-    """In floating point and in this order, as the model's own processor rounds."""
+    """Scale the shorter side. The order of operations gives the model's own rounding."""
     return int(long / (width / height) if width >= height else long * (width / height))

@@ -17,10 +17,6 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from erniekit.errors import DataError
 
-# WAS-MODULE-DOC An image: what is known of it without its pixels, and decoding it as a person
-# would see it.
-
-
 #: Where Pillow begins to suspect a decompression bomb.
 MAX_PIXELS = 89_478_485
 MAX_BYTES = 256 << 20
@@ -28,19 +24,23 @@ MAX_BYTES = 256 << 20
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TOO_MANY_PIXELS = f"is over the limit of {MAX_PIXELS:,} pixels. Scale it down."
 #: The colours that a transparent image may be put on, in order of preference, with their greys.
-_GROUNDS = {"white": 255, "black": 0, "gray": 128, "#404040": 64, "silver": 192}
+_BACKGROUNDS = {"white": 255, "black": 0, "gray": 128, "#404040": 64, "silver": 192}
 _LEAST_CONTRAST = 32
-_WARNINGS = threading.Lock()
+_WARNINGS_LOCK = threading.Lock()
+
+_THUMBNAIL_SIDE = 480
 
 
 class UnusableImage(Exception):
-    """The argument completes "The image ...", and ends with the remedy."""
+    """An image cannot be used. The argument completes "The image ...", and ends with a hint."""
 
 
 class ImageFile(NamedTuple):
-    #: Of the encoded file.
+    """What is known of a checked image without holding its pixels."""
+
+    #: A digest of the encoded file.
     digest: bytes
-    #: Upright.
+    #: The size after EXIF rotation.
     width: int
     height: int
     #: Its file, or that file's content.
@@ -55,7 +55,7 @@ class ImageFile(NamedTuple):
         return cls(xxh3_128_digest(content), *image.size, source, pixel_digest)
 
     def load(self, place: str = "") -> Image.Image:
-        """`place` is the row that has it."""
+        """Decode the image, unless it has changed. `place` is its row's `file:line`, for errors."""
         try:
             content = self.source if isinstance(self.source, bytes) else read_file(self.source)
             if xxh3_128_digest(content) == self.digest:
@@ -92,22 +92,22 @@ def check_size(size: int) -> None:
 
 
 def pixel_count(content: bytes) -> int:
-    """From the header alone. 0 where that cannot be read, which `decoded` then explains."""
+    """Count pixels from the header alone. Returns 0 for a file that `decode_image` will refuse."""
     with contextlib.suppress(Exception):
-        return math.prod(_opened(content).size)
+        return math.prod(_open_lazily(content).size)
     return 0
 
 
-def _opened(content: bytes) -> Image.Image:
-    with _WARNINGS, warnings.catch_warnings():
+def _open_lazily(content: bytes) -> Image.Image:
+    with _WARNINGS_LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return Image.open(io.BytesIO(content), formats=_FORMATS)
 
 
 def decode_image(content: bytes) -> Image.Image:
-    """Upright, in 8-bit RGB, and on a plain ground where it is transparent."""
+    """Decode an image as a person sees it: upright, in 8-bit RGB, and on a plain background."""
     try:
-        image = _opened(content)
+        image = _open_lazily(content)
         if image.width * image.height > MAX_PIXELS:
             raise UnusableImage(_TOO_MANY_PIXELS)
         # A camera's MPO is a JPEG with a second view.
@@ -134,12 +134,13 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _ground_for(image)), image)
+        background = Image.new("RGBA", image.size, _choose_background(image))
+        image = Image.alpha_composite(background, image)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _ground_for(image: Image.Image) -> str:
-    """White, as in `transformers`, unless what is drawn would vanish on that."""
+def _choose_background(image: Image.Image) -> str:
+    """Choose white, as `transformers` does, unless what is drawn would vanish on it."""
     alpha = np.asarray(image.getchannel("A"))
     is_drawn = alpha > alpha.max() // 2
     if not is_drawn.any():
@@ -148,31 +149,26 @@ def _ground_for(image: Image.Image) -> str:
     is_of_one_tone = np.ptp(tones[is_drawn]) < _LEAST_CONTRAST
     if is_drawn.mean() > 0.9 and not is_of_one_tone:  # A page with round corners, for example.
         return "white"
-    # Only what borders on the ground can blend into it.
+    # Only what borders on the background can blend into it.
     padded = np.pad(is_drawn, 1, constant_values=True)
     is_inside = padded[:-2, 1:-1] & padded[2:, 1:-1] & padded[1:-1, :-2] & padded[1:-1, 2:]
     border = tones[is_drawn & ~is_inside].astype(np.int16)
     vanishing = {
-        ground: np.count_nonzero(abs(border - tone) < _LEAST_CONTRAST)
-        for ground, tone in _GROUNDS.items()
+        background: np.count_nonzero(abs(border - tone) < _LEAST_CONTRAST)
+        for background, tone in _BACKGROUNDS.items()
     }
     if vanishing["white"] <= len(border) / 10:
         return "white"
     return min(vanishing, key=vanishing.__getitem__)
 
 
-# WAS-MODULE-DOC Small copies of images, for pages that hold all they show.
-
-
-_SIDE = 480
-
-
 def thumbnail(path: Path | str) -> str:
-    """As a data URI. Empty for an image that has gone, which is not worth a page."""
+    """Return a small copy as a data URI for an HTML page, or "" if the image is unusable now."""
     try:
-        image, file = decode_image(read_file(Path(path))), io.BytesIO()
+        image = decode_image(read_file(Path(path)))
     except UnusableImage:
         return ""
-    image.thumbnail((_SIDE, _SIDE))
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    file = io.BytesIO()
     image.save(file, "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -22,28 +22,32 @@ from erniekit.errors import DataError
 from erniekit.utils.files import atomic_file, cache_folder, json_digest, settled_stamp
 from erniekit.utils.process import usable_cores
 
-# WAS-MODULE-DOC Images from the web, each fetched once into the cache.
+_READ_TIMEOUT_SECONDS, _DOWNLOAD_TIMEOUT_SECONDS = 20, 300
+_TRANSIENT_STATUSES = (408, 425, 429)
 
+#: The cache's folder for images that have no file of their own. Indices store this name.
+STORE = "pictures"
+_VIDEOS = (".mp4", ".avi", ".mov", ".mkv", ".webm")
+_MAX_CACHED_IMAGES = 1 << 16
+_MAX_THREADS = 8
 
-_SILENT_SECONDS, _MOST_SECONDS = 20, 300
-_PASSING_STATUSES = (408, 425, 429)
+#: A file, a web address or data URI, or a file's content.
+ImageReference = Path | str | bytes
 
 
 class Unreachable(UnusableImage):
-    """Another try may fare better."""
+    """A download failed for a reason that may pass, so a later run tries again."""
 
 
 def is_url(reference: object) -> bool:
     return isinstance(reference, str) and reference[:8].lower().startswith(("http://", "https://"))
 
 
-def file_for(address: str, store: Path) -> Path:
-    return store / f"web-{json_digest(address)}"
-
-
-def fetch_image(address: str, store: Path) -> Path:
-    if not (path := file_for(address, store)).exists():
-        store_image(path, _download(address))
+def fetch_image(url: str, store: Path) -> Path:
+    """Return the cached file of a URL, downloading it the first time."""
+    path = store / f"web-{json_digest(url)}"
+    if not path.exists():
+        store_image(path, _download(url))
     return path
 
 
@@ -53,13 +57,13 @@ def store_image(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def _download(address: str) -> bytes:
+def _download(url: str) -> bytes:
     import requests
 
-    content, deadline = bytearray(), time.monotonic() + _MOST_SECONDS
+    content, deadline = bytearray(), time.monotonic() + _DOWNLOAD_TIMEOUT_SECONDS
     try:
-        with requests.get(address, stream=True, timeout=_SILENT_SECONDS) as response:
-            if (status := response.status_code) >= 500 or status in _PASSING_STATUSES:
+        with requests.get(url, stream=True, timeout=_READ_TIMEOUT_SECONDS) as response:
+            if (status := response.status_code) >= 500 or status in _TRANSIENT_STATUSES:
                 raise Unreachable(f"is not served now: HTTP {status}. Try again later.")
             if not response.ok:
                 raise UnusableImage(f"is not served: HTTP {status}. Fix the address.")
@@ -76,11 +80,11 @@ def _download(address: str) -> bytes:
 
 
 class WatchedFile(NamedTuple):
-    """The other files that an index depends on, such as images, and whether they have changed."""
+    """A file other than the data that an index depends on, such as an image."""
 
-    #: A path, or an address that could not be reached.
+    #: A path, or a URL that could not be reached.
     name: str
-    #: While this stays the same, the file need not be read.
+    #: The file's `settled_stamp`. While this stays the same, the file need not be read.
     stamp: list[int] | None
     #: None where it could not be read.
     digest: str | None
@@ -91,18 +95,22 @@ def watched_file(path: Path, digest: bytes | None) -> WatchedFile:
 
 
 def rewatch_file(name: str, earlier: WatchedFile | None) -> WatchedFile:
-    """The file is read only if it may have changed since `earlier`."""
+    """Return a file's current entry. It is read only if it may have changed since `earlier`."""
     if earlier and earlier.stamp and earlier.stamp == _stamp(name):
         return earlier
     return WatchedFile(name, _stamp(name), _file_digest(Path(name)))
 
 
 def watched_changes(listed: Path, store: Path) -> str | None:
-    """A digest of how the files differ from a list of entries, if they do."""
-    changed, is_same = xxhash.xxh3_128(), True
+    """Digest how the files differ from their entries in `listed`. None if they do not."""
+    changed = xxhash.xxh3_128()
+    is_same = True
     with listed.open(encoding="utf-8") as lines:
         for name, stamp, digest in map(json.loads, lines):
-            if (stamp is None or stamp != _stamp(name)) and (now := _digest(name, store)) != digest:
+            if stamp is not None and stamp == _stamp(name):
+                continue
+            now = _digest(name, store)
+            if now != digest:
                 changed.update(json.dumps([name, now]).encode())
                 is_same = False
     return None if is_same else changed.hexdigest()
@@ -127,23 +135,14 @@ def _file_digest(path: Path) -> str | None:
     return None
 
 
-#: A file, a web address or data URI, or a file's content.
-ImageReference = Path | str | bytes
-
-#: The cache's folder for images that have no file of their own.
-STORE = "pictures"
-_VIDEOS = (".mp4", ".avi", ".mov", ".mkv", ".webm")
-_REMEMBERED = 1 << 16
-_MOST_THREADS = 8
-
-
 class ImageLoader:
-    """From what a row says of an image to a checked image."""
+    """Resolves a row's reference to an image (path, URL, data URI or bytes) to a checked file."""
 
     def __init__(self, settings: DataArguments) -> None:
-        self._root, self.downloads = settings.image_root, settings.download_images
+        self._root = settings.image_root
+        self.downloads = settings.download_images
         self.store = cache_folder(settings.cache_dir).absolute() / STORE
-        #: False where rows come from strangers, who must not name this machine's files.
+        #: False where rows come from untrusted clients, who must not name local files.
         self.reads_outside = True
         #: While an index is built, the files that it depends on and does not list yet.
         self.watched: list[WatchedFile] | None = None
@@ -151,51 +150,52 @@ class ImageLoader:
         self._lock = threading.Lock()
 
     def start_of(self, folder: Path) -> Path:
-        """Where the relative paths of a data file in this folder start."""
+        """Return the folder from which a data file in `folder` resolves relative image paths."""
         return Path(self._root or folder).expanduser().absolute()
 
     def anchored(self, given: ImageReference, folder: Path) -> ImageReference:
-        if not isinstance(given, str) or is_url(given) or _is_data(given):
+        """Make a path or file URL absolute. Any other reference is returned as it is."""
+        if not isinstance(given, str) or is_url(given) or _is_data_uri(given):
             return given
         if scheme := re.match("file://(localhost(?=/))?", given):
             given = unquote(given[scheme.end() :])
         return self.start_of(folder) / os.path.expanduser(given.replace("\\", "/"))
 
     def expect(self, references: Iterable[ImageReference]) -> None:
-        """Check these side by side. Pillow lets other threads run while it decodes."""
+        """Check images ahead in threads, which Pillow lets run while it decodes."""
 
         def check(reference: ImageReference) -> None:
             with contextlib.suppress(DataError):
                 self.find(reference)
 
-        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
+        with ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS)) as threads:
             list(threads.map(check, dict.fromkeys(references)))
 
     def check_pixels(self, references: Iterable[ImageReference], limit: float) -> None:
-        """Of the data URIs together, before any is decoded."""
-        uris = (one for one in references if isinstance(one, str) and _is_data(one))
-        if (pixels := sum(pixel_count(_content_of(uri)) for uri in uris)) > limit:
+        """Refuse data URIs that together have more than `limit` pixels, before decoding any."""
+        uris = (image for image in references if isinstance(image, str) and _is_data_uri(image))
+        if (pixels := sum(pixel_count(_decode_data_uri(uri)) for uri in uris)) > limit:
             raise DataError(
                 f"The images have {pixels:,} pixels, which is over the limit of {limit:,} for "
                 "one request. Scale them down, or send fewer."
             )
 
     def find(self, reference: ImageReference) -> ImageFile:
-        """Each is decoded once, until `forget`."""
-        if isinstance(reference, str) and _is_data(reference):
-            reference = _content_of(reference)
-        is_inside = isinstance(reference, bytes)
-        if not (is_inside or self.reads_outside):
+        """Return the checked image, or raise DataError. Each is decoded once, until `forget`."""
+        if isinstance(reference, str) and _is_data_uri(reference):
+            reference = _decode_data_uri(reference)
+        is_inline = isinstance(reference, bytes)
+        if not (is_inline or self.reads_outside):
             raise DataError("Give each image as a data URI: data:image/png;base64,...")
         key = xxh3_128_digest(reference) if isinstance(reference, bytes) else reference
         if (known := self._known.get(key)) is None:
             known = self._checked(reference)
             with self._lock:
                 self._known[key] = known
-                if len(self._known) > _REMEMBERED:
+                if len(self._known) > _MAX_CACHED_IMAGES:
                     del self._known[next(iter(self._known))]
         if isinstance(known, str):
-            raise DataError(f"The image {named(reference)} {known}")
+            raise DataError(f"The image {describe_image(reference)} {known}")
         has_no_file = isinstance(reference, bytes) and not known.source
         return known._replace(source=reference) if has_no_file else known  # type: ignore[arg-type]
 
@@ -204,16 +204,17 @@ class ImageLoader:
         self.watched = None
 
     def _checked(self, reference: ImageReference) -> ImageFile | str:
+        """Return the checked image, or the reason why it is unusable."""
         try:
             if isinstance(reference, bytes):
-                return self._of_content(reference)
+                return self._check_content(reference)
             if isinstance(reference, Path):
-                return self._of_file(reference)
-            return self._of_address(reference)
+                return self._check_file(reference)
+            return self._check_url(reference)
         except UnusableImage as problem:
             return str(problem)
 
-    def _of_content(self, content: bytes) -> ImageFile:
+    def _check_content(self, content: bytes) -> ImageFile:
         image = ImageFile.from_content(content, b"")
         if self.watched is None:
             return image
@@ -222,27 +223,28 @@ class ImageLoader:
         self.watched.append(watched_file(path, image.digest))
         return image._replace(source=path)
 
-    def _of_file(self, path: Path) -> ImageFile:
+    def _check_file(self, path: Path) -> ImageFile:
         if path.suffix.lower() in _VIDEOS:
             raise UnusableImage("is a video, and video is not read. Give frames of it as images.")
         digest = None
         try:
-            digest = xxh3_128_digest(content := read_file(path))
+            content = read_file(path)
+            digest = xxh3_128_digest(content)
         finally:
             if self.watched is not None:
                 self.watched.append(watched_file(path, digest))
         return ImageFile.from_content(content, path)
 
-    def _of_address(self, address: str) -> ImageFile:
+    def _check_url(self, url: str) -> ImageFile:
         if not self.downloads:
             raise UnusableImage(
                 "is on the web. Set download_images: true to fetch it into the cache."
             )
         try:
-            return self._of_file(fetch_image(address, self.store))
+            return self._check_file(fetch_image(url, self.store))
         except Unreachable:
             if self.watched is not None:
-                self.watched.append(WatchedFile(address, None, None))
+                self.watched.append(WatchedFile(url, None, None))
             raise
         except UnusableImage as problem:
             raise UnusableImage(
@@ -250,16 +252,16 @@ class ImageLoader:
             ) from None
 
 
-def named(reference: ImageReference) -> str:
-    """In brackets, so that faults of one kind are listed as one."""
+def describe_image(reference: ImageReference) -> str:
+    """Name an image in brackets, which `RowErrorGroups` ignores when it groups messages."""
     return "(in the row itself)" if isinstance(reference, bytes) else f"({str(reference)[:300]})"
 
 
-def _is_data(text: str) -> bool:
+def _is_data_uri(text: str) -> bool:
     return text[:5].lower() == "data:"
 
 
-def _content_of(uri: str) -> bytes:
+def _decode_data_uri(uri: str) -> bytes:
     head, _, text = uri.partition(",")
     if head.lower().startswith("data:video"):
         raise DataError("The row has a video, and video is not read. Give frames as images.")

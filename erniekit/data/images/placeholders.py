@@ -1,4 +1,12 @@
-"""Images among tokens: their placeholder tokens in a sample, and their place in a batch."""
+"""Images among tokens: their placeholder tokens in a sample, and their place in a batch.
+
+All images of one size have the same placeholder tokens. So until a model is given a sequence, each
+image's run holds *hash tokens*: ids beyond any vocabulary, made from the image's content. Whatever
+compares or digests tokens then tells images apart, and a hash token that reaches a model by mistake
+fails loudly.
+
+    text, first hash token, two more words of the digest, filling, text
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -10,120 +18,122 @@ from xxhash import xxh3_128_digest
 from erniekit.data.formats.conversation import Conversation
 from erniekit.data.formats.images import numbers_in
 from erniekit.data.images.files import UnusableImage
-from erniekit.data.images.loader import ImageLoader, named
+from erniekit.data.images.loader import ImageLoader, describe_image
 from erniekit.data.images.processor import ImageProcessor, ResizedImage
 from erniekit.data.tokenization.renderer import NotRendered
 from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids
 from erniekit.errors import DataError
 
-# WAS-MODULE-DOC Images among tokens.
-#
-# All images of a size have the same run of tokens. So until a model is given it, the run holds a
-# stamp: numbers beyond any vocabulary, made from the image's content. Whatever compares or digests
-# tokens then tells images apart, and a stamp that reaches a model by mistake fails loudly.
-#
-#     text, opening stamp, two more words of its digest, filling, text
-
-
-#: A stamp's first number is from OPENS, and its others are from CONTINUES.
-OPENS, CONTINUES = 2 << 30, 3 << 30
+#: The lowest value of an image's first hash token, and of each of its others.
+OPENS, HASH_CONTINUATION = 2 << 30, 3 << 30
 _DIGEST_WORDS = 3
 
 
 class ImageSpan(NamedTuple):
     """An image in a sequence."""
 
-    #: Of its run of tokens.
+    #: The position of its first token.
     start: int
     view: ResizedImage
 
 
-class Revealed(NamedTuple):
-    """A sequence as a model takes it."""
+class ModelTokens(NamedTuple):
+    """A sequence as a model takes it, with placeholder tokens instead of hash tokens."""
 
     ids: NDArray[np.int64]
     #: [3, tokens]
     positions: NDArray[np.int64]
 
 
-def hash_tokens(view: ResizedImage) -> Ids:
-    stamp = np.full(len(view.layout.ids), CONTINUES, np.uint32)
-    stamp[0] = OPENS
-    stamp[:_DIGEST_WORDS] += np.frombuffer(xxh3_128_digest(view.key), "<u4")[:_DIGEST_WORDS] >> 2
-    return stamp.tobytes()
+def hash_tokens(resized: ResizedImage) -> Ids:
+    """Return the hash tokens of an image: as many as it has tokens for the model."""
+    tokens = np.full(len(resized.layout.ids), HASH_CONTINUATION, np.uint32)
+    tokens[0] = OPENS
+    digest = np.frombuffer(xxh3_128_digest(resized.key), "<u4")
+    tokens[:_DIGEST_WORDS] += digest[:_DIGEST_WORDS] >> 2
+    return tokens.tobytes()
 
 
 def whole_part(ids: Any, common: int) -> int:
-    """Two images' stamps may begin alike by chance. `ids` differs from another at `common`."""
-    while 0 < common < len(ids) and ids[common] >= CONTINUES:
+    """Shorten a common prefix of length `common` so that it does not end inside an image.
+
+    The hash tokens of two different images may begin alike by chance.
+    """
+    while 0 < common < len(ids) and ids[common] >= HASH_CONTINUATION:
         common -= 1
     return common
 
 
-def stamped(
-    ids: Ids, tag: Sequence[int], views: Sequence[ResizedImage]
+def insert_hash_tokens(
+    ids: Ids, tag: Sequence[int], images: Sequence[ResizedImage]
 ) -> tuple[Ids, list[ImageSpan]]:
-    """With each image's stamp in the place of the template's tag for it."""
+    """Replace the template's tag for each image with its hash tokens, and say where they are."""
     parts, image_spans, cursor, length = [], [], 0, 0
-    for place, view in zip(tag_places(ids, tag), views):
-        image_spans.append(ImageSpan(length + place - cursor, view))
-        parts += [ids[cursor * ID_BYTES : place * ID_BYTES], hash_tokens(view)]
-        cursor, length = place + len(tag), image_spans[-1].start + len(view.layout.ids)
+    for place, resized in zip(_find_tags(ids, tag), images):
+        image_spans.append(ImageSpan(length + place - cursor, resized))
+        parts += [ids[cursor * ID_BYTES : place * ID_BYTES], hash_tokens(resized)]
+        cursor = place + len(tag)
+        length = image_spans[-1].start + len(resized.layout.ids)
     return b"".join([*parts, ids[cursor * ID_BYTES :]]), image_spans
 
 
-def tag_places(ids: Ids, tag: Sequence[int]) -> list[int]:
+def _find_tags(ids: Ids, tag: Sequence[int]) -> list[int]:
     tokens = np.frombuffer(ids, np.uint32)
     starts = np.flatnonzero(tokens == tag[0]).tolist()
     return [start for start in starts if tokens[start : start + len(tag)].tolist() == [*tag]]
 
 
-def revealed(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> Revealed:
-    ids, positions = tokens.astype(np.int64), np.tile(np.arange(len(tokens)), (3, 1))
-    for start, view in image_spans:
-        end, offsets = start + len(view.layout.ids), view.layout.positions
-        ids[start:end] = view.layout.ids
+def revealed(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> ModelTokens:
+    """Replace hash tokens with the model's image tokens, and compute the M-RoPE positions."""
+    ids = tokens.astype(np.int64)
+    positions = np.tile(np.arange(len(tokens)), (3, 1))
+    for start, resized in image_spans:
+        end, offsets = start + len(resized.layout.ids), resized.layout.positions
+        ids[start:end] = resized.layout.ids
         if offsets is not None:
             positions[:, end:] += offsets.max() + 1 - (end - start)
             positions[:, start:end] = positions[0, start] + offsets
-    return Revealed(ids, positions)
+    return ModelTokens(ids, positions)
 
 
 class ImageInputs(NamedTuple):
-    """A conversation's images, put among its tokens."""
+    """Loads a conversation's images, and puts them among its tokens."""
 
     image_loader: ImageLoader
     image_processor: ImageProcessor
 
     def expect(self, conversations: Iterable[Conversation]) -> None:
-        self.image_loader.expect(image for one in conversations for image in one.images)
+        """Check these conversations' images ahead, in threads."""
+        self.image_loader.expect(image for row in conversations for image in row.images)
 
-    def views_before(self, conversation: Conversation, end: int) -> list[ResizedImage]:
-        """Of the messages up to that one."""
+    def images_before(self, conversation: Conversation, end: int) -> list[ResizedImage]:
+        """Return the images of the messages before number `end`."""
         texts = (message.content for message in conversation.messages[:end])
-        views = []
+        images = []
         for reference in (conversation.images[n] for text in texts for n in numbers_in(text)):
             try:
-                views.append(self.image_processor.view(self.image_loader.find(reference)))
+                images.append(self.image_processor.view(self.image_loader.find(reference)))
             except UnusableImage as problem:
-                raise DataError(f"The image {named(reference)} {problem}") from None
-        return views
+                raise DataError(f"The image {describe_image(reference)} {problem}") from None
+        return images
 
-    def stamped(self, ids: Ids, views: Sequence[ResizedImage]) -> tuple[Ids, list[ImageSpan]]:
-        """`ids` have the template's tag for each of `views`."""
+    def insert_hash_tokens(
+        self, ids: Ids, images: Sequence[ResizedImage]
+    ) -> tuple[Ids, list[ImageSpan]]:
+        """Replace the image tags with hash tokens, after checking that each image has one tag."""
         tag = self.image_processor.tag_ids
-        if len(tag_places(ids, [self.image_processor.placeholder])) > len(views):
+        if len(_find_tags(ids, [self.image_processor.placeholder])) > len(images):
             raise DataError(
                 "The row's text or its template writes the model's token for an image where "
                 "there is none. Take that token out of keep_special_tokens, or fix the template."
             )
-        if len(tag_places(ids, tag)) < len(views):
+        if len(_find_tags(ids, tag)) < len(images):
             raise NotRendered("an image")
-        return stamped(ids, tag, views)
+        return insert_hash_tokens(ids, tag, images)
 
 
 class PlacedImage(NamedTuple):
-    """Where the images are among a batch's positions."""
+    """An image, with where it lies among a batch's positions."""
 
     view: ResizedImage
     #: The positions that are its placeholders.
@@ -135,8 +145,9 @@ class PlacedImage(NamedTuple):
 def place_images(
     image_spans: Sequence[ImageSpan], part: slice, first: int
 ) -> Iterable[PlacedImage]:
-    """For a part of a sequence that is laid out from position `first` on."""
-    for start, view in image_spans:
-        depths = start + view.layout.slots
-        if len(features := np.flatnonzero((part.start <= depths) & (depths < part.stop))):
-            yield PlacedImage(view, depths[features] + first - part.start, features)
+    """Locate the images in a part of a sequence that is laid out from position `first` on."""
+    for start, resized in image_spans:
+        depths = start + resized.layout.slots
+        features = np.flatnonzero((part.start <= depths) & (depths < part.stop))
+        if len(features):
+            yield PlacedImage(resized, depths[features] + first - part.start, features)

@@ -20,21 +20,21 @@ from erniekit.errors import ConfigError
 from erniekit.utils.files import json_digest, read_json
 from erniekit.utils.process import usable_cores
 
-# WAS-MODULE-DOC How a family turns an image into tokens and pixels. Each rule has a line in
-# registry.py.
-
-
-#: Rows and columns of patches, which attend to each other.
+#: The rows and columns of a grid of patches. A grid's patches attend to each other.
 Grid = tuple[int, int]
-_ALWAYS_DONE = ("do_resize", "do_rescale", "do_normalize")
+_REQUIRED_STEPS = ("do_resize", "do_rescale", "do_normalize")
+
+_MAX_THREADS = 8
+#: Patches that are being computed, by `ResizedImage.key`.
+Decoding = dict[bytes, Future[NDArray[np.float32]]]
 
 
 class ImageLayout(NamedTuple):
-    """Of any image of one size."""
+    """The tokens and patch grids that a model has for any image of one size."""
 
-    #: Its run of tokens, with the markers.
+    #: The image's tokens: placeholders, and the markers around them.
     ids: NDArray[np.int64]
-    #: Where the placeholders are in that.
+    #: Where the placeholders are in `ids`.
     slots: NDArray[np.int64]
     grids: tuple[Grid, ...]
     #: [3, tokens] from the run's start, or None where a token's position is its depth.
@@ -52,24 +52,28 @@ class ResizedImage(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        """Equal where the model sees the same."""
+        """A key that is equal for two images if the model sees the same pixels."""
         return self.image.digest + repr(self.layout.grids).encode()
 
     def patches(self) -> NDArray[np.float32]:
-        """[patches, channels x side x side], grid by grid and row by row."""
+        """Load the pixels as [patches, channels x side x side], grid by grid and row by row."""
         return self.processor.patches(self.image.load(self.place))
 
 
 class ImageProcessor:
-    """`model` is the content of config.json, and `given` that of the image processor's file."""
+    """How a model family turns an image into tokens and pixel values.
 
-    #: Those of its class in `transformers`.
+    Each subclass has a line in registry.py. `model_config` is the content of config.json, and
+    `config` that of the image processor's file.
+    """
+
+    #: The default settings of the matching class in `transformers`.
     defaults: Mapping[str, Any] = {}
-    #: Those of its model's config class there, for the keys that name tokens.
+    #: The default token ids of the model's config class in `transformers`.
     token_defaults: Mapping[str, int] = {}
     #: A pattern of the special tokens that are part of its answers, and so always kept.
     answer_tokens = ""
-    #: Whether a token has three positions: time, row and column.
+    #: Whether a token has three positions (M-RoPE): time, row and column.
     has_three_positions = False
     #: The side of a patch, in pixels.
     patch: int
@@ -79,22 +83,24 @@ class ImageProcessor:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        model: Mapping[str, Any],
-        given: Mapping[str, Any],
+        model_config: Mapping[str, Any],
+        config: Mapping[str, Any],
         settings: DataArguments,
     ) -> None:
-        self._tokenizer, self._given = tokenizer, {**self.defaults, **given}
-        model = {**self.token_defaults, **{k: v for k, v in model.items() if v is not None}}
-        self.placeholder: int = model["image_token_id"]
-        self._resample = Image.Resampling(self._given["resample"])
-        self._read(model, settings)
-        self.fingerprint = json_digest([self._given, self.tag_ids, self.patch])
+        self._tokenizer = tokenizer
+        self._config = {**self.defaults, **config}
+        model_config = {**self.token_defaults, **_without_nulls(model_config)}
+        self.placeholder: int = model_config["image_token_id"]
+        self._resample = Image.Resampling(self._config["resample"])
+        self._configure(model_config, settings)
+        self.fingerprint = json_digest([self._config, self.tag_ids, self.patch])
         #: What else of config.json decides an image's tokens.
-        self.scale_factor = model.get("scale_factor")
+        self.scale_factor = model_config.get("scale_factor")
         self.layout = lru_cache(1024)(self._layout)
 
     @cached_property
     def tag(self) -> list[str]:
+        """The text of each of `tag_ids`."""
         texts = {token.id: text for text, token in self._tokenizer.added_tokens.items()}
         if missing := [number for number in self.tag_ids if number not in texts]:
             raise ConfigError(
@@ -104,40 +110,39 @@ class ImageProcessor:
         return [texts[number] for number in self.tag_ids]
 
     def view(self, image: ImageFile, place: str = "") -> ResizedImage:
-        """May raise Unusable."""
+        """Return the image as this model is given it. May raise UnusableImage."""
         return ResizedImage(image, self.layout(image.width, image.height), self, place)
 
     def patches(self, image: Image.Image) -> NDArray[np.float32]:
+        """Resize and normalise an image, and cut it into patches."""
         side, parts = self.patch, []
         for frame in map(np.asarray, self._frames(image)):
             cut = frame.reshape(frame.shape[0] // side, side, -1, side, 3)
             parts.append(cut.transpose(0, 2, 4, 1, 3).reshape(-1, 3, side * side))
-        mean, spread = (
-            np.reshape(self._given[key], (-1, 1)) for key in ("image_mean", "image_std")
-        )
-        values = np.concatenate(parts) * (self._given["rescale_factor"] / spread).astype(np.float32)
-        values -= (mean / spread).astype(np.float32)
+        mean, std = (np.reshape(self._config[key], (-1, 1)) for key in ("image_mean", "image_std"))
+        values = np.concatenate(parts) * (self._config["rescale_factor"] / std).astype(np.float32)
+        values -= (mean / std).astype(np.float32)
         return values.reshape(len(values), -1)
 
     def batch_arrays(
-        self, views: list[ResizedImage], patches: list[Any]
+        self, resized_images: list[ResizedImage], patches: list[Any]
     ) -> dict[str, NDArray[Any]]:
-        """A reader's images, under the names and in the shapes that `transformers` has."""
+        """Return a batch's images under the names and in the shapes that `transformers` uses."""
         raise NotImplementedError
 
     def size_settings(self) -> dict[str, Any]:
-        """The keys of the image processor's file with which it scales as this one does."""
+        """Return the settings with which the image processor of `transformers` resizes alike."""
         raise NotImplementedError
 
-    def _read(self, model: Mapping[str, Any], settings: DataArguments) -> None:
-        """Sets `patch` and `tag_ids`."""
+    def _configure(self, model_config: Mapping[str, Any], settings: DataArguments) -> None:
+        """Read the family's settings. This must set `patch` and `tag_ids`."""
         raise NotImplementedError
 
     def _layout(self, width: int, height: int) -> ImageLayout:
         raise NotImplementedError
 
     def _frames(self, image: Image.Image) -> list[Image.Image]:
-        """One for each grid."""
+        """Resize or cut the image into one image for each grid."""
         raise NotImplementedError
 
     @cached_property
@@ -147,24 +152,25 @@ class ImageProcessor:
 
 def has_vision_encoder(folder: Path) -> bool:
     """Whether a tokenizer's folder is that of a model that takes images."""
-    return _model_settings(folder).get("model_type") in registry.PROCESSORS
+    return _model_config(folder).get("model_type") in registry.PROCESSORS
 
 
 def load_image_processor(tokenizer: Tokenizer, settings: DataArguments) -> ImageProcessor | None:
+    """Load the image processor of a tokenizer's model, or return None for a text model."""
     if not has_vision_encoder(tokenizer.folder):
         return None
-    model, folder = _model_settings(tokenizer.folder), hub.processor_folder(tokenizer.name)
-    own, joint = (_json(folder / name) for name in hub.PROCESSOR_FILES)
-    given = {k: v for k, v in (joint.get("image_processor") or own).items() if v is not None}
+    model_config = _model_config(tokenizer.folder)
+    folder = hub.processor_folder(tokenizer.name)
+    separate, joint = (_read_json(folder / name) for name in hub.PROCESSOR_FILES)
+    config = _without_nulls(joint.get("image_processor") or separate)
     try:
-        if off := [key for key in _ALWAYS_DONE if not given.get(key, True)]:
+        if off := [key for key in _REQUIRED_STEPS if not config.get(key, True)]:
             raise ConfigError(
                 f"The image processor of {tokenizer.name} has {off[0]} off, which is not "
                 "implemented. Turn it on in a copy of the model's folder."
             )
-        return registry.load(registry.PROCESSORS[model["model_type"]])(
-            tokenizer, model, given, settings
-        )
+        processor_class = registry.load(registry.PROCESSORS[model_config["model_type"]])
+        return processor_class(tokenizer, model_config, config, settings)
     except KeyError as error:
         raise ConfigError(
             f"The config.json or {hub.PROCESSOR_FILES[0]} of {tokenizer.name} lacks {error}. "
@@ -172,27 +178,25 @@ def load_image_processor(tokenizer: Tokenizer, settings: DataArguments) -> Image
         ) from None
 
 
-def _model_settings(folder: Path) -> dict[str, Any]:
-    return _json(folder / "config.json") or _json(folder / hub.BASE_CONFIG)
+def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
-def _json(file: Path) -> dict[str, Any]:
+def _model_config(folder: Path) -> dict[str, Any]:
+    return _read_json(folder / "config.json") or _read_json(folder / hub.BASE_CONFIG)
+
+
+def _read_json(file: Path) -> dict[str, Any]:
     return read_json(file) if file.is_file() else {}
 
 
-_MOST_THREADS = 8
-
-#: By a view's key.
-Decoding = dict[bytes, Future[NDArray[np.float32]]]
-
-
-def start_decoding(views: Iterable[ResizedImage]) -> Decoding:
-    """Pixels that are made ahead, in threads. Pillow and NumPy let others run meanwhile."""
-    distinct = {view.key: view for view in views}
-    return {key: _threads(os.getpid()).submit(view.patches) for key, view in distinct.items()}
+def start_decoding(resized_images: Iterable[ResizedImage]) -> Decoding:
+    """Start computing patches in threads, which Pillow and NumPy let run meanwhile."""
+    distinct = {resized.key: resized for resized in resized_images}
+    return {key: _threads(os.getpid()).submit(resized.patches) for key, resized in distinct.items()}
 
 
 @cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS), "images")
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """Return this process's thread pool. A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), "images")

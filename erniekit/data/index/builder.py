@@ -25,12 +25,14 @@ from erniekit.data.formats.conversation import Document, Preference, conversatio
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.loader import WatchedFile
 from erniekit.data.images.placeholders import OPENS
-from erniekit.data.index import opened_files
 from erniekit.data.index.format import INDEX_VERSION, MANIFEST, REJECTS, TABLES, WATCHED
 from erniekit.data.index.row_errors import RowErrorGroups
-from erniekit.data.samples.builder import Parsed
-from erniekit.data.samples.preprocessor import Preprocessor
-from erniekit.data.samples.sample import Sample, TooLong
+from erniekit.data.samples.builder import Parsed, Sample, TooLong
+from erniekit.data.samples.preprocessor import (
+    Preprocessor,
+    record_opened_files,
+    relist_opened_files,
+)
 from erniekit.data.sources.discovery import RecordSource
 from erniekit.data.sources.records import DataWarning, Record
 from erniekit.data.tokenization.encoder import FastEncoderMismatch
@@ -39,43 +41,34 @@ from erniekit.errors import DataError, ErnieKitError
 from erniekit.utils.files import write_json
 from erniekit.utils.process import exit_with, usable_cores
 
-# WAS-MODULE-DOC What all of the rows have in their prompts, which the tuned model then expects.
-
-
-#: `system`, `tools` and the template's `switches`. A value is None where the rows differ in it.
+#: What all rows have in their prompts, which the tuned model then expects: `system`, `tools` and
+#: the template's `switches`. A value is None where the rows differ. erniekit.json stores the keys.
 PromptDefaults = dict[str, Any]
 
-
-def prompt_defaults_of(rows: Iterable[Parsed]) -> PromptDefaults:
-    return common_prompt_defaults(_openings(rows))
-
-
-def common_prompt_defaults(all_of: Iterable[PromptDefaults]) -> PromptDefaults:
-    common: PromptDefaults = {}
-    for one in all_of:
-        for key, value in one.items():
-            if common.setdefault(key, value) != value:
-                common[key] = None
-    return common
-
-
-def _openings(rows: Iterable[Parsed]) -> Iterator[PromptDefaults]:
-    for row in rows:
-        talk = row.chosen if isinstance(row, Preference) else row
-        if not isinstance(talk, Document):
-            first = talk.messages[0]
-            variables = talk.notes.thinking_switch | talk.variables
-            yield {
-                "system": first.content if first.role == "system" else "",
-                "tools": talk.tools,
-                "switches": {name: on for name, on in variables.items() if isinstance(on, bool)},
-            }
-
-
-# WAS-MODULE-DOC A run of records as rows of the index's tables: what one worker makes at a time.
-
-
+#: A source with more faulty rows than this, and than good ones, is read no further.
+MAX_FAULTS = 100_000
+_MAX_UNUSED_FIELDS = 200
+#: Below this, starting workers takes longer than the work.
+PARALLEL_FROM_BYTES = 1 << 20
+_MAX_WORKERS = 16
+_CHUNK_RECORDS = 512
+_CHUNK_CHARS = 1 << 20
+_GC_THRESHOLD = 50_000  # Objects: more than a chunk's, which are freed without the collector.
+#: A column of offsets -> the table that it points into.
+_OFFSET_COLUMNS = {
+    "first_token": "tokens",
+    "first_span": "spans",
+    "first_branch": "branches",
+    "first_piece": "pieces",
+    "first_byte": "paths",
+}
 _UNTRAINED = "untrained", "Nothing in it is trained."
+
+#: A callback that is told how many bytes of the source have been read.
+Progress = Callable[[int], None]
+#: The arguments of `build_chunk`: records, their file's number, the row format and the folder.
+_Task = tuple[list[Record | DataWarning], int, str, Path]
+_worker_preprocessor: Preprocessor
 
 
 @dataclass
@@ -91,33 +84,201 @@ class Chunk:
     #: The columns that `columns` names and some record has.
     columns: set[str] = field(default_factory=set)
     records: int = 0
-    usual: PromptDefaults = field(default_factory=dict)
+    prompt_defaults: PromptDefaults = field(default_factory=dict)
     watched: list[WatchedFile] = field(default_factory=list)
 
 
-def process(
+def build_index(
+    folder: Path,
+    origins: list[RecordSource],
+    files_digest: str,
+    row_format: str,
+    preprocessor: Preprocessor,
+    progress: Progress,
+) -> None:
+    """Tokenise a source's files, and write the index's tables and manifest into `folder`."""
+    # A wrong tokenizer or template fails here, not in a worker.
+    preprocessor.processor.encoder.encode("Loads the vocabulary before the workers are forked.")
+
+    def build(use_fast_encoder: bool) -> None:
+        relist_opened_files()
+        tasks = _read_tasks(origins, row_format, preprocessor, progress)
+        if sum(origin.size for origin in origins) < PARALLEL_FROM_BYTES:
+            chunks = ((task[1], build_chunk(preprocessor, *task)) for task in tasks)
+        else:
+            chunks = _in_workers(tasks, preprocessor, use_fast_encoder)
+        try:
+            with closing(chunks):
+                files = [origin.name for origin in origins]
+                _write_index(folder, files, files_digest, preprocessor, chunks)
+        finally:
+            if image_inputs := preprocessor.processor.image_inputs:
+                image_inputs.image_loader.forget()  # The next index must list its own files.
+
+    try:
+        build(use_fast_encoder=True)
+    except FastEncoderMismatch:
+        build(use_fast_encoder=False)
+
+
+def _read_tasks(
+    origins: list[RecordSource], row_format: str, preprocessor: Preprocessor, progress: Progress
+) -> Iterator[_Task]:
+    """Read the records in chunks, up to `max_samples`. No chunk spans two files."""
+    bytes_before, limit = 0, preprocessor.settings.max_samples
+    rows_left = limit or math.inf
+    for number, origin in enumerate(origins):
+        records: list[Record | DataWarning] = []
+        chars = 0
+        for record in origin.records(preprocessor.reading):
+            if isinstance(record, Record) and not record.repeats_header:
+                if not rows_left:
+                    rest = f"max_samples is {limit:,}, so this row and those after it are not read."
+                    records.append(DataWarning(record.line, rest))
+                    yield records, number, row_format, origin.folder
+                    return
+                rows_left -= 1
+            records.append(record)
+            if isinstance(record, Record):
+                chars += len(record.json_text or "") or _size(record.value)
+            if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
+                yield records, number, row_format, origin.folder
+                records, chars = [], 0
+                progress(bytes_before + origin.bytes_read())
+        yield records, number, row_format, origin.folder
+        bytes_before += origin.size
+        progress(bytes_before)
+
+
+def _size(value: Any) -> int:
+    """Estimate a record's size in characters."""
+    cells = value.values() if isinstance(value, dict) else [value]
+    return sum(len(cell if isinstance(cell, str) else str(cell)) for cell in cells)
+
+
+def _in_workers(
+    tasks: Iterator[_Task], preprocessor: Preprocessor, use_fast_encoder: bool
+) -> Generator[tuple[int, Chunk], None, None]:
+    """Process tasks in order, with few enough in flight that memory stays flat."""
+    workers = min(usable_cores(), _MAX_WORKERS)
+    # Forking needs no import guard in the user's script, and no pickling of their reader.
+    pool = ProcessPoolExecutor(
+        workers,
+        multiprocessing.get_context("fork"),
+        _start_worker,
+        (preprocessor, use_fast_encoder, os.getpid()),
+    )
+    pending: deque[tuple[int, Future[Chunk]]] = deque()
+    try:
+        for task in tasks:
+            pending.append((task[1], pool.submit(_build_chunk_in_worker, task)))
+            if len(pending) > 3 * workers:
+                file_number, result = pending.popleft()
+                yield file_number, result.result()
+        for file_number, result in pending:
+            yield file_number, result.result()
+    except BrokenProcessPool:
+        raise ErnieKitError("An indexing process was killed. Is memory short? Run again.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(preprocessor: Preprocessor, use_fast_encoder: bool, parent: int) -> None:
+    global _worker_preprocessor
+    _worker_preprocessor = preprocessor
+    exit_with(parent)
+    gc.freeze()  # Or each collection would walk, and so copy, all of the parent's objects.
+    gc.set_threshold(_GC_THRESHOLD)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
+    if use_fast_encoder:
+        preprocessor.processor.encoder.use_fast_encoder()
+
+
+def _build_chunk_in_worker(task: _Task) -> Chunk:
+    return build_chunk(_worker_preprocessor, *task)
+
+
+def _write_index(
+    folder: Path,
+    files: list[str],
+    files_digest: str,
+    preprocessor: Preprocessor,
+    chunks: Iterator[tuple[int, Chunk]],
+) -> None:
+    """Append the chunks to the tables' files, and write the manifest last."""
+    lengths = dict.fromkeys(TABLES, 0)
+    digests = {name: xxhash.xxh3_128() for name in ("tokens", "spans", "branches")}
+    report, largest_id = BuildReport(files), 0
+    short_names = [Path(file).name for file in files]
+    with ExitStack() as stack:
+        outputs = {
+            name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES
+        }
+        rejects = stack.enter_context((folder / REJECTS).open("w", encoding="utf-8"))
+        watched = stack.enter_context((folder / WATCHED).open("w", encoding="utf-8"))
+        for file_number, chunk in chunks:
+            watched.writelines(json.dumps(entry) + "\n" for entry in chunk.watched)
+            for name, table in chunk.tables.items():
+                for column in _OFFSET_COLUMNS.keys() & set(table.dtype.names or ()):
+                    table[column] += lengths[_OFFSET_COLUMNS[column]]
+                content = table.tobytes()
+                outputs[name].write(content)
+                if name in digests:
+                    digests[name].update(content)
+            for name, table in chunk.tables.items():
+                lengths[name] += len(table)
+            for line, reason, message in chunk.rejects:
+                place = {"file": short_names[file_number], "file_number": file_number, "line": line}
+                rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
+            report.add(chunk, file_number)
+            tokens = chunk.tables["tokens"]
+            is_text = tokens < OPENS if len(chunk.tables["images"]) else True
+            largest_id = int(tokens.max(initial=largest_id, where=is_text))
+
+    tokenizer = preprocessor.processor.tokenizer
+    pad_id = tokenizer.named_id("pad_token")
+    manifest = {
+        "format_version": INDEX_VERSION,
+        "files": short_names,
+        "files_digest": files_digest,
+        "tokenizer": tokenizer.name,
+        "ingredients": preprocessor.ingredients(),
+        "content_digest": xxhash.xxh3_128_hexdigest(b"".join(d.digest() for d in digests.values())),
+        "samples": lengths["samples"],
+        **report.manifest_entries(),
+        "largest_id": largest_id,
+        "pad_id": tokenizer.stop_ids[0] if pad_id is None else pad_id,
+        "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
+    }
+    write_json(folder / MANIFEST, manifest)
+
+
+def build_chunk(
     preprocessor: Preprocessor,
     records: list[Record | DataWarning],
     file_number: int,
     row_format: str,
     folder: Path,
 ) -> Chunk:
+    """Parse and tokenise a run of records into table rows: one task of a worker."""
     chunk, tables = Chunk(), _Tables(file_number)
     if image_inputs := preprocessor.processor.image_inputs:
         image_inputs.image_loader.watched = chunk.watched
-    # Each kind of work is done for all rows at once, which keeps its code in the processor's cache.
-    with opened_files.recorded_in(chunk.watched) if preprocessor.custom_parser else nullcontext():
+    # Each kind of work is done for all rows at once, which keeps its code in the CPU's cache.
+    with record_opened_files(chunk.watched) if preprocessor.custom_parser else nullcontext():
         rows = [
             (record.line, row)
             for record in records
-            for row in _parse(record, preprocessor, row_format, folder, chunk)
+            for row in _parse_record(record, preprocessor, row_format, folder, chunk)
         ]
     preprocessor.sample_builder.expect(row for _, row in rows)
-    samples = [(line, _sample(row, line, preprocessor, chunk)) for line, row in rows]
+    samples = [(line, _make_sample(row, line, preprocessor, chunk)) for line, row in rows]
     for line, sample in samples:
         if sample:
             tables.add(sample, line)
-    chunk.usual = prompt_defaults_of(row for (_, row), (_, sample) in zip(rows, samples) if sample)
+    trained_rows = (row for (_, row), (_, sample) in zip(rows, samples) if sample)
+    chunk.prompt_defaults = common_prompt_defaults(_row_prompt_defaults(trained_rows))
     for line, row in rows:
         if row.notes.unused or row.notes.remarks:
             chunk.unused_fields.update(row.notes.unused)
@@ -128,13 +289,14 @@ def process(
     return chunk
 
 
-def _parse(
+def _parse_record(
     record: Record | DataWarning,
     preprocessor: Preprocessor,
     row_format: str,
     folder: Path,
     chunk: Chunk,
 ) -> list[Parsed]:
+    """Parse a record. If it gives no row, note the reason in `chunk`."""
     if isinstance(record, DataWarning):
         chunk.remarks.append(record)
         return []
@@ -152,29 +314,29 @@ def _parse(
     return []
 
 
-def _sample(row: Parsed, line: int, preprocessor: Preprocessor, chunk: Chunk) -> Sample | None:
-    sample, limit = None, preprocessor.settings.max_seq_len
+def _make_sample(row: Parsed, line: int, preprocessor: Preprocessor, chunk: Chunk) -> Sample | None:
+    """Build a row's sample. If it is dropped or trimmed, note the reason in `chunk`."""
+    sample = None
+    limit = preprocessor.settings.max_seq_len
     try:
-        if (sample := preprocessor.sample_builder.make(row)) and not sample.trimmed:
+        sample = preprocessor.sample_builder.make(row)
+        if sample and not sample.trimmed:
             return sample
         reject = ("trimmed", f"Turns cut to fit max_seq_len ({limit}).") if sample else _UNTRAINED
     except DataError as error:
         reject = "faulty", str(error)
     except TooLong as needed:
-        has_images = any(talk.images for talk in conversations_in(row))
-        reject = (
-            "too_long",
-            (
-                f"Longer than max_seq_len ({limit}): it needs at least {needed} tokens. "
-                f"Raise that, {'lower max_pixels, ' * has_images}shorten the row, "
-                "or change too_long."
-            ),
-        )
+        has_images = any(conversation.images for conversation in conversations_in(row))
+        hint = "lower max_pixels, shorten the row" if has_images else "shorten the row"
+        message = f"Longer than max_seq_len ({limit}): it needs at least {needed} tokens."
+        reject = "too_long", f"{message} Raise that, {hint}, or change too_long."
     chunk.rejects.append((line, *reject))
     return sample
 
 
 class _Tables:
+    """Collects samples as rows of the index's tables, in the column order of TABLES."""
+
     def __init__(self, file_number: int) -> None:
         self._file_number = file_number
         self._rows: dict[str, list[Any]] = {name: [] for name in TABLES}
@@ -193,8 +355,8 @@ class _Tables:
                 branches.append((*row, branch.shared, branch.side))
                 tokens.append(branch.ids)
                 spans += branch.spans
-                for place, view in branch.images:
-                    self._add_image(self._token_count + place, view.image)
+                for place, resized in branch.images:
+                    self._add_image(self._token_count + place, resized.image)
                 self._token_count += length
                 unshared_size += length
                 saved += branch.shared
@@ -232,13 +394,8 @@ class _Tables:
         }
 
 
-#: A source with more faulty rows than this, and than good ones, is read no further.
-MAX_FAULTS = 100_000
-_MAX_UNUSED_FIELDS = 200
-
-
-class Findings:
-    """What a build has to report besides samples, gathered for the manifest."""
+class BuildReport:
+    """Counts a build's rejected rows, warnings and unused fields, for the manifest."""
 
     def __init__(self, files: list[str]) -> None:
         self._files = files
@@ -247,12 +404,12 @@ class Findings:
         self._unused_fields: Counter[str] = Counter()
         self._columns: set[str] = set()
         self._faults, self._remarks = RowErrorGroups(), RowErrorGroups()
-        self._usual: PromptDefaults = {}
+        self._defaults: PromptDefaults = {}
 
     def add(self, chunk: Chunk, file_number: int) -> None:
         self._records += chunk.records
         self._columns |= chunk.columns
-        self._usual = common_prompt_defaults([self._usual, chunk.usual])
+        self._defaults = common_prompt_defaults([self._defaults, chunk.prompt_defaults])
         if len(self._unused_fields) < _MAX_UNUSED_FIELDS:
             self._unused_fields += chunk.unused_fields
         for line, text in chunk.remarks:
@@ -262,211 +419,43 @@ class Findings:
             self._reasons[reason] += 1
             if reason == "faulty":
                 self._faults.add(message, [(self._files[file_number], line)])
-        if (faults := self._reasons["faulty"]) > max(MAX_FAULTS, self._records // 2):
+        faults = self._reasons["faulty"]
+        if faults > max(MAX_FAULTS, self._records // 2):
             raise DataError(
                 f"{faults:,} of the first {self._records:,} rows are faulty, which is over the "
                 f"limit of {MAX_FAULTS:,}, so the rest is not read:\n  "
                 + "\n  ".join(self._faults.lines(5)[:5])
             )
 
-    def described(self) -> dict[str, Any]:
+    def manifest_entries(self) -> dict[str, Any]:
         return {
             "records": self._records,
             "rejects": dict(self._reasons),
             "unused_fields": [n for n, _ in self._unused_fields.most_common(_MAX_UNUSED_FIELDS)],
             "columns": sorted(self._columns),
-            "usual": self._usual,
-            "remarks": [vars(group) for group in self._remarks],
+            "usual": self._defaults,
+            "remarks": [group.to_json() for group in self._remarks],
         }
 
 
-#: Below this, starting workers takes longer than the work.
-PARALLEL_FROM_BYTES = 1 << 20
-_MAX_WORKERS = 16
-_CHUNK_RECORDS = 512
-_CHUNK_CHARS = 1 << 20
-_COLLECTED_AFTER = 50_000  # Objects: more than a chunk's, which are freed without the collector.
-_OFFSET_COLUMNS = {
-    "first_token": "tokens",
-    "first_span": "spans",
-    "first_branch": "branches",
-    "first_piece": "pieces",
-    "first_byte": "paths",
-}
-
-#: Told how many bytes of the source have been read.
-Progress = Callable[[int], None]
-_Task = tuple[list[Record | DataWarning], int, str, Path]
-_worker_preprocessor: Preprocessor
+def common_prompt_defaults(all_defaults: Iterable[PromptDefaults]) -> PromptDefaults:
+    """Merge prompt defaults. A key on which they disagree gets None."""
+    common: PromptDefaults = {}
+    for defaults in all_defaults:
+        for key, value in defaults.items():
+            if common.setdefault(key, value) != value:
+                common[key] = None
+    return common
 
 
-def build_index(
-    folder: Path,
-    origins: list[RecordSource],
-    files_digest: str,
-    row_format: str,
-    preprocessor: Preprocessor,
-    progress: Progress,
-) -> None:
-    """Building an index: records stream through worker processes into the tables."""
-    encoder = (
-        preprocessor.processor.encoder
-    )  # A wrong tokenizer or template fails here, not in a worker.
-    encoder.encode("Loads the vocabulary before the workers are forked.")
-
-    def build(stand_in: bool) -> None:
-        opened_files.begin_index()
-        tasks = _tasks(origins, row_format, preprocessor, progress)
-        if sum(origin.size for origin in origins) < PARALLEL_FROM_BYTES:
-            chunks = ((task[1], process(preprocessor, *task)) for task in tasks)
-        else:
-            chunks = _in_workers(tasks, preprocessor, stand_in)
-        try:
-            with closing(chunks):
-                _write(
-                    folder, [origin.name for origin in origins], files_digest, preprocessor, chunks
-                )
-        finally:
-            if (
-                image_inputs := preprocessor.processor.image_inputs
-            ):  # The next index must list its own files.
-                image_inputs.image_loader.forget()
-
-    try:
-        build(stand_in=True)
-    except FastEncoderMismatch:
-        build(stand_in=False)
-
-
-def _tasks(
-    origins: list[RecordSource], row_format: str, preprocessor: Preprocessor, progress: Progress
-) -> Iterator[_Task]:
-    bytes_before, limit = 0, preprocessor.settings.max_samples
-    rows_left = limit or math.inf
-    for number, origin in enumerate(origins):
-        records: list[Record | DataWarning] = []
-        chars = 0
-        for record in origin.records(preprocessor.reading):
-            if isinstance(record, Record) and not record.repeats_header:
-                if not rows_left:
-                    rest = f"max_samples is {limit:,}, so this row and those after it are not read."
-                    yield (
-                        [*records, DataWarning(record.line, rest)],
-                        number,
-                        row_format,
-                        origin.folder,
-                    )
-                    return
-                rows_left -= 1
-            records.append(record)
-            if isinstance(record, Record):
-                chars += len(record.json_text or "") or _size(record.value)
-            if len(records) == _CHUNK_RECORDS or chars > _CHUNK_CHARS:
-                yield records, number, row_format, origin.folder
-                records, chars = [], 0
-                progress(bytes_before + origin.bytes_read())
-        yield records, number, row_format, origin.folder
-        bytes_before += origin.size
-        progress(bytes_before)
-
-
-def _size(value: Any) -> int:
-    """In characters, roughly."""
-    cells = value.values() if isinstance(value, dict) else [value]
-    return sum(len(cell if isinstance(cell, str) else str(cell)) for cell in cells)
-
-
-def _in_workers(
-    tasks: Iterator[_Task], preprocessor: Preprocessor, stand_in: bool
-) -> Generator[tuple[int, Chunk], None, None]:
-    """Process tasks in order, with few enough in flight that memory stays flat."""
-    workers = min(usable_cores(), _MAX_WORKERS)
-    # Forking needs no import guard in the user's script, and no pickling of their reader.
-    pool = ProcessPoolExecutor(
-        workers,
-        multiprocessing.get_context("fork"),
-        _start_worker,
-        (preprocessor, stand_in, os.getpid()),
-    )
-    pending: deque[tuple[int, Future[Chunk]]] = deque()
-    try:
-        for task in tasks:
-            pending.append((task[1], pool.submit(_process, task)))
-            if len(pending) > 3 * workers:
-                file_number, result = pending.popleft()
-                yield file_number, result.result()
-        for file_number, result in pending:
-            yield file_number, result.result()
-    except BrokenProcessPool:
-        raise ErnieKitError("An indexing process was killed. Is memory short? Run again.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _start_worker(preprocessor: Preprocessor, stand_in: bool, parent: int) -> None:
-    global _worker_preprocessor
-    _worker_preprocessor = preprocessor
-    exit_with(parent)
-    gc.freeze()  # Or each collection would walk, and so copy, all of the parent's objects.
-    gc.set_threshold(_COLLECTED_AFTER)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")
-    if stand_in:
-        preprocessor.processor.encoder.use_stand_in()
-
-
-def _process(task: _Task) -> Chunk:
-    return process(_worker_preprocessor, *task)
-
-
-def _write(
-    folder: Path,
-    files: list[str],
-    files_digest: str,
-    preprocessor: Preprocessor,
-    chunks: Iterator[tuple[int, Chunk]],
-) -> None:
-    lengths = dict.fromkeys(TABLES, 0)
-    digests = {name: xxhash.xxh3_128() for name in ("tokens", "spans", "branches")}
-    findings, largest_id = Findings(files), 0
-    short_names = [Path(file).name for file in files]
-    with ExitStack() as stack:
-        outputs = {
-            name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES
-        }
-        rejects = stack.enter_context((folder / REJECTS).open("w", encoding="utf-8"))
-        watched = stack.enter_context((folder / WATCHED).open("w", encoding="utf-8"))
-        for file_number, chunk in chunks:
-            watched.writelines(json.dumps(entry) + "\n" for entry in chunk.watched)
-            for name, table in chunk.tables.items():
-                for column in _OFFSET_COLUMNS.keys() & set(table.dtype.names or ()):
-                    table[column] += lengths[_OFFSET_COLUMNS[column]]
-                outputs[name].write(content := table.tobytes())
-                if name in digests:
-                    digests[name].update(content)
-            for name, table in chunk.tables.items():
-                lengths[name] += len(table)
-            for line, reason, message in chunk.rejects:
-                place = {"file": short_names[file_number], "file_number": file_number, "line": line}
-                rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
-            findings.add(chunk, file_number)
-            tokens = chunk.tables["tokens"]
-            is_text = tokens < OPENS if len(chunk.tables["images"]) else True
-            largest_id = int(tokens.max(initial=largest_id, where=is_text))
-
-    tokenizer = preprocessor.processor.tokenizer
-    pad_id = tokenizer.named_id("pad_token")
-    manifest = {
-        "format_version": INDEX_VERSION,
-        "files": short_names,
-        "files_digest": files_digest,
-        "tokenizer": tokenizer.name,
-        "ingredients": preprocessor.ingredients(),
-        "content_digest": xxhash.xxh3_128_hexdigest(b"".join(d.digest() for d in digests.values())),
-        "samples": lengths["samples"],
-        **findings.described(),
-        "largest_id": largest_id,
-        "pad_id": tokenizer.stop_ids[0] if pad_id is None else pad_id,
-        "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
-    }
-    write_json(folder / MANIFEST, manifest)
+def _row_prompt_defaults(rows: Iterable[Parsed]) -> Iterator[PromptDefaults]:
+    for row in rows:
+        conversation = row.chosen if isinstance(row, Preference) else row
+        if not isinstance(conversation, Document):
+            first = conversation.messages[0]
+            variables = conversation.notes.thinking_switch | conversation.variables
+            yield {
+                "system": first.content if first.role == "system" else "",
+                "tools": conversation.tools,
+                "switches": {name: on for name, on in variables.items() if isinstance(on, bool)},
+            }

@@ -1,4 +1,4 @@
-"""The cache of indices, each under a key made from content alone."""
+"""The cache of indices. Each is built once for each node, under a key made from content alone."""
 
 import re
 from contextlib import suppress
@@ -34,36 +34,37 @@ from erniekit.utils.files import (
     write_text,
 )
 
+#: The digest of a file of this size or more is cached.
 REMEMBERED_FROM_BYTES = 256 << 20
 
 
 def cached_indices(cache: Path) -> list[Path]:
-    """The folders that are ours. A user may keep other things beside them."""
-    own = {MANIFEST, REJECTS, WATCHED, *(f"{table}.bin" for table in TABLES)}
+    """List the index folders in the cache, and nothing that a user keeps beside them."""
+    index_files = {MANIFEST, REJECTS, WATCHED, *(f"{table}.bin" for table in TABLES)}
     return sorted(
         path
         for path in cache.glob("*")
         if re.fullmatch(r"index-[0-9a-f]{32}", path.name)
         and path.is_dir()
-        and all(file.name in own for file in path.glob("*"))
+        and all(file.name in index_files for file in path.glob("*"))
     )
 
 
 def cache_list(cache: Path, skipped_rows: str) -> Path:
-    """Keep a list of skipped rows that has no folder of its own."""
+    """Write a list of skipped rows that belongs to no run's folder, and return its path."""
     path = cache / f"skipped-rows-{json_digest(skipped_rows)}.jsonl"
     write_text(path, skipped_rows)
     return path
 
 
 def cached_notes(cache: Path) -> list[Path]:
-    """The files that are ours: lists of skipped rows, and digests of large files and outputs."""
+    """List the cache's small files: lists of skipped rows, and digests of files and outputs."""
     pattern = r"skipped-rows-[0-9a-f]{32}\.jsonl|(digest|output)-[0-9a-f]{32}\.json"
     return [path for path in cache.glob("*") if re.fullmatch(pattern, path.name)]
 
 
 def cached_images(cache: Path) -> list[Path]:
-    """A user's own images may be named by a hash too, but not by the one that we use."""
+    """List the images that we stored. A user's may be named by a hash too, but not by ours."""
     return [
         path
         for path in (cache / STORE).glob("*")
@@ -74,12 +75,13 @@ def cached_images(cache: Path) -> list[Path]:
 
 def open_index(found: Found, row_format: str, preprocessor: Preprocessor) -> Index:
     """Open the source's index, building it first if this node has none."""
-    cache, origins = cache_folder(preprocessor.settings.cache_dir), found.origins
+    cache = cache_folder(preprocessor.settings.cache_dir)
+    origins = found.origins
     if blocker := next((path for path in (cache, *cache.parents) if path.is_file()), None):
         raise ConfigError(f"cache_dir: {blocker} is a file. Name a folder.")
     try:
         stamps = [origin.stamp() for origin in origins]
-        content = [origin.identity(partial(_digest, cache)) for origin in origins]
+        content = [origin.identity(partial(_remembered_digest, cache)) for origin in origins]
     except OSError as error:
         raise ConfigError(
             f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
@@ -106,20 +108,14 @@ def open_index(found: Found, row_format: str, preprocessor: Preprocessor) -> Ind
             bar.update(done - bar.n)
             distributed.raise_if_another_rank_failed()
 
+        files_digest = json_digest([content, row_format])
         with bar:
-            build_index(
-                folder,
-                origins,
-                json_digest([content, row_format]),
-                row_format,
-                preprocessor,
-                progress,
-            )
+            build_index(folder, origins, files_digest, row_format, preprocessor, progress)
         if [origin.stamp() for origin in origins] != stamps:
             raise DataError(f"{found.name} changed while it was read. Run again once it is whole.")
 
     try:
-        target = _current(cache, key)
+        target = _find_index_folder(cache, key)
         distributed.build_once(target, build)
         return Index.open(target, [origin.name for origin in origins])
     except OSError as error:
@@ -129,27 +125,29 @@ def open_index(found: Found, row_format: str, preprocessor: Preprocessor) -> Ind
         ) from None
 
 
-def _current(cache: Path, key: list[Any]) -> Path:
-    """The folder of the index that holds now, or where to build it.
+def _find_index_folder(cache: Path, key: list[Any]) -> Path:
+    """Return the folder of the index that is valid now, or where to build it.
 
-    Changed images lead on to another key, since other ranks may be reading the old index.
+    Changed images lead to another key, since other ranks may be reading the old index.
     """
     while True:
         target = cache / f"index-{json_digest(key)}"
         if target.exists() and not is_whole(target):
             remove_folder(target)
-        if not (target.exists() and (changed := watched_changes(target / WATCHED, cache / STORE))):
+        changed = watched_changes(target / WATCHED, cache / STORE) if target.exists() else None
+        if not changed:
             return target
         key = [*key, changed]
 
 
-def _digest(cache: Path, file: Path) -> str:
-    """A large file is read once, so that a run on it starts as soon as one on a small file."""
+def _remembered_digest(cache: Path, file: Path) -> str:
+    """Digest a file. A large file's digest is cached, so that later runs start at once."""
     if file.stat().st_size < REMEMBERED_FROM_BYTES or not (stamp := settled_stamp(file)):
         return file_digest(file)
     note = cache / f"digest-{json_digest(str(file.resolve()))}.json"
     with suppress(OSError, ValueError, KeyError):
-        if (known := read_json(note))["stamp"] == stamp:
+        known = read_json(note)
+        if known["stamp"] == stamp:
             return known["digest"]
     digest = file_digest(file)
     with suppress(OSError):

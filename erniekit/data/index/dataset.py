@@ -13,7 +13,7 @@ from erniekit.data.formats.columns import close_column
 from erniekit.data.index import eval_split
 from erniekit.data.index.builder import PromptDefaults, common_prompt_defaults
 from erniekit.data.index.cache import open_index
-from erniekit.data.index.eval_split import images_of
+from erniekit.data.index.eval_split import sample_images
 from erniekit.data.index.format import Index, Reject
 from erniekit.data.index.row_errors import RowErrorGroups
 from erniekit.data.samples.preprocessor import Preprocessor
@@ -21,21 +21,19 @@ from erniekit.data.sources.discovery import RecordSource, Source, find
 from erniekit.errors import ConfigError, DataError
 from erniekit.utils.text import counted, printable, some_of
 
-# WAS-MODULE-DOC The indexed sources of one split, with the policies on faulty and long rows
-# applied.
-
-
 _LISTED_FAULTS = 20
 
 
 @dataclass(frozen=True, eq=False)
 class IndexedSource:
+    """One source's index, with its weight and the samples that belong to this split."""
+
     name: str
     weight: float | None
     index: Index
     #: The samples of the index that belong to this split, or None for all.
     selection: NDArray[np.int64] | None = None
-    #: On what lies beside its files, and is not read.
+    #: Warnings about what lies beside its files and is not read.
     remarks: Sequence[str] = ()
     #: Samples that it leaves out of training because a copy or one of their images is held out.
     copies: NDArray[np.int64] | None = None
@@ -50,17 +48,18 @@ class IndexedSource:
 
     @property
     def label_digests(self) -> NDArray[np.uint64]:
-        return self.index.label_digests[slice(None) if self.selection is None else self.selection]
+        digests = self.index.label_digests
+        return digests if self.selection is None else digests[self.selection]
 
     @cached_property
     def by_digest(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
-        """This split's different digests in order, and a sample of the index for each."""
+        """This split's distinct digests in sorted order, and a sample of the index for each."""
         digests, places = np.unique(self.samples["digest"], return_index=True)
         return digests, places if self.selection is None else self.selection[places]
 
 
 class Dataset:
-    """Numbers the samples of all its indices in a row: a sample's id is its place in that row."""
+    """The indexed sources of one split. A sample's id counts through all their indices in order."""
 
     def __init__(self, sources: Sequence[IndexedSource], preprocessor: Preprocessor) -> None:
         self.sources = list(sources)
@@ -70,15 +69,21 @@ class Dataset:
 
     @classmethod
     def open(cls, sources: Sequence[Source], preprocessor: Preprocessor, split: str) -> "Dataset":
-        """With `eval_split` set, the `eval` split is the held-out part and `train` the rest."""
+        """Open or build the index of each source.
+
+        With `eval_split` set, the `eval` split is the held-out part and `train` the rest.
+        """
         if split not in ("train", "eval"):
             raise ConfigError(f"split: {split!r} is not one of train, eval.")
         used = [source for source in sources if source.weight != 0]
         if not used:
             raise ConfigError(f"There is no data: set {split}_dataset_path, with a weight above 0.")
         if len({source.weight is None for source in used}) > 1:
-            raise ConfigError("Some sources have a weight and some don't. Give all or none one.")
-        share, indexed = preprocessor.settings.eval_split, []
+            raise ConfigError(
+                "Some sources have a weight and some don't. Give one to all or to none."
+            )
+        share = preprocessor.settings.eval_split
+        indexed = []
         for number, source in enumerate(used, 1):
             name = f"<rows {number}>" if len(used) > 1 else "<rows>"
             found = find(source, name, "train" if share else split)
@@ -91,29 +96,36 @@ class Dataset:
         _check_columns(indexed, preprocessor)
         if share:
             indices = [source.index for source in indexed]
-            indexed = _divided(indexed, eval_split.split_sources(indices, share), split)
+            indexed = _select_split(indexed, eval_split.split_sources(indices, share), split)
         return cls(indexed, preprocessor)
 
-    def as_divided_in(self, plan_version: int, split: str) -> "Dataset":
-        """As version 1 or 2 of the plan has it. The first sought copies only within a source."""
-        if not (share := self.preprocessor.settings.eval_split):
+    def split_as_in(self, plan_version: int, split: str) -> "Dataset":
+        """Redo `eval_split` as version 1 or 2 of the plan did, to resume a run that used it.
+
+        Version 1 looked for copies of held-out rows only within a source.
+        """
+        share = self.preprocessor.settings.eval_split
+        if not share:
             return self
-        divisions = eval_split.split_by_image_sets([s.index for s in self.sources], share)
-        for division in divisions if plan_version == 1 else ():
-            division.left_out[:] = False
-        return Dataset(_divided(self.sources, divisions, split), self.preprocessor)
+        splits = eval_split.split_by_image_sets([s.index for s in self.sources], share)
+        if plan_version == 1:
+            for source_split in splits:
+                source_split.left_out[:] = False
+        return Dataset(_select_split(self.sources, splits, split), self.preprocessor)
 
     def members(self) -> list[NDArray[np.int64]]:
-        """The ids of each source's samples in this split."""
+        """Return the ids of each source's samples in this split."""
         return [
             first + (np.arange(len(source)) if source.selection is None else source.selection)
             for source, first in zip(self.sources, self.first_ids)
         ]
 
     def source_of(self, sample_ids: Any) -> Any:
+        """Return the number of the source of each sample."""
         return np.searchsorted(self.first_ids, sample_ids, side="right") - 1
 
     def place(self, sample_id: int) -> str:
+        """Return a sample's `file:line`."""
         source = self.source_of(sample_id)
         return self.sources[source].index.place(sample_id - self.first_ids[source])
 
@@ -125,13 +137,16 @@ class Dataset:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
 
     def grouped(self, reasons: Collection[str]) -> RowErrorGroups:
+        """Group the rows that were rejected for these reasons by their message."""
         return grouped(reject for reject in self.rejects() if reject.reason in reasons)
 
     def count(self, reason: str) -> int:
+        """Count the rows that were rejected for a reason."""
         return sum(source.index.manifest["rejects"].get(reason, 0) for source in self.sources)
 
     @cached_property
     def stopping_reasons(self) -> tuple[str, ...]:
+        """The reasons for rejecting a row that stop the run, by `on_error` and `too_long`."""
         settings = self.preprocessor.settings
         faulty = ("faulty",) if settings.on_error == "raise" else ()
         return faulty + (("too_long",) if settings.too_long == "error" else ())
@@ -140,14 +155,15 @@ class Dataset:
         """Raise if a row must stop the run, or if no row is left."""
         if total := sum(map(self.count, self.stopping_reasons)):
             lines = self.grouped(self.stopping_reasons).lines(_LISTED_FAULTS)
-            if not (has_good_rows := any(map(len, self.sources))):  # It may be the wrong sheet.
-                remarks = self.sources[0].index.manifest.get("remarks", ())
+            has_good_rows = any(map(len, self.sources))
+            if not has_good_rows:  # It may be the wrong sheet.
+                remarks = self.sources[0].index.manifest["remarks"]
                 lines += [remark["message"] for remark in remarks[:1]]
             lines = list(map(printable, lines))
             can_skip = has_good_rows and "faulty" in self.stopping_reasons and self.count("faulty")
-            remedy = "\nMend them, or set on_error: skip to go on without them." if can_skip else ""
+            hint = "\nFix them, or set on_error: skip to continue without them." if can_skip else ""
             raise DataError(
-                f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + remedy
+                f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + hint
             )
         if not any(map(len, self.sources)):
             raise DataError(self.why_empty())
@@ -166,14 +182,14 @@ class Dataset:
         return f"No row of {names} is left: {dropped:,} dropped. The first, {printable(str(first))}"
 
     def notes(self) -> Iterator[tuple[IndexedSource, str]]:
-        """One line for each source of which not everything is trained."""
+        """Yield a summary line for each source of which not everything is trained."""
         limit = f"max_seq_len ({self.preprocessor.settings.max_seq_len})"
         wording = {
             "faulty": "skipped as faulty",
             "too_long": f"dropped as longer than {limit}",
             "trimmed": f"trimmed to {limit}",
             "untrained": "dropped with nothing to train",
-            "header": "passed over for repeating the header",
+            "header": "skipped for repeating the header",
         }
         for source in self.sources:
             counts = source.index.manifest["rejects"]
@@ -184,14 +200,12 @@ class Dataset:
                 yield source, f"{source.name}: {'; '.join(parts)}."
 
     def usual(self) -> PromptDefaults:
-        """Without what no row has."""
-        common = common_prompt_defaults(
-            source.index.manifest.get("usual", {}) for source in self.sources
-        )
+        """Return what all rows have in their prompts, without the keys that no row has."""
+        common = common_prompt_defaults(source.index.manifest["usual"] for source in self.sources)
         return {key: value for key, value in common.items() if value or value is None}
 
     def identity(self) -> list[dict[str, Any]]:
-        """What each source contributes, whatever its path."""
+        """Describe what each source contributes, whatever its path. Reader states store this."""
         return [
             {
                 "name": s.name,
@@ -211,10 +225,10 @@ def grouped(rejects: Iterable[Reject]) -> RowErrorGroups:
 
 
 def _check_columns(sources: list[IndexedSource], preprocessor: Preprocessor) -> None:
-    """A column that no row has is mistyped, if there is an unused one that it may have meant."""
+    """Refuse a mapped column that no row has, if it may be a typo for an unused one."""
     manifests = [source.index.manifest for source in sources]
-    found = {name for manifest in manifests for name in manifest.get("columns", ())}
-    unused = list(dict.fromkeys(name for one in manifests for name in one["unused_fields"]))
+    found = {name for manifest in manifests for name in manifest["columns"]}
+    unused = list(dict.fromkeys(name for entry in manifests for name in entry["unused_fields"]))
     for name in preprocessor.columns.needed():
         if name not in found and unused and any(manifest["samples"] for manifest in manifests):
             hint = close_column(name, unused) or f" These are unused: {some_of(unused)}."
@@ -222,11 +236,11 @@ def _check_columns(sources: list[IndexedSource], preprocessor: Preprocessor) -> 
             raise DataError(f"columns: There is no column {name!r} in {names}.{hint}")
 
 
-def _divided(
-    sources: list[IndexedSource], divisions: list[eval_split.Split], split: str
+def _select_split(
+    sources: list[IndexedSource], splits: list[eval_split.Split], split: str
 ) -> list[IndexedSource]:
     divided = []
-    for source, (held, left_out) in zip(sources, divisions):
+    for source, (held, left_out) in zip(sources, splits):
         selection = np.flatnonzero(held if split == "eval" else ~held & ~left_out)
         copies = np.flatnonzero(left_out) if split == "train" and left_out.any() else None
         divided.append(replace(source, selection=selection, copies=copies))
@@ -234,19 +248,19 @@ def _divided(
 
 
 def data_warnings(datasets: Collection[Dataset]) -> list[str]:
-    """What is in the data and is not used, or is read in a way worth knowing. Each is said once."""
-    every = [source for dataset in datasets for source in dataset.sources]
-    sources = {source.name: source for source in every}.values()  # Two splits may share one.
+    """List what is in the data and is not used, or is read in a surprising way, each once."""
+    all_sources = [source for dataset in datasets for source in dataset.sources]
+    sources = {source.name: source for source in all_sources}.values()  # Two splits may share one.
     lines = [line for source in sources for line in source.remarks]
-    lines += _unused_fields(sources)
+    lines += _unused_field_warnings(sources)
     lines += [
         f"{source.name}: {counted(len(source.copies), 'row')} not trained, since a copy or one of "
         "the images is held out for evaluation."
-        for source in every
+        for source in all_sources
         if source.copies is not None
     ]
-    lines += _trained_images(list(datasets))
-    found = {name for source in sources for name in source.index.manifest.get("columns", ())}
+    lines += _image_overlap_warnings(list(datasets))
+    found = {name for source in sources for name in source.index.manifest["columns"]}
     lines += dict.fromkeys(
         f"columns: No row has a column {name!r}, so that mapping has no effect. A system prompt "
         "for all rows is the setting system."
@@ -263,35 +277,35 @@ def data_warnings(datasets: Collection[Dataset]) -> list[str]:
     )
     groups = RowErrorGroups()
     for source in sources:
-        for remark in source.index.manifest.get("remarks", ()):
+        for remark in source.index.manifest["remarks"]:
             places = [(source.index.files[int(number)], line) for number, line in remark["places"]]
             groups.add(remark["message"], places, remark["count"])
     return list(map(printable, lines + groups.lines()))
 
 
-def _trained_images(datasets: list[Dataset]) -> Iterator[str]:
-    """For the training data, and evaluation data from files of its own."""
+def _image_overlap_warnings(datasets: list[Dataset]) -> Iterator[str]:
+    """Warn of evaluation rows, from files of their own, whose images are also trained."""
     if len(datasets) != 2 or datasets[0].preprocessor.settings.eval_split:
         return
-    trained = np.concatenate([images_of(source.index)[1] for source in datasets[0].sources])
+    trained = np.concatenate([sample_images(source.index)[1] for source in datasets[0].sources])
     for source in datasets[1].sources:
-        owners, images = images_of(source.index)
-        if len(rows := np.unique(owners[np.isin(images, trained)])):
+        owners, images = sample_images(source.index)
+        rows = np.unique(owners[np.isin(images, trained)])
+        if len(rows):
             yield (
                 f"{source.name}: {counted(len(rows), 'row')} with an image that is also trained, "
                 f"the first at {source.index.place(rows[0])}. Its scores say less about new images."
             )
 
 
-def _unused_fields(sources: Iterable[IndexedSource]) -> Iterator[str]:
+def _unused_field_warnings(sources: Iterable[IndexedSource]) -> Iterator[str]:
     owners: dict[str, list[str]] = {}
     for source in sources:
         for field in source.index.manifest["unused_fields"]:
             owners.setdefault(field, []).append(source.name)
     by_subject: dict[str, list[str]] = {}
     for field, names in owners.items():
-        by_subject.setdefault(some_of(names, 3) + (" have" if names[1:] else " has"), []).append(
-            field
-        )
+        subject = some_of(names, 3) + (" have" if len(names) > 1 else " has")
+        by_subject.setdefault(subject, []).append(field)
     for subject, fields in by_subject.items():
         yield f"{subject} fields that are not used: {some_of(fields, 40)}."

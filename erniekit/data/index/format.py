@@ -22,7 +22,7 @@ from erniekit.utils.files import mapped, read_json
 INDEX_VERSION = 4
 MANIFEST = "manifest.json"
 REJECTS = "rejects.jsonl"
-#: The images that it depends on, and the files that a user's `parse` has opened.
+#: Lists the images that an index depends on, and the files that a user's `parse` has opened.
 WATCHED = "watched.jsonl"
 
 #: Each table is a file of packed rows. `first_*` and `*_count` give a run of another table.
@@ -61,7 +61,7 @@ TABLES: dict[str, np.dtype[Any]] = {
             ("file", "<i4"),
         ]
     ),
-    # One for each stamp among the tokens.
+    # One row for each image among the tokens.
     "images": np.dtype(
         [
             ("first_token", "<i8"),
@@ -74,7 +74,7 @@ TABLES: dict[str, np.dtype[Any]] = {
         ]
     ),
     "paths": np.dtype("u1"),
-    # One for each sample that has a value.
+    # One row for each sample that has a value.
     "values": np.dtype([("first_piece", "<i8"), ("value", "<f8")]),
 }
 
@@ -94,6 +94,8 @@ class Reject(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Index:
+    """An opened index: its manifest, and a memory-mapped array for each of TABLES."""
+
     folder: Path
     #: The names of the source's files, as they are now.
     files: list[str]
@@ -118,13 +120,16 @@ class Index:
 
     @cached_property
     def label_digests(self) -> NDArray[np.uint64]:
-        """For samples of one piece: equal only where the same tokens are trained.
+        """A digest for each sample of one piece, equal only where the same tokens are trained.
 
-        A sample's `digest` covers only where each branch's first answer begins. It stays so,
-        since `eval_split` goes by it.
+        A sample's `digest` covers only where each branch's first answer begins. That must not
+        change, since `eval_split` goes by it.
         """
-        digests, pieces = self.samples["digest"].copy(), self.pieces[self.samples["first_piece"]]
-        for sample in np.flatnonzero(self._span_counts(pieces) > 1 + self._has_two_sides(pieces)):
+        digests = self.samples["digest"].copy()
+        pieces = self.pieces[self.samples["first_piece"]]
+        chosen = pieces["trained_chosen"]
+        has_two_sides = (chosen > 0) & (chosen < pieces["trained"])
+        for sample in np.flatnonzero(self._span_counts(pieces) > np.where(has_two_sides, 2, 1)):
             first, count = pieces[sample][["first_branch", "branch_count"]].tolist()
             branches = self.branches[first : first + count]
             spans = self.spans[branches[0]["first_span"] :][: branches["span_count"].sum()]
@@ -136,10 +141,6 @@ class Index:
         last = self.branches[pieces["first_branch"] + pieces["branch_count"] - 1]
         first_spans = self.branches["first_span"][pieces["first_branch"]]
         return last["first_span"] + last["span_count"] - first_spans
-
-    @staticmethod
-    def _has_two_sides(pieces: NDArray[Any]) -> NDArray[np.bool_]:
-        return (pieces["trained_chosen"] > 0) & (pieces["trained_chosen"] < pieces["trained"])
 
     def place(self, sample: int) -> str:
         """A sample's `file:line`."""
@@ -160,15 +161,17 @@ class Index:
         """The images of one of a sample's branches."""
         if image_inputs is None:
             return []
-        first, starts, found = int(branch["first_token"]), self.images["first_token"], []
+        first = int(branch["first_token"])
+        starts = self.images["first_token"]
+        found = []
         # NumPy's search would copy the column.
-        own = slice(bisect_left(starts, first), bisect_left(starts, first + branch["length"]))
-        for row in self.images[own].tolist():
+        rows = slice(bisect_left(starts, first), bisect_left(starts, first + branch["length"]))
+        for row in self.images[rows].tolist():
             start, first_byte, digest, pixel_digest, byte_count, width, height = row
             path = Path(os.fsdecode(self.paths[first_byte:][:byte_count].tobytes()))
             image = ImageFile(digest, width, height, path, pixel_digest)
-            view = image_inputs.image_processor.view(image, self.place(sample))
-            found.append(ImageSpan(start - first, view))
+            resized = image_inputs.image_processor.view(image, self.place(sample))
+            found.append(ImageSpan(start - first, resized))
         return found
 
     def rejects(self) -> Iterator[Reject]:

@@ -1,4 +1,4 @@
-"""One cause in many rows is one message, with a count and the first few lines."""
+"""Group the errors of many rows by cause: one message each, with a count and the first lines."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from erniekit.utils.text import counted
 
-#: Of each group.
+#: How many places are listed for each group.
 SHOWN_PLACES = 5
 MAX_GROUPS = 200
 
@@ -18,28 +18,35 @@ _PARTICULARS = re.compile(
 
 @dataclass
 class RowErrorGroup:
-    #: The first row's.
+    """The rows whose errors have one cause."""
+
+    #: The message of the first row.
     message: str
     count: int = 0
     #: File and line.
     places: list[tuple[str, int]] = field(default_factory=list)
 
+    def to_json(self) -> dict[str, object]:
+        """Return the form in which an index's manifest stores it."""
+        return {"message": self.message, "count": self.count, "places": self.places}
+
     def __str__(self) -> str:
         (file, line), *others = self.places
         if self.count == 1:
             return f"{file}:{line}: {self.message}"
-        is_one_file = all(other == file for other, _ in others)
-        listed = ", ".join(str(line) if is_one_file else f"{name}:{line}" for name, line in others)
-        lines = f"line{'s' * (len(others) > 1)} " * is_one_file
-        more = ", ..." * (self.count > len(self.places))
-        return (
-            f"{file}:{line}: {self.message} "
-            f"({counted(self.count, 'row')} like this: also {lines}{listed}{more})"
-        )
+        if all(name == file for name, _ in others):
+            listed = "lines " if len(others) > 1 else "line "
+            listed += ", ".join(str(number) for _, number in others)
+        else:
+            listed = ", ".join(f"{name}:{number}" for name, number in others)
+        if self.count > len(self.places):
+            listed += ", ..."
+        rows = counted(self.count, "row")
+        return f"{file}:{line}: {self.message} ({rows} like this: also {listed})"
 
 
 class RowErrorGroups:
-    """In the order of their first rows. Beyond MAX_GROUPS causes, rows are only counted."""
+    """Row errors by cause, in order of appearance. Beyond MAX_GROUPS, rows are only counted."""
 
     def __init__(self) -> None:
         self._groups: dict[str, RowErrorGroup] = {}
@@ -60,7 +67,10 @@ class RowErrorGroups:
         group.places += list(places)[: SHOWN_PLACES - len(group.places)]
 
     def lines(self, most: int = MAX_GROUPS) -> list[str]:
+        """Return a line for each of the first `most` groups, and one that counts the other rows."""
         groups = list(self)
         rest = self._ungrouped + sum(group.count for group in groups[most:])
-        more = [f"... and {rest:,} more. `erniekit check --json` lists all."] * bool(rest)
-        return [*map(str, groups[:most]), *more]
+        lines = [str(group) for group in groups[:most]]
+        if rest:
+            lines.append(f"... and {rest:,} more. `erniekit check --json` lists all.")
+        return lines

@@ -1,10 +1,11 @@
-"""Parsed records to samples that fit in a pack, by the `too_long` policy."""
+"""Build samples: tokenise parsed records, and fit them into a pack by the `too_long` policy."""
 
 import bisect
 import itertools
 import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from erniekit.config import DataArguments
 from erniekit.data.formats.conversation import (
@@ -17,13 +18,30 @@ from erniekit.data.formats.conversation import (
 )
 from erniekit.data.formats.fields import no_media
 from erniekit.data.formats.images import TAG, numbers_in
+from erniekit.data.images.placeholders import HASH_CONTINUATION, whole_part
 from erniekit.data.processor import Processor
-from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS, leading_branches
-from erniekit.data.samples.sample import Branch, Piece, Sample, Span, TooLong, common_length
-from erniekit.data.tokenization.vocabulary import ID_BYTES, Place, as_ids, as_list
+from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS, Branch, Span, build_branches
+from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids, Place, as_ids, as_list
 from erniekit.errors import DataError
 
 Parsed = Conversation | Preference | Document
+
+#: Branches that must go into one pack: one for SFT and text, both sides for a preference pair.
+Piece = list[Branch]
+
+
+class Sample(NamedTuple):
+    """The tokens and labels of one record, in pieces that may go into different packs."""
+
+    pieces: list[Piece]
+    #: Whether turns were left out to make it fit.
+    trimmed: bool = False
+    #: A value for the loss: the gap between a preference pair's scores.
+    value: float | None = None
+
+
+class TooLong(Exception):
+    """The record does not fit in a pack. The argument is how many tokens it needs at least."""
 
 
 class SampleBuilder:
@@ -32,31 +50,34 @@ class SampleBuilder:
     def __init__(self, processor: Processor, settings: DataArguments) -> None:
         self._processor = processor
         self._settings = settings
-        self._limit = settings.max_seq_len
+        self._max_seq_len = settings.max_seq_len
 
     def expect(self, rows: Iterable[Parsed]) -> None:
-        """These rows are about to be made."""
+        """Encode text and check images ahead for rows that are about to be built, for speed."""
         if self._processor.template:
-            talks = [talk for row in rows for talk in conversations_in(row)]
-            messages = itertools.chain.from_iterable(talk.messages for talk in talks)
+            conversations = [conversation for row in rows for conversation in conversations_in(row)]
+            messages = itertools.chain.from_iterable(row.messages for row in conversations)
             self._processor.encoder.expect(self._processor.renderer.likely_pieces(messages))
             if self._processor.image_inputs:
-                self._processor.image_inputs.expect(talks)
+                self._processor.image_inputs.expect(conversations)
 
     def make(self, parsed: Parsed) -> Sample | None:
-        """Return None if the record asks for nothing to be trained. May raise TooLong."""
+        """Build a record's sample, or None if nothing in it is trained. May raise TooLong."""
         self._processor.encoder.quoted.clear()
         if isinstance(parsed, Preference):
-            sample = self._in_one_piece({0: parsed.chosen, 1: parsed.rejected})
-            sample = sample and sample._replace(value=parsed.gap)
+            sample = self._from_sides({0: parsed.chosen, 1: parsed.rejected})
+            if sample:
+                sample = sample._replace(value=parsed.gap)
         elif isinstance(parsed, Conversation) and parsed.is_good is not None:
-            sample = self._in_one_piece({int(not parsed.is_good): parsed})
+            sample = self._from_sides({0 if parsed.is_good else 1: parsed})
         elif isinstance(parsed, Conversation):
-            sample = self._conversation(self._checked(parsed))
+            sample = self._from_conversation(self._checked(parsed))
         elif not parsed.trained:
             return None
+        elif parsed.prompt is None:
+            sample = self._from_document(parsed)
         else:
-            sample = self._document(parsed) if parsed.prompt is None else self._completion(parsed)
+            sample = self._from_completion(parsed)
         parsed.notes.remarks += [
             f"The row spells the special token {token}, which is read as plain text. To have it "
             f"read as that token, add {shlex.quote(f'keep_special_tokens={token}')}"
@@ -66,17 +87,18 @@ class SampleBuilder:
         return sample
 
     def _checked(self, conversation: Conversation) -> Conversation:
+        """Check a conversation, and add the default system prompt."""
         if conversation.images and not self._processor.image_inputs:
             raise DataError(f"{no_media('images')} Remove the row.")
         if self._settings.system and conversation.messages:
             check_conversation(conversation)  # An opening greeting is known by its being first.
         return self._processor.with_system(conversation)
 
-    def _conversation(self, conversation: Conversation) -> Sample | None:
+    def _from_conversation(self, conversation: Conversation) -> Sample | None:
         if not self._select_turns(conversation):
             return None
-        branches, needed = leading_branches(
-            conversation, self._processor.renderer, self._limit, self._processor.image_inputs
+        branches, needed = build_branches(
+            conversation, self._processor.renderer, self._max_seq_len, self._processor.image_inputs
         )
         if not needed or (branches and self._settings.too_long == "trim"):
             return Sample([[branch] for branch in branches], trimmed=bool(needed))
@@ -85,10 +107,10 @@ class SampleBuilder:
             return [[branch] for branch in self._all_branches(conversation, start)]
 
         last_trained = max(n for n, message in enumerate(conversation.messages) if message.trained)
-        return self._without_oldest(conversation.messages[:last_trained], pieces, TooLong(needed))
+        return self._trim_oldest(conversation.messages[:last_trained], pieces, TooLong(needed))
 
-    def _in_one_piece(self, given: dict[int, Conversation]) -> Sample | None:
-        """By side. These losses need each answer's whole score at once."""
+    def _from_sides(self, given: dict[int, Conversation]) -> Sample | None:
+        """Build one piece of all sides, since DPO and KTO need an answer's logprobs at once."""
         sides = {side: self._checked(conversation) for side, conversation in given.items()}
         if not all(map(self._select_turns, sides.values())):
             return None
@@ -99,7 +121,8 @@ class SampleBuilder:
                 for branch in self._all_branches(conversation, start):
                     shared = common_length(piece[-1].prefix, branch.prefix) if piece else 0
                     piece.append(branch._replace(shared=shared, side=side))
-            if (size := sum(branch.length - branch.shared for branch in piece)) > self._limit:
+            size = sum(branch.length - branch.shared for branch in piece)
+            if size > self._max_seq_len:
                 raise TooLong(size)
             return [piece]
 
@@ -110,21 +133,22 @@ class SampleBuilder:
                 next(n for n, message in enumerate(side.messages) if message.trained)
                 for side in sides.values()
             )
-            return self._without_oldest(sides[min(sides)].messages[:prompt_end], pieces, error)
+            return self._trim_oldest(sides[min(sides)].messages[:prompt_end], pieces, error)
 
     def _all_branches(self, conversation: Conversation, start: int) -> list[Branch]:
-        """For the system prompt and the messages from `start` on."""
+        """Tokenise the system prompt and the messages from `start` on, or raise TooLong."""
         messages = conversation.messages
         system = [message for message in messages[:start] if message.role == "system"]
         rest = replace(conversation, messages=system + messages[start:])
-        branches, needed = leading_branches(
-            rest, self._processor.renderer, self._limit, self._processor.image_inputs
+        branches, needed = build_branches(
+            rest, self._processor.renderer, self._max_seq_len, self._processor.image_inputs
         )
         if needed:
             raise TooLong(needed)
         return branches
 
     def _select_turns(self, conversation: Conversation) -> bool:
+        """Apply `train_turns`, and return whether any turn is left to train."""
         check_conversation(conversation)
         if self._settings.train_turns == "last":
             answers = [message for message in conversation.messages if message.role == "assistant"]
@@ -136,7 +160,7 @@ class SampleBuilder:
             conversation.notes.remarks.append(remark)
         return is_trained
 
-    def _without_oldest(
+    def _trim_oldest(
         self, history: list[Message], pieces: Callable[[int], list[Piece]], error: TooLong
     ) -> Sample:
         """Start at the earliest user turn of `history` from which the rest fits."""
@@ -149,41 +173,53 @@ class SampleBuilder:
 
         if self._settings.too_long == "trim_oldest":
             # Later turns are about the image, so a turn that has one is never left out.
-            end = next(
-                (n for n, one in enumerate(history) if numbers_in(one.content)), len(history)
-            )
+            with_images = (n for n, message in enumerate(history) if numbers_in(message.content))
+            end = next(with_images, len(history))
             starts = [n for n, message in enumerate(history[: end + 1]) if message.role == "user"]
-            if (first := bisect.bisect_left(starts, True, key=fits)) < len(starts):
+            first = bisect.bisect_left(starts, True, key=fits)
+            if first < len(starts):
                 return Sample(pieces(starts[first]), trimmed=True)
         raise error
 
-    def _completion(self, document: Document) -> Sample:
+    def _from_completion(self, document: Document) -> Sample:
+        """Build a sample of a prompt and its completion, with no chat template."""
         prompt, completion = self._processor.encoder.quote([document.prompt, document.text])
-        if len(prompt) + len(completion) > self._limit * MAX_TOKEN_CHARS:
-            raise TooLong(self._limit + 1)
-        start, end = (
-            as_ids(self._processor.tokenizer.document_start),
-            self._processor.tokenizer.stop_ids[0],
-        )
+        if len(prompt) + len(completion) > self._max_seq_len * MAX_TOKEN_CHARS:
+            raise TooLong(self._max_seq_len + 1)
+        start = as_ids(self._processor.tokenizer.document_start)
+        end = self._processor.tokenizer.stop_ids[0]
         context = start + self._processor.encoder.encode(prompt)
         ids = start + self._processor.encoder.encode(prompt + completion)
         if not ids.startswith(context):
             ids = context + self._processor.encoder.encode(completion, Place.MID_TEXT)
         span = Span(max(1, len(context) // ID_BYTES), len(ids) // ID_BYTES, end)
-        if span.end >= self._limit:
+        if span.end >= self._max_seq_len:
             raise TooLong(span.end + 1)
         return Sample([[Branch(ids + as_ids([end]), [span])]])
 
-    def _document(self, document: Document) -> Sample:
-        """Each piece's last label is the next piece's first token, so a split loses no target."""
+    def _from_document(self, document: Document) -> Sample:
+        """Split a document into pieces, whose last label is the next piece's first token.
+
+        So a split loses no target.
+        """
         ids = as_ids(self._processor.tokenizer.document_start)
         ids += self._processor.encoder.encode(self._processor.encoder.quote(document.text))
         length = len(ids) // ID_BYTES
         ids += as_ids(self._processor.tokenizer.stop_ids[:1])
         pieces = []
-        for start in range(0, length, self._limit):
-            end = min(start + self._limit, length)
+        for start in range(0, length, self._max_seq_len):
+            end = min(start + self._max_seq_len, length)
             [following] = as_list(ids[end * ID_BYTES : (end + 1) * ID_BYTES])
-            part = ids[start * ID_BYTES : (start + self._limit) * ID_BYTES]
+            part = ids[start * ID_BYTES : (start + self._max_seq_len) * ID_BYTES]
             pieces.append([Branch(part, [Span(1, end - start, following)])])
         return Sample(pieces)
+
+
+def common_length(first: Ids, second: Ids) -> int:
+    """Return the length of the common prefix of two sequences. It never ends inside an image."""
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
+    common = (size - (difference.bit_length() + 7) // 8) // ID_BYTES
+    if difference and first[common * ID_BYTES + 3] >= HASH_CONTINUATION >> 24:
+        return whole_part(memoryview(first).cast("I"), common)
+    return common

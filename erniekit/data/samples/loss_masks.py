@@ -6,96 +6,68 @@ Each trained token sees exactly the context that inference would give it.
 import json
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message
 from erniekit.data.images.placeholders import ImageInputs, ImageSpan
-from erniekit.data.samples.sample import Branch, Span
 from erniekit.data.tokenization.encoder import QUOTE_MARK
 from erniekit.data.tokenization.renderer import ChatRenderer, NotRendered, Prepared
 from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids, Place, as_ids
 from erniekit.errors import DataError
 
-# WAS-MODULE-DOC What follows a turn's prompt, with its think tags closed and single.
-
-
 _TAGS_AT_THE_END = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")
-_EMPTY_THOUGHT = re.compile(r"\s*(?:<think>\s*)?</think>\n*")
+_EMPTY_REASONING = re.compile(r"\A\s*(?:<think>\s*)?</think>\n*")
 _OPENING = re.compile(r"\s*<think>")
-
-
-def answer_after(prompt: str, whole: str, message: Message, renderer: ChatRenderer) -> str:
-    """`whole` is the rendering with the answer. The prompt is kept, since inference gives it."""
-    # DeepSeek, GLM and Gemma end the prompt in tags that their rendered answer does not have.
-    tags = ""
-    if "think>" in (ending := prompt[-64:]):
-        tags = _TAGS_AT_THE_END.search(ending)[0]  # type: ignore[index]
-    elif renderer.traits.empty_thought and prompt.endswith(renderer.traits.empty_thought):
-        tags = renderer.traits.empty_thought
-    if whole.startswith(prompt):
-        answer = whole[len(prompt) :]
-    else:
-        answer = _after(
-            prompt.removesuffix(tags), whole, renderer.traits.opening.removesuffix(tags)
-        )
-    if not tags and not message.reasoning:
-        return answer
-    reasoning = renderer.encoder.quote(message.reasoning)
-
-    if renderer.traits.has_thought(prompt):
-        if reasoning:
-            raise DataError(
-                "The row has reasoning, and thinking is switched off, so the prompt ends after an "
-                "empty thought. Switch it on in chat_template_kwargs, or set chat_template to "
-                "chatml."
-            )
-        return answer[empty.end() :] if (empty := _EMPTY_THOUGHT.match(answer)) else answer
-    if tags:  # The prompt has opened one.
-        if opening := _OPENING.match(answer):
-            answer = answer[opening.end() :].removeprefix(tags.removeprefix(THINK_OPEN))
-        if THINK_CLOSE in answer and reasoning.strip() in answer:
-            return answer
-    elif renderer.traits.shows_reasoning and reasoning.strip() in answer:
-        return answer
-    # The template has left the reasoning out, or the closing tag.
-    rest = answer[empty.end() :] if (empty := _EMPTY_THOUGHT.match(answer)) else answer
-    start = "" if tags else f"{THINK_OPEN}\n"
-    return f"{start}{reasoning}\n{THINK_CLOSE}\n\n" + rest.lstrip("\n")
-
-
-def _after(history: str, whole: str, opening: str) -> str:
-    if whole.startswith(history):
-        return whole[len(history) :]
-    # LFM2 keeps an answer's reasoning in the prompt, and drops it once the next answer is there.
-    if opening.strip() and history.endswith(opening):
-        before, _, answer = whole.rpartition(opening)
-        if opening in whole and before.count(opening) + 1 == history.count(opening):
-            return answer
-    raise DataError(
-        "The chat template contradicts itself: the turn that it renders does not begin with its "
-        "own generation prompt, so the model would be trained in a context that inference never "
-        "gives. Set chat_template to chatml, or to a file."
-    )
-
-
-# WAS-MODULE-DOC A conversation to branches, so that each trained token sees what inference would
-# show it.
-
 
 # No token is this long, so text beyond this many characters a token need not be tokenised.
 MAX_TOKEN_CHARS = 256
+# A text that is longer than this is not in a prompt by chance.
 _DISTINCT_CHARS = 24
 _NO_PROMPT = "The prompt has no tokens. Fill it in or remove the row."
 
 
-def leading_branches(
+class Span(NamedTuple):
+    """A run of trained tokens: `start` to `end`, and then `stop`, whatever the input has next.
+
+    With the tokens `a b c d S` and Span(2, 4, stop=E), the labels are `- c d E -`.
+    """
+
+    start: int
+    end: int
+    stop: int
+
+
+class Branch(NamedTuple):
+    """One sequence as the model sees it. A template that rewrites history makes several."""
+
+    ids: Ids
+    spans: list[Span]
+    #: Leading positions that it has in common with the branch before it in its piece.
+    shared: int = 0
+    #: 1 for a pair's rejected side, and for an answer that is labelled bad.
+    side: int = 0
+    #: The images, for which `ids` has hash tokens.
+    images: Sequence[ImageSpan] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) // ID_BYTES
+
+    @property
+    def prefix(self) -> Ids:
+        """The positions before its first label. A position holds one label, so only these share."""
+        return self.ids[: (self.spans[0].start - 1) * ID_BYTES]
+
+
+def build_branches(
     conversation: Conversation,
     renderer: ChatRenderer,
     limit: int,
     image_inputs: ImageInputs | None = None,
 ) -> tuple[list[Branch], int]:
-    """Branches for the trained turns before the first that exceeds `limit`.
+    """Tokenise the trained turns, up to the first that exceeds `limit`.
 
-    Also returns the length that this turn needs at least, or 0 if all fit.
+    Returns their branches, and the length that the turn left out needs at least, or 0 if all fit.
     """
     encoder = renderer.encoder
     branches: list[Branch] = []
@@ -110,12 +82,12 @@ def leading_branches(
             ids = context + encoder.encode(answer, Place.MID_TEXT)
         images: Sequence[ImageSpan] = ()
         if image_inputs:
-            answer_ids = image_inputs.stamped(ids[len(context) :], [])[0]
-            context, images = image_inputs.stamped(
-                context, image_inputs.views_before(conversation, number)
-            )
+            answer_ids = image_inputs.insert_hash_tokens(ids[len(context) :], [])[0]
+            shown = image_inputs.images_before(conversation, number)
+            context, images = image_inputs.insert_hash_tokens(context, shown)
             ids = context + answer_ids
-        if (length := len(ids) // ID_BYTES + 1) > limit:
+        length = len(ids) // ID_BYTES + 1
+        if length > limit:
             return branches, length
         spans = [Span(len(context) // ID_BYTES, len(ids) // ID_BYTES, stop)]
         if branches and len(context) > len(learned) and context.startswith(learned):
@@ -125,19 +97,20 @@ def leading_branches(
     return branches, 0
 
 
-def asked(conversation: Conversation, renderer: ChatRenderer) -> tuple[Ids, str]:
-    """The prompt of a last answer, as training has it, and that answer as it is rendered.
+def render_last_turn(conversation: Conversation, renderer: ChatRenderer) -> tuple[Ids, str]:
+    """Return the last answer's prompt as training has it, and its rendering if it calls tools.
 
     Where no answer ends the conversation, all of it is the prompt.
     """
     messages = conversation.messages
-    number = len(messages) - (messages[-1].role == "assistant")
+    number = len(messages) - 1 if messages[-1].role == "assistant" else len(messages)
     prepared = renderer.prepare(conversation)
-    prompt = _prompt(prepared, number, _unusual_places(messages), renderer)
+    prompt = _render_prompt(prepared, number, _droppable_messages(messages), renderer)
     answer = ""
     if number < len(messages) and messages[number].tool_calls:
-        answer = _answer(prepared, number, prompt, messages[number], renderer)[0]
-    if not (ids := renderer.encoder.encode(prompt)):
+        answer = _render_answer(prepared, number, prompt, messages[number], renderer)[0]
+    ids = renderer.encoder.encode(prompt)
+    if not ids:
         raise DataError(_NO_PROMPT)
     return ids, answer.replace(QUOTE_MARK, "")
 
@@ -145,39 +118,47 @@ def asked(conversation: Conversation, renderer: ChatRenderer) -> tuple[Ids, str]
 def _trained_turns(
     conversation: Conversation, renderer: ChatRenderer
 ) -> Iterator[tuple[int, str, str, int, int]]:
-    """For each: its number, prompt and answer, the input's next token, and the trained one."""
-    prepared, unseen = renderer.prepare(conversation), _unusual_places(conversation.messages)
-    for number, message in enumerate(conversation.messages):
+    """Yield each trained turn's number, prompt, answer, next input token and last label."""
+    prepared = renderer.prepare(conversation)
+    messages = conversation.messages
+    to_check = _droppable_messages(messages)
+    for number, message in enumerate(messages):
         if message.trained:
-            prompt = _prompt(prepared, number, unseen, renderer)
+            prompt = _render_prompt(prepared, number, to_check, renderer)
             # A template may forget old replies, but not a system prompt.
-            unseen = [n for n in unseen if n > number or prepared.messages[n]["role"] == "system"]
-            yield number, prompt, *_answer(prepared, number, prompt, message, renderer)
+            to_check = [n for n in to_check if n > number or messages[n].role == "system"]
+            yield number, prompt, *_render_answer(prepared, number, prompt, message, renderer)
 
 
-def _prompt(prepared: Prepared, number: int, unseen: list[int], renderer: ChatRenderer) -> str:
+def _render_prompt(
+    prepared: Prepared, number: int, to_check: list[int], renderer: ChatRenderer
+) -> str:
+    """Render the prompt of message `number`, and check that it shows the `to_check` messages."""
     messages, tools, variables = prepared
     prompt = renderer.template.render(messages[:number], tools, variables, prompt=True)
-    for place in unseen:
+    for place in to_check:
         if place < number:
             _check_shown(place, prompt, Prepared(messages[:number], tools, variables), renderer)
     return prompt
 
 
-def _answer(
+def _render_answer(
     prepared: Prepared, number: int, prompt: str, message: Message, renderer: ChatRenderer
 ) -> tuple[str, int, int]:
     messages, tools, variables = prepared
     whole = renderer.template.render(messages[: number + 1], tools, variables, prompt=False)
-    answer = answer_after(prompt, whole, message, renderer)
+    answer = _extract_answer(prompt, whole, message, renderer)
     _check_nothing_is_lost(answer, message, renderer)
     return _cut_at_end_of_turn(answer, renderer)
 
 
-def _unusual_places(messages: list[Message]) -> list[int]:
-    """Of the messages that may be dropped though the template's probes were not."""
+def _droppable_messages(messages: list[Message]) -> list[int]:
+    """Return the messages that the template may drop, though it dropped none of the probes.
+
+    There are none if user and assistant alternate, as they do in the probes.
+    """
     roles = [message.role for message in messages]
-    turns = roles[roles[0] == "system" :]
+    turns = roles[1:] if roles[0] == "system" else roles
     if turns.count("user") == len(turns[::2]) and turns[1::2].count("assistant") == len(turns) // 2:
         return []
     return [n for n, message in enumerate(messages) if message.content and not message.trained]
@@ -206,6 +187,7 @@ def _check_nothing_is_lost(answer: str, message: Message, renderer: ChatRenderer
 
 
 def _cut_at_end_of_turn(answer: str, renderer: ChatRenderer) -> tuple[str, int, int]:
+    """Return the answer before its closing token, the next input token, and the last label."""
     controls = renderer.encoder.controls
     closer = renderer.end_of_turn
     stop = renderer.stop_id
@@ -221,3 +203,60 @@ def _cut_at_end_of_turn(answer: str, renderer: ChatRenderer) -> tuple[str, int, 
         stop = controls[closer].id
     answer = answer[: answer.rindex(closer)]
     return answer.rstrip() if controls[closer].lstrip else answer, controls[closer].id, stop
+
+
+def _extract_answer(prompt: str, whole: str, message: Message, renderer: ChatRenderer) -> str:
+    """Return what follows the prompt, with its think tags closed and not doubled.
+
+    `whole` is the rendering with the answer. The prompt stays as it is, since inference gives it.
+    """
+    # DeepSeek, GLM and Gemma end the prompt in tags that their rendered answer does not have.
+    tags = ""
+    ending = prompt[-64:]
+    if "think>" in ending:
+        tags = _TAGS_AT_THE_END.search(ending)[0]  # type: ignore[index]
+    elif renderer.traits.empty_reasoning and prompt.endswith(renderer.traits.empty_reasoning):
+        tags = renderer.traits.empty_reasoning
+    if whole.startswith(prompt):
+        answer = whole[len(prompt) :]
+    else:
+        opening = renderer.traits.opening.removesuffix(tags)
+        answer = _text_after(prompt.removesuffix(tags), whole, opening)
+    if not tags and not message.reasoning:
+        return answer
+    reasoning = renderer.encoder.quote(message.reasoning)
+
+    if renderer.traits.closes_reasoning(prompt):
+        if reasoning:
+            raise DataError(
+                "The row has reasoning, and thinking is switched off, so the prompt ends after an "
+                "empty think block. Switch it on in chat_template_kwargs, or set chat_template to "
+                "chatml."
+            )
+        return _EMPTY_REASONING.sub("", answer, count=1)
+    if tags:  # The prompt has opened a think block.
+        if repeated := _OPENING.match(answer):
+            answer = answer[repeated.end() :].removeprefix(tags.removeprefix(THINK_OPEN))
+        if THINK_CLOSE in answer and reasoning.strip() in answer:
+            return answer
+    elif renderer.traits.shows_reasoning and reasoning.strip() in answer:
+        return answer
+    # The template has left the reasoning out, or the closing tag.
+    rest = _EMPTY_REASONING.sub("", answer, count=1)
+    start = "" if tags else f"{THINK_OPEN}\n"
+    return f"{start}{reasoning}\n{THINK_CLOSE}\n\n" + rest.lstrip("\n")
+
+
+def _text_after(history: str, whole: str, opening: str) -> str:
+    if whole.startswith(history):
+        return whole[len(history) :]
+    # LFM2 keeps an answer's reasoning in the prompt, and drops it once the next answer is there.
+    if opening.strip() and history.endswith(opening):
+        before, _, answer = whole.rpartition(opening)
+        if opening in whole and before.count(opening) + 1 == history.count(opening):
+            return answer
+    raise DataError(
+        "The chat template contradicts itself: the turn that it renders does not begin with its "
+        "own generation prompt, so the model would be trained in a context that inference never "
+        "gives. Set chat_template to chatml, or to a file."
+    )

@@ -1,8 +1,16 @@
-"""The `Preprocessor`: everything but the data that decides which sample a record becomes."""
+"""The `Preprocessor`: everything but the data that decides which sample a record becomes.
 
+That includes a user's `parse`, and the files that it opens or imports while it runs.
+"""
+
+import contextlib
+import importlib.util
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,46 +23,52 @@ from erniekit.data.formats.conversation import conversations_in
 from erniekit.data.formats.fields import Fields, UnknownFields, Unwanted
 from erniekit.data.formats.messages import are_messages
 from erniekit.data.formats.parsers import parse_with_images
+from erniekit.data.images.loader import WatchedFile, rewatch_file
 from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import Parsed, SampleBuilder
 from erniekit.data.sources.containers import Reading
 from erniekit.data.sources.records import Record
 from erniekit.data.sources.tables import Headers
 from erniekit.errors import ConfigError, DataError
+from erniekit.utils.user_code import is_installed
+
+#: Raise this when the same record and settings come to give another sample or manifest.
+PREPROCESSOR_VERSION = 4
+
+_NOT_DATA = ("/proc", "/sys", "/dev", str(Path(__file__).parents[2]))
+_is_recording = ContextVar("is recording", default=False)
+# The files that a user's `parse` has opened, and those of them that the current index does not
+# list yet. They outlive a build, since `parse` may keep what it has read for the next one.
+_opened: dict[str, WatchedFile] = {}
+_unlisted: dict[str, WatchedFile] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """What a kind of reader takes its rows to mean."""
+    """How one kind of reader interprets its rows."""
 
-    #: Part of every index's key, so it stays as it is whatever `parse` comes to be called.
+    #: A stored key: reader states hold it, and resuming compares it. Never rename one.
     name: str
-    #: What a record of a known format becomes.
+    #: Parses a record of a known format.
     parse: Callable[[Any], Parsed]
     uses_template: bool = True
     #: Whether its rows may have images, if the model takes them, and whether it must take them.
     reads_images: bool = False
     needs_vision_encoder: bool = False
-    #: What a branch's side means, where samples have sides.
+    #: The names of sides 0 and 1, where samples have sides.
     verdicts: tuple[str, ...] = ()
     #: Whether each row is paired with another row's answer, as KTO needs.
     needs_mismatched_answers: bool = False
-    #: A batch's keys beside the usual ones -> the arrays of the forest that they hold.
+    #: The extra keys of a batch -> the names of the forest's arrays that they hold.
     batch_keys: Mapping[str, str] = field(default_factory=dict)
 
     def read(self, record: Any) -> Parsed:
+        """Parse a record, with its images if the task reads any."""
         return parse_with_images(self.parse, record) if self.reads_images else self.parse(record)
 
 
-# WAS-MODULE-DOC Everything but the data that decides a sample.
-
-
-#: Raise this when the same record and settings come to give another sample or manifest.
-PREPROCESSOR_VERSION = 4
-
-
 class CustomParser(NamedTuple):
-    """A reader's override of `parse`, of which we cannot tell which fields it uses."""
+    """A user's override of a reader's `parse`. We cannot tell which fields it uses."""
 
     parse: Callable[[Any], Any]
     fingerprint: str
@@ -62,6 +76,8 @@ class CustomParser(NamedTuple):
 
 @dataclass(frozen=True)
 class Preprocessor:
+    """Parses records and builds their samples, for one task, model and set of data settings."""
+
     settings: DataArguments
     task: Task
     processor: Processor
@@ -70,19 +86,12 @@ class Preprocessor:
     refuses_unread_fields: bool = True
 
     @classmethod
-    def of(
-        cls,
-        task: Task,
-        given_tokenizer: Any,
-        settings: DataArguments,
-        custom_parser: CustomParser | None,
+    def from_settings(
+        cls, task: Task, tokenizer: Any, settings: DataArguments, custom_parser: CustomParser | None
     ) -> "Preprocessor":
         Columns(settings.columns)  # Wrong ones are refused before anything is fetched.
         processor = Processor(
-            given_tokenizer,
-            settings,
-            uses_template=task.uses_template,
-            reads_images=task.reads_images,
+            tokenizer, settings, uses_template=task.uses_template, reads_images=task.reads_images
         )
         if task.needs_vision_encoder and not processor.image_processor:
             raise ConfigError(
@@ -98,21 +107,27 @@ class Preprocessor:
         return SampleBuilder(self.processor, self.settings)
 
     def ingredients(self) -> dict[str, Any]:
-        template, image_inputs = self.processor.template, self.processor.image_inputs
+        """Return everything besides the data that decides the samples, for an index's key.
+
+        The keys are stored in reader states and compared on resume, so they must never be renamed.
+        That includes "recipe version", which holds PREPROCESSOR_VERSION.
+        """
+        template = self.processor.template
+        reader = self.task.name
+        if self.custom_parser:
+            reader += self.custom_parser.fingerprint
+        image_ingredients: dict[str, Any] = {}
+        if image_processor := self.processor.image_processor:
+            image_ingredients["image processor"] = image_processor.fingerprint
+            image_ingredients["scale_factor"] = image_processor.scale_factor
         return {
-            **(
-                {"image processor": image_inputs.image_processor.fingerprint}
-                if image_inputs
-                else {}
-            ),
-            **({"scale_factor": image_inputs.image_processor.scale_factor} if image_inputs else {}),
+            **image_ingredients,
             "recipe version": PREPROCESSOR_VERSION,
             "row formats": list(registry.ROW_FORMATS),
             "tokenizer": self.processor.tokenizer.fingerprint,
             "stop tokens or special tokens": self.processor.tokenizer.special_tokens_fingerprint,
             "chat template": template and template.fingerprint,
-            "reader": self.task.name
-            + (self.custom_parser.fingerprint if self.custom_parser else ""),
+            "reader": reader,
             **marked(Mark.SAMPLES, self.settings),
         }
 
@@ -122,6 +137,7 @@ class Preprocessor:
 
     @property
     def reading(self) -> Reading:
+        """The options with which files are read into records."""
         return reading_of(
             self.settings.encoding,
             self.columns,
@@ -132,19 +148,19 @@ class Preprocessor:
     def parse(
         self, record: Record, row_format: str, columns: set[str], folder: Path = Path()
     ) -> list[Parsed]:
-        """Only a user's parser makes several rows of a record, or none. Adds to `columns` found.
+        """Parse a record into rows. Only a user's parser gives several, or none.
 
-        `folder` has the record's file.
+        The mapped columns that the record has are added to `columns`. `folder` holds its file.
         """
         rows = self._parse(record, row_format, columns)
         for row in rows:
             if row.notes.refused and self.refuses_unread_fields:
                 self.columns.check_left_out(row.notes)
         if image_inputs := self.processor.image_inputs:
-            for talk in (talk for row in rows for talk in conversations_in(row)):
-                talk.images = [
-                    image_inputs.image_loader.anchored(one, folder) for one in talk.images
-                ]
+            anchored = image_inputs.image_loader.anchored
+            for row in rows:
+                for conversation in conversations_in(row):
+                    conversation.images = [anchored(image, folder) for image in conversation.images]
         return rows
 
     def _parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:
@@ -155,11 +171,12 @@ class Preprocessor:
                 columns.update(self.columns.found_in(given))
                 value = self.columns.apply(detection.fields_of(value))
             if self.custom_parser:
-                return self._parse_as_the_user_does(self.custom_parser, value)
+                return self._parse_with_custom_parser(self.custom_parser, value)
             if row_format != "auto":
                 value = detection.only_format(value, row_format)
             parsed = self.task.read(value)
-            for name in parsed.notes.left_over:
+            if parsed.notes.left_over:
+                name = next(iter(parsed.notes.left_over))
                 raise Unwanted(
                     f"The row has '{name}', which has no place beside its other fields and would "
                     "be lost. Remove it, or put it into a pattern of columns.",
@@ -173,15 +190,15 @@ class Preprocessor:
             raise self.columns.reworded(error) from None
         return [parsed]
 
-    def _parse_as_the_user_does(self, parser: CustomParser, value: Any) -> list[Parsed]:
-        """What the rows that it returns have left over is named, but it has chosen to leave it."""
+    def _parse_with_custom_parser(self, parser: CustomParser, value: Any) -> list[Parsed]:
+        """Run a user's `parse`. Fields that its rows leave over get a warning, and are no fault."""
         try:
             result = parser.parse(dict(value) if isinstance(value, Fields) else value)
             if isinstance(result, Iterator):
                 rows = list(result)
             else:
-                is_one = result is value or not isinstance(result, list | tuple)
-                rows = [result] if is_one or are_messages(result) else result
+                is_single_row = result is value or not isinstance(result, list | tuple)
+                rows = [result] if is_single_row or are_messages(result) else result
             return [
                 row if isinstance(row, Parsed) else self.task.read(row)
                 for row in rows
@@ -199,7 +216,58 @@ class Preprocessor:
 def reading_of(
     encoding: str, columns: Columns, *, has_custom_parser: bool, reads_images: bool
 ) -> Reading:
+    """Build the options with which files are read into records."""
+
     def strength(names: Iterable[str]) -> int:
         return detection.header_strength(map(columns.as_ours, names))
 
     return Reading(encoding, Headers(strength, has_custom_parser), reads_images)
+
+
+def relist_opened_files() -> None:
+    """Begin a new index, which must list every file that `parse` has opened so far."""
+    _unlisted.update(_opened)
+
+
+@contextlib.contextmanager
+def record_opened_files(watched: list[WatchedFile]) -> Iterator[None]:
+    """Record which files the block opens, and append those not listed yet to `watched`."""
+    _install_audit_hook()
+    token = _is_recording.set(True)
+    try:
+        yield
+    finally:
+        _is_recording.reset(token)
+    watched += _unlisted.values()
+    _unlisted.clear()
+
+
+@cache
+def _install_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)
+
+
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in ("open", "sqlite3.connect") or not _is_recording.get():
+        return
+    is_written = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    if is_written or isinstance(arguments[0], int):
+        return
+    token = _is_recording.set(False)  # Taking the file's digest opens it too.
+    try:
+        _record_opened_file(os.fsdecode(arguments[0]))
+    finally:
+        _is_recording.reset(token)
+
+
+def _record_opened_file(name: str) -> None:
+    if name.endswith(".pyc"):
+        with contextlib.suppress(ValueError):
+            name = importlib.util.source_from_cache(name)
+    path = Path(name).absolute()
+    if is_installed(path) or any(map(path.is_relative_to, _NOT_DATA)):
+        return
+    # A relative name stays so: from another working directory, it means another file.
+    entry = rewatch_file(name, _opened.get(name))
+    if entry != _opened.get(name):
+        _opened[name] = _unlisted[name] = entry

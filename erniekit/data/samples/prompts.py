@@ -1,4 +1,4 @@
-"""A record as something to ask a model: its prompt's tokens, and the answer if it has one."""
+"""Turn a record into a prompt for generation, with its reference answer if it has one."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from erniekit.data.formats.fields import UnknownFields
 from erniekit.data.images.placeholders import ImageSpan
 from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import Parsed
-from erniekit.data.samples.loss_masks import asked
+from erniekit.data.samples.loss_masks import render_last_turn
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.containers import Reading
 from erniekit.data.sources.records import Record
@@ -26,15 +26,17 @@ _PROMPT_COLUMNS = {"prompt", "question", "query", "instruction", "input", "src"}
 
 
 class Prompt(NamedTuple):
+    """A prompt's tokens, with the reference answer, tools and images of its row."""
+
     prompt: Ids
     reference: Reply | None = None
     tools: Sequence[Any] = ()
-    #: `prompt` has their stamps.
+    #: The images, for which `prompt` has hash tokens.
     images: Sequence[ImageSpan] = ()
 
 
 def build_prompt(parsed: Parsed, processor: Processor) -> Prompt:
-    """For the row's last answer, or for a new one where it ends with none."""
+    """Build the prompt of a row's last answer, or of a new answer if the row ends with none."""
     try:
         if isinstance(parsed, Document):
             return _continuation(parsed, processor)
@@ -51,9 +53,8 @@ def build_prompt(parsed: Parsed, processor: Processor) -> Prompt:
 
 def _continuation(document: Document, processor: Processor) -> Prompt:
     text = document.text if document.prompt is None else document.prompt
-    ids = as_ids(processor.tokenizer.document_start) + processor.encoder.encode(
-        processor.encoder.quote(text)
-    )
+    ids = as_ids(processor.tokenizer.document_start)
+    ids += processor.encoder.encode(processor.encoder.quote(text))
     if not ids:
         raise DataError(_EMPTY)
     return Prompt(ids, None if document.prompt is None else Reply.plain(document.text))
@@ -65,75 +66,73 @@ def _next_turn(conversation: Conversation, processor: Processor) -> Prompt:
     if last and not (last.content.strip() or last.tool_calls):
         last = None
         messages.pop()
-    history = messages[: -1 if last else None]
-    if not any(message.content.strip() for message in history) or _ends_in_silence(history):
+    history = messages[:-1] if last else messages
+    if not any(message.content.strip() for message in history) or _ends_in_empty_question(history):
         raise DataError(_EMPTY)
     whole = processor.with_system(dataclasses.replace(conversation, messages=messages))
-    prompt, written = asked(whole, processor.renderer)
+    prompt, written = render_last_turn(whole, processor.renderer)
     images: Sequence[ImageSpan] = ()
     if image_inputs := processor.image_inputs:
-        prompt, images = image_inputs.stamped(
-            prompt, image_inputs.views_before(whole, len(whole.messages))
-        )
+        shown = image_inputs.images_before(whole, len(whole.messages))
+        prompt, images = image_inputs.insert_hash_tokens(prompt, shown)
     if last is None or not last.trained or conversation.is_good is False:
         return Prompt(prompt, None, conversation.tools, images)
-    in_thought = processor.reply_parser.opens_thought(as_list(prompt))
-    text = processor.reply_parser.read(written, in_thought).text if written else last.content
+    in_reasoning = processor.reply_parser.opens_thought(as_list(prompt))
+    text = processor.reply_parser.read(written, in_reasoning).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
     content = processor.renderer.without_wrapper(last.content)
     reference = Reply(text=text, reasoning=last.reasoning, content=content, tool_calls=calls)
     return Prompt(prompt, reference, conversation.tools, images)
 
 
-def _ends_in_silence(history: list[Message]) -> bool:
+def _ends_in_empty_question(history: list[Message]) -> bool:
     return history[-1].role == "user" and not history[-1].content.strip()
 
 
 class PromptParser:
-    """Reads rows as a recipe does, and also those of other stages and those without an answer."""
+    """Parses rows as a `Preprocessor` does, and also rows of other stages or without an answer."""
 
     def __init__(self, preprocessor: Preprocessor, *, is_strict: bool) -> None:
-        """Clients send answers back with keys of their own, which only a strict one refuses."""
+        """Only a strict parser refuses unknown keys, which clients add to earlier answers."""
         preprocessor = dataclasses.replace(preprocessor, refuses_unread_fields=is_strict)
         self.processor = preprocessor.processor
-        others: list[Any] = [parsers.parse_conversation, parsers.parse_preference]
-        kinds = (
-            [*others, parsers.parse_prompt] if preprocessor.task.uses_template else [_parse_start]
-        )
-        tasks = (dataclasses.replace(preprocessor.task, parse=parse) for parse in kinds)
-        self._preprocessors = [
-            preprocessor,
-            *(dataclasses.replace(preprocessor, task=task) for task in tasks),
-        ]
+        fallbacks: list[Any] = [_parse_plain_prompt]
+        if preprocessor.task.uses_template:
+            fallbacks = [parsers.parse_conversation, parsers.parse_preference, parsers.parse_prompt]
+        self._preprocessors = [preprocessor]
+        for parse in fallbacks:
+            task = dataclasses.replace(preprocessor.task, parse=parse)
+            self._preprocessors.append(dataclasses.replace(preprocessor, task=task))
 
     @property
     def reading(self) -> Reading:
+        """The options for reading files, under which a prompt column alone makes a header."""
         reading, columns = self._preprocessors[0].reading, self._preprocessors[0].columns
 
         def strength(names: Iterable[str]) -> int:
             names = list(names)
             has_prompt = any(columns.as_ours(name).lower() in _PROMPT_COLUMNS for name in names)
-            return max(reading.headers.strength(names), has_prompt)
+            return max(reading.headers.strength(names), 1 if has_prompt else 0)
 
         return reading._replace(headers=reading.headers._replace(strength=strength))
 
     def parse(
         self, record: Record, row_format: str = "auto", folder: Path = Path()
     ) -> list[Parsed]:
-        faults = []
-        for form, preprocessor in itertools.product(
-            dict.fromkeys([row_format, "auto"]), self._preprocessors
-        ):
+        """Parse a record with the first parser that accepts it."""
+        errors = []
+        formats = dict.fromkeys([row_format, "auto"])
+        for form, preprocessor in itertools.product(formats, self._preprocessors):
             try:
                 return preprocessor.parse(record, form, set(), folder)
-            except DataError as fault:
-                faults.append(fault)
-        # A row without an answer looks unknown to the first, which then has nothing to say.
-        raise faults[-1 if isinstance(faults[0], UnknownFields) else 0]
+            except DataError as error:
+                errors.append(error)
+        # The first parser finds a row without an answer unknown, so the last one's error says more.
+        raise errors[-1 if isinstance(errors[0], UnknownFields) else 0]
 
 
-def _parse_start(record: Any) -> Document:
-    """A lone prompt, for a model that continues plain text."""
+def _parse_plain_prompt(record: Any) -> Document:
+    """Parse a lone prompt, for a model that continues plain text."""
     *others, last = parsers.parse_prompt(record).messages
     if others:
         raise DataError("This is a conversation, not one text. Set stage: SFT.")

@@ -26,61 +26,67 @@ from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 from erniekit.utils.files import json_digest
 
-# WAS-MODULE-DOC Jinja's sandbox, with limits on how long a rendering takes and how much it writes.
-
-
 MAX_SECONDS = 3
 MAX_CHARS = 64_000_000
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
-# These are safe, and make nothing longer.
+# String methods that are safe, and cannot make a text longer.
 _TEXT_METHODS = frozenset(("startswith", "endswith", "split", "strip", "lstrip", "rstrip"))
-_JINJAS_OWN = frozenset(("_loop_vars", "_block_vars"))
-# Filters whose result is as long as a number says.
-_PADDERS = ("center", "indent", "batch", "slice")
+_JINJA_INTERNAL_KWARGS = frozenset(("_loop_vars", "_block_vars"))
+# Filters that take the length of their result as an argument.
+_PADDING_FILTERS = ("center", "indent", "batch", "slice")
 _SHORT_LOOP = 32
 _PIECES_AT_ONCE = 64
 _QUICK_SECONDS = 0.05
 
+# Some templates print the date. A run must not depend on the day on which it starts.
+FROZEN_DATE = datetime(2024, 7, 26)
+RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
+_BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
+
 
 class OverLimit(Exception):
-    """The argument completes "The template ..."."""
+    """A rendering exceeded a limit. The argument completes the sentence "The template ..."."""
 
 
-class _Spent(threading.local):
-    """What this thread's rendering has used of the limits."""
+class _Usage(threading.local):
+    """How much of the limits this thread's current rendering has used."""
 
     quick_until = slow_since = 0.0
     multiplied = 0
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    """A template can only repeat by a loop or a call, so the clock is read at those."""
+    """Jinja's sandbox, with limits on how long a rendering takes and how much it writes.
+
+    A template can repeat work only by a loop or a call, so the clock is checked at those.
+    """
 
     intercepted_binops = frozenset(("*", "**"))
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.filters |= {"_looped": self._looped, "_sized": _sized}
-        for name in _PADDERS:
+        for name in _PADDING_FILTERS:
             self.filters[name] = _with_small_numbers(self.filters[name])
-        self._spent = _Spent()
+        self._usage = _Usage()
 
-    def limited(self, source: str) -> jinja2.Template:
+    def load_template(self, source: str) -> jinja2.Template:
+        """Compile a template, with checks added to its loops and its concatenating assignments."""
         tree = self.parse(source)
         for loop in list(tree.find_all(nodes.For)):
-            loop.iter = _through("_looped", loop.iter)
+            loop.iter = _filter_node("_looped", loop.iter)
         for assignment in list(tree.find_all(nodes.Assign)):
             if isinstance(assignment.node, nodes.Add | nodes.Concat):
-                assignment.node = _through("_sized", assignment.node)
+                assignment.node = _filter_node("_sized", assignment.node)
         template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
         template.globals = dict(template.globals)  # A ChainMap is slow to walk.
         return template
 
     def render(self, template: jinja2.Template, context: Context) -> str:
-        """Template.render, with a context that is made once: that is a third of its time."""
-        self._spent.quick_until, self._spent.slow_since = time.monotonic() + _QUICK_SECONDS, 0
-        self._spent.multiplied = 0
+        """Render like `Template.render`, but reuse a context: making one is a third of its time."""
+        self._usage.quick_until, self._usage.slow_since = time.monotonic() + _QUICK_SECONDS, 0
+        self._usage.multiplied = 0
         context.vars.clear()
         pieces = template.root_render_func(context)
         written = list(islice(pieces, _PIECES_AT_ONCE))
@@ -92,13 +98,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return "".join(written)
 
     def concat(self, pieces: Iterable[str]) -> str:
-        """Joins what a macro or a block wrote."""
+        """Join what a macro or a block wrote, within the size limit."""
         pieces = list(pieces)
         _check_size(sum(map(len, pieces)))
         return "".join(pieces)
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
-        is_plain = type(function) is BuiltinMethodType and options.keys() <= _JINJAS_OWN
+        is_plain = type(function) is BuiltinMethodType and options.keys() <= _JINJA_INTERNAL_KWARGS
         if is_plain and type(function.__self__) is str and function.__name__ in _TEXT_METHODS:
             return function(*arguments)
         self._check_clock()
@@ -112,15 +118,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if operator == "*":
             sizes = [len(side) if isinstance(side, Sized) else side for side in (left, right)]
             if isinstance(left, Sized) or isinstance(right, Sized):
-                self._spent.multiplied += max(0, sizes[0] * sizes[1])
+                self._usage.multiplied += max(0, sizes[0] * sizes[1])
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else (left | right).bit_length()
             _check_size(bits * 1000)  # Long arithmetic is far slower than copying.
-        _check_size(self._spent.multiplied)
+        _check_size(self._usage.multiplied)
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The same rules, with short cuts for the look-ups that templates spend their time on."""
+        """Apply the sandbox's rules, with fast paths for the most frequent look-ups."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -131,7 +137,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def _looped(self, items: Any) -> Any:
-        if time.monotonic() > self._spent.quick_until:
+        """Wrap a loop's iterable so that it checks the clock, unless it is a short list."""
+        if time.monotonic() > self._usage.quick_until:
             self._check_clock()
         return items if type(items) is list and len(items) <= _SHORT_LOOP else self._timed(items)
 
@@ -141,27 +148,31 @@ class Sandbox(ImmutableSandboxedEnvironment):
             yield item
 
     def _check_clock(self) -> None:
-        """The limit is on the processor's time, so that a busy machine refuses no more."""
-        if time.monotonic() > self._spent.quick_until:
-            self._spent.slow_since = self._spent.slow_since or time.thread_time()
-            if time.thread_time() - self._spent.slow_since > MAX_SECONDS:
+        """Raise if the time is up. It is CPU time, so a busy machine refuses no more rows."""
+        if time.monotonic() > self._usage.quick_until:
+            self._usage.slow_since = self._usage.slow_since or time.thread_time()
+            if time.thread_time() - self._usage.slow_since > MAX_SECONDS:
                 raise OverLimit(f"takes longer for one row than the limit of {MAX_SECONDS} seconds")
 
 
-def _through(name: str, value: nodes.Node) -> nodes.Filter:
+def _filter_node(name: str, value: nodes.Node) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
 
 def _sized(value: Any) -> Any:
+    """Return the value, after checking its length against the size limit."""
     if isinstance(value, str | list):
         _check_size(len(value))
     return value
 
 
 def _with_small_numbers(function: Any) -> Any:
+    """Wrap a filter so that it refuses an integer argument beyond the size limit."""
+
     def checked(*arguments: Any, **options: Any) -> Any:
         for argument in (*arguments, *options.values()):
-            _check_size(argument if type(argument) is int else 0)
+            if type(argument) is int:
+                _check_size(argument)
         return function(*arguments, **options)
 
     return functools.update_wrapper(checked, function)
@@ -170,12 +181,6 @@ def _with_small_numbers(function: Any) -> Any:
 def _check_size(chars: int) -> None:
     if chars > MAX_CHARS:
         raise OverLimit(f"writes more for one row than the limit of {MAX_CHARS:,} characters")
-
-
-# Some templates print the date. A run must not depend on the day on which it starts.
-FROZEN_DATE = datetime(2024, 7, 26)
-RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
-_BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
 
 
 class ChatTemplate:
@@ -187,26 +192,31 @@ class ChatTemplate:
         choice: str | None,
         variables: Iterable[tuple[str, Any]] = (),
     ) -> None:
-        """`choice` is a file, a built-in name, a name among the model's, or None for its own."""
+        """Load the template that `choice` names, or the model's default if that is None.
+
+        `choice` is a file, a built-in name, or the name of one of the model's templates.
+        """
         self._tokenizer = tokenizer
         self.name = choice or f"of {tokenizer.name}"
         self.sources = (
-            {"default": _read(choice, tokenizer)} if choice else tokenizer.chat_templates()
+            {"default": _read_template(choice, tokenizer)} if choice else tokenizer.chat_templates()
         )
         if "default" not in self.sources:
+            missing = "chat template named default" if self.sources else "chat template"
             named = "".join(f"to its {name}, " for name in self.sources)
             raise ConfigError(
-                f"{tokenizer.name} has no chat template{' named default' * bool(named)}. Set "
+                f"{tokenizer.name} has no {missing}. Set "
                 f"chat_template {named}to chatml, or to a Jinja file. "
                 "For plain text, set stage: PT."
             )
         self.fingerprint = json_digest(self.sources)
-        #: By template, for rows without variables of their own. Rendering changes a context.
+        #: Jinja contexts by template name, for rows without variables. Each thread has its own,
+        #: because rendering changes a context.
         self._contexts = threading.local()
-        #: `chat_template_kwargs`. A row's own win over them.
+        #: `chat_template_kwargs`. A row's variables override them.
         self.variables = dict(variables)
         if reserved := RESERVED & self.variables.keys():
-            raise ConfigError(f"chat_template_kwargs: {min(reserved)} is ours to set. Remove it.")
+            raise ConfigError(f"chat_template_kwargs: {min(reserved)} is reserved. Remove it.")
 
     def render(
         self,
@@ -218,7 +228,7 @@ class ChatTemplate:
     ) -> str:
         """Render the messages, followed by the generation prompt if `prompt` is set."""
         if self._needs_parts:
-            messages = list(map(_in_parts, messages))
+            messages = list(map(_with_content_parts, messages))
         text = self._render(messages, tools, variables, prompt)
         if not prompt and self.trailing_prompt and self.trailing_prompt in text:
             return text.rpartition(self.trailing_prompt)[0]
@@ -238,9 +248,9 @@ class ChatTemplate:
             context = template.new_context({**self._constants, **(variables or {})}, shared=True)
             if not variables:
                 setattr(self._contexts, name, context)
-        given: Any = context.parent
-        given["messages"], given["tools"] = messages, tools or None
-        given["add_generation_prompt"] = prompt
+        template_globals: Any = context.parent
+        template_globals["messages"], template_globals["tools"] = messages, tools or None
+        template_globals["add_generation_prompt"] = prompt
         try:
             return self._sandbox.render(template, context)
         except (OverLimit, MemoryError) as error:
@@ -249,7 +259,7 @@ class ChatTemplate:
                 "Fix it, or set chat_template to chatml or to another file."
             ) from None
         except Exception as error:  # A template is a program, and can raise anything.
-            # A fault is stored in the index, so it does not name a path.
+            # The message is stored in the index, so it must not name a path.
             raise DataError(
                 f"The chat template refuses this row: {str(error)[:200].rstrip('.')}. "
                 "Change the row, or set chat_template to chatml or to a file."
@@ -257,13 +267,13 @@ class ChatTemplate:
 
     @cached_property
     def names_read(self) -> set[str]:
-        """The variables that it looks at."""
+        """The names of the variables that the template uses."""
         trees = map(self._sandbox.parse, self.sources.values())
         return {name.name for tree in trees for name in tree.find_all(jinja2.nodes.Name)}
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some vision models' templates show content only if it is a list of parts."""
+        """Whether content must be a list of parts to be shown, as for some vision models."""
 
         def shows(message: dict[str, Any]) -> bool:
             try:
@@ -272,7 +282,7 @@ class ChatTemplate:
                 return False
 
         question = {"role": "user", "content": "PartsProbe"}
-        return not shows(question) and shows(_in_parts(question))
+        return not shows(question) and shows(_with_content_parts(question))
 
     @cached_property
     def trailing_prompt(self) -> str:
@@ -284,7 +294,7 @@ class ChatTemplate:
             {"role": role, "content": f"{role}Probe"} for role in ("user", "assistant")
         )
         if self._needs_parts:
-            question, answer = _in_parts(question), _in_parts(answer)
+            question, answer = _with_content_parts(question), _with_content_parts(answer)
         try:
             asked, answered, followed = (
                 self._render(messages, [], None, False)
@@ -294,7 +304,7 @@ class ChatTemplate:
             return ""
         ending = answered.partition("assistantProbe")[2]
         between = followed.partition("assistantProbe")[2].partition("userProbe")[0]
-        # The two part where one opens the assistant's turn, and the other the user's.
+        # They diverge where `ending` opens the assistant's turn and `between` the user's.
         closing = re.sub(r"[<\[][^\s<>\[\]]*\Z", "", commonprefix([ending, between]))
         last_tag = re.search(r"<[^<>]*>\Z", closing)
         if last_tag and last_tag[0] in re.findall(r"\A(?:\s*<[^<>]*>)*", asked)[0]:
@@ -328,39 +338,40 @@ class ChatTemplate:
     @cached_property
     def _compiled(self) -> dict[str, jinja2.Template]:
         try:
-            return {name: self._sandbox.limited(text) for name, text in self.sources.items()}
+            return {name: self._sandbox.load_template(text) for name, text in self.sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template {self.name} is not valid Jinja, line {error.lineno}: "
                 f"{error.message} Fix it, or set chat_template."
             ) from None
-        except (RecursionError, SyntaxError):  # Python's own, of the code that Jinja makes.
+        except (RecursionError, SyntaxError):  # Raised by Python, for Jinja's generated code.
             raise ConfigError(
                 f"The chat template {self.name} nests too deeply. Fix it, or set chat_template."
             ) from None
 
 
-def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+def _with_content_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """Return the message with its text as a list of one part."""
     is_text = isinstance(text := message.get("content"), str)
     return message | {"content": [{"type": "text", "text": text}]} if is_text else message
 
 
-def _read(choice: str, tokenizer: Tokenizer) -> str:
+def _read_template(choice: str, tokenizer: Tokenizer) -> str:
     path = _BUILT_IN.get(choice.lower(), Path(choice).expanduser())
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError):
         if choice in (named := tokenizer.chat_templates()):
             return named[choice]
-        own = f", one of the model's ({', '.join(named)})" * (len(named) > 1)
+        by_name = f", one of the model's ({', '.join(named)})" if len(named) > 1 else ""
         raise ConfigError(
             f"chat_template: {choice[:100]!r} is no readable UTF-8 file. "
-            f"Name a Jinja file{own}, or chatml for the built-in template."
+            f"Name a Jinja file{by_name}, or chatml for the built-in template."
         ) from None
 
 
 class _GenerationTag(Extension):
-    """Templates written for TRL mark answers with {% generation %}. We need only its body."""
+    """The {% generation %} tag, which marks answers for TRL. Only its body is rendered."""
 
     tags = {"generation"}
 
@@ -370,7 +381,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+    """Replace Jinja's `tojson` filter, which escapes HTML and sorts keys."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
     return text.replace("\\ud800", QUOTE_MARK) if ensure_ascii else text
 

@@ -25,10 +25,13 @@ TOOL = {
     },
 }
 _CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
-
-
 # The variables by which templates switch thinking on.
 _SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
+
+# A longer message is not encoded ahead, since it may be left out as too long.
+_LIKELY_CHARS = 8192
+_REMEMBERED_MESSAGES = 24
+_WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
 
 
 class TemplateTraits:
@@ -42,13 +45,13 @@ class TemplateTraits:
         #: What the generation prompt adds to the history.
         self.opening = asking.removeprefix(self.render([QUESTION]))
         added = asking[len(before_answer) :] if asking.startswith(before_answer) else ""
-        #: An empty thought in other tags than the usual, which only the generation prompt has.
-        self.empty_thought = added if added.strip() and "think>" not in added else ""
+        #: An empty reasoning block that only the generation prompt has, in tags other than <think>.
+        self.empty_reasoning = added if added.strip() and "think>" not in added else ""
 
-    def has_thought(self, prompt: str) -> bool:
+    def closes_reasoning(self, prompt: str) -> bool:
         """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""
         ending = prompt[-32:].rstrip()
-        return ending.endswith(THINK_CLOSE) or prompt.endswith(self.empty_thought or "\0")
+        return ending.endswith(THINK_CLOSE) or prompt.endswith(self.empty_reasoning or "\0")
 
     @property
     def shows_reasoning(self) -> bool:
@@ -60,6 +63,7 @@ class TemplateTraits:
 
     @cached_property
     def rendered_image(self) -> str:
+        """The rendering of a question with an image, given as a content part."""
         parts = [{"type": "image"}, {"type": "text", "text": QUESTION["content"]}]
         return self.render([{**QUESTION, "content": parts}])
 
@@ -84,10 +88,11 @@ class TemplateTraits:
 
     @cached_property
     def thinking_switch(self) -> dict[str, Any]:
-        """What a template that does not think by default needs, to leave room for reasoning."""
-        if self.has_thought(self.render([QUESTION], prompt=True)):
+        """The variable that turns reasoning on, if the template has it off by default."""
+        if self.closes_reasoning(self.render([QUESTION], prompt=True)):
             for switch in _SWITCHES:
-                if not self.has_thought(self.render([QUESTION], prompt=True, variables=switch)):
+                prompt = self.render([QUESTION], prompt=True, variables=switch)
+                if not self.closes_reasoning(prompt):
                     return switch
         return {}
 
@@ -95,21 +100,26 @@ class TemplateTraits:
     def rendered_reply(self) -> str:
         """A tool's reply with what stands just before it, or nothing if replies are left out."""
         reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
-        calling = _calling(*self.call_style) if self.call_style else ANSWER
+        calling = _tool_call_probe(*self.call_style) if self.call_style else ANSWER
         before, found, _ = self.render([QUESTION, calling, reply], [TOOL]).partition("ReplyProbe")
         return before[-40:] + found if found else ""
 
     @cached_property
     def call_style(self) -> tuple[str | None, bool] | None:
-        """What stands for no content beside a call, and whether arguments must be JSON text."""
+        """How the template takes tool calls, or None if it renders none.
+
+        Returns the value that stands for empty content beside a call, and whether the arguments
+        must be JSON text.
+        """
         for style in (("", False), ("", True), (None, False), (None, True)):
-            text = self.render([QUESTION, _calling(*style)], [TOOL])
+            text = self.render([QUESTION, _tool_call_probe(*style)], [TOOL])
             if "call_probe" in text and "value_probe" in text and "{'key'" not in text:
                 return style
         return None
 
     @cached_property
     def reasoning_key(self) -> str | None:
+        """The key of a message from which the template reads its reasoning, if any."""
         for key in ("reasoning_content", "thinking", "reasoning", "thoughts"):
             thinking = [QUESTION, {**ANSWER, key: "ThoughtProbe"}]
             if "ThoughtProbe" in self.render(thinking, variables=self.thinking_switch):
@@ -118,40 +128,34 @@ class TemplateTraits:
 
     @cached_property
     def keeps_inline_reasoning(self) -> bool:
+        """Whether the template keeps a <think> block that is part of an answer's content."""
         inline = {**ANSWER, "content": f"{THINK_OPEN}ThoughtProbe{THINK_CLOSE}AnswerProbe"}
         return "ThoughtProbe" in self.render([QUESTION, inline], variables=self.thinking_switch)
 
     def render(
         self, messages: list[Any], tools: Any = (), *, prompt: bool = False, variables: Any = None
     ) -> str:
+        """Render a probe. Returns an empty string if the template refuses it."""
         try:
             return self.template.render(messages, list(tools), variables, prompt=prompt)
         except DataError:
             return ""
 
 
-def written_call(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
+def format_call(call: dict[str, Any], as_text: bool) -> dict[str, Any]:
+    """Put a call into OpenAI's form. With `as_text`, its arguments are JSON text."""
     arguments = json.dumps(call["arguments"], ensure_ascii=False) if as_text else call["arguments"]
     prepared = {"type": "function", "function": {"name": call["name"], "arguments": arguments}}
     return prepared | {"id": call["id"]} if "id" in call else prepared
 
 
-def _calling(empty: str | None, as_text: bool) -> dict[str, Any]:
-    call = written_call({**_CALL, "id": "probe0001"}, as_text)
+def _tool_call_probe(empty: str | None, as_text: bool) -> dict[str, Any]:
+    call = format_call({**_CALL, "id": "probe0001"}, as_text)
     return {"role": "assistant", "content": empty, "tool_calls": [call]}
 
 
-# WAS-MODULE-DOC A conversation as one chat template wants it, and the tokens that end its turns.
-
-
-# A longer message may be left out as too long.
-_LIKELY_CHARS = 8192
-_REMEMBERED_MESSAGES = 24
-_WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
-
-
 class Prepared(NamedTuple):
-    """What `ChatTemplate.render` takes."""
+    """A conversation as the arguments of `ChatTemplate.render`."""
 
     messages: list[dict[str, Any]]
     tools: list[Any]
@@ -159,6 +163,8 @@ class Prepared(NamedTuple):
 
 
 class ChatRenderer:
+    """Prepares conversations for one chat template, and knows the tokens that end its turns."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -166,8 +172,9 @@ class ChatRenderer:
         kept: Collection[str] = (),
         image_tag: Sequence[str] = (),
     ) -> None:
-        """`kept` are the special tokens that users' text may write."""
-        self.template, self.traits = template, TemplateTraits(template)
+        """Probe the template. `kept` are the special tokens that users' text may write."""
+        self.template = template
+        self.traits = TemplateTraits(template)
         self._image_tag = "".join(image_tag)
         self._shown: set[Any] = set()
         last = self.traits.exchange
@@ -197,51 +204,52 @@ class ChatRenderer:
         separators = (tokenizer.named_tokens.get("sep_token"), "<|end_of_sentence|>")
         if self.end_of_turn and self.end_of_turn not in separators:
             self.stop_id = self.encoder.controls[self.end_of_turn].id
-        #: Those on which generation stops.
+        #: The tokens on which generation stops.
         self.stop_ids = {*tokenizer.stop_ids, self.stop_id}
 
     def prepare(self, conversation: Conversation) -> Prepared:
-        """The row as this template wants it, with quoted tokens made harmless."""
+        """Convert a conversation to what this template takes, with its control tokens quoted."""
         if conversation.tools and not self.traits.shows_tools:
             raise NotRendered("the list of tools")
         variables = self._variables(conversation) if conversation.variables else {}
         messages = []
         for message in conversation.messages:
             messages.append(self._message(message))
-            if message.labels and message.role != "tool" and "name" in message.labels:
-                conversation.notes.unused += ["name (in a message)"] * (not self.traits.shows_names)
+            is_named = message.labels and message.role != "tool" and "name" in message.labels
+            if is_named and not self.traits.shows_names:
+                conversation.notes.unused.append("name (in a message)")
             if message.reasoning and message.trained and self.traits.thinking_switch:
                 variables = self._with_thinking(variables, conversation)
         tools = self.encoder.quote(conversation.tools) if conversation.tools else []
         return Prepared(messages, tools, variables)
 
     def likely_pieces(self, messages: Iterable[Message]) -> Iterator[str]:
-        """What the template will probably write between two control tokens, for plain messages."""
+        """Guess what the template will write between two control tokens, for plain messages."""
         for message in messages:
             frame = self._frames.get(message.role)
             if frame and not message.reasoning and len(message.content) < _LIKELY_CHARS:
                 yield frame[0] + message.content + frame[1]
 
-    def shows(self, place: int, history: Prepared) -> bool:
-        """Whether the prompt has that message's content. Rows of one build get one answer."""
+    def shows(self, number: int, history: Prepared) -> bool:
+        """Whether the prompt shows message `number`. The answer is cached by pattern of roles."""
         messages, tools, variables = history
-        build = place, bool(tools), *((one["role"], "tool_calls" in one) for one in messages)
-        if variables or build not in self._shown:
-            marked = [*messages[:place], messages[place] | {"content": "ShownProbe"}]
+        roles = ((message["role"], "tool_calls" in message) for message in messages)
+        pattern = number, bool(tools), *roles
+        if variables or pattern not in self._shown:
+            marked = [*messages[:number], messages[number] | {"content": "ShownProbe"}]
             prompt = self.template.render(
-                marked + messages[place + 1 :], tools, variables, prompt=True
+                marked + messages[number + 1 :], tools, variables, prompt=True
             )
             if variables or "ShownProbe" not in prompt or len(messages) > _REMEMBERED_MESSAGES:
                 return "ShownProbe" in prompt
-            self._shown.add(build)
+            self._shown.add(pattern)
         return True
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
+        """Check a row's `chat_template_kwargs`, and return them quoted."""
         for name in conversation.variables:
             if name in RESERVED or name.endswith("_token"):
-                raise DataError(
-                    f"chat_template_kwargs has {name!r}, which is ours to set. Remove it."
-                )
+                raise DataError(f"chat_template_kwargs has {name!r}, which is reserved. Remove it.")
             if name in self.template.names_read:
                 continue
             if name in (*IMAGE_SIZES, "preserve_thinking"):  # ms-swift acts on these itself.
@@ -253,6 +261,7 @@ class ChatRenderer:
         return self.encoder.quote(conversation.variables)
 
     def _with_thinking(self, variables: dict[str, Any], row: Conversation) -> dict[str, Any]:
+        """Turn reasoning on for a row that has some, unless the user has set the switch."""
         [(name, value)] = self.traits.thinking_switch.items()
         if name in variables or name in self.template.variables:
             return variables
@@ -300,12 +309,12 @@ class ChatRenderer:
             empty, as_text = self.traits.call_style
             prepared["content"] = prepared["content"] or empty
             prepared["tool_calls"] = [
-                written_call(quote(call), as_text) for call in message.tool_calls
+                format_call(quote(call), as_text) for call in message.tool_calls
             ]
         return prepared
 
     def without_wrapper(self, answer: str) -> str:
-        """A model's raw output already has the tags that its template puts around an answer."""
+        """Strip the tags that the template puts around an answer, which raw model output has."""
         if not self.traits.wrapper[0]:
             return answer
         opening, closing = (tag.strip() for tag in self.traits.wrapper)
@@ -315,7 +324,10 @@ class ChatRenderer:
         return answer
 
     def _with_images(self, content: str) -> Any:
-        """As parts, or with the model's tag in the text if the template knows no images."""
+        """Split content into text and image parts, or write the model's image tag into it.
+
+        The tag is for a template that does not render image parts.
+        """
         if self._image_tag not in self.traits.rendered_image:
             return MARKS.sub(lambda _: self._image_tag, content)
         return [
@@ -325,12 +337,15 @@ class ChatRenderer:
         ]
 
     def _find_end_of_turn(self, between: str, stop_ids: list[int]) -> str | None:
+        """Find the control token that ends a turn. `between` follows an earlier answer."""
         inside = THINK_OPEN, self.traits.wrapper[1].strip()  # Tool calls may follow the wrapper.
         closers = [c for c in self.encoder.controls_in(self.closing) if c not in inside]
         # Phi-3 adds an end-of-text token after the last turn only. That one ends no turn.
         closers = [closer for closer in closers if closer in between] or closers
         stopping = [closer for closer in closers if self.encoder.controls[closer].id in stop_ids]
-        return stopping[0] if stopping else closers[-1] if closers else None
+        if stopping:
+            return stopping[0]
+        return closers[-1] if closers else None
 
     @cached_property
     def _frames(self) -> dict[str, list[str]]:
@@ -360,6 +375,6 @@ class NotRendered(DataError):
 
 
 def _unwrapped(reply: str) -> str:
-    """Without the tags that the template puts around it. Those between several replies stay."""
+    """Strip the <tool_response> tags around a reply. Those between several replies stay."""
     wrapped = _WRAPPED_REPLY.fullmatch(reply)
     return wrapped[1] if wrapped else reply

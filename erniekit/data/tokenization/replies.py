@@ -1,4 +1,4 @@
-"""What a model writes, read as its template means it: reasoning, words and tool calls."""
+"""Parse what a model generates into reasoning, content and tool calls, as its template means it."""
 
 import dataclasses
 import re
@@ -11,12 +11,14 @@ from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.data.tokenization.tool_call_parser import ToolCallParser
 from erniekit.errors import ConfigError
 
-# Tokens enough to spell the tag that opens a thought, and the spacing after it.
-_ENDING = 16
+# Enough tokens to spell the tag that opens reasoning, and the spacing after it.
+_PROMPT_TAIL_TOKENS = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Reply:
+    """A model's answer, split into its parts."""
+
     #: All that follows the reasoning, with tool calls as the model wrote them.
     text: str
     reasoning: str = ""
@@ -31,13 +33,16 @@ class Reply:
 
 
 class ReplyParser:
+    """Parses generated text, whole or while it streams, by the traits of a chat template."""
+
     def __init__(
         self, tokenizer: Tokenizer, renderer: ChatRenderer | None, kept: Collection[str]
     ) -> None:
-        """Without a dialect, the model continues plain text. `kept` are special tokens to show."""
-        self.tokenizer, self._renderer = tokenizer, renderer
+        """Without a renderer, replies are plain text. `kept` are the special tokens to show."""
+        self.tokenizer = tokenizer
+        self._renderer = renderer
         self.stop_ids = renderer.stop_ids if renderer else {*tokenizer.stop_ids}
-        self._calls = ToolCallParser.of(renderer.traits) if renderer else ToolCallParser()
+        self._calls = ToolCallParser.from_traits(renderer.traits) if renderer else ToolCallParser()
         self._opening, self._closing = renderer.traits.wrapper if renderer else ("", "")
         #: What the template writes after an answer, other than its wrapper and special tokens.
         self._ending = ""
@@ -45,11 +50,10 @@ class ReplyParser:
         if renderer:
             closing = renderer.closing.removeprefix(self._closing)
             example = example.replace(closing.strip() or "\0", "")
-            trained = (
-                closing.partition(renderer.end_of_turn)[0]
-                if renderer.end_of_turn
-                else closing.rstrip()
-            )
+            if renderer.end_of_turn:
+                trained = closing.partition(renderer.end_of_turn)[0]
+            else:
+                trained = closing.rstrip()
             self._ending = "".join(renderer.encoder.pieces(trained)[::2])
         meaningful = THINK_OPEN + THINK_CLOSE + self._opening + self._closing + example
         #: Special tokens that an answer's text leaves out.
@@ -61,6 +65,7 @@ class ReplyParser:
 
     @property
     def reads_calls(self) -> bool:
+        """Whether tool calls can be parsed from the way in which the template writes them."""
         return self._calls is not None
 
     def check_reads_calls(self) -> None:
@@ -71,44 +76,48 @@ class ReplyParser:
             )
 
     def opens_thought(self, prompt: Sequence[int]) -> bool:
-        ending = self.tokenizer.decode([*prompt[-_ENDING:]])
+        """Whether the prompt ends in <think>, so that the answer begins inside its reasoning."""
+        ending = self.tokenizer.decode([*prompt[-_PROMPT_TAIL_TOKENS:]])
         return bool(self._renderer) and ending.rstrip().endswith(THINK_OPEN)
 
     def of_tokens(self, prompt: Sequence[int], answer: Iterable[int]) -> Reply:
+        """Decode and parse the tokens that were generated for a prompt."""
         text = self.tokenizer.decode([token for token in answer if token not in self.hidden_ids])
         return self.read(text, self.opens_thought(prompt))
 
     def read(
-        self, text: str, in_thought: bool, tools: Sequence[Any] = (), *, is_cut: bool = False
+        self, text: str, in_reasoning: bool, tools: Sequence[Any] = (), *, is_cut: bool = False
     ) -> Reply:
-        """An answer that `is_cut` off has no calls, since the last may lack arguments."""
-        reasoning, rest = self._thought_and_rest(text, in_thought)
+        """Parse a whole answer. One that `is_cut` off has no calls: the last may lack arguments."""
+        reasoning, rest = self._split_reasoning(text, in_reasoning)
         rest = self._unwrapped(rest)
-        words, calls = self._calls.split(rest, tools) if self._calls and not is_cut else (rest, [])
-        return Reply(text=rest, reasoning=reasoning.strip(), content=words, tool_calls=calls)
+        if is_cut or not self._calls:
+            return Reply(text=rest, reasoning=reasoning.strip(), content=rest, tool_calls=[])
+        content, calls = self._calls.split(rest, tools)
+        return Reply(text=rest, reasoning=reasoning.strip(), content=content, tool_calls=calls)
 
-    def read_so_far(self, text: str, in_thought: bool) -> Reply:
-        """Each part is a start of what `read` will give, however the text goes on."""
-        if not in_thought and THINK_OPEN.startswith(text.lstrip()):
+    def read_so_far(self, text: str, in_reasoning: bool) -> Reply:
+        """Parse a streaming answer. Each part is a prefix of what `read` will finally give."""
+        if not in_reasoning and THINK_OPEN.startswith(text.lstrip()):
             return Reply(text="")
-        reasoning, rest = self._thought_and_rest(text, in_thought)
+        reasoning, rest = self._split_reasoning(text, in_reasoning)
         rest = self._unwrapped_so_far(rest)
         markers = [self._calls.marker] if self._calls else []
-        words = before_a_start_of(markers, rest.partition(markers[0])[0] if markers else rest)
+        content = before_a_start_of(markers, rest.partition(markers[0])[0] if markers else rest)
         reasoning = before_a_start_of([THINK_CLOSE], reasoning).strip()
-        return Reply(text=rest, reasoning=reasoning, content=words.rstrip())
+        return Reply(text=rest, reasoning=reasoning, content=content.rstrip())
 
-    def with_reasoning(self, text: str, in_thought: bool, *, is_whole: bool) -> str:
-        """The answer's text behind its think block, as a terminal shows them."""
-        _, rest = self._thought_and_rest(text, in_thought)
-        thought = self._without_spacing(text[: len(text) - len(rest)])
-        return thought + (self._unwrapped if is_whole else self._unwrapped_so_far)(rest)
+    def with_reasoning(self, text: str, in_reasoning: bool, *, is_whole: bool) -> str:
+        """Return the think block followed by the answer's text, as a terminal shows them."""
+        _, rest = self._split_reasoning(text, in_reasoning)
+        think_block = self._without_spacing(text[: len(text) - len(rest)])
+        return think_block + (self._unwrapped(rest) if is_whole else self._unwrapped_so_far(rest))
 
-    def answer_start(self, text: str, in_thought: bool, *, is_whole: bool) -> int | None:
-        """Where the words begin, after reasoning and opening tags. None while that is not known."""
-        _, rest = self._thought_and_rest(text, in_thought)
+    def answer_start(self, text: str, in_reasoning: bool, *, is_whole: bool) -> int | None:
+        """Return where the content begins, after reasoning and tags, or None if not known yet."""
+        _, rest = self._split_reasoning(text, in_reasoning)
         may_open = [self._opening]
-        if self._renderer and not in_thought and THINK_OPEN not in text:
+        if self._renderer and not in_reasoning and THINK_OPEN not in text:
             may_open.append(THINK_OPEN)
         may_become_a_tag = any(tag.startswith(rest.lstrip()) for tag in may_open if tag)
         if not rest or (may_become_a_tag and not is_whole):
@@ -116,12 +125,12 @@ class ReplyParser:
         return len(text) - len(self._after_opening(rest))
 
     def _without_spacing(self, text: str) -> str:
-        """SmolVLM's answers begin with the space that its template puts after the prompt."""
+        """Strip the space that a template such as SmolVLM's puts between prompt and answer."""
         spacing = self._renderer.traits.spacing if self._renderer else ""
         return "" if spacing.startswith(text) else text.removeprefix(spacing)
 
-    def _thought_and_rest(self, text: str, in_thought: bool) -> tuple[str, str]:
-        if not in_thought:
+    def _split_reasoning(self, text: str, in_reasoning: bool) -> tuple[str, str]:
+        if not in_reasoning:
             text = self._without_spacing(text)
             if not (self._renderer and text.lstrip().startswith(THINK_OPEN)):
                 return "", text
@@ -136,13 +145,14 @@ class ReplyParser:
         return rest.lstrip().removeprefix(tag).removeprefix(self._opening.removeprefix(tag))
 
     def _unwrapped(self, rest: str) -> str:
-        """Without what the template writes around an answer's words. Calls may follow those."""
-        rest, tag = self._after_opening(rest).removesuffix(self._ending), self._closing.strip()
+        """Strip what the template writes around an answer's content. Calls may follow that."""
+        rest = self._after_opening(rest).removesuffix(self._ending)
+        tag = self._closing.strip()
         follows = re.escape(self._calls.marker) if self._calls else r"\Z"
         if tag and (closed := re.search(rf"{re.escape(tag)}\s*(?=\Z|{follows})", rest)):
-            words = rest[: closed.start()].removesuffix(self._closing.removesuffix(tag))
+            content = rest[: closed.start()].removesuffix(self._closing.removesuffix(tag))
             calls = rest[closed.end() :].rstrip()
-            return f"{words}\n{calls}" if calls else words
+            return f"{content}\n{calls}" if calls else content
         return rest
 
     def _unwrapped_so_far(self, rest: str) -> str:
@@ -154,12 +164,12 @@ class ReplyParser:
         return before_a_start_of([*filter(None, (self._closing, tag, self._ending))], rest)
 
 
-def before_a_start_of(words: Collection[str], text: str) -> str:
-    """Without an ending that might grow into one of these."""
+def before_a_start_of(markers: Collection[str], text: str) -> str:
+    """Cut off an ending of the text that might grow into one of the markers."""
     end = len(text)
-    for word in words:
-        start = text.find(word[0], max(0, len(text) - len(word)), end)
-        while start >= 0 and not word.startswith(text[start:]):
-            start = text.find(word[0], start + 1, end)
+    for marker in markers:
+        start = text.find(marker[0], max(0, len(text) - len(marker)), end)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1, end)
         end = end if start < 0 else start
     return text[:end]

@@ -23,89 +23,40 @@ from erniekit.data.tokenization.vocabulary import (
 from erniekit.errors import ConfigError
 from erniekit.utils.files import file_digest, json_digest, read_json, write_json
 
-# WAS-MODULE-DOC A tokenizer that is given as an object: its files are written out, and read as any
-# others.
-
-
-_USUAL_ENDS = ("<|im_end|>", "<|eot_id|>", "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>")
-
-
-def folder_of(tokenizer: Any, owner: object) -> Path:
-    """A temporary folder with its files, which lasts as long as `owner`."""
-    folder, processor = Path(tempfile.mkdtemp(prefix="erniekit-")), os.getpid()
-    # A forked worker must not remove what its parent still reads.
-    weakref.finalize(
-        owner, lambda: shutil.rmtree(folder, True) if os.getpid() == processor else None
-    )
-    if hasattr(tokenizer, "save_pretrained"):
-        tokenizer.save_pretrained(str(folder))
-    elif isinstance(tokenizer, tokenizers.Tokenizer):
-        tokenizer.save(str(folder / "tokenizer.json"))
-        write_json(folder / "tokenizer_config.json", _named_tokens(tokenizer))
-    else:
-        raise ConfigError(
-            f"A {type(tokenizer).__name__} is no tokenizer. Give a hub name, a folder, or a "
-            "tokenizer of transformers, PaddleNLP or tokenizers."
-        )
-    for pieces in folder.glob("*.model"):  # SentencePiece's file goes by many names.
-        pieces.rename(folder / "tokenizer.model")
-    if not any((folder / name).is_file() for name in hub.VOCABULARY_FILES):
-        raise ConfigError(
-            f"A {type(tokenizer).__name__} saves no {' or '.join(hub.VOCABULARY_FILES)}. "
-            "Give its fast form, or the model's name or folder."
-        )
-    return folder
-
-
-def _named_tokens(tokenizer: tokenizers.Tokenizer) -> dict[str, str]:
-    """A bare `tokenizers.Tokenizer` does not know which of its tokens ends a text."""
-    specials = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
-    if (end := next((text for text in _USUAL_ENDS if text in specials), None)) is None:
-        raise ConfigError(
-            "A tokenizers.Tokenizer names no end token, and this one has none of the usual. "
-            "Give the model's name or folder, or a tokenizer of transformers."
-        )
-    logging.getLogger("erniekit.readers").warning(
-        "A tokenizers.Tokenizer names no end token, so %s is taken for it.", end
-    )
-    probe = tokenizer.encode("a")
-    return {"eos_token": end} | (
-        {"bos_token": probe.tokens[0]} if probe.special_tokens_mask[:1] == [1] else {}
-    )
-
-
-# WAS-MODULE-DOC A model's tokenizer files: its vocabulary, named tokens, stop tokens and chat
-# template.
-
+_EOS_GUESSES = ("<|im_end|>", "<|eot_id|>", "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>")
 
 #: In tokenizer_config.json: the tokens that `new_special_tokens` has ever added.
 USERS_TOKENS = "erniekit_added"
 
 
 class Tokenizer:
-    """Loads the vocabulary only when asked, which a warm index never does."""
+    """A model's tokenizer files: vocabulary, named tokens, stop tokens and chat templates.
+
+    The vocabulary is loaded on first use, so opening a cached index never loads it.
+    """
 
     def __init__(self, given: Any, new_tokens: Sequence[str] = ()) -> None:
-        """`given` is a hub name, a folder, or a tokenizer of another library."""
+        """Open a hub name, a folder, or a tokenizer object of another library."""
         self.new_tokens = tuple(new_tokens)
         if isinstance(given, str | os.PathLike):
             self.name, self.folder = str(given), hub.tokenizer_folder(given)
         else:
             self.name = getattr(given, "name_or_path", None) or f"the {type(given).__name__}"
-            self.folder = folder_of(given, self)
-        self.settings = self._json("special_tokens_map.json") | {
-            key: value for key, value in self._json("tokenizer_config.json").items() if value
+            self.folder = _save_to_temporary_folder(given, self)
+        self.settings = self._read_json("special_tokens_map.json") | {
+            key: value for key, value in self._read_json("tokenizer_config.json").items() if value
         }
-        #: The vocabulary.
+        #: The vocabulary's file: tokenizer.json or tokenizer.model.
         self.file = next(
             self.folder / file for file in hub.VOCABULARY_FILES if (self.folder / file).is_file()
         )
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers what decides ids, and nothing that saving a tuned model would change."""
+        """A digest of what decides token ids, and of nothing that saving a tuned model changes."""
         switches = [self.settings.get(key) for key in ("legacy", "add_bos_token")]
-        switches += ["no start"] * self._refuses_start
+        if self._disables_bos:
+            switches.append("no start")
         switches += self.users_tokens
         declared = sorted(self._declared_tokens().items(), key=str)
         stop = None if "eos_token" in self._named_in_settings() else self._configured_stop_ids()
@@ -115,7 +66,7 @@ class Tokenizer:
 
     @cached_property
     def special_tokens_fingerprint(self) -> str:
-        """Covers which tokens stop an answer and which are special, and so what is trained."""
+        """A digest of which tokens stop an answer and which are special: what is trained."""
         return json_digest([sorted(set(self._configured_stop_ids())), self._declared_flags()])
 
     @cached_property
@@ -134,6 +85,7 @@ class Tokenizer:
 
     @cached_property
     def added_tokens(self) -> dict[str, AddedToken]:
+        """The added tokens of the vocabulary, the side files and `new_special_tokens`, by text."""
         added = dict(self.vocabulary.added_tokens)
         flags = self._declared_flags()
         for text, declared_id in self._declared_tokens().items():
@@ -164,15 +116,16 @@ class Tokenizer:
 
     @property
     def rows_needed(self) -> int:
-        """How large the model's tables must be for the new tokens."""
+        """How many rows the model's embedding and head need to hold the new tokens."""
         return max((self.added_tokens[text].id + 1 for text in self.new_tokens), default=0)
 
     @property
     def users_tokens(self) -> list[str]:
-        """The new tokens, and those of the runs that this tokenizer has come through."""
+        """The tokens that `new_special_tokens` adds now, or added in earlier runs."""
         return list(dict.fromkeys([*self.settings.get(USERS_TOKENS, ()), *self.new_tokens]))
 
     def named_id(self, name: str) -> int | None:
+        """Return the id of a named token such as `eos_token`, or None if there is none."""
         token = self.added_tokens.get(self.named_tokens.get(name, ""))
         return token.id if token else None
 
@@ -194,12 +147,15 @@ class Tokenizer:
         if self.file.suffix == ".json":
             return self.vocabulary.start_ids
         bos = self.named_id("bos_token")
-        return [] if bos is None or self._refuses_start else [bos]
+        return [] if bos is None or self._disables_bos else [bos]
 
     @property
-    def _refuses_start(self) -> bool:
-        """SentencePiece alone goes by this switch. `settings` cannot tell it off from absent."""
-        is_off = self._json("tokenizer_config.json").get("add_bos_token") is False
+    def _disables_bos(self) -> bool:
+        """Whether `add_bos_token` is false, which only SentencePiece heeds.
+
+        The file is read again, because `settings` leaves out false values.
+        """
+        is_off = self._read_json("tokenizer_config.json").get("add_bos_token") is False
         return is_off and self.file.suffix != ".json"
 
     def chat_templates(self) -> dict[str, str]:
@@ -208,7 +164,7 @@ class Tokenizer:
         templates = {file.stem: file.read_text(encoding="utf-8-sig") for file in named}
         if (file := self.folder / "chat_template.jinja").is_file():
             return {"default": file.read_text(encoding="utf-8-sig")} | templates
-        found = self._json("chat_template.json").get("chat_template")
+        found = self._read_json("chat_template.json").get("chat_template")
         found = found or self.settings.get("chat_template") or []
         if isinstance(found, str):
             return {"default": found} | templates
@@ -221,7 +177,7 @@ class Tokenizer:
         return "".join(text for text, _ in self.pieces(ids, self._added_by_id))
 
     def pieces(self, ids: list[int], controls: Mapping[int, str]) -> Iterator[tuple[str, bool]]:
-        """Plain text and control tokens in turn, each with whether it is a control token."""
+        """Yield plain text and control tokens in turn, each with whether it is a control token."""
         start = 0
         for position, token_id in enumerate(ids):
             if token_id in controls:
@@ -232,7 +188,7 @@ class Tokenizer:
 
     @cached_property
     def _added_by_id(self) -> dict[int, str]:
-        """Those that the vocabulary would not spell out."""
+        """The added tokens that the vocabulary would not decode, by id."""
         added = self.added_tokens.items()
         return {t.id: text for text, t in added if t.special or text in self.side_tokens}
 
@@ -248,7 +204,7 @@ class Tokenizer:
         numbered = self.settings.get("added_tokens_decoder", {})
         return {
             **dict.fromkeys(self._listed_as_special()),
-            **self._json("added_tokens.json"),
+            **self._read_json("added_tokens.json"),
             **{token["content"]: int(number) for number, token in numbered.items()},
         }
 
@@ -271,14 +227,57 @@ class Tokenizer:
     def _configured_stop_ids(self) -> list[int]:
         ids: list[int] = []
         for file in ("generation_config.json", "config.json"):
-            value = self._json(file).get("eos_token_id")
+            value = self._read_json(file).get("eos_token_id")
             if value is not None:
                 ids += value if isinstance(value, list) else [value]
         return ids
 
-    def _json(self, name: str) -> dict[str, Any]:
+    def _read_json(self, name: str) -> dict[str, Any]:
         return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 
 
 def _content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
+
+
+def _save_to_temporary_folder(tokenizer: Any, owner: object) -> Path:
+    """Save a tokenizer object's files to a folder that lasts as long as `owner`."""
+    folder = Path(tempfile.mkdtemp(prefix="erniekit-"))
+    pid = os.getpid()
+    # A forked worker must not remove what its parent still reads.
+    weakref.finalize(owner, lambda: shutil.rmtree(folder, True) if os.getpid() == pid else None)
+    if hasattr(tokenizer, "save_pretrained"):
+        tokenizer.save_pretrained(str(folder))
+    elif isinstance(tokenizer, tokenizers.Tokenizer):
+        tokenizer.save(str(folder / "tokenizer.json"))
+        write_json(folder / "tokenizer_config.json", _guess_named_tokens(tokenizer))
+    else:
+        raise ConfigError(
+            f"A {type(tokenizer).__name__} is no tokenizer. Give a hub name, a folder, or a "
+            "tokenizer of transformers, PaddleNLP or tokenizers."
+        )
+    for pieces in folder.glob("*.model"):  # SentencePiece's file goes by many names.
+        pieces.rename(folder / "tokenizer.model")
+    if not any((folder / name).is_file() for name in hub.VOCABULARY_FILES):
+        raise ConfigError(
+            f"A {type(tokenizer).__name__} saves no {' or '.join(hub.VOCABULARY_FILES)}. "
+            "Give its fast form, or the model's name or folder."
+        )
+    return folder
+
+
+def _guess_named_tokens(tokenizer: tokenizers.Tokenizer) -> dict[str, str]:
+    """Guess the EOS and BOS tokens of a bare `tokenizers.Tokenizer`, which names neither."""
+    specials = {t.content for t in tokenizer.get_added_tokens_decoder().values() if t.special}
+    if (end := next((text for text in _EOS_GUESSES if text in specials), None)) is None:
+        raise ConfigError(
+            "A tokenizers.Tokenizer names no end token, and this one has none of the common ones. "
+            "Give the model's name or folder, or a tokenizer of transformers."
+        )
+    logging.getLogger("erniekit.readers").warning(
+        "A tokenizers.Tokenizer names no end token, so %s is taken for it.", end
+    )
+    probe = tokenizer.encode("a")
+    if probe.special_tokens_mask[:1] == [1]:
+        return {"eos_token": end, "bos_token": probe.tokens[0]}
+    return {"eos_token": end}

@@ -1,4 +1,4 @@
-"""How a chat template writes tool calls, learned from probes so that a model's can be read."""
+"""Parse a model's tool calls. Their syntax is learned by rendering probes with its template."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ from typing import Any
 
 from erniekit.data.formats.conversation import THINK_CLOSE
 from erniekit.data.sources.records import parse_json
-from erniekit.data.tokenization.renderer import ANSWER, QUESTION, TOOL, TemplateTraits, written_call
+from erniekit.data.tokenization.renderer import ANSWER, QUESTION, TOOL, TemplateTraits, format_call
 from erniekit.errors import DataError
 
 Call = dict[str, Any]
@@ -23,58 +23,66 @@ _SECOND: Call = {
     "arguments": {"count": 2, "parts": [{"a": "b c"}], "on": True},
 }
 _HERMES = f"<tool_call>\n{json.dumps(_FIRST)}\n</tool_call>"
-_PYTHONS = {"True": True, "False": False, "None": None}
+_PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 _JSON_TYPES: dict[type, str] = {
     **{str: "string", int: "number", float: "number", bool: "boolean"},
     **{list: "array", dict: "object", type(None): "null"},
 }
 _OTHER_SPELLINGS = {"integer": "number", "str": "string"}
-#: References may lead in a circle.
+#: A limit on the schemas that are followed, since `$ref` may lead in a circle.
 _MOST_SCHEMAS = 256
 
 
 class ToolCallParser:
-    """A name, and then either a JSON object or a tag for each argument."""
+    """Parses calls that are a name, and then either a JSON object or a tag for each argument."""
 
-    def __init__(self, one: str = _HERMES, two: str = "", closing: str = "") -> None:
-        """The probe's call as the template writes it, alone and with a second after it.
+    def __init__(self, one_call: str = _HERMES, two_calls: str = "", closing: str = "") -> None:
+        """Learn the syntax from the probe call as the template writes it, alone and in a pair.
 
         `closing` is what the template writes after any answer.
         """
-        opening, _, rest = one.partition(_FIRST["name"])
+        opening, _, rest = one_call.partition(_FIRST["name"])
         #: The calls begin with this.
         self.marker = opening.split()[0]
-        self.example = one
+        self.example = one_call
         #: Whether the template may write values as Python prints them, such as True and None.
-        self._writes_python = "True" in two or not two
-        between = two.partition("value_two")[2].partition(_SECOND["name"])[0]
+        self._writes_python = "True" in two_calls or not two_calls
+        between = two_calls.partition("value_two")[2].partition(_SECOND["name"])[0]
         start = _common_end(opening, between) if between else opening
-        self._name = re.compile(rf"{_loosely(start)}\s*([\w.:/-]+)")
+        self._name = re.compile(rf"{_any_spacing(start)}\s*([\w.:/-]+)")
         before, _, rest = rest.partition("key_one")
         self._tags = None
         if json_start := re.search(r'\{\s*"$', before):
-            self._object = re.compile(rf"\s*{_loosely(before[: json_start.start()])}\s*(?=\{{)")
+            self._object = re.compile(rf"\s*{_any_spacing(before[: json_start.start()])}\s*(?=\{{)")
         else:
             inner, joint, _, after = re.split("value_one|key_two|value_two", rest)
             after = after.rstrip().removesuffix(closing.strip())
             self._tags = _TaggedArguments(before, inner, joint, after, between)
 
     @classmethod
-    def of(cls, traits: TemplateTraits) -> "ToolCallParser | None":
-        """None for a way that is not understood. Without any, calls are read as Hermes has them."""
+    def from_traits(cls, traits: TemplateTraits) -> "ToolCallParser | None":
+        """Build the parser for a template, or return None if its syntax is not understood.
+
+        If the template renders no calls at all, they are parsed in the Hermes format.
+        """
         if traits.call_style is None:
             return cls()
-        one, two, second = (_written(traits, c) for c in ([_FIRST], [_FIRST, _SECOND], [_SECOND]))
+        one_call, two_calls, second = (
+            _render_calls(traits, c) for c in ([_FIRST], [_FIRST, _SECOND], [_SECOND])
+        )
         closing = traits.exchange.rpartition(ANSWER["content"])[2].removeprefix(traits.wrapper[1])
         with contextlib.suppress(ValueError, IndexError):
-            syntax = cls(one, two, closing)
-            trials = [(second, [_SECOND]), (two, [_FIRST, _SECOND]) if two else (one, [_FIRST])]
-            if all(syntax.split(text)[1] == calls for text, calls in trials):
-                return syntax
+            parser = cls(one_call, two_calls, closing)
+            trials = [
+                (second, [_SECOND]),
+                (two_calls, [_FIRST, _SECOND]) if two_calls else (one_call, [_FIRST]),
+            ]
+            if all(parser.split(text)[1] == calls for text, calls in trials):
+                return parser
         return None
 
     def split(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, list[Call]]:
-        """The words and the calls. If any call is malformed, all of the text is words."""
+        """Split text into content and calls. If any call is malformed, all of it is content."""
         if (start := text.find(self.marker)) < 0:
             return text, []
         calls, position = [], start
@@ -93,30 +101,33 @@ class ToolCallParser:
             _, end = json.JSONDecoder().raw_decode(text, before.end())
             return parse_json(text[before.end() : end], "A call"), end
         values, end = self._tags.read(text, named.end())
-        schema = _parameters_of(tools, named[1])
+        schema = _find_parameters(tools, named[1])
         arguments = {
-            key: _typed(value, _types_of(key, schema), writes_python=self._writes_python)
+            key: _parse_value(value, _schema_types(key, schema), writes_python=self._writes_python)
             for key, value in values.items()
         }
         return arguments, end
 
 
 class _TaggedArguments:
-    """Values are not escaped, so one ends only at the next argument or at the call's end."""
+    """Parses arguments that each have a tag, as in <parameter=key>value</parameter>.
+
+    Values are not escaped, so a value ends only at the next argument or at the call's end.
+    """
 
     def __init__(self, before: str, inner: str, joint: str, after: str, between: str) -> None:
-        """What stands before the first key, after a key, before the next key, and at the end."""
-        key = rf"\s*(?P<key>[^\n<>]+?)\s*{_loosely(inner)}"
-        ending = commonprefix([_squeezed(after), _squeezed(between or after)])
+        """Take the text before the first key, after a key, before the next key, and at the end."""
+        key = rf"\s*(?P<key>[^\n<>]+?)\s*{_any_spacing(inner)}"
+        ending = commonprefix([_without_spaces(after), _without_spaces(between or after)])
         ending = re.sub(r"(?<=[>\]])[<\[][^<>\[\]]*\Z", "", ending)  # The start of another tag.
-        self._first = re.compile(rf"\s*{_loosely(before)}{key}")
-        self._next = re.compile(rf"{_loosely(joint)}{key}|{_loosely(ending)}")
-        self._any_key = re.compile(rf"\s*{_loosely(before)}")
+        self._first = re.compile(rf"\s*{_any_spacing(before)}{key}")
+        self._next = re.compile(rf"{_any_spacing(joint)}{key}|{_any_spacing(ending)}")
+        self._any_key = re.compile(rf"\s*{_any_spacing(before)}")
         #: The template's own white space around a value.
         self._spacing = inner[len(inner.rstrip()) :], joint[: len(joint) - len(joint.lstrip())]
 
     def read(self, text: str, position: int) -> tuple[dict[str, str], int]:
-        """The values as they are written, and where they end. Raises ValueError."""
+        """Return the values as text, and where they end. Raises ValueError if malformed."""
         values, found = {}, self._first.match(text, position)
         if not found and self._any_key.match(text, position):
             raise ValueError
@@ -129,11 +140,11 @@ class _TaggedArguments:
         return values, position
 
 
-def _written(traits: TemplateTraits, calls: list[Any]) -> str:
-    """From where the answer begins, to the end of the rendering."""
+def _render_calls(traits: TemplateTraits, calls: list[Any]) -> str:
+    """Render an answer with these calls, and return the text from where the answer begins."""
     assert traits.call_style is not None
     empty, as_text = traits.call_style
-    prepared = [written_call(c | {"id": f"probe000{n}"}, as_text) for n, c in enumerate(calls)]
+    prepared = [format_call(c | {"id": f"probe000{n}"}, as_text) for n, c in enumerate(calls)]
     calling = {"role": "assistant", "content": empty, "tool_calls": prepared}
     plain, text = (traits.render([QUESTION, answer], [TOOL]) for answer in (ANSWER, calling))
     opening, closing = traits.wrapper
@@ -142,25 +153,27 @@ def _written(traits: TemplateTraits, calls: list[Any]) -> str:
     return written.rpartition(closing.strip())[2] if closing else written
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())
 
 
 def _common_end(first: str, second: str) -> str:
-    return commonprefix([_squeezed(first)[::-1], _squeezed(second)[::-1]])[::-1]
+    return commonprefix([_without_spaces(first)[::-1], _without_spaces(second)[::-1]])[::-1]
 
 
-def _loosely(text: str) -> str:
-    """A pattern for it with any spacing."""
-    return r"\s*".join(map(re.escape, _squeezed(text)))
+def _any_spacing(text: str) -> str:
+    """Build a pattern that matches the text with any white space in it."""
+    return r"\s*".join(map(re.escape, _without_spaces(text)))
 
 
-def _parameters_of(tools: Sequence[Any], name: str) -> Any:
+def _find_parameters(tools: Sequence[Any], name: str) -> Any:
     functions = (tool["function"] for tool in tools)
-    return next((one.get("parameters") for one in functions if one.get("name") == name), None)
+    return next(
+        (function.get("parameters") for function in functions if function.get("name") == name), None
+    )
 
 
-def _types_of(key: str, parameters: Any) -> set[str]:
+def _schema_types(key: str, parameters: Any) -> set[str]:
     """The JSON types that an argument's schema names. Empty where it says nothing."""
     types: set[str] = set()
     with contextlib.suppress(KeyError, TypeError, AttributeError):
@@ -174,20 +187,21 @@ def _types_of(key: str, parameters: Any) -> set[str]:
                 types.add("string")
             options = schema.get("enum", [schema["const"]] if "const" in schema else [])
             types.update(_JSON_TYPES[type(option)] for option in options)
-            types.update(["null"] if schema.get("nullable") else [])
-            schemas += [one for key in ("anyOf", "oneOf", "allOf") for one in schema.get(key, ())]
+            if schema.get("nullable"):
+                types.add("null")
+            schemas += [part for key in ("anyOf", "oneOf", "allOf") for part in schema.get(key, ())]
             if "$ref" in schema:
                 schemas.append(reduce(getitem, schema["$ref"].split("/")[1:], parameters))
     return {_OTHER_SPELLINGS.get(name, name) for name in map(str.lower, map(str, types))}
 
 
-def _typed(value: str, types: set[str], *, writes_python: bool) -> Any:
-    """Between tags, only the tool's schema can tell the text 7 from the number."""
+def _parse_value(value: str, types: set[str], *, writes_python: bool) -> Any:
+    """Convert a tagged value. Only the tool's schema can tell the text 7 from the number."""
     try:
         parsed = parse_json(value, "A value")
     except DataError:
         may_be_text = not types or "string" in types
-        parsed = value if may_be_text and not writes_python else _PYTHONS.get(value, value)
+        parsed = value if may_be_text and not writes_python else _PYTHON_LITERALS.get(value, value)
     # A template writes text bare, and no other value with white space around it.
     is_text = isinstance(parsed, str) or (value != value.strip() and not types)
     if is_text or ("string" in types and _JSON_TYPES[type(parsed)] not in types):

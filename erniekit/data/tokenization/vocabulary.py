@@ -11,10 +11,17 @@ from typing import Any, NamedTuple, Protocol
 
 import tokenizers
 
-#: Ids as 32-bit integers in a row. Joining and comparing bytes is far faster than lists.
+#: Token ids as packed 32-bit integers. Joining and comparing bytes is far faster than lists.
 Ids = bytes
 ID_BYTES = 4
 PlainEncoder = Callable[[str], Ids]
+
+#: A longer text is encoded in parts.
+PART_CHARS = 1 << 18
+_MARGIN = 1024
+_TRIES = 32
+# Where tokenizers usually end a word, the likeliest first.
+_EDGES = [re.compile(edge) for edge in (r"(?<=\S) (?=\S)", r"(?<=\w)\W", r"(?s:.)")]
 
 
 def as_ids(ids: list[int]) -> Ids:
@@ -23,13 +30,6 @@ def as_ids(ids: list[int]) -> Ids:
 
 def as_list(ids: Ids) -> list[int]:
     return array("I", ids).tolist()
-
-
-PART_CHARS = 1 << 18
-_MARGIN = 1024
-_TRIES = 32
-# Where tokenizers usually end a word, the likeliest first.
-_EDGES = [re.compile(edge) for edge in (r"(?<=\S) (?=\S)", r"(?<=\w)\W", r"(?s:.)")]
 
 
 def encode_in_parts(text: str, first: PlainEncoder, further: PlainEncoder) -> Ids:
@@ -45,7 +45,7 @@ def encode_in_parts(text: str, first: PlainEncoder, further: PlainEncoder) -> Id
     cuts = [0]
     for start in range(PART_CHARS, len(text) - 2 * _MARGIN, PART_CHARS):
         found = (edge.finditer(text, start, start + 8 * _MARGIN) for edge in _EDGES)
-        tries = (match.start() for one in found for match in itertools.islice(one, _TRIES))
+        tries = (match.start() for matches in found for match in itertools.islice(matches, _TRIES))
         cuts += itertools.islice(filter(changes_nothing, tries), 1)
     parts = (text[start:end] for start, end in itertools.pairwise([*cuts, len(text)]))
     return first(next(parts)) + b"".join(map(further, parts))
@@ -60,6 +60,8 @@ class Place(enum.Enum):
 
 
 class AddedToken(NamedTuple):
+    """A token that is matched whole. `lstrip` and `rstrip` take the white space beside it too."""
+
     id: int
     special: bool
     lstrip: bool = False
@@ -67,10 +69,12 @@ class AddedToken(NamedTuple):
 
 
 class Vocabulary(Protocol):
+    """The interface to either kind of vocabulary file."""
+
     added_tokens: dict[str, AddedToken]
     named_tokens: dict[str, str]
     start_ids: list[int]
-    #: It may leave the added tokens out.
+    #: The number of tokens, which may leave the added ones out.
     size: int
 
     def token_id(self, text: str) -> int | None: ...
@@ -82,6 +86,8 @@ class Vocabulary(Protocol):
 
 
 class JsonVocabulary:
+    """The vocabulary of a `tokenizer.json`, read with `tokenizers`."""
+
     def __init__(self, file: Path) -> None:
         self._tokenizer = tokenizer = tokenizers.Tokenizer.from_file(str(file))
         tokenizer.no_truncation()
@@ -142,6 +148,8 @@ def _without_leading_space(step: Any, place: Place) -> Any:
 
 
 class PieceVocabulary:
+    """The vocabulary of a `tokenizer.model`, read with SentencePiece."""
+
     def __init__(self, file: Path, *, legacy: bool) -> None:
         from sentencepiece import sentencepiece_model_pb2
 
@@ -174,13 +182,15 @@ class PieceVocabulary:
         return lambda text: as_ids(processor.encode(text))
 
     def _variant(self, controls: Collection[str], leading_space: bool) -> Any:
+        """Build a SentencePiece processor that never matches `controls` in text."""
         import sentencepiece
 
         model = type(self._model)()
         model.CopyFrom(self._model)
         if not leading_space:
             model.normalizer_spec.add_dummy_prefix = False
-        for piece in model.pieces if controls else ():
-            if piece.type != piece.UNKNOWN and piece.piece in controls:
-                piece.type = piece.CONTROL  # The one kind that is never matched in text.
+        if controls:
+            for piece in model.pieces:
+                if piece.type != piece.UNKNOWN and piece.piece in controls:
+                    piece.type = piece.CONTROL  # The one kind that is never matched in text.
         return sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())

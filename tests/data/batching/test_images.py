@@ -13,7 +13,7 @@ from support.running import assert_same_run, result_bytes, run
 
 from erniekit import VisionSFTReader
 from erniekit.data.images import placeholders
-from erniekit.data.samples.sample import common_length
+from erniekit.data.samples.builder import common_length
 from erniekit.models.vision import ImageFeatureCache, VisionEncoder
 from erniekit.ops import attention, reference
 from erniekit.ops.cpu import mkl, towers
@@ -26,8 +26,8 @@ def random_rows(seed, folder):
     for _ in range(12):
         turns, shown = [], []
         for _ in range(draw.choice([1, 1, 2])):
-            shown += (own := draw.choices(names, k=draw.choice([0, 1, 1, 2])))
-            turns += ["<image>" * len(own) + draw.choice(["the cat", "dog"]), draw.choice("abc")]
+            shown += (added := draw.choices(names, k=draw.choice([0, 1, 1, 2])))
+            turns += ["<image>" * len(added) + draw.choice(["the cat", "dog"]), draw.choice("abc")]
         rows.append(images.about(shown, *turns, system=draw.choice([None, "sat"])))
     return rows
 
@@ -80,28 +80,29 @@ def test_two_images_are_no_duplicates_and_no_overlap(qwen, data, tmp_path, cli):
     report = json.loads(
         cli("check", rows, "--tokenizer", qwen, f"eval_dataset_path={held_out}", "--json")
     )
-    assert [one["row"][-2:] for one in report["duplicates"]] == [":3"] and not report["overlap"]
+    assert [copy["row"][-2:] for copy in report["duplicates"]] == [":3"] and not report["overlap"]
 
 
-def test_stamps_that_begin_alike_by_chance_share_nothing():
-    start = [5, 6, placeholders.OPENS + 1, placeholders.CONTINUES + 2]
-    one, other = (
-        np.array([*start, placeholders.CONTINUES + n, 7], np.uint32).tobytes() for n in (3, 4)
+def test_hash_tokens_that_begin_alike_by_chance_share_nothing():
+    start = [5, 6, placeholders.OPENS + 1, placeholders.HASH_CONTINUATION + 2]
+    first, other = (
+        np.array([*start, placeholders.HASH_CONTINUATION + n, 7], np.uint32).tobytes()
+        for n in (3, 4)
     )
-    assert (common_length(one, other), common_length(one, one)) == (2, 6)
+    assert (common_length(first, other), common_length(first, first)) == (2, 6)
 
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("budget", "passes"), [(2, 4), (0, 24)])
 @pytest.mark.parametrize("frozen", ["freeze_vision", "freeze_vision,freeze_aligner"])
-def test_a_frozen_tower_sees_an_image_once_within_its_budget(
+def test_a_frozen_vision_encoder_sees_an_image_once_within_its_budget(
     run_config, cli, tmp_path, monkeypatch, frozen, budget, passes
 ):
     seen, encode = [], VisionEncoder._encoded
     monkeypatch.setattr(
         VisionEncoder,
         "_encoded",
-        lambda own, frames, aligns: seen.extend(frames) or encode(own, frames, aligns),
+        lambda self, frames, aligns: seen.extend(frames) or encode(self, frames, aligns),
     )
     common = [run_config, f"freeze_config={frozen}", "max_seq_len=999", "do_eval=false"]
     common += ["batch_size=1"]  # A step is then an epoch.
@@ -112,17 +113,17 @@ def test_a_frozen_tower_sees_an_image_once_within_its_budget(
 
 
 def test_one_epoch_keeps_nothing_of_its_images(run_config, cli, monkeypatch):
-    shelves, offer = set(), ImageFeatureCache.offer
+    caches, offer = set(), ImageFeatureCache.offer
     monkeypatch.setattr(
-        ImageFeatureCache, "offer", lambda own, *given: shelves.add(own) or offer(own, *given)
+        ImageFeatureCache, "offer", lambda self, *given: caches.add(self) or offer(self, *given)
     )
     one_epoch = ["max_steps=-1", "num_train_epochs=1", "do_eval=false"]
     cli("train", run_config, "lora_target_modules=q_proj", *one_epoch)
-    assert [len(shelf._arrays) for shelf in shelves] == [0]
+    assert [len(cache._arrays) for cache in caches] == [0]
 
 
 @pytest.mark.parametrize("spread", [1, 40])
-def test_the_towers_attention_in_blocks_is_plain_attention(monkeypatch, spread):
+def test_the_vision_encoders_blockwise_attention_is_plain_attention(monkeypatch, spread):
     monkeypatch.setattr(attention, "BLOCK_SCORES", 999)
     monkeypatch.setattr(towers, "_BLOCK_SCORES", 999)
     query, key, value = np.random.RandomState(0).standard_normal((3, 300, 2, 8)).astype(np.float32)
@@ -136,7 +137,7 @@ def test_the_towers_attention_in_blocks_is_plain_attention(monkeypatch, spread):
 
 
 @pytest.mark.slow
-def test_images_side_by_side_give_the_same_run(run_config, tmp_path):
+def test_encoding_images_in_parallel_gives_the_same_run(run_config, tmp_path):
     for threads in "13":
         words = [
             "train",
@@ -149,7 +150,7 @@ def test_images_side_by_side_give_the_same_run(run_config, tmp_path):
 
 
 @pytest.mark.skipif(not mkl.library(), reason="This build of Paddle has no MKL.")
-def test_a_kept_image_has_the_same_cores_in_any_company():
+def test_a_cached_image_is_encoded_on_the_same_cores_in_any_batch():
     def cores_of(sizes, steady):
         def count(job):
             return job, mkl.library().MKL_Get_Max_Threads()

@@ -20,14 +20,16 @@ def random_forest(seed):
     for _ in range(30):
         history = generator.choice(histories)[:4]
         question = generator.choice(["the cat", "the cat sat on the red dog", sentence(generator)])
-        thought = generator.choice(["", f"<think>{sentence(generator, 2)}</think>"])
-        histories.append([*history, question, thought + sentence(generator, 3)])
+        reasoning = generator.choice(["", f"<think>{sentence(generator, 2)}</think>"])
+        histories.append([*history, question, reasoning + sentence(generator, 3)])
     systems = [None, "x" * 30, "x" * 30 + "y" * 20, "z" * 12]
     return [chat(*turns, system=generator.choice(systems)) for turns in histories[1:]]
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_packing_sharing_and_ranks_are_invisible(tmp_path, data, monkeypatch, seed):
+def test_packing_prefix_sharing_and_ranks_change_no_trained_token(
+    tmp_path, data, monkeypatch, seed
+):
     monkeypatch.setattr(plan, "WINDOW", 13 if seed % 2 else 1000)
     folder = tiny.write_tokenizer(tmp_path, tiny.FORGETFUL)
     rows = data(random_forest(seed))
@@ -43,7 +45,7 @@ def test_packing_sharing_and_ranks_are_invisible(tmp_path, data, monkeypatch, se
     assert len(read()) < len(read(share_prefixes=False))
 
 
-def test_rows_meet_others_with_their_system_prompt(cli, model, data):
+def test_rows_with_one_system_prompt_are_packed_together(cli, model, data):
     generator = random.Random(0)
     systems = ["".join(generator.choices("ABCDEFG", k=100)) for _ in range(40)]
     rows = [chat(str(n), "a", system=systems[n % 40]) for n in range(800)]

@@ -38,7 +38,7 @@ def test_no_layout_moves_a_sample_to_another_step(tmp_path, seed):
             SFTReader(rows, folder, rank=n, world_size=ranks, **options) for n in range(ranks)
         ]
         by_rank = list(map(steps_of, readers))
-        assert all([*map(len, own)] == [*map(len, by_rank[0])] for own in by_rank)
+        assert all([*map(len, items)] == [*map(len, by_rank[0])] for items in by_rank)
         return [targets(itertools.chain(*parts)) for parts in zip(*by_rank)]
 
     expected = read()
@@ -58,7 +58,7 @@ def test_a_step_has_that_many_samples_in_as_few_packs_as_hold_them(model, tokeni
 
 
 @pytest.mark.parametrize("used", range(1, 9))
-def test_a_state_goes_on_from_any_batch(model, used):
+def test_a_state_resumes_from_any_batch(model, used):
     def read(**layout):
         return SFTReader(random_chats(20), model, max_seq_len=160, samples_per_step=6, **layout)
 
@@ -83,18 +83,18 @@ def test_a_state_is_refused_under_another_size(model):
 
 @pytest.mark.parametrize(("epochs", "steps"), [(1, 4), (2.5, 10), (0.01, 1), (1.31, 6), (1e6, 4e6)])
 def test_the_length_is_exact_wherever_the_run_stands(model, epochs, steps):
-    stream = SFTReader(random_chats(20), model, max_seq_len=160, samples_per_step=6).as_stream()
-    length, done = StepCounter(stream, -1, epochs), 0
+    loader = SFTReader(random_chats(20), model, max_seq_len=160, samples_per_step=6).as_stream()
+    length, done = StepCounter(loader, -1, epochs), 0
     assert length.is_exact and length.total == steps
     for batch in itertools.islice(length.batches(), 60):
-        stream.position = batch.position
+        loader.position = batch.position
         if not batch.position.packs_into_step:
             done += 1
-            assert StepCounter(stream, -1, epochs, done).total == steps
+            assert StepCounter(loader, -1, epochs, done).total == steps
     assert done == steps or steps > 60
 
 
-def test_it_is_refused_beside_a_size_in_packs(model):
+def test_samples_per_step_is_refused_beside_a_step_size_in_packs(model):
     with pytest.raises(ConfigError, match="Keep one"):
         SFTReader(random_chats(3), model, samples_per_step=2, gradient_accumulation_steps=2)
     with pytest.raises(ConfigError, match="global_batch_size=null"):
@@ -114,10 +114,10 @@ def test_questions_on_one_image_share_a_step(tmp_path):
     files = images.draw_files(tmp_path, 12, [(32, 32)])
     rows = [images.about([str(tmp_path / f)], f"q{n}", "a") for f in files for n in range(4)]
     model = images.write_model(tmp_path / "model", "qwen3_vl")
-    stream = VisionSFTReader(rows, model, samples_per_step=8).as_stream()
-    per_step = [set((step.entries["sample"] // 4).tolist()) for step in stream.steps(0)]
-    assert [len(own) for own in per_step] == [2] * 6
-    assert per_step != [set((step.entries["sample"] // 4).tolist()) for step in stream.steps(1)]
+    loader = VisionSFTReader(rows, model, samples_per_step=8).as_stream()
+    per_step = [set((step.entries["sample"] // 4).tolist()) for step in loader.steps(0)]
+    assert [len(items) for items in per_step] == [2] * 6
+    assert per_step != [set((step.entries["sample"] // 4).tolist()) for step in loader.steps(1)]
 
 
 def test_groups_are_spread_evenly_among_samples_without_an_image():

@@ -116,11 +116,11 @@ def test_equal_files_in_two_folders_have_their_own_images_and_a_move_resumes(qwe
         (tmp_path / folder).mkdir()
         drawn(seed).save(tmp_path / folder / "a.png")
         write_rows(tmp_path / folder / "rows.jsonl", [about(["a.png"], "q", "a")])
-    one, two = (
+    first, second = (
         VisionSFTReader(tmp_path / folder / "rows.jsonl", qwen) for folder in ("one", "two")
     )
-    state, expected = one.state_dict(), pixels(one)
-    assert expected != pixels(two)
+    state, expected = first.state_dict(), pixels(first)
+    assert expected != pixels(second)
     moved = VisionSFTReader(shutil.move(tmp_path / "one", tmp_path / "moved") / "rows.jsonl", qwen)
     moved.load_state_dict(state)
     assert pixels(moved) == expected
@@ -163,7 +163,7 @@ def site(monkeypatch):
         server.shutdown()
 
 
-def test_addresses_are_fetched_once_and_only_when_allowed(qwen, data, tmp_path, site):
+def test_urls_are_fetched_once_and_only_when_allowed(qwen, data, tmp_path, site):
     address, asked = site
     rows = data(
         [about([f"{address}/{name}.png"], "q", name) for name in ("a", "a", "busy", "gone")]
@@ -182,14 +182,14 @@ def test_addresses_are_fetched_once_and_only_when_allowed(qwen, data, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("inks", "ground"),
+    ("inks", "background"),
     [
         *((["white"], "black"), (["white", "navy"], "gray"), (["white", "gray"], "black")),
         *((["white", "gray", "black"], "#404040"), (["black"], "white"), (["red"], "white")),
     ],
 )
-def test_what_is_drawn_on_a_transparent_ground_shows(inks, ground):
-    image, expected = Image.new("RGBA", (20, 20)), Image.new("RGB", (20, 20), ground)
+def test_what_is_drawn_on_a_transparent_background_stays_visible(inks, background):
+    image, expected = Image.new("RGBA", (20, 20)), Image.new("RGB", (20, 20), background)
     for number, ink in enumerate(inks):
         for target in (image, expected):
             target.paste(ink, (2 + 6 * number, 2, 5 + 6 * number, 18))

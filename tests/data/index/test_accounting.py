@@ -106,7 +106,7 @@ def check_think_tags(runs):
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
-def test_every_shape_in_every_container(model, tmp_path, container):
+def test_no_row_shape_loses_text_silently_in_any_container(model, tmp_path, container):
     generator = random.Random(container.__name__)
     for kind, reader in KINDS.items():
         preprocessor = build_preprocessor(reader, model, DataArguments(chat_template="chatml"))
@@ -116,7 +116,7 @@ def test_every_shape_in_every_container(model, tmp_path, container):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_every_stock_template(tmp_path, name):
+def test_no_stock_template_loses_text_silently(tmp_path, name):
     template, generator = (STOCK / f"{name}.jinja").read_text(), random.Random(name)
     tags = {"<s>", "</s>", *re.findall(r"<[|｜][^<>\s'\"]+>|<\w+(?:\||_of_turn)>", template)}
     folder = tiny.write_tokenizer(

@@ -30,7 +30,7 @@ def test_trim_oldest_keeps_the_system_prompt_and_the_latest_turns(read):
     )
 
 
-def test_drop_and_error(read):
+def test_drop_skips_a_long_row_and_error_refuses_it(read):
     assert contents(read(LONG, SHORT, too_long="drop")) == contents(read(SHORT))
     with pytest.raises(DataError, match=r"jsonl:2: Longer than max_seq_len \(34\)"):
         read(SHORT, LONG, too_long="error", on_error="skip")

@@ -40,7 +40,7 @@ def test_random_conversations_match_a_plain_oracle(model, tokenizer, data):
     assert targets(SFTReader(data(rows), model, max_seq_len=256)) == expected_targets(*turns)
 
 
-def test_one_bos_where_template_and_tokenizer_both_add_it(tmp_path, data):
+def test_bos_comes_once_where_template_and_tokenizer_both_add_it(tmp_path, data):
     folder = tiny.write_tokenizer(
         tmp_path, "{{ bos_token }}" + tiny.CHATML, ["<s>"], bos_token="<s>"
     )
@@ -70,8 +70,8 @@ def test_dropped_reasoning_makes_a_branch(tmp_path, data):
     tokenizer = tiny.load_tokenizer(folder)
     inline = chat("q", "<think>\nx\n</think>\n\na", "r", "<think>y</think>b")
     fields = chat("q", "a", "r", "b")
-    for message, thought in zip(fields["messages"][1::2], "xy"):
-        message["reasoning_content"] = thought
+    for message, reasoning in zip(fields["messages"][1::2], "xy"):
+        message["reasoning_content"] = reasoning
     first = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
     second = f"{first}a<|im_end|>\n{first.replace('q', 'r')}"
     assert targets(SFTReader(data([inline]), folder)) == expected_targets(
@@ -118,7 +118,7 @@ def test_unusable_templates_are_refused(tmp_path, data, template, error, cause):
 
 
 @pytest.mark.parametrize("name", cases.REAL_TEMPLATES)
-def test_real_templates_against_transformers(tmp_path, data, name):
+def test_real_templates_give_the_tokens_of_transformers(tmp_path, data, name):
     folder = cases.write_real_template(tmp_path / name, name)
     tokenizer = tiny.load_tokenizer(folder)
     stop, turns = tokenizer.token_to_id(cases.REAL_TEMPLATES[name][1]), []
@@ -133,8 +133,8 @@ def test_real_templates_against_transformers(tmp_path, data, name):
         elif name == "glm4_7":  # Its prompt opens a think tag, and its answer only closes one.
             answer = whole[len(prompt) - 1 :]
         else:  # DeepSeek opens one too, and then leaves the reasoning out.
-            thought = last.get("reasoning_content", "")
-            answer = ids(tokenizer, f"{thought}\n</think>\n\n{last['content']}")
+            reasoning = last.get("reasoning_content", "")
+            answer = ids(tokenizer, f"{reasoning}\n</think>\n\n{last['content']}")
         text = tokenizer.decode(answer)
         assert last["content"] in text and last.get("reasoning_content", "") in text
         turns.append((prompt, [*answer, stop]))

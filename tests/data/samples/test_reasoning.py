@@ -51,16 +51,16 @@ def shown(model):
         ("gemma4_v6", chat("q", "4"), "model\n<|channel>thought\n<channel|>⟦4"),
     ],
 )
-def test_what_is_trained_around_the_tags(shown, name, row, ending):
+def test_think_tags_are_trained_only_where_the_prompt_lacks_them(shown, name, row, ending):
     assert ending in shown(name, row)
 
 
-def test_arguments_from_the_settings_and_from_the_row(shown, cli, model, data, caplog):
+def test_a_rows_template_kwargs_override_the_settings(shown, cli, model, data, caplog):
     row = chat("q", "4")
     off = shown("qwen3", row | {"chat_template_kwargs": json.dumps(OFF)})
     assert shown("qwen3", row, chat_template_kwargs=OFF) == off != shown("qwen3", row)
-    own = row | {"chat_template_kwargs": {"enable_thinking": True}}
-    assert shown("qwen3", own, chat_template_kwargs=OFF) == shown("qwen3", row)
+    switched_on = row | {"chat_template_kwargs": {"enable_thinking": True}}
+    assert shown("qwen3", switched_on, chat_template_kwargs=OFF) == shown("qwen3", row)
     template = f"chat_template={ROOT}/.venv/templates/trl/chat_templates/qwen3.jinja"
     for spelled in (
         "{enable_thinking: False}",
@@ -71,7 +71,7 @@ def test_arguments_from_the_settings_and_from_the_row(shown, cli, model, data, c
         assert "</think>\n\n⟦4" in cli("preview", *words)
     with pytest.raises(DataError, match="thinking is switched off"):
         shown("qwen3", REASONED, chat_template_kwargs=OFF)
-    with pytest.raises(DataError, match="'messages', which is ours"):
+    with pytest.raises(DataError, match="'messages', which is reserved"):
         shown("qwen3", row | {"chat_template_kwargs": {"messages": []}})
     shown("qwen3", row, chat_template_kwargs={"enable_thinkng": False})
     shown("qwen3_5_nothink", REASONED)
@@ -87,7 +87,7 @@ def test_a_system_message_that_the_template_drops_is_a_fault(shown, model, name,
     assert len(SFTReader([row], model, chat_template="chatml")) == 1
 
 
-def test_named_templates_as_transformers_saves_them(cli, config, tmp_path):
+def test_named_templates_load_as_transformers_saves_them(cli, config, tmp_path):
     folder = tiny.write_model(tmp_path / "named")
     (folder / "chat_template.jinja").write_text(tiny.CHATML)
     (folder / "additional_chat_templates").mkdir()

@@ -97,8 +97,8 @@ def test_a_trained_turn_reads_back_as_its_message(tmp_path, name, monkeypatch):
         r.reply() for r in spoken(processor, ids[:start], [*ids[start:end], stop], TOOLS)
     )
     assert (whole.reasoning, whole.content, whole.tool_calls) == (reasoning, words, calls)
-    assert all(whole.content.startswith(one.content) for one in earlier)
-    assert all(whole.reasoning.startswith(one.reasoning) for one in earlier)
+    assert all(whole.content.startswith(partial.content) for partial in earlier)
+    assert all(whole.reasoning.startswith(partial.reasoning) for partial in earlier)
     assert earlier[-1].content == words and earlier[-1].reasoning == reasoning
     assert build_prompt(parse_conversation(row), processor).reference.text == whole.text
 
@@ -113,7 +113,7 @@ def test_a_trained_turn_reads_back_as_its_message(tmp_path, name, monkeypatch):
     ],
 )
 def test_a_malformed_call_stays_text(model, text):
-    reply = load_processor(model, chat_template="chatml").replies.read(text, False)
+    reply = load_processor(model, chat_template="chatml").reply_parser.read(text, False)
     assert (reply.content, reply.tool_calls) == (text, [])
 
 
@@ -148,7 +148,7 @@ def test_ernies_thinking_template_ends_at_the_end_of_the_turn(tmp_path, tags, ha
     trained, (*earlier, whole) = said(processor, answer)
     assert trained == f"Hm.\n\nSo.\n</think>\n<response>\nYes.\n\nOr?\n</response>\n{end}"
     assert (whole.reasoning, whole.text) == ("Hm.\n\nSo.", "Yes.\n\nOr?")
-    assert all(whole.text.startswith(one.text) for one in earlier)
+    assert all(whole.text.startswith(partial.text) for partial in earlier)
     raw = "<think>\nHm.\n\nSo.\n</think>\n<response>\nYes.\n\nOr?\n</response>\n"
     assert said(processor, {"role": "assistant", "content": raw})[0] == trained
     assert said(processor, answer, stop=["\n"])[1][-1].text == "Yes."
@@ -159,7 +159,7 @@ def test_ernies_thinking_template_ends_at_the_end_of_the_turn(tmp_path, tags, ha
         )
         assert trained.endswith(f"</tool_call>\n{end}")
         assert (whole.content, whole.tool_calls) == (words, CALLS)
-        assert all(words.startswith(one.content) for one in earlier)
+        assert all(words.startswith(partial.content) for partial in earlier)
 
 
 def test_a_stop_text_ends_the_answer_and_not_the_reasoning(model):
@@ -171,7 +171,7 @@ def test_a_stop_text_ends_the_answer_and_not_the_reasoning(model):
 def test_an_end_of_turn_that_is_no_token_is_no_part_of_the_answer(tmp_path):
     folder = tiny.write_tokenizer(tmp_path, tiny.CHATML.replace("<|im_end|>", "[END]"))
     trained, replies = said(load_processor(folder), {"role": "assistant", "content": "Yes."})
-    assert trained == "Yes.[END]<|im_end|>" and {one.text[4:] for one in replies} == {""}
+    assert trained == "Yes.[END]<|im_end|>" and {partial.text[4:] for partial in replies} == {""}
 
 
 TEXTS = [
@@ -213,7 +213,7 @@ def test_arguments_survive_training_generation_and_parsing(tmp_path, name, monke
         chosen = {key: cases_left.pop() for key in keys if cases_left}
         schema = {
             "type": "object",
-            "properties": {key: own | {"description": ""} for key, (own, _) in chosen.items()},
+            "properties": {key: spec | {"description": ""} for key, (spec, _) in chosen.items()},
             "$defs": {"code": {"type": "string"}},
         }
         tools = [{"type": "function", "function": TOOLS[0]["function"] | {"parameters": schema}}]
@@ -250,7 +250,7 @@ def test_streamed_text_is_the_whole_text_up_to_a_stop_string(model, tokenizer):
         shown = [row.written() for row in spoken(processor, [1], tokens, stop=stops)]
         expected = text.replace("<|im_start|>", "")
         assert shown[-1] == (expected.partition(stops[0])[0] if stops else expected)
-        assert all(later.startswith(one) for one, later in zip(shown, shown[1:]))
+        assert all(later.startswith(partial) for partial, later in zip(shown, shown[1:]))
 
 
 def test_a_special_token_that_the_data_writes_is_shown(tmp_path):

@@ -28,7 +28,7 @@ from erniekit.data.tokenization.vocabulary import Place, as_list
 CORPUS = [sentence(random.Random(n)) + " User: Assistant: <>/|\n" for n in range(200)]
 
 
-def test_the_stand_in_equals_tokenizers_on_odd_text():
+def test_the_fast_encoder_equals_tokenizers_on_odd_text():
     tokenizer = Tokenizer(tiny.REAL_MODEL)
     reference = tiny.load_tokenizer(tokenizer.folder)
     definition = tokenizer.vocabulary.definition((), Place.START)
@@ -45,15 +45,19 @@ def test_the_stand_in_equals_tokenizers_on_odd_text():
         assert as_list(fast(text)) == expected.ids, ascii(text)
 
 
-def test_workers_build_the_same_index_even_if_the_stand_in_errs(model, data, tmp_path, monkeypatch):
+def test_workers_build_the_same_index_even_if_the_fast_encoder_errs(
+    model, data, tmp_path, monkeypatch
+):
     rows = data(random_chats(1200))
     expected = contents(SFTReader(rows, model))
     monkeypatch.setattr(builder, "PARALLEL_FROM_BYTES", 0)
     assert contents(SFTReader(rows, model, cache_dir=tmp_path / "workers")) == expected
 
+    with_fast_encoder = encoder.with_fast_encoder
+
     def without_merges(definition, reference):
         definition["model"]["merges"] = []
-        return encoder.with_fast_encoder(definition, reference)
+        return with_fast_encoder(definition, reference)
 
     monkeypatch.setattr(encoder, "_PROBES", ())
     monkeypatch.setattr(encoder, "_CHECK_EVERY", 16)
@@ -84,7 +88,7 @@ def test_pieces_encode_as_the_whole_does(tmp_path, style):
     assert "".join(map(reference.id_to_token, as_list(ours.encode("cat", Place.MID_TEXT)))) == "cat"
 
 
-def test_a_lone_sentencepiece_model(tmp_path, data):
+def test_a_sentencepiece_file_alone_serves_as_a_tokenizer(tmp_path, data):
     begin, separator = "<|begin_of_sentence|>", "<|end_of_sentence|>"
     with (tmp_path / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
