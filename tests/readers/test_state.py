@@ -8,6 +8,7 @@ from support.rows import chat, contents, random_chats, targets, trained_texts
 
 from erniekit import ConfigError, DataError, SFTReader
 from erniekit.data.batching import plan
+from erniekit.utils.files import json_digest
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_two_ranks_resume_on_four_and_then_on_one(make):
                 reader.load_state_dict(state)
             per_rank.append(list(itertools.islice(reader, count * accumulation)))
         return reader.state_dict(), [
-            targets(b for own in per_rank for b in own[n : n + accumulation])
+            targets(b for rank_batches in per_rank for b in rank_batches[n : n + accumulation])
             for n in range(0, len(per_rank[0]), accumulation)
         ]
 
@@ -106,3 +107,14 @@ def test_a_subclass_parses_its_own_format(model, tokenizer, tmp_path, data):
 def test_wrong_arguments_are_named(make, options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         make(**options)
+
+
+def test_a_states_stored_keys_keep_their_names(model):
+    state = SFTReader(random_chats(5), model).state_dict()
+    assert state.keys() == {
+        *("format_version", "fingerprint", "sources", "order", "ingredients"),
+        *("epoch", "packs", "packs_into_step", "landmark"),
+    }
+    assert "the mix" in state["order"]
+    assert state["ingredients"].keys() >= {"recipe version", "row formats", "chat template"}
+    assert state["ingredients"]["reader"] == json_digest("parse_conversation")[:8]
