@@ -1,6 +1,6 @@
 # erniekit train configs/dpo.yaml
 #
-# Teaches a preference for helpful support replies over curt ones.
+# DPO with LoRA: teaches the model to prefer helpful support replies to curt ones.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: DPO

@@ -1,6 +1,6 @@
 # erniekit doctor --device xpu && erniekit train configs/ernie_xpu.yaml
 #
-# ERNIE-4.5-0.3B on a Kunlunxin card. Needs paddlepaddle-xpu. Not yet run on that hardware.
+# ERNIE-4.5-0.3B on a Kunlunxin XPU. Needs paddlepaddle-xpu. Not yet run on that hardware.
 
 model_name_or_path: baidu/ERNIE-4.5-0.3B-PT
 # Without Hugging Face: model_name_or_path=PaddlePaddle/ERNIE-4.5-0.3B-PT download_hub=modelscope

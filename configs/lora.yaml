@@ -1,6 +1,6 @@
 # erniekit train configs/lora.yaml
 #
-# The job of sft.yaml with LoRA. `erniekit export output/lora` merges the adapter into the model.
+# The same task as sft.yaml, with LoRA. `erniekit export output/lora` merges the adapter.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: SFT

@@ -1,6 +1,6 @@
 # erniekit train configs/multi_gpu.yaml
 #
-# One rank on each visible GPU. Needs paddlepaddle-gpu. Not yet run on that hardware.
+# Data-parallel training on all visible GPUs. Needs paddlepaddle-gpu. Not yet run on that hardware.
 # The steps are the same on any number of GPUs. It takes thousands of rows to keep them all busy.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -14,5 +14,5 @@ max_seq_len: 512
 device: gpu
 nproc_per_node: auto
 compute_type: bf16
-sharding: stage1
+sharding: stage1  # ZeRO-1: shards the optimizer state.
 output_dir: output/multi_gpu

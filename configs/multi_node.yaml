@@ -1,8 +1,8 @@
 # On the first machine:  erniekit train configs/multi_node.yaml master=FIRST_HOST:8090 node_rank=0
 # On the second:         erniekit train configs/multi_node.yaml master=FIRST_HOST:8090 node_rank=1
 #
-# Each machine needs the data and the model. Only the first writes output_dir.
-# As it stands, both commands run on one machine.
+# Each machine needs the data and the model. Only the first machine writes output_dir.
+# With the `master` below, both commands run on one machine.
 
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: SFT

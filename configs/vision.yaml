@@ -6,7 +6,7 @@
 model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
 stage: VL-SFT
 fine_tuning: LoRA
-freeze_config: freeze_vision freeze_aligner
+freeze_config: freeze_vision freeze_aligner  # The vision encoder and the projector.
 
 train_dataset_path: output/receipts/train.jsonl
 eval_dataset_path: output/receipts/eval.jsonl
