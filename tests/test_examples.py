@@ -1,4 +1,4 @@
-"""The shipped configs and examples, and the code in the docs."""
+"""Run the shipped configs, the examples and the docs' code blocks, and check the docs' links."""
 
 import importlib
 import json
@@ -20,16 +20,17 @@ from erniekit.cli.main import VERBS, parser_of
 from erniekit.evaluation.evaluator import EvalGenerator
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+#: A pattern that a docs' example row matches -> the stage that reads it. Other rows are SFT.
 STAGES = {"chosen|sort": "DPO", '^{"text"': "PT", '"(label|kto_tag)": (true|false)}$': "KTO"}
 
 
-def blocks(page, language):
+def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
 def project(cli, tmp_path, monkeypatch, model):
-    """A new user's folder, in which the real model's name leads to the tiny one."""
+    """A new user's folder, in which the real model's name resolves to the tiny model."""
     cli("init", tmp_path)
     shutil.copytree(model, tmp_path / tiny.REAL_MODEL)
     monkeypatch.chdir(tmp_path)
@@ -38,23 +39,23 @@ def project(cli, tmp_path, monkeypatch, model):
     monkeypatch.setattr(
         EvalGenerator,
         "answers",
-        lambda own, model, rows, _, *rest: answers(own, model, rows, 2, *rest),
+        lambda self, model, rows, _, *rest: answers(self, model, rows, 2, *rest),
     )
     return tmp_path
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
 def test_every_config_trains(cli, project, model, path):
-    here = ["device=cpu", "nnodes=1", "max_steps=2", "max_seq_len=512", "max_evaluate_steps=1"]
+    overrides = ["device=cpu", "nnodes=1", "max_steps=2", "max_seq_len=512", "max_evaluate_steps=1"]
     if path.stem == "vision":
         run(ROOT / "examples/draw_receipts.py", "output/receipts", command=[sys.executable])
-        model = images.write_model(project / "seeing", "idefics3")
-    cli("train", path, f"model_name_or_path={model}", *here)
+        model = images.write_model(project / "vision-model", "idefics3")
+    cli("train", path, f"model_name_or_path={model}", *overrides)
     assert len(metrics(project / load_config(path).finetuning.output_dir)) == 2
 
 
 @pytest.mark.slow
-def test_the_plain_loop_learns(model, data):
+def test_the_own_loop_example_lowers_the_loss(model, data):
     printed = run(
         ROOT / "examples/own_loop.py", model, data(random_chats(60)), command=[sys.executable]
     )
@@ -62,7 +63,7 @@ def test_the_plain_loop_learns(model, data):
     assert second < first
 
 
-def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
+def test_paddlenlp_llama_matches_our_logits_and_trains(project, model, data):
     example, rows = runpy.run_path(f"{ROOT}/examples/stock_trainer.py"), data(random_chats(60))
     reader = SFTReader(rows, model, max_seq_len=256, mask="dense")
     batch, ours = next(iter(reader)), load(model)
@@ -80,23 +81,27 @@ def test_the_stock_llama_gives_our_logits_and_trains(project, model, data):
     "page", [page for page in PAGES if ".zh" not in page.name], ids=lambda page: page.name
 )
 def test_the_docs_run_as_written(cli, project, page, data):
-    """Runs Python blocks, reads JSON blocks as rows, and runs `console` blocks' commands."""
+    """Run `python` and `console` blocks, check `jsonl` rows, and parse `sh` blocks' commands.
+
+    A `csv` or `python` block that follows a file name and a colon is first written to that file.
+    """
     for name, text in re.findall(
         r"`([\w.]+)`[:：]\n\n```(?:csv|python)\n(.*?)```", page.read_text(), re.DOTALL
     ):
         (project / name).write_text(text)
     namespace = {"__name__": "docs"}
-    for code in blocks(page, "python"):
+    for code in code_blocks(page, "python"):
         exec(compile(code, page.name, "exec"), namespace)
-    for line in "".join(blocks(page, "jsonl")).splitlines():
-        stage = next((stage for sign, stage in STAGES.items() if re.search(sign, line)), "SFT")
-        words = [data([json.loads(line)]), "--tokenizer", tiny.REAL_MODEL, "chat_template=chatml"]
-        assert "1 row: 0 faults" in cli("check", *words, f"stage={stage}")
-    for command in re.findall(r"^\$ erniekit (.*)", "".join(blocks(page, "console")), re.MULTILINE):
-        cli(*shlex.split(command, comments=True))
-    for command in re.findall(r"^erniekit (.*)", "".join(blocks(page, "sh")), re.MULTILINE):
-        verb, *words = shlex.split(command, comments=True)
-        assert verb in VERBS and parser_of(verb).parse_intermixed_args(words)
+    for line in "".join(code_blocks(page, "jsonl")).splitlines():
+        stage = next((stage for regex, stage in STAGES.items() if re.search(regex, line)), "SFT")
+        argv = [data([json.loads(line)]), "--tokenizer", tiny.REAL_MODEL, "chat_template=chatml"]
+        assert "1 row: 0 faults" in cli("check", *argv, f"stage={stage}")
+    console, shell = ("".join(code_blocks(page, language)) for language in ("console", "sh"))
+    for line in re.findall(r"^\$ erniekit (.*)", console, re.MULTILINE):
+        cli(*shlex.split(line, comments=True))
+    for line in re.findall(r"^erniekit (.*)", shell, re.MULTILINE):
+        command, *argv = shlex.split(line, comments=True)
+        assert command in VERBS and parser_of(command).parse_intermixed_args(argv)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -108,7 +113,7 @@ def test_the_docs_link_to_files_and_headings_that_exist(page):
             assert anchor in {re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings}
 
 
-def test_both_readmes_have_the_same_commands_and_figures():
+def test_both_readmes_have_the_same_commands_numbers_and_links():
     def shared(page):
         text = re.sub(' +#.*|--prompt ".*?"', "", (ROOT / page).read_text())
         commands = re.findall(
@@ -128,11 +133,11 @@ def test_the_settings_page_is_current():
     assert (ROOT / "docs/settings.md").read_text() == page + "\n", "Run `make docs`."
 
 
-def test_the_benchmarks_made_up_index_can_be_planned(tmp_path, monkeypatch, capsys):
+def test_the_plan_benchmark_counts_the_steps_of_its_synthetic_index(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     benchmark = importlib.import_module("plan")
     monkeypatch.setattr(benchmark, "SAMPLES", 20_000)
     benchmark.write_index(tmp_path)
     benchmark.plan(tmp_path)
-    # 260 tokens of each sample are its own, and a step has 1,024 packs of 2,048.
+    # Each sample has 260 tokens that it does not share, and a step has 1,024 packs of 2,048.
     assert json.loads(capsys.readouterr().out)["steps"] == 3
