@@ -1,3 +1,5 @@
+"""Run the command line as `python -m erniekit`."""
+
 from erniekit.cli.main import main
 from erniekit.utils.process import leave
 

@@ -1,1 +1,1 @@
-"""The command line: `main` and one file for each verb."""
+"""The command line. It parses arguments, calls a function of `erniekit.commands`, and prints."""

@@ -1,4 +1,4 @@
-"""`erniekit VERB ...`: picks the verb, and turns errors into messages and exit codes."""
+"""`erniekit COMMAND ...`: run the command, and turn its errors into messages and exit codes."""
 
 import argparse
 import contextlib
@@ -9,7 +9,8 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from erniekit import __version__
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
@@ -31,17 +32,24 @@ VERBS = {
     "doctor": "report the devices, and test one against the CPU",
     "cache": "list or clear the cached indices",
 }
+#: The module of `erniekit.cli` that has a command's `add_NAME_arguments` and `run_NAME`. Any other
+#: command has a module of its own name, with `add_arguments` and `run`.
+_MODULES = {
+    **dict.fromkeys(("init", "check", "preview", "prepare", "cache"), "data"),
+    **dict.fromkeys(("train", "eval", "export"), "train"),
+    **dict.fromkeys(("estimate", "doctor"), "diagnose"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    verb, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if verb in ("-h", "--help", "--version"):
-        print(f"erniekit {__version__}" if verb == "--version" else _usage())
+    """Run a command line, by default that of this process, and return its exit code."""
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"erniekit {__version__}" if command == "--version" else _usage())
         return 0
-    if verb not in VERBS:
-        print(
-            f"error: '{verb}' is no verb.{did_you_mean(verb, VERBS)}\n{_usage()}", file=sys.stderr
-        )
+    if command not in VERBS:
+        hint = did_you_mean(command, VERBS)
+        print(f"error: '{command}' is not a command.{hint}\n{_usage()}", file=sys.stderr)
         return 2
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -49,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # A dump per retry.
     try:
-        return importlib.import_module(f"erniekit.cli.{verb}").run(_options(verb, rest)) or 0
+        return _get_function(command, "run_{}", "run")(_parse(command, rest)) or 0
     except ErnieKitError as error:
         prefix = "" if isinstance(error, Interrupted) else "error: "
         with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
@@ -68,32 +76,38 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         where = f"{final_name(str(error.filename))}: " if error.filename else ""
-        remedy = "Check the path, its permissions and the free disk space."
-        print(printable(f"error: {where}{error.strerror or error}. {remedy}"), file=sys.stderr)
+        hint = "Check the path, its permissions and the free disk space."
+        print(printable(f"error: {where}{error.strerror or error}. {hint}"), file=sys.stderr)
         return 1
 
 
-def parser_of(verb: str) -> argparse.ArgumentParser:
+def parser_of(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        f"erniekit {verb}", description=VERBS[verb], allow_abbrev=False
+        f"erniekit {command}", description=VERBS[command], allow_abbrev=False
     )
-    importlib.import_module(f"erniekit.cli.{verb}").add_arguments(parser)
+    _get_function(command, "add_{}_arguments", "add_arguments")(parser)
     return parser
 
 
-def _options(verb: str, words: list[str]) -> argparse.Namespace:
-    parser = parser_of(verb)
+def _get_function(command: str, name_in_group: str, name_alone: str) -> Callable[..., Any]:
+    """Import a command's module only when it is needed, so that `--help` is quick."""
+    module = importlib.import_module(f"erniekit.cli.{_MODULES.get(command, command)}")
+    return getattr(module, name_in_group.format(command) if command in _MODULES else name_alone)
+
+
+def _parse(command: str, words: list[str]) -> argparse.Namespace:
+    parser = parser_of(command)
     options, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
         hint = misspelling_of(flag, re.findall(r"--[\w-]+", parser.format_help()))
         raise ConfigError(
-            f"{verb} does not take '{flag}'."
-            + (hint or f" Write a setting as key=value, or see `erniekit {verb} --help`.")
+            f"{command} does not take '{flag}'."
+            + (hint or f" Write a setting as key=value, or see `erniekit {command} --help`.")
         )
     return options
 
 
 def _usage() -> str:
-    verbs = "\n".join(f"  {verb:9}{summary}" for verb, summary in VERBS.items())
-    return f"usage: erniekit VERB [-c] CONFIG [--device D] [key=value ...]\n\n{verbs}"
+    commands = "\n".join(f"  {command:9}{summary}" for command, summary in VERBS.items())
+    return f"usage: erniekit COMMAND [-c] CONFIG [--device D] [key=value ...]\n\n{commands}"

@@ -1,9 +1,13 @@
-"""The arguments that verbs share, and the config that they make."""
+"""The arguments that commands share, and the config or the model that they name.
+
+A command's positional "words" are, in any order, a YAML file, other names and `key=value`.
+"""
 
 import argparse
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from erniekit.checkpoint.output_files import OutputFile
@@ -12,11 +16,13 @@ from erniekit.checkpoint.run_dir import RunDir
 from erniekit.config import Config, DataArguments, load_config
 from erniekit.config.loader import given_keys, overridden_keys
 from erniekit.errors import ConfigError
+from erniekit.utils.text import printable
 
 
 def add_config(
     parser: argparse.ArgumentParser, instead: str = " or a run's folder", name: str = "CONFIG"
 ) -> None:
+    """Add the positional words. `instead` says in the help what may replace the YAML file."""
     parser.add_argument(
         "words",
         nargs="*",
@@ -33,11 +39,13 @@ def add_config(
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of a command that takes a config or data files."""
     add_config(parser, ", a run's folder or data files")
     parser.add_argument("--tokenizer", help="a hub name or folder; needed without a config")
 
 
 def add_model(parser: argparse.ArgumentParser, name: str = "TARGET") -> None:
+    """Add the arguments of a command that takes a config or any kind of trained model."""
     add_config(parser, ", a run's folder, a checkpoint, an adapter or a model", name)
 
 
@@ -56,19 +64,27 @@ def add_overwrite(parser: argparse.ArgumentParser, flag: str) -> None:
 def destination_of(
     options: argparse.Namespace, flag: str, path: Path, data: DataArguments, *inputs: str
 ) -> OutputFile:
+    """Check that the file given with `flag` may be written: it is not the config, or an input."""
     read = [sorted_words(options)[0], *inputs]
     return OutputFile(flag, path, data, read, overwrite=options.overwrite)
 
 
+def print_lines(lines: Iterable[str]) -> None:
+    """Print lines that may hold a user's text, with control characters spelled out."""
+    for line in lines:
+        print(printable(line))
+
+
 def count(text: str) -> int:
+    """Parse a positive integer, as an argparse type."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
     return int(text)
 
 
-def config_of(options: argparse.Namespace, *, scores: bool = False) -> Config:
-    """`scores` says whether the command uses `eval_metrics`."""
-    file, others, overrides = _with_a_runs_settings(options, scores=scores)
+def get_config(options: argparse.Namespace, *, uses_metrics: bool = False) -> Config:
+    """Load the config that the words name. `uses_metrics` is whether `eval_metrics` will run."""
+    file, others, overrides = _expand_run_dir(options, uses_metrics=uses_metrics)
     if others:
         raise ConfigError(
             f"'{others[0]}' is neither a YAML file, a run's folder nor key=value. "
@@ -79,9 +95,9 @@ def config_of(options: argparse.Namespace, *, scores: bool = False) -> Config:
     return load_config(file, overrides)
 
 
-def data_config_of(options: argparse.Namespace) -> Config:
-    """Data files may stand in for the config's training data, or for the whole config."""
-    file, data_files, overrides = _with_a_runs_settings(options, scores=False)
+def get_data_config(options: argparse.Namespace) -> Config:
+    """Load a config in which data files may replace the training data, or the whole YAML file."""
+    file, data_files, overrides = _expand_run_dir(options, uses_metrics=False)
     if options.tokenizer:
         overrides.append(f"model_name_or_path={options.tokenizer}")
     if not file and "model_name_or_path" not in overridden_keys(overrides):
@@ -90,8 +106,8 @@ def data_config_of(options: argparse.Namespace) -> Config:
     return load_config(file, [*settings, *overrides] if data_files else overrides)
 
 
-def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> ResolvedModel:
-    """A folder that is named beside a config is used with that config's settings."""
+def get_model_words(options: argparse.Namespace) -> tuple[str | None, str | None, list[str]]:
+    """Return the model's name, the YAML file and the overrides. The first two may be None."""
     file, names, overrides = sorted_words(options)
     if names[1:] or (file and names and not os.path.isdir(names[0])):
         raise ConfigError(
@@ -101,19 +117,25 @@ def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> R
         )
     if not (file or names or overrides):
         raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")
-    name = names[0] if names else None
+    return names[0] if names else None, file, overrides
+
+
+def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> ResolvedModel:
+    """Find the model that the words name. A folder beside a config gets that config's settings."""
+    name, file, overrides = get_model_words(options)
     return resolve_model(
         name, file, overrides, reads_its_data=reads_its_data, allows_code=options.allow_code
     )
 
 
 def is_given(options: argparse.Namespace, key: str) -> bool:
+    """Return whether the user set this key, in the YAML file or on the command line."""
     file, _, overrides = sorted_words(options)
     return key in given_keys(file, overrides)
 
 
 def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
-    """The config file, other names, and overrides."""
+    """Split the positional words into the YAML file, other names, and overrides."""
     file, others, overrides = options.config, [], []
     for word in options.words:
         if re.match(r"[\w.-]+=", word) and not os.path.exists(word):
@@ -129,20 +151,19 @@ def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], li
     return file, others, overrides
 
 
-def _with_a_runs_settings(
-    options: argparse.Namespace, *, scores: bool
+def _expand_run_dir(
+    options: argparse.Namespace, *, uses_metrics: bool
 ) -> tuple[str | None, list[str], list[str]]:
+    """Split the words, and replace a run's folder by its stored settings and `output_dir`."""
     file, names, overrides = sorted_words(options)
-    if file or not names or not (run := RunDir(names[0])).holds_a_run:
+    if file or not names or not RunDir(names[0]).holds_a_run:
         return file, names, overrides
+    folder, *others = names
+    file = str(RunDir(folder).settings_file)
     if not options.allow_code:
-        # As a config, the file may spell a key in any way, so the config is what is looked at.
-        stored = load_config(run.settings_file, overrides).flat()
-        code = StoredCode.of(names[0], stored, overridden_keys(overrides))
-        code.check_not_needed(*(() if scores else ["reader"]))
+        # The file may spell a key in any way, so look at the loaded config and not at its text.
+        stored = load_config(file, overrides).flat()
+        code = StoredCode.of(folder, stored, overridden_keys(overrides))
+        code.check_not_needed(*(() if uses_metrics else ["reader"]))
         overrides = [*(f"{key}=null" for key in code.names), *overrides]
-    return (
-        str(run.settings_file),
-        names[1:],
-        [f"output_dir={json.dumps(names[0], ensure_ascii=False)}", *overrides],
-    )
+    return file, others, [f"output_dir={json.dumps(folder, ensure_ascii=False)}", *overrides]

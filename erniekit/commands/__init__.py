@@ -1,1 +1,24 @@
-"""Each command as a Python function that returns a dataclass."""
+"""Each command as a Python function that prints nothing and returns a dataclass.
+
+Importing this package does not import Paddle. `estimate`, `doctor`, `evaluate` and `export` import
+it when they are called, and set Paddle's current device. To train, call `erniekit.train`.
+"""
+
+# No module has the name of a function here, since one of the two would hide the other.
+from erniekit.commands.data import cache, check, prepare, preview
+from erniekit.commands.diagnose import doctor, estimate
+from erniekit.commands.evaluate_model import evaluate
+from erniekit.commands.export_model import export
+from erniekit.commands.init_project import init
+
+__all__ = [
+    "cache",
+    "check",
+    "doctor",
+    "estimate",
+    "evaluate",
+    "export",
+    "init",
+    "prepare",
+    "preview",
+]

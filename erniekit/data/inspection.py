@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,95 +16,144 @@ from erniekit.data.batching.plan import Plan, count_entries
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.processor import ResizedImage
 from erniekit.data.index.dataset import Dataset
+from erniekit.data.index.eval_split import images_of
+from erniekit.data.index.format import Index
 from erniekit.data.processor import Processor
 
-# WAS-MODULE-DOC Rows that are valid but suspect: duplicates, and evaluation rows that are also
-# trained.
+
+class RowMatch(NamedTuple):
+    """A row, and the row that it repeats, each as `file:line`."""
+
+    row: str
+    same_as: str
 
 
-def find_duplicates(dataset: Dataset) -> Iterator[tuple[str, str]]:
-    """The place of each repeat, and of the first row with the same tokens."""
+def is_empty(dataset: Dataset) -> bool:
+    return not any(map(len, dataset.sources))
+
+
+def count_images(index: Index) -> int:
+    """Count the images in an index's samples. One that a sample has twice counts once."""
+    sample_ids, pixel_digests = images_of(index)
+    return len(set(zip(sample_ids.tolist(), pixel_digests.tolist())))
+
+
+def find_duplicates(dataset: Dataset) -> Iterator[RowMatch]:
+    """Yield each row that has the same tokens as an earlier one, with the first of those."""
     ids, digests = _column(dataset, "digest")
     _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
     originals = firsts[groups]
     for repeat in np.flatnonzero(originals != np.arange(len(ids))):
-        yield dataset.place(ids[repeat]), dataset.place(ids[originals[repeat]])
+        yield RowMatch(dataset.place(ids[repeat]), dataset.place(ids[originals[repeat]]))
 
 
-def find_overlap(training: Dataset, evaluation: Dataset) -> Iterator[tuple[str, str]]:
-    """The place of each evaluation row whose first prompt is trained, and where it is."""
+def find_overlap(training: Dataset, evaluation: Dataset) -> Iterator[RowMatch]:
+    """Yield each evaluation row whose first prompt is trained, with the training row."""
     train_ids, train_digests = _column(training, "prompt_digest")
     eval_ids, eval_digests = _column(evaluation, "prompt_digest")
     known, firsts = np.unique(train_digests, return_index=True)
     for row in np.flatnonzero(np.isin(eval_digests, known)):
         match = firsts[np.searchsorted(known, eval_digests[row])]
-        yield evaluation.place(eval_ids[row]), training.place(train_ids[match])
+        yield RowMatch(evaluation.place(eval_ids[row]), training.place(train_ids[match]))
 
 
 def _column(dataset: Dataset, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the ids of the split's samples, and their values in a column of `samples`."""
     values = [source.samples[name] for source in dataset.sources]
     return np.concatenate(dataset.members()), np.concatenate(values)
 
 
-# WAS-MODULE-DOC The plan in figures: what `prepare` prints, and what `check` shows.
+@dataclass(frozen=True, kw_only=True)
+class SourceSummary:
+    """What became of one source's rows. `dropped` counts them by reason.
+
+    The fields' names are keys of `erniekit prepare --json`.
+    """
+
+    path: str
+    rows: int
+    kept: int
+    in_other_split: int
+    trimmed: int
+    dropped: dict[str, int]
+    rows_per_epoch: int
+    trained_tokens: int
+    token_share: float
+    unused_fields: list[str]
 
 
-def summarise(plan: Plan) -> dict[str, Any]:
-    """Figures for the first epoch. Later ones differ only by their draw and shuffle."""
-    dataset = plan.dataset
-    counts: list[Counter[str]] = [Counter() for _ in dataset.sources]
+@dataclass(frozen=True, kw_only=True)
+class PlanSummary:
+    """Statistics of a split's first epoch. Later ones differ only by their draw and shuffle.
+
+    Sharing prefixes computes `input_tokens` as `computed_tokens`, and `sharing_saving` is their
+    ratio. The fields' names are keys of `erniekit prepare --json`.
+    """
+
+    sources: list[SourceSummary]
+    rows_per_epoch: int
+    trained_tokens: int
+    input_tokens: int
+    computed_tokens: int
+    sharing_saving: float
+    packs: int
+    pack_fill: float
+
+
+def summarise(plan: Plan) -> PlanSummary:
+    """Pack the plan's first epoch, and count its rows and tokens."""
+    counts_by_source: list[Counter[str]] = [Counter() for _ in plan.dataset.sources]
     for entries, _ in plan.windows(0):
-        for number, own in enumerate(counts):
-            own += count_entries(entries[entries["source"] == number])
-    total = sum(counts, Counter())
+        for number, counts in enumerate(counts_by_source):
+            counts += count_entries(entries[entries["source"] == number])
+    total = sum(counts_by_source, Counter())
     packs = plan.pack_count(0)
     sources = []
-    for source, own in zip(dataset.sources, counts):
+    for source, counts in zip(plan.dataset.sources, counts_by_source):
         manifest = source.index.manifest
         rejects = dict(manifest["rejects"])
-        sources.append(
-            {
-                "path": source.name,
-                "rows": manifest["records"],
-                "kept": len(source),
-                "in_other_split": manifest["samples"] - len(source),
-                "trimmed": rejects.pop("trimmed", 0),
-                "dropped": rejects,
-                "rows_per_epoch": own["samples"],
-                "trained_tokens": own["tokens"],
-                "token_share": own["tokens"] / total["tokens"],
-                "unused_fields": manifest["unused_fields"],
-            }
+        summary = SourceSummary(
+            path=source.name,
+            rows=manifest["records"],
+            kept=len(source),
+            in_other_split=manifest["samples"] - len(source),
+            trimmed=rejects.pop("trimmed", 0),
+            dropped=rejects,
+            rows_per_epoch=counts["samples"],
+            trained_tokens=counts["tokens"],
+            token_share=counts["tokens"] / total["tokens"],
+            unused_fields=manifest["unused_fields"],
         )
-    return {
-        "sources": sources,
-        "rows_per_epoch": total["samples"],
-        "trained_tokens": total["tokens"],
-        "input_tokens": total["input_tokens"],
-        "computed_tokens": total["positions"],
-        "sharing_saving": total["input_tokens"] / total["positions"],
-        "packs": packs,
-        "pack_fill": total["positions"] / (packs * plan.settings.max_seq_len),
-    }
-
-
-# WAS-MODULE-DOC A sample as text, in runs that are trained and runs that are not.
+        sources.append(summary)
+    return PlanSummary(
+        sources=sources,
+        rows_per_epoch=total["samples"],
+        trained_tokens=total["tokens"],
+        input_tokens=total["input_tokens"],
+        computed_tokens=total["positions"],
+        sharing_saving=total["input_tokens"] / total["positions"],
+        packs=packs,
+        pack_fill=total["positions"] / (packs * plan.settings.max_seq_len),
+    )
 
 
 class TextRun(NamedTuple):
+    """A stretch of a sample's text that is all trained or all not, or that describes an image."""
+
     text: str
     is_trained: bool = False
-    #: Where the text stands for one.
     image: ImageFile | None = None
 
 
-class Shown(NamedTuple):
+class SampleText(NamedTuple):
+    """One token sequence of a sample, as text. The title has its `file:line` and token counts."""
+
     title: str
     runs: list[TextRun]
 
 
 class TokenDecoder:
-    """Ids as text, in which a control token that is only spelled looks unlike the real one."""
+    """Decodes ids so that a control token which is only spelled out looks unlike the real one."""
 
     def __init__(self, processor: Processor) -> None:
         self._tokenizer = processor.tokenizer
@@ -121,52 +171,51 @@ class TokenDecoder:
 def pack_texts(
     batch: Mapping[str, NDArray[Any]], decode: TokenDecoder, pad_id: int
 ) -> Iterator[str]:
-    """Each sequence of a batch's packs, from where it leaves the one before."""
-    for number, arrays in enumerate(
-        zip(batch["input_ids"], batch["position_ids"], batch["labels"])
-    ):
-        ids, depths, labels = arrays
+    """Yield a heading and the text of each sequence in a batch, without the prefix it shares."""
+    packs = zip(batch["input_ids"], batch["position_ids"], batch["labels"])
+    for number, (ids, depths, labels) in enumerate(packs):
         bounds = [0, *(np.flatnonzero(np.diff(depths) != 1) + 1).tolist(), len(ids)]
         for start, end in itertools.pairwise(bounds):
             if (labels[start:end] == IGNORE).all() and (ids[start:end] == pad_id).all():
                 continue
-            shared = f", after {depths[start]:,} tokens of the one above" * bool(depths[start])
+            shared = f", after {depths[start]:,} tokens of the one above" if depths[start] else ""
             yield f"--- pack {number}, position {start:,}{shared}"
             # A label stands one place before its token.
             tokens = [(int(ids[start]), False)]
             nexts = [*ids[start + 1 : end].tolist(), IGNORE]
             for label, following in zip(labels[start:end].tolist(), nexts):
-                tokens += [(label, True)] * (label != IGNORE)
-                tokens += [(following, False)] * (following not in (label, IGNORE))
+                if label != IGNORE:
+                    tokens.append((label, True))
+                if following not in (label, IGNORE):
+                    tokens.append((following, False))
             runs = itertools.groupby(tokens, lambda token: token[1])
             texts = ((decode([token for token, _ in run]), trained) for trained, run in runs)
             yield "".join(f"⟦{text}⟧" if trained else text for text, trained in texts)
 
 
-def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
+def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[SampleText]:
+    """Decode each token sequence of a sample, such as the two sides of a preference pair."""
     source = dataset.source_of(sample_id)
     index = dataset.sources[source].index
-    sample = index.samples[own_id := sample_id - dataset.first_ids[source]]
+    id_in_index = sample_id - dataset.first_ids[source]
+    sample = index.samples[id_in_index]
     pieces = index.pieces[sample["first_piece"] :][: sample["piece_count"]]
     branches = index.branches[pieces[0]["first_branch"] :][: pieces["branch_count"].sum()]
     decode = TokenDecoder(dataset.processor)
     for number, branch in enumerate(branches, 1):
         tokens = branch_arrays(index, branch)[0].tolist()
-        image_spans = index.image_spans(own_id, branch, dataset.processor.image_inputs)
+        image_spans = index.image_spans(id_in_index, branch, dataset.processor.image_inputs)
         runs: list[TextRun] = []
         cursor = trained = 0
-        for start, end, stop in index.spans[branch["first_span"] :][
-            : branch["span_count"]
-        ].tolist():
-            for place, view in (one for one in image_spans if cursor <= one.start < start):
+        trained_spans = index.spans[branch["first_span"] :][: branch["span_count"]]
+        for start, end, stop in trained_spans.tolist():
+            for place, view in (span for span in image_spans if cursor <= span.start < start):
                 runs += [TextRun(decode(tokens[cursor:place])), _image_run(view)]
                 cursor = place + len(view.layout.ids)
-            runs += [
-                TextRun(decode(tokens[cursor:start])),
-                TextRun(decode([*tokens[start:end], stop]), True),
-            ]
+            runs.append(TextRun(decode(tokens[cursor:start])))
+            runs.append(TextRun(decode([*tokens[start:end], stop]), is_trained=True))
             # Where the trained stop token is not the input's next, both are shown.
-            cursor = end + (tokens[end : end + 1] == [stop])
+            cursor = end + 1 if tokens[end : end + 1] == [stop] else end
             trained += end - start + 1
         runs.append(TextRun(decode(tokens[cursor:])))
         title = dataset.place(sample_id)
@@ -175,7 +224,7 @@ def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[Shown]:
         elif len(branches) > 1:
             title += f", part {number} of {len(branches)}"
         title += f" ({len(tokens):,} tokens, {trained:,} trained)"
-        yield Shown(title, [run for run in runs if run[0]])
+        yield SampleText(title, [run for run in runs if run.text])
 
 
 def _image_run(view: ResizedImage) -> TextRun:

@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from erniekit.checkpoint.loading import assign, unfilled
 from erniekit.config.runtime import Runtime
+from erniekit.config.validators import OPERATIONS
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.device import select_device
 from erniekit.inference.attention import cached_attention
@@ -26,14 +27,29 @@ from erniekit.ops.reference import Ops
 from erniekit.ops.selection import choose_ops
 from erniekit.ops.token_dispatch import TokenDispatch
 
-# WAS-MODULE-DOC Each operation of a set, with its gradients, against the reference set on the CPU.
-
+#: The largest relative error that rounding explains. GPUs may multiply float32 in TF32.
+TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 8e-2}
+_CPU_TOLERANCE = 2e-3
 
 HEADS, KV_HEADS, HEAD_DIM, LENGTH = 4, 2, 64, 256
 # A prompt of 40 tokens with two answers, then an unrelated sample: (length, depth, visible until).
-_RUNS = ((40, 0, 170), (60, 40, 100), (70, 40, 170), (86, 0, 256))
-POSITIONS = np.concatenate([np.arange(length) + depth for length, depth, _ in _RUNS])
-VISIBLE_UNTIL = np.concatenate([[end] * length for length, _, end in _RUNS])
+_SEQUENCES = ((40, 0, 170), (60, 40, 100), (70, 40, 170), (86, 0, 256))
+POSITIONS = np.concatenate([np.arange(length) + depth for length, depth, _ in _SEQUENCES])
+VISIBLE_UNTIL = np.concatenate([[end] * length for length, _, end in _SEQUENCES])
+_CONFIG = ModelConfig(
+    vocab_size=256,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=HEADS,
+    num_key_value_heads=KV_HEADS,
+    head_dim=HEAD_DIM,
+    rms_norm_eps=1e-5,
+    rope=Rope(rope_theta=10000.0),
+    tie_word_embeddings=True,
+)
+_PROMPT, _ANSWER = 40, 4
+_TIMED_SECONDS = 0.5
 
 
 def _rope(ops: Ops, query: Tensor, key: Tensor) -> Tensor:
@@ -52,17 +68,17 @@ def _attention(ops: Ops, *parts: Tensor) -> Tensor:
     return attention.on_device(tensors)(0, *parts)
 
 
-def _experts(ops: Ops, hidden: Tensor, shares: Tensor, *stacks: Tensor) -> Tensor:
+def _experts(ops: Ops, hidden: Tensor, routing_weights: Tensor, *stacks: Tensor) -> Tensor:
     """Each token has two of the first three experts, and the fourth is idle."""
-    routes = TokenDispatch(np.stack([POSITIONS % 3, (POSITIONS + 1) % 3], axis=1), 4)
+    dispatch = TokenDispatch(np.stack([POSITIONS % 3, (POSITIONS + 1) % 3], axis=1), 4)
     first, last = (Projection((stack * 0.1,)) for stack in stacks)
-    return ops.experts(hidden, shares, routes, first, last)
+    return ops.experts(hidden, routing_weights, dispatch, first, last)
 
 
 _QUERIES, _KEYS = (LENGTH, HEADS, HEAD_DIM), (LENGTH, KV_HEADS, HEAD_DIM)
 _ROWS = (LENGTH, HEAD_DIM)
-#: Operation -> a use of it, and the shapes of that use's inputs.
-_TRIALS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+#: Operation -> a function that calls it, and the shapes of its inputs.
+_OPERATION_CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "rms_norm": (lambda ops, *inputs: ops.rms_norm(*inputs, 1e-5), [_QUERIES, (HEAD_DIM,)]),
     "swiglu": (lambda ops, *inputs: ops.swiglu(*inputs), [_ROWS, _ROWS]),
     "rope": (_rope, [_QUERIES, _KEYS]),
@@ -77,21 +93,24 @@ _TRIALS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
 
 
 def operation_errors(ops: Ops, device: str, dtype: str) -> dict[str, float]:
-    """For each operation, the largest relative error of its result and its gradients."""
-    return {
-        name: worst_error(_run(name, ops, device, dtype), _run(name, Ops(), "cpu", "float32"))
-        for name in _TRIALS
-    }
+    """Return, for each operation, the largest relative error of its result and its gradients."""
+    errors = {}
+    for name in _OPERATION_CASES:
+        actual = _result_and_gradients(name, ops, device, dtype)
+        errors[name] = worst_error(actual, _result_and_gradients(name, Ops(), "cpu", "float32"))
+    return errors
 
 
 def worst_error(actual: list[Any], expected: list[Any]) -> float:
+    """Return the largest relative error, in the L2 norm, among pairs of arrays."""
     errors = [np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(actual, expected)]
     return float(np.max(errors))  # Unlike Python's, this maximum keeps a NaN.
 
 
-def _run(name: str, ops: Ops, device: str, dtype: str) -> list[Any]:
+def _result_and_gradients(name: str, ops: Ops, device: str, dtype: str) -> list[Any]:
+    """Run an operation forward and backward, on the same random inputs on every device."""
     select_device(device)
-    use, shapes = _TRIALS[name]
+    call, shapes = _OPERATION_CASES[name]
     random = np.random.default_rng(0)
 
     def draw(shape: Any) -> Tensor:
@@ -100,64 +119,50 @@ def _run(name: str, ops: Ops, device: str, dtype: str) -> list[Any]:
     inputs = [draw(shape).astype(dtype) for shape in shapes]
     for tensor in inputs:
         tensor.stop_gradient = False
-    result = use(ops, *inputs).astype("float32")
+    result = call(ops, *inputs).astype("float32")
     (result * draw(result.shape)).sum().backward()
     return [t.astype("float32").numpy() for t in (result, *(tensor.grad for tensor in inputs))]
 
 
-# WAS-MODULE-DOC A small model with fixed weights and data, which gives the same numbers on any
-# sound device.
-
-
-_SHAPE = ModelConfig(
-    vocab_size=256,
-    hidden_size=128,
-    intermediate_size=256,
-    num_hidden_layers=2,
-    num_attention_heads=HEADS,
-    num_key_value_heads=KV_HEADS,
-    head_dim=HEAD_DIM,
-    rms_norm_eps=1e-5,
-    rope=Rope(rope_theta=10000.0),
-    tie_word_embeddings=True,
-)
-_PROMPT, _ANSWER = 40, 4
-_TIMED_SECONDS = 0.5
-
-
 class ProbeModel:
-    """It makes its device the current one, so only the newest can be used."""
+    """A small model with fixed weights and data, which gives the same numbers on any sound device.
+
+    It makes its device the current one, so only the newest instance can be used.
+    """
 
     def __init__(self, runtime: Runtime, ops: Ops | None = None) -> None:
         select_device(runtime.device)
         with unfilled(runtime.weight_dtype):
-            self.model = Decoder(_SHAPE, ops or choose_ops(runtime, _SHAPE.head_dim))
+            self.model = Decoder(_CONFIG, ops or choose_ops(runtime, _CONFIG.head_dim))
         random = np.random.default_rng(0)
         for parameter in self.model.parameters():
-            assign(parameter, random.normal(parameter.ndim == 1, 0.08, parameter.shape))
-        ids, labels = random.integers(_SHAPE.vocab_size, size=(2, LENGTH))
+            mean = 1 if parameter.ndim == 1 else 0  # A norm's scale, or a matrix.
+            assign(parameter, random.normal(mean, 0.08, parameter.shape))
+        ids, labels = random.integers(_CONFIG.vocab_size, size=(2, LENGTH))
         scored = np.arange(_PROMPT, LENGTH)
         self._flat = FlatBatch(ids, POSITIONS, VISIBLE_UNTIL, [LENGTH], scored, labels[scored])
         self._adamw = paddle.optimizer.AdamW(
             1e-5, parameters=self.model.parameters(), multi_precision=True
         )
 
-    def scores_and_gradients(self) -> list[NDArray[Any]]:
-        scores = self._pass()
-        return [_on_host(t) for t in (scores, *(p.grad for p in self.model.parameters()))]
+    def logprobs_and_gradients(self) -> list[NDArray[Any]]:
+        logprobs = self._forward_backward()
+        return [_on_host(t) for t in (logprobs, *(p.grad for p in self.model.parameters()))]
 
     @paddle.no_grad()
     def plain_logits(self) -> NDArray[Any]:
-        """After each of a few tokens that follow a prompt, from one pass over them all."""
+        """Return the logits of a few tokens after a prompt, from one pass without a KV cache."""
         flat = FlatBatch.of_sequence(self._flat.ids[: _PROMPT + _ANSWER])
         return _on_host(self.model.logits(self.model.upload(self.model.prepare(flat))))[_PROMPT:]
 
     @paddle.no_grad()
     def cached_logits(self) -> NDArray[Any]:
-        """The same, as generation gets them: a token at a time, from a cache."""
-        cache, logits = KVCache(_SHAPE), []
+        """Return `plain_logits` as generation computes them: a prefill, then a token at a time."""
+        cache = KVCache(_CONFIG)
         cache.grow(_PROMPT + _ANSWER)
-        slots, decode = cache.take(_PROMPT + _ANSWER), self.model.decoding(1)
+        slots = cache.take(_PROMPT + _ANSWER)
+        decode = self.model.decoding(1)
+        logits = []
         for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
             attention = cached_attention(
                 self.model.ops, cache, [SequenceSlice(slots[:end], end - start)]
@@ -168,10 +173,10 @@ class ProbeModel:
         return np.concatenate(logits)[_PROMPT:]
 
     def step(self) -> None:
-        scores = self._pass()
+        logprobs = self._forward_backward()
         self._adamw.step()
         self._adamw.clear_grad(set_to_zero=False)
-        scores.numpy()  # Waits for the device.
+        logprobs.numpy()  # Waits for the device.
 
     def tokens_per_second(self) -> float:
         self.step()
@@ -181,28 +186,21 @@ class ProbeModel:
             steps += 1
         return steps * LENGTH / seconds
 
-    def _pass(self) -> Tensor:
-        scores = self.model(self.model.upload(self.model.prepare(self._flat)))
-        scores.sum().backward()
-        return scores
+    def _forward_backward(self) -> Tensor:
+        logprobs = self.model(self.model.upload(self.model.prepare(self._flat)))
+        logprobs.sum().backward()
+        return logprobs
 
 
 def _on_host(tensor: Tensor) -> NDArray[Any]:
     return tensor.astype("float32").numpy()
 
 
-# WAS-MODULE-DOC A device's operations, and a small model made of them, against the reference set
-# on the CPU.
-
-
-#: The largest relative error that rounding explains. Cards may multiply float32 in TF32.
-TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 8e-2}
-_CPU_TOLERANCE = 2e-3
-
-
 class Comparison(NamedTuple):
-    #: Operation -> how the device does it.
-    ways: Mapping[str, str]
+    """A device's results against those of the reference operations on the CPU."""
+
+    #: Operation -> how the device computes it.
+    implementations: Mapping[str, str]
     #: Relative errors: of the model's `loss`, `gradients` and `generation`, and of each operation.
     errors: dict[str, float]
     tolerance: float
@@ -212,18 +210,26 @@ class Comparison(NamedTuple):
     def beyond_tolerance(self) -> list[str]:
         return [name for name, error in self.errors.items() if not error <= self.tolerance]
 
+    @property
+    def wrong_fused_operations(self) -> list[str]:
+        """The operations beyond tolerance that the setting `reference_ops` can replace."""
+        wrong = [name for name in self.beyond_tolerance if name in OPERATIONS]
+        return [name for name in wrong if self.implementations[name] not in ("reference", "dense")]
+
 
 def compare_with_reference(device: str, dtype: str) -> Comparison:
+    """Run a small model and each operation on a device, and measure their errors."""
     reference = ProbeModel(Runtime(device="cpu"), Ops())
-    expected, logits = reference.scores_and_gradients(), reference.plain_logits()
-    trial = ProbeModel(runtime := Runtime(device=device, compute_dtype=dtype))
-    actual, ops = trial.scores_and_gradients(), trial.model.ops
+    expected, logits = reference.logprobs_and_gradients(), reference.plain_logits()
+    runtime = Runtime(device=device, compute_dtype=dtype)
+    probe = ProbeModel(runtime)
+    actual, ops = probe.logprobs_and_gradients(), probe.model.ops
     errors = {
         "loss": worst_error(actual[:1], expected[:1]),
         "gradients": worst_error(actual[1:], expected[1:]),
-        "generation": worst_error([trial.cached_logits()], [logits]),
+        "generation": worst_error([probe.cached_logits()], [logits]),
     }
-    speed = trial.tokens_per_second()
+    speed = probe.tokens_per_second()
     errors |= operation_errors(ops, device, runtime.weight_dtype)
     tolerance = _CPU_TOLERANCE if (device, dtype) == ("cpu", "float32") else TOLERANCES[dtype]
     return Comparison(ops.ways, errors, tolerance, speed)

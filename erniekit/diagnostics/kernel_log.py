@@ -1,6 +1,6 @@
 """Which kernels Paddle runs, read from its own log.
 
-The log's level is fixed as Paddle loads, so the work is done in a process of its own:
+The log's level is fixed as Paddle loads, so the work is done in a child process:
 
 python -m erniekit.diagnostics.kernel_log DEVICE DTYPE
 """
@@ -26,15 +26,17 @@ _LINE = re.compile(
 )
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
+    """A kernel that Paddle was asked to run on an accelerator."""
+
     kernel: str
     dtype: str
     #: Whether the device lacks the kernel, so that tensors went to the CPU and back.
     fell_back: bool
 
 
-def calls_in(log: str) -> set[Call]:
-    """Those that were meant for a card."""
+def calls_in(log: str) -> set[KernelCall]:
+    """Parse Paddle's log for the calls that were meant for an accelerator."""
     calls, key, fell_back = set(), None, False
     for line in _LINE.finditer(log):
         if line["backend"]:
@@ -42,12 +44,12 @@ def calls_in(log: str) -> set[Call]:
         elif line["fell_back"]:
             fell_back = True
         elif key and key["backend"] != "CPU":
-            calls.add(Call(line["kernel"], key["dtype"], fell_back))
+            calls.add(KernelCall(line["kernel"], key["dtype"], fell_back))
     return calls
 
 
-def fallbacks(device: str, dtype: str) -> list[Call]:
-    """The kernels of a small model's step and answer that the CPU runs in the device's place."""
+def find_fallbacks(device: str, dtype: str) -> dict[str, list[str]]:
+    """Train and generate with a small model. Return, by dtype, the kernels left to the CPU."""
     child = subprocess.run(
         [sys.executable, "-m", __spec__.name, device, dtype],
         env=users_environment() | LOGGING,
@@ -61,13 +63,15 @@ def fallbacks(device: str, dtype: str) -> list[Call]:
     calls = calls_in(child.stderr)
     if not calls:
         raise ErnieKitError("This Paddle build does not log its kernels.")
-    return sorted(call for call in calls if call.fell_back)
+    fallbacks = sorted(call for call in calls if call.fell_back)
+    dtypes = sorted({call.dtype for call in fallbacks})
+    return {name: [call.kernel for call in fallbacks if call.dtype == name] for name in dtypes}
 
 
 if __name__ == "__main__":
     runtime = Runtime(device=take_device(sys.argv[1]), compute_dtype=sys.argv[2])
     from erniekit.diagnostics.doctor import ProbeModel
 
-    trial = ProbeModel(runtime)
-    trial.step()
-    trial.cached_logits()
+    probe = ProbeModel(runtime)
+    probe.step()
+    probe.cached_logits()

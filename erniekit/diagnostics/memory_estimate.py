@@ -1,10 +1,14 @@
-"""Estimate the peak memory of one rank, by counting what each part of a step holds."""
+"""Estimate the peak memory of one rank, by counting what each part of a step holds.
+
+`ParamCounts` measures the model and `Workload` the real packs. `Estimator` combines the two with
+a `Setup`, so that other settings can be tried without reading either again.
+"""
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +18,7 @@ from erniekit.data.batching.batch import read_batch
 from erniekit.data.batching.forest import FlatBatch, flatten
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.plan import Entries
-from erniekit.models.config import MoEModelConfig, VisionEncoderConfig, VisionModelConfig
+from erniekit.models.config import MoEModelConfig, VisionModelConfig
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
 from erniekit.models.trainable import TrainableSpec
@@ -26,182 +30,143 @@ from erniekit.ops.fused import FusedOps
 from erniekit.ops.quantization import PACKINGS
 from erniekit.ops.reference import Ops
 
-# WAS-MODULE-DOC The sizes of a model that its memory depends on.
+#: By device: the bytes of a process before any tensor, and the share of a step's temporary tensors
+#: that fragmentation wastes. The CPU's are measured. A CUDA context and XPU's workspace are not.
+_OVERHEADS = {"cpu": (480 << 20, 0.15), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
+_DATA_PARALLEL_BUCKET_BYTES = 25 << 20
+#: For each value of a quantised matrix: its float32 before and after scaling.
+_BYTES_TO_DEQUANTISE = 8
+_MAX_SAMPLED_PACKS, _MAX_SAMPLED_POSITIONS = 256, 1 << 20
+
+
+class _ByMethod(NamedTuple):
+    """A fact that differs between full fine-tuning and LoRA."""
+
+    full: int
+    lora: int
 
 
 class ParamCounts:
-    """An empty model's sizes, in numbers of values. It has no adapters yet."""
+    """The sizes of a model that its memory depends on, in numbers of values.
+
+    The model must still be empty, and have no adapters.
+
+    Attributes:
+        layer, dense_layer: The largest block, with and without its experts.
+        adapters: The number of adapted matrices that are not experts.
+        adapter_inputs: The sum of the adapted layers' input widths.
+        adapter_widths, widest_adapter: Per unit of rank, all of LoRA's values and its largest.
+        saved, largest_saved: What LoRA trains whole (`modules_to_save`), and the largest of it.
+        quantised, largest_quantised: What a quantised type holds, and its largest matrix.
+        bf16, bf16_unquantised: What the CPU holds in bfloat16, and the part never quantised.
+    """
 
     def __init__(
-        self, model: Model, tuning: TrainableSpec, compute_dtype: str, *, is_narrow: bool
+        self, model: Model, spec: TrainableSpec, compute_dtype: str, *, stored_in_bf16: bool
     ) -> None:
-        """`is_narrow` is whether its files are in bfloat16."""
-        self.shape = model.shape
-        self.unfrozen = sum(int(p.size) for p in model.trained_parameters().values())
-        self.weights = sum(int(p.size) for p in model.parameters())
+        self.config = model.shape
+        self.unfrozen = _size(model.trained_parameters().values())
+        self.weights = _size(model.parameters())
         self.largest_weight = max(int(p.size) for p in model.parameters())
         self.head = int(model.head.weight.size)
-        blocks = [block for block in model.blocks() if block.sublayers()]
-        self.layer = max(sum(int(p.size) for p in block.parameters()) for block in blocks)
-        self.dense_layer = max(
-            sum(int(p.size) for p in block.parameters() if p.ndim != 3) for block in blocks
-        )
+        blocks = [block.parameters() for block in model.blocks() if block.sublayers()]
+        self.layer = max(map(_size, blocks))
+        self.dense_layer = max(_size(p for p in block if p.ndim != 3) for block in blocks)
+
         layers = dict(model.named_sublayers())
-        targets = [layers[path].weight for path in tuning.adapters or model.lora_targets()]
+        targets = [layers[path].weight for path in spec.adapters or model.lora_targets()]
         adapted = [weight.shape for weight in targets]
         self.adapters = sum(len(shape) == 2 for shape in adapted)
         self.adapts_experts = self.adapters < len(adapted)
         self.adapter_inputs = sum(shape[0 if len(shape) == 2 else 2] for shape in adapted)
         self.adapter_widths = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in adapted)
         self.widest_adapter = max((math.prod(s[:-2]) * max(s[-2:]) for s in adapted), default=0)
-        whole = [p for path, p in model.named_parameters() if path in tuning.whole]
-        saved = {p.name: int(p.size) for p in whole if tuning.adapters}
-        #: What LoRA trains whole, and the largest of it.
+        whole = [p for path, p in model.named_parameters() if path in spec.whole]
+        saved = {p.name: int(p.size) for p in whole} if spec.adapters else {}
         self.saved, self.largest_saved = sum(saved.values()), max(saved.values(), default=0)
-        #: Whether the head learns under full tuning, and under LoRA.
-        self.trains_head = not model.head.weight.stop_gradient, model.head.weight.name in saved
+
         frozen = {p.name: p.shape for p in model.projections() if p.name not in saved}
-        #: What a quantised type holds, and the largest matrix that is expanded from it.
-        self.packed = sum(map(math.prod, frozen.values()))
-        self.largest_packed = max((math.prod(shape[-2:]) for shape in frozen.values()), default=0)
-        is_narrow |= compute_dtype == "bfloat16"
-        narrow = [p for p in narrowable(model, compute_dtype) if is_narrow and p.name not in saved]
-        self.narrow_unpacked = sum(int(p.size) for p in narrow if p.name not in frozen)
-        #: What the CPU holds in bfloat16 under full tuning, and under LoRA.
-        self.narrow = (
-            sum(int(weight.size) for weight in narrow if weight.stop_gradient),
-            sum(int(weight.size) for weight in narrow),
-        )
-        tower = model.sight.tower.parameters() if isinstance(model, VisionModel) else ()
-        in_tower = {parameter.name for parameter in tower if not parameter.stop_gradient}
-        under_lora = [*saved, *(weight.name for weight in targets)]
-        #: Whether the tower learns under full tuning, and under LoRA.
-        self.trains_tower = bool(in_tower), not in_tower.isdisjoint(under_lora)
+        self.quantised = sum(map(math.prod, frozen.values()))
+        self.largest_quantised = max((math.prod(s[-2:]) for s in frozen.values()), default=0)
+        bf16 = []
+        if stored_in_bf16 or compute_dtype == "bfloat16":
+            bf16 = [p for p in narrowable(model, compute_dtype) if p.name not in saved]
+        self.bf16 = _ByMethod(_size(p for p in bf16 if p.stop_gradient), _size(bf16))
+        self.bf16_unquantised = _size(p for p in bf16 if p.name not in frozen)
+
+        head = model.head.weight
+        self.trains_head = _ByMethod(not head.stop_gradient, head.name in saved)
+        encoder = model.sight.tower.parameters() if isinstance(model, VisionModel) else ()
+        unfrozen = {parameter.name for parameter in encoder if not parameter.stop_gradient}
+        under_lora = {*saved, *(weight.name for weight in targets)}
+        self.trains_vision_encoder = _ByMethod(bool(unfrozen), bool(unfrozen & under_lora))
 
 
-# WAS-MODULE-DOC What a layer of experts holds during a step, in numbers of values.
-
-
-def kept_values(shape: MoEModelConfig, value_bytes: int) -> float:
-    """For each position, until the backward pass."""
-    experts = shape.experts
-    # The router computes in float32, and each pair has four indices.
-    routing = 4 * (2 * experts.count + shape.hidden_size * (value_bytes != 4)) + 48 * experts.chosen
-    return 2 * experts.chosen * experts.width + routing / value_bytes
-
-
-def passing_values(
-    shape: MoEModelConfig, positions: float, *, by_expert: bool, is_trained: bool, is_adapted: bool
-) -> float:
-    """At the height of one layer's backward pass. The CPU goes by expert, and a card takes all."""
-    experts, hidden = shape.experts, shape.hidden_size
-    pairs = positions * (1 if by_expert else experts.chosen)
-    rows = pairs * ((3 + is_trained + 3 * is_adapted) * hidden + 8 * experts.width)
-    # The experts' gradients are made one by one, and then stacked.
-    return rows + is_trained * 2 * experts.count * experts.width * hidden
-
-
-# WAS-MODULE-DOC What a vision model's tower holds during a step, in numbers of values.
-
-
-def vision_encoder_values(
-    shape: VisionEncoderConfig, load: "BatchStats", *, is_trained: bool, recomputes: bool
-) -> float:
-    """A frozen tower computes a few grids at a time, and keeps nothing for the backward pass."""
-    # The inputs of norms, products, RoPE, attention and GELU.
-    layer = (10 + 4 * bool(shape.rope_theta)) * shape.width + 3 * shape.inner_width
-    pixels = 3 * shape.patch**2 * (3 + (shape.frames or 1)) * load.patches
-    aligner = 5 * shape.width * (1 + len(shape.taps)) * load.patches
-    if not is_trained:
-        return pixels + aligner + layer * min(load.patches, 2 * load.grid)
-    kept = shape.layers * shape.width + 2 * layer if recomputes else shape.layers * layer
-    return (
-        pixels + aligner + kept * load.patches + 4 * min(BLOCK_SCORES, shape.heads * load.grid**2)
-    )
-
-
-# WAS-MODULE-DOC What a run's packs ask of a model, counted on the real data.
-
-
-_MOST_PACKS, _MOST_POSITIONS = 256, 1 << 20
+def _size(parameters: Iterable[Any]) -> int:
+    return sum(int(parameter.size) for parameter in parameters)
 
 
 class BatchStats(NamedTuple):
-    """Of one pack, or of a batch."""
+    """The sizes of one pack, or of a batch, that memory depends on."""
 
     positions: float
     labels: float
-    #: Pairs of a query and a key under a dense mask, and in the largest of the CPU's blocks.
+    #: Query-key pairs under a dense mask, and in the largest of the CPU's attention blocks.
     dense_pairs: float
-    block: float
-    #: Of its images, and of its largest grid.
+    block_pairs: float
+    #: Patches in all its images, and in its largest grid.
     patches: float = 0
-    grid: float = 0
+    grid_patches: float = 0
 
     @classmethod
-    def of(cls, flat: FlatBatch) -> "BatchStats":
+    def from_flat(cls, flat: FlatBatch) -> "BatchStats":
         blocks = [len(b.queries) * len(b.keys) for b in attention_blocks(flat.visible_until)]
-        views = {one.view.key: one.view for one in flat.images}.values()
-        grids = [rows * columns for view in views for rows, columns in view.layout.grids]
-        of_text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, max(blocks)
-        return cls(*of_text, sum(grids), max(grids, default=0))
+        images = {span.view.key: span.view for span in flat.images}.values()
+        grids = [rows * columns for image in images for rows, columns in image.layout.grids]
+        text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, max(blocks)
+        return cls(*text, sum(grids), max(grids, default=0))
 
-    def within(self, max_seq_len: int) -> "BatchStats":
-        """About what the pack would be if it were cut to that length."""
+    def cut_to(self, max_seq_len: int) -> "BatchStats":
+        """Approximate the pack's sizes if it were cut to that length."""
         share = min(1, max_seq_len / self.positions)
+        # Dense pairs shrink with the square of the length, and a grid does not shrink.
         return BatchStats(*np.multiply(self, share ** np.array([1, 1, 2, 1, 1, 0])))
 
 
 class Workload:
-    def __init__(self, stream: BatchLoader, max_steps: int) -> None:
-        """Looks at the first packs. If the run has more, its longest sequence is counted too."""
-        dataset = stream.dataset
+    """The sizes of a run's first packs. If it has more, its longest sequence is counted too."""
+
+    def __init__(self, loader: BatchLoader, max_steps: int) -> None:
+        dataset = loader.dataset
         self.max_seq_len: int = dataset.preprocessor.settings.max_seq_len
-        count = min(_MOST_PACKS, max(1, _MOST_POSITIONS // self.max_seq_len))
-        steps = itertools.islice(stream.steps(0), max_steps if max_steps > 0 else None)
+        count = min(_MAX_SAMPLED_PACKS, max(1, _MAX_SAMPLED_POSITIONS // self.max_seq_len))
         packs: list[Entries] = []
-        #: In the largest step that is looked at.
+        #: The packs in the largest of the sampled steps.
         self.packs_per_step = 1
-        for step in steps:
+        for step in itertools.islice(loader.steps(0), max_steps if max_steps > 0 else None):
             packs += step.packs
             self.packs_per_step = max(self.packs_per_step, len(step.packs))
             if len(packs) > count:
                 break
-        self._packs = [
-            BatchStats.of(flatten(read_batch(dataset, [pack], 1).forest)) for pack in packs[:count]
-        ]
+        batches = (read_batch(dataset, [pack], 1) for pack in packs[:count])
+        self._packs = [BatchStats.from_flat(flatten(batch.forest)) for batch in batches]
         self._has_more = len(packs) > count
         #: With `packing_size`, a pack's length does not follow max_seq_len.
-        self._is_cut = not stream.plan.packing_size
+        self._is_cut = not loader.plan.packing_size
         if self._has_more:
             longest = max(s.index.branches["length"].max(initial=1) for s in dataset.sources)
-            load = BatchStats.of(FlatBatch.of_sequence(np.zeros(longest, np.int64)))
-            self._packs.append(load._replace(labels=min(longest, self._packs[0].labels)))
+            stats = BatchStats.from_flat(FlatBatch.of_sequence(np.zeros(longest, np.int64)))
+            self._packs.append(stats._replace(labels=min(longest, self._packs[0].labels)))
 
-    def batches(self, batch_size: int, max_seq_len: int) -> list[BatchStats]:
-        """Those that are the largest in some respect."""
-        loads = np.array(
-            [pack.within(max_seq_len) if self._is_cut else pack for pack in self._packs]
-        )
-        largest = BatchStats(*loads.max(axis=0))
-        if self._has_more and batch_size > len(loads):
-            loads *= batch_size / len(loads)
-        sums = np.add.reduceat(loads, range(0, len(loads), batch_size))
-        return [
-            BatchStats(*sums[row])._replace(block=largest.block, grid=largest.grid)
-            for row in set(sums.argmax(axis=0))
-        ]
-
-
-# WAS-MODULE-DOC The peak memory of one rank, by counting what each part of a step holds.
-
-
-#: What a process takes before any tensor, and the share of a step's passing tensors that its
-#: allocator loses between them. The CPU's are measured. A CUDA context and XPU's workspace are not.
-_OVERHEADS = {"cpu": (480 << 20, 0.15), "gpu": (1 << 30, 0.1), "xpu": (3 << 30, 0.1)}
-_PARALLEL_BUCKET_BYTES = 25 << 20
-#: For each value of a quantised matrix: its float32 before and after its scale.
-_BYTES_TO_EXPAND = 8
+    def largest_batches(self, batch_size: int, max_seq_len: int) -> list[BatchStats]:
+        """Return the batches that are the largest in some respect."""
+        packs = np.array([p.cut_to(max_seq_len) if self._is_cut else p for p in self._packs])
+        largest = BatchStats(*packs.max(axis=0))
+        maxima = {"block_pairs": largest.block_pairs, "grid_patches": largest.grid_patches}
+        if self._has_more and batch_size > len(packs):
+            packs *= batch_size / len(packs)
+        sums = np.add.reduceat(packs, range(0, len(packs), batch_size))
+        return [BatchStats(*sums[row])._replace(**maxima) for row in set(sums.argmax(axis=0))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -210,209 +175,218 @@ class Setup:
 
     runtime: Runtime
     lora: LoRA | None
-    #: Whether the run goes on from an adapter, whose rank no setting changes.
+    #: Whether the run starts from an adapter, whose rank no setting changes.
     keeps_rank: bool
     ranks: int
     nodes: int
     batch_size: int
     packs_per_step: int
     #: Whether `samples_per_step` sizes a step, which then keeps its size under any layout.
-    is_in_samples: bool
+    is_sized_in_samples: bool
     max_seq_len: int
 
 
 @dataclass(frozen=True)
 class Estimator:
-    census: ParamCounts
+    """Estimates the peak memory of one model on one workload, for any Setup."""
+
+    counts: ParamCounts
     workload: Workload
-    #: Whether the card has FlashMask for this model in half precision.
+    #: Whether the device has FlashMask for this model in half precision.
     has_flashmask: bool
 
     def parts(self, setup: Setup) -> dict[str, int]:
-        """In bytes, at the moment of the peak, so they add up to it."""
-        loads = self.workload.batches(setup.batch_size, setup.max_seq_len)
-        moments = [m for load in loads for m in _Step(self, setup, load).moments()]
+        """Return the bytes of each part at the moment of the peak, so they add up to it."""
+        batches = self.workload.largest_batches(setup.batch_size, setup.max_seq_len)
+        moments = [m for batch in batches for m in _StepMemory(self, setup, batch).moments()]
         return {k: round(v) for k, v in max(moments, key=lambda m: sum(m.values())).items()}
 
     def peak(self, setup: Setup) -> int:
         return sum(self.parts(setup).values())
 
 
-class _Step:
-    def __init__(self, estimator: Estimator, setup: Setup, load: BatchStats) -> None:
-        self._census, self._shape = estimator.census, estimator.census.shape
-        self._setup, self._load = setup, load
+class _StepMemory:
+    """The memory of one step on one batch. Each method gives one part, in bytes."""
+
+    def __init__(self, estimator: Estimator, setup: Setup, batch: BatchStats) -> None:
+        self._counts = counts = estimator.counts
         self._runtime = runtime = setup.runtime
+        self._config, self._setup, self._batch = counts.config, setup, batch
         self._on_cpu = runtime.device == "cpu"
-        self._weight, self._operand = (
-            4 if dtype == "float32" else 2
-            for dtype in (runtime.weight_dtype, runtime.compute_dtype)
-        )
-        self._value = 4 if self._on_cpu else self._operand
-        self._gradient = 4 if runtime.master_grad else self._weight
-        self._stage, self._shards = runtime.stage(setup.ranks), runtime.sharding_group(setup.ranks)
-        self._flashes = (
-            estimator.has_flashmask
-            and self._value == 2
-            and "attention" not in runtime.reference_ops
-        )
+        # The bytes of a weight, of a matmul's operand, of an activation and of a gradient.
+        self._weight_bytes = 4 if runtime.weight_dtype == "float32" else 2
+        self._operand_bytes = 4 if runtime.compute_dtype == "float32" else 2
+        self._value_bytes = 4 if self._on_cpu else self._operand_bytes
+        self._grad_bytes = 4 if runtime.master_grad else self._weight_bytes
+        self._stage = runtime.stage(setup.ranks)  # ZeRO's.
+        self._shards = runtime.sharding_group(setup.ranks)
+        may_fuse = self._value_bytes == 2 and "attention" not in runtime.reference_ops
+        self._uses_flashmask = estimator.has_flashmask and may_fuse
+        self._trains_head = self._for_method(counts.trains_head)
+        # Numbers of trained values: all, the largest tensor, and the fullest rank's shard.
+        self._trained, self._largest_trained = counts.unfrozen, counts.largest_weight
+        if lora := setup.lora:
+            self._trained = counts.adapter_widths * lora.rank + counts.saved
+            self._largest_trained = max(counts.widest_adapter * lora.rank, counts.largest_saved)
+        self._owned = self._trained / self._shards
+        if self._stage in (1, 2):  # These give each weight to one rank, whole.
+            self._owned = max(self._owned, self._largest_trained)
 
     def moments(self) -> list[dict[str, float]]:
-        """The backward pass begins with all activations, and ends with all gradients."""
-        setup, gradients = self._setup, self._gradients()
+        """Return the parts at the two moments that may be the peak.
+
+        The backward pass begins with all activations, and ends with all gradients.
+        """
+        setup = self._setup
+        gradients = (self._owned if self._stage >= 2 else self._trained) * self._grad_bytes
         accumulates = setup.packs_per_step > setup.batch_size * setup.ranks
-        at_the_head = {
-            "gradients": gradients * accumulates + self._buckets(),
+        at_start = {
+            "gradients": (gradients if accumulates else 0) + self._buckets(),
             "activations": self._activations(),
             "attention": self._attention(),
             "head": self._head(),
-            **self._images(),
+            **self._vision_encoder(),
             **self._experts(),
         }
-        # A tied table's second gradient is added to its first.
-        at_the_end = dict.fromkeys(at_the_head, 0.0) | {
+        at_end = dict.fromkeys(at_start, 0.0) | {
             "gradients": gradients + self._buckets(),
             "activations": self._layer_activations(),
-            "head": self._census.head * self._gradient * self._trains_head,
+            # A tied embedding's second gradient is added to its first.
+            "head": self._counts.head * self._grad_bytes if self._trains_head else 0,
             **self._experts(),
         }
         lasting = {"weights": self._weights(), "optimizer": self._optimizer()}
-        process, lost = _OVERHEADS.get(self._runtime.kind, (0, 0.1))
+        process, wasted = _OVERHEADS.get(self._runtime.kind, (0, 0.1))
         return [
-            {**lasting, **passing, "overhead": process + lost * sum(passing.values())}
-            for passing in (at_the_head, at_the_end)
+            {**lasting, **temporary, "overhead": process + wasted * sum(temporary.values())}
+            for temporary in (at_start, at_end)
         ]
 
-    @cached_property
-    def _trained(self) -> int:
-        lora, census = self._setup.lora, self._census
-        return census.adapter_widths * lora.rank + census.saved if lora else census.unfrozen
-
-    @property
-    def _trains_head(self) -> bool:
-        return self._census.trains_head[bool(self._setup.lora)]
-
-    @property
-    def _largest_trained(self) -> int:
-        lora, census = self._setup.lora, self._census
-        if lora:
-            return max(census.widest_adapter * lora.rank, census.largest_saved)
-        return census.largest_weight
-
-    @cached_property
-    def _owned(self) -> float:
-        """By the fullest rank. Stages 1 and 2 give each weight to one rank, whole."""
-        return max(self._trained / self._shards, self._largest_trained * (self._stage in (1, 2)))
+    def _for_method(self, fact: _ByMethod) -> int:
+        return fact.lora if self._setup.lora else fact.full
 
     def _weights(self) -> float:
-        census = self._census
-        count: float = census.weights + (self._trained - census.saved if self._setup.lora else 0)
+        counts = self._counts
+        count: float = counts.weights + (self._trained - counts.saved if self._setup.lora else 0)
         if self._stage == 3:
-            count = count / self._shards + census.head + census.layer
-        narrow, packed = census.narrow[bool(self._setup.lora)], 0.0
+            count = count / self._shards + counts.head + counts.layer
+        bf16, quantised = self._for_method(counts.bf16), 0.0
         if kind := self._runtime.quantisation:
-            count, narrow = count - census.packed, census.narrow_unpacked
-            packed = census.packed * PACKINGS[kind].bytes_per_value
-            packed += census.largest_packed * _BYTES_TO_EXPAND
-        return count * self._weight + packed - 2 * narrow * self._on_cpu
+            count -= counts.quantised
+            bf16 = counts.bf16_unquantised
+            quantised = counts.quantised * PACKINGS[kind].bytes_per_value
+            quantised += counts.largest_quantised * _BYTES_TO_DEQUANTISE
+        return count * self._weight_bytes + quantised - (2 * bf16 if self._on_cpu else 0)
 
     def _optimizer(self) -> float:
-        count = self._owned
-        if self._runtime.offload:
-            count = min(count, self._largest_trained)
-        return count * (8 if self._weight == 4 else 12)
-
-    def _gradients(self) -> float:
-        return (self._owned if self._stage >= 2 else self._trained) * self._gradient
+        """AdamW's two moments, and the master weights under half precision."""
+        count = min(self._owned, self._largest_trained) if self._runtime.offload else self._owned
+        return count * (8 if self._weight_bytes == 4 else 12)
 
     def _buckets(self) -> float:
-        """What Paddle copies gradients into, to send them."""
-        whole = self._trained * self._gradient
+        """The buffers that Paddle copies gradients into, to send them."""
+        whole = self._trained * self._grad_bytes
         if self._stage == 3 and not self._setup.lora:  # A block's are whole until they are sent.
-            return (self._census.head + self._census.layer) * self._gradient
+            return (self._counts.head + self._counts.layer) * self._grad_bytes
         if self._stage == 2:
-            return min(whole, STAGE_2_BUCKET * self._gradient) * (1 - 1 / self._shards)
-        is_parallel = self._setup.ranks > 1 and not (self._stage or self._runtime.master_grad)
-        return (whole + min(whole, _PARALLEL_BUCKET_BYTES)) * is_parallel
+            return min(whole, STAGE_2_BUCKET * self._grad_bytes) * (1 - 1 / self._shards)
+        is_plain_parallel = self._setup.ranks > 1 and not (self._stage or self._runtime.master_grad)
+        return whole + min(whole, _DATA_PARALLEL_BUCKET_BYTES) if is_plain_parallel else 0
 
     def _activations(self) -> float:
-        layers, layer = self._shape.num_hidden_layers, self._layer_activations()
-        if self._runtime.recompute:
-            inputs = self._load.positions * self._shape.hidden_size * self._weight
+        layers, layer = self._config.num_hidden_layers, self._layer_activations()
+        if self._runtime.recompute:  # Gradient checkpointing keeps only each layer's input.
+            inputs = self._batch.positions * self._config.hidden_size * self._weight_bytes
             return layers * inputs + 2 * layer
         return (layers + 0.5) * layer
 
     def _layer_activations(self) -> float:
-        shape, census, lora = self._shape, self._census, self._setup.lora
-        hidden, layers = shape.hidden_size, shape.num_hidden_layers
-        queries = shape.num_attention_heads * shape.head_dim
-        keys = shape.num_key_value_heads * shape.head_dim
-        # What the backward pass needs of each position: the inputs of norms, products and SwiGLU.
+        """What one layer keeps for the backward pass: the inputs of norms, matmuls and SwiGLU."""
+        config, counts, lora = self._config, self._counts, self._setup.lora
+        hidden, layers = config.hidden_size, config.num_hidden_layers
+        queries = config.num_attention_heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
         operands = 2 * queries + 2 * keys
-        # In float32, the CPU makes a norm's result again.
-        operands += 0 if self._on_cpu and self._operand == 4 else 2 * hidden
-        width = 2 * hidden + operands * self._operand / self._value + self._feed_forward_width()
-        width += (queries + keys) * shape.normalises_heads
+        # In float32, the CPU recomputes a norm's result.
+        operands += 0 if self._on_cpu and self._operand_bytes == 4 else 2 * hidden
+        width = 2 * hidden + operands * self._operand_bytes / self._value_bytes + self._mlp_width()
+        if config.normalises_heads:
+            width += queries + keys
         if lora:
-            width += census.adapters / layers * lora.rank
-            width += census.adapter_inputs / layers * 1.5 * bool(lora.dropout)
-        # Autocast's, of the weights. Experts keep none.
-        copies = census.dense_layer * (self._weight != self._value)
-        return (self._load.positions * width + copies) * self._value
+            width += counts.adapters / layers * lora.rank
+            width += counts.adapter_inputs / layers * 1.5 if lora.dropout else 0
+        # Autocast keeps a copy of the weights, but for those of experts.
+        copies = counts.dense_layer if self._weight_bytes != self._value_bytes else 0
+        return (self._batch.positions * width + copies) * self._value_bytes
 
-    def _feed_forward_width(self) -> float:
-        """The mean over the layers."""
-        shape, kept = self._shape, 2 if self._on_cpu else 3
-        if not isinstance(shape, MoEModelConfig):
-            return kept * shape.intermediate_size
-        share = len(shape.experts.layers) / shape.num_hidden_layers
-        routed = kept * shape.experts.shared_width + kept_values(shape, self._value)
-        return share * routed + (1 - share) * kept * shape.intermediate_size
+    def _mlp_width(self) -> float:
+        """The values that an MLP or MoE layer keeps per position, as a mean over the layers."""
+        config = self._config
+        kept = 2 if self._on_cpu else 3
+        if not isinstance(config, MoEModelConfig):
+            return kept * config.intermediate_size
+        experts = config.experts
+        # The router computes in float32, and each pair of token and expert has four indices.
+        upcast = 0 if self._value_bytes == 4 else config.hidden_size
+        routing_bytes = 4 * (2 * experts.count + upcast) + 48 * experts.chosen
+        routed = 2 * experts.chosen * experts.width + routing_bytes / self._value_bytes
+        moe = kept * experts.shared_width + routed
+        share = len(experts.layers) / config.num_hidden_layers
+        return share * moe + (1 - share) * kept * config.intermediate_size
 
     def _experts(self) -> dict[str, float]:
-        if not isinstance(shape := self._shape, MoEModelConfig):
+        """The temporaries at the height of one MoE layer's backward pass."""
+        if not isinstance(self._config, MoEModelConfig):
             return {}
-        values = passing_values(
-            shape,
-            self._load.positions,
-            by_expert=self._on_cpu,
-            is_trained=not self._setup.lora,
-            is_adapted=bool(self._setup.lora) and self._census.adapts_experts,
-        )
-        return {"experts": values * self._value}
+        experts, hidden = self._config.experts, self._config.hidden_size
+        # The CPU computes one expert at a time, and an accelerator all at once.
+        pairs = self._batch.positions * (1 if self._on_cpu else experts.chosen)
+        if self._setup.lora:
+            copies, gradients = 6 if self._counts.adapts_experts else 3, 0
+        else:  # The experts' gradients are made one by one, and then stacked.
+            copies, gradients = 4, 2 * experts.count * experts.width * hidden
+        values = pairs * (copies * hidden + 8 * experts.width) + gradients
+        return {"experts": values * self._value_bytes}
 
     def _attention(self) -> float:
-        if self._flashes:
+        if self._uses_flashmask:
             return 0
-        shape, load = self._shape, self._load
+        config, batch = self._config, self._batch
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         if self._on_cpu:
-            # The arrays that all layers use, and three tables for each of two threads.
-            heads, kv_heads = shape.num_attention_heads, shape.num_key_value_heads
-            shared = load.positions * shape.head_dim * (3 * heads + 6 * kv_heads)
-            return 4 * (shared + 6 * load.block * heads / kv_heads)
-        layers = 1 if self._runtime.recompute else shape.num_hidden_layers
-        scores = load.dense_pairs * shape.num_attention_heads
-        return scores * (layers * (4 if self._value == 4 else 6) + 12) + load.dense_pairs * 4
+            # The arrays that all layers use, and three score tables for each of two threads.
+            shared = batch.positions * config.head_dim * (3 * heads + 6 * kv_heads)
+            return 4 * (shared + 6 * batch.block_pairs * heads / kv_heads)
+        layers = 1 if self._runtime.recompute else config.num_hidden_layers
+        bytes_per_score = layers * (4 if self._value_bytes == 4 else 6) + 12
+        return batch.dense_pairs * heads * bytes_per_score + batch.dense_pairs * 4
 
-    def _images(self) -> dict[str, float]:
-        if not isinstance(self._shape, VisionModelConfig):
+    def _vision_encoder(self) -> dict[str, float]:
+        if not isinstance(self._config, VisionModelConfig):
             return {}
-        is_trained, recomputes = (
-            self._census.trains_tower[bool(self._setup.lora)],
-            self._runtime.recompute,
-        )
-        values = vision_encoder_values(
-            self._shape.tower, self._load, is_trained=is_trained, recomputes=recomputes
-        )
-        return {"tower": values * self._value}
+        encoder, patches, grid = self._config.tower, self._batch.patches, self._batch.grid_patches
+        # The inputs of norms, matmuls, RoPE, attention and GELU.
+        layer = (14 if encoder.rope_theta else 10) * encoder.width + 3 * encoder.inner_width
+        pixels = 3 * encoder.patch**2 * (3 + (encoder.frames or 1)) * patches
+        projector = 5 * encoder.width * (1 + len(encoder.taps)) * patches
+        if self._for_method(self._counts.trains_vision_encoder):
+            kept = encoder.layers * layer
+            if self._runtime.recompute:
+                kept = encoder.layers * encoder.width + 2 * layer
+            activations = kept * patches + 4 * min(BLOCK_SCORES, encoder.heads * grid**2)
+        else:  # It computes a few grids at a time, and keeps nothing for the backward pass.
+            activations = layer * min(patches, 2 * grid)
+        return {"tower": (pixels + projector + activations) * self._value_bytes}
 
     def _head(self) -> float:
-        vocabulary, labels = self._shape.vocab_size, self._load.labels
-        rows = (Ops if self._on_cpu else FusedOps).labels_at_once(vocabulary)
+        """The logits, which are computed in chunks, and the head's copies and gradient."""
+        vocab_size, labels, head = self._config.vocab_size, self._batch.labels, self._counts.head
+        chunk = (Ops if self._on_cpu else FusedOps).labels_at_once(vocab_size)
         if not self._on_cpu:
-            copies = min(2, math.ceil(labels / rows)) * self._trains_head
-            return min(labels, rows) * 3 * vocabulary * 4 + copies * self._census.head * self._value
-        is_rounded, kept = self._operand == 2, min(labels, rows * KEPT_CHUNKS)
-        passing = min(labels, rows) * (is_rounded or labels > kept)
-        of_the_table = 4 * self._trains_head + 2 * is_rounded
-        return (kept * self._operand + passing * 4) * vocabulary + of_the_table * self._census.head
+            copies = min(2, math.ceil(labels / chunk)) if self._trains_head else 0
+            return min(labels, chunk) * 3 * vocab_size * 4 + copies * head * self._value_bytes
+        is_bf16 = self._operand_bytes == 2
+        kept = min(labels, chunk * KEPT_CHUNKS)
+        temporary = min(labels, chunk) if is_bf16 or labels > kept else 0
+        head_bytes = (4 if self._trains_head else 0) + (2 if is_bf16 else 0)
+        return (kept * self._operand_bytes + temporary * 4) * vocab_size + head_bytes * head

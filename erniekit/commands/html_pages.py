@@ -12,46 +12,53 @@ from erniekit.config import Config
 from erniekit.data.batching.plan import Plan
 from erniekit.data.images.files import thumbnail
 from erniekit.data.index.dataset import Dataset
-from erniekit.data.inspection import shown_branches, summarise
+from erniekit.data.inspection import is_empty, shown_branches, summarise
 from erniekit.utils.files import remove_partials, write_text
 from erniekit.utils.text import printable
 
 _BINS = 24
 _SAMPLES_PER_SOURCE = 3
+_BRANCHES_PER_SAMPLE = 4
 
 
-def write_check_page(
-    output: OutputFile, config: Config, datasets: dict[str, Dataset], report: dict[str, Any]
-) -> None:
-    splits = [
+def get_output_file(path: str | Path | OutputFile, config: Config, overwrite: bool) -> OutputFile:
+    """Check that a page may be written to `path`, unless the caller has done so."""
+    if isinstance(path, OutputFile):
+        return path
+    return OutputFile("--html", Path(path), config.data, overwrite=overwrite)
+
+
+def describe_splits(datasets: dict[str, Dataset], seed: int) -> list[dict[str, Any]]:
+    """Gather the plan, the histograms and a few samples of each split, for `check.jinja`."""
+    return [
         {
             "title": "Training data" if split == "train" else "Evaluation data",
-            "plan": summarise(Plan(dataset, seed=config.finetuning.seed, split=split)),
+            "plan": summarise(Plan(dataset, seed=seed, split=split)),
             "histograms": {
                 "Tokens in a sample": _histogram(_per_sample(dataset, "size")),
                 "Trained tokens in a sample": _histogram(_per_sample(dataset, "trained")),
             },
             "samples": [
-                shown
+                text
                 for ids in dataset.members()
                 for sample_id in ids[:_SAMPLES_PER_SOURCE]
-                for shown in list(shown_branches(dataset, sample_id))[:4]
+                for text in list(shown_branches(dataset, sample_id))[:_BRANCHES_PER_SAMPLE]
             ],
         }
         for split, dataset in datasets.items()
-        if any(map(len, dataset.sources))
+        if not is_empty(dataset)
     ]
-    write_page(output, "check", config=config, report=report, splits=splits)
 
 
-def write_page(output: OutputFile, verb: str, **content: Any) -> None:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+def write_page(output: OutputFile, command: str, **content: Any) -> None:
+    """Render the command's template with `content`, and write it to `output`."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format}
     environment.filters["thumbnail"] = thumbnail
-    page = environment.get_template(f"{verb}.jinja").render(verb=verb, **content)
+    page = environment.get_template(f"{command}.jinja").render(command=command, **content)
     output.path.parent.mkdir(parents=True, exist_ok=True)
     remove_partials(output.path)
     write_text(output.path, printable(page))
@@ -59,6 +66,7 @@ def write_page(output: OutputFile, verb: str, **content: Any) -> None:
 
 
 def _per_sample(dataset: Dataset, column: str) -> NDArray[Any]:
+    """Sum a column of the indices' `pieces` tables over each sample."""
     parts = []
     for source in dataset.sources:
         running = np.cumsum(np.append(0, source.index.pieces[column]))
