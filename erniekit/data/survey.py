@@ -1,6 +1,7 @@
-"""What a user's file holds, as far as its config depends on that. Needs no tokenizer."""
+"""Guess the stage and the columns of a user's data file, for `init`. Needs no tokenizer."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -29,6 +30,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 
 class Survey(NamedTuple):
+    """What a data file holds. All its rows are counted, and the leading ones are parsed."""
+
     rows: int
     stage: str
     #: The mapping that was guessed, if the rows need one and the user gave none.
@@ -41,11 +44,15 @@ class Survey(NamedTuple):
 
 
 class _Row(NamedTuple):
+    """A record, and its `file:line`."""
+
     place: str
     record: Record
 
 
 class _Attempt(NamedTuple):
+    """The outcome of parsing the rows as one stage's format."""
+
     parsed: list[Any]
     errors: list[tuple[str, DataError]]
 
@@ -55,20 +62,20 @@ class _Attempt(NamedTuple):
 
 
 def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
-    """Finds the stage, unless one is given. Raises if most rows cannot be read."""
+    """Read a file, and find its stage unless one is given. Raises if most rows cannot be read."""
     columns = Columns(settings.columns)
-    every = _rows(path, settings, columns)
-    rows = [row for _, row in zip(range(_SURVEYED_ROWS), every)]
+    remaining = _read_rows(path, settings, columns)
+    rows = list(itertools.islice(remaining, _SURVEYED_ROWS))
     if not rows:
         raise DataError(f"{path} is empty: it has no rows.")
-    count = len(rows) + sum(1 for _ in every)
+    count = len(rows) + sum(1 for _ in remaining)
     stages = [stage] if stage else list(_PARSERS)
-    attempts = {name: _attempt(rows, name, columns) for name in stages}
-    first = attempts[stage or "SFT"]
-    guess = _commonest_guess(first)
+    attempts = {name: _try_parsing(rows, name, columns) for name in stages}
+    default_attempt = attempts[stage or "SFT"]
+    guess = _commonest_guess(default_attempt)
     if not stage:
         # Without a bad answer, `label` only says that rows are trained.
-        if all(one.is_good for one in attempts["KTO"].parsed):
+        if all(row.is_good for row in attempts["KTO"].parsed):
             del attempts["KTO"]
         if guess:  # Pre-training would leave the answers out.
             del attempts["PT"]
@@ -78,24 +85,24 @@ def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
         mapped = dataclasses.replace(settings, columns=tuple(guessed.items()))
         return survey(path, mapped, stage)._replace(columns=guessed)
     if not found:
-        place, error = first.errors[0]
+        place, error = default_attempt.errors[0]
         raise DataError(f"{place}: {error}")
     parsed, errors = attempts[found]
     for place, error in errors:
         if isinstance(error, Unwanted):  # Leaving the field out may change the stage.
             raise DataError(f"{place}: {error}")
-    talks = [talk for row in parsed for talk in conversations_in(row)[:1]]
+    conversations = [first for row in parsed for first in conversations_in(row)[:1]]
     return Survey(
         rows=count,
         stage=found,
         columns={},
-        answers=[answer for talk in talks for answer in _answers(talk)],
-        has_images=any(talk.images for talk in talks),
+        answers=[answer for conversation in conversations for answer in _answers(conversation)],
+        has_images=any(conversation.images for conversation in conversations),
         errors=[f"{place}: {error}" for place, error in errors],
     )
 
 
-def _rows(path: str, settings: DataArguments, columns: Columns) -> Iterator[_Row]:
+def _read_rows(path: str, settings: DataArguments, columns: Columns) -> Iterator[_Row]:
     reading = reading_of(settings.encoding, columns, has_custom_parser=False, reads_images=True)
     for origin in find(Source(path), path, "train").origins:
         for record in origin.records(reading):
@@ -103,18 +110,17 @@ def _rows(path: str, settings: DataArguments, columns: Columns) -> Iterator[_Row
                 yield _Row(f"{origin.name}:{record.line}", record)
 
 
-def _attempt(rows: Iterable[_Row], stage: str, columns: Columns) -> _Attempt:
-    parse, attempt = _PARSERS.get(stage, parsers.parse_conversation), _Attempt([], [])
+def _try_parsing(rows: Iterable[_Row], stage: str, columns: Columns) -> _Attempt:
+    parse = _PARSERS.get(stage, parsers.parse_conversation)
+    attempt = _Attempt([], [])
     for place, record in rows:
         try:
             value = record.load()
             if columns and not isinstance(value, str):
                 columns.check(fields_of(value))
                 value = columns.apply(fields_of(value))
-            is_text = stage == "PT"
-            attempt.parsed.append(
-                parse(value) if is_text else parsers.parse_with_images(parse, value)
-            )
+            parsed = parse(value) if stage == "PT" else parsers.parse_with_images(parse, value)
+            attempt.parsed.append(parsed)
         except Unwanted as error:
             message = f"{error} {columns.remedy_without(error.name)}"
             attempt.errors.append((place, Unwanted(message, error.name)))
@@ -126,6 +132,7 @@ def _attempt(rows: Iterable[_Row], stage: str, columns: Columns) -> _Attempt:
 
 
 def _commonest_guess(attempt: _Attempt) -> Guess | None:
+    """Return the commonest guess at the columns, if more rows needed one than were parsed."""
     guesses = [error.guess for _, error in attempt.errors if isinstance(error, UnknownFields)]
     if len(guesses) <= len(attempt.parsed):
         return None
@@ -133,7 +140,7 @@ def _commonest_guess(attempt: _Attempt) -> Guess | None:
 
 
 def _checked_by_values(guess: Guess, rows: Iterable[_Row], path: str) -> Guess:
-    """Raises if the header seems to be a row of data.
+    """Correct a guess by the columns' values. Raises if the header seems to be a row of data.
 
     Where the column names do not say which is the answer, it is the one with few distinct values.
     """
@@ -158,9 +165,9 @@ def _checked_by_values(guess: Guess, rows: Iterable[_Row], path: str) -> Guess:
     return guess
 
 
-def _answers(talk: Conversation) -> Iterator[Reply]:
-    """The last answer, and the calls before it."""
-    answers = [message for message in talk.messages if message.role == "assistant"]
+def _answers(conversation: Conversation) -> Iterator[Reply]:
+    """Yield a conversation's last answer, and the tool calls before it, if they are trained."""
+    answers = [message for message in conversation.messages if message.role == "assistant"]
     for answer in answers:
         if answer.trained and (answer.tool_calls or answer is answers[-1]):
             yield Reply(
