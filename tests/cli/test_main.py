@@ -1,3 +1,5 @@
+"""The command line: its hints for common mistakes, and how it reads names."""
+
 import io
 
 import pytest
@@ -24,11 +26,11 @@ from support.running import run
         (["train", "bf16=true"], "compute_type: bf16"),
     ],
 )
-def test_usual_mistakes(cli, words, message):
+def test_a_common_mistake_gets_a_hint(cli, words, message):
     assert message in cli(*words, exit_code=2)
 
 
-def test_a_run_named_in_the_wrong_place(cli, config, tmp_path):
+def test_a_run_named_in_the_wrong_place_gets_a_hint(cli, config, tmp_path):
     out = tmp_path / "out"
     cli("train", config, "save_steps=6")
     from_a_step = [f"model_name_or_path={out}/checkpoint-6", f"output_dir={tmp_path}/more"]
@@ -49,7 +51,7 @@ def test_a_mistake_in_every_row_is_said_once(cli, config, model, tmp_path):
     assert "names 'Mesage'" in printed and "Did you mean 'Message'" in printed
 
 
-def test_no_network_with_a_cold_cache(config, tmp_path):
+def test_an_uncached_model_is_a_clear_error_offline(config, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     printed = run("check", config, "model_name_or_path=some/model", exit_code=2, **offline)
     assert "could not be fetched" in printed
@@ -79,7 +81,7 @@ def test_a_seed_repeats_a_sampled_answer(cli, model):
     assert answer() == answer("--temperature", 1e-45, "seed=1") != answer(*hot, "seed=1")
 
 
-def test_names_with_commas_brackets_and_spaces(cli, config, data, tmp_path, monkeypatch):
+def test_names_may_have_commas_brackets_and_spaces(cli, config, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a,b").mkdir()
     data([chat("q", "a")], "a,b/a,b.jsonl")

@@ -1,8 +1,12 @@
+"""`estimate` and `doctor`, the commands that examine the hardware."""
+
 import json
 
 import pytest
 from support import tiny
 from support.running import run
+
+from erniekit import commands, load_config
 
 #: Llama 3.1 8B, which has 8,030,261,248 parameters.
 LLAMA_8B = {
@@ -18,7 +22,7 @@ LLAMA_8B = {
 
 @pytest.fixture
 def estimate(cli, config, tmp_path):
-    """For a large model of which there are no weights, on a card that is not here."""
+    """Run `estimate` for a large model without weights, on an accelerator that is not here."""
     model = tiny.write_model(tmp_path / "large", **LLAMA_8B)
     (model / "model.safetensors").unlink()
     words = ["estimate", config, f"model_name_or_path={model}", "--device", "xpu"]
@@ -55,6 +59,33 @@ def test_the_text_says_whether_it_fits(estimate):
     assert "It fits in 96.0 GiB" in estimate("--memory", "96", "fine_tuning=LoRA")
     assert "No settings bring it under 512.0 MiB" in estimate("--memory", "512mb")
     assert "no amount of memory" in estimate("--memory", "lots", exit_code=2)
+
+
+def test_estimate_returns_what_json_prints(cli, config, capsys):
+    estimate = commands.estimate(load_config(config), memory="1MB")
+    assert capsys.readouterr().out == ""
+    assert estimate.has_device and estimate.fits is False and estimate.remedies == []
+    assert json.loads(cli("estimate", config, "--memory", "1MB", "--json")) == {
+        "device": "cpu",
+        "ranks": 1,
+        "compute_type": "float32",
+        "quantisation": None,
+        "peak_bytes": estimate.peak_bytes,
+        "parts": estimate.parts,
+        "memory_bytes": 1 << 20,
+        "fits": False,
+        "remedies": [],
+    }
+
+
+def test_doctor_reports_each_finding_and_returns_them_all(capsys):
+    findings = []
+    report = commands.doctor("cpu", on_finding=findings.append)
+    assert capsys.readouterr().out == ""
+    assert report.ok and report.accelerator is None and "cpu" in report.installation.devices
+    assert findings == [report.installation, *report.checks]
+    comparison = report.checks[0].comparison
+    assert comparison.errors["gradients"] <= comparison.tolerance
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from support.pupil import TOOL
 from support.rows import chat, contents
 from tokenizers.processors import TemplateProcessing
 
-from erniekit import VisionSFTReader
+from erniekit import ConfigError, VisionSFTReader, commands
 
 
 def files_with(text, folder):
@@ -24,7 +24,9 @@ def update(file, **settings):
     file.write_text(json.dumps(read(file) | settings))
 
 
-def test_it_has_no_text_of_the_data_and_no_path(cli, config, model, data, tmp_path, monkeypatch):
+def test_an_export_has_no_text_of_the_data_and_no_path(
+    cli, config, model, data, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     base = shutil.copytree(model, tmp_path / "clients/base")
     update(base / "config.json", _name_or_path=str(base), merged=["~/clients", {"a": "../clients"}])
@@ -53,15 +55,17 @@ def test_it_has_no_text_of_the_data_and_no_path(cli, config, model, data, tmp_pa
         assert files_with(private, out / "export") == []
     assert "`exact_match`" in (out / "export/README.md").read_text()
 
-    assert "add system=null" in cli("export", out, "-o", usual := tmp_path / "usual")
-    assert files_with("Secret", usual) == ["erniekit.json"] and not files_with("Secret tool", usual)
-    assert "Secret role" in cli("chat", usual, "--prompt", "q", "--max-new-tokens", 1)
+    assert "add system=null" in cli("export", out, "-o", default := tmp_path / "default")
+    assert files_with("Secret", default) == ["erniekit.json"] and not files_with(
+        "Secret tool", default
+    )
+    assert "Secret role" in cli("chat", default, "--prompt", "q", "--max-new-tokens", 1)
     cli("export", out, "-o", asked := tmp_path / "asked", "--include-prompts")
     assert files_with("Secret role", asked) == ["README.md", "erniekit.json"]
     assert files_with("Secret tool", asked) == ["erniekit.json"]
 
 
-def test_the_setting_system_stays_out_of_the_card(cli, config, tmp_path):
+def test_the_setting_system_stays_out_of_the_model_card(cli, config, tmp_path):
     cli("train", config, "system=Secret", "chat_template_kwargs={role: Secret}", "max_steps=1")
     assert "add system=null" in cli("export", tmp_path / "out")
     assert files_with("Secret", tmp_path / "out/export") == ["erniekit.json"]
@@ -70,7 +74,7 @@ def test_the_setting_system_stays_out_of_the_card(cli, config, tmp_path):
 
 
 @pytest.mark.parametrize("tuning", ["LoRA", "Full"])
-def test_it_has_only_the_models_own_files(cli, config, tmp_path, tuning):
+def test_an_export_has_only_the_models_own_files(cli, config, tmp_path, tuning):
     base = images.write_model(tmp_path / "base", "qwen3_vl")
     (private := tmp_path / "private.json").write_text('{"access_token": "Secret"}')
     for name in ("train.json", "hub_token.txt", "upload.py", "job.yaml"):
@@ -122,13 +126,34 @@ def test_the_trained_start_and_stop_tokens_are_in_the_standard_keys(
 
 
 @pytest.mark.parametrize("family", images.KINDS)
-def test_its_image_processor_scales_as_the_run_did(cli, data, tmp_path, family):
+def test_the_exported_image_processor_scales_as_the_run_did(cli, data, tmp_path, family):
     base = images.write_model(tmp_path / "base", family)
     [name] = images.draw_files(tmp_path, 1, [(200, 160)])
     rows = data([chat("q", "a") | {"images": [name]}])
     cli("export", base, "-o", export := tmp_path / "export", "max_pixels=256")
-    usual, trained, exported = (
+    original, trained, exported = (
         contents(VisionSFTReader(rows, folder, max_seq_len=400, max_pixels=limit))
         for folder, limit in ((base, None), (base, 256), (export, None))
     )
-    assert exported == trained != usual
+    assert exported == trained != original
+
+
+def test_export_and_evaluate_return_their_results_and_print_nothing(cli, config, tmp_path, capsys):
+    with pytest.raises(ConfigError, match="no finished run"):
+        commands.export(config=config)
+    cli("train", config, "fine_tuning=LoRA", "system=Secret", "max_steps=1")
+    out = tmp_path / "out"
+    result = commands.export(out)
+    assert result.folder == out / "export" and result.model.adapter == out / "adapter"
+    assert result.has_system_prompt and not result.rounds_adapter
+    bare = commands.export(out, output=tmp_path / "bare", dtype="bfloat16", system=None)
+    assert bare.rounds_adapter and not bare.has_system_prompt
+    with pytest.raises(ConfigError, match="dtype: 'bf16'"):
+        commands.export(out, dtype="bf16")
+
+    events = []
+    trained = commands.evaluate(out, device="cpu", callbacks=[events.append])
+    exported = commands.evaluate(result.folder, config=config)
+    assert exported.metrics["eval_loss"] == pytest.approx(trained.metrics["eval_loss"])
+    assert events[-1].metrics == trained.metrics
+    assert capsys.readouterr().out == ""

@@ -8,6 +8,8 @@ from support import images
 from support.rows import chat, random_judged, random_pairs
 from support.running import metrics
 
+from erniekit import commands, load_config
+
 WORDS = ("cat", "dog", "red")
 
 
@@ -99,3 +101,12 @@ def test_what_cannot_be_read_writes_nothing(cli, written, tmp_path):
     file.write_bytes("text,label\n你好,问候\n再见,告别\n".encode("gb18030"))
     assert "encoding" in cli("init", job, "--data", file, exit_code=1) and not job.exists()
     assert written(file, "encoding=gb18030")["encoding"] == "gb18030"
+
+
+def test_init_returns_the_files_that_it_wrote_and_prints_nothing(model, data, tmp_path, capsys):
+    result = commands.init(tmp_path / "job", data=data(random_pairs(9)), model=model, max_steps=2)
+    assert result.files == [tmp_path / "job/train.yaml"]
+    assert (result.survey.rows, result.survey.stage) == (9, "DPO")
+    assert load_config(result.files[0]).finetuning.max_steps == 2
+    assert tmp_path / "starter/configs/sft.yaml" in commands.init(tmp_path / "starter").files
+    assert capsys.readouterr().out == ""
