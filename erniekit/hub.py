@@ -1,4 +1,8 @@
-"""Resolve a model's name to a local folder, downloading it from a hub at one commit if needed."""
+"""Resolve a model's name to a local folder, downloading it from a hub if needed.
+
+A process asks a hub only once which commit a name means, so that all of a model's files agree. The
+clients of the three hubs are in hub_clients.py.
+"""
 
 import contextlib
 import logging
@@ -20,142 +24,6 @@ _NAME = re.compile(
     rf"(?P<repository>\w[\w.-]*(?:/[\w.-]+)?)(?:@(?P<revision>{REVISION}))?"
 )
 
-
-class HubName(NamedTuple):
-    """A model on a hub, written in one word as `[hub:]organisation/name[@revision]`."""
-
-    hub: str
-    repository: str
-    revision: str | None
-
-    @classmethod
-    def parse(cls, text: str) -> "HubName | None":
-        """None for a folder, which always wins, and for what is no name."""
-        found = None if os.path.isdir(os.path.expanduser(text)) else _NAME.fullmatch(text)
-        return cls(found["hub"] or DEFAULT_HUB, *found.groups()[1:]) if found else None
-
-    def __str__(self) -> str:
-        prefix = "" if self.hub == DEFAULT_HUB else f"{self.hub}:"
-        return prefix + self.repository + (f"@{self.revision}" if self.revision else "")
-
-
-def qualified(text: str, hub: str | None, revision: str | None) -> str:
-    """A hub name with this hub and revision, where they are given. Anything else is unchanged."""
-    name = HubName.parse(text)
-    if name is None:
-        return text
-    return str(HubName(hub or name.hub, name.repository, revision or name.revision))
-
-
-# WAS-MODULE-DOC What a hub has to do.
-
-
-class NotFetched(Exception):
-    """`status` is the hub's HTTP status, or None if it gave no answer."""
-
-    def __init__(self, status: int | None, cause: str) -> None:
-        super().__init__(cause)
-        self.status = status
-
-
-class Hub:
-    title: str
-    #: The variable that holds the user's token.
-    token_variable: str
-    #: What else to try where the hub cannot be reached.
-    other_ways = "Check the network"
-
-    def __init__(self, name: HubName) -> None:
-        self.name = name
-
-    def cached(self) -> Path | None:
-        """The folder of what has been fetched so far. Needs no network."""
-        raise NotImplementedError
-
-    def newest_commit(self) -> str | None:
-        """What the name means on the hub now. None if it does not say, or cannot be reached."""
-        return None
-
-    def cached_commit(self, *, earliest: bool = False) -> str | None:
-        """What it means in the cache, or with `earliest` what it meant before any `remember`."""
-        return None
-
-    def remember(self, commit: str) -> None:
-        """Have the name mean this commit in the cache, and so without a network."""
-
-    def fetch(self, patterns: list[str]) -> Path:
-        """Add the files that match to that folder, each whole or not at all. Raises NotFetched."""
-        raise NotImplementedError
-
-
-def status_of(error: BaseException | None) -> int | None:
-    """From a library's error, or from those that caused it."""
-    while error is not None:
-        for holder in (error, getattr(error, "response", None)):
-            if status := getattr(holder, "status_code", None):
-                return int(status)
-        error = error.__cause__
-    return None
-
-
-# WAS-MODULE-DOC Which commit a hub name means. A process asks once, so that all of a model's files
-# agree.
-
-
-#: What the hub or its cache has said, and what a run that goes on holds on to instead.
-_newest: dict[HubName, str | None] = {}
-_pinned: dict[HubName, str] = {}
-
-
-def hub_of(name: HubName) -> Hub:
-    return registry.load(registry.HUBS[name.hub])(name)
-
-
-def commit_of(text: str) -> str | None:
-    """The newest, or without a network the cache's. None for a folder, or a hub without commits."""
-    if (name := HubName.parse(text)) is None:
-        return None
-    if re.fullmatch("[0-9a-f]{40}", name.revision or ""):
-        return name.revision
-    if name not in _pinned and name not in _newest:
-        _newest[name] = hub_of(name).newest_commit() or hub_of(name).cached_commit()
-    return _pinned.get(name) or _newest[name]
-
-
-def remember_commit(name: HubName, *, has_weights: bool) -> None:
-    """After a fetch. Until the newest commit has its weights, the cache keeps to the one before."""
-    commit, hub = _newest.get(name), hub_of(name)
-    if commit and _pinned.get(name, commit) == commit and (has_weights or not hub.cached_commit()):
-        hub.remember(commit)
-
-
-def earliest_commit(text: str) -> str | None:
-    """The one that an earlier release used, which never looked beyond the cache."""
-    name = HubName.parse(text)
-    return hub_of(name).cached_commit(earliest=True) if name else None
-
-
-def at_commit(text: str, commit: str | None) -> str:
-    name = HubName.parse(text)
-    return str(name._replace(revision=commit)) if name and commit else text
-
-
-@contextlib.contextmanager
-def pinned_commit(text: str, commit: str | None) -> Iterator[None]:
-    """Meanwhile, the name means this commit."""
-    if not (commit and (name := HubName.parse(text))):
-        yield
-        return
-    _pinned[name] = commit
-    try:
-        yield
-    finally:
-        _pinned.pop(name, None)
-
-
-# WAS-MODULE-DOC From a model's name to a folder on this machine.
-
-
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model")
 TOKENIZER_SIDE_FILES = (
     "tokenizer_config.json",
@@ -167,9 +35,9 @@ TOKENIZER_SIDE_FILES = (
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 MODEL_SIDE_FILES = ("config.json", "generation_config.json")
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-#: In an adapter of a vision model, its base's config.json. Loaders would misread that name.
+#: The base's config.json, in a vision model's adapter. Loaders would misread its usual name.
 BASE_CONFIG = "base_config.json"
-#: Fetched with a vision model, since other loaders may want them, its own code too.
+#: Fetched with a vision model, since other loaders may need them, including its remote code.
 SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.yml", "*.yaml")
 SHARD_INDEX = "model.safetensors.index.json"
 # `peft` warns of keys that it does not know, so ours have a file of their own.
@@ -178,12 +46,140 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CHECKPOINT_STATE = "state.json"
 
-
 #: Takes the hub's `fetch`, and calls it for the files that are needed.
 _Download = Callable[[Callable[[list[str]], Path]], Path]
 
 
+class HubName(NamedTuple):
+    """A model on a hub, written in one word as `[hub:]organisation/name[@revision]`."""
+
+    hub: str
+    repository: str
+    revision: str | None
+
+    @classmethod
+    def parse(cls, text: str) -> "HubName | None":
+        """Return None if `text` is an existing folder, which always wins, or is no hub name."""
+        found = None if os.path.isdir(os.path.expanduser(text)) else _NAME.fullmatch(text)
+        return cls(found["hub"] or DEFAULT_HUB, *found.groups()[1:]) if found else None
+
+    def __str__(self) -> str:
+        prefix = "" if self.hub == DEFAULT_HUB else f"{self.hub}:"
+        return prefix + self.repository + (f"@{self.revision}" if self.revision else "")
+
+
+def qualified(text: str, hub: str | None, revision: str | None) -> str:
+    """Apply `hub` and `revision`, where given, to a hub name. A folder is returned unchanged."""
+    name = HubName.parse(text)
+    if name is None:
+        return text
+    return str(HubName(hub or name.hub, name.repository, revision or name.revision))
+
+
+class NotFetched(Exception):
+    """A failed download. `status` is the hub's HTTP status, or None if it gave no answer."""
+
+    def __init__(self, status: int | None, cause: str) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class HubClient:
+    """Base class of the clients that download one repository from one hub."""
+
+    title: str
+    #: The environment variable that holds the user's token.
+    token_variable: str
+    #: What else to try where the hub cannot be reached.
+    offline_hint = "Check the network"
+
+    def __init__(self, name: HubName) -> None:
+        self.name = name
+
+    def cached(self) -> Path | None:
+        """Return the folder of the files that were downloaded so far. Needs no network."""
+        raise NotImplementedError
+
+    def newest_commit(self) -> str | None:
+        """Ask the hub which commit the name means. None if it has none, or cannot be reached."""
+        return None
+
+    def cached_commit(self, *, earliest: bool = False) -> str | None:
+        """Return the name's commit in the cache; with `earliest`, that before any `remember`."""
+        return None
+
+    def remember(self, commit: str) -> None:
+        """Point the name at this commit in the cache, so that it resolves without a network."""
+
+    def fetch(self, patterns: list[str]) -> Path:
+        """Download the matching files, each atomically, and return their folder.
+
+        Raises NotFetched.
+        """
+        raise NotImplementedError
+
+
+#: The commit that the hub or its cache gave for each name, and the one that a resumed run pins.
+_newest_commits: dict[HubName, str | None] = {}
+_pinned_commits: dict[HubName, str] = {}
+
+
+def hub_of(name: HubName) -> HubClient:
+    return registry.load(registry.HUBS[name.hub])(name)
+
+
+def commit_of(text: str) -> str | None:
+    """Resolve a name to its pinned commit, else the hub's newest, else (offline) the cache's.
+
+    Returns None for a folder, and for a hub without commits.
+    """
+    if (name := HubName.parse(text)) is None:
+        return None
+    if re.fullmatch("[0-9a-f]{40}", name.revision or ""):
+        return name.revision
+    if name not in _pinned_commits and name not in _newest_commits:
+        _newest_commits[name] = hub_of(name).newest_commit() or hub_of(name).cached_commit()
+    return _pinned_commits.get(name) or _newest_commits[name]
+
+
+def remember_commit(name: HubName, *, has_weights: bool) -> None:
+    """Point the cache at the newest commit, once that has its weights or is the only one."""
+    commit, hub = _newest_commits.get(name), hub_of(name)
+    if (
+        commit
+        and _pinned_commits.get(name, commit) == commit
+        and (has_weights or not hub.cached_commit())
+    ):
+        hub.remember(commit)
+
+
+def earliest_commit(text: str) -> str | None:
+    """Return the first commit that the cache had, which runs that recorded none were using."""
+    name = HubName.parse(text)
+    return hub_of(name).cached_commit(earliest=True) if name else None
+
+
+def at_commit(text: str, commit: str | None) -> str:
+    """Return the hub name with `commit` as its revision. A folder is returned unchanged."""
+    name = HubName.parse(text)
+    return str(name._replace(revision=commit)) if name and commit else text
+
+
+@contextlib.contextmanager
+def pinned_commit(text: str, commit: str | None) -> Iterator[None]:
+    """Resolve the name to this commit while the block runs."""
+    if not (commit and (name := HubName.parse(text))):
+        yield
+        return
+    _pinned_commits[name] = commit
+    try:
+        yield
+    finally:
+        _pinned_commits.pop(name, None)
+
+
 def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
+    """Return a local folder with the tokenizer's files, without downloading weights."""
     if os.path.isfile(name) and Path(name).name in VOCABULARY_FILES:
         return Path(name).parent
 
@@ -196,6 +192,8 @@ def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
 
 
 def config_folder(name: str) -> Path:
+    """Return a local folder with config.json, without downloading weights."""
+
     def has_config(folder: Path) -> bool:
         return (folder / "config.json").is_file()
 
@@ -203,19 +201,19 @@ def config_folder(name: str) -> Path:
 
 
 def processor_folder(name: str) -> Path:
-    """With all of a vision model's side files."""
+    """Return a local folder with a vision model's processor config and all its side files."""
 
     def has_processor(folder: Path) -> bool:
         return any((folder / file).is_file() for file in PROCESSOR_FILES)
 
-    def download(fetch: Callable[[list[str]], Path]) -> Path:
-        return fetch([*PROCESSOR_FILES, *SIDE_FILE_PATTERNS])
-
     path = Path(name).parent if os.path.isfile(name) else name
-    return _locate(str(path), download, has_processor, PROCESSOR_FILES[0])
+    patterns = [*PROCESSOR_FILES, *SIDE_FILE_PATTERNS]
+    return _locate(str(path), lambda fetch: fetch(patterns), has_processor, PROCESSOR_FILES[0])
 
 
 def model_folder(name: str) -> Path:
+    """Return a local folder with config.json and all safetensors weights."""
+
     def download(fetch: Callable[[list[str]], Path]) -> Path:
         shards = weight_files(fetch([*MODEL_SIDE_FILES, SHARD_INDEX]))
         # A hub that cannot list its files goes by the plain names.
@@ -225,7 +223,7 @@ def model_folder(name: str) -> Path:
 
 
 def adapter_folder(name: str) -> Path:
-    """Of an adapter or a checkpoint. A run's folder means its adapter."""
+    """Return the local folder of an adapter or a checkpoint. A run's folder means its adapter."""
     folder = Path(name).expanduser()
     if (folder / CHECKPOINT_STATE).is_file():
         return folder
@@ -234,27 +232,31 @@ def adapter_folder(name: str) -> Path:
 
     def download(fetch: Callable[[list[str]], Path]) -> Path:
         # A hub that cannot list its files goes by the plain names.
-        of_images = (*PROCESSOR_FILES, BASE_CONFIG)
-        fetch([ADAPTER_CONFIG, NOTE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *of_images])
+        vision_files = (*PROCESSOR_FILES, BASE_CONFIG)
+        fetch([ADAPTER_CONFIG, NOTE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *vision_files])
         fetch(["generation_config.json", NAMED_TEMPLATES])
         return fetch([ADAPTER_WEIGHTS])
 
     def has_adapter(folder: Path) -> bool:
         return (folder / ADAPTER_CONFIG).is_file() and (folder / ADAPTER_WEIGHTS).is_file()
 
-    return _locate(name, download, has_adapter, ADAPTER_WEIGHTS, _what_adapter_to_name)
+    return _locate(name, download, has_adapter, ADAPTER_WEIGHTS, _adapter_hint)
 
 
 def tokenizer_of(base: str, adapter: Path | None) -> str:
-    """Our adapters carry the tokenizer and template that they were trained with."""
+    """Return where to load the tokenizer from: the adapter if it has a complete one, else `base`.
+
+    Our adapters carry the tokenizer and chat template that they were trained with.
+    """
     files = {file.name for file in adapter.iterdir()} if adapter else set()
-    # Others' adapters of vision models do not say what their images become.
-    is_whole = BASE_CONFIG in files or files.isdisjoint(PROCESSOR_FILES)
-    has_one = "tokenizer_config.json" in files and not files.isdisjoint(VOCABULARY_FILES)
-    return str(adapter) if has_one and is_whole else base
+    # Other tools' vision adapters lack the base's config, which defines the image tokens.
+    is_complete = BASE_CONFIG in files or files.isdisjoint(PROCESSOR_FILES)
+    has_tokenizer = "tokenizer_config.json" in files and not files.isdisjoint(VOCABULARY_FILES)
+    return str(adapter) if has_tokenizer and is_complete else base
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """List the shards that the folder's index names, or else its model*.safetensors files."""
     if (folder / SHARD_INDEX).is_file():
         shards = set(read_json(folder / SHARD_INDEX)["weight_map"].values())
         return [folder / shard for shard in sorted(shards)]
@@ -277,28 +279,33 @@ def _locate(
     needed: str,
     advice: Callable[[Path], str] | None = None,
 ) -> Path:
+    """Return `name` as a folder that `is_complete`, downloading it if the cache lacks files.
+
+    For an incomplete folder, the error names the `needed` files and ends with `advice(folder)`.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if (on_hub := HubName.parse(name)) is None:
-            hint = _near_folder(name) or " Give a folder or a hub name."
+            hint = _similar_folder_hint(name) or " Give a folder or a hub name."
             raise ConfigError(f"There is no model folder '{name}'.{hint}")
         hub = hub_of(on_hub._replace(revision=commit_of(name) or on_hub.revision))
         cached = hub.cached()
-        folder = cached if cached and is_complete(cached) else _fetched(on_hub, hub, download)
+        folder = cached if cached and is_complete(cached) else _run_download(on_hub, hub, download)
         remember_commit(
             on_hub, has_weights=_has_weights(folder) or (folder / ADAPTER_WEIGHTS).is_file()
         )
     if not is_complete(folder):
-        raise ConfigError(f"'{name}' holds no {needed}. {(advice or _what_to_name)(folder)}")
+        raise ConfigError(f"'{name}' holds no {needed}. {(advice or _model_hint)(folder)}")
     return folder
 
 
-def _what_to_name(folder: Path) -> str:
+def _model_hint(folder: Path) -> str:
+    """Say what to name instead of a folder that holds no model."""
     if (folder / CHECKPOINT_STATE).is_file():
         return f"Make the checkpoint a model with `erniekit export {folder}`, and name that."
     if (folder / "adapter").is_dir() or (folder / ADAPTER_CONFIG).is_file():
         return (
-            "To go on from this adapter, name it in adapter_name_or_path, and its base here. "
+            "To train this adapter further, name it in adapter_name_or_path, and its base here. "
             f"Or merge it with `erniekit export {folder}`, and name what that writes."
         )
     if (folder / "model").is_dir():
@@ -306,20 +313,22 @@ def _what_to_name(folder: Path) -> str:
     return "Name a model in Hugging Face layout."
 
 
-def _what_adapter_to_name(folder: Path) -> str:
+def _adapter_hint(folder: Path) -> str:
+    """Say what to name instead of a folder that holds no adapter."""
     if (folder / ADAPTER_CONFIG).is_file():
-        return "Pickled weights are never loaded. Have peft save the adapter again, as safetensors."
+        return "Pickled weights are never loaded. Have peft save the adapter again as safetensors."
     if (folder / "model").is_dir() or (folder / "config.json").is_file():
         return "That is a whole model: name it in model_name_or_path."
     return "Name a finished run of LoRA, one of its checkpoints, or an adapter of peft."
 
 
-def _near_folder(name: str) -> str:
+def _similar_folder_hint(name: str) -> str:
     neighbours = (str(path) for path in Path(name).expanduser().parent.glob("*") if path.is_dir())
     return did_you_mean(name, neighbours, cutoff=0.8)
 
 
-def _fetched(asked: HubName, hub: Hub, download: _Download) -> Path:
+def _run_download(asked: HubName, hub: HubClient, download: _Download) -> Path:
+    """Run `download`, and turn a failure into a ConfigError that says what to do."""
     name = str(asked)
     # Without a network, a library may retry for half a minute.
     logging.getLogger("erniekit").warning("Asking %s for %s.", hub.title, name)
@@ -327,10 +336,10 @@ def _fetched(asked: HubName, hub: Hub, download: _Download) -> Path:
         return download(hub.fetch)
     except NotFetched as failure:
         if failure.status in (400, 401, 403, 404):
+            suspects = "the spelling and the revision" if asked.revision else "the spelling"
             problem = (
-                f"is not a folder here, and {hub.title} does not serve it. Check the spelling"
-                + " and the revision" * bool(asked.revision)
-                + f"; for a private or gated model, set {hub.token_variable}."
+                f"is not a folder here, and {hub.title} does not serve it. Check {suspects}; "
+                f"for a private or gated model, set {hub.token_variable}."
             )
         elif failure.status:
             problem = (
@@ -340,7 +349,7 @@ def _fetched(asked: HubName, hub: Hub, download: _Download) -> Path:
         else:
             problem = (
                 "is not a folder here or in the download cache, and it could not be fetched from "
-                f"{hub.title} ({failure}). {hub.other_ways}, or copy the model to a folder and "
+                f"{hub.title} ({failure}). {hub.offline_hint}, or copy the model to a folder and "
                 "name that."
             )
-        raise ConfigError(f"'{name}' {problem}{_near_folder(name)}") from None
+        raise ConfigError(f"'{name}' {problem}{_similar_folder_hint(name)}") from None

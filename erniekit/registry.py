@@ -1,52 +1,13 @@
-"""What plugs in: one line for each stage, loss, metric, tracker, hub, model family and row format.
+"""Name -> class, for each stage, loss, metric, tracker, hub, model family and row format.
 
-A line names its class as text. So the settings can check a name without importing what it means,
-which may need Paddle.
+An entry names its class as text, `module:Class`. So the settings can validate a name without
+importing its class, which may need Paddle.
 """
 
 import pkgutil
 from typing import Any, NamedTuple
 
-
-class Stage(NamedTuple):
-    reader: str
-    #: None where `loss_type` names it.
-    loss: str | None = None
-    #: Takes the reader's place for a model with a tower.
-    vision_reader: str | None = None
-
-
-class LossType(NamedTuple):
-    loss: str
-    #: Its own among the settings that other losses refuse.
-    takes: tuple[str, ...] = ()
-
-
 _VISION_READER = "readers.stages:VisionSFTReader"
-
-STAGES = {
-    "SFT": Stage(
-        "readers.stages:SFTReader", "losses.cross_entropy:CrossEntropyLoss", _VISION_READER
-    ),
-    "DPO": Stage("readers.stages:DPOReader"),
-    "KTO": Stage("readers.stages:KTOReader", "losses.kto:KTO"),
-    "PT": Stage("readers.stages:TextReader", "losses.cross_entropy:CrossEntropyLoss"),
-    "VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
-    "OCR-VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
-}
-
-LOSS_TYPES = {
-    "sigmoid": LossType("losses.preference:DPO", ("label_smoothing", "offset_alpha")),
-    "ipo": LossType("losses.preference:IPO"),
-    "simpo": LossType("losses.preference:SimPO", ("label_smoothing",)),
-    "orpo": LossType("losses.preference:ORPO"),
-    "or": LossType("losses.preference:OddsRatio"),
-    "hinge": LossType("losses.preference:Hinge"),
-    "dpop": LossType("losses.preference:DPOP"),
-    "kto_pair": LossType("losses.preference:KTOPair"),
-    "sppo_hard": LossType("losses.preference:SPPOHard"),
-    "nca_pair": LossType("losses.preference:NCAPair"),
-}
 
 METRICS = {
     "exact_match": "evaluation.metrics:ExactMatch",
@@ -65,12 +26,12 @@ TRACKERS = {
 }
 
 HUBS = {
-    "huggingface": "hubs.huggingface:HuggingFace",
-    "modelscope": "hubs.modelscope:ModelScope",
-    "aistudio": "hubs.aistudio:AIStudio",
+    "huggingface": "hub_clients:HuggingFace",
+    "modelscope": "hub_clients:ModelScope",
+    "aistudio": "hub_clients:AIStudio",
 }
 
-#: By the `model_type` of config.json.
+#: Model families, by the `model_type` of config.json.
 FAMILIES = {
     "llama": "models.families.llama:Llama",
     "qwen2": "models.families.qwen2:Qwen2",
@@ -86,7 +47,7 @@ FAMILIES = {
     "qwen3_vl": "models.families.qwen3_vl:Qwen3VL",
 }
 
-#: For the families that take images, the rule that makes their tokens and pixels.
+#: The image processors of the vision families, by `model_type`.
 PROCESSORS = {
     "idefics3": "data.images.family_processors:Tiles",
     "smolvlm": "data.images.family_processors:Tiles",
@@ -114,5 +75,49 @@ ROW_FORMATS = {
 }
 
 
-def load(line: str) -> Any:
-    return pkgutil.resolve_name(f"erniekit.{line}")
+class Stage(NamedTuple):
+    """The reader and the loss of one value of the `stage` setting."""
+
+    reader: str
+    #: None if the `loss_type` setting chooses the loss.
+    loss: str | None = None
+    #: Replaces `reader` for a model with a vision encoder.
+    vision_reader: str | None = None
+
+
+class LossType(NamedTuple):
+    """The preference loss of one value of the `loss_type` setting."""
+
+    loss: str
+    #: Settings that this loss reads, and that are an error with a loss that does not list them.
+    takes: tuple[str, ...] = ()
+
+
+STAGES = {
+    "SFT": Stage(
+        "readers.stages:SFTReader", "losses.cross_entropy:CrossEntropyLoss", _VISION_READER
+    ),
+    "DPO": Stage("readers.stages:DPOReader"),
+    "KTO": Stage("readers.stages:KTOReader", "losses.kto:KTO"),
+    "PT": Stage("readers.stages:TextReader", "losses.cross_entropy:CrossEntropyLoss"),
+    "VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
+    "OCR-VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
+}
+
+LOSS_TYPES = {
+    "sigmoid": LossType("losses.preference:DPO", ("label_smoothing", "offset_alpha")),
+    "ipo": LossType("losses.preference:IPO"),
+    "simpo": LossType("losses.preference:SimPO", ("label_smoothing",)),
+    "orpo": LossType("losses.preference:ORPO"),
+    "or": LossType("losses.preference:OddsRatio"),
+    "hinge": LossType("losses.preference:Hinge"),
+    "dpop": LossType("losses.preference:DPOP"),
+    "kto_pair": LossType("losses.preference:KTOPair"),
+    "sppo_hard": LossType("losses.preference:SPPOHard"),
+    "nca_pair": LossType("losses.preference:NCAPair"),
+}
+
+
+def load(entry: str) -> Any:
+    """Import the class that an entry names."""
+    return pkgutil.resolve_name(f"erniekit.{entry}")

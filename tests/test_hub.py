@@ -102,7 +102,7 @@ def test_a_revision_cannot_leave_the_cache():
 
 @pytest.mark.parametrize("hub", registry.HUBS)
 @pytest.mark.slow
-def test_a_run_goes_on_from_an_adapter_on_a_hub(cli, config, hubs, tmp_path, hub):
+def test_training_continues_from_an_adapter_on_a_hub(cli, config, hubs, tmp_path, hub):
     words = ["train", config, "fine_tuning=LoRA", "max_steps=2", "new_special_tokens=cat"]
     cli(*words, f"output_dir={tmp_path}/first")
     cli(*words[:-1], f"adapter_name_or_path={tmp_path}/first")
@@ -125,14 +125,14 @@ def test_a_new_run_takes_the_hubs_newest_model_and_an_earlier_one_keeps_its_own(
     cli(*local, f"output_dir={tmp_path}/after", f"model_name_or_path={tmp_path}/older")
     words = [*local, f"model_name_or_path={NAME}"]
     commands(words)
-    for file in (tmp_path / "out").rglob("*.json") if is_of_an_earlier_release else ():
-        file.write_text(
-            file.read_text().replace("base_commit", "unknown")
-        ) if "token" not in file.name else None
+    if is_of_an_earlier_release:
+        for file in (tmp_path / "out").rglob("*.json"):
+            if "token" not in file.name:
+                file.write_text(file.read_text().replace("base_commit", "unknown"))
 
     hubs.revisions["first"], hubs.revisions[None] = hubs.revisions[None], tmp_path / "older"
-    going_on = [*words, "adapter_name_or_path=out", "output_dir=further", "max_steps=1"]
-    commands([*words, "output_dir=new"], ["eval", "out"], ["eval", "out/checkpoint-3"], going_on)
+    continuing = [*words, "adapter_name_or_path=out", "output_dir=further", "max_steps=1"]
+    commands([*words, "output_dir=new"], ["eval", "out"], ["eval", "out/checkpoint-3"], continuing)
     rewind(tmp_path / "out", 3)
     commands(words)
     commands([*words, "output_dir=offline"], HF_HUB_OFFLINE="1")
