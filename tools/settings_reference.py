@@ -1,4 +1,4 @@
-"""Prints docs/settings.md from the settings' own definitions: make docs"""
+"""Print docs/settings.md from the settings' definitions. `make docs` runs it."""
 
 import dataclasses
 
@@ -12,10 +12,10 @@ INTRODUCTION = """\
 
 A config is flat YAML. On the command line, `key=value` wins over the file, and `--device` over
 both. Paths are relative to the working directory. `null` or an empty value means the default.
-Every fault is reported at once, with its line, and the exit code is 2."""
+Every error is reported at once, with its line, and the exit code is 2."""
 
 
-def spelled(default):
+def format_default(default):
     if default in (None, (), ""):
         return ""
     if isinstance(default, tuple):
@@ -23,13 +23,13 @@ def spelled(default):
     return f"`{str(default).lower() if isinstance(default, bool) else default}`"
 
 
-def page():
+def render_page():
     lines = [INTRODUCTION]
     for section in (ModelArguments, DataArguments, FinetuningArguments):
         lines += ["", f"## {section.__name__}", "", section.__doc__, ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         lines += [
-            f"| `{field.name}` | {spelled(field.default)} | {field.metadata['meaning']} |"
+            f"| `{field.name}` | {format_default(field.default)} | {field.metadata['meaning']} |"
             for field in dataclasses.fields(section)
         ]
     lines += ["", "## Keys without effect", ""]
@@ -37,11 +37,11 @@ def page():
     lines += [", ".join(f"`{key}`" for key in foreign.INERT) + "."]
     lines += ["", "## Keys that are refused", "", "| Key | Unless it is | Why |", "|---|---|---|"]
     lines += [
-        f"| `{key}` | {', '.join(f'`{value}`' for value in harmless) or 'unset'} | {remedy} |"
-        for key, (harmless, remedy) in foreign.REFUSED.items()
+        f"| `{key}` | {', '.join(f'`{value}`' for value in accepted) or 'unset'} | {hint} |"
+        for key, (accepted, hint) in foreign.REFUSED.items()
     ]
     return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    print(page())
+    print(render_page())

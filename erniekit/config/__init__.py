@@ -1,4 +1,4 @@
-"""YAML in, frozen and validated settings out. Imports no Paddle."""
+"""Load YAML into frozen, validated settings. Imports no Paddle."""
 
 from erniekit.config.arguments import DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.config import Config

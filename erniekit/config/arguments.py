@@ -21,6 +21,7 @@ from erniekit.config.validators import (
     Metrics,
     Modules,
     Name,
+    NullIsFalse,
     Operations,
     Packs,
     Paths,
@@ -53,7 +54,7 @@ def _choices(*names: str) -> str:
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class DataArguments(Section):
-    """What is read, and how it becomes packs."""
+    """Which data is read, and how it is tokenised and packed."""
 
     train_dataset_path: Paths = setting(
         (),
@@ -68,22 +69,24 @@ class DataArguments(Section):
         "Forces a row format, for all sources or for each: "
         f"{_choices('auto', *registry.ROW_FORMATS)}. `chatml` means `messages`.",
     )
-    eval_dataset_path: Paths = setting((), "Evaluation sources.")
+    eval_dataset_path: Paths = setting((), "Evaluation sources, written like `train_dataset_path`.")
     eval_dataset_prob: Weights = setting(
         (), "0 drops an evaluation source. Every row of the others counts once."
     )
-    eval_dataset_type: RowFormats = setting((), "As `train_dataset_type`.")
+    eval_dataset_type: RowFormats = setting(
+        (), "Forces the evaluation sources' row format, like `train_dataset_type`."
+    )
     eval_split: Share = setting(
-        0.0, "The share of each training source to hold out, where there is no evaluation file."
+        0.0, "The fraction of each training source held out, if there is no evaluation file."
     )
     max_samples: Count | None = setting(
         None,
-        "For a trial: read only this many leading rows of each source, also of evaluation.",
+        "For a trial run: read only the first N rows of each training and evaluation source.",
         Mark.SAMPLES,
     )
     mix_strategy: Annotated[
         str, one_of("random", "concat", "interleave_under", "interleave_over")
-    ] = setting("random", "`random`, `concat`, `interleave_under` or `interleave_over`.")
+    ] = setting("random", "Mixing: `random`, `concat`, `interleave_under` or `interleave_over`.")
     columns: Columns = setting(
         (),
         "Your names for known fields, as in `{prompt: Message, completion: Reply}`. A value may be "
@@ -97,12 +100,12 @@ class DataArguments(Section):
     reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.", Mark.CODE)
     chat_template: Name | None = setting(
         None,
-        "A Jinja file, `chatml` for the built-in one, or the name of one of the model's. "
-        "By default, the model's own.",
+        "The chat template: a Jinja file, `chatml` for the built-in one, or the name of one of "
+        "the model's templates. By default, the model's.",
     )
     chat_template_kwargs: Variables = setting(
         (),
-        "Variables for the template, as in `{enable_thinking: false}`. A row's own win.",
+        "Chat template variables, as in `{enable_thinking: false}`. A row's own override them.",
         Mark.SAMPLES,
         Mark.PRIVATE,
     )
@@ -111,42 +114,46 @@ class DataArguments(Section):
     )
     keep_special_tokens: Words = setting(
         (),
-        "Special tokens that the data's text may write, or `all`. Others are text.",
+        "Special tokens that the data's text may spell, or `all`. Others are read as plain text.",
         Mark.SAMPLES,
     )
     new_special_tokens: Tokens = setting(
         (),
-        "Tokens to add to the vocabulary, as in `<plan>,</plan>`. Their rows are trained.",
+        "Tokens to add to the vocabulary, as in `<plan>,</plan>`. Their embeddings are trained.",
         Mark.FIXED,
     )
     train_turns: Annotated[str, one_of("all", "last")] = setting(
         "all", "Train `all` assistant turns, or the `last` only.", Mark.SAMPLES
     )
     max_seq_len: Annotated[int, Field(ge=2, le=1 << 20)] = setting(
-        2048, "Tokens in a pack.", Mark.SAMPLES
+        2048, "The most tokens in a pack (a packed sequence).", Mark.SAMPLES
     )
     too_long: Annotated[str, one_of("trim", "trim_oldest", "drop", "error")] = setting(
         "trim",
-        "For a row beyond `max_seq_len`: `trim`, `trim_oldest`, `drop` or `error`.",
+        "For a row longer than `max_seq_len`: `trim`, `trim_oldest`, `drop` or `error`.",
         Mark.SAMPLES,
     )
     on_error: Annotated[str, one_of("raise", "skip")] = setting(
-        "raise", "For faulty rows: `raise` stops the run; `skip` lists them in a file and goes on."
+        "raise", "For faulty rows: `raise` stops the run; `skip` lists them in a file."
     )
-    packing: bool = setting(True, "Put several samples in a pack. They never see each other.")
-    share_prefixes: bool = setting(True, "Compute a prefix once for all its samples in a pack.")
+    packing: bool = setting(
+        True, "Pack several samples into one sequence, with separate attention."
+    )
+    share_prefixes: bool = setting(
+        True, "Compute a shared prefix once for all its samples in a pack."
+    )
     packing_size: Annotated[int, Field(ge=1, le=1024)] | None = setting(
         None,
         "Rows in a pack, as in ERNIEKit. `max_seq_len` then bounds each row, and not the pack.",
     )
-    shuffle: bool = setting(True, "Draw a new order for each epoch.")
+    shuffle: bool = setting(True, "Shuffle the training data anew for each epoch.")
     image_root: Name | None = setting(
         None,
-        "Where images' relative paths start. By default, at their data file's folder.",
+        "Where relative image paths start. By default, at their data file's folder.",
         Mark.CIRCUMSTANCE,
     )
     download_images: bool = setting(
-        False, "Fetch images that are web addresses, once, into the cache.", Mark.CIRCUMSTANCE
+        False, "Download images that are URLs, once, into the cache.", Mark.CIRCUMSTANCE
     )
     min_pixels: Pixels | None = setting(
         None, "Smaller images are scaled up to this area. By default, the model's.", Mark.SAMPLES
@@ -156,7 +163,7 @@ class DataArguments(Section):
     )
     cache_dir: Name | None = setting(
         None,
-        "Where indices live. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`.",
+        "The cache of tokenised data. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`.",
         Mark.CIRCUMSTANCE,
     )
 
@@ -167,52 +174,52 @@ class DataArguments(Section):
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
 class ModelArguments(Section):
-    """Which model is tuned, and which of its weights."""
+    """Which model is fine-tuned, and which of its weights are trained."""
 
-    model_name_or_path: str = setting("", "A hub name, or a folder.")
+    model_name_or_path: str = setting("", "The base model: a hub name, or a folder.")
     adapter_name_or_path: Name | None = setting(
         None,
-        "An adapter to go on from: a run's folder, an adapter's, a checkpoint or a hub name. It "
-        "keeps its own layers, ranks and alphas.",
+        "A LoRA adapter to continue training: a run's folder, an adapter's folder, a checkpoint "
+        "or a hub name. It keeps its own layers, ranks and alphas.",
     )
     download_hub: Annotated[str, one_of(*registry.HUBS)] | None = setting(
         None,
-        f"Where a hub name is fetched from: {_choices(*registry.HUBS)}. By default the first.",
+        f"The hub to download from: {_choices(*registry.HUBS)}. By default the first.",
         Mark.CIRCUMSTANCE,
     )
     revision: Annotated[str, Field(pattern=f"^{REVISION}$")] | None = setting(
         None, "The branch, tag or commit of a hub name. A folder is used as it is."
     )
     fine_tuning: Annotated[str, one_of("Full", "LoRA")] = setting(
-        "LoRA", "`Full` or `LoRA`.", Mark.FIXED
+        "LoRA", "`Full` for full fine-tuning, or `LoRA`.", Mark.FIXED
     )
     lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] | None = setting(
-        None, f"The rank of the adapters. {_BY_METHOD}", Mark.FIXED
+        None, f"LoRA's rank. {_BY_METHOD}", Mark.FIXED
     )
     lora_target_modules: Layers = setting(
         (),
-        "The linear layers that get adapters, as in `q_proj,v_proj`. By default all but the head. "
-        "A name that the decoder has means only the decoder's, and `*q_proj` the vision "
-        "encoder's too.",
+        "The linear layers that get LoRA adapters, as in `q_proj,v_proj`. By default all but the "
+        "LM head. A name that the decoder has matches only there; `*q_proj` matches in the "
+        "vision encoder too.",
         Mark.FIXED,
     )
     lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(
         -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED
     )
-    lora_dropout: Share = setting(0.0, "Dropout on the adapters' input.")
+    lora_dropout: Share = setting(0.0, "Dropout on the input of the LoRA adapters.")
     attention_dropout: Annotated[float, Field(ge=0, le=0)] | None = setting(
         None,
-        "Only 0, which trains a model without the dropout that its `config.json` asks for, as "
-        "Granite's does. That dropout is not implemented.",
+        "Attention dropout is not implemented. Set 0, the only accepted value, to train a model "
+        "whose `config.json` asks for it, as Granite's does.",
     )
     rslora: bool = setting(
-        False, "Divide alpha by the root of the rank instead of the rank.", Mark.FIXED
+        False, "rsLoRA: scale by alpha / sqrt(rank), not alpha / rank.", Mark.FIXED
     )
     lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
     modules_to_save: Modules = setting(
         (),
-        "Modules that are trained whole beside the adapters, as in `embed_tokens,lm_head`. They "
-        "are trained even where `freeze_modules` names them.",
+        "Modules that are fully trained beside the LoRA adapters, as in `embed_tokens,lm_head`. "
+        "They are trained even if `freeze_modules` names them.",
         Mark.FIXED,
     )
     freeze_modules: Modules = setting(
@@ -222,18 +229,18 @@ class ModelArguments(Section):
     )
     freeze_config: Frozen = setting(
         (),
-        f"The parts of a vision model that are not trained: any of {_choices(*FREEZABLE)}.",
+        f"Freezes the vision encoder, projector or language model: {_choices(*FREEZABLE)}.",
         Mark.FIXED,
     )
 
     @property
     def base(self) -> str:
-        """The folder, or the hub name with its hub and revision."""
+        """The base model's folder, or its hub name with the hub and revision."""
         return qualified(self.model_name_or_path, self.download_hub, self.revision)
 
     @property
     def adapter(self) -> str | None:
-        """The same of the adapter to go on from."""
+        """The initial adapter's folder, or its hub name with the hub. None if there is none."""
         name = self.adapter_name_or_path
         return name and qualified(name, self.download_hub, None)
 
@@ -250,11 +257,12 @@ class FinetuningArguments(Section):
     )
     device: Device = setting(
         "auto",
-        "`auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as `npu`.",
+        "The device: `auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as "
+        "`npu`.",
         Mark.CIRCUMSTANCE,
     )
     output_dir: Name = setting(
-        "output", "Receives metrics, checkpoints and the result.", Mark.CIRCUMSTANCE
+        "output", "The folder for metrics, checkpoints and the final model.", Mark.CIRCUMSTANCE
     )
     overwrite_output_dir: bool = setting(
         False,
@@ -262,76 +270,79 @@ class FinetuningArguments(Section):
         Mark.CIRCUMSTANCE,
     )
     seed: Annotated[int, Field(ge=0, lt=1 << 31)] = setting(
-        0, "Decides the data's order and the adapters' first values."
+        0, "The seed for the data's order and LoRA's initialisation."
     )
     do_train: bool = setting(True, "With false, `train` only evaluates.")
     do_eval: bool = setting(
-        True, "Evaluate before and after training, given evaluation data.", Mark.CIRCUMSTANCE
+        True, "Evaluate before and after training, if there is evaluation data.", Mark.CIRCUMSTANCE
     )
 
     num_train_epochs: Positive | None = setting(
         None,
-        "The run's length, up to 1,000,000. May be a fraction. By default it is "
-        "[chosen from the data](defaults.md#steps-and-epochs), or 1 where a step is set in packs.",
+        "Epochs to train, up to 1,000,000. May be a fraction. By default it is [chosen from the "
+        "data](defaults.md#steps-and-epochs), or 1 where a step is set in packs.",
     )
     max_steps: Annotated[int, Field(ge=-1)] = setting(
-        -1, "Wins over `num_train_epochs` unless it is -1. Data repeats to fill it."
+        -1, "Optimizer steps. Overrides `num_train_epochs` unless -1. Data repeats as needed."
     )
     samples_per_step: Annotated[int, Field(ge=1, le=1 << 20)] | None = setting(
         None,
-        "Examples in one step, over all ranks, however they are packed. If no key sizes a step, "
-        "it is [chosen from the data](defaults.md#steps-and-epochs).",
+        "Examples in one optimizer step, over all ranks, however they are packed. If no key "
+        "sizes a step, it is [chosen from the data](defaults.md#steps-and-epochs).",
     )
     batch_size: Annotated[int, Field(ge=1, le=1 << 16)] | None = setting(
         None,
-        "Packs per device at a time, by default 1. Without `samples_per_step`, setting it sizes a "
-        "step in packs. Also spelled `per_device_train_batch_size`.",
+        "Micro-batch size, in packs per device; by default 1. Without `samples_per_step`, "
+        "setting it sizes a step in packs. Alias: `per_device_train_batch_size`.",
         Mark.STEP_SIZE,
     )
     gradient_accumulation_steps: Packs | None = setting(
         None,
-        "Batches per device in a step. By default 1, or what `global_batch_size` needs.",
+        "Micro-batches per device in a step. By default 1, or what `global_batch_size` needs.",
         Mark.STEP_SIZE,
     )
     global_batch_size: Packs | None = setting(
-        None, "Packs in a step, over all ranks.", Mark.STEP_SIZE
+        None, "Packs in one optimizer step, over all ranks.", Mark.STEP_SIZE
     )
 
-    learning_rate: Amount | None = setting(None, f"AdamW's peak rate. {_BY_METHOD}")
+    learning_rate: Amount | None = setting(None, f"AdamW's peak learning rate. {_BY_METHOD}")
     lr_scheduler_type: Scheduler | None = setting(
-        None, f"`linear`, `cosine`, `constant` or `constant_with_warmup`. {_BY_METHOD}"
+        None,
+        f"The schedule: `linear`, `cosine`, `constant` or `constant_with_warmup`. {_BY_METHOD}",
     )
     warmup_steps: Whole | None = setting(
-        None, "Steps over which the rate climbs from 0. Only the default schedule has any unasked."
+        None, "Learning rate warm-up, in steps. If unset, only the default schedule has one."
     )
     warmup_ratio: Share | None = setting(
-        None, "The same as a share of the run, if `warmup_steps` is 0 or not set."
+        None, "The warm-up as a fraction of all steps, if `warmup_steps` is 0 or not set."
     )
-    min_lr: Amount = setting(0.0, "The rate at which `linear` and `cosine` end.")
+    min_lr: Amount = setting(0.0, "The final learning rate of `linear` and `cosine`.")
     layerwise_lr_decay_bound: Annotated[float, Field(gt=0, le=1)] = setting(
-        1.0, "The embeddings' rate as a share of the head's. Layers between rise evenly."
+        1.0, "The embeddings' learning rate relative to the head's. Layers between rise evenly."
     )
-    weight_decay: Amount = setting(0.0, "Not applied to biases and norms.")
-    adam_beta1: Share = setting(0.9, "AdamW's first decay.")
-    adam_beta2: Share = setting(0.999, "AdamW's second decay.")
+    weight_decay: Amount = setting(0.0, "AdamW's weight decay. Not applied to biases and norms.")
+    adam_beta1: Share = setting(0.9, "AdamW's decay rate for the first moment.")
+    adam_beta2: Share = setting(0.999, "AdamW's decay rate for the second moment.")
     adam_epsilon: Positive = setting(1e-8, "AdamW's epsilon.")
-    max_grad_norm: Amount = setting(1.0, "Clips the gradient's global norm; 0 turns that off.")
+    max_grad_norm: Amount = setting(
+        1.0, "Gradient clipping: the largest global norm, or 0 for none."
+    )
 
     loss_type: Annotated[str, one_of(*registry.LOSS_TYPES)] = setting(
-        "sigmoid", f"DPO: {_choices(*registry.LOSS_TYPES)}.", Mark.LOSS
+        "sigmoid", f"DPO: the preference loss, one of {_choices(*registry.LOSS_TYPES)}.", Mark.LOSS
     )
     beta: Positive = setting(
         0.1, "DPO and KTO: scales the rewards. For `orpo`, the weight of the odds ratio.", Mark.LOSS
     )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = setting(
-        0.0, "DPO: the share of preferences taken to be wrong, for `sigmoid` and `simpo`."
+        0.0, "DPO: the fraction of preferences assumed wrong, for `sigmoid` and `simpo`."
     )
     simpo_gamma: Amount = setting(0.5, "DPO: the reward margin that `simpo` aims for.", Mark.LOSS)
     offset_alpha: Amount = setting(
-        0.0, "DPO: `sigmoid` aims for a margin of this times the log of a row's gap in scores."
+        0.0, "DPO: `sigmoid` aims for a margin of this times the log of a row's score gap."
     )
     dpop_lambda: Amount = setting(
-        50.0, "DPO: `dpop`'s penalty on a chosen answer that sinks.", Mark.LOSS
+        50.0, "DPO: `dpop`'s penalty when the chosen answer's logprob drops.", Mark.LOSS
     )
     pref_loss_ratio: Amount = setting(1.0, "DPO: the weight of the preference loss.", Mark.LOSS)
     desirable_weight: Amount = setting(
@@ -345,98 +356,105 @@ class FinetuningArguments(Section):
         "DPO and KTO: the weight of an SFT loss on the good answers. For `orpo`, 0 means 1.",
         Mark.LOSS,
     )
-    normalize_logps: bool | None = setting(
-        None,
-        "DPO: rescale both answers to their mean length. Off unless set. `ipo`, `simpo`, `orpo` "
-        "and `or` always go by the token.",
+    normalize_logps: NullIsFalse = setting(
+        False,
+        "DPO: rescale both answers' logprobs to their mean length. ERNIEKit's default is true. "
+        "`ipo`, `simpo`, `orpo` and `or` always normalise by length.",
         Mark.LOSS,
     )
 
     moe_aux_loss_lambda: Amount | None = setting(
-        None,
-        "Mixtures of experts: the weight of the balance loss. By default 1e-5, and 0 with LoRA.",
+        None, "MoE: the weight of the load-balancing loss. By default 1e-5, and 0 with LoRA."
     )
-    moe_z_loss_lambda: Amount = setting(0.0, "Mixtures of experts: the weight of the z loss.")
+    moe_z_loss_lambda: Amount = setting(0.0, "MoE: the weight of the router z-loss.")
     moe_orthogonal_loss_lambda: Amount = setting(
-        0.0, "Mixtures of experts: the weight of the routers' orthogonal loss."
+        0.0, "MoE: the weight of the routers' orthogonal loss."
     )
     moe_use_aux_free: bool = setting(
-        True, "With false, ERNIE's routers choose without their correction bias.", Mark.FIXED
+        True, "MoE: with false, ERNIE's routers ignore their correction bias.", Mark.FIXED
     )
 
     logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.CIRCUMSTANCE)
-    logging_strategy: Strategy = setting("steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE)
+    logging_strategy: Strategy = setting(
+        "steps", "Log by `steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
+    )
     report_to: Trackers = setting(
         ("visualdl",),
-        f"Where curves go besides `metrics.jsonl`: any of {_choices(*registry.TRACKERS, 'none')}.",
+        f"Trackers besides `metrics.jsonl`: any of {_choices(*registry.TRACKERS, 'none')}.",
         Mark.CIRCUMSTANCE,
     )
     logging_dir: Name | None = setting(
-        None, "For their files. By default `output_dir/visualdl`, and so on.", Mark.CIRCUMSTANCE
+        None,
+        "The trackers' folder. By default `output_dir/visualdl`, and so on.",
+        Mark.CIRCUMSTANCE,
     )
     disable_tqdm: bool = setting(
-        False, "Print a line per logged step instead of a bar.", Mark.CIRCUMSTANCE
+        False, "Print a line per logged step instead of a progress bar.", Mark.CIRCUMSTANCE
     )
     eval_steps: Count | None = setting(
         None, "Steps between evaluations during training.", Mark.CIRCUMSTANCE
     )
     evaluation_strategy: Strategy = setting(
-        "steps", "`steps`, `epoch` or `no`. Also spelled `eval_strategy`.", Mark.CIRCUMSTANCE
+        "steps", "Evaluate by `steps`, `epoch` or `no`. Alias: `eval_strategy`.", Mark.CIRCUMSTANCE
     )
     max_evaluate_steps: Annotated[int, Field(ge=-1)] = setting(
-        -1, "Batches per device at most in an evaluation. -1 means all.", Mark.CIRCUMSTANCE
+        -1, "The most batches per device in an evaluation. -1 means all.", Mark.CIRCUMSTANCE
     )
     eval_metrics: Metrics = setting(
         (),
-        "Scores of the model's own answers to the evaluation rows: "
-        f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are "
-        "[chosen from the references](evaluation.md#the-default-metric). `none` turns that off.",
+        "Metrics on the answers that the model generates for the evaluation rows: "
+        f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are [chosen from "
+        "the references](evaluation.md#the-default-metric). `none` turns that off.",
         Mark.CIRCUMSTANCE,
         Mark.CODE,
     )
     max_new_tokens: Count | None = setting(
         None,
-        "The longest answer, for `eval_metrics` and `predict`. By default 512, or twice the "
-        "longest reference for a metric that is chosen.",
+        "The most tokens to generate, for `eval_metrics` and `predict`. By default 512, or twice "
+        "the longest reference if the metric is the default one.",
         Mark.CIRCUMSTANCE,
     )
     metric_for_best_model: Name | None = setting(
         None,
-        "`loss`, `token_accuracy`, one of `eval_metrics`, or a reward of DPO or KTO. The best "
-        "step's checkpoint is kept.",
+        "The metric that picks the best checkpoint, which is kept: `loss`, `token_accuracy`, one "
+        "of `eval_metrics`, or a reward of DPO or KTO.",
     )
     greater_is_better: bool | None = setting(
-        None, "For that metric. By default true, and false for `loss` and `edit_distance`."
+        None, "For `metric_for_best_model`. True by default, except for `loss` and `edit_distance`."
     )
     load_best_model_at_end: bool = setting(
-        False, "The result has the best step's weights. The metric is `loss` unless one is named."
+        False, "Make the best checkpoint the final model. The metric is `loss` by default."
     )
     early_stopping_patience: Count | None = setting(
         None, "End the run after this many evaluations in a row that are no better than the best."
     )
     save_steps: Count = setting(200, "Steps between checkpoints.", Mark.CIRCUMSTANCE)
-    save_strategy: Strategy = setting("steps", "`steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE)
+    save_strategy: Strategy = setting(
+        "steps", "Save by `steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
+    )
     save_total_limit: Count = setting(
         2, "How many checkpoints are kept. The newest and the best always are.", Mark.CIRCUMSTANCE
     )
 
     nproc_per_node: Processes = setting(
         1,
-        "Ranks on this node. `auto` is one per visible accelerator, and one on CPU.",
+        "Ranks on this node. `auto` is one per visible GPU or other accelerator, and one on CPU.",
         Mark.CIRCUMSTANCE,
     )
-    nnodes: Count = setting(1, "Machines in the job.", Mark.CIRCUMSTANCE)
-    node_rank: Whole = setting(0, "This machine's number, from 0.", Mark.CIRCUMSTANCE)
+    nnodes: Count = setting(1, "The number of nodes (machines) in the job.", Mark.CIRCUMSTANCE)
+    node_rank: Whole = setting(0, "This node's index, from 0.", Mark.CIRCUMSTANCE)
     master: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = setting(
-        None, "`host:port` of node 0.", Mark.CIRCUMSTANCE
+        None, "The `host:port` of node 0.", Mark.CIRCUMSTANCE
     )
 
     recompute: bool = setting(
-        False, "Recompute each layer in the backward pass, to save memory.", Mark.CIRCUMSTANCE
+        False,
+        "Gradient checkpointing: recompute each layer in the backward pass, to save memory.",
+        Mark.CIRCUMSTANCE,
     )
     image_cache_gb: Amount = setting(
         2.0,
-        "Host memory of each rank, in GiB, for a frozen tower's outputs that are needed again.",
+        "Host memory per rank, in GiB, for caching a frozen vision encoder's outputs.",
         Mark.CIRCUMSTANCE,
     )
     compute_type: Annotated[
@@ -453,45 +471,47 @@ class FinetuningArguments(Section):
         ),
     ] = setting(
         "auto",
-        "`fp32`, `bf16` or `fp16`. `auto` is `bf16` where the device has it, else `fp32`. "
-        "On the CPU, `auto` picks `bf16` only to train, and there is no `fp16`. `wint8` and `nf4` "
-        "compute as `auto`, and hold the frozen projections in 8 or 4 bits.",
+        "Precision: `fp32`, `bf16` or `fp16`. `auto` is `bf16` where the device has it, else "
+        "`fp32`. On the CPU, `auto` picks `bf16` only to train, and there is no `fp16`. `wint8` "
+        "and `nf4` (QLoRA) quantise frozen linear layers to 8 or 4 bits, and compute as `auto`.",
         Mark.ACCELERATOR,
     )
     fp16_opt_level: Annotated[str, one_of("O1", "O2")] = setting(
-        "O2", "Accelerators: `O2` holds the weights in half precision too; `O1` does not."
+        "O2", "Accelerators: AMP level. `O2` holds weights in half precision; `O1` does not."
     )
     amp_master_grad: bool = setting(
         False, "Accelerators: accumulate gradients in float32.", Mark.ACCELERATOR
     )
     amp_custom_white_list: Words = setting(
-        (), "Accelerators: more half-precision ops.", Mark.ACCELERATOR
+        (), "Accelerators: more ops to autocast to half precision.", Mark.ACCELERATOR
     )
-    amp_custom_black_list: Words = setting((), "Accelerators: more float32 ops.", Mark.ACCELERATOR)
+    amp_custom_black_list: Words = setting(
+        (), "Accelerators: more ops to keep in float32.", Mark.ACCELERATOR
+    )
     scale_loss: Positive = setting(
-        32768.0, "Accelerators: the first loss scale for `fp16`.", Mark.ACCELERATOR
+        32768.0, "Accelerators: the initial loss scale for `fp16`.", Mark.ACCELERATOR
     )
     reference_ops: Operations = setting(
         (),
-        f"Accelerators: operations that do without their fused kernel, of {_choices(*OPERATIONS)}.",
+        f"Accelerators: operations that skip their fused kernel, of {_choices(*OPERATIONS)}.",
         Mark.CIRCUMSTANCE,
         Mark.ACCELERATOR,
     )
     sharding: Annotated[str, one_of("none", "stage1", "stage2", "stage3", false="none")] = setting(
         "none",
-        "Accelerators: `stage1` shards the optimizer; `stage2` the gradients too, and "
-        "`stage3` the weights too.",
+        "Accelerators: the ZeRO stage across GPUs. `stage1` shards the optimizer state, "
+        "`stage2` the gradients too, and `stage3` the weights too, as FSDP does.",
         Mark.CIRCUMSTANCE,
         Mark.ACCELERATOR,
     )
     sharding_parallel_degree: Annotated[int, Field(ge=-1)] = setting(
         -1,
-        "Accelerators: ranks in a sharding group. -1 means all, and 1 turns sharding off.",
+        "Accelerators: ranks in a ZeRO sharding group. -1 means all, and 1 turns sharding off.",
         Mark.CIRCUMSTANCE,
     )
     offload_optim: bool = setting(
         False,
-        "Accelerators: keep the optimizer's state in host memory.",
+        "Accelerators: offload the optimizer state to host memory.",
         Mark.CIRCUMSTANCE,
         Mark.ACCELERATOR,
     )

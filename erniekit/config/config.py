@@ -1,4 +1,4 @@
-"""A whole config, with the checks that span several keys."""
+"""`Config`: the three sections of settings, and the checks that span several keys."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -25,24 +25,26 @@ class Config:
     inert_keys: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        faults = [
+        errors = [
             SettingError(name, f"Give a {section.__name__}.")
             for name, section in zip(("data", "model", "finetuning"), SECTIONS)
             if not isinstance(getattr(self, name), section)
         ]
-        if faults := faults or list(_conflicts(self.data, self.model, self.finetuning)):
-            raise WrongSettings(faults)
+        if not errors:
+            errors = list(_conflicts(self.data, self.model, self.finetuning))
+        if errors:
+            raise WrongSettings(errors)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
-        """A copy in which these settings, by their YAML keys, have other values."""
+        """Return a copy with these settings, given by their YAML keys, replaced."""
         sections = {name: getattr(self, name) for name in ("data", "model", "finetuning")}
         for name, section in sections.items():
-            own = {key: value for key, value in settings.items() if key in vars(section)}
-            sections[name] = dataclasses.replace(section, **own)
+            changes = {key: value for key, value in settings.items() if key in vars(section)}
+            sections[name] = dataclasses.replace(section, **changes)
         return dataclasses.replace(self, **sections)
 
     def flat(self) -> dict[str, Any]:
-        """All settings under their YAML keys, as JSON values."""
+        """Return all settings under their YAML keys, as JSON values."""
         sections = (self.data, self.model, self.finetuning)
         settings = {key: value for part in sections for key, value in vars(part).items()}
         settings |= {key: dict(settings[key]) for key in ("columns", "chat_template_kwargs")}
@@ -50,27 +52,32 @@ class Config:
 
 
 def default_settings() -> dict[str, Any]:
+    """Return the default of every setting that has one, in the form of `Config.flat`."""
     settings = Config(model=ModelArguments(model_name_or_path="none")).flat()
     del settings["model_name_or_path"]
     return settings
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that hold text of prompts or of the data."""
+    """Drop the settings that hold text of prompts or of the data."""
     private = marked(Mark.PRIVATE, *SECTIONS)
     return {key: value for key, value in settings.items() if key not in private}
 
 
-def judged_by(key: str) -> tuple[str, ...]:
-    """The keys whose defaults, standing in for faulty values, may make this one seem wrong."""
+def check_depends_on(key: str) -> tuple[str, ...]:
+    """List the settings on which the check of `key` depends.
+
+    If one of them is invalid, its default stands in, and `key` may only seem to conflict.
+    """
     if any(key in loss.takes for loss in registry.LOSS_TYPES.values()):
         return "stage", "loss_type"
     return {"node_rank": ("nnodes",), "num_train_epochs": ("max_steps",)}.get(key, ())
 
 
 def _conflicts(
-    data: DataArguments, model: ModelArguments, run: FinetuningArguments
+    data: DataArguments, model: ModelArguments, args: FinetuningArguments
 ) -> Iterator[SettingError]:
+    """Yield an error for each setting that contradicts another."""
     if not model.model_name_or_path:
         yield SettingError("model_name_or_path", "It is missing. Give a hub name or a folder.")
     for split in ("train", "eval"):
@@ -98,25 +105,27 @@ def _conflicts(
     if model.lora_alpha <= 0 and model.lora_alpha != -1:
         yield SettingError("lora_alpha", "Give a number above 0, or -1 for the default.")
     for key in ("max_steps", "max_evaluate_steps", "sharding_parallel_degree"):
-        if getattr(run, key) == 0:
+        if getattr(args, key) == 0:
             yield SettingError(key, "Give a number from 1, or -1 for no limit.")
     for key in ("global_batch_size", "gradient_accumulation_steps"):
-        if run.samples_per_step and getattr(run, key):
+        if args.samples_per_step and getattr(args, key):
             problem = f"{key} sizes a step too, in packs. Keep one of the two, as with {key}=null."
             yield SettingError("samples_per_step", problem)
-    if run.max_steps < 0 and (run.num_train_epochs or 1) > MAX_EPOCHS:
+    if args.max_steps < 0 and (args.num_train_epochs or 1) > MAX_EPOCHS:
         yield SettingError(
             "num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps."
         )
     for key in dict.fromkeys(key for loss in registry.LOSS_TYPES.values() for key in loss.takes):
-        takers = [name for name, loss in registry.LOSS_TYPES.items() if key in loss.takes]
-        if getattr(run, key) and (registry.STAGES[run.stage].loss or run.loss_type not in takers):
-            yield SettingError(key, f"Only DPO's {', '.join(takers)} can use it. Remove it.")
-    if run.lr_scheduler_type == "constant" and (run.warmup_steps or run.warmup_ratio):
+        accepted_by = [name for name, loss in registry.LOSS_TYPES.items() if key in loss.takes]
+        if getattr(args, key) and (
+            registry.STAGES[args.stage].loss or args.loss_type not in accepted_by
+        ):
+            yield SettingError(key, f"Only DPO's {', '.join(accepted_by)} can use it. Remove it.")
+    if args.lr_scheduler_type == "constant" and (args.warmup_steps or args.warmup_ratio):
         yield SettingError(
             "lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup."
         )
-    if run.nnodes > 1 and not run.master:
+    if args.nnodes > 1 and not args.master:
         yield SettingError("master", "A job on several nodes needs node 0's address, as host:port.")
-    if run.node_rank >= run.nnodes:
-        yield SettingError("node_rank", f"Nodes count from 0, and nnodes is {run.nnodes}.")
+    if args.node_rank >= args.nnodes:
+        yield SettingError("node_rank", f"Nodes count from 0, and nnodes is {args.nnodes}.")

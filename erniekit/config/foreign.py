@@ -1,15 +1,16 @@
-"""ERNIEKit and PaddleFormers keys that are not settings here: renamed, inert or refused."""
+"""Config keys of other tools: aliases, hints, keys without effect, and unsupported features.
+
+ERNIEKit's and PaddleFormers' configs run as they are, unless they ask for something unsupported.
+Keys of other trainers are errors that say what to write instead.
+"""
 
 import re
 from fnmatch import fnmatchcase
 
-ALIASES = {
-    "per_device_train_batch_size": "batch_size",
-    "eval_strategy": "evaluation_strategy",
-}
+ALIASES = {"per_device_train_batch_size": "batch_size", "eval_strategy": "evaluation_strategy"}
 
 #: What other tools call our settings, for "did you mean". A key is here only if its value means
-#: the same under our name. One that differs in its unit or its reach belongs in OTHER_WAYS.
+#: the same under our name. One that differs in its unit or its reach belongs in KEY_HINTS.
 OTHER_NAMES = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs",
@@ -69,17 +70,15 @@ OTHER_NAMES = {
     "router_aux_loss_coef": "moe_aux_loss_lambda",
 }
 
-#: Other tools' keys whose wish is met in another way -> that way.
-OTHER_WAYS = {
+#: Another tool's key -> how to get the same effect here.
+KEY_HINTS = {
     **{name: f"Write compute_type: {name}." for name in ("bf16", "fp16")},
     **dict.fromkeys(
         ("quantization_bit", "quantization_method", "quant_bits", "load_in_4bit", "load_in_8bit"),
         "Write compute_type: nf4 for 4 bits, or wint8 for 8.",
     ),
-    **{
-        key: f"Name the files themselves in {ours}."
-        for key, ours in (("dataset", "train_dataset_path"), ("eval_dataset", "eval_dataset_path"))
-    },
+    "dataset": "Name the files themselves in train_dataset_path.",
+    "eval_dataset": "Name the files themselves in eval_dataset_path.",
     **dict.fromkeys(
         ("max_train_samples", "max_eval_samples"),
         "max_samples limits the rows of each source, for training and evaluation alike.",
@@ -169,7 +168,7 @@ INERT = (
 _DATA_PARALLEL = "Set it to 1, and spread the work with nproc_per_node, sharding or LoRA."
 _WHOLE_LAYERS = "Remove the key. `sharding: stage3` divides the experts' weights between ranks."
 
-#: Key pattern -> the values that ask for nothing, and what to do about any other.
+#: Key pattern -> the accepted values, which turn the feature off, and the hint for any other.
 REFUSED = {
     "tensor_parallel_degree": (("1", "-1"), f"Tensor parallelism is not built. {_DATA_PARALLEL}"),
     "*pipeline_parallel_degree": (
@@ -192,25 +191,25 @@ REFUSED = {
     "from_scratch": (("0", "false"), "Training from random weights is not built. Set it to 0."),
     "use_pic_id": (("false",), "Images are numbered only if the template does it. Remove it."),
     "*video*": ((), "Video is not built. Give frames as images, and remove the key."),
-    "*vit_*": ((), "The tower has no settings of its own but freeze_config. Remove the key."),
+    "*vit_*": ((), "The vision encoder has no settings but freeze_config. Remove the key."),
 }
 
-#: Settings of ours for which ERNIEKit knows more values: key -> value pattern -> remedy.
+#: Settings of ours for which ERNIEKit knows more values: key -> value pattern -> hint.
 REFUSED_VALUES = {
     "compute_type": dict.fromkeys(
         ("*int4*", "int8", "*fp[48]*"),
         "Of the quantised types, wint8 and nf4 are built. Use one of those.",
-    ),
+    )
 }
 
 
 #: Other tools' configs for text have keys with these words, left empty.
-_PASSED_OVER_IF_UNSET = ("vision", "image", "multimodal")
+_IGNORED_IF_UNSET = ("vision", "image", "multimodal")
 
 
 def is_foreign(key: str, value: object) -> bool:
-    """Whether the key is another tool's, and so to be accepted or refused and not just unknown."""
-    if value is None and any(word in key for word in _PASSED_OVER_IF_UNSET):
+    """Whether the key is a known one of another tool, to be ignored or refused with a reason."""
+    if value is None and any(word in key for word in _IGNORED_IF_UNSET):
         return True
     if any(fnmatchcase(key, pattern) for pattern in INERT):
         return True
@@ -223,12 +222,12 @@ def is_foreign(key: str, value: object) -> bool:
 
 
 def refusal(key: str, value: object, is_ours: bool) -> str | None:
-    """Why this value cannot be honoured, or None if nothing speaks against it."""
+    """Return why this value is not supported, or None if it is. `is_ours`: `key` is a setting."""
     spelled = str(value).lower()
     if is_ours:
-        remedies = REFUSED_VALUES.get(key, {})
-        return next((remedies[p] for p in remedies if fnmatchcase(spelled, p)), None)
+        hints = REFUSED_VALUES.get(key, {})
+        return next((hints[p] for p in hints if fnmatchcase(spelled, p)), None)
     if value is None or any(fnmatchcase(key, pattern) for pattern in INERT):
         return None
-    harmless, remedy = next(REFUSED[p] for p in REFUSED if fnmatchcase(key, p))
-    return None if re.sub(r"\.0*$", "", spelled) in harmless else remedy
+    harmless, hint = next(REFUSED[p] for p in REFUSED if fnmatchcase(key, p))
+    return None if re.sub(r"\.0*$", "", spelled) in harmless else hint

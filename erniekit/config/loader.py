@@ -1,4 +1,4 @@
-"""Reading a YAML file and overrides into a Config, with all faults reported together."""
+"""Read a YAML file and overrides into a `Config`, reporting all errors together."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ import yaml
 
 from erniekit.config import foreign
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
-from erniekit.config.config import Config, judged_by
+from erniekit.config.config import Config, check_depends_on
 from erniekit.config.validators import SettingError, WrongSettings, unknown
 from erniekit.errors import ConfigError
 from erniekit.utils.text import excerpt
@@ -18,19 +18,21 @@ from erniekit.utils.text import excerpt
 MAX_CONFIG_BYTES = 1 << 20
 _KEYS = {field.name: section for section in SECTIONS for field in dataclasses.fields(section)}
 #: Settings that take no list, so that brackets in their value are text.
-_TEXTS = {
+_TEXT_KEYS = {
     field.name
     for section in SECTIONS
     for field in dataclasses.fields(section)
     if not isinstance(field.default, tuple)
 }
-_NOTHING = ("", "~", "null", "Null", "NULL", "None")
+_NULL_SPELLINGS = ("", "~", "null", "Null", "NULL", "None")
 
 Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
 Built = TypeVar("Built")
 
 
 class _Entry(NamedTuple):
+    """A raw value, and where it was set: `file:line` or "override"."""
+
     value: Any
     origin: str
 
@@ -38,10 +40,10 @@ class _Entry(NamedTuple):
 def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> Config:
     """Read the YAML file at `path`. Overrides, a mapping or `key=value` strings, win over it."""
     entries: dict[str, _Entry] = {}
-    faults: list[SettingError] = []
-    for key, entry in _file_entries(Path(path)) if path is not None else ():
+    errors: list[SettingError] = []
+    for key, entry in _file_entries(path):
         if key in entries:
-            faults.append(SettingError(key, f"It is also set at {entries[key].origin}. Keep one."))
+            errors.append(SettingError(key, f"It is also set at {entries[key].origin}. Keep one."))
         entries[key] = entry
     entries.update(_override_entries(overrides))
 
@@ -49,12 +51,12 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
     inert = []
     for key, (value, _) in entries.items():
         if key not in _KEYS and not foreign.is_foreign(key, value):
-            if advice := foreign.OTHER_WAYS.get(key):
-                faults.append(SettingError(key, f"There is no such setting. {advice}"))
+            if hint := foreign.KEY_HINTS.get(key):
+                errors.append(SettingError(key, f"There is no such setting. {hint}"))
             else:
-                faults.append(unknown(key, [*_KEYS, *foreign.ALIASES]))
-        elif remedy := foreign.refusal(key, value, is_ours=key in _KEYS):
-            faults.append(SettingError(key, f"{excerpt(value)} is refused. {remedy}"))
+                errors.append(unknown(key, [*_KEYS, *foreign.ALIASES]))
+        elif reason := foreign.refusal(key, value, is_ours=key in _KEYS):
+            errors.append(SettingError(key, f"{excerpt(value)} is refused. {reason}"))
         elif key not in _KEYS:
             inert.append(key)
         elif value is not None:
@@ -62,46 +64,52 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
 
     try:
         config = Config(
-            data=_section(DataArguments, given, faults),
-            model=_section(ModelArguments, given, faults),
-            finetuning=_section(FinetuningArguments, given, faults),
+            data=_build_section(DataArguments, given, errors),
+            model=_build_section(ModelArguments, given, errors),
+            finetuning=_build_section(FinetuningArguments, given, errors),
             inert_keys=tuple(inert),
         )
     except WrongSettings as conflicts:
-        faulty = dict(faults)
-        faults += [
+        invalid = dict(errors)
+        errors += [
             conflict
             for conflict in conflicts.faults
-            if faulty.keys().isdisjoint((conflict.key, *judged_by(conflict.key)))
+            if invalid.keys().isdisjoint((conflict.key, *check_depends_on(conflict.key)))
         ]
-    if faults:
-        raise WrongSettings(faults, {key: entry.origin for key, entry in entries.items()})
+    if errors:
+        raise WrongSettings(errors, {key: entry.origin for key, entry in entries.items()})
     return config
 
 
 def given_keys(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -> set[str]:
-    """The keys that the user set, which a Config cannot tell from defaults."""
-    entries = dict(_file_entries(Path(path)) if path is not None else ())
+    """Return the keys that the user gave a value, which a `Config` cannot tell from defaults."""
+    entries = dict(_file_entries(path))
     entries |= _override_entries(overrides)
     return {key for key, entry in entries.items() if entry.value is not None}
 
 
 def overridden_keys(overrides: Overrides) -> set[str]:
-    """Also those that are set to nothing."""
+    """Return the keys in `overrides`, including those that are set to null."""
     return set(_override_entries(overrides))
 
 
-def _section(section: type[Built], given: Mapping[str, Any], faults: list[SettingError]) -> Built:
-    """Faulty values are noted and left at their defaults, so that the checks can go on."""
-    own = {key: value for key, value in given.items() if _KEYS[key] is section}
+def _build_section(
+    section: type[Built], given: Mapping[str, Any], errors: list[SettingError]
+) -> Built:
+    """Build a section. Invalid values go to `errors` and get defaults, so checks can continue."""
+    values = {key: value for key, value in given.items() if _KEYS[key] is section}
     try:
-        return section(**own)
+        return section(**values)
     except WrongSettings as error:
-        faults += error.faults
-        return section(**{key: own[key] for key in own.keys() - dict(error.faults).keys()})
+        errors += error.faults
+        return section(**{key: values[key] for key in values.keys() - dict(error.faults).keys()})
 
 
-def _file_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
+def _file_entries(name: str | os.PathLike[str] | None) -> Iterator[tuple[str, _Entry]]:
+    """Yield the file's keys and values in order, including repeated keys. None means no file."""
+    if name is None:
+        return
+    path = Path(name)
     try:
         with path.expanduser().open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
@@ -120,6 +128,7 @@ def _file_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
 
 
 def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
+    """Parse overrides. A value is text, unless it is quoted or is a list or mapping in brackets."""
     origin = "override"
     entries = {}
     for override in overrides.items() if isinstance(overrides, Mapping) else overrides:
@@ -130,15 +139,18 @@ def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
         key, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(f"'{override}' is not an override. Write key=value, without spaces.")
-        value = None if text in _NOTHING else text
+        value = None if text in _NULL_SPELLINGS else text
         wrapping = text[:1] + text[-1:]
-        if wrapping in ('""', "''") or (wrapping in ("[]", "{}") and _canonical(key) not in _TEXTS):
+        if wrapping in ('""', "''") or (
+            wrapping in ("[]", "{}") and _canonical(key) not in _TEXT_KEYS
+        ):
             value = _value(_compose(text, key), key)
         entries[_canonical(key)] = _Entry(value, origin)
     return entries
 
 
 def _canonical(key: str) -> str:
+    """Normalise a key's spelling, and resolve its alias."""
     key = key.strip().lower()
     return foreign.ALIASES.get(key, key)
 
@@ -158,9 +170,10 @@ def _compose(content: bytes | str, name: str) -> Any:
 
 
 def _value(node: yaml.Node, origin: str, nested: bool = False) -> Any:
+    """Convert a YAML node to text, None, or a flat list or dict of those."""
     if isinstance(node, yaml.ScalarNode):
-        is_nothing = node.value == "" or (node.style is None and node.value in _NOTHING)
-        return None if is_nothing else node.value
+        is_null = node.value == "" or (node.style is None and node.value in _NULL_SPELLINGS)
+        return None if is_null else node.value
     if nested:
         raise ConfigError(
             f"{origin}: Settings are flat. Put each key at the start of a line, and quote a value "

@@ -1,4 +1,4 @@
-"""Where and in what precision a model computes, resolved once from the settings."""
+"""`Runtime`: the device, precision and ZeRO sharding of a model, resolved from the settings."""
 
 import contextlib
 import dataclasses
@@ -15,20 +15,21 @@ from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.utils.cpu import AVX512_BF16, freed_memory_kept, has_instructions
 
-#: Stage 2 sends this many values of small gradients together, and large ones alone.
+#: ZeRO stage 2 reduces small gradients in buckets of this many values, and large ones alone.
 STAGE_2_BUCKET = 1 << 23
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_CAST_BF16 = ("gpu", "xpu", "npu", "intel_hpu", "iluvatar_gpu", "metax_gpu")
-_ON_THE_CPU: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments)
+#: The device types for which Paddle has bf16 autocast.
+_AMP_BF16 = ("gpu", "xpu", "npu", "intel_hpu", "iluvatar_gpu", "metax_gpu")
+_CPU_DEFAULTS: dict[str, Any] = marked(Mark.ACCELERATOR, FinetuningArguments)
 
 
 @contextlib.contextmanager
 def on_device(name: str, dims: ParallelDims) -> Iterator[None]:
-    """Select the device, join the other ranks if there are any, and give memory back afterwards."""
+    """Select the device, join the process group if there is one, and free memory afterwards."""
     if dims.world_size > 1 and ":" in name:
         raise ConfigError(
-            f"device: {name} would put every rank on one card. Write {name.partition(':')[0]}, "
-            "and choose the cards with CUDA_VISIBLE_DEVICES or XPU_VISIBLE_DEVICES."
+            f"device: {name} would put every rank on one device. Write {name.partition(':')[0]}, "
+            "and choose the devices with CUDA_VISIBLE_DEVICES or XPU_VISIBLE_DEVICES."
         )
     on_cpu = take_device(name) == "cpu"
     if on_cpu and dims.world_size > 1:
@@ -45,24 +46,28 @@ def on_device(name: str, dims: ParallelDims) -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """How a model runs on its device: mixed precision, quantisation and memory savings."""
+
     #: Paddle's name of the current device.
     device: str
     dims: ParallelDims = dataclasses.field(default_factory=ParallelDims)
-    #: Of products.
+    #: The dtype of matmuls.
     compute_dtype: str = "float32"
-    #: `wint8` or `nf4`, where frozen projections are held so.
+    #: `wint8` or `nf4`, if the frozen linear layers are quantised.
     quantisation: str | None = None
     amp_level: str = "O2"
     white_list: tuple[str, ...] = ()
     black_list: tuple[str, ...] = ()
     master_grad: bool = False
     loss_scale: float = 1.0
+    #: Gradient checkpointing.
     recompute: bool = False
     reference_ops: tuple[str, ...] = ()
     sharding: str = "none"
     #: Ranks in a sharding group, or -1 for all.
     sharding_degree: int = -1
     offload: bool = False
+    #: Whether ERNIE's MoE routers add their correction bias.
     corrects_routing: bool = True
     #: Keys that were set, and do not apply on this device.
     idle_keys: tuple[str, ...] = ()
@@ -70,52 +75,57 @@ class Runtime:
     @classmethod
     def of(
         cls,
-        run: FinetuningArguments,
+        args: FinetuningArguments,
         device: str,
         dims: ParallelDims,
         *,
         trains: bool = False,
         has_bf16: bool | None = None,
     ) -> "Runtime":
-        """Without `has_bf16`, the current device is asked."""
-        quantisation = run.compute_type if run.compute_type in QUANTISED else None
+        """Resolve `compute_type: auto`, and drop the settings that do not apply on `device`.
+
+        If `has_bf16` is None, the current device is asked whether it supports bf16.
+        """
+        quantisation = args.compute_type if args.compute_type in QUANTISED else None
         if quantisation:
-            run = dataclasses.replace(run, compute_type="auto")
+            args = dataclasses.replace(args, compute_type="auto")
         if has_bf16 is None:
-            has_bf16 = run.compute_type in ("auto", "bf16") and has_bfloat16(device)
-        if run.compute_type == "auto":
-            is_halved = has_bf16 and (trains or device != "cpu")
-            run = dataclasses.replace(run, compute_type="bf16" if is_halved else "fp32")
-        idle: tuple[str, ...] = ()
+            has_bf16 = args.compute_type in ("auto", "bf16") and has_bfloat16(device)
+        if args.compute_type == "auto":
+            use_bf16 = has_bf16 and (trains or device != "cpu")
+            args = dataclasses.replace(args, compute_type="bf16" if use_bf16 else "fp32")
+        ignored: tuple[str, ...] = ()
         if device == "cpu":
-            is_halved = has_bf16 and run.compute_type == "bf16"
-            own: dict[str, Any] = _ON_THE_CPU | {"compute_type": "bf16" if is_halved else "fp32"}
-            idle = tuple(key for key, value in own.items() if getattr(run, key) != value)
-            run = dataclasses.replace(run, **own)
+            use_bf16 = has_bf16 and args.compute_type == "bf16"
+            forced: dict[str, Any] = _CPU_DEFAULTS | {
+                "compute_type": "bf16" if use_bf16 else "fp32"
+            }
+            ignored = tuple(key for key, value in forced.items() if getattr(args, key) != value)
+            args = dataclasses.replace(args, **forced)
         # Paddle would only warn, and then compute without mixed precision.
-        if run.compute_type == "bf16" and not has_bf16 and device.startswith(("gpu", "xpu")):
+        if args.compute_type == "bf16" and not has_bf16 and device.startswith(("gpu", "xpu")):
             raise ConfigError(f"compute_type: {device} has no bfloat16. Use fp16 or fp32.")
         runtime = cls(
             device=device,
             dims=dims,
-            compute_dtype=_DTYPES[run.compute_type],
+            compute_dtype=_DTYPES[args.compute_type],
             quantisation=quantisation,
-            amp_level=run.fp16_opt_level,
-            white_list=run.amp_custom_white_list,
-            black_list=run.amp_custom_black_list,
-            master_grad=run.amp_master_grad
-            and run.fp16_opt_level == "O2"
-            and run.compute_type != "fp32",
-            loss_scale=run.scale_loss,
-            recompute=run.recompute,
-            reference_ops=run.reference_ops,
-            sharding=run.sharding,
-            sharding_degree=-1 if run.sharding == "none" else run.sharding_parallel_degree,
-            offload=run.offload_optim,
-            corrects_routing=run.moe_use_aux_free,
-            idle_keys=idle,
+            amp_level=args.fp16_opt_level,
+            white_list=args.amp_custom_white_list,
+            black_list=args.amp_custom_black_list,
+            master_grad=args.amp_master_grad
+            and args.fp16_opt_level == "O2"
+            and args.compute_type != "fp32",
+            loss_scale=args.scale_loss,
+            recompute=args.recompute,
+            reference_ops=args.reference_ops,
+            sharding=args.sharding,
+            sharding_degree=-1 if args.sharding == "none" else args.sharding_parallel_degree,
+            offload=args.offload_optim,
+            corrects_routing=args.moe_use_aux_free,
+            idle_keys=ignored,
         )
-        if run.compute_type == "bf16" and runtime.uses_autocast and runtime.kind not in _CAST_BF16:
+        if args.compute_type == "bf16" and runtime.uses_autocast and runtime.kind not in _AMP_BF16:
             raise ConfigError(
                 f"Paddle's autocast has no bfloat16 for {runtime.kind}. Use fp16_opt_level: O2 "
                 "without amp_custom lists, or another compute_type."
@@ -124,21 +134,22 @@ class Runtime:
 
     @property
     def weight_dtype(self) -> str:
-        """The CPU rounds only the operands of its products."""
+        """The weights' dtype. The CPU keeps float32, and rounds only the operands of matmuls."""
         return self.compute_dtype if self.amp_level == "O2" and self.device != "cpu" else "float32"
 
     @property
     def kind(self) -> str:
+        """The device type without its index, such as `gpu`."""
         return self.device.partition(":")[0]
 
     @property
     def uses_autocast(self) -> bool:
-        """With its weights in half precision, a model casts by itself where it needs float32."""
+        """Whether Paddle's autocast is needed. Under plain O2, the model upcasts by itself."""
         is_plain = self.amp_level == "O2" and not (self.white_list or self.black_list)
         return self.compute_dtype != "float32" and self.device != "cpu" and not is_plain
 
     def autocast(self) -> Any:
-        """For training and evaluation alike, with ERNIEKit's exceptions."""
+        """Return the autocast context for training and evaluation, with ERNIEKit's op lists."""
         if not self.uses_autocast:
             return contextlib.nullcontext()
         lookups = ("lookup_table", "lookup_table_v2") if self.amp_level == "O2" else ()
@@ -150,16 +161,17 @@ class Runtime:
         )
 
     def sharding_group(self, ranks: int) -> int:
-        """How many ranks divide the optimizer between them. 1 means that nothing is sharded."""
+        """Return how many ranks shard the optimizer state. 1 means no sharding."""
         if self.sharding == "none" or ranks == 1:
             return 1
         return ranks if self.sharding_degree == -1 else self.sharding_degree
 
     def stage(self, ranks: int) -> int:
-        """Of the sharding that takes effect, or 0."""
+        """Return the ZeRO stage in effect on this many ranks, or 0 for none."""
         return int(self.sharding[-1]) if self.sharding_group(ranks) > 1 else 0
 
     def check_trainable(self, ranks: int, *, is_lora: bool) -> None:
+        """Raise ConfigError for a combination that cannot be trained."""
         if self.quantisation and not is_lora:
             raise ConfigError(
                 f"compute_type: {self.quantisation} is for frozen weights. Set fine_tuning: LoRA, "
@@ -170,7 +182,8 @@ class Runtime:
                 f"sharding: stage3 cannot divide weights in {self.quantisation}. Use stage2, or "
                 "another compute_type."
             )
-        if ranks % (degree := self.sharding_group(ranks)):
+        degree = self.sharding_group(ranks)
+        if ranks % degree:
             raise ConfigError(f"sharding_parallel_degree: {degree} does not divide {ranks} ranks.")
         if self.kind == "xpu" and os.getenv("xpu_adamw_moment_dtype") == "fp16":  # noqa: SIM112
             raise ConfigError(
@@ -180,7 +193,10 @@ class Runtime:
 
 
 def has_bfloat16(device: str) -> bool:
-    """`device` is the current one. Paddle says yes from compute capability 8, and from XPU3."""
+    """Whether the current device, named `device`, supports bf16.
+
+    Paddle says yes from compute capability 8 on GPUs, and from XPU3.
+    """
     paddle = import_paddle()
     if device == "cpu":
         return has_instructions(AVX512_BF16)

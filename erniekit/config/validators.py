@@ -1,4 +1,7 @@
-"""How a setting is declared and checked: its default, description, marks and type of value."""
+"""How a setting is declared and validated: its default, description, marks and type.
+
+The types at the end of this file are as lenient about spelling as is safe.
+"""
 
 import dataclasses
 import enum
@@ -17,24 +20,33 @@ from erniekit.device import device_name
 from erniekit.errors import ConfigError
 from erniekit.utils.text import did_you_mean, excerpt, misspelling_of
 
-# WAS-MODULE-DOC What a setting is made of: a default, a meaning and marks, in a section that
-# checks it.
+#: The operations for which an accelerator may have a fused kernel.
+OPERATIONS = ("rms_norm", "swiglu", "rope", "attention", "tower_attention")
+QUANTISED = ("wint8", "nf4")
+FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
+#: The value of `eval_metrics` that turns the default metric off.
+NO_METRICS = "none"
+_ALWAYS_REPORTED = ("loss", "token_accuracy")
+_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
 
 class Mark(enum.Enum):
-    """What the rest of the code must know about a setting. Unmarked, it changes what is learned."""
+    """A property of a setting that other code looks up with `marked`.
+
+    A setting without marks changes what is learned.
+    """
 
     #: It changes samples, so it is part of an index's key.
     SAMPLES = enum.auto()
-    #: A checkpoint means nothing under another value.
+    #: A run cannot be resumed with another value.
     FIXED = enum.auto()
-    #: It says where and how a run executes or reports, not what it learns.
+    #: It affects where and how a run executes or reports, not what it learns. It may change freely.
     CIRCUMSTANCE = enum.auto()
     #: It matters to a resumed run only through the packs in a step.
     STEP_SIZE = enum.auto()
     #: The CPU leaves it at its default, except for some values of `compute_type`.
     ACCELERATOR = enum.auto()
-    #: It may name a Python file, as `file.py:name`. A run's folder never hands that down unasked.
+    #: It may name a Python file, as `file.py:name`. It is never taken from a run's folder unasked.
     CODE = enum.auto()
     #: It holds text of prompts or of the data, which no model card or tracker gets.
     PRIVATE = enum.auto()
@@ -43,15 +55,19 @@ class Mark(enum.Enum):
 
 
 def setting(default: Any, meaning: str, *marks: Mark) -> Any:
+    """Declare a section's field. `meaning` is its description in docs/settings.md."""
     return dataclasses.field(default=default, metadata={"meaning": meaning, "marks": marks})
 
 
 class SettingError(NamedTuple):
+    """What is wrong with one setting."""
+
     key: str
     problem: str
 
 
 def unknown(key: str, keys: Collection[str]) -> SettingError:
+    """Build the error for an unknown key, suggesting one of `keys` if it is clearly meant."""
     if (meant := OTHER_NAMES.get(key)) in keys:
         hint = f" Did you mean '{meant}'?"
     else:
@@ -60,7 +76,7 @@ def unknown(key: str, keys: Collection[str]) -> SettingError:
 
 
 class WrongSettings(ConfigError):
-    """All faults of some settings, each with the place where it was set if that is known."""
+    """All errors in a config, each with the place where its key was set, if that is known."""
 
     def __init__(
         self, faults: list[SettingError], origins: Mapping[str, str] | None = None
@@ -77,8 +93,8 @@ class WrongSettings(ConfigError):
         return "\n  ".join(heading + lines)
 
 
-class _Checked(type):
-    """Words pydantic's findings as ours, however a section comes to be built."""
+class _Validated(type):
+    """Metaclass that turns pydantic's errors into `WrongSettings`, however a section is built."""
 
     def __call__(cls: Any, **given: Any) -> Any:
         try:
@@ -102,8 +118,8 @@ def _paths_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class _Keywords:
-    """Shows `help` and editors a section's fields, which the metaclass would hide."""
+class _FieldSignature:
+    """A `__signature__` that shows `help` and editors the fields that the metaclass hides."""
 
     def __get__(self, _: object, section: Any) -> inspect.Signature:
         return inspect.Signature(
@@ -114,31 +130,20 @@ class _Keywords:
         )
 
 
-class Section(metaclass=_Checked):
-    __signature__ = _Keywords()
+class Section(metaclass=_Validated):
+    """Base class of the three groups of settings."""
+
+    __signature__ = _FieldSignature()
 
 
 def marked(mark: Mark, *sections: Any) -> dict[str, Any]:
-    """The settings that have this mark: their values, or for a section's class their defaults."""
+    """Return the settings that have this mark: an instance's values, or a class's defaults."""
     return {
         field.name: getattr(section, field.name) if isinstance(section, Section) else field.default
         for section in sections
         for field in dataclasses.fields(section)
         if mark in field.metadata["marks"]
     }
-
-
-# WAS-MODULE-DOC The kinds of value that settings take, each as lenient about spelling as is safe.
-
-
-#: Those for which a card may have a fused kernel.
-OPERATIONS = ("rms_norm", "swiglu", "rope", "attention", "tower_attention")
-QUANTISED = ("wint8", "nf4")
-FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
-#: As `eval_metrics`, it keeps a metric from being chosen.
-NO_METRICS = "none"
-_ALWAYS_GIVEN = ("loss", "token_accuracy")
-_LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
 
 def one_of(*choices: str, **aliases: str) -> BeforeValidator:
@@ -155,7 +160,7 @@ def one_of(*choices: str, **aliases: str) -> BeforeValidator:
 
 
 def _items(value: Any) -> Any:
-    """ERNIEKit writes lists as comma-separated text."""
+    """Split comma-separated text, which is how ERNIEKit writes lists."""
     if isinstance(value, list | tuple):
         return value
     return [item.strip() for item in str(value).split(",") if item.strip()]
@@ -165,40 +170,44 @@ def _words(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _as_a_set(words: tuple[str, ...]) -> tuple[str, ...]:
-    """So that another order is no other run."""
+def _sorted_unique(words: tuple[str, ...]) -> tuple[str, ...]:
+    """Sort and deduplicate, so that another order does not count as a changed setting."""
     return tuple(sorted(set(words)))
 
 
 def _tokens(texts: tuple[str, ...]) -> tuple[str, ...]:
-    if odd := [text for text in texts if len(text) < 2 or text != text.strip()]:
+    """Deduplicate new special tokens, and refuse those that would match ordinary text."""
+    if unsafe := [text for text in texts if len(text) < 2 or text != text.strip()]:
         raise ValueError(
-            f"{odd[0]!r} would change how plain text is read. Give tokens such as <|plan|>."
+            f"{unsafe[0]!r} would change how plain text is read. Give tokens such as <|plan|>."
         )
     return tuple(dict.fromkeys(texts))
 
 
 def _unless_all(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Turn `all` and `all-linear` into the default, which is all linear layers."""
     return () if {"all", "all-linear"} & set(names) else names
 
 
 def _paths(value: Any) -> Any:
-    """A comma does not separate where it is part of the name of something that exists."""
+    """Split paths at commas, except where a comma is part of an existing path."""
     if isinstance(value, list | tuple):
         return value
     paths, parts = [], str(value).split(",")
     while parts:
         joined = (",".join(parts[:n]).strip() for n in range(1, min(len(parts), 8) + 1))
-        there = [n for n, path in enumerate(joined, 1) if os.path.exists(os.path.expanduser(path))]
-        files = [n for n in there if os.path.isfile(",".join(parts[:n]).strip())]
-        count = min(files or there or [1])
+        existing = [
+            n for n, path in enumerate(joined, 1) if os.path.exists(os.path.expanduser(path))
+        ]
+        files = [n for n in existing if os.path.isfile(",".join(parts[:n]).strip())]
+        count = min(files or existing or [1])
         paths.append(",".join(parts[:count]).strip())
         del parts[:count]
     return list(filter(None, paths))
 
 
 def _pairs(value: Any) -> list[Any]:
-    """From a mapping, or from text such as `prompt:Message,completion:Reply`."""
+    """Read name-value pairs from a mapping, or from text such as `prompt:Message,label:Intent`."""
     if isinstance(value, str):
         # A comma in a pattern is followed by no name and colon.
         items = filter(str.strip, re.split(r",(?=\s*(?:messages\.)?[\w ]+[:=]|\s*$)", value))
@@ -212,23 +221,24 @@ def _pairs(value: Any) -> list[Any]:
 
 
 def _columns(value: Any) -> Any:
-    return [(str(ours).lower(), "" if its is None else str(its)) for ours, its in _pairs(value)]
+    return [
+        (str(known).lower(), "" if column is None else str(column))
+        for known, column in _pairs(value)
+    ]
 
 
 def _variables(value: Any) -> Any:
-    """YAML reaches us as text, and a template would take "false" for true."""
+    """Read template variables, parsing booleans and numbers: the text "false" would be truthy."""
     pairs = _pairs(value)
     if any(not isinstance(item, str | int | float | None) for _, item in pairs):
         raise ValueError("Give each a text, a number, true or false. Put lists into the rows.")
-    return [
-        (
-            name,
-            json.loads(item.lower())
-            if _LITERAL.fullmatch(str(item)) and isinstance(item, str)
-            else item,
-        )
-        for name, item in pairs
-    ]
+    return [(name, _parse_literal(item)) for name, item in pairs]
+
+
+def _parse_literal(value: Any) -> Any:
+    if isinstance(value, str) and _LITERAL.fullmatch(value):
+        return json.loads(value.lower())
+    return value
 
 
 def _encoding(name: str) -> str:
@@ -240,11 +250,12 @@ def _encoding(name: str) -> str:
 
 
 def metric_name(setting: str) -> str:
-    """A user's metric goes by its function's name."""
+    """Return a metric's name in the logs. For `file.py:function`, it is the function's name."""
     return setting.rpartition(":")[2]
 
 
 def _metrics(value: Any) -> Any:
+    """Validate `eval_metrics`: known metrics or users' functions, with names that do not clash."""
     settings = [str(item).strip() for item in _items(value)]
     settings = [s if ":" in s else s.lower().replace("-", "_") for s in settings]
     if settings == [NO_METRICS]:
@@ -255,11 +266,10 @@ def _metrics(value: Any) -> Any:
                 f"{setting!r} is no metric.{did_you_mean(setting, registry.METRICS)} Use "
                 f"{', '.join(registry.METRICS)}, file.py:function, or {NO_METRICS} by itself."
             )
-    names = [*_ALWAYS_GIVEN, *map(metric_name, dict.fromkeys(settings))]
-    if twice := next(
-        (name for name in names if names.count(name) > 1 or name.startswith("reward_")), None
-    ):
-        raise ValueError(f"The name eval_{twice} is taken. Rename your function.")
+    names = [*_ALWAYS_REPORTED, *map(metric_name, dict.fromkeys(settings))]
+    for name in names:
+        if names.count(name) > 1 or name.startswith("reward_"):
+            raise ValueError(f"The name eval_{name} is taken. Rename your function.")
     return list(dict.fromkeys(settings))
 
 
@@ -272,12 +282,15 @@ def _processes(value: object) -> int | str:
 
 
 Count = Annotated[int, Field(ge=1)]
+NullIsFalse = Annotated[bool, BeforeValidator(lambda value: False if value is None else value)]
 Packs = Annotated[int, Field(ge=1, le=1 << 24)]
 Whole = Annotated[int, Field(ge=0)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+Pixels = Annotated[int, Field(ge=1, le=1 << 26)]
+Device = Annotated[str, BeforeValidator(device_name)]
 RowFormat = Annotated[str, one_of("auto", *registry.ROW_FORMATS, chatml="messages")]
 Strategy = Annotated[str, one_of("steps", "epoch", "no", false="no")]
 Scheduler = Annotated[str, one_of("linear", "cosine", "constant", "constant_with_warmup")]
@@ -286,23 +299,21 @@ Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
 RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Operations = Annotated[tuple[Annotated[str, one_of(*OPERATIONS)], ...], BeforeValidator(_words)]
-Layers = Annotated[Words, AfterValidator(_as_a_set), AfterValidator(_unless_all)]
-Modules = Annotated[Words, AfterValidator(_as_a_set)]
+Layers = Annotated[Words, AfterValidator(_sorted_unique), AfterValidator(_unless_all)]
+Modules = Annotated[Words, AfterValidator(_sorted_unique)]
 Tokens = Annotated[Words, AfterValidator(_tokens)]
 Frozen = Annotated[
     tuple[Annotated[str, one_of(*FREEZABLE)], ...],
     BeforeValidator(_words),
-    AfterValidator(_as_a_set),
+    AfterValidator(_sorted_unique),
 ]
 Trackers = Annotated[
     tuple[Annotated[str, one_of(*registry.TRACKERS, "none", no="none", false="none")], ...],
     BeforeValidator(_words),
-    AfterValidator(lambda names: _as_a_set(tuple(name for name in names if name != "none"))),
+    AfterValidator(lambda names: _sorted_unique(tuple(name for name in names if name != "none"))),
 ]
-Pixels = Annotated[int, Field(ge=1, le=1 << 26)]
 Columns = Annotated[tuple[tuple[str, str], ...], BeforeValidator(_columns)]
 Variables = Annotated[tuple[tuple[str, Any], ...], BeforeValidator(_variables)]
 Metrics = Annotated[tuple[str, ...], BeforeValidator(_metrics)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
-Device = Annotated[str, BeforeValidator(device_name)]
 Processes = Annotated[int | str, BeforeValidator(_processes)]

@@ -44,7 +44,7 @@ def test_overrides_win(load):
     assert config.data.columns == (("prompt", "问题"),)
 
 
-def test_all_faults_come_together_with_their_lines(load):
+def test_all_errors_are_reported_together_with_their_lines(load):
     with pytest.raises(ConfigError) as caught:
         load("learning_rat: 1\nmax_seq_len: long\ndevice: 0\nseed: 1\nseed: 2\nnnodes: 2\n")
     message = str(caught.value)
@@ -68,7 +68,7 @@ def test_all_faults_come_together_with_their_lines(load):
         "optim: sgd",
     ],
 )
-def test_what_is_not_built_is_refused_by_name(load, setting):
+def test_unsupported_features_are_refused_by_name(load, setting):
     with pytest.raises(ConfigError, match=f"{setting.partition(':')[0]}: .* is refused.* built"):
         load(setting)
 
@@ -150,3 +150,9 @@ def test_a_suggested_key_means_what_the_users_key_meant(key, meant):
     with pytest.raises(ConfigError, match="no such setting") as refused:
         load_config(None, {"model_name_or_path": "m", key: 1})
     assert str(refused.value).partition("Did you mean ")[2] == (f"'{meant}'?" if meant else "")
+
+
+def test_a_null_normalize_logps_is_false():
+    config = load_config(None, ["model_name_or_path=m", "normalize_logps=null"])
+    assert config.finetuning.normalize_logps is False
+    assert config.with_settings({"normalize_logps": None}) == config
