@@ -7,48 +7,49 @@ from erniekit.data.formats.conversation import Document, Message, alternating, s
 from erniekit.data.formats.fields import Fields, Unwanted
 from erniekit.data.formats.messages import are_messages, holds_messages, read_messages
 from erniekit.data.formats.tools import tools_of
-from erniekit.data.formats.values import as_flag, list_of, structure_of, text_of
+from erniekit.data.formats.values import as_flag, structure_of, text_of, to_list
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
-# WAS-MODULE-DOC The kinds of field that several formats have.
-
-
-#: The names of a prompt, and those of its answer.
+#: The field names for a prompt, and those for its answer.
 PAIR_FIELDS = ("prompt", "question", "query"), ("completion", "answer", "response")
 LABELS = ("label", "kto_tag")
-#: Read where they hold a yes or no. Otherwise they are someone's measurements.
+#: Labels only if they hold a yes or no. Otherwise they are taken for the user's metadata.
 LOOSE_LABELS = ("weight", "loss")
 
 
-def turns_of(value: Any, key: str) -> list[str]:
+def to_texts(value: Any, key: str) -> list[str]:
+    """Convert a text, or a list of texts, to a list of texts."""
     return [text_of(turn, key) for turn in (value if isinstance(value, list) else [value])]
 
 
-def answer_of(fields: Fields, key: str) -> list[Message]:
+def read_answer(fields: Fields, key: str) -> list[Message]:
+    """Read a field that holds an answer, as text or as messages."""
     if holds_messages(fields, key):
         return read_messages(fields, key)
     return [said("assistant", text_of(fields.get(key), key))]
 
 
-def candidate_of(fields: Fields, key: str) -> list[Message]:
-    messages = answer_of(fields, key)
+def read_candidate(fields: Fields, key: str) -> list[Message]:
+    """Read one side of a preference pair."""
+    messages = read_answer(fields, key)
     check_ends_in_one_answer(messages, f"'{key}'")
     return messages
 
 
 def check_ends_in_one_answer(messages: list[Message], what: str) -> None:
-    """Consecutive answers are one turn only in an agent's log, where some of them are calls."""
-    ending = list(itertools.takewhile(lambda one: one.role == "assistant", reversed(messages)))
-    count = sum(bool(one.trained and one.content.strip()) for one in ending)
-    if count > 1 and not any(one.tool_calls for one in ending):
+    """Refuse several answers in a row at the end, unless they are an agent's turn with calls."""
+    ending = list(itertools.takewhile(lambda turn: turn.role == "assistant", reversed(messages)))
+    count = sum(bool(turn.trained and turn.content.strip()) for turn in ending)
+    if count > 1 and not any(turn.tool_calls for turn in ending):
         raise DataError(f"{what} has {count} answers. Give one, and a row for each other pair.")
 
 
-def history_of(fields: Fields) -> list[Message]:
+def read_history(fields: Fields) -> list[Message]:
+    """Read `history`, which is a list of messages or of [question, answer] pairs."""
     if "history" not in fields:
         return []
-    exchanges = list_of(fields.structured("history"), "history")
+    exchanges = to_list(fields.structured("history"), "history")
     if are_messages(exchanges):
         return read_messages(fields, "history")
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
@@ -56,8 +57,8 @@ def history_of(fields: Fields) -> list[Message]:
     return alternating(text_of(turn, "history") for exchange in exchanges for turn in exchange)
 
 
-def labels_of(fields: Fields, answers: int) -> list[bool]:
-    """For each answer, whether it is trained. A lone label speaks for all of them."""
+def read_labels(fields: Fields, answers: int) -> list[bool]:
+    """Read, for each answer, whether it is trained. A single label applies to all of them."""
     labels = [True] * answers
     for name in (*LABELS, *LOOSE_LABELS):
         if name not in fields or not fields.has(name):
@@ -83,52 +84,50 @@ def labels_of(fields: Fields, answers: int) -> list[bool]:
     return labels
 
 
-# WAS-MODULE-DOC What a row format is. Each has a file in formats/, and a line in registry.py.
-
-
 class RowFormat:
-    """Reads the fields of a row, by their lower-case names. Raises DataError for a faulty one.
+    """Base class of row formats. Each is registered in `registry.ROW_FORMATS`.
 
-    The system prompt, labels and template arguments are read for every format.
+    A format reads a row's fields by their lower-case names, and raises DataError for a faulty row.
+    The system prompt, labels and template arguments are read for every format, in parsers.py.
     """
 
     #: A row that has one of these fields has this format.
     markers: tuple[str, ...] = ()
-    #: The other fields that it reads. Left over in any row, these and the markers are a fault.
+    #: The other fields that it reads. A row that leaves one of these or a marker unread is faulty.
     fields: tuple[str, ...] = ()
-    #: Fields that it reads, whose names are too common to be a fault in other rows.
+    #: Fields that it reads, whose names are too common to make rows of other formats faulty.
     loose: tuple[str, ...] = ()
-    #: Fields that make a whole row by themselves, and so a table's header.
+    #: Fields that make a whole row by themselves, so that one alone marks a table's header.
     sufficient: tuple[str, ...] = ()
-    #: Formats whose rows a dataset of this type may have too.
+    #: Other formats that are accepted too where `train_dataset_type` names this one.
     relatives: tuple[str, ...] = ()
 
     def recognises(self, fields: Fields) -> bool:
         return not fields.keys().isdisjoint(self.markers)
 
     def prompt(self, fields: Fields) -> list[Message]:
-        """The messages that `chosen` and `rejected` answer, in a preference row."""
+        """Read the messages that `chosen` and `rejected` answer, in a preference row."""
         return self.conversation(fields)
 
     def unanswered(self, fields: Fields) -> list[Message]:
-        """The messages of a row that is to be predicted, and has no last answer."""
+        """Read the messages of a row for prediction, which has no last answer."""
         return self.prompt(fields)
 
     def conversation(self, fields: Fields) -> list[Message]:
-        """All messages, with the answers."""
+        """Read all messages, including the answers."""
         raise NotImplementedError
 
     def tools(self, fields: Fields) -> list[dict[str, Any]]:
         return tools_of(fields)
 
     def document(self, fields: Fields) -> Document:
-        """The row as text without a template."""
+        """Read the row as plain text, to be trained without a chat template."""
         raise DataError("This is a conversation, not one text. Set stage: SFT, or use SFTReader.")
 
     def is_preference(self, fields: Fields) -> bool:
-        """Whether the row ranks two answers in this format's own way."""
+        """Whether the row ranks two answers in a way that is specific to this format."""
         return False
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
-        """For such a row, the better answer and the worse."""
+        """Read the chosen and the rejected answer of a row for which `is_preference` holds."""
         raise NotImplementedError

@@ -3,13 +3,18 @@
 import re
 from typing import Any
 
-from erniekit.data.formats.base import RowFormat, labels_of
+from erniekit.data.formats.base import RowFormat, read_labels
 from erniekit.data.formats.conversation import Message, alternating, check_length, said
 from erniekit.data.formats.detection import known_fields
 from erniekit.data.formats.fields import Fields
 from erniekit.data.formats.messages import are_messages, read_messages
 from erniekit.data.formats.values import structure_of, text_of
 from erniekit.errors import DataError
+
+_QUESTIONS = ("prompt", "human", "user", "input")
+_ANSWERS = ("response", "assistant", "output")
+
+_MOSS_TAGS = re.compile(r"\A\s*<\|[\w ]+\|>:|<eo[a-z]>\s*\Z")
 
 
 class Messages(RowFormat):
@@ -39,16 +44,12 @@ class Gemini(RowFormat):
         return read_messages(fields, "contents")
 
 
-# WAS-MODULE-DOC A `conversation` of objects that each hold a question and its answer.
-#
-# Qianfan writes such a list as the whole row. Firefly and XTuner have other names for the two.
-
-
-_QUESTIONS = ("prompt", "human", "user", "input")
-_ANSWERS = ("response", "assistant", "output")
-
-
 class Exchanges(RowFormat):
+    """A `conversation` of objects that each hold a question and its answer.
+
+    Qianfan writes such a list as the whole row. Firefly and XTuner have other names for the two.
+    """
+
     loose = sufficient = ("conversation",)
 
     def recognises(self, fields: Fields) -> bool:
@@ -58,12 +59,11 @@ class Exchanges(RowFormat):
     def conversation(self, fields: Fields) -> list[Message]:
         if are_messages(structure_of(fields["conversation"])):
             return read_messages(fields, "conversation")
-        return [message for one in _exchanges(fields) for message in _read(one)]
+        return [message for item in _exchanges(fields) for message in _read_exchange(item)]
 
     def unanswered(self, fields: Fields) -> list[Message]:
-        *earlier, last = _exchanges(fields)
-        prompt = [message for one in earlier for message in _read(one)] + _question(last)
-        last.settle(known_fields().union(_ANSWERS), "an exchange")
+        prompt, last = _prompt_and_last(fields)
+        last.check_unread(known_fields().union(_ANSWERS), "an exchange")
         return prompt
 
     def is_preference(self, fields: Fields) -> bool:
@@ -71,32 +71,41 @@ class Exchanges(RowFormat):
         return "chosen" in last or len(_responses(last.peek("response"))) > 1
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
-        """Whole conversations. Of ranked responses, the first is the best."""
-        *earlier, last = _exchanges(fields)
-        prompt = [message for one in earlier for message in _read(one)] + _question(last)
+        """Return both sides as whole conversations. Of ranked responses, the first is the best."""
+        prompt, last = _prompt_and_last(fields)
         if "chosen" in last:
             answers = [last.get("chosen"), last.get("rejected")]
-        elif len(answers := _responses(last["response"])) > 2:
+        else:
+            answers = _responses(last["response"])
+        if len(answers) > 2:
             raise DataError(
                 f"'response' ranks {len(answers)} answers. Give the better and the worse."
             )
-        last.settle(known_fields(), "an exchange")
+        last.check_unread(known_fields(), "an exchange")
         return [[*prompt, said("assistant", text_of(answer, "response"))] for answer in answers]
 
 
 def _exchanges(fields: Fields) -> list[Fields]:
-    check_length(given := structure_of(fields["conversation"]))
-    return [fields.inner(one, f"Exchange {number}") for number, one in enumerate(given, 1)]
+    given = structure_of(fields["conversation"])
+    check_length(given)
+    return [fields.inner(item, f"Exchange {number}") for number, item in enumerate(given, 1)]
+
+
+def _prompt_and_last(fields: Fields) -> tuple[list[Message], Fields]:
+    """Return the messages up to the last question, and the last exchange."""
+    *earlier, last = _exchanges(fields)
+    return [message for item in earlier for message in _read_exchange(item)] + _question(last), last
 
 
 def _responses(value: Any) -> list[Any]:
-    """Qianfan wraps each of them in a list of its own."""
+    """List an exchange's responses. Qianfan wraps each of them in another list."""
     answers = value if isinstance(value, list) else [value]
-    return [one[0] if isinstance(one, list) and len(one) == 1 else one for one in answers]
+    return [item[0] if isinstance(item, list) and len(item) == 1 else item for item in answers]
 
 
 def _question(exchange: Fields) -> list[Message]:
-    if exchange.name_among(_QUESTIONS) is None:
+    """Read an exchange's question, after its system prompt if it has one."""
+    if exchange.first_name(_QUESTIONS) is None:
         raise DataError(
             f"An item of the list has {exchange.names()}. Give it 'role' and 'content', or "
             "'prompt' and 'response'."
@@ -106,16 +115,14 @@ def _question(exchange: Fields) -> list[Message]:
     return [said("system", system), question] if system.strip() else [question]
 
 
-def _read(exchange: Fields) -> list[Message]:
-    question, answers = _question(exchange), _responses(exchange.first(_ANSWERS))
+def _read_exchange(exchange: Fields) -> list[Message]:
+    question = _question(exchange)
+    answers = _responses(exchange.first(_ANSWERS))
     if len(answers) != 1:
         raise DataError(f"An exchange has {len(answers)} responses. Give one.")
-    answer = said("assistant", text_of(answers[0], "response"), *labels_of(exchange, 1))
-    exchange.settle(known_fields().union(_QUESTIONS, _ANSWERS), "an exchange")
+    answer = said("assistant", text_of(answers[0], "response"), *read_labels(exchange, 1))
+    exchange.check_unread(known_fields().union(_QUESTIONS, _ANSWERS), "an exchange")
     return [*question, answer]
-
-
-_TAGS = re.compile(r"\A\s*<\|[\w ]+\|>:|<eo[a-z]>\s*\Z")
 
 
 class Moss(RowFormat):
@@ -133,20 +140,21 @@ class Moss(RowFormat):
         turns = structure_of(fields["chat"])
         for name in sorted(turns, key=lambda name: (len(name), name)):
             turn = fields.inner(turns[name], f"'{name}'")
-            if _bare(turn, "commands", "None") or _bare(turn, "tool responses", "None"):
+            if _untagged(turn, "commands", "None") or _untagged(turn, "tool responses", "None"):
                 raise DataError(
                     f"'{name}' uses MOSS's plug-ins, which are not read. Convert the row with "
                     "reader=my_reader.py:MyReader, or remove it."
                 )
-            answer = said("assistant", _bare(turn, "moss"))
-            answer.reasoning = _bare(turn, "inner thoughts", "None") or answer.reasoning
-            messages += [said("user", _bare(turn, "human")), answer]
-            turn.settle((), "a turn")
+            answer = said("assistant", _untagged(turn, "moss"))
+            answer.reasoning = _untagged(turn, "inner thoughts", "None") or answer.reasoning
+            messages += [said("user", _untagged(turn, "human")), answer]
+            turn.check_unread((), "a turn")
         return messages
 
 
-def _bare(turn: Fields, key: str, nothing: str | None = None) -> str:
-    text = _TAGS.sub("", text_of(turn.get(key, nothing), key)).strip()
+def _untagged(turn: Fields, key: str, nothing: str | None = None) -> str:
+    """Read a text of MOSS without its speaker's tags. The text `nothing` means that it is empty."""
+    text = _MOSS_TAGS.sub("", text_of(turn.get(key, nothing), key)).strip()
     return "" if text == nothing else text
 
 

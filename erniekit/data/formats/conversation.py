@@ -12,12 +12,14 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 _OPENINGS = re.compile(r"(?:\s*<think>)+")
 _CLOSINGS_BACKWARDS = re.compile(rf"(?:\s*{THINK_CLOSE[::-1]})+")
 _MORE_CLOSINGS = re.compile(r"(?:\s*</think>)*\n*")
-# It ends a line, a sentence or a word, where one that is only mentioned stands like a word itself.
+# A real closing tag ends a line, a sentence or a word. A mere mention stands like a word itself.
 _LONE_CLOSING = re.compile(r"""(?:^|[\w)$\]}]|[\n.!?:。！？…][ \t]{0,8})(</think>)(?![`'"*).,])""")
+
+MAX_MESSAGES = 1000
 
 
 class Reasoning(NamedTuple):
-    """An answer's reasoning, where it was typed in front of it."""
+    """An answer, split into its leading `<think>` block and the rest."""
 
     reasoning: str
     #: The block as it was typed, if that was one block with one tag at each end.
@@ -26,37 +28,41 @@ class Reasoning(NamedTuple):
 
 
 def split_reasoning(text: str, *, needs_opening: bool = False) -> Reasoning | None:
-    """None if the text begins with no reasoning."""
+    """Split leading reasoning off an answer, or return None if it has none.
+
+    Unless `needs_opening`, a lone `</think>` also ends reasoning.
+    """
     if "think>" not in text:
         return None
-    thoughts, position = [], 0
+    parts, position = [], 0
     # A model whose prompt opens the tag writes only the closing one.
     closing = None if needs_opening else _LONE_CLOSING.search(text)
     before = text[: closing.start(1)] if closing else ""
     if closing and THINK_OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
-        thoughts, position = [before], _after_closings(text, len(before))
+        parts, position = [before], _after_closings(text, len(before))
     while opening := _OPENINGS.match(text, position):
         if (end := text.find(THINK_CLOSE, opening.end())) < 0:
             break
-        thoughts.append(text[opening.end() : end])
+        parts.append(text[opening.end() : end])
         position = _after_closings(text, end)
     if not position:
         return None
     block = text[:position]
-    is_tidy = block.count(THINK_OPEN) == block.count(THINK_CLOSE) == len(thoughts) == 1
-    reasoning = "\n\n".join(thought.strip("\n") for thought in thoughts if thought.strip())
-    is_tidy |= len(thoughts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
+    is_tidy = block.count(THINK_OPEN) == block.count(THINK_CLOSE) == len(parts) == 1
+    reasoning = "\n\n".join(part.strip("\n") for part in parts if part.strip())
+    is_tidy |= len(parts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
     return Reasoning(reasoning, block if is_tidy else "", text[position:])
 
 
 def is_unclosed(answer: str) -> bool:
-    """For what `split_reasoning` has left."""
+    """Whether an answer, after `split_reasoning`, still opens a `<think>` that it never closes."""
     return bool(_OPENINGS.match(answer)) and THINK_CLOSE not in answer
 
 
 def without_tags(reasoning: str) -> str:
-    """A field of its own needs none around it."""
-    reasoning = reasoning[opening.end() :] if (opening := _OPENINGS.match(reasoning)) else reasoning
+    """Strip the `<think>` tags around reasoning that was given in a field of its own."""
+    if opening := _OPENINGS.match(reasoning):
+        reasoning = reasoning[opening.end() :]
     # Matched backwards, since a search for the text's end would start again at every tag.
     closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if THINK_CLOSE in reasoning else None
     return reasoning[: -closings.end()] if closings else reasoning
@@ -66,19 +72,15 @@ def _after_closings(text: str, start: int) -> int:
     return _MORE_CLOSINGS.match(text, start).end()  # type: ignore[union-attr]
 
 
-# WAS-MODULE-DOC Parsed records: a conversation, a preference or a document.
-
-
-MAX_MESSAGES = 1000
-
-
 @dataclass(slots=True)
 class Message:
+    """One message, in the form that all row formats are parsed into."""
+
     role: str
     content: str
     trained: bool = False
     reasoning: str = ""
-    #: The think block as it was typed in front of `content`, where it was.
+    #: The think block exactly as it was typed in front of `content`, if it was.
     typed_reasoning: str = ""
     #: Each has `name`, `arguments` (an object) and perhaps `id`.
     tool_calls: tuple[dict[str, Any], ...] = ()
@@ -88,14 +90,16 @@ class Message:
 
 @dataclass(slots=True)
 class Conversation:
+    """A parsed record: its messages, and all else that the chat template needs."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
-    #: For the chat template, such as `enable_thinking`.
+    #: Variables for the chat template, such as `enable_thinking`.
     variables: dict[str, Any] = field(default_factory=dict)
     notes: Notes = field(default_factory=Notes, compare=False)
-    #: Paths, addresses or files' contents. The messages' text has a mark for each.
+    #: Paths, URLs or files' contents. The messages' text has a mark for each: see images.py.
     images: list[Any] = field(default_factory=list)
-    #: Whether its last answer is a good one, where the row says so.
+    #: KTO's label: whether the last answer is desirable. None if the row does not say.
     is_good: bool | None = None
 
 
@@ -124,17 +128,18 @@ class Document:
 
 
 def said(role: str, content: str, trained: bool = True, *, reasoning: str = "") -> Message:
-    """A message of plain text. An answer's leading think block becomes its reasoning."""
+    """Build a message from plain text. An answer's leading think block becomes its reasoning."""
     if role != "assistant":
         return Message(role, content)
     # Where the reasoning is known, a lone closing tag can only end a copy of it.
     needs_opening = bool(reasoning) and not content.lstrip().startswith(reasoning)
-    if thought := split_reasoning(content, needs_opening=needs_opening):
-        return Message(role, thought.answer, trained, thought.reasoning, thought.typed)
+    if split := split_reasoning(content, needs_opening=needs_opening):
+        return Message(role, split.answer, trained, split.reasoning, split.typed)
     return Message(role, content, trained)
 
 
 def alternating(turns: Iterable[str], first: str = "user") -> list[Message]:
+    """Build messages from texts in which the user and the assistant take turns."""
     roles = ("user", "assistant") if first == "user" else ("assistant", "user")
     return [said(roles[number % 2], turn) for number, turn in enumerate(turns)]
 
@@ -167,6 +172,7 @@ def check_conversation(conversation: Conversation) -> None:
 
 
 def conversations_in(row: Conversation | Preference | Document) -> list[Conversation]:
+    """List a parsed row's conversations: two for a preference pair, and none for a document."""
     if isinstance(row, Preference):
         return [row.chosen, row.rejected]
     return [row] if isinstance(row, Conversation) else []

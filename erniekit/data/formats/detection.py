@@ -1,4 +1,4 @@
-"""Which format a row has, and what became of each of its fields."""
+"""Detect a row's format, and account for the fields that it left unread."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -10,7 +10,7 @@ from erniekit.data.formats.conversation import Message
 from erniekit.data.formats.fields import MEDIA, Fields, Unwanted, no_media
 from erniekit.data.formats.messages import ROLE_FIELDS, are_messages
 from erniekit.data.formats.tools import TOOL_FIELDS
-from erniekit.data.formats.unsupported import effect_of
+from erniekit.data.formats.unsupported import describe_effect
 from erniekit.data.formats.values import structure_of
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
@@ -21,33 +21,36 @@ CANDIDATES = (
     ("chosen_response", "rejected_response"),
     ("chosen_messages", "rejected_messages"),
 )
-#: A worse answer, or a worse conversation, for a row that is whole without it.
+#: A rejected answer or conversation, in a row that is a complete conversation without it.
 ALTERNATIVES = ("rejected_response", "rejected_messages")
 SYSTEM_FIELDS = ("system", "system_prompt", "systeminstruction", "system_instruction")
 VARIABLES = "chat_template_kwargs"
-_OF_EVERY_FORMAT = (*SYSTEM_FIELDS, *TOOL_FIELDS, *LABELS, *ALTERNATIVES, VARIABLES)
-#: What these hold belongs before an answer, so finding it in an answer is no excuse.
-_OF_PROMPTS = ("input", "context", "instruction", "question", "query", "prompt", *SYSTEM_FIELDS)
+_COMMON_FIELDS = (*SYSTEM_FIELDS, *TOOL_FIELDS, *LABELS, *ALTERNATIVES, VARIABLES)
+#: These belong in the prompt, so text that only an answer repeats still counts as unread.
+_PROMPT_FIELDS = ("input", "context", "instruction", "question", "query", "prompt", *SYSTEM_FIELDS)
 
 
 @cache
 def formats() -> dict[str, RowFormat]:
+    """Return an instance of each registered row format, by name."""
     return {name: registry.load(line)() for name, line in registry.ROW_FORMATS.items()}
 
 
 @cache
 def known_fields() -> frozenset[str]:
-    own = ((*form.markers, *form.fields) for form in formats().values())
-    return frozenset(_OF_EVERY_FORMAT).union(*CANDIDATES, *own)
+    """Return the field names that some format reads, and that no row may leave unread."""
+    per_format = ((*fmt.markers, *fmt.fields) for fmt in formats().values())
+    return frozenset(_COMMON_FIELDS).union(*CANDIDATES, *per_format)
 
 
 @cache
 def readable_fields() -> frozenset[str]:
-    return known_fields().union(LOOSE_LABELS, *(form.loose for form in formats().values()))
+    """Return all field names that some format reads, including the `loose` ones."""
+    return known_fields().union(LOOSE_LABELS, *(fmt.loose for fmt in formats().values()))
 
 
 def fields_of(record: Any) -> Fields:
-    """A bare list is a list of messages, or of Qianfan's exchanges."""
+    """Wrap a record in `Fields`. A bare list is a list of messages, or of Qianfan's exchanges."""
     if isinstance(record, Fields):
         return record
     if isinstance(record, dict):
@@ -59,54 +62,59 @@ def fields_of(record: Any) -> Fields:
 
 
 def format_of(fields: Fields) -> RowFormat | None:
-    """A table has every column in every row, so a marker that is filled in wins over a blank."""
+    """Return the first format that recognises the row, or None.
+
+    A table has every column in every row, so a marker that is filled in wins over a blank one.
+    """
     blank = None
-    for form in formats().values():
-        if form.recognises(fields):
-            if not form.markers or any(map(fields.has, form.markers)):
-                return form
-            blank = blank or form
+    for fmt in formats().values():
+        if fmt.recognises(fields):
+            if not fmt.markers or any(map(fields.has, fmt.markers)):
+                return fmt
+            blank = blank or fmt
     return blank
 
 
 def header_strength(names: Iterable[str]) -> int:
-    """How well a table's row reads as column names: 0 not at all, 1 by one name, 2 by several."""
+    """Rate a table's row as a header: 0 if it is none, 1 by one known name, 2 by several."""
     known = [name.lower() for name in names if name.lower() in readable_fields()]
     if len(known) > 1 and not known_fields().isdisjoint(known):
         return 2
-    return int(any(name in form.sufficient for name in known for form in formats().values()))
+    sufficient = {name for fmt in formats().values() for name in fmt.sufficient}
+    return 0 if sufficient.isdisjoint(known) else 1
 
 
 def only_format(record: Any, name: str) -> Fields:
     """Hide the fields of other formats, so that the row can be read as `name` alone."""
-    fields, form = fields_of(record), formats()[name]
-    relatives = (formats()[other] for other in form.relatives)
-    form = next((other for other in relatives if any(map(fields.has, other.markers))), form)
-    if not form.recognises(fields):
-        needed = (form.markers or form.loose)[0]
+    fields = fields_of(record)
+    fmt = formats()[name]
+    relatives = (formats()[other] for other in fmt.relatives)
+    fmt = next((other for other in relatives if any(map(fields.has, other.markers))), fmt)
+    if not fmt.recognises(fields):
+        needed = (fmt.markers or fmt.loose)[0]
         raise DataError(
             f"The type is set to {name}, which needs the field '{needed}', and the row has "
             f"{fields.names()}. Change the dataset's type, or remove it to have it recognised."
         )
-    hide_rivals(fields, [form])
+    hide_other_formats(fields, [fmt])
     return fields
 
 
-def hide_rivals(fields: Fields, chosen: list[RowFormat]) -> None:
-    """The user has chosen a format, so the others' fields are merely unused."""
-    own = {name for form in chosen for name in (*form.markers, *form.fields, *form.loose)}
-    rivals = [form for form in formats().values() if form.recognises(fields) and form not in chosen]
-    for name in [name for form in rivals for name in (*form.markers, *form.fields)]:
-        if name not in own:
+def hide_other_formats(fields: Fields, chosen: list[RowFormat]) -> None:
+    """Mark other formats' fields as unused, so that they are no error beside the chosen ones."""
+    kept = {name for fmt in chosen for name in (*fmt.markers, *fmt.fields, *fmt.loose)}
+    others = [fmt for fmt in formats().values() if fmt.recognises(fields) and fmt not in chosen]
+    for name in [name for fmt in others for name in (*fmt.markers, *fmt.fields)]:
+        if name not in kept:
             fields.hide(name)
 
 
-def account_for(fields: Fields, messages: list[Message]) -> None:
-    """Note each field of the row that was not read."""
+def note_unread_fields(fields: Fields, messages: list[Message]) -> None:
+    """Record each unread field in the row's notes, as refused, left over or merely unused."""
     for name in fields.unread():
         if name in MEDIA:
             raise Unwanted(f"{no_media(fields.spelled[name])} Remove the row.", name)
-        if effect := effect_of(name, fields, (message.content for message in messages)):
+        if effect := describe_effect(name, fields, (message.content for message in messages)):
             fields.refuse(name, f"{effect}.")
             continue
         fields.notes.unused.append(fields.spelled[name])
@@ -115,15 +123,15 @@ def account_for(fields: Fields, messages: list[Message]) -> None:
 
 
 def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
-    """Whether the field only says again what was read, as many published sets' columns do."""
+    """Whether the field only repeats text that was read, as in many published data sets."""
     if name in ("text", "prompt") and isinstance(value, str):
-        said = [message.content.strip() for message in messages if message.role != "system"]
-        if all(text in value or all(map(value.__contains__, text.split("\n"))) for text in said):
+        turns = [message.content.strip() for message in messages if message.role != "system"]
+        if all(text in value or all(map(value.__contains__, text.split("\n"))) for text in turns):
             return True
     texts = [
         text
         for message in messages
-        if message.role != "assistant" or name not in _OF_PROMPTS or not isinstance(value, str)
+        if message.role != "assistant" or name not in _PROMPT_FIELDS or not isinstance(value, str)
         for text in (message.content, message.typed_reasoning + message.content, message.reasoning)
     ]
     whole = "\0".join(texts)
@@ -133,6 +141,7 @@ def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
+    """Yield the scalars in a nested value, except messages' roles."""
     if isinstance(value, dict):
         value = [item for key, item in value.items() if key not in ROLE_FIELDS]
     if isinstance(value, list):

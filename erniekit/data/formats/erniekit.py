@@ -2,17 +2,20 @@
 
 import re
 
-from erniekit.data.formats.base import LABELS, RowFormat, labels_of, turns_of
+from erniekit.data.formats.base import LABELS, RowFormat, read_labels, to_texts
 from erniekit.data.formats.conversation import Document, Message, alternating, check_length, said
 from erniekit.data.formats.detection import known_fields
 from erniekit.data.formats.fields import Fields
-from erniekit.data.formats.images import mark_of
+from erniekit.data.formats.images import add_image
 from erniekit.data.formats.instruction import NO_CONVERSATION
-from erniekit.data.formats.values import flag_of, list_of, structure_of, text_of
+from erniekit.data.formats.values import structure_of, text_of, to_flag, to_list
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
-_KNOWLEDGE = re.compile(r"\[<(search|kg|prompt|compute|citation|retrieve)(-res|-ref)?>\]")
+_KNOWLEDGE_MARKUP = re.compile(r"\[<(search|kg|prompt|compute|citation|retrieve)(-res|-ref)?>\]")
+
+_TAG_ROLES = {"mask": "user", "no_mask": "assistant"}
+_TEXT_INFO_KEYS = ("text", "tool_calls", "tool_response")
 
 
 class ErnieKit(RowFormat):
@@ -34,7 +37,7 @@ class ErnieKit(RowFormat):
 
     def document(self, fields: Fields) -> Document:
         prompts, texts = _turns(fields)
-        if len(texts) == 1 and len(prompts) == ("src" in fields):
+        if len(texts) == 1 and len(prompts) == (1 if "src" in fields else 0):
             return Document(texts[0], prompts[0] if prompts else None)
         return super().document(fields)
 
@@ -42,8 +45,9 @@ class ErnieKit(RowFormat):
         return "src" in fields and isinstance(structure_of(fields.peek("response")), list)
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
-        responses, ranks = (list_of(fields.get(key), key) for key in ("response", "sort"))
-        if len(responses) != 2 or [isinstance(rank, int | float) for rank in ranks] != [True] * 2:
+        responses, ranks = (to_list(fields.get(key), key) for key in ("response", "sort"))
+        are_numbers = all(isinstance(rank, int | float) for rank in ranks)
+        if len(responses) != 2 or len(ranks) != 2 or not are_numbers:
             raise DataError("'response' needs two candidates, and 'sort' a number for each.")
         if ranks[0] == ranks[1]:
             raise DataError(
@@ -51,7 +55,7 @@ class ErnieKit(RowFormat):
             )
         sides = []
         for response in responses if ranks[0] > ranks[1] else reversed(responses):
-            turns = [turn.strip() for turn in turns_of(response, "response")]
+            turns = [turn.strip() for turn in to_texts(response, "response")]
             if len(turns) % 2 == 0:
                 raise DataError("A candidate has an even number of turns. End it with an answer.")
             sides.append(alternating(turns, first="assistant"))
@@ -59,29 +63,30 @@ class ErnieKit(RowFormat):
 
 
 def _turns(fields: Fields) -> list[list[str]]:
-    """Of `src` and `tgt`. In a table, both are the JSON text of their lists, or neither is."""
+    """Read `src` and `tgt` as lists. In a table, both are JSON text of lists, or neither is."""
     given = [fields.get(key, []) for key in ("src", "tgt")]
     lists = list(map(structure_of, given))
-    are_turns = (isinstance(one, list) and all(isinstance(t, str) for t in one) for one in lists)
+    are_turns = (isinstance(item, list) and all(isinstance(t, str) for t in item) for item in lists)
     if fields.are_cells and all(are_turns):
         given = lists
-    return list(map(turns_of, given, ("src", "tgt")))
+    return list(map(to_texts, given, ("src", "tgt")))
 
 
 def _messages(fields: Fields, *, answered: bool) -> list[Message]:
+    """Interleave `src` and `tgt`. Unless `answered`, `src` has one more turn."""
     questions, answers = ([turn.strip() for turn in turns] for turns in _turns(fields))
-    if len(questions) != len(answers) + (not answered):
+    if len(questions) != len(answers) + (0 if answered else 1):
         rule = "equally many" if answered else "'src' one more"
         raise DataError(f"'src' has {len(questions)} turns and 'tgt' {len(answers)}. Give {rule}.")
-    if markup := _KNOWLEDGE.search("".join(questions)):
+    if markup := _KNOWLEDGE_MARKUP.search("".join(questions)):
         fields.notes.refused["markup"] = (
             f"'src' has the markup {markup[0]}, which ERNIEKit expands into another prompt, and "
             "erniekit does not. Write the expanded prompt into 'src'. If the field 'markup' is "
             "left out, 'src' is trained as it is."
         )
     messages = []
-    labels = labels_of(fields, len(answers)) if answered else [False] * len(answers)
-    for name in LABELS:  # Ours count a turn that `is_system` drops, so they are used up here.
+    labels = read_labels(fields, len(answers)) if answered else [False] * len(answers)
+    for name in LABELS:  # They count a turn that `is_system` drops, so nothing may reread them.
         if answered:
             fields.pop(name, None)
         fields.hide(name)
@@ -89,19 +94,15 @@ def _messages(fields: Fields, *, answered: bool) -> list[Message]:
         messages += [said("user", question), said("assistant", answer, trained)]
     if not answered:
         messages.append(said("user", questions[-1]))
-    if messages and flag_of(fields.get("is_system") or 0, "is_system"):
+    if messages and to_flag(fields.get("is_system") or 0, "is_system"):
         messages[:2] = [Message("system", questions[0])]
     if isinstance(given := structure_of(fields.peek("context")), dict):
         context = fields.inner(given, "'context'")
         if (system := text_of(context.get("system", ""), "system")).strip():
             messages.insert(0, said("system", system))
-        context.settle(known_fields(), "'context'")
+        context.check_unread(known_fields(), "'context'")
         fields.get("context")
     return messages
-
-
-_ROLES = {"mask": "user", "no_mask": "assistant"}
-_KNOWN = ("text", "tool_calls", "tool_response")
 
 
 class ErnieKitVL(RowFormat):
@@ -111,24 +112,25 @@ class ErnieKitVL(RowFormat):
     fields = ("is_system",)
 
     def conversation(self, fields: Fields) -> list[Message]:
-        texts = list_of(fields.structured("text_info"), "text_info")
+        texts = to_list(fields.structured("text_info"), "text_info")
         check_length(texts)
-        turns = [_turn(fields.inner(text, "An item of 'text_info'")) for text in texts]
+        turns = [_read_text_info(fields.inner(text, "An item of 'text_info'")) for text in texts]
         # The system prompt is written as a question, with an answer that only fills its place.
-        first = 2 * flag_of(fields.get("is_system") or 0, "is_system")
-        for given in reversed(list_of(fields.get("image_info"), "image_info")):
+        first = 2 if to_flag(fields.get("is_system") or 0, "is_system") else 0
+        for given in reversed(to_list(fields.get("image_info"), "image_info")):
             image = fields.inner(given, "An item of 'image_info'")
             number = image.get("matched_text_index", first)
             # pandas writes whole numbers with a point.
-            if (digits := str(number).removesuffix(".0")) not in map(str, range(first, len(turns))):
+            digits = str(number).removesuffix(".0")
+            if digits not in map(str, range(first, len(turns))):
                 raise DataError(
                     f"'matched_text_index' is {excerpt(number)}. Give the number of the question "
                     f"that the image stands before, from {first}."
                 )
             turn = turns[int(digits)]
-            turn.content = mark_of(image.get("image_url"), fields, "image_info") + turn.content
-            image.settle((), "'image_info'")
-        messages = [Message("system", turn.content) for turn in turns[:1] if first]
+            turn.content = add_image(image.get("image_url"), fields, "image_info") + turn.content
+            image.check_unread((), "'image_info'")
+        messages = [Message("system", turns[0].content)] if first and turns else []
         for turn in turns[first:]:
             if not messages or messages[-1].role != turn.role:
                 messages.append(turn)
@@ -139,12 +141,13 @@ class ErnieKitVL(RowFormat):
         return messages
 
 
-def _turn(item: Fields) -> Message:
-    if (tag := str(item.get("tag")).strip().lower()) not in _ROLES:
+def _read_text_info(item: Fields) -> Message:
+    """Read one item of `text_info` as a message."""
+    if (tag := str(item.get("tag")).strip().lower()) not in _TAG_ROLES:
         raise DataError(
             f"A 'tag' is {excerpt(tag)}. Give mask for a question, no_mask for an answer."
         )
-    is_trained = flag_of(item.get("label", 1), "label")
-    turn = said(_ROLES[tag], text_of(item.get("text"), "text").strip(), is_trained)
-    item.settle(_KNOWN, "'text_info'")
+    is_trained = to_flag(item.get("label", 1), "label")
+    turn = said(_TAG_ROLES[tag], text_of(item.get("text"), "text").strip(), is_trained)
+    item.check_unread(_TEXT_INFO_KEYS, "'text_info'")
     return turn

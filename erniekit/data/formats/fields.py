@@ -1,4 +1,7 @@
-"""A row's fields, which record whether they were read, and the errors for unknown ones."""
+"""`Fields`: a row's fields, tracking which were read, so that no data is lost unnoticed.
+
+Also here: the error for a row of no known format, which guesses its prompt and answer columns.
+"""
 
 import re
 import shlex
@@ -13,7 +16,7 @@ from erniekit.data.sources.records import Cells
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt, some_of
 
-#: Words of a column's name, the most telling first.
+#: Words in a column's name that suggest a prompt or an answer, the strongest first.
 _PROMPT_WORDS = (
     *("prompt", "question", "query", "instruction", "input", "text", "sentence", "message"),
     *("utterance", "review", "comment", "tweet", "body", "content", "description", "article"),
@@ -25,16 +28,25 @@ _ANSWER_WORDS = (
     *("translation", "label", "labels", "category", "class", "intent", "sentiment", "emotion"),
     *("topic", "tag", "答案", "回答", "回复", "输出", "标签", "类别", "分类"),
 )
-#: Such a column says something about a row, and is neither asked nor answered.
+#: Last words of a column's name that suggest metadata: neither a prompt nor an answer.
 _METADATA_WORDS = {
     *("id", "idx", "index", "uuid", "no", "nr", "row", "unnamed", "url", "date", "time", "at"),
     *("timestamp", "created", "updated", "split", "meta", "metadata"),
     *("编号", "序号", "日期", "时间"),
 }
 
+#: Fields that hold something other than text.
+MEDIA = frozenset(
+    f"{kind}{ending}"
+    for kind in ("image", "audio", "video")
+    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_info")
+) | {PASTED_IMAGES}
+#: The prefix by which `columns` names a key inside a message.
+WITHIN_MESSAGES = "messages."
+
 
 class Guess(NamedTuple):
-    """Which of a user's own columns are likely the prompt and the answer, by their names."""
+    """The columns that are likely the prompt and the answer, judged by their names."""
 
     prompt: str
     completion: str
@@ -49,13 +61,15 @@ class Guess(NamedTuple):
 
 
 def likely_columns(names: Sequence[str]) -> Guess | None:
-    """Where names say nothing, the prompt is the first column and the answer the last."""
+    """Guess the prompt and answer columns. If names say nothing, they are the first and last."""
     candidates = content_columns(names)
     if len(candidates) < 2:
         return None
-    answers = _named(candidates, _ANSWER_WORDS)
+    answers = _ranked_by_words(candidates, _ANSWER_WORDS)
     # `answer_text` is an answer, but of `topic_question` and `answer` the first is asked.
-    prompts = [name for name in _named(candidates, _PROMPT_WORDS) if name not in answers[:1]]
+    prompts = [
+        name for name in _ranked_by_words(candidates, _PROMPT_WORDS) if name not in answers[:1]
+    ]
     answers = [name for name in answers if name not in prompts[:1]]
     prompt = next(name for name in (*prompts, *candidates) if name not in answers[:1])
     completion = next(name for name in (*answers, *reversed(candidates)) if name != prompt)
@@ -66,52 +80,38 @@ def likely_columns(names: Sequence[str]) -> Guess | None:
 
 
 def content_columns(names: Sequence[str]) -> list[str]:
-    return [name for name in names if _words(name)[-1:] and not _is_metadata(name)]
+    """Drop the columns whose names suggest metadata, such as ids and dates."""
+    return [name for name in names if _words(name) and _words(name)[-1] not in _METADATA_WORDS]
 
 
 def as_override(columns: Mapping[str, str]) -> str:
-    """As it is typed on a command line."""
-    pairs = ",".join(f"{ours}:{theirs}" for ours, theirs in columns.items())
+    """Format a mapping as the `columns=...` argument of a command line."""
+    pairs = ",".join(f"{target}:{source}" for target, source in columns.items())
     return shlex.quote(f"columns={pairs}")
 
 
-def _named(names: Sequence[str], words: Sequence[str]) -> list[str]:
+def _ranked_by_words(names: Sequence[str], words: Sequence[str]) -> list[str]:
+    """Return the names that contain one of `words`, in the order of those words."""
     ranks = {name: [words.index(w) for w in _words(name) if w in words] for name in names}
     return sorted((name for name in names if ranks[name]), key=lambda name: min(ranks[name]))
 
 
-def _is_metadata(name: str) -> bool:
-    return _words(name)[-1] in _METADATA_WORDS
-
-
 def _words(name: str) -> list[str]:
-    """`CustomerMessage`, `customer_message` and `Customer message 2` have the same."""
+    """Split a column's name: `CustomerMessage` and `customer_message_2` give the same words."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-# WAS-MODULE-DOC The fields of a row, message, part or call, which remember whether they were read.
-
-
-#: Fields that hold something other than text.
-MEDIA = frozenset(
-    f"{kind}{ending}"
-    for kind in ("image", "audio", "video")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_info")
-) | {PASTED_IMAGES}
-WITHIN_MESSAGES = "messages."
-
-
 class UnknownFields(DataError):
-    """A row whose fields make no known format."""
+    """A row whose fields match no known format."""
 
     def __init__(self, message: str, guess: Guess | None = None) -> None:
-        """The message offers the `guess` as a setting."""
+        """`guess` is the mapping that the message suggests for `columns`."""
         super().__init__(message)
         self.guess = guess
 
 
 class Unwanted(DataError):
-    """A fault that goes away if the row's field `name` is left out."""
+    """An error in a row that goes away if its field `name` is left out."""
 
     def __init__(self, message: str, name: str) -> None:
         super().__init__(message)
@@ -120,28 +120,32 @@ class Unwanted(DataError):
 
 @dataclass(slots=True)
 class Notes:
-    """What there is to say about a row that is not faulty."""
+    """What parsing found out about a row besides its content, shared by all its `Fields`."""
 
     #: The names of fields that nothing read, as the user wrote them.
     unused: list[str] = field(default_factory=list)
     #: Those of them that another format would have read, and whose text is not in the row anyway.
     left_over: list[str] = field(default_factory=list)
+    #: Warnings about the row.
     remarks: list[str] = field(default_factory=list)
     #: The template's variables with which its reasoning was rendered, where it needed any.
     thinking_switch: dict[str, Any] = field(default_factory=dict)
-    #: By lower-case name, the fault that a field is unless `columns` leaves it out. The name of a
+    #: By lower-case name, the error for a field unless `columns` leaves it out. The name of a
     #: key within a message begins with WITHIN_MESSAGES.
     refused: dict[str, str] = field(default_factory=dict)
     #: For some of those, the known field to which `columns` could map them instead.
     suggested: dict[str, dict[str, str]] = field(default_factory=dict)
-    #: The row's images so far, or None where it may have none.
+    #: The row's images so far, or None if images are not allowed.
     images: list[Any] | None = None
 
 
 class Fields(dict[str, Any]):
-    """By lower-case name, and without nulls. `[]` and `get` count as reading a field."""
+    """The fields of a row, message, part or tool call, by lower-case name and without nulls.
 
-    __slots__ = ("_prefix", "_read", "are_cells", "notes", "rivals", "spelled")
+    `[]` and `get` mark a field as read, and `peek` does not.
+    """
+
+    __slots__ = ("_prefix", "_read", "are_cells", "conflicts", "notes", "spelled")
 
     def __init__(self, given: Mapping[str, Any], notes: Notes | None = None) -> None:
         self.notes = notes or Notes()
@@ -151,12 +155,12 @@ class Fields(dict[str, Any]):
         #: The user's spelling of each name, also where the value is null.
         self.spelled: dict[str, str] = {}
         #: A second spelling of a name, with another value.
-        self.rivals: dict[str, str] = {}
+        self.conflicts: dict[str, str] = {}
         for spelled, value in given.items():
             name = str(spelled).strip().lower()
             if name in self and not is_blank(self.peek(name)):
                 if not is_blank(value) and value != self.peek(name):
-                    self.rivals[name] = spelled
+                    self.conflicts[name] = spelled
                 continue
             self.spelled[name] = spelled
             if value is not None:
@@ -170,34 +174,38 @@ class Fields(dict[str, Any]):
         self._read.add(name)
         return dict.get(self, name, default)
 
+    def mark_read(self, *names: str) -> None:
+        self._read.update(names)
+
     def peek(self, name: str) -> Any:
         return dict.get(self, name)
 
     def has(self, name: str) -> bool:
-        """Whether it is there and filled in. A table has every column in every row."""
+        """Whether the field is present and not blank. A table has every column in every row."""
         return name in self and not is_blank(self.peek(name))
 
-    def name_among(self, names: Collection[str]) -> str | None:
-        """The first that is filled in, or else the first that is there."""
+    def first_name(self, names: Collection[str]) -> str | None:
+        """Return the first of `names` that is filled in, or else the first that is present."""
         present = [name for name in names if name in self]
         return next(filter(self.has, present), present[0]) if present else None
 
     def first(self, names: Collection[str], default: Any = None) -> Any:
         """Read one field that goes by several names. Copies of it count as read too."""
-        if (chosen := self.name_among(names)) is None:
+        if (chosen := self.first_name(names)) is None:
             return default
         value = self[chosen]
         self._read.update(name for name in names if self.peek(name) == value)
         return value
 
     def structured(self, name: str) -> Any:
-        """Read a field that takes a list or an object, and whose name a user's column may have."""
+        """Read a field that must be a list or an object. A user's text column may have its name."""
         value = self[name]
         if isinstance(value, str) and value.lstrip()[:1] not in ("", "[", "{") and value != "null":
             raise Unwanted(f"'{self.spelled[name]}' is {excerpt(value)}. Give a JSON list.", name)
         return value
 
     def inner(self, value: Any, what: str) -> "Fields":
+        """Wrap a nested object, sharing this row's notes. `what` names it in errors."""
         if not isinstance(value, dict):
             raise DataError(f"{what} is {excerpt(value)}. Give an object with named fields.")
         inner = Fields(value, self.notes)
@@ -205,28 +213,32 @@ class Fields(dict[str, Any]):
         return inner
 
     def hide(self, name: str) -> None:
-        """Take a field away from the formats, and name it as unused."""
+        """Remove a field so that no format reads it, and note it as unused."""
         if self.has(name):
             self.notes.unused.append(self.spelled[name])
         self.pop(name, None)
 
     def refuse(self, name: str, problem: str) -> None:
-        """`problem` follows the field's name."""
+        """Make the row faulty unless `columns` drops this field. `problem` follows its name."""
         self._read.add(name)
         fault = f"{excerpt(self.spelled[name])} {problem}"
         self.notes.refused.setdefault(self._prefix + name, fault)
 
     def unread(self) -> list[str]:
-        for name, rival in self.rivals.items():
+        """List the filled fields that were not read. Raises if a read one has two values."""
+        for name, other in self.conflicts.items():
             if name in self._read:
                 raise DataError(
-                    f"{excerpt(self.spelled[name])} and {excerpt(rival)} differ, and letter case "
+                    f"{excerpt(self.spelled[name])} and {excerpt(other)} differ, and letter case "
                     "does not count. Keep one."
                 )
         return [name for name in self if name not in self._read and self.has(name)]
 
-    def settle(self, known: Collection[str], where: str) -> None:
-        """For an object inside a row: what is unread is a fault, unless it is harmless."""
+    def check_unread(self, known: Collection[str], where: str) -> None:
+        """Check a nested object's unread keys: each is an error, unless it is harmless.
+
+        An unread key in `known` cannot be dropped with `columns`. `where` names the object.
+        """
         for name in self.unread():
             spelled = self.spelled[name]
             if name.startswith("image") and name in MEDIA and self.notes.images is not None:
@@ -247,7 +259,7 @@ class Fields(dict[str, Any]):
                 self.refuse(name, f"in {where} is not read, and may change what is to be trained.")
 
     def plain_names(self) -> list[str]:
-        """Of the fields that could hold a prompt or an answer, as the user wrote them."""
+        """List the fields that could hold a prompt or an answer, as the user spelled them."""
         return [
             str(spelled).strip()
             for name, spelled in self.spelled.items()
@@ -255,14 +267,17 @@ class Fields(dict[str, Any]):
         ]
 
     def names(self) -> str:
+        """Format the field names for a message."""
         return some_of(excerpt(self.spelled[name], 30) for name in self) or "no fields"
 
 
 def no_media(name: str) -> str:
+    """Build the message for a row whose field `name` holds media that is not read."""
     return f"The row has {excerpt(name)}. {why_not_read(name)}"
 
 
 def why_not_read(kind: str) -> str:
+    """Explain why an image, a video or audio makes a row faulty."""
     if "image" in kind.lower():
         cause = "Only a vision model takes images, through VisionSFTReader, DPOReader or KTOReader"
     else:
@@ -272,24 +287,25 @@ def why_not_read(kind: str) -> str:
 
 
 def unknown_fields(fields: Fields, wanted: tuple[str, ...] = ("prompt", "completion")) -> DataError:
-    values, guess = list(fields.values()), likely_columns(fields.plain_names())
-    remedy = "convert the row with a reader of your own, as in reader=my_reader.py:MyReader."
+    """Build the error for a row of no known format, suggesting a mapping to the `wanted` fields."""
+    values = list(fields.values())
+    guess = likely_columns(fields.plain_names())
+    hint = "convert the row with a reader of your own, as in reader=my_reader.py:MyReader."
     if sum(not isinstance(value, list | dict) for value in values) >= len(wanted):
         names = guess.columns.values() if guess else content_columns(fields.plain_names())
         likely = dict(zip(wanted, names))
         if len(likely) < len(wanted):
             likely = {name: f"YOUR_{name.upper()}" for name in wanted}
         has_nested = any(isinstance(value, list | dict) for value in values)
-        remedy = f"map yours, as in {as_override(likely)}" + (
-            f", or {remedy}" if has_nested else "."
-        )
+        mapping = f"map yours, as in {as_override(likely)}"
+        hint = f"{mapping}, or {hint}" if has_nested else f"{mapping}."
         if guess and guess.is_by_order:
-            remedy += " The names do not say which is the answer, so check the order."
+            hint += " The names do not say which is the answer, so check the order."
         if guess and not guess.is_sure:
-            remedy += " A prompt may join several columns, written 'prompt:{A} {B}'."
+            hint += " A prompt may join several columns, written 'prompt:{A} {B}'."
     hidden = "".join(f", {excerpt(name, 30)}" for name in fields.notes.unused[:4])
     return UnknownFields(
         f"The row has {fields.names()}{hidden}, which is no known format. "
-        f"Give it {' and '.join(map(repr, wanted))}, or {remedy}",
+        f"Give it {' and '.join(map(repr, wanted))}, or {hint}",
         guess if wanted[1:] else None,
     )

@@ -1,4 +1,7 @@
-"""A row's images. In a message's text, each is one character that no valid record has."""
+"""Read a row's images, and place them in its messages.
+
+In a message's text, each image is a mark: one lone surrogate, which no valid record contains.
+"""
 
 import re
 from dataclasses import replace
@@ -11,7 +14,7 @@ from erniekit.data.formats.unsupported import IMAGE_SIZES
 from erniekit.data.formats.values import is_blank, structure_of
 from erniekit.data.sources.excel import PASTED_IMAGES
 from erniekit.data.sources.label_files import IMAGE_SUFFIXES
-from erniekit.data.sources.memory import as_a_file, is_a
+from erniekit.data.sources.memory import encode_image, is_a
 from erniekit.errors import DataError
 from erniekit.utils.text import counted, excerpt
 
@@ -30,18 +33,19 @@ IMAGE_FIELDS = (
 IMAGE_PARTS = ("image", "image_url", "input_image")
 TAG = "<image>"
 
-# Halves of surrogate pairs. The first awaits the next of the listed images.
-_PLACE, _FIRST_MARK = "\ud801", 0xD802
+#: Stands for the next of the listed images.
+_SLOT = "\ud801"
+_FIRST_MARK = 0xD802
 MARKS = re.compile(f"([{chr(_FIRST_MARK)}-{chr(_FIRST_MARK + MAX_IMAGES)}])")
 
 
 def numbers_in(text: str) -> list[int]:
-    """Of the row's images, in the order in which the text has them."""
+    """Return the indices of the row's images that a text marks, in the text's order."""
     return [ord(mark) - _FIRST_MARK for mark in MARKS.findall(text)]
 
 
-def mark_of(given: Any, fields: Fields, name: str) -> str:
-    """Adds an image to the row's."""
+def add_image(given: Any, fields: Fields, name: str) -> str:
+    """Add an image to the row's images, and return the character that marks it."""
     if (images := fields.notes.images) is None:
         raise Unwanted(f"{no_media(name)} Remove the row.", name)
     if isinstance(given, dict):
@@ -49,60 +53,66 @@ def mark_of(given: Any, fields: Fields, name: str) -> str:
         for key in filter(options.has, (*IMAGE_SIZES, "detail")):
             if key != "detail" or options[key] == "low":
                 options.refuse(key, "sizes an image, which the setting max_pixels does here.")
-    if (reference := _reference(given, name)) not in images:
+    reference = _reference(given, name)
+    if reference not in images:
         images.append(reference)
     _check_count(len(images))
     return chr(_FIRST_MARK + images.index(reference))
 
 
 def read_image_part(part: Fields, kind: str) -> str:
+    """Return the mark for an image part, or a slot if the part awaits one of the listed images."""
     given = part.first(("image", "image_url", "url", "path", "source", "value"))
     if part.peek("detail") != "low":
         part.get("detail")
-    return _PLACE if is_blank(given) else mark_of(given, part, kind)
+    return _SLOT if is_blank(given) else add_image(given, part, kind)
 
 
 def listed_images(fields: Fields) -> list[str]:
-    """Begins the reading of a row that may have images. Returns the marks of those it lists."""
+    """Allow images in this row, and return the marks of those that its image field lists."""
     fields.notes.images = []
     if not (names := list(filter(fields.has, IMAGE_FIELDS))):
         return []
     # Many sets have an image's former path beside the image itself.
     for other in names[1:]:
-        if not other.endswith(("_url", "_urls", "_path", "_paths")) and not _same(
-            fields, other, names[0]
-        ):
+        is_location = other.endswith(("_url", "_urls", "_path", "_paths"))
+        if not is_location and not _have_same_images(fields, other, names[0]):
             raise Unwanted(f"The row has both '{names[0]}' and '{other}'. Keep one.", other)
         fields.hide(other)
     given = structure_of(fields[names[0]])
     given = given if isinstance(given, list | tuple) else [given]
     _check_count(len(given))
-    return [mark_of(one, fields, names[0]) for one in given]
+    return [add_image(image, fields, names[0]) for image in given]
 
 
 def with_images(conversation: Conversation, listed: list[str]) -> Conversation:
-    """The listed images go to the parts that await one, or else to the tags, or else first."""
+    """Place the listed images: in empty image parts, else at `<image>` tags, else at the start."""
     messages = conversation.messages
-    askers = [n for n, message in enumerate(messages) if message.role in ("user", "tool")]
-    places = sum(message.content.count(_PLACE) for message in messages)
-    tags = sum(messages[n].content.count(TAG) for n in askers)
-    spelled, count = (_PLACE, places) if places or not listed else (TAG, tags)
+    input_indices = [n for n, message in enumerate(messages) if message.role in ("user", "tool")]
+    places = sum(message.content.count(_SLOT) for message in messages)
+    tags = sum(messages[n].content.count(TAG) for n in input_indices)
+    placeholder, count = (_SLOT, places) if places or not listed else (TAG, tags)
     if count and count != len(listed):
         what = counted(count, "image part" if places else f"{TAG} tag")
         raise DataError(
             f"The row has {what} and {counted(len(listed), 'image')}. Give one for each."
         )
-    if any(TAG in m.content for n, m in enumerate(messages) if spelled != TAG or n not in askers):
-        remark = f"The row spells {TAG} and has no image for it, so that is read as plain text."
-        conversation.notes.remarks.append(remark)
+    if any(
+        TAG in m.content
+        for n, m in enumerate(messages)
+        if placeholder != TAG or n not in input_indices
+    ):
+        warning = f"The row spells {TAG} and has no image for it, so that is read as plain text."
+        conversation.notes.remarks.append(warning)
     for message in messages:
-        has_one = _PLACE in message.content or MARKS.search(message.content + message.reasoning)
-        if has_one and message.role not in ("user", "tool"):
+        has_image = _SLOT in message.content or MARKS.search(message.content + message.reasoning)
+        if has_image and message.role not in ("user", "tool"):
             raise DataError(f"The {message.role} message has an image. Give it to the user.")
     messages, marks = [*messages], iter(listed)
-    for number in askers if count else ():
-        filled = re.sub(spelled, lambda _: next(marks), messages[number].content)
-        messages[number] = replace(messages[number], content=filled)
+    if count:
+        for number in input_indices:
+            filled = re.sub(placeholder, lambda _: next(marks), messages[number].content)
+            messages[number] = replace(messages[number], content=filled)
     # The list may only repeat what parts have named.
     if unplaced := [mark for mark in listed if not any(mark in m.content for m in messages)]:
         messages = _with_images_first(messages, "".join(unplaced))
@@ -111,7 +121,7 @@ def with_images(conversation: Conversation, listed: list[str]) -> Conversation:
 
 
 def refuse_unread_images(fields: Fields) -> None:
-    """For a row that has been read, and has none."""
+    """Refuse an unread field that names an image file, in a parsed row that has no image."""
     for name in fields.unread():
         given = fields.peek(name)
         given = given[0] if isinstance(given, list) and given else given
@@ -121,6 +131,7 @@ def refuse_unread_images(fields: Fields) -> None:
 
 
 def _with_images_first(messages: list[Message], marks: str) -> list[Message]:
+    """Put the marks in front of the first user message."""
     first = next((n for n, message in enumerate(messages) if message.role == "user"), None)
     if first is None:
         raise DataError("The row has an image and no user's message. Add the question.")
@@ -129,7 +140,7 @@ def _with_images_first(messages: list[Message], marks: str) -> list[Message]:
 
 
 def _reference(given: Any, name: str) -> str | bytes:
-    """A path, an address or data URI, or the content of a file."""
+    """Reduce any spelling of an image to a path, a URL or data URI, or a file's content."""
     if isinstance(given, dict):
         if given.get("type") == "base64":  # As Anthropic has it.
             return f"data:;base64,{given.get('data')}"
@@ -137,13 +148,13 @@ def _reference(given: Any, name: str) -> str | bytes:
     if isinstance(given, str | Path) and str(given).strip():
         return str(given).strip()
     if is_a(given, "PIL.Image", "Image"):
-        given = as_a_file(given)
+        given = encode_image(given)
     if isinstance(given, bytes) and given:
         return given
     raise DataError(f"An image in '{name}' is {excerpt(given)}. Give a path or a data URI.")
 
 
-def _same(fields: Fields, *names: str) -> bool:
+def _have_same_images(fields: Fields, *names: str) -> bool:
     first, second = (structure_of(fields.peek(name)) for name in names)
     return first == second or [first] == second
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from erniekit.data.formats.base import PAIR_FIELDS, RowFormat, answer_of, history_of
+from erniekit.data.formats.base import PAIR_FIELDS, RowFormat, read_answer, read_history
 from erniekit.data.formats.conversation import Document, Message, said
 from erniekit.data.formats.fields import Fields, likely_columns, unknown_fields
 from erniekit.data.formats.messages import holds_messages, read_messages
@@ -13,30 +13,6 @@ from erniekit.errors import DataError
 
 _ALPACA_ANSWERS = ("output", "response")
 
-
-class Alpaca(RowFormat):
-    """Alpaca's `instruction`, `input` and `output`, which Dolly calls `context` and `response`."""
-
-    markers = ("instruction", "output")
-    fields = ("input", "context", "response", "history")
-
-    def prompt(self, fields: Fields) -> list[Message]:
-        keys = ("instruction", fields.name_among(("input", "context")) or "input")
-        parts = (text_of(fields.get(key, ""), key) for key in keys)
-        question = "\n".join(part for part in parts if part.strip())
-        return [*history_of(fields), said("user", question)]
-
-    def conversation(self, fields: Fields) -> list[Message]:
-        answer = fields.name_among(_ALPACA_ANSWERS)
-        if answer is None or fields.keys().isdisjoint(("instruction", "input")):
-            raise unknown_fields(fields)
-        return [*self.prompt(fields), said("assistant", text_of(fields[answer], answer))]
-
-
-# WAS-MODULE-DOC A prompt and its completion, under their usual names. In xlam, the completion is
-# tool calls.
-
-
 _PAIRS = (
     ("prompt", "completion"),
     ("question", "answer"),
@@ -45,43 +21,70 @@ _PAIRS = (
 )
 _PROMPTS, _COMPLETIONS = PAIR_FIELDS
 
+_INPUT_ANSWERS = ("target", "response", "answer", "completion")
+
+NO_CONVERSATION = "This is plain text, not a conversation. Set stage: PT, or use TextReader."
+
+
+class Alpaca(RowFormat):
+    """Alpaca's `instruction`, `input` and `output`, which Dolly calls `context` and `response`."""
+
+    markers = ("instruction", "output")
+    fields = ("input", "context", "response", "history")
+
+    def prompt(self, fields: Fields) -> list[Message]:
+        keys = ("instruction", fields.first_name(("input", "context")) or "input")
+        parts = (text_of(fields.get(key, ""), key) for key in keys)
+        question = "\n".join(part for part in parts if part.strip())
+        return [*read_history(fields), said("user", question)]
+
+    def conversation(self, fields: Fields) -> list[Message]:
+        answer = fields.first_name(_ALPACA_ANSWERS)
+        if answer is None or fields.keys().isdisjoint(("instruction", "input")):
+            raise unknown_fields(fields)
+        return [*self.prompt(fields), said("assistant", text_of(fields[answer], answer))]
+
 
 class Pairs(RowFormat):
+    """A prompt and its completion, under common names. In xlam, the completion is tool calls."""
+
     markers = _PROMPTS
     fields = (*_COMPLETIONS, "history")
     loose = ("answers",)
 
     def prompt(self, fields: Fields) -> list[Message]:
-        return _prompt(fields, fields.name_among(_PROMPTS) or "prompt")
+        return _prompt(fields, fields.first_name(_PROMPTS) or "prompt")
 
     def conversation(self, fields: Fields) -> list[Message]:
-        prompt, completion = _keys(fields)
-        if calls := _calls(fields):
+        prompt, completion = _pair_keys(fields)
+        if calls := _completion_calls(fields):
             read = tuple(read_call(call, fields) for call in calls)
             return [*_prompt(fields, prompt), Message("assistant", "", True, tool_calls=read)]
-        return _prompt(fields, prompt) + answer_of(fields, completion)
+        return _prompt(fields, prompt) + read_answer(fields, completion)
 
     def tools(self, fields: Fields) -> list[dict[str, Any]]:
         tools = tools_of(fields)
-        return list(map(with_json_schema, tools)) if tools and _calls(fields) else tools
+        return list(map(with_json_schema, tools)) if tools and _completion_calls(fields) else tools
 
     def document(self, fields: Fields) -> Document:
-        prompt, completion = _keys(fields)
+        prompt, completion = _pair_keys(fields)
         return Document(text_of(fields[completion], completion), text_of(fields[prompt], prompt))
 
 
-def _keys(fields: Fields) -> tuple[str, str]:
+def _pair_keys(fields: Fields) -> tuple[str, str]:
+    """Return the names under which the row has its prompt and its completion."""
     for prompt, completion in _PAIRS:
         if fields.has(prompt) and fields.has(completion):
             return prompt, completion
-    first, last = fields.name_among(_PROMPTS), fields.name_among(_COMPLETIONS)
+    first, last = fields.first_name(_PROMPTS), fields.first_name(_COMPLETIONS)
     if first and (last or ("answers" in fields and "tools" in fields)):
         return first, last or "answers"
     raise unknown_fields(fields)
 
 
-def _calls(fields: Fields) -> list[Any]:
-    key = fields.name_among((*_COMPLETIONS, "answers"))
+def _completion_calls(fields: Fields) -> list[Any]:
+    """Return the completion as a list of calls to the row's tools, or [] if it is not one."""
+    key = fields.first_name((*_COMPLETIONS, "answers"))
     if key is None or not (tools := tools_of(fields)):
         return []
     if calls := listed_calls(fields.peek(key), tools):
@@ -94,10 +97,7 @@ def _calls(fields: Fields) -> list[Any]:
 def _prompt(fields: Fields, key: str) -> list[Message]:
     if holds_messages(fields, key):  # TRL's form, which trains the completion alone.
         return [replace(message, trained=False) for message in read_messages(fields, key)]
-    return [*history_of(fields), said("user", text_of(fields[key], key))]
-
-
-_INPUT_ANSWERS = ("target", "response", "answer", "completion")
+    return [*read_history(fields), said("user", text_of(fields[key], key))]
 
 
 class Inputs(RowFormat):
@@ -109,15 +109,11 @@ class Inputs(RowFormat):
         return "input" in fields and not fields.keys().isdisjoint((*_INPUT_ANSWERS, "chosen"))
 
     def prompt(self, fields: Fields) -> list[Message]:
-        return [*history_of(fields), said("user", text_of(fields["input"], "input"))]
+        return [*read_history(fields), said("user", text_of(fields["input"], "input"))]
 
     def conversation(self, fields: Fields) -> list[Message]:
-        return self.prompt(fields) + answer_of(
-            fields, fields.name_among(_INPUT_ANSWERS) or "target"
-        )
-
-
-NO_CONVERSATION = "This is plain text, not a conversation. Set stage: PT, or use TextReader."
+        key = fields.first_name(_INPUT_ANSWERS) or "target"
+        return self.prompt(fields) + read_answer(fields, key)
 
 
 class Text(RowFormat):
@@ -129,7 +125,7 @@ class Text(RowFormat):
         return []
 
     def unanswered(self, fields: Fields) -> list[Message]:
-        """As a classifier's rows are, when they have no label yet."""
+        """Read the text as the prompt, as in a classifier's rows that have no label yet."""
         return [said("user", text_of(fields["text"], "text"))]
 
     def conversation(self, fields: Fields) -> list[Message]:
@@ -142,18 +138,15 @@ class Text(RowFormat):
         return Document(text_of(fields["text"], "text"))
 
 
-_, _CLASS_ANSWERS = PAIR_FIELDS
-
-
 class Classification(Text):
-    """A `text` and its `label`, which is the answer whatever it says, also if that is 0 or no."""
+    """A `text` and its `label`. The label is the answer, even if it is 0 or "no"."""
 
     loose = ("label",)
 
     def recognises(self, fields: Fields) -> bool:
-        """A label that is null counts, so that its row is not taken for plain text."""
+        """Accept a null label too, so that its row is not taken for plain text."""
         is_labelled = "text" in fields and "label" in fields.spelled
-        return is_labelled and fields.keys().isdisjoint(_CLASS_ANSWERS)
+        return is_labelled and fields.keys().isdisjoint(_COMPLETIONS)
 
     def conversation(self, fields: Fields) -> list[Message]:
         if (label := fields.peek("label")) is None:

@@ -8,24 +8,20 @@ from typing import Any
 from erniekit.data.formats.conversation import Message, check_length, said, without_tags
 from erniekit.data.formats.fields import MEDIA, Fields, why_not_read
 from erniekit.data.formats.images import IMAGE_PARTS, read_image_part
-from erniekit.data.formats.tools import TOOL_FIELDS, call_of, read_call, tagged_calls
+from erniekit.data.formats.tools import TOOL_FIELDS, parse_call, read_call, tagged_calls
 from erniekit.data.formats.unsupported import is_harmless
-from erniekit.data.formats.values import as_flag, list_of, structure_of, text_of
+from erniekit.data.formats.values import as_flag, structure_of, text_of, to_list
 from erniekit.data.sources.records import parse_json
 from erniekit.errors import DataError
 from erniekit.utils.text import did_you_mean, excerpt
 
-# WAS-MODULE-DOC A message's content where it is a list of parts: text, images, reasoning, calls
-# and replies.
-
-
-#: Whether something is trained. They stand beside a message's content.
+#: Keys beside a message's content that say whether it is trained.
 FLAGS = (
     *("weight", "loss_weight", "loss_mask", "step_loss_mask", "train", "training", "trainable"),
     *("loss", "loss_scale", "label"),
 )
 #: OpenAI, ms-swift and ERNIEKit read these only in answers.
-_OF_ANSWERS_ALONE = ("weight", "loss", "loss_scale", "label")
+_ANSWER_ONLY_FLAGS = ("weight", "loss", "loss_scale", "label")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoningcontent")
@@ -34,62 +30,87 @@ _REPLY_PARTS = ("tool_result", "function_response", "functionresponse", "toolres
 _PART_KINDS = (*_TEXT_PARTS, *_REASONING_PARTS, *_CALL_PARTS, *_REPLY_PARTS)
 _KNOWN_IN_PARTS = frozenset((*_PART_KINDS, *FLAGS, "value", "content"))
 #: A tool's record with any other key is no part of a message, whatever its `type`.
-_OF_PARTS = MEDIA.union(("text", "value", "url", "path", "source", "data", "detail"))
+_PART_KEYS = MEDIA.union(("text", "value", "url", "path", "source", "data", "detail"))
+
+#: Roles whose content is a call.
+_CALL_ROLES = ("function_call", "tool_call")
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "bot", "model", "ai", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response"), "tool"),
+    "function_call_output": "tool",
+}
+_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALL_ROLES}
+ROLE_FIELDS = ("role", "from")
+_CONTENT = ("content", "value", "parts", "text", "refusal", "output")
+_REASONING = ("reasoning_content", "reasoning", "thinking", "thoughts")
+_CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_call")
+_MESSAGE_KEYS = frozenset((*ROLE_FIELDS, *_CONTENT, *_REASONING, *_CALLS, *TOOL_FIELDS, "mask"))
+_SPANS = ("train_detail", "training_detail", "reasoning_training_detail")
+_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
+_MESSAGES_REPR = re.compile(
+    r"(?s)\[?\{(?=')(.*?, )?'(role|from)': '(system|user|human|assistant|gpt)'"
+)
 
 
 @dataclass
 class Parts:
+    """A message's content by kind: text (with image marks), reasoning, tool calls and replies."""
+
     texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
     replies: list[Message] = field(default_factory=list)
 
 
-def read_parts(given: list[Any], parent: Fields, *, of_an_answer: bool = False) -> Parts:
+def read_parts(given: list[Any], parent: Fields, *, is_answer: bool = False) -> Parts:
+    """Read content that is a list of parts."""
     parts = Parts()
     for raw in given:
         part = parent.inner(raw if isinstance(raw, dict) else {"text": raw}, "A part")
-        if of_an_answer:
+        if is_answer:
             # A part cannot be left out of the loss alone, so only a yes is read.
             for flag in FLAGS:
                 if as_flag(part.peek(flag)):
                     part.get(flag)
         else:
-            read_flags_of_a_prompt(part)
+            _read_prompt_flags(part)
         _read_part(part, parts)
     return parts
 
 
-def read_flags_of_a_prompt(fields: Fields) -> None:
-    """Only answers are trained here, and some tools train any message that asks for it."""
+def _read_prompt_flags(fields: Fields) -> None:
+    """Refuse a flag that asks to train a prompt. Some tools obey it; we train only answers."""
     for name in filter(fields.has, (*FLAGS, "masked")):
         flag = as_flag(fields.peek(name))
         if flag is None:
             continue
-        if flag == (name == "masked") or name in _OF_ANSWERS_ALONE:
+        asks_to_train = not flag if name == "masked" else flag
+        if not asks_to_train or name in _ANSWER_ONLY_FLAGS:
             fields.get(name)
         else:
             fields.refuse(name, "asks to train a message that is no answer, which is never done.")
 
 
 def plain_text(value: Any, name: str, parent: Fields) -> str:
-    """Text that may be given as parts, or as a message of parts, as system prompts are."""
+    """Read text that may be given as parts, or as a message of parts, as system prompts are."""
     if isinstance(value, dict):
         inner = parent.inner(value, name)
-        inner.get("role"), inner.get("type")
+        inner.mark_read("role", "type")
         text = plain_text(inner.first(("parts", "content", "text")), name, inner)
-        inner.settle(_KNOWN_IN_PARTS, f"'{name}'")
+        inner.check_unread(_KNOWN_IN_PARTS, f"'{name}'")
         return text
     if not isinstance(value, list):
         return text_of(value, name)
     parts = read_parts(value, parent)
-    if parts.thoughts or parts.calls or parts.replies:
+    if parts.reasoning or parts.calls or parts.replies:
         raise DataError(f"'{name}' has parts that are not text. Give text.")
     return "".join(parts.texts)
 
 
 def reply_text(value: Any, parent: Fields) -> str:
-    """What a tool returned: text, parts of text, or any JSON value."""
+    """Convert a tool's result (text, text parts or any JSON value) to text."""
     if isinstance(value, str):
         return value
     if isinstance(value, list) and value and all(isinstance(part, dict) for part in value):
@@ -97,19 +118,19 @@ def reply_text(value: Any, parent: Fields) -> str:
             return plain_text(value, "content", parent)
         if len(value) == 1 and [*value[0]] == ["json"]:
             value = value[0]["json"]
-    return json.dumps(value, ensure_ascii=False, default=_refuse)
+    return json.dumps(value, ensure_ascii=False, default=lambda item: text_of(item, "content"))
 
 
 def _is_a_text_part(item: dict[str, Any]) -> bool:
     if {key for key, value in item.items() if value is not None} == {"text"}:
         return True
-    keys = _telling_keys(item)
-    return item.get("type") in _TEXT_PARTS and keys <= _OF_PARTS and bool({"text", "value"} & keys)
+    keys = _content_keys(item)
+    return item.get("type") in _TEXT_PARTS and keys <= _PART_KEYS and bool({"text", "value"} & keys)
 
 
 def _is_a_media_part(item: dict[str, Any]) -> bool:
-    """A record that only describes a video, by its title for example, is not one."""
-    keys = _telling_keys(item)
+    """Whether a tool's item holds media. One that only describes a video, say, does not."""
+    keys = _content_keys(item)
     if item.get("type") is None:  # Bedrock names the kind in the part's only key.
         inner = item[next(iter(keys))] if len(keys) == 1 and keys <= MEDIA else None
         return isinstance(inner, dict) and "source" in inner
@@ -117,11 +138,11 @@ def _is_a_media_part(item: dict[str, Any]) -> bool:
     if kind.removeprefix("input_") not in MEDIA:
         return False
     holds_the_medium = bool({"data", kind} & keys) or isinstance(item.get("source"), dict)
-    return holds_the_medium or (bool(keys) and keys <= _OF_PARTS)
+    return holds_the_medium or (bool(keys) and keys <= _PART_KEYS)
 
 
-def _telling_keys(item: dict[str, Any]) -> set[str]:
-    """Without bookkeeping, and without the nulls that a table adds for other objects' keys."""
+def _content_keys(item: dict[str, Any]) -> set[str]:
+    """Return the keys besides bookkeeping, and besides the nulls that a table adds."""
     return {
         key
         for key, value in item.items()
@@ -129,40 +150,38 @@ def _telling_keys(item: dict[str, Any]) -> set[str]:
     }
 
 
-def _refuse(value: Any) -> str:
-    return text_of(value, "content")
-
-
 def _read_part(part: Fields, parts: Parts) -> None:
+    """Add one part to `parts`, by its kind."""
     # Gemini and Bedrock give no type: the name of the part's field is that.
     kind = str(
-        part.get("type") or part.name_among((*_PART_KINDS, "value")) or next(iter(part), "text")
+        part.get("type") or part.first_name((*_PART_KINDS, "value")) or next(iter(part), "text")
     )
     kind = "text" if kind == "value" else kind.lower()
     if kind in IMAGE_PARTS and part.notes.images is not None:
         parts.texts.append(read_image_part(part, kind))
-        return part.settle(_KNOWN_IN_PARTS, "an image's part")
+        part.check_unread(_KNOWN_IN_PARTS, "an image's part")
+        return
     if kind not in _PART_KINDS:
         raise DataError(
             f"It has a part of type {excerpt(kind)}. {why_not_read(kind)} Remove the row."
         )
     value = part.first(("text", "value", kind))
     if kind in _CALL_PARTS:
-        parts.calls.append(call_of(part) if value is None else read_call(value, part))
-        if value is None:
+        parts.calls.append(parse_call(part) if value is None else read_call(value, part))
+        if value is None:  # The part is the call itself, whose keys are checked by now.
             return
     elif kind in _REPLY_PARTS:
         reply = part if value is None else part.inner(value, "A tool's reply")
         parts.replies.append(_read_reply(reply))
         if reply is not part:
-            reply.settle(_KNOWN_IN_PARTS, "a tool's reply")
+            reply.check_unread(_KNOWN_IN_PARTS, "a tool's reply")
     elif kind in _REASONING_PARTS or as_flag(part.get("thought")):
         if isinstance(value, dict):
             value = value.get("reasoningText", value)
-        parts.thoughts.append(plain_text(value, kind, part))
+        parts.reasoning.append(plain_text(value, kind, part))
     else:
         parts.texts.append(text_of(value, "text"))
-    part.settle(_KNOWN_IN_PARTS, "a part")
+    part.check_unread(_KNOWN_IN_PARTS, "a part")
 
 
 def _read_reply(reply: Fields) -> Message:
@@ -174,34 +193,10 @@ def _read_reply(reply: Fields) -> Message:
     return Message("tool", content, labels={k: text_of(v, k) for k, v in labels.items() if v})
 
 
-# WAS-MODULE-DOC A list of messages, in any of the spellings that people use.
-
-
-#: Roles whose content is a call.
-_CALLERS = ("function_call", "tool_call")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "ai", *_CALLERS), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "ipython", "tool_response"), "tool"),
-    "function_call_output": "tool",
-}
-_PLAIN_ROLES = {name: role for name, role in _ROLES.items() if name not in _CALLERS}
-ROLE_FIELDS = ("role", "from")
-_CONTENT = ("content", "value", "parts", "text", "refusal", "output")
-_REASONING = ("reasoning_content", "reasoning", "thinking", "thoughts")
-_CALLS = ("tool_calls", "toolcalls", "function_calls", "function_call", "tool_call")
-_KNOWN = frozenset((*ROLE_FIELDS, *_CONTENT, *_REASONING, *_CALLS, *TOOL_FIELDS, "mask"))
-_SPANS = ("train_detail", "training_detail", "reasoning_training_detail")
-_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""")
-_PYTHONS_MESSAGES = re.compile(
-    r"(?s)\[?\{(?=')(.*?, )?'(role|from)': '(system|user|human|assistant|gpt)'"
-)
-
-
 def read_messages(fields: Fields, key: str) -> list[Message]:
+    """Read the field `key` as a list of messages, or as a single one."""
     value = structure_of(fields[key])
-    given = [value] if isinstance(value, dict) else list_of(value, key)
+    given = [value] if isinstance(value, dict) else to_list(value, key)
     check_length(given)
     messages = []
     for number, raw in enumerate(given, 1):
@@ -218,13 +213,16 @@ def read_messages(fields: Fields, key: str) -> list[Message]:
 
 
 def are_messages(value: Any) -> bool:
-    """Whether it is a list that begins with a message."""
+    """Whether the value is a list that begins with a message."""
     first = value[0] if isinstance(value, list | tuple) and value else None
     return isinstance(first, dict) and any(str(key).strip().lower() in ROLE_FIELDS for key in first)
 
 
 def holds_messages(fields: Fields, key: str) -> bool:
-    """For a field that may be text too. Only a table has to hold messages as JSON text."""
+    """Whether a field that may also be text holds messages.
+
+    JSON text of messages counts only in a table, which cannot hold them in any other way.
+    """
     value = fields.peek(key)
     if not isinstance(value, str):
         return isinstance(value, list | dict)
@@ -236,7 +234,7 @@ def holds_messages(fields: Fields, key: str) -> bool:
         and not raw.keys().isdisjoint((*_CONTENT, *_CALLS))
         for raw in _as_list(structure_of(value))
     )
-    if fields.are_cells and _PYTHONS_MESSAGES.match(value):
+    if fields.are_cells and _MESSAGES_REPR.match(value):
         raise DataError(f"'{key}' has messages as Python prints them. Write them with json.dumps.")
     if are_json:
         how = "as messages" if fields.are_cells else "as text. For messages, give the list itself"
@@ -245,7 +243,7 @@ def holds_messages(fields: Fields, key: str) -> bool:
 
 
 def _plain_message(raw: dict[str, Any]) -> Message | None:
-    """Nearly all messages are a role and text, and need no accounting."""
+    """Fast path for a message of only a role and text, as nearly all are. None for any other."""
     role, content = raw.get("role") or raw.get("from"), raw.get("content") or raw.get("value")
     if len(raw) == 2 and type(content) is str and type(role) is str and role in _PLAIN_ROLES:
         return said(_PLAIN_ROLES[role], content)
@@ -253,21 +251,22 @@ def _plain_message(raw: dict[str, Any]) -> Message | None:
 
 
 def _read_message(raw: Fields) -> list[Message]:
-    """Several, where a message carries tools' replies as parts."""
+    """Read one message. It becomes several if it carries tools' replies as parts."""
     # LangChain, and OpenAI's Responses, have a `type` in the role's place.
     spelled = text_of(raw.first(ROLE_FIELDS) or raw.get("type"), "role").strip().lower()
     if spelled not in _ROLES:
         hint = did_you_mean(spelled, _ROLES) or " Use system, user, assistant or tool."
         raise DataError(f"The role {excerpt(spelled)} is unknown.{hint}")
     role = _ROLES[spelled]
-    if spelled in _CALLERS and "name" in raw and raw.keys().isdisjoint((*_CONTENT, *_CALLS)):
-        return [Message(role, "", _is_trained(raw, role), tool_calls=(call_of(raw),))]
+    if spelled in _CALL_ROLES and "name" in raw and raw.keys().isdisjoint((*_CONTENT, *_CALLS)):
+        return [Message(role, "", _is_trained(raw, role), tool_calls=(parse_call(raw),))]
 
-    parts = _content(raw, spelled)
-    reasoning = text_of(raw.first(_REASONING, ""), "reasoning") + "".join(parts.thoughts)
-    reasoning, trained = without_tags(reasoning), _is_trained(raw, role)
+    parts = _read_content(raw, spelled)
+    reasoning = text_of(raw.first(_REASONING, ""), "reasoning") + "".join(parts.reasoning)
+    reasoning = without_tags(reasoning)
+    trained = _is_trained(raw, role)
     message = said(role, "".join(parts.texts), trained, reasoning=reasoning.strip())
-    if spelled in _CALLERS and message.content.strip():
+    if spelled in _CALL_ROLES and message.content.strip():
         message.content, called = tagged_calls(message.content)
         if not called:
             called, message.content = parse_json(message.content, "The function call"), ""
@@ -289,49 +288,56 @@ def _read_message(raw: Fields) -> list[Message]:
     message.tool_calls = tuple(parts.calls)
     labels = {"name": raw.get("name"), "tool_call_id": raw.first(("tool_call_id", "call_id"))}
     message.labels = {key: text_of(text, key) for key, text in labels.items() if text is not None}
-    _read_torchtunes_marks(raw, message)
-    raw.settle(_KNOWN, "a message")
-    return [*parts.replies, *([message] if message.content or not parts.replies else ())]
+    _read_torchtune_flags(raw, message)
+    raw.check_unread(_MESSAGE_KEYS, "a message")
+    if parts.replies and not message.content:
+        return parts.replies
+    return [*parts.replies, message]
 
 
-def _content(raw: Fields, spelled: str) -> Parts:
-    role, key, content = _ROLES[spelled], raw.name_among(_CONTENT), raw.first(_CONTENT)
+def _read_content(raw: Fields, spelled: str) -> Parts:
+    """Read a message's content. `spelled` is its role as the row has it."""
+    role = _ROLES[spelled]
+    key, content = raw.first_name(_CONTENT), raw.first(_CONTENT)
     if role == "tool" and key != "parts" and content is not None:
         return Parts([reply_text(content, raw)])
-    if spelled in _CALLERS and isinstance(content, dict | list):
+    if spelled in _CALL_ROLES and isinstance(content, dict | list):
         calls = _as_list(content)
         if all(isinstance(call, dict) and {"name", "function"} & call.keys() for call in calls):
             return Parts(calls=[read_call(call, raw) for call in calls])
     if isinstance(content, list):
-        return read_parts(content, raw, of_an_answer=role == "assistant")
+        return read_parts(content, raw, is_answer=role == "assistant")
     return Parts([] if content is None and role == "assistant" else [text_of(content, "content")])
 
 
 def _is_trained(raw: Fields, role: str) -> bool:
-    # A `mask` that is on means opposite things in different tools, so it is left as a fault.
+    """Read a message's flags, and return whether it is trained."""
+    # A true `mask` means opposite things in different tools, so it stays unread, and is an error.
     if role != "assistant" or as_flag(raw.peek("mask")) is False:
         raw.get("mask")
     if role != "assistant":
-        read_flags_of_a_prompt(raw)
+        _read_prompt_flags(raw)
         return False
     is_trained = True
     for name in filter(raw.has, (*FLAGS, "masked")):
         if (flag := as_flag(raw[name])) is None:
             problem = "An answer is trained in full or not at all: give 1 for yes or 0 for no."
             raw.refuse(name, f"is {excerpt(raw[name])}. {problem}")
+        elif name == "masked":
+            is_trained = is_trained and not flag
         else:
-            is_trained &= flag != (name == "masked")
+            is_trained = is_trained and flag
     for name in (name for name in _SPANS if name in raw):  # In axolotl, an empty list trains none.
         raw.refuse(name, "trains parts of an answer, where all or none of it is trained here.")
     return is_trained
 
 
-def _read_torchtunes_marks(raw: Fields, message: Message) -> None:
-    """They are read where they only say what the message shows anyway."""
-    is_of_a_tool = bool(message.tool_calls) or message.role == "tool"
-    if as_flag(raw.peek("ipython")) is False or is_of_a_tool:
+def _read_torchtune_flags(raw: Fields, message: Message) -> None:
+    """Accept torchtune's `ipython` and `eot` where they only say what the message shows anyway."""
+    involves_tool = bool(message.tool_calls) or message.role == "tool"
+    if as_flag(raw.peek("ipython")) is False or involves_tool:
         raw.get("ipython")
-    if as_flag(raw.peek("eot")) or is_of_a_tool:
+    if as_flag(raw.peek("eot")) or involves_tool:
         raw.get("eot")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from erniekit.data.formats.base import (
     LABELS,
     RowFormat,
-    candidate_of,
     check_ends_in_one_answer,
-    labels_of,
+    read_candidate,
+    read_labels,
 )
 from erniekit.data.formats.conversation import (
     Conversation,
@@ -26,10 +26,10 @@ from erniekit.data.formats.detection import (
     CANDIDATES,
     SYSTEM_FIELDS,
     VARIABLES,
-    account_for,
     fields_of,
     format_of,
     formats,
+    note_unread_fields,
 )
 from erniekit.data.formats.fields import Fields, UnknownFields, Unwanted, unknown_fields
 from erniekit.data.formats.images import listed_images, refuse_unread_images, with_images
@@ -40,16 +40,12 @@ from erniekit.data.formats.tools import (
     with_replies_in_order,
     with_tagged_calls_read,
 )
-from erniekit.data.formats.values import as_flag, object_of, structure_of
+from erniekit.data.formats.values import as_flag, structure_of, to_dict
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
-# WAS-MODULE-DOC What a row says of its answers' worth: good or bad, or how far apart two of them
-# are.
-
-
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
-_WORDS = {
+_KTO_LABEL_WORDS = {
     **dict.fromkeys(("good", "up", "desirable", "👍"), True),
     **dict.fromkeys(("bad", "down", "undesirable", "👎", "-1"), False),
 }
@@ -60,37 +56,40 @@ _SCORES = (
 )
 _GAPS = ("score_delta", "margin")
 
+_PREFERENCE_FIELDS = frozenset((*(chosen for chosen, _ in CANDIDATES), *ALTERNATIVES))
+_PARTS_AS_JSON = re.compile(r'\[\s*\{\s*"(text|type)"|\{\s*("role":[^,]*,\s*)?"parts"')
 
-def taken_verdict(fields: Fields) -> bool:
-    """Takes the label out of the row, where it would mean that a bad answer is not trained."""
-    verdicts = set()
+
+def _pop_kto_label(fields: Fields) -> bool:
+    """Read KTO's label and remove it, since a false label would otherwise mean "not trained"."""
+    labels = set()
     for name in filter(fields.has, LABELS):
         value = structure_of(fields[name])
         lone = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if (verdict := _WORDS.get(str(lone).strip().lower(), as_flag(lone))) is None:
+        if (label := _KTO_LABEL_WORDS.get(str(lone).strip().lower(), as_flag(lone))) is None:
             raise Unwanted(
                 f"'{fields.spelled[name]}' is {excerpt(value)}. Give true if the last answer is "
                 "good, and false if it is bad.",
                 name,
             )
-        verdicts.add(verdict)
+        labels.add(label)
     fields.unread()  # Two spellings of the name that disagree are a fault.
-    if not verdicts:
+    if not labels:
         raise DataError(
             "The row does not say whether its answer is good. Add 'label', true or false, or map "
             "your field, as in columns=label:YOUR_FIELD."
         )
-    if len(verdicts) > 1:
+    if len(labels) > 1:
         raise DataError(f"{' and '.join(map(repr, LABELS))} disagree. Keep one.")
     for name in LABELS:
         fields.pop(name, None)
-    return verdicts.pop()
+    return labels.pop()
 
 
-def gap_of(fields: Fields) -> float | None:
-    """The chosen answer's score, less the rejected one's."""
+def _read_score_gap(fields: Fields) -> float | None:
+    """Return the chosen answer's score minus the rejected one's, or None if the row has none."""
     for names in (*zip(_GAPS), *_SCORES):
-        first, *others = numbers = [_number(fields.peek(name)) for name in names]
+        first, *others = numbers = [_parse_score(fields.peek(name)) for name in names]
         if all(map(math.isfinite, numbers)):
             typed = [str(fields.get(name)).strip() for name in names]
             # 1,500 may be one and a half. Such a row has no gap, which offset_alpha refuses.
@@ -99,49 +98,46 @@ def gap_of(fields: Fields) -> float | None:
             return first - sum(others)
     ranks = structure_of(fields.peek("sort"))
     if isinstance(ranks, list) and len(ranks) == 2:
-        gap = abs(_number(ranks[0]) - _number(ranks[1]))
+        gap = abs(_parse_score(ranks[0]) - _parse_score(ranks[1]))
         return gap if math.isfinite(gap) else None
     return None
 
 
-def _number(value: Any) -> float:
+def _parse_score(value: Any) -> float:
+    """Parse a score, which may have a decimal comma. NaN if it is no number."""
     try:
         return float(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
 
 
-# WAS-MODULE-DOC A record of any known format as a conversation, a preference or a document.
-
-
-_PREFERENCE_FIELDS = frozenset((*(chosen for chosen, _ in CANDIDATES), *ALTERNATIVES))
-_PARTS = re.compile(r'\[\s*\{\s*"(text|type)"|\{\s*("role":[^,]*,\s*)?"parts"')
-
-
 def parse_conversation(record: Any) -> Conversation:
+    """Parse an SFT row."""
     fields = fields_of(record)
-    _refuse_preference(fields, form := format_of(fields))
-    if form is None:
+    fmt = format_of(fields)
+    _refuse_preference(fields, fmt)
+    if fmt is None:
         raise unknown_fields(fields)
-    messages = form.conversation(fields)
+    messages = fmt.conversation(fields)
     answers = [message for message in messages if message.role == "assistant"]
-    for answer, trained in zip(answers, labels_of(fields, len(answers))):
+    for answer, trained in zip(answers, read_labels(fields, len(answers))):
         answer.trained &= trained
-    conversation = _conversation(fields, form.tools(fields), messages)
-    account_for(fields, conversation.messages)
+    conversation = _build_conversation(fields, fmt.tools(fields), messages)
+    note_unread_fields(fields, conversation.messages)
     return conversation
 
 
 def parse_judged(record: Any) -> Conversation:
-    """The label speaks of all that the assistant says after the last question."""
+    """Parse a KTO row. Its label covers all that the assistant says after the last question."""
     fields = fields_of(record)
-    _refuse_preference(fields, form := format_of(fields))
-    if form is formats()["classification"]:
+    fmt = format_of(fields)
+    _refuse_preference(fields, fmt)
+    if fmt is formats()["classification"]:
         raise DataError(
             "The row has a text and a label, and no answer to judge. For a classifier, set stage: "
             "SFT. For KTO, give it 'prompt' and 'completion', or map yours with columns."
         )
-    is_good = taken_verdict(fields)
+    is_good = _pop_kto_label(fields)
     conversation = parse_conversation(fields)
     roles = [message.role for message in conversation.messages]
     answered = max((n for n, role in enumerate(roles) if role == "assistant"), default=0)
@@ -152,20 +148,21 @@ def parse_judged(record: Any) -> Conversation:
 
 
 def parse_prompt(record: Any) -> Conversation:
-    """A row that has no answer yet."""
+    """Parse a row for prediction, which has no answer yet."""
     fields = fields_of(record)
-    form = format_of(fields) or (formats()["input"] if "input" in fields else None)
-    if form is None:
+    fmt = format_of(fields) or (formats()["input"] if "input" in fields else None)
+    if fmt is None:
         raise unknown_fields(fields, wanted=("prompt",))
-    conversation = _conversation(fields, form.tools(fields), form.unanswered(fields))
-    account_for(fields, conversation.messages)
+    conversation = _build_conversation(fields, fmt.tools(fields), fmt.unanswered(fields))
+    note_unread_fields(fields, conversation.messages)
     return conversation
 
 
 def parse_preference(record: Any) -> Preference:
+    """Parse a DPO row into two conversations with the same prompt."""
     fields = fields_of(record)
-    form = format_of(fields)
-    prompt, candidates = _prompt_and_candidates(fields, form)
+    fmt = format_of(fields)
+    prompt, candidates = _prompt_and_candidates(fields, fmt)
     if not prompt:
         raise DataError(
             f"The row has {fields.names()}, and none of them is known as the prompt. "
@@ -176,31 +173,33 @@ def parse_preference(record: Any) -> Preference:
     if candidates[0] == candidates[1]:
         raise DataError("Both candidates are the same, so neither is preferred. Remove the row.")
     context = [replace(message, trained=False) for message in prompt]
-    tools = (form or RowFormat()).tools(fields)
-    chosen, rejected = (_conversation(fields, tools, context + side) for side in candidates)
-    pair = Preference(chosen, rejected, gap_of(fields))
-    account_for(fields, pair.chosen.messages + pair.rejected.messages)
+    tools = (fmt or RowFormat()).tools(fields)
+    chosen, rejected = (_build_conversation(fields, tools, context + side) for side in candidates)
+    pair = Preference(chosen, rejected, _read_score_gap(fields))
+    note_unread_fields(fields, pair.chosen.messages + pair.rejected.messages)
     return pair
 
 
 def parse_document(record: Any) -> Document:
+    """Parse a pre-training row."""
     fields = fields_of({"text": record} if isinstance(record, str) else record)
-    form = formats()["text"] if fields.has("text") else format_of(fields)
-    if form is None:
+    fmt = formats()["text"] if fields.has("text") else format_of(fields)
+    if fmt is None:
         raise unknown_fields(fields, wanted=("text",))
-    document = form.document(fields)
+    document = fmt.document(fields)
     if not document.text.strip():
         raise DataError("The text is empty. Fill it in or remove the row.")
     # Beside plain text, a label that is a number or a word is its class.
     if document.prompt is None and not isinstance(fields.peek("label"), bool):
         fields.hide("label")
-    [document.trained], document.notes = labels_of(fields, 1), fields.notes
-    account_for(fields, [Message("user", (document.prompt or "") + document.text)])
+    document.trained = read_labels(fields, 1)[0]
+    document.notes = fields.notes
+    note_unread_fields(fields, [Message("user", (document.prompt or "") + document.text)])
     return document
 
 
 def parse_with_images(parse: Callable[[Any], Any], record: Any) -> Any:
-    """`parse` is one of the above that makes conversations."""
+    """Parse a row that may have images. `parse` is any parser here but `parse_document`."""
     fields = fields_of(record)
     listed = listed_images(fields)
     parsed = parse(fields)
@@ -210,22 +209,22 @@ def parse_with_images(parse: Callable[[Any], Any], record: Any) -> Any:
     return replace(parsed, chosen=sides[0], rejected=sides[1]) if sides[1:] else sides[0]
 
 
-def _refuse_preference(fields: Fields, form: RowFormat | None) -> None:
-    if any(map(fields.has, _PREFERENCE_FIELDS & fields.keys())) or (
-        form and form.is_preference(fields)
-    ):
+def _refuse_preference(fields: Fields, fmt: RowFormat | None) -> None:
+    has_sides = any(map(fields.has, _PREFERENCE_FIELDS & fields.keys()))
+    if has_sides or (fmt and fmt.is_preference(fields)):
         raise DataError("This is a preference row. Set stage: DPO, or use DPOReader.")
 
 
 def _prompt_and_candidates(
-    fields: Fields, form: RowFormat | None
+    fields: Fields, fmt: RowFormat | None
 ) -> tuple[list[Message], list[list[Message]]]:
-    if form and form.is_preference(fields):
-        candidates = form.candidates(fields)
+    """Read a preference row's prompt, and its chosen and rejected continuations."""
+    if fmt and fmt.is_preference(fields):
+        candidates = fmt.candidates(fields)
     elif keys := next((pair for pair in CANDIDATES if pair[0] in fields), None):
-        candidates = [candidate_of(fields, key) for key in keys]
-    elif form and (alternative := fields.name_among(ALTERNATIVES)):
-        return _beside_its_alternative(fields, form.conversation(fields), alternative)
+        candidates = [read_candidate(fields, key) for key in keys]
+    elif fmt and (alternative := fields.first_name(ALTERNATIVES)):
+        return _split_with_alternative(fields, fmt.conversation(fields), alternative)
     else:
         raise UnknownFields(
             f"A preference row needs 'chosen' and 'rejected', or 'src', 'response' and 'sort'; "
@@ -235,55 +234,57 @@ def _prompt_and_candidates(
     # Some sets repeat the prompt in both candidates, and some give it nowhere else.
     if all(side and side[0].role != "assistant" for side in candidates):
         return _split_at_difference(*candidates)
-    return form.prompt(fields) if form else [], candidates
+    return fmt.prompt(fields) if fmt else [], candidates
 
 
-def _beside_its_alternative(
+def _split_with_alternative(
     fields: Fields, whole: list[Message], key: str
 ) -> tuple[list[Message], list[list[Message]]]:
-    """ms-swift's form: the conversation ends with the better answer."""
+    """Split ms-swift's form: a conversation that ends with the chosen answer, beside `key`."""
     check_ends_in_one_answer(whole, "The last turn")
     if key == "rejected_messages":
-        worse = read_messages(fields, key)
-        check_ends_in_one_answer(worse, f"'{key}'")
-        return _split_at_difference(whole, worse)
+        rejected = read_messages(fields, key)
+        check_ends_in_one_answer(rejected, f"'{key}'")
+        return _split_at_difference(whole, rejected)
     # The worse answer takes the place of all that follows the last question, calls included.
     end = max((n + 1 for n, message in enumerate(whole) if message.role == "user"), default=0)
     if end == len(whole):
         raise DataError(f"The row has '{key}' and no better answer. Add 'chosen_response'.")
-    return whole[:end], [whole[end:], candidate_of(fields, key)]
+    return whole[:end], [whole[end:], read_candidate(fields, key)]
 
 
 def _split_at_difference(
-    better: list[Message], worse: list[Message]
+    chosen: list[Message], rejected: list[Message]
 ) -> tuple[list[Message], list[list[Message]]]:
-    better, worse = joined_turns(better), joined_turns(worse)
+    """Split two whole conversations into their common prompt and their two continuations."""
+    chosen, rejected = joined_turns(chosen), joined_turns(rejected)
     common = 0
-    while common < min(len(better), len(worse)) - 1 and better[common] == worse[common]:
+    while common < min(len(chosen), len(rejected)) - 1 and chosen[common] == rejected[common]:
         common += 1
     if not common:
         raise DataError("The two candidates do not answer one prompt. Give both the same prompt.")
-    return better[:common], [better[common:], worse[common:]]
+    return chosen[:common], [chosen[common:], rejected[common:]]
 
 
-def _conversation(fields: Fields, tools: list[Any], messages: list[Message]) -> Conversation:
+def _build_conversation(fields: Fields, tools: list[Any], messages: list[Message]) -> Conversation:
+    """Complete the messages with the row's system prompt, tools and template variables."""
     check_length(messages)
     if not fields.keys().isdisjoint(SYSTEM_FIELDS):
-        messages = _with_system(_system(fields), messages)
+        messages = _with_system(_read_system(fields), messages)
     if tools and lists_tools(messages, tools):
-        tools = []  # Its own words also say how calls are written, so they stay as they are.
+        tools = []  # The system prompt also says how calls are written, so they stay as text.
     elif tools:
         messages = [with_tagged_calls_read(message, fields) for message in messages]
-    variables = object_of(fields[VARIABLES], VARIABLES) if VARIABLES in fields else {}
+    variables = to_dict(fields[VARIABLES], VARIABLES) if VARIABLES in fields else {}
     return Conversation(
         with_replies_in_order(joined_turns(messages)), tools, variables, fields.notes
     )
 
 
-def _system(fields: Fields) -> str:
+def _read_system(fields: Fields) -> str:
     value = fields.first(SYSTEM_FIELDS)
     # Gemini's and Bedrock's have parts, which a table holds as JSON text.
-    if fields.are_cells and isinstance(value, str) and _PARTS.match(value):
+    if fields.are_cells and isinstance(value, str) and _PARTS_AS_JSON.match(value):
         value = structure_of(value)
     return plain_text(value, "system", fields)
 

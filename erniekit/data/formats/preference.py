@@ -3,60 +3,63 @@
 import re
 from typing import Any
 
-from erniekit.data.formats.base import RowFormat, candidate_of
+from erniekit.data.formats.base import RowFormat, read_candidate
 from erniekit.data.formats.conversation import Message, said
 from erniekit.data.formats.detection import known_fields
 from erniekit.data.formats.fields import Fields
 from erniekit.data.formats.messages import read_messages
 from erniekit.data.formats.tools import tools_of
-from erniekit.data.formats.values import list_of, object_of, text_of
+from erniekit.data.formats.values import text_of, to_dict, to_list
 from erniekit.errors import DataError
-
-# WAS-MODULE-DOC Anthropic's hh-rlhf: `chosen` and `rejected` are whole talks, written out as text.
-
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
 
 
 class Transcripts(RowFormat):
-    """Also its well-known copies, in which `prompt` has the part that both have in common."""
+    """Anthropic's hh-rlhf, whose `chosen` and `rejected` are whole conversations as text.
+
+    Its well-known copies are read too, in which `prompt` has the part that both have in common.
+    """
 
     loose = ("chosen", "rejected")
 
     def recognises(self, fields: Fields) -> bool:
         if "chosen" not in fields:
             return False
-        return all(_is_talk(fields.peek(key)) for key in self.loose) or _is_open(fields)
+        return all(_is_transcript(fields.peek(key)) for key in self.loose) or _has_open_prompt(
+            fields
+        )
 
     def is_preference(self, fields: Fields) -> bool:
         return True
 
     def conversation(self, fields: Fields) -> list[Message]:
         raise DataError(
-            "'chosen' and 'rejected' are not two answers to one talk. Make both whole transcripts "
-            "that differ in the last answer, or have both continue 'prompt'."
+            "'chosen' and 'rejected' are not two answers to one prompt. Make both whole "
+            "transcripts that differ in the last answer, or have both continue 'prompt'."
         )
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
-        start = "" if _is_talk(fields.peek("chosen")) else fields["prompt"]
-        return [_messages(start + text_of(fields.get(key), key)) for key in self.loose]
+        start = "" if _is_transcript(fields.peek("chosen")) else fields["prompt"]
+        return [_parse_transcript(start + text_of(fields.get(key), key)) for key in self.loose]
 
 
-def _is_talk(value: Any) -> bool:
+def _is_transcript(value: Any) -> bool:
     return (
         isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
     )
 
 
-def _is_open(fields: Fields) -> bool:
+def _has_open_prompt(fields: Fields) -> bool:
+    """Whether `prompt` is a transcript that ends where the assistant is to answer."""
     prompt = fields.peek("prompt")
-    return _is_talk(prompt) and prompt.rstrip().endswith("\n\nAssistant:")
+    return _is_transcript(prompt) and prompt.rstrip().endswith("\n\nAssistant:")
 
 
-def _messages(talk: str) -> list[Message]:
-    _, *pieces = _SPEAKER.split("\n\n" + talk.lstrip())
+def _parse_transcript(transcript: str) -> list[Message]:
+    _, *pieces = _SPEAKER.split("\n\n" + transcript.lstrip())
     roles = {"Human": "user", "Assistant": "assistant"}
-    return [said(roles[who], text.strip()) for who, text in zip(pieces[::2], pieces[1::2])]
+    return [said(roles[speaker], text.strip()) for speaker, text in zip(pieces[::2], pieces[1::2])]
 
 
 class OpenAIPreference(RowFormat):
@@ -70,8 +73,8 @@ class OpenAIPreference(RowFormat):
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
         for key in filter(fields.has, self.markers):
-            fields[key] = list_of(fields[key], key)
-        return [candidate_of(fields, key) for key in self.markers]
+            fields[key] = to_list(fields[key], key)
+        return [read_candidate(fields, key) for key in self.markers]
 
     def prompt(self, fields: Fields) -> list[Message]:
         request = _request(fields)
@@ -79,7 +82,7 @@ class OpenAIPreference(RowFormat):
             raise DataError("'input' has no 'messages'. Put the prompt there.")
         messages = read_messages(request, "messages")
         tools_of(request)
-        request.settle(known_fields(), "'input'")
+        request.check_unread(known_fields(), "'input'")
         return messages
 
     def tools(self, fields: Fields) -> list[dict[str, Any]]:
@@ -87,4 +90,5 @@ class OpenAIPreference(RowFormat):
 
 
 def _request(fields: Fields) -> Fields:
-    return fields.inner(object_of(fields.get("input"), "input"), "'input'")
+    """Return the row's `input`, which is shaped like a chat completion request."""
+    return fields.inner(to_dict(fields.get("input"), "input"), "'input'")

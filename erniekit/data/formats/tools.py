@@ -1,4 +1,8 @@
-"""Tool calls, tool schemas and agents' logs, in the spellings of providers and known data sets."""
+"""Read tool calls and tool schemas in any provider's spelling, and normalise agents' logs.
+
+A chat template expects one message for a turn, replies in the order of their calls, and the tools
+listed once.
+"""
 
 import re
 from collections.abc import Iterator
@@ -7,14 +11,10 @@ from typing import Any
 
 from erniekit.data.formats.conversation import Message
 from erniekit.data.formats.fields import Fields
-from erniekit.data.formats.values import list_of, object_of, structure_of
+from erniekit.data.formats.values import structure_of, to_dict, to_list
 from erniekit.data.sources.records import parse_json
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt, some_of
-
-# WAS-MODULE-DOC Tool calls and tool schemas, in the spellings of the providers and of well-known
-# data sets.
-
 
 TOOL_FIELDS = ("tools", "functions", "toolconfig", "tool_config")
 _ARGUMENTS = ("arguments", "args", "parameters", "input", "params")
@@ -27,38 +27,41 @@ _PYTHON_TYPES = {
 
 
 def read_call(raw: Any, parent: Fields) -> dict[str, Any]:
+    """Read a tool call that is given as an object or as JSON text."""
     raw = parse_json(raw, "A tool call") if isinstance(raw, str) else raw
     if not isinstance(raw, dict):
-        raise _nameless(raw)
-    return call_of(parent.inner(raw, "A tool call"))
+        raise _nameless_call_error(raw)
+    return parse_call(parent.inner(raw, "A tool call"))
 
 
-def call_of(outer: Fields) -> dict[str, Any]:
+def parse_call(outer: Fields) -> dict[str, Any]:
+    """Return a call as `name`, `arguments` and perhaps `id`. It may be wrapped in `function`."""
     wrapped = isinstance(outer.peek("function"), dict)
     function = outer.inner(outer["function"], "A tool call") if wrapped else outer
     if not isinstance(name := function.get("name"), str):
-        raise _nameless(dict(outer))
-    arguments, identity = function.first(_ARGUMENTS), outer.first(_IDS)
-    outer.get("type"), outer.get("index")  # These say only that it is a call, and which.
-    if arguments is None and (strays := [*function.unread(), *(outer.unread() if wrapped else ())]):
+        raise _nameless_call_error(dict(outer))
+    arguments, call_id = function.first(_ARGUMENTS), outer.first(_IDS)
+    outer.mark_read("type", "index")  # These say only that it is a call, and which.
+    levels = [function, outer] if wrapped else [outer]
+    if arguments is None and (strays := [key for level in levels for key in level.unread()]):
         raise DataError(
             f"A tool call has {some_of(map(excerpt, strays))} and no 'arguments', so it would be "
             "trained without any. Put them in 'arguments'."
         )
-    for fields in (function, outer)[: 1 + wrapped]:
-        fields.settle((*_ARGUMENTS, "name"), "a tool call")
+    for level in levels:
+        level.check_unread((*_ARGUMENTS, "name"), "a tool call")
     if isinstance(arguments, str) and arguments.lstrip().startswith('"'):  # Encoded twice.
         arguments = parse_json(arguments, "'arguments'")
-    call = {"name": name, "arguments": object_of(arguments or None, "arguments")}
-    return call | {"id": identity} if identity else call
+    call = {"name": name, "arguments": to_dict(arguments or None, "arguments")}
+    return call | {"id": call_id} if call_id else call
 
 
-def _nameless(raw: Any) -> DataError:
+def _nameless_call_error(raw: Any) -> DataError:
     return DataError(f"The tool call {excerpt(raw)} has no name. Give 'name' and 'arguments'.")
 
 
 def tagged_calls(text: str) -> tuple[str, list[Any]]:
-    """The words and the calls of `words <tool_call>{...}</tool_call> ...`. Other text is words."""
+    """Split `text <tool_call>{...}</tool_call> ...` into the text and the calls, if it has any."""
     words, *blocks = text.split(_OPEN)
     calls = [structure_of(block.rstrip().removesuffix(_CLOSE)) for block in blocks]
     if calls and all(isinstance(call, dict) and "name" in call for call in calls):
@@ -67,7 +70,7 @@ def tagged_calls(text: str) -> tuple[str, list[Any]]:
 
 
 def listed_calls(value: Any, tools: list[dict[str, Any]]) -> list[Any]:
-    """The value as calls, if it is a JSON list of calls to these tools and nothing else."""
+    """Return the value if it is a JSON list of nothing but calls to these tools, and else []."""
     calls, names = structure_of(value), tool_names(tools)
     is_list = isinstance(calls, list) and all(isinstance(call, dict) for call in calls)
     fits = is_list and all(
@@ -81,10 +84,10 @@ def tool_names(tools: list[dict[str, Any]]) -> list[Any]:
 
 
 def tools_of(fields: Fields) -> list[dict[str, Any]]:
-    """Tool schemas in OpenAI's form, which templates expect."""
+    """Read the row's tool schemas in OpenAI's form, which chat templates expect."""
     if fields.keys().isdisjoint(TOOL_FIELDS):
         return []
-    name = fields.name_among(TOOL_FIELDS) or ""
+    name = fields.first_name(TOOL_FIELDS) or ""
     fields.structured(name)
     value = structure_of(fields.first(TOOL_FIELDS))
     for other in TOOL_FIELDS[2:]:  # Beside `tools`, Gemini's only says when to call them.
@@ -92,38 +95,40 @@ def tools_of(fields: Fields) -> list[dict[str, Any]]:
             fields.hide(other)
     if isinstance(value, dict):  # Bedrock's `toolConfig`, or a lone tool.
         value = value.get("tools", [value] if value else [])
-    return [tool for entry in list_of(value, name) for tool in _read_tools(entry)]
+    return [tool for entry in to_list(value, name) for tool in _read_tools(entry)]
 
 
 def _read_tools(tool: Any) -> Iterator[dict[str, Any]]:
+    """Yield the schemas in one entry, which may be OpenAI's, Anthropic's, Gemini's or Bedrock's."""
     tool = parse_json(tool, "A tool") if isinstance(tool, str) else tool
     given = tool if isinstance(tool, dict) else {}
     if declared := given.get("functionDeclarations") or given.get("function_declarations"):
-        for entry in list_of(declared, "functionDeclarations"):
+        for entry in to_list(declared, "functionDeclarations"):
             yield from _read_tools(entry)
     elif "toolSpec" in given:
         yield from _read_tools(given["toolSpec"])
     elif isinstance(given.get("function"), dict):
         yield given
     elif "name" in given:
-        yield {"type": "function", "function": dict(map(_under_openais_name, given.items()))}
+        yield {"type": "function", "function": dict(map(_to_openai_key, given.items()))}
     else:
         raise DataError(f"The tool {excerpt(tool)} has no name. Give an OpenAI tool schema.")
 
 
-def _under_openais_name(item: tuple[str, Any]) -> tuple[str, Any]:
+def _to_openai_key(item: tuple[str, Any]) -> tuple[str, Any]:
+    """Rename another provider's key for a tool's schema to OpenAI's `parameters`."""
     key, value = item
     if key not in ("input_schema", "inputSchema", "parametersJsonSchema"):
         return item
-    return "parameters", value["json"] if isinstance(value, dict) and [*value] == [
-        "json"
-    ] else value
+    if isinstance(value, dict) and [*value] == ["json"]:
+        value = value["json"]
+    return "parameters", value
 
 
 def with_json_schema(tool: dict[str, Any]) -> dict[str, Any]:
-    """xlam lists a tool's parameters bare, with Python's types."""
+    """Convert xlam's bare parameters, which have Python's types, to a JSON schema."""
     bare = tool["function"].get("parameters")
-    if not isinstance(bare, dict) or not all(isinstance(one, dict) for one in bare.values()):
+    if not isinstance(bare, dict) or not all(isinstance(spec, dict) for spec in bare.values()):
         return tool
     if [*bare] == ["properties"]:
         return tool
@@ -138,19 +143,15 @@ def with_json_schema(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": tool["function"] | {"parameters": schema}}
 
 
-# WAS-MODULE-DOC Agents' logs as a chat template wants them: one message for a turn, and the tools
-# once.
-
-
 def lists_tools(messages: list[Message], tools: list[dict[str, Any]]) -> bool:
-    """Whether the system prompt has them all already, as in Hermes' rows."""
+    """Whether the system prompt already lists all the tools, as in Hermes' rows."""
     system = messages[0].content if messages and messages[0].role == "system" else ""
     listing = system.partition("<tools>")[2].rpartition("</tools>")[0]
     return all(f'"{n}"' in listing or f"'{n}'" in listing for n in tool_names(tools))
 
 
 def with_tagged_calls_read(message: Message, fields: Fields) -> Message:
-    """So that the template writes them in the way that it announces the tools."""
+    """Parse an answer's `<tool_call>` tags, so that the template renders them in its syntax."""
     if message.role != "assistant" or "<tool_call>" not in message.content:
         return message
     words, tagged = tagged_calls(message.content)
@@ -162,14 +163,14 @@ def with_tagged_calls_read(message: Message, fields: Fields) -> Message:
 
 
 def joined_turns(messages: list[Message]) -> list[Message]:
-    """Answers in a row are one turn. Apart, each would teach the model to stop midway."""
+    """Join consecutive answers into one turn. Apart, each would teach the model to stop midway."""
     joined = messages[:1]
     for message in messages[1:]:
         earlier = joined[-1]
         if message.role != "assistant" or earlier.role != "assistant":
             joined.append(message)
         elif earlier.trained == message.trained:
-            joined[-1] = _one_turn(earlier, message)
+            joined[-1] = _merge_messages(earlier, message)
         elif earlier.tool_calls or message.tool_calls:
             raise DataError(
                 "Of one turn's messages, some are marked as trained and some are not. "
@@ -181,7 +182,7 @@ def joined_turns(messages: list[Message]) -> list[Message]:
 
 
 def with_replies_in_order(messages: list[Message]) -> list[Message]:
-    """Most templates print no ids, so only its place says which call a reply answers."""
+    """Sort tools' replies into the order of their calls, since most templates print no ids."""
     for number, message in enumerate(messages, 1):
         if len(message.tool_calls) > 1:
             ids = [str(call.get("id")) for call in message.tool_calls]
@@ -191,11 +192,11 @@ def with_replies_in_order(messages: list[Message]) -> list[Message]:
                 if reply.role == "tool"
             }
             if len(replies) == len(ids) and replies.keys() == set(ids):
-                messages[number : number + len(ids)] = [replies[one] for one in ids]
+                messages[number : number + len(ids)] = [replies[call_id] for call_id in ids]
     return messages
 
 
-def _one_turn(first: Message, second: Message) -> Message:
+def _merge_messages(first: Message, second: Message) -> Message:
     def joined(*texts: str) -> str:
         return "\n\n".join(text for text in texts if text.strip())
 

@@ -13,7 +13,7 @@ from erniekit.data.sources.label_files import BOXES
 #: Keys that size an image. Here, min_pixels and max_pixels do that for all rows.
 IMAGE_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
-#: Keys of a message, part or call that only identify or annotate it. Any other is a fault.
+#: Keys of a message, part or call that only identify or annotate it. Any other is an error.
 _HARMLESS = frozenset(
     (
         *("id", "index", "type", "status", "phase", "annotations", "citations", "logprobs"),
@@ -70,19 +70,22 @@ _EFFECTS = {
 
 
 def is_harmless(key: str, value: Any) -> bool:
-    """For a key within a message, a part or a call."""
+    """Whether a key of a message, part or call can be ignored without changing what is trained."""
     return key in _HARMLESS or str(value).lower() in _HARMLESS_VALUES.get(key, ())
 
 
-def effect_of(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> str | None:
-    """What a row's unread field would do in its own tool, if anything. `texts` were read."""
+def describe_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> str | None:
+    """Describe what an unread field would do in the tool that it is from, or return None.
+
+    `texts` are the messages' contents that were read.
+    """
     if name in _EFFECTS and _has_an_effect(name, dict(row.items()), texts):
         return _EFFECTS[name]
     return None
 
 
 def _has_an_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> bool:
-    """Several of the names are also common in users' own tables."""
+    """Whether this value would change training. Several names are also common in users' tables."""
     value = structure_of(row[name])
     if name.startswith("rejected_"):
         return value != structure_of(row.get(name.removeprefix("rejected_")))
@@ -99,6 +102,8 @@ def _has_an_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> b
         return isinstance(value, list) and any(isinstance(s, dict) and "label" in s for s in value)
     if name == "prefix":
         return "text_info" in row and not is_blank(value)
-    if name in ("add_eos", "is_video"):
-        return as_flag(value) is (name == "is_video")
+    if name == "add_eos":
+        return as_flag(value) is False
+    if name == "is_video":
+        return as_flag(value) is True
     return True

@@ -1,4 +1,4 @@
-"""A field's value as text, a list or a flag, however a file had to spell it."""
+"""Convert a field's value to text, a list, an object or a flag, however its file spelled it."""
 
 import datetime
 from decimal import Decimal
@@ -15,6 +15,7 @@ _FLAGS = {
 
 
 def text_of(value: Any, name: str) -> str:
+    """Convert text, a number or a date to text. `name` is the field's, for the error."""
     if isinstance(value, str):
         return value
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
@@ -28,8 +29,8 @@ def text_of(value: Any, name: str) -> str:
     raise DataError(f"'{name}' is {'missing' if value is None else excerpt(value)}. Give text.")
 
 
-def list_of(value: Any, name: str) -> list[Any]:
-    """A list, which a table can only hold as JSON text."""
+def to_list(value: Any, name: str) -> list[Any]:
+    """Convert a list, or its JSON text in a table, to a list. A blank is an empty one."""
     if isinstance(value, str):
         value = parse_json(value, f"'{name}'") if value.strip() else None
     if not isinstance(value, list | tuple | None):
@@ -37,8 +38,8 @@ def list_of(value: Any, name: str) -> list[Any]:
     return list(value or ())
 
 
-def object_of(value: Any, name: str) -> dict[str, Any]:
-    """An object, which a table can only hold as JSON text."""
+def to_dict(value: Any, name: str) -> dict[str, Any]:
+    """Convert an object, or its JSON text in a table, to a dict. A blank is an empty one."""
     if isinstance(value, str):
         value = parse_json(value, f"'{name}'") if value.strip() else None
     if not isinstance(value, dict | None):
@@ -47,7 +48,7 @@ def object_of(value: Any, name: str) -> dict[str, Any]:
 
 
 def structure_of(value: Any) -> Any:
-    """What a cell holds if it is the JSON text of a list or object, and otherwise the value."""
+    """Parse the value if it is the JSON text of a list or an object, and else return it."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
             return parse_json(value, "It")
@@ -57,10 +58,12 @@ def structure_of(value: Any) -> Any:
 
 
 def as_flag(value: Any) -> bool | None:
+    """Read 1, true or yes as True, and 0, false or no as False. Anything else is None."""
     return _FLAGS.get(str(value).strip().lower())
 
 
-def flag_of(value: Any, name: str) -> bool:
+def to_flag(value: Any, name: str) -> bool:
+    """Like `as_flag`, but raise DataError for a value that is no flag."""
     if (flag := as_flag(value)) is None:
         raise DataError(f"'{name}' is {excerpt(value)}. Give 1 for yes or 0 for no.")
     return flag

@@ -1,4 +1,4 @@
-"""Which container a file is, and its records: JSON, a table or text, gzipped or not."""
+"""Detect a file's container (JSON, CSV, Excel, Parquet or text, gzipped or not), and read it."""
 
 import codecs
 import gzip
@@ -35,7 +35,7 @@ _START_CHARS = 1 << 16
 
 
 class Reading(NamedTuple):
-    """The settings that decide a file's records."""
+    """The settings that decide how a file is split into records."""
 
     encoding: str
     headers: Headers
@@ -43,14 +43,16 @@ class Reading(NamedTuple):
 
 
 def data_suffix(path: Path) -> str:
+    """Return the lower-case suffix, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_records(
     file: IO[bytes], path: Path, sheet: str | None, reading: Reading
 ) -> Iterator[Record | DataWarning]:
-    """Stream the records of an open file. Raises only where the rest of it cannot be read."""
-    name, marked = str(path), None
+    """Yield the records of an open file. Raises only if the rest of it cannot be read."""
+    name = str(path)
+    bom_encoding = None
     try:
         if _peek(file, 2) == b"\x1f\x8b":
             file = _unzipped(file, name)
@@ -64,12 +66,16 @@ def read_records(
         elif start == b"PAR1":
             yield from parquet_records(file, name)
         else:
-            marked = next((n for m, n in _BYTE_ORDER_MARKS.items() if start.startswith(m)), None)
-            # Undecodable bytes become surrogates, which make their own row a fault.
-            text = io.TextIOWrapper(file, marked or reading.encoding, errors="surrogateescape")
+            bom_encoding = next(
+                (n for m, n in _BYTE_ORDER_MARKS.items() if start.startswith(m)), None
+            )
+            # Undecodable bytes become surrogates, so that only their row is faulty.
+            text = io.TextIOWrapper(
+                file, bom_encoding or reading.encoding, errors="surrogateescape"
+            )
             yield from _text_records(text, path, reading)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        if isinstance(error, UnicodeError) and not marked:
+        if isinstance(error, UnicodeError) and not bom_encoding:
             raise ConfigError(
                 f"encoding: {name} is not in {reading.encoding} ({error}). Remove the setting if "
                 "the file is UTF-8, or name the encoding that it has."
@@ -84,7 +90,10 @@ def _peek(file: IO[Any], size: int) -> Any:
 
 
 def _unzipped(file: IO[bytes], name: str) -> Any:
-    """Measured first: expanding is a hundred times faster than reading what comes out."""
+    """Open a gzip file, after checking how far it expands.
+
+    The extra pass is cheap: decompressing is a hundred times faster than parsing the result.
+    """
     unzipped, stored = gzip.GzipFile(fileobj=file), os.fstat(file.fileno()).st_size
     while unzipped.read(1 << 22):
         check_expansion(name, stored, unzipped.tell())
@@ -93,7 +102,9 @@ def _unzipped(file: IO[bytes], name: str) -> Any:
 
 
 def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Record | DataWarning]:
-    start, headers = _peek(text, _START_CHARS).lstrip(), reading.headers
+    """Read a text file as PaddleOCR labels, a table, one document or JSON."""
+    start = _peek(text, _START_CHARS).lstrip()
+    headers = reading.headers
     looks_like_json = re.match(r'(\[\s*)*\{\s*"', start)
     first_cells = start.partition("\n")[0].split("\t")
     # Excel's "Unicode Text" is a table that is named .txt.
@@ -108,6 +119,7 @@ def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Recor
         if reading.has_images and lacks_tabs(start):
             return iter([Record(1, fault=NO_TAB)])
         document = text.read(MAX_RECORD_CHARS + 1)
-        too_large = len(document) > MAX_RECORD_CHARS
-        return iter([Record(1, fault=TOO_LARGE) if too_large else Record(1, {"text": document})])
+        if len(document) > MAX_RECORD_CHARS:
+            return iter([Record(1, fault=TOO_LARGE)])
+        return iter([Record(1, {"text": document})])
     return json_records(text, str(path), is_named_jsonl=data_suffix(path) in (".jsonl", ".ndjson"))

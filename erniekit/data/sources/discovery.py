@@ -20,15 +20,27 @@ from erniekit.errors import ConfigError
 from erniekit.utils.files import RUN_MARK
 from erniekit.utils.text import did_you_mean, some_of
 
-# WAS-MODULE-DOC A source: data that is mixed as one, with its weight and row format.
-
-
 _ROLE_FIELDS = {"role", "from"}
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
+#: The files of our cache, and the lock file of an open workbook.
+_NEVER_DATA = re.compile(
+    r"(index|digest|output|skipped-rows)-[0-9a-f]{32}(\.jsonl?)?|skipped-rows\.jsonl|~\$.*"
+    f"|{re.escape(RUN_MARK)}"
+)
+#: What a run writes into its output folder.
+_RUN_OUTPUTS = re.compile(
+    r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
+    r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step|defaults\.json"
+    r"|export-(checkpoint-\d+|last-step|\w+-step-\d+)|report\.html|answers-(before|after)\.jsonl"
+)
+
+#: Takes a file, and returns a digest of its content.
+Digest = Callable[[Path], str]
 
 
 @dataclass(frozen=True)
 class Source:
-    """Data that is mixed as one. Without a `format`, each row's is recognised."""
+    """One data set in the mix, with its weight. Without a `format`, each row's is detected."""
 
     #: A file, folder or glob, `file.xlsx#Sheet` or `hf:NAME`. Or the rows themselves: a list, a
     #: pandas frame or a `datasets.Dataset`.
@@ -38,26 +50,29 @@ class Source:
 
 
 def is_named(data: object) -> bool:
+    """Whether a source's data is a path or a name, and not rows in memory."""
     return isinstance(data, str | os.PathLike)
 
 
 def given_sources(given: Any) -> list[Source]:
-    """A reader's first argument as a checked list."""
+    """Convert a reader's first argument to a validated list of sources."""
     sources = []
-    for item in _one_by_one(given):
+    for item in _split_sources(given):
         source = item if isinstance(item, Source) else Source(item)
         valid = DataArguments(
             train_dataset_prob=() if source.weight is None else (source.weight,),
             train_dataset_type=(source.format or "auto",),
         )
         weight = next(iter(valid.train_dataset_prob), None)
-        sources.append(Source(_lasting(source.path), weight, valid.train_dataset_type[0]))
+        sources.append(Source(_materialize(source.path), weight, valid.train_dataset_type[0]))
     return sources
 
 
-def _one_by_one(given: Any) -> list[Any]:
-    if isinstance(given, Source) or is_named(given := _lasting(given)) or is_table(given):
+def _split_sources(given: Any) -> list[Any]:
+    """List the sources in `given`, telling a list of sources from one source's list of rows."""
+    if isinstance(given, Source) or is_named(given) or is_table(given):
         return [given]
+    given = _materialize(given)
     heads = [item[0] for item in given[:1] if isinstance(item, list | tuple) and item]
     if heads and isinstance(heads[0], Mapping):
         if {"prompt", "response"} <= heads[0].keys():
@@ -69,8 +84,8 @@ def _one_by_one(given: Any) -> list[Any]:
     return [given] if any(isinstance(item, Mapping) for item in given) else given
 
 
-def _lasting(data: Any) -> Any:
-    """Rows are gone through twice, so an iterator becomes a list."""
+def _materialize(data: Any) -> Any:
+    """Validate a source's data, and turn an iterator into a list, since rows are read twice."""
     if is_named(data) or is_table(data):
         return data
     if is_a(data, "datasets", "DatasetDict"):
@@ -86,6 +101,7 @@ def _lasting(data: Any) -> Any:
 
 
 def configured_sources(data: DataArguments, split: str) -> list[Source]:
+    """Build the sources of `train` or `eval`. With `eval_split`, both use the training paths."""
     prefix = "eval" if split == "eval" and not data.eval_split else "train"
     paths, weights, formats = (
         getattr(data, f"{prefix}_dataset_{part}") for part in ("path", "prob", "type")
@@ -94,42 +110,32 @@ def configured_sources(data: DataArguments, split: str) -> list[Source]:
     return [Source(*source) for source in zip(paths, weights or [None] * len(paths), formats)]
 
 
-# WAS-MODULE-DOC The files that a path means: one file, a folder's, or a glob's.
+def list_data_files(given: str | os.PathLike[str]) -> tuple[list[Path], list[Path]]:
+    """Expand a file, folder or glob into the files to read and those that are ignored.
 
-
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
-#: What a cache holds, and the lock file of an open workbook.
-_NEVER_DATA = re.compile(
-    r"(index|digest|output|skipped-rows)-[0-9a-f]{32}(\.jsonl?)?|skipped-rows\.jsonl|~\$.*"
-    f"|{re.escape(RUN_MARK)}"
-)
-_OF_A_RUN = re.compile(
-    r"settings\.yaml|reader\.json|metrics\.jsonl|checkpoint-\d+|(model|adapter)(-step-\d+)?|export"
-    r"|visualdl|tensorboard|wandb|swanlab|tracking-id|last-step|defaults\.json"
-    r"|export-(checkpoint-\d+|last-step|\w+-step-\d+)|report\.html|answers-(before|after)\.jsonl"
-)
-
-
-def files_at(given: str | os.PathLike[str]) -> tuple[list[Path], list[Path]]:
-    """The files to read, in an order that is the same on every machine, and those passed over."""
-    path, others = Path(given).expanduser(), []
+    The order is the same on every machine.
+    """
+    path = Path(given).expanduser()
+    ignored = []
     if path.is_file():
         return [path], []
     if path.is_dir():
-        every = list(_files_under(path))
-        files = [file for file in every if data_suffix(file) in _SUFFIXES]
-        others = [file for file in every if data_suffix(file) not in _SUFFIXES]
+        all_files = list(_files_under(path))
+        files = [file for file in all_files if data_suffix(file) in _SUFFIXES]
+        ignored = [file for file in all_files if data_suffix(file) not in _SUFFIXES]
         problem = f"The folder {path} holds no data file ({', '.join(_SUFFIXES)})."
-        problem += (
-            f" To read others, name them, as in {path}/*{others[0].suffix}." if others else ""
-        )
+        if ignored:
+            problem += f" To read others, name them, as in {path}/*{ignored[0].suffix}."
     elif path.exists():
-        files, problem = [], f"{path} is a pipe or device. Save its content to a file first."
+        raise ConfigError(f"{path} is a pipe or device. Save its content to a file first.")
     else:
+        # Our outputs are skipped from the first wildcard on, not in the folders named before it.
         fixed = next((n for n, part in enumerate(path.parts) if re.search(r"[*?[]", part)), 0)
         matches = map(Path, glob.glob(str(path), recursive=True))
         files = [
-            f for f in matches if not any(map(_is_ours, [f, *f.parents][: len(f.parts) - fixed]))
+            f
+            for f in matches
+            if not any(map(_is_generated, [f, *f.parents][: len(f.parts) - fixed]))
         ]
         neighbours = [file.name for file in path.parent.glob("*")]
         hint = did_you_mean(path.name, neighbours) or f" Relative paths start at {Path.cwd()}."
@@ -139,96 +145,99 @@ def files_at(given: str | os.PathLike[str]) -> tuple[list[Path], list[Path]]:
     files = sorted(file for file in files if file.is_file())
     if not files:
         raise ConfigError(problem)
-    return files, sorted(others)
+    return files, sorted(ignored)
 
 
 def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Follows links, which `rglob` does not, but never around a circle as `glob` does."""
+    """Walk a folder, following links (which `rglob` does not) but no cycles (which `glob` does)."""
     if (real := folder.resolve()) not in above:
         for path in folder.iterdir():
-            if not path.name.startswith(".") and not _is_ours(path):
+            if not path.name.startswith(".") and not _is_generated(path):
                 yield from _files_under(path, (*above, real)) if path.is_dir() else [path]
 
 
-def _is_ours(path: Path) -> bool:
-    """`output_dir` and `cache_dir` may lie among the data."""
-    if _OF_A_RUN.fullmatch(path.name):
+def _is_generated(path: Path) -> bool:
+    """Whether erniekit wrote this path, or it is a lock file. Outputs may lie among the data."""
+    if _RUN_OUTPUTS.fullmatch(path.name):
         return all((path.parent / name).exists() for name in ("settings.yaml", "reader.json"))
     return bool(_NEVER_DATA.fullmatch(path.name))
 
 
-# WAS-MODULE-DOC Where a source's records come from: files, rows in memory, or a data set of the
-# hub.
-
-
-#: Takes a file, and returns a digest of its content.
-Digest = Callable[[Path], str]
-
-
 class RecordSource(Protocol):
-    #: What stands before the line in `file:line`.
+    """One file, sheet or in-memory table of a source, from which records are read."""
+
+    #: The `file` of `file:line` in messages.
     name: str
-    #: Where its rows' relative paths start.
+    #: The folder at which its rows' relative image paths start.
     folder: Path
 
     @property
     def size(self) -> int:
-        """In bytes, roughly."""
+        """The approximate size in bytes."""
 
     def identity(self, digest: Digest) -> Any:
-        """JSON values that are equal where the records are."""
+        """Return a JSON value that identifies the content, for the index's cache key."""
 
     def stamp(self) -> Any:
-        """Changes if the content does."""
+        """Return a cheap value by which a change during indexing is noticed."""
 
     def records(self, reading: Reading) -> Iterator[Record | DataWarning]: ...
 
-    def bytes_read(self) -> int: ...
+    def bytes_read(self) -> int:
+        """Return how far `records` has read, for progress reports."""
 
 
 class Found(NamedTuple):
+    """A source, resolved to the files or tables that it consists of."""
+
     name: str
     origins: list[RecordSource]
-    #: On what is there and is not read.
+    #: Warnings about files that are there, and are not read.
     remarks: list[str]
 
 
 def find(source: Source, name_for_rows: str, split: str) -> Found:
-    """`split` chooses among those of a hub's data set."""
+    """Resolve a source. `split` chooses among the splits of a hub's data set."""
     if not is_named(source.path):
-        return Found(name_for_rows, [Rows(name_for_rows, source.path)], [])
+        return Found(name_for_rows, [MemoryRecords(name_for_rows, source.path)], [])
     name = os.fspath(source.path)
     if name.startswith(PREFIX) and not os.path.exists(name):
         name, rows = load_rows(name, split)
-        return Found(name, [HubRows(name, rows)], [])
+        return Found(name, [HubRecords(name, rows)], [])
     path, sheet = _path_and_sheet(name)
-    files, others = files_at(path)
-    listed = some_of(str(file.relative_to(Path(path).expanduser())) for file in others)
-    passed_over = (
-        f"{name} also holds {listed}, "
-        "which a folder does not count as data. To read such a file, name it as a source."
-    )
-    return Found(name, [File(file, sheet) for file in files], [passed_over] * bool(others))
+    files, ignored = list_data_files(path)
+    found = Found(name, [FileRecords(file, sheet) for file in files], [])
+    if ignored:
+        listed = some_of(str(file.relative_to(Path(path).expanduser())) for file in ignored)
+        found.remarks.append(
+            f"{name} also holds {listed}, "
+            "which a folder does not count as data. To read such a file, name it as a source."
+        )
+    return found
 
 
 def files_named(names: Iterable[str | None]) -> list[Path]:
-    """The files that these paths, folders and globs mean now. A wrong name is passed over."""
+    """List the files that these paths, folders and globs match now. A wrong name is skipped."""
     files = []
     for name in filter(None, names):
         with suppress(ConfigError, OSError):
-            files += files_at(_path_and_sheet(name)[0])[0]
+            files += list_data_files(_path_and_sheet(name)[0])[0]
     return files
 
 
 def _path_and_sheet(name: str) -> tuple[str, str | None]:
+    """Split `file.xlsx#Sheet`, unless a file has that whole name."""
     if not os.path.exists(name) and (named := re.fullmatch(r"(?is)(.+?\.xls[xm])#(.+)", name)):
         return named[1], named[2]
     return name, None
 
 
-class File:
+class FileRecords:
+    """A `RecordSource` for one file, or for one sheet of a workbook."""
+
     def __init__(self, path: Path, sheet: str | None) -> None:
-        self._path, self._sheet, self.folder = path, sheet, path.parent
+        self._path, self._sheet = path, sheet
+        self.folder = path.parent
         self.name = f"{path}#{sheet}" if sheet else str(path)
 
     @property
@@ -256,41 +265,44 @@ class File:
         return self.size if self._file.closed else self._file.tell()
 
 
-class Rows:
+class MemoryRecords:
+    """A `RecordSource` for rows in memory."""
+
     def __init__(self, name: str, rows: Any) -> None:
-        self.name, self._rows, self._done, self.folder = name, rows, 0, Path()
+        self.name, self._rows = name, rows
+        self.folder = Path()
+        self._rows_read = 0
 
     @cached_property
-    def _measured(self) -> tuple[str, int]:
+    def _digest_and_size(self) -> tuple[str, int]:
         digest, size = xxhash.xxh3_128(), 0
         for record in memory_records(self._rows):
-            digest.update(
-                text := repr((type(record.value), record)).encode(errors="backslashreplace")
-            )
+            text = repr((type(record.value), record)).encode(errors="backslashreplace")
+            digest.update(text)
             size += len(text)
         return digest.hexdigest(), size
 
     @property
     def size(self) -> int:
-        return self._measured[1]
+        return self._digest_and_size[1]
 
     def identity(self, digest: Digest) -> Any:
-        return self._measured[0]
+        return self._digest_and_size[0]
 
     def stamp(self) -> Any:
         return len(self._rows)
 
     def records(self, reading: Reading) -> Iterator[Record]:
         for record in memory_records(self._rows):
-            self._done = record.line
+            self._rows_read = record.line
             yield record
 
     def bytes_read(self) -> int:
-        return self.size * self._done // max(1, len(self._rows))
+        return self.size * self._rows_read // max(1, len(self._rows))
 
 
-class HubRows(Rows):
-    """Known by its files in the library's cache, which is faster than going through its rows."""
+class HubRecords(MemoryRecords):
+    """A hub's data set. It is identified by its cached files, which is faster than by its rows."""
 
     @property
     def size(self) -> int:

@@ -22,15 +22,10 @@ from erniekit.data.sources.tables import HEADER_SEARCH_ROWS, Headers, find_heade
 from erniekit.errors import DataError, ErnieKitError
 from erniekit.utils.text import excerpt, some_of
 
-# WAS-MODULE-DOC Images that float over a worksheet's cells.
-#
-# An image belongs to the row under its top edge, or to the next if that edge is in the lower half.
-# Over a merged cell, it belongs to all of that cell's rows.
-
-
-#: The field in which a row gets them.
+#: The field in which a row gets the images that are pasted over it.
 PASTED_IMAGES = "pasted_images"
-_EMU_PER_POINT, _USUAL_HEIGHT = 12_700, 15.0
+_EMU_PER_POINT = 12_700
+_DEFAULT_ROW_POINTS = 15.0
 _HEIGHTS = re.compile(rb'<(?:\w+:)?row\b[^>]*?\br="(\d+)"[^>]*?\bht="([\d.]+)"')
 _DEFAULT_HEIGHT = re.compile(rb'\bdefaultRowHeight="([\d.]+)"')
 _MERGED_CELLS = re.compile(
@@ -39,10 +34,21 @@ _MERGED_CELLS = re.compile(
 _LAST_LINE = 1 << 20
 _EMBED = "{http://schemas.openxmlformats.org/officeDocument/2006/relationships}embed"
 
+_NOT_CALCULATED = Unreadable(
+    "is a formula that was never calculated. Open the workbook in a spreadsheet, and save it."
+)
+_ESCAPED_CONTROL = re.compile(r"_x00([01][0-9A-Fa-f])_")
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
+
 
 def with_pasted_images(
     records: Iterator[Record | DataWarning], archive: zipfile.ZipFile, sheet_path: str
 ) -> Iterator[Record | DataWarning]:
+    """Add to each record the images that float over its row, in the field PASTED_IMAGES.
+
+    An image belongs to the row under its top edge, or to the next if that edge is in the row's
+    lower half. Over a merged cell, it belongs to all of that cell's rows.
+    """
     found = _images_by_lines(archive, sheet_path)
     waiting = sorted(found, key=lambda lines: lines.start, reverse=True)
     current: list[range] = []
@@ -65,19 +71,19 @@ def with_pasted_images(
 def _images_by_lines(
     archive: zipfile.ZipFile, sheet_path: str
 ) -> dict[range, list[tuple[int, str]]]:
-    """The column of each, and its file in the archive."""
+    """Map each range of rows to its images, as (column, path in the archive)."""
     from openpyxl.xml.functions import fromstring
 
     found: dict[range, list[tuple[int, str]]] = defaultdict(list)
-    for drawing in _linked(archive, sheet_path, "/drawing").values():
-        if not (files := _linked(archive, drawing, "/image")):
+    for drawing in _linked_parts(archive, sheet_path, "/drawing").values():
+        if not (files := _linked_parts(archive, drawing, "/image")):
             continue
         layout = _SheetLayout(archive.read(sheet_path))
         for anchor in fromstring(archive.read(drawing)):
             line, column = layout.cell_under(anchor)
             for image in anchor.iterfind(".//{*}blip"):
                 if path := files.get(image.get(_EMBED)):
-                    found[layout.lines_of(line, column)].append((column, path))
+                    found[layout.merged_lines(line, column)].append((column, path))
     return found
 
 
@@ -89,12 +95,12 @@ class _SheetLayout:
 
         self._heights = {int(line): float(height) for line, height in _HEIGHTS.findall(sheet)}
         stated = _DEFAULT_HEIGHT.search(sheet)
-        self._default_height = (float(stated[1]) if stated else 0) or _USUAL_HEIGHT
+        self._default_height = (float(stated[1]) if stated else 0) or _DEFAULT_ROW_POINTS
         merged = [range_boundaries(cells.decode()) for cells in _MERGED_CELLS.findall(sheet)]
         self._merged = np.array(merged, np.int64).reshape(-1, 4)
 
     def cell_under(self, anchor: Any) -> tuple[int, int]:
-        """The line and column, counted from 1."""
+        """Return the row and column, counted from 1, to which an image's anchor belongs."""
         row, offset, column = (
             int(anchor.findtext(f".//{{*}}from/{{*}}{name}", "0"))
             for name in ("row", "rowOff", "col")
@@ -102,7 +108,7 @@ class _SheetLayout:
         if (position := anchor.find("{*}pos")) is not None:  # Counted from the sheet's corner.
             offset = int(position.get("y", "0"))
         line, points = row + 1, offset / _EMU_PER_POINT
-        # One that is dragged into place often reaches a little into the row above.
+        # An image that is dragged into place often reaches a little into the row above.
         while line < _LAST_LINE:
             height = self._heights.get(line, self._default_height)
             if points <= height / 2:
@@ -110,8 +116,8 @@ class _SheetLayout:
             line, points = line + 1, points - height
         return line, column + 1
 
-    def lines_of(self, line: int, column: int) -> range:
-        """Several, where the cell is merged with those below or above it."""
+    def merged_lines(self, line: int, column: int) -> range:
+        """Return the rows that a cell covers: several, if it is merged vertically."""
         left, top, right, bottom = self._merged.T
         covers = (left <= column) & (column <= right) & (top <= line) & (line <= bottom)
         if covers.any():
@@ -119,8 +125,8 @@ class _SheetLayout:
         return range(line, line + 1)
 
 
-def _linked(archive: zipfile.ZipFile, part: str, kind: str) -> dict[Any, str]:
-    """By their ids, the parts of this kind that a part of the workbook refers to."""
+def _linked_parts(archive: zipfile.ZipFile, part: str, kind: str) -> dict[Any, str]:
+    """Map ids to paths, for the parts of this kind that a part of the workbook refers to."""
     from openpyxl.packaging.relationship import get_dependents, get_rels_path
 
     if (links := get_rels_path(part)) not in archive.namelist():
@@ -132,26 +138,19 @@ def _linked(archive: zipfile.ZipFile, part: str, kind: str) -> dict[Any, str]:
     }
 
 
-_NOT_CALCULATED = Unreadable(
-    "is a formula that was never calculated. Open the workbook in a spreadsheet, and save it."
-)
-_ESCAPED_CONTROL = re.compile(r"_x00([01][0-9A-Fa-f])_")
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
-
-
 def workbook_records(
     file: IO[bytes], name: str, sheet: str | None, headers: Headers
 ) -> Iterator[Record | DataWarning]:
-    """Records out of one sheet of an Excel workbook. A record's line is its row number."""
+    """Yield the records of the named sheet, or of the likeliest one if `sheet` is None."""
     try:
         archive = zipfile.ZipFile(file)
         entries = archive.infolist()
-        stored, expanded = (
-            sum(getattr(e, f"{k}_size") for e in entries) for k in ("compress", "file")
-        )
-        check_expansion(name, stored, expanded)
-        with closing(_open(file, formulas=True)) as book:
-            chosen, others = _named(book, name, sheet) if sheet else _likeliest(book, headers)
+        stored = sum(entry.compress_size for entry in entries)
+        check_expansion(name, stored, sum(entry.file_size for entry in entries))
+        with closing(_open_workbook(file, formulas=True)) as book:
+            chosen, others = (
+                _named_sheet(book, name, sheet) if sheet else _default_sheet(book, headers)
+            )
             if others:
                 yield DataWarning(
                     1,
@@ -162,8 +161,9 @@ def workbook_records(
             start = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
             width = max((len(cells) for _, cells in start), default=0)
             header = find_header([c + [""] * (width - len(c)) for _, c in start], headers)
-            number, remedy = header.number if header else 0, "Give each column a name."
-            records = table_records(itertools.chain(start, rows), number, name, remedy)
+            number = header.number if header else 0
+            hint = "Give each column a name."
+            records = table_records(itertools.chain(start, rows), number, name, hint)
             yield from with_pasted_images(records, archive, chosen._worksheet_path)
     except ErnieKitError:
         raise
@@ -174,11 +174,11 @@ def workbook_records(
         ) from None
 
 
-def _open(file: IO[bytes], *, formulas: bool) -> Any:
+def _open_workbook(file: IO[bytes], *, formulas: bool) -> Any:
     import openpyxl
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Of styles and extensions, which hold no data.
+        warnings.simplefilter("ignore")  # They are about styles and extensions, not data.
         book = openpyxl.load_workbook(
             file, read_only=True, data_only=not formulas, keep_links=False
         )
@@ -187,8 +187,11 @@ def _open(file: IO[bytes], *, formulas: bool) -> Any:
     return book
 
 
-def _likeliest(book: Any, headers: Headers) -> tuple[Any, list[str]]:
-    """The first visible sheet, past empty ones and a cover; and the others that hold something."""
+def _default_sheet(book: Any, headers: Headers) -> tuple[Any, list[str]]:
+    """Pick the first sheet with data, and list the titles of the other non-empty ones.
+
+    Visible sheets win over hidden ones, and then a sheet with a known header over a cover sheet.
+    """
     ranks = {}
     for sheet in book.worksheets:
         rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
@@ -199,7 +202,7 @@ def _likeliest(book: Any, headers: Headers) -> tuple[Any, list[str]]:
     return first, [sheet.title for sheet in others]
 
 
-def _named(book: Any, name: str, wanted: str) -> tuple[Any, list[str]]:
+def _named_sheet(book: Any, name: str, wanted: str) -> tuple[Any, list[str]]:
     for sheet in book.worksheets:
         if sheet.title.strip().lower() == wanted.strip().lower():
             return sheet, []
@@ -208,36 +211,49 @@ def _named(book: Any, name: str, wanted: str) -> tuple[Any, list[str]]:
 
 
 class _Sheet:
+    """A worksheet's rows as text, with formulas' results and merged cells filled in."""
+
     def __init__(self, file: IO[bytes], sheet: Any) -> None:
         self._file, self._sheet = file, sheet
 
     def rows(self) -> Iterator[tuple[int, list[Any]]]:
-        tall, spanning = self._merged_downwards(), {}
+        """Yield each row's number and its cells."""
+        merged = self._merged_cells()
+        spanning = {}
         for line, cells in enumerate(self._sheet.iter_rows(), 1):
             if any(cell.data_type == "f" for cell in cells):
                 results = next(row for number, row in self._calculated if number == line)
                 texts = [
-                    _text(result, is_formula=c.data_type == "f")
+                    _cell_text(result, is_formula=c.data_type == "f")
                     for c, result in zip(cells, results)
                 ]
             else:
-                texts = [_text(cell, is_formula=False) for cell in cells]
+                texts = [_cell_text(cell, is_formula=False) for cell in cells]
             # A cell that is merged over several rows belongs to each of them.
-            for column, last in tall.get(line, ()):
+            for column, last in merged.get(line, ()):
                 spanning[column] = last, texts[column] if column < len(texts) else ""
             spanning = {column: span for column, span in spanning.items() if span[0] >= line}
-            for column, (_, text) in spanning.items() if any(texts) else ():
-                texts += [""] * (column + 1 - len(texts))
-                texts[column] = text
+            if any(texts):
+                for column, (_, text) in spanning.items():
+                    texts += [""] * (column + 1 - len(texts))
+                    texts[column] = text
             yield line, texts
 
     @cached_property
     def _calculated(self) -> Iterator[tuple[int, Any]]:
-        """The library gives either formulas or their results, and a missing result as empty."""
-        return enumerate(_open(self._file, formulas=False)[self._sheet.title].iter_rows(), 1)
+        """The rows with formulas' results.
 
-    def _merged_downwards(self) -> dict[int, list[tuple[int, int]]]:
-        """By first row: the column and last row of each. When it streams, the library has none."""
+        openpyxl gives either formulas or their results, and a missing result as an empty cell.
+        """
+        return enumerate(
+            _open_workbook(self._file, formulas=False)[self._sheet.title].iter_rows(), 1
+        )
+
+    def _merged_cells(self) -> dict[int, list[tuple[int, int]]]:
+        """Map a row to the (column, last row) of each merged cell that starts in it.
+
+        In read-only mode openpyxl reports no merged cells, so this searches the XML.
+        """
         from openpyxl.utils import range_boundaries
 
         ranges, tail = set(), b""
@@ -245,13 +261,14 @@ class _Sheet:
             while block := source.read(1 << 20):
                 ranges.update(_MERGED.findall(tail + block))
                 tail = block[-64:]
-        tall: dict[int, list[tuple[int, int]]] = {}
-        for left, top, _, bottom in (range_boundaries(one.decode()) for one in ranges):
-            tall.setdefault(top, []).append((left - 1, bottom))
-        return tall
+        merged: dict[int, list[tuple[int, int]]] = {}
+        for left, top, _, bottom in (range_boundaries(cells.decode()) for cells in ranges):
+            merged.setdefault(top, []).append((left - 1, bottom))
+        return merged
 
 
-def _text(cell: Any, *, is_formula: bool) -> Any:
+def _cell_text(cell: Any, *, is_formula: bool) -> Any:
+    """Return a cell as text, or `Unreadable` if it holds an error or an uncalculated formula."""
     value = cell.value
     if value is None:
         return _NOT_CALCULATED if is_formula and cell.data_type != "str" else ""
@@ -263,14 +280,14 @@ def _text(cell: Any, *, is_formula: bool) -> Any:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return _number(value, cell.number_format or "")
+        return _format_number(value, cell.number_format or "")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
     return str(value) if isinstance(value, datetime.timedelta) else value.isoformat()
 
 
-def _number(value: float, style: str) -> str:
-    """With Excel's 15 digits. Of its styles, only those count that change what a number means."""
+def _format_number(value: float, style: str) -> str:
+    """Format a number with Excel's 15 digits. Only percent and zero-padded styles are applied."""
     if percent := re.match(r"[#,]*0(?:\.(0+))?\\?( ?)%", style):
         return f"{value * 100:.{len(percent[1] or '')}f}{percent[2]}%"
     if value != int(value):

@@ -1,4 +1,4 @@
-"""Records out of JSON: one on each line, an array of them, or indented objects in a row."""
+"""Read records from JSON Lines, a JSON array, or indented objects one after another."""
 
 import contextlib
 import itertools
@@ -11,9 +11,10 @@ from erniekit.data.sources.records import MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE,
 from erniekit.errors import DataError
 
 _BLOCK_CHARS = 1 << 16
-_OF_EXCHANGES = {"system", "prompt", "response", "weight", "chosen", "rejected"}
+_EXCHANGE_KEYS = {"system", "prompt", "response", "weight", "chosen", "rejected"}
 #: A longer list is a data set that was saved without line breaks.
-_LONGEST_LONE_CONVERSATION, _MOST_LONE_EXCHANGES = 1 << 20, 30
+_MAX_CONVERSATION_CHARS = 1 << 20
+_MAX_EXCHANGES = 30
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _OUTSIDE_STRINGS, _INSIDE_A_STRING = re.compile(r'["\[\]{}]'), re.compile(r'"|\\.?', re.DOTALL)
 
@@ -21,38 +22,44 @@ _OUTSIDE_STRINGS, _INSIDE_A_STRING = re.compile(r'["\[\]{}]'), re.compile(r'"|\\
 def json_records(
     text: IO[str], name: str, *, is_named_jsonl: bool
 ) -> Iterator[Record | DataWarning]:
+    """Detect the file's layout from its first two lines, and return its records."""
     filled = filter(str.strip, iter(lambda: text.readline(MAX_RECORD_CHARS), ""))
     first = next(filled, "").strip()
+    second = next(filled, "").lstrip()
+    is_a_list = first.startswith("[") and first.endswith("]")
     # A list on each line is a row on each line.
-    is_a_list, second = first[:1] + first[-1:] == "[]", next(filled, "").lstrip()
     are_lists = is_a_list and second.startswith("[")
     text.seek(0)
     if is_a_list and not second and _is_a_conversation(first, is_named_jsonl):
-        remark = "The file's only line is read as one conversation. For rows, give each a line."
-        return itertools.chain([DataWarning(1, remark)], _json_lines(text))
+        warning = "The file's only line is read as one conversation. For rows, give each a line."
+        return itertools.chain([DataWarning(1, warning)], _json_lines(text))
     if (first.startswith("[") and not are_lists) or first == "{":
-        return _Values(text, name).records(in_array=first[0] == "[")
+        return _ValueReader(text, name).records(in_array=first[0] == "[")
     return _json_lines(text)
 
 
 def _is_a_conversation(line: str, is_named_jsonl: bool) -> bool:
-    """A list of Qianfan's exchanges, or of messages, looks like an array of rows on one line."""
+    """Whether a file's only line is one conversation, and not an array of rows.
+
+    A list of messages, or of Qianfan's exchanges, looks like such an array.
+    """
     items = None
     with contextlib.suppress(ValueError, RecursionError):
-        items = json.loads(line) if len(line) < _LONGEST_LONE_CONVERSATION else None
+        items = json.loads(line) if len(line) < _MAX_CONVERSATION_CHARS else None
     if not items or not all(isinstance(item, dict) for item in items):
         return False
     if all({"role", "from"} & item.keys() and {"content", "value"} & item.keys() for item in items):
         return True
-    if not all("prompt" in item and item.keys() <= _OF_EXCHANGES for item in items):
+    if not all("prompt" in item and item.keys() <= _EXCHANGE_KEYS for item in items):
         return False
     if all(isinstance(item.get("response"), list) for item in items):  # Only Qianfan wraps them.
         return True
     has_answers = all("response" in item for item in items[:-1])
-    return is_named_jsonl and has_answers and 1 < len(items) <= _MOST_LONE_EXCHANGES
+    return is_named_jsonl and has_answers and 1 < len(items) <= _MAX_EXCHANGES
 
 
 def _json_lines(text: IO[str]) -> Iterator[Record | DataWarning]:
+    """Yield each line unparsed, since the indexing workers parse it."""
     for number in itertools.count(1):
         line = text.readline(MAX_RECORD_CHARS + 1)
         if not line:
@@ -62,14 +69,14 @@ def _json_lines(text: IO[str]) -> Iterator[Record | DataWarning]:
                 line = text.readline(MAX_RECORD_CHARS)
             yield Record(number, fault=TOO_LARGE)
         elif re.fullmatch(r"```\w*\s*", line):
-            yield DataWarning(number, "The line is a fence of Markdown, so it is passed over.")
+            yield DataWarning(number, "The line is a Markdown code fence, so it is ignored.")
         # `cat` leaves byte-order marks midway, and rows cut out of an array keep their commas.
         elif line := line.lstrip("\ufeff").strip().removesuffix(","):
             yield Record(number, json_text=line)
 
 
-class _Values:
-    """The items of an array, or indented objects one after another, each with its first line."""
+class _ValueReader:
+    """An incremental reader of an array's items, or of indented objects one after another."""
 
     def __init__(self, text: IO[str], name: str) -> None:
         self._text, self._name = text, name
@@ -90,23 +97,24 @@ class _Values:
                 is_inside = not is_inside
                 self._advance(self._position + 1)
             else:
-                yield self._record()
+                yield self._read_record()
 
-    def _record(self) -> Record:
+    def _read_record(self) -> Record:
+        """Read the next value, extending the buffer until it is complete or over the limit."""
         line = self._line
         while True:
             try:
                 end = self._decoder.raw_decode(self._buffer, self._position)[1]
                 break
             except RecursionError:
-                return self._skipped(TOO_DEEP)
+                return self._skip_value(TOO_DEEP)
             except ValueError as error:
                 is_over = len(self._buffer) - self._position > MAX_RECORD_CHARS
                 if not is_over and self._read_more():
                     continue
                 cause, at = getattr(error, "msg", str(error)), getattr(error, "pos", 0)
                 if is_over and (cause.startswith("Unterminated") or at > len(self._buffer) - 16):
-                    return self._skipped(TOO_LARGE)
+                    return self._skip_value(TOO_LARGE)
                 where = line + self._buffer.count("\n", self._position, at)
                 raise DataError(
                     f"{self._name}:{where}: The JSON breaks off here ({cause}), so no later row "
@@ -119,8 +127,8 @@ class _Values:
             return Record(line, fault=TOO_LARGE)
         return Record(line, None, self._buffer[start:end])
 
-    def _skipped(self, fault: str) -> Record:
-        """Find the end of a value by its brackets and quotes, without keeping it."""
+    def _skip_value(self, fault: str) -> Record:
+        """Skip a value by its brackets and quotes, and return a faulty record in its place."""
         line, depth, in_string = self._line, 0, False
         while True:
             pattern = _INSIDE_A_STRING if in_string else _OUTSIDE_STRINGS
@@ -131,8 +139,10 @@ class _Values:
                     raise self._cut_short()
                 continue
             self._advance(mark.end())
-            in_string ^= mark[0] == '"'
-            depth += (mark[0] in ("[", "{")) - (mark[0] in ("]", "}"))
+            if mark[0] == '"':
+                in_string = not in_string
+            elif not in_string:
+                depth += 1 if mark[0] in "[{" else -1
             if not depth and not in_string:
                 return Record(line, fault=fault)
 

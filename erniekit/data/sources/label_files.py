@@ -9,20 +9,9 @@ from typing import IO
 from erniekit.data.sources.records import MAX_RECORD_CHARS, TOO_LARGE, DataWarning, Record
 
 PROMPT = "OCR:"
-#: The field that has a detection label as it is written.
+#: The field that holds a detection label unparsed.
 BOXES = "detection_boxes"
-IMAGE_SUFFIXES = (
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-)
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 NO_TAB = "The line has no tab. Write an image's path, a tab and the text."
 _THIRD_COLUMN = (
     "The line has a third column. Keep the path and the text, or give the table a header "
@@ -31,26 +20,28 @@ _THIRD_COLUMN = (
 _SUFFIX = f"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 _LABELLED = re.compile(rf"(?i)[^\t]+{_SUFFIX}([\"']\s*\])?\s*?\t")
 _WITHOUT_TAB = re.compile(rf"(?i)\S+{_SUFFIX}[ ,;|]")
-_OF_BOXES = re.compile(r"""\s*\[\s*(\]\s*$|\{.*["'](transcription|points)["'])""")
-_LINES_ABOVE = 3
+_DETECTION_LABEL = re.compile(r"""\s*\[\s*(\]\s*$|\{.*["'](transcription|points)["'])""")
+_SEARCH_LINES = 3
 _UNREADABLE_BOX = "###"
 
 
 def has_labels(start: str) -> bool:
-    """Whether one of a text's first lines is such a label."""
+    """Whether one of a text's first lines is an image's path followed by a tab."""
     lines = filter(str.strip, start.split("\n", 100))
-    return any(_LABELLED.match(line) for _, line in zip(range(_LINES_ABOVE), lines))
+    return any(_LABELLED.match(line) for _, line in zip(range(_SEARCH_LINES), lines))
 
 
 def lacks_tabs(start: str) -> bool:
-    """Whether a text begins like labels that have another separator."""
+    """Whether a text begins like a label file, but with another separator than a tab."""
     return bool(_WITHOUT_TAB.match(start))
 
 
 def label_records(text: IO[str]) -> Iterator[Record | DataWarning]:
+    """Yield an OCR record for each line. A detection label's texts are joined by newlines."""
     has_begun = False
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), 1):
         path, tab, label = line.removesuffix("\n").partition("\t")
+        label = label.rstrip("\t")
         has_begun |= bool(_LABELLED.match(line))
         if len(line) > MAX_RECORD_CHARS:
             yield Record(number, fault=TOO_LARGE)
@@ -62,31 +53,33 @@ def label_records(text: IO[str]) -> Iterator[Record | DataWarning]:
             yield DataWarning(number, "This line stands above the labels, and is not read.")
         elif not tab:
             yield Record(number, fault=NO_TAB)
-        elif "\t" in (label := label.rstrip("\t")):
+        elif "\t" in label:
             yield Record(number, fault=_THIRD_COLUMN)
-        elif not _OF_BOXES.match(label):
-            yield from _rows(number, path, {"completion": label})
-        elif texts := _texts_of_boxes(label):
-            yield from _rows(number, path, {"completion": "\n".join(texts), BOXES: label})
+        elif not _DETECTION_LABEL.match(label):
+            yield from _image_records(number, path, {"completion": label})
+        elif texts := _box_texts(label):
+            yield from _image_records(number, path, {"completion": "\n".join(texts), BOXES: label})
         else:
             fault = "The detection label is damaged, or has no box with a text. Fix or remove it."
             yield Record(number, fault=fault)
 
 
-def _rows(number: int, path: str, fields: dict[str, str]) -> Iterator[Record]:
-    """A list of paths names images with the same label, which are shown one at a time."""
+def _image_records(number: int, path: str, fields: dict[str, str]) -> Iterator[Record]:
+    """Yield a record for each image. `path` may be a JSON list of images with the same label."""
     paths = [path]
     if path.strip()[:1] + path.strip()[-1:] == "[]":
         with contextlib.suppress(ValueError, RecursionError):
             paths = json.loads(path)
-    for one in paths or [path]:
-        yield Record(number, {"image": one, "prompt": PROMPT, **fields})
+    for image in paths or [path]:
+        yield Record(number, {"image": image, "prompt": PROMPT, **fields})
 
 
-def _texts_of_boxes(label: str) -> list[str]:
+def _box_texts(label: str) -> list[str]:
+    """Return the legible texts of a detection label, or [] if the label is damaged."""
     try:
         texts = [box["transcription"] for box in json.loads(label, parse_int=str, parse_float=str)]
     except (ValueError, TypeError, KeyError, RecursionError):
         return []
-    are_texts = all(isinstance(text, str) for text in texts)
-    return [text for text in texts if are_texts and text != _UNREADABLE_BOX]
+    if not all(isinstance(text, str) for text in texts):
+        return []
+    return [text for text in texts if text != _UNREADABLE_BOX]

@@ -1,4 +1,4 @@
-"""Records from a list, a pandas frame, or a `datasets.Dataset`, which `hf:NAME` loads."""
+"""Read records from a list, a pandas frame, or a `datasets.Dataset`, which `hf:NAME` loads."""
 
 import datetime
 import io
@@ -23,14 +23,14 @@ from erniekit.data.sources.records import (
 )
 from erniekit.errors import ConfigError, DataError
 
-# WAS-MODULE-DOC Records out of rows in memory: a list, a pandas frame or a `datasets.Dataset`.
+_PLAIN_TYPES = (str, bool, int, bytes, Decimal, datetime.date, datetime.time)
 
-
-_KEPT = (str, bool, int, bytes, Decimal, datetime.date, datetime.time)
+PREFIX = "hf:"
+_SPLIT_NAMES = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
 
 
 def is_a(value: object, library: str, kind: str) -> bool:
-    """Without importing the library: whoever has such an object has done that."""
+    """`isinstance` that does not import the library: without the import, no instance exists."""
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))
 
 
@@ -39,12 +39,12 @@ def is_table(value: object) -> bool:
 
 
 def memory_records(rows: Any) -> Iterator[Record]:
-    """A record's line is its place among the rows, from 1."""
+    """Yield a record for each row. Its line is the row's position, counted from 1."""
     from_arrow = is_table(rows)  # A frame often comes from Parquet.
     kind = Cells if is_a(rows, "pandas", "DataFrame") else dict
     for line, row in enumerate(_rows(rows), 1):
         try:
-            row = _Copier().plain(row, 0)
+            row = _RowCopier().copy(row, 0)
             if from_arrow:
                 row = kind({key: without_nulls(cell) for key, cell in row.items()})
             yield Record(line, row)
@@ -53,16 +53,17 @@ def memory_records(rows: Any) -> Iterator[Record]:
 
 
 def _rows(rows: Any) -> Iterator[Any]:
+    """Iterate over a table's rows as dicts, leaving images undecoded."""
     if is_a(rows, "pandas", "DataFrame"):
-        if (twins := rows.columns[rows.columns.duplicated()]).size:
+        if (duplicates := rows.columns[rows.columns.duplicated()]).size:
             raise DataError(
-                f"The frame has several columns named {twins[0]!r}. Rename all but one."
+                f"The frame has several columns named {duplicates[0]!r}. Rename all but one."
             )
         # A column of whole numbers with a gap is one of floats, and must not read 4.0.
         whole = rows.convert_dtypes(infer_objects=False, convert_string=False)
         cells = whole.itertuples(index=False, name=None)
         return (dict(zip(rows.columns, row)) for row in cells)
-    # A transform of the user's stays.
+    # A user's transform is kept.
     if is_a(rows, "datasets", "Dataset") and rows.format["type"] != "custom":
         if "Image(" in repr(rows.features):  # Arrow has the files, which it would decode.
             tables = rows.with_format("arrow", columns=rows.format["columns"]).iter(16)
@@ -71,41 +72,46 @@ def _rows(rows: Any) -> Iterator[Any]:
     return iter(rows)
 
 
-class _Copier:
-    """A row as a file would hold it. Stops at the limits, also in a row that contains itself."""
+class _RowCopier:
+    """Copies a row into the values that a file could hold.
+
+    It stops at the limits on size and nesting, so also in a row that contains itself.
+    """
 
     def __init__(self) -> None:
         self._chars = 0
 
-    def plain(self, value: Any, depth: int) -> Any:
+    def copy(self, value: Any, depth: int) -> Any:
         self._chars += len(value) if isinstance(value, str | bytes) else 8
         if self._chars > MAX_RECORD_CHARS or depth > MAX_NESTING:
             raise DataError(TOO_DEEP if depth > MAX_NESTING else TOO_LARGE)
         if type(value) is str:
             return value
         if isinstance(value, Mapping):
-            return {str(key): self.plain(item, depth + 1) for key, item in value.items()}
+            return {str(key): self.copy(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self.plain(item, depth + 1) for item in value]
+            return [self.copy(item, depth + 1) for item in value]
         if value is None or type(value).__name__ in ("NAType", "NaTType"):
             return None
         if isinstance(value, np.floating):
             value = float(str(value))  # Or a float32's 0.1 would be 0.10000000149011612.
         if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
-            return self.plain(value.tolist(), depth)
+            return self.copy(value.tolist(), depth)
         if isinstance(value, float):
             return value if value == value else None
-        if isinstance(value, _KEPT):
+        if isinstance(value, _PLAIN_TYPES):
             return value
         if isinstance(value, PurePath):
             return str(value)
         if is_a(value, "PIL.Image", "Image"):
-            return self.plain(as_a_file(value), depth)
+            return self.copy(encode_image(value), depth)
         return Unreadable(f"is a {type(value).__name__}. Give text.")
 
 
-def as_a_file(image: Any) -> bytes | Unreadable:
-    file, kind = io.BytesIO(), "PNG" if image.mode in ("RGB", "RGBA", "P", "L") else "TIFF"
+def encode_image(image: Any) -> bytes | Unreadable:
+    """Encode a PIL image losslessly, as the content of a file."""
+    file = io.BytesIO()
+    kind = "PNG" if image.mode in ("RGB", "RGBA", "P", "L") else "TIFF"
     try:
         image.save(file, kind, exif=image.getexif(), compress_level=1)
     except (OSError, ValueError) as error:
@@ -113,15 +119,12 @@ def as_a_file(image: Any) -> bytes | Unreadable:
     return file.getvalue()
 
 
-# WAS-MODULE-DOC `hf:NAME`, `hf:NAME:CONFIG` and `hf:NAME#SPLIT`: a data set that `datasets` loads.
-
-
-PREFIX = "hf:"
-_USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "dev", "eval", "test")}
-
-
 def load_rows(name: str, wanted: str) -> tuple[str, Any]:
-    """The name with its split, and the rows. `wanted` is `train` or `eval`."""
+    """Load `hf:NAME`, `hf:NAME:CONFIG` or `hf:NAME#SPLIT` with `datasets`.
+
+    Returns the name with its split, and the rows. `wanted` is `train` or `eval`, and chooses the
+    split if the name has none.
+    """
     import datasets  # From version 4 on, it never runs a data set's own script.
 
     path, _, split = name.removeprefix(PREFIX).partition("#")
@@ -135,13 +138,11 @@ def load_rows(name: str, wanted: str) -> tuple[str, Any]:
             "Check the network, and for a private set HF_TOKEN; or download it, and name its files."
         ) from None
     if not split:
+        candidates = list(_SPLIT_NAMES[wanted])
         # A lone training split is never taken for evaluation data unasked.
-        lone = (
-            list(loaded)
-            if len(loaded) == 1 and (wanted == "train" or "train" not in loaded)
-            else []
-        )
-        split = next((one for one in (*_USUAL_SPLITS[wanted], *lone) if one in loaded), "")
+        if len(loaded) == 1 and (wanted == "train" or "train" not in loaded):
+            candidates += list(loaded)
+        split = next((candidate for candidate in candidates if candidate in loaded), "")
         if not split:
             raise ConfigError(
                 f"{name} has the splits {', '.join(loaded)}. Name one, as in {name}#{[*loaded][-1]}"

@@ -1,4 +1,4 @@
-"""Records out of Parquet. A record's line is its row number."""
+"""Read records from Parquet, in bounded memory. A record's line is its row number."""
 
 import itertools
 from collections.abc import Iterator
@@ -35,28 +35,34 @@ def parquet_records(file: IO[bytes], name: str) -> Iterator[Record]:
 
 
 def _batches(file: IO[bytes], name: str) -> Iterator[Any]:
-    """Text stays in its dictionary, where one long cell that every row repeats is held once."""
+    """Yield Arrow batches of about BATCH_BYTES.
+
+    Text stays dictionary-encoded, so that a long cell that every row repeats is held once.
+    """
     from pyarrow import parquet
 
     metadata = parquet.read_metadata(file)
     groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
     columns = [list(map(group.column, range(group.num_columns))) for group in groups]
-    every = list(itertools.chain.from_iterable(columns))
-    stored = sum(column.total_compressed_size for column in every)
-    check_expansion(name, stored, sum(column.total_uncompressed_size for column in every))
-    for number, (group, own) in enumerate(zip(groups, columns)):
-        small = [c.path_in_schema for c in own if c.total_uncompressed_size <= _SMALL_COLUMN_BYTES]
-        most = _ROWS_OF_SMALL_COLUMNS if len(small) == len(own) else _ROWS_OF_LARGE_COLUMNS
-        size = sum(column.total_uncompressed_size for column in own)
-        count = max(1, min(most, BATCH_BYTES * group.num_rows // max(1, size)))
+    all_chunks = list(itertools.chain.from_iterable(columns))
+    stored = sum(column.total_compressed_size for column in all_chunks)
+    check_expansion(name, stored, sum(column.total_uncompressed_size for column in all_chunks))
+    for number, (group, chunks) in enumerate(zip(groups, columns)):
+        small = [
+            c.path_in_schema for c in chunks if c.total_uncompressed_size <= _SMALL_COLUMN_BYTES
+        ]
+        max_rows = _ROWS_OF_SMALL_COLUMNS if len(small) == len(chunks) else _ROWS_OF_LARGE_COLUMNS
+        size = sum(column.total_uncompressed_size for column in chunks)
+        count = max(1, min(max_rows, BATCH_BYTES * group.num_rows // max(1, size)))
         reader = parquet.ParquetFile(file, metadata=metadata, read_dictionary=small)
         yield from reader.iter_batches(count, [number], use_threads=False)
 
 
 def _rows(batch: Any) -> Iterator[dict[str, Any] | None]:
-    """None for a row over the limit. Each is measured before it is decoded."""
+    """Yield a batch's rows, and None for one over the limit. Rows are measured before decoding."""
     sizes = sum(map(_sizes, batch.columns), np.zeros(batch.num_rows, np.int64))
-    names, too_large = batch.schema.names, sizes > MAX_RECORD_CHARS
+    names = batch.schema.names
+    too_large = sizes > MAX_RECORD_CHARS
     parts = np.cumsum(np.where(too_large, BATCH_BYTES, sizes)) // (BATCH_BYTES // 8)
     cuts = np.flatnonzero((np.diff(parts) > 0) | too_large[:-1]) + 1
     for start, end in itertools.pairwise([0, *cuts.tolist(), batch.num_rows]):
@@ -69,7 +75,7 @@ def _rows(batch: Any) -> Iterator[dict[str, Any] | None]:
 
 
 def _sizes(array: Any) -> NDArray[np.int64]:
-    """The characters in each of its values, near enough."""
+    """Estimate the number of characters in each value of an array."""
     from pyarrow import compute, types
 
     kind = array.type
@@ -87,7 +93,10 @@ def _sizes(array: Any) -> NDArray[np.int64]:
 
 
 def _cells(column: Any) -> list[Any]:
-    """As `to_pylist` and `without_nulls`, but a level at a time, which is several times as fast."""
+    """Decode a column like `to_pylist` and `without_nulls`, but level by level.
+
+    That is several times as fast.
+    """
     from pyarrow import types
 
     kind = column.type
@@ -108,6 +117,7 @@ def _cells(column: Any) -> list[Any]:
 
 
 def _values(column: Any) -> list[Any]:
+    """Decode a column with `to_pylist`. A value that Python cannot hold becomes `Unreadable`."""
     try:
         return list(map(without_nulls, column.to_pylist()))
     except (OverflowError, ValueError) as error:  # Such as a date beyond Python's year 9999.
@@ -117,7 +127,7 @@ def _values(column: Any) -> list[Any]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all rows, as nulls. Those were never in the data."""
+    """Drop the nulls with which Arrow gives each object the keys of all other rows."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -7,30 +7,30 @@ from typing import Any, NamedTuple
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
-# WAS-MODULE-DOC One row of a file, and the limits on it.
-
-
 MAX_RECORD_CHARS = 16_000_000
 MAX_NESTING = 64
 
 TOO_LARGE = f"The row is over the limit of {MAX_RECORD_CHARS:,} characters. Split it."
 TOO_DEEP = f"The row nests deeper than the limit of {MAX_NESTING} levels. Flatten it."
 
+MAX_EXPANSION = 300
+ALWAYS_ALLOWED_BYTES = 64 << 20
+
 
 @dataclass(frozen=True)
 class Unreadable:
-    """Stands for a cell that has no value. Only a row that uses the cell is faulty."""
+    """A placeholder for a cell without a usable value. Only a row that reads the cell is faulty."""
 
-    #: Follows the field's name, and ends with the remedy.
+    #: The error message after the field's name, ending with the fix.
     problem: str
 
 
 class Cells(dict[str, Any]):
-    """A table's row, which can hold a list or an object only as JSON text."""
+    """A table's row. Its cells can hold a list or an object only as JSON text."""
 
 
 class Record(NamedTuple):
-    """Holds a value, JSON text that a worker will parse, or the reason why it holds neither."""
+    """One row of a file: its value, or JSON text that a worker will parse, or why it is faulty."""
 
     line: int
     value: Any = None
@@ -40,6 +40,7 @@ class Record(NamedTuple):
     repeats_header: bool = False
 
     def load(self) -> Any:
+        """Return the row's value, parsed and checked. Raises DataError for a faulty row."""
         if self.fault:
             raise DataError(self.fault)
         if self.json_text is not None:
@@ -49,13 +50,14 @@ class Record(NamedTuple):
 
 
 class DataWarning(NamedTuple):
-    """What a file has besides its records, and is not read."""
+    """A warning about something in a file that is not read."""
 
     line: int
     text: str
 
 
 def parse_json(text: str, what: str) -> Any:
+    """Parse JSON within the limits. `what` names the text in the error message."""
     try:
         value = _decode(text)
     except RecursionError:
@@ -68,7 +70,7 @@ def parse_json(text: str, what: str) -> Any:
         raise DataError(
             f"{what} is not valid JSON ({cause}). Use double quotes, and keep a row on one line."
         ) from None
-    # Walking the value is slow, and its text shows at a glance if that can find anything.
+    # Walking the value is slow. Without escapes or many brackets, checking the text is enough.
     if "\\u" in text or text.count("[") + text.count("{") > MAX_NESTING:
         _check(value, 0)
     else:
@@ -76,23 +78,28 @@ def parse_json(text: str, what: str) -> Any:
     return value
 
 
-def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a key that is repeated with another value."""
     value = dict(pairs)
-    for key, item in pairs if len(value) < len(pairs) else ():
+    if len(value) == len(pairs):
+        return value
+    for key, item in pairs:
         if value[key] != item:
             raise DataError(f"{excerpt(key)} is there twice, with different values. Keep one.")
     return value
 
 
-_decode = json.JSONDecoder(object_pairs_hook=_without_twins).decode
+_decode = json.JSONDecoder(object_pairs_hook=_unique_keys).decode
 
 
 def _check(value: Any, depth: int) -> None:
+    """Raise DataError for a lone surrogate in any text, or for nesting beyond the limit."""
     if isinstance(value, str):
         try:
-            value.isascii() or value.encode()
+            if not value.isascii():
+                value.encode()
         except UnicodeEncodeError as error:
-            raise DataError(_not_text(ord(value[error.start]))) from None
+            raise DataError(_surrogate_message(ord(value[error.start]))) from None
     elif isinstance(value, dict | list):
         if depth >= MAX_NESTING:
             raise DataError(TOO_DEEP)
@@ -101,7 +108,7 @@ def _check(value: Any, depth: int) -> None:
                 _check(item, depth + 1)
 
 
-def _not_text(surrogate: int) -> str:
+def _surrogate_message(surrogate: int) -> str:
     if 0xDC80 <= surrogate <= 0xDCFF:
         return (
             f"The byte 0x{surrogate & 0xFF:02x} is not valid in this encoding, or is half a "
@@ -111,12 +118,8 @@ def _not_text(surrogate: int) -> str:
     return f"\\u{surrogate:x} is half a surrogate pair, often a cut emoji. Remove or complete it."
 
 
-MAX_EXPANSION = 300
-ALWAYS_ALLOWED_BYTES = 64 << 20
-
-
 def check_expansion(name: str, stored: int, expanded: int) -> None:
-    """The limit on how far a compressed file may expand."""
+    """Raise DataError if a compressed file expands beyond the limit, as a zip bomb does."""
     if expanded > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * stored):
         raise DataError(
             f"{name} expands to more than {MAX_EXPANSION} times its size, which is over the limit. "

@@ -10,37 +10,44 @@ from typing import IO, Any, NamedTuple
 from erniekit.data.sources.records import MAX_RECORD_CHARS, TOO_LARGE, Cells, DataWarning, Record
 from erniekit.errors import DataError
 
-# WAS-MODULE-DOC What CSV files and worksheets have in common: finding the header, and naming cells
-# by it.
-
-
 HEADER_SEARCH_ROWS = 30
 
-#: A line, and its cells or else its fault.
+#: A line number, with the row's cells or with why the row is faulty.
 Row = tuple[int, list[Any] | str]
+
+_SEPARATORS = ",;\t|"
 
 
 class Headers(NamedTuple):
+    """The rules by which a row is recognised as a table's header."""
+
     #: How well names read as a header: 0 not at all, 1 by one known name, 2 by several.
     strength: Callable[[Iterable[str]], int]
-    #: Whether a reader of the user's own may know names that we don't.
+    #: Whether a custom reader may know column names that we don't.
     may_be_unknown: bool
 
 
 class Header(NamedTuple):
-    #: Its place among the rows.
+    """A row that was found to be a table's header."""
+
+    #: Its index among the rows.
     number: int
-    #: The row for which it stands when readings are compared: itself, or a title that it beat.
+    #: The index by which separators are compared: its own, or that of a title that it won over.
     rank: int
     width: int
+    #: Whether it has a known column name.
     is_known: bool
     #: Whether its names are so surely a header that a table above it is not one.
     is_sure: bool
 
 
 def find_header(rows: list[list[Any]], headers: Headers) -> Header | None:
-    """The first row that fits. A later one wins over titles, but not over a table's own rows."""
-    filled = [_names(cells) for cells in rows]
+    """Find the header among a table's first rows.
+
+    It is the first row with known column names. Such a row wins over titles above it, but not over
+    a table's own rows. Without known names, it is the first row that is as full as most.
+    """
+    filled = [_filled_cells(cells) for cells in rows]
     widths = [len(cells) for cells, names in zip(rows, filled) if names]
     wide = [number for number, names in enumerate(filled) if names[1:]]
     fitting = [number for number in wide if widths.count(len(rows[number])) > len(widths) / 2]
@@ -49,7 +56,7 @@ def find_header(rows: list[list[Any]], headers: Headers) -> Header | None:
         if not (strength := headers.strength(names)):
             continue
         is_sure = strength > 1 and not headers.may_be_unknown
-        if not is_sure and _table_above(filled, number):
+        if not is_sure and _data_rows_above(filled, number):
             continue
         # A lone "Messages" is a title above a table of several columns, and otherwise the header.
         following = next((other for other in wide if other > number), None)
@@ -59,18 +66,17 @@ def find_header(rows: list[list[Any]], headers: Headers) -> Header | None:
             if is_title and below.count(len(rows[following])) > len(below) / 2:
                 lone_title = number if lone_title is None else lone_title
                 continue
-        return Header(
-            number, number if lone_title is None else lone_title, len(names), True, is_sure
-        )
+        rank = number if lone_title is None else lone_title
+        return Header(number, rank, len(names), is_known=True, is_sure=is_sure)
     if not fitting:
         return None
     # In a sheet, a title is as wide as the table, but fewer of its cells are filled.
-    usual = Counter(len(filled[number]) for number in fitting).most_common(1)[0][0]
-    first = next(number for number in fitting if len(filled[number]) >= usual)
-    return Header(first, first, widths.count(len(rows[first])), False, False)
+    common_width = Counter(len(filled[number]) for number in fitting).most_common(1)[0][0]
+    first = next(number for number in fitting if len(filled[number]) >= common_width)
+    return Header(first, first, widths.count(len(rows[first])), is_known=False, is_sure=False)
 
 
-def _names(cells: list[Any]) -> list[str]:
+def _filled_cells(cells: list[Any]) -> list[str]:
     return [str(cell).strip(' "\t') for cell in cells if _is_filled(cell)]
 
 
@@ -78,8 +84,8 @@ def _is_filled(cell: Any) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
 
 
-def _table_above(filled: list[list[str]], number: int) -> int:
-    """How many rows directly above this one have several cells, and no fewer than it has."""
+def _data_rows_above(filled: list[list[str]], number: int) -> int:
+    """Count the rows directly above this one that have several cells, and no fewer than it has."""
     count = 0
     while count < number and len(filled[number - count - 1]) >= max(2, len(filled[number])):
         count += 1
@@ -87,20 +93,23 @@ def _table_above(filled: list[list[str]], number: int) -> int:
 
 
 def table_records(
-    rows: Iterator[Row], header_number: int, name: str, remedy: str
+    rows: Iterator[Row], header_number: int, name: str, hint: str
 ) -> Iterator[Record | DataWarning]:
-    """Cells stay the text that they are. `remedy` is for a row with too many."""
+    """Yield a record for each row below the header, keeping cells as text.
+
+    `hint` ends the error for a row with too many cells.
+    """
     above: list[tuple[int, list[str]]] = []
     for line, cells in rows:
         if isinstance(cells, str):
             raise DataError(f"{name}:{line}: {cells}")
-        above.append((line, _names(cells)))
+        above.append((line, _filled_cells(cells)))
         if len(above) > header_number and above[-1][1]:
             break
     else:
         return
     header = _column_names(cells, f"{name}:{line}")
-    yield from _passed_over(above)
+    yield from _report_rows_above(above)
     named = [(column, title) for column, title in enumerate(header) if title]
     gaps = [column for column in range(named[-1][0]) if not header[column]]
     first, width = named[0][0], named[-1][0] + 1
@@ -111,14 +120,16 @@ def table_records(
         if not any(map(_is_filled, cells)):
             continue
         if cells[0] == "```" and above[0][1][:1] and above[0][1][0].startswith("```"):
-            yield DataWarning(line, "The row closes a block of Markdown, so it is passed over.")
+            yield DataWarning(line, "The row closes a Markdown code block, so it is ignored.")
             continue
         if any(map(_is_filled, cells[width:])):
-            fault = f"The row has {len(cells)} cells and the header names {width}. {remedy}"
+            fault = f"The row has {len(cells)} cells and the header names {width}. {hint}"
             yield Record(line, fault=fault)
             continue
         cells += [""] * (width - len(cells))
-        if _is_named(cells[first], header[first]) and all(_is_named(cells[n], t) for n, t in named):
+        if _repeats_title(cells[first], header[first]) and all(
+            _repeats_title(cells[n], t) for n, t in named
+        ):
             yield Record(line, repeats_header=True)
             continue
         for column in gaps:
@@ -127,14 +138,17 @@ def table_records(
         yield Record(line, Cells({title: cells[column] for column, title in named}))
 
 
-def _is_named(cell: Any, title: str) -> bool:
+def _repeats_title(cell: Any, title: str) -> bool:
     return isinstance(cell, str) and cell.strip(" \t\ufeff").lower() == title.lower()
 
 
-def _passed_over(rows: list[tuple[int, list[str]]]) -> Iterator[Record | DataWarning]:
-    """The rows above the header, which is the last of these."""
+def _report_rows_above(rows: list[tuple[int, list[str]]]) -> Iterator[Record | DataWarning]:
+    """Report the rows above the header, which is the last of `rows`.
+
+    Titles get a warning, and rows that look like data are faulty.
+    """
     *above, (header_line, _) = rows
-    table = _table_above([names for _, names in rows], len(above))
+    table = _data_rows_above([names for _, names in rows], len(above))
     for number, (line, names) in enumerate(above):
         if table > 1 and number >= len(above) - table:
             fault = (
@@ -143,22 +157,21 @@ def _passed_over(rows: list[tuple[int, list[str]]]) -> Iterator[Record | DataWar
             )
             yield Record(line, fault=fault)
         elif names and not names[0].startswith("sep="):
-            yield DataWarning(line, "The row is above the header, so it is passed over as a title.")
+            yield DataWarning(line, "The row is above the header, so it is ignored as a title.")
 
 
 def _column_names(cells: list[Any], place: str) -> list[str]:
     names = [str(cell).strip() for cell in cells]
     for name, count in Counter(name.lower() for name in names if name).items():
         if count > 1:
-            spelled = next(one for one in names if one.lower() == name)
+            spelled = next(title for title in names if title.lower() == name)
             raise DataError(f"{place}: {count} columns are named {spelled!r}. Rename all but one.")
     return names
 
 
-_SEPARATORS = ",;\t|"
+class _CsvLayout(NamedTuple):
+    """How a CSV file is written."""
 
-
-class _Layout(NamedTuple):
     separator: str
     header: Header
     #: Whether the header has a space after each separator, as typed tables do.
@@ -166,16 +179,16 @@ class _Layout(NamedTuple):
 
 
 def csv_records(text: IO[str], name: str, headers: Headers) -> Iterator[Record | DataWarning]:
-    """Records out of CSV and TSV, as spreadsheets save them and as people type them."""
+    """Read CSV or TSV, as spreadsheets save it and as people type it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS + 1))
     layout = _find_layout(text.read(1 << 18), headers)
     text.seek(0)
-    remedy = f"Put cells that contain {layout.separator!r} in double quotes."
-    return table_records(_rows(_Lines(text), name, layout), layout.header.number, name, remedy)
+    hint = f"Put cells that contain {layout.separator!r} in double quotes."
+    return table_records(_csv_rows(_Lines(text), name, layout), layout.header.number, name, hint)
 
 
-def _find_layout(start: str, headers: Headers) -> _Layout:
-    """Each separator's reading has a header, or none."""
+def _find_layout(start: str, headers: Headers) -> _CsvLayout:
+    """Try each separator on the file's start, and choose the one that gives the best header."""
     layouts = []
     for separator in _SEPARATORS:
         table = csv.reader(io.StringIO(start.replace("\0", "")), delimiter=separator)
@@ -183,25 +196,25 @@ def _find_layout(start: str, headers: Headers) -> _Layout:
         if header := find_header(rows, headers):
             cells = rows[header.number]
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            layouts.append(_Layout(separator, header, spaced))
-    layouts.sort(key=lambda one: (one.header.rank, not one.header.is_known, -one.header.width))
+            layouts.append(_CsvLayout(separator, header, spaced))
+    layouts.sort(key=lambda item: (item.header.rank, not item.header.is_known, -item.header.width))
     known = next((layout for layout in layouts if layout.header.is_known), None)
     if known and known.header.is_sure:
         return known
-    return layouts[0] if layouts else _Layout(",", Header(0, 0, 1, False, False), False)
+    return layouts[0] if layouts else _CsvLayout(",", Header(0, 0, 1, False, False), False)
 
 
 class _Oversized(Exception):
-    pass
+    """Raised through the CSV parser for a row over the size limit."""
 
 
 class _Lines:
-    """Feeds the parser, and keeps a row that is over the limit from it."""
+    """The lines that the CSV parser reads. A row over the size limit is skipped unparsed."""
 
     def __init__(self, text: IO[str]) -> None:
         self._text = text
         self.count = 0
-        #: Of the row that is being read.
+        #: The characters and quotes so far in the current row.
         self.chars = self.quotes = 0
 
     def __iter__(self) -> "_Lines":
@@ -218,18 +231,21 @@ class _Lines:
 
     def _read(self) -> str:
         line = self._text.readline(MAX_RECORD_CHARS + 1)
-        self.count += line.endswith("\n")
+        if line.endswith("\n"):
+            self.count += 1
         self.chars += len(line)
         self.quotes += line.count('"')
         return line
 
 
-def _rows(lines: _Lines, name: str, layout: _Layout) -> Iterator[Row]:
+def _csv_rows(lines: _Lines, name: str, layout: _CsvLayout) -> Iterator[Row]:
+    """Yield each row's first line, with its cells or with why it is faulty."""
     rows = csv.reader(
         lines, delimiter=layout.separator, skipinitialspace=layout.spaced, strict=True
     )
     while True:
-        line, lines.chars, lines.quotes = lines.count + 1, 0, 0
+        line = lines.count + 1
+        lines.chars = lines.quotes = 0
         try:
             yield line, next(rows)
         except StopIteration:

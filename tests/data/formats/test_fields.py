@@ -43,7 +43,7 @@ def test_an_answer_that_is_marked_bad_is_not_trained(model, tokenizer, caplog, r
     assert "1 row dropped with nothing to train" in caplog.text
 
 
-def test_labels_in_a_mapped_column_and_beside_plain_text(model, tokenizer, caplog):
+def test_labels_are_read_in_a_mapped_column_and_beside_plain_text(model, tokenizer, caplog):
     rows = [PAIR | {"Keep": "0"}, {"prompt": "q", "completion": "b", "Keep": "1"}]
     for reader in (SFTReader, TextReader):
         assert trained_texts(reader(rows, model, columns={"label": "Keep"}), tokenizer) == [
@@ -105,12 +105,12 @@ def test_a_known_field_that_is_left_over_is_a_fault_whose_remedy_works(
         ({"nested": {"q": "a"}, "id": 1}, "reader=my_reader.py"),
     ],
 )
-def test_faults_at_every_depth(model, row, cause):
+def test_nested_fields_can_make_a_row_faulty(model, row, cause):
     with pytest.raises(DataError, match=cause):
         SFTReader([row], model, chat_template="chatml")
 
 
-def test_a_key_that_a_line_has_twice(model, tmp_path):
+def test_a_repeated_key_with_another_value_is_refused(model, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "q", "completion": "a", "prompt": "r"}')
     with pytest.raises(DataError, match="a.jsonl:1: 'prompt' is there twice"):
         SFTReader(tmp_path / "a.jsonl", model)
@@ -132,7 +132,7 @@ def test_a_known_field_that_repeats_what_is_read_is_only_named(model, caplog):
     assert "not used: text, prompt, sort." in caplog.text
 
 
-def test_unused_fields_are_named_once_by_every_verb(cli, config, data):
+def test_unused_fields_are_named_once_by_every_command(cli, config, data):
     row = calling(args={"item": "tent"}, Status="done") | {
         "Ticket ID": 7,
         "chat_template_kwargs": {"mood": 1},
@@ -238,7 +238,7 @@ def test_a_column_that_only_one_source_has_is_no_error(model, data):
     assert len(SFTReader([data(ROWS), plain], model, columns=columns)) == 1
 
 
-def test_the_system_prompt_of_rows_that_have_none(model):
+def test_the_system_setting_fills_rows_without_a_system_prompt(model):
     rows = [chat("q", "a"), chat("r", "b", system="own"), PAIR | {"system": " "}]
     expected = [chat("q", "a", system="s"), rows[1], chat("q", "a", system="s")]
     assert contents(SFTReader(rows, model, system="s")) == contents(SFTReader(expected, model))

@@ -48,7 +48,7 @@ def test_a_turn_can_be_left_untrained(read, tokenizer, row):
     assert contents(read(row)) == contents(read(WHOLE, train_turns="last"))
 
 
-def test_plain_pairs_and_mapped_columns(read):
+def test_plain_pairs_and_mapped_columns_are_read(read):
     rows = [
         {"prompt": "q\ni", "completion": 42},
         {"question": "q\ni", "answer": "42"},
@@ -154,7 +154,7 @@ GOOD, BAD = [turn("assistant", "good")], [turn("assistant", "bad")]
         {"prompt": "q1", "chosen": PROMPT + GOOD, "rejected": PROMPT + BAD},
     ],
 )
-def test_preference_formats(read, tokenizer, row):
+def test_every_preference_format_is_read(read, tokenizer, row):
     [batch] = read(row, reader=DPOReader, share_prefixes=False)
     apart = [chat("q1", "a1", "q2", answer) for answer in ("good", "bad")]
     assert targets([batch]) == targets(read(*apart, train_turns="last"))
@@ -171,7 +171,7 @@ def test_a_candidate_may_have_several_turns(read, tokenizer):
         read(row | {"sort": [1, 1]}, reader=DPOReader)
 
 
-def test_text_rows(read, tokenizer):
+def test_plain_text_rows_are_read(read, tokenizer):
     assert trained_texts(read({"tgt": ["a cat"]}, reader=TextReader), tokenizer) == [
         " cat<|im_end|>"
     ]

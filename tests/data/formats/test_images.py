@@ -145,7 +145,7 @@ def test_a_faulty_label_is_named_with_its_cause(qwen, tmp_path, lines, fault):
         batches(tmp_path / "labels.txt", qwen)
 
 
-def test_erniekits_system_prompt_and_untrained_answers(qwen, data):
+def test_erniekits_system_prompt_and_untrained_answers_are_honoured(qwen, data):
     texts = [("be brief", "mask"), ("-", "no_mask"), ("one", "mask"), ("cat", "no_mask")]
     texts += [("two", "mask"), ("dog", "no_mask")]
     row = {"is_system": 1, "text_info": [{"text": words, "tag": tag} for words, tag in texts]}
@@ -226,7 +226,7 @@ def test_a_long_row_never_loses_its_image_or_a_part_of_it(qwen, data):
         ("idefics3", {"max_pixels": 1023}, 16),
     ],
 )
-def test_the_bounds_on_pixels(seeing, data, family, bounds, patches):
+def test_min_pixels_and_max_pixels_bound_an_image(seeing, data, family, bounds, patches):
     reader = VisionSFTReader(data([about([A], "q", "a")]), seeing[family], **bounds)
     pixels = next(iter(reader))["pixel_values"]
     assert pixels.size == patches * 48 * (2 if family == "qwen3_vl" else 1)
@@ -362,14 +362,16 @@ def test_a_field_that_changes_the_images_is_a_fault_until_it_is_left_out(qwen, d
 def test_no_held_out_image_is_trained(qwen, data, tmp_path, links):
     names = draw_files(tmp_path, 41, [(16, 16)])
     sets = {
-        "pages": [own for n in range(0, 40, 2) for own in ([n], [n, n + 1], [n + 1])],
-        "logo": [own for n in range(0, 40, 2) for own in ([40, n], [40, n, n + 1])],
+        "pages": [group for n in range(0, 40, 2) for group in ([n], [n, n + 1], [n + 1])],
+        "logo": [group for n in range(0, 40, 2) for group in ([40, n], [40, n, n + 1])],
         "logo in most": [[40, n] for n in range(37)] + [[38], [40], []],
         "formats": [[n] for n in range(20)] * 2,
         "chain": [[n, n + 1] for n in range(40)],
         "sources": [[n] for n in range(20)] + [[n, n + 20] for n in range(20)],
     }[links]
-    rows = [about([names[n] for n in own], "q", f"#{number}") for number, own in enumerate(sets)]
+    rows = [
+        about([names[n] for n in group], "q", f"#{number}") for number, group in enumerate(sets)
+    ]
     if links == "formats":
         for number, name in enumerate(names[:20]):
             Image.open(tmp_path / name).save(tmp_path / f"{number}.bmp")
@@ -381,7 +383,7 @@ def test_no_held_out_image_is_trained(qwen, data, tmp_path, links):
         return [int(n) for batch in reader for n in re.findall(r"#(\d+)", reader.as_text(batch))]
 
     held_out, trained = rows_in("eval"), rows_in("train")
-    seen, unseen = ({n for number in own for n in sets[number]} for own in (trained, held_out))
+    seen, unseen = ({n for number in group for n in sets[number]} for group in (trained, held_out))
     assert seen & unseen <= {40} and 0.2 <= len(held_out) / len(rows) <= 0.3
     assert [40] not in [sets[number] for number in held_out]
     assert len(trained) + len(held_out) == len(rows) or (links == "chain" and len(trained) > 15)

@@ -16,27 +16,30 @@ def batches(rows, model, reader=SFTReader, **options):
     return contents(reader(rows, model, chat_template="chatml", max_seq_len=800, **options))
 
 
-def talk(*messages, **fields):
+def chat_row(*messages, **fields):
     return {"messages": list(messages), **fields}
 
 
 @pytest.mark.parametrize(
     ("row", "name"),
     [
-        (talk(QUESTION, ANSWER | {"Mood": "calm"}), "mood"),
-        (talk(QUESTION | {"recipient": "python"}, ANSWER), "recipient"),
-        (talk(QUESTION, turn("assistant", [{"text": "a", "has_newline": True}])), "has_newline"),
-        (talk(QUESTION, ANSWER | {"loss_weight": 0.5}), "loss_weight"),
-        (talk(QUESTION | {"loss_weight": 1.0}, ANSWER), "loss_weight"),
-        (talk(QUESTION | {"train": True}, ANSWER), "train"),
-        (talk(turn("user", [{"text": "q", "train": True}]), ANSWER), "train"),
-        (talk(QUESTION | {"masked": False}, ANSWER), "masked"),
-        (talk(QUESTION, ANSWER | {"eot": False}), "eot"),
-        (talk(QUESTION, ANSWER | {"ipython": True}), "ipython"),
-        (talk(QUESTION, ANSWER | {"train_detail": []}), "train_detail"),
+        (chat_row(QUESTION, ANSWER | {"Mood": "calm"}), "mood"),
+        (chat_row(QUESTION | {"recipient": "python"}, ANSWER), "recipient"),
+        (
+            chat_row(QUESTION, turn("assistant", [{"text": "a", "has_newline": True}])),
+            "has_newline",
+        ),
+        (chat_row(QUESTION, ANSWER | {"loss_weight": 0.5}), "loss_weight"),
+        (chat_row(QUESTION | {"loss_weight": 1.0}, ANSWER), "loss_weight"),
+        (chat_row(QUESTION | {"train": True}, ANSWER), "train"),
+        (chat_row(turn("user", [{"text": "q", "train": True}]), ANSWER), "train"),
+        (chat_row(QUESTION | {"masked": False}, ANSWER), "masked"),
+        (chat_row(QUESTION, ANSWER | {"eot": False}), "eot"),
+        (chat_row(QUESTION, ANSWER | {"ipython": True}), "ipython"),
+        (chat_row(QUESTION, ANSWER | {"train_detail": []}), "train_detail"),
         ([{"prompt": "q", "response": "a", "score": 2}], "score"),
         *(
-            (talk(QUESTION, ANSWER, **{name: value}), name)
+            (chat_row(QUESTION, ANSWER, **{name: value}), name)
             for name, value in {
                 "input_ids": [1, 2],
                 "labels": [-100, 2],
@@ -61,10 +64,14 @@ def test_such_a_field_is_a_fault_until_columns_leaves_it_out(model, data, row, n
 def test_values_that_change_nothing_are_read(model):
     torchtune = {"eot": True, "ipython": False}
     rows = [
-        talk(QUESTION | torchtune | {"masked": True}, ANSWER | torchtune | {"masked": False}),
-        talk(QUESTION | {"loss_weight": 0.0}, ANSWER | {"loss_weight": 1.0, "id": "m1"}),
-        talk(QUESTION, ANSWER | {"prefix": False}, objects={"ref": []}, labels=["a"], add_eos=True),
-        talk(QUESTION | {"recipient": "all"}, ANSWER | {"model": "m", "stop_reason": "end_turn"}),
+        chat_row(QUESTION | torchtune | {"masked": True}, ANSWER | torchtune | {"masked": False}),
+        chat_row(QUESTION | {"loss_weight": 0.0}, ANSWER | {"loss_weight": 1.0, "id": "m1"}),
+        chat_row(
+            QUESTION, ANSWER | {"prefix": False}, objects={"ref": []}, labels=["a"], add_eos=True
+        ),
+        chat_row(
+            QUESTION | {"recipient": "all"}, ANSWER | {"model": "m", "stop_reason": "end_turn"}
+        ),
         {"prompt": "q", "completion": "a", "weight": 72.5, "segments": 3, "prefix": "Dr"},
     ]
     assert batches(rows, model) == batches([chat("q", "a")] * len(rows), model)
@@ -73,7 +80,8 @@ def test_values_that_change_nothing_are_read(model):
 def test_arguments_that_were_encoded_twice_are_read(model):
     call = {"name": "stock", "arguments": json.dumps(json.dumps({"item": "tent"}))}
     twice, once = (
-        talk(QUESTION, one, tools=TOOLS) for one in (CALL | {"tool_calls": [call]}, CALL)
+        chat_row(QUESTION, call_message, tools=TOOLS)
+        for call_message in (CALL | {"tool_calls": [call]}, CALL)
     )
     assert batches([twice], model) == batches([once], model)
 
@@ -82,7 +90,7 @@ def test_arguments_that_were_encoded_twice_are_read(model):
 def test_a_tools_records_are_json_whatever_their_type(model, kind):
     records = [{"type": kind, "title": "Tents", "text": "How to"}]
     listed, spelled = (
-        talk(QUESTION, CALL, turn("tool", content), ANSWER, tools=TOOLS)
+        chat_row(QUESTION, CALL, turn("tool", content), ANSWER, tools=TOOLS)
         for content in (records, json.dumps(records))
     )
     assert batches([listed], model) == batches([spelled], model)
@@ -90,7 +98,7 @@ def test_a_tools_records_are_json_whatever_their_type(model, kind):
 
 def test_a_tools_parts_are_known_beside_their_bookkeeping(model):
     def replying(content):
-        return [talk(QUESTION, CALL, turn("tool", content), ANSWER, tools=TOOLS)]
+        return [chat_row(QUESTION, CALL, turn("tool", content), ANSWER, tools=TOOLS)]
 
     for part in ({"type": "text", "id": "p1", "_meta": {"a": 1}}, {"type": "input_text"}):
         assert batches(replying([part | {"text": "3"}]), model) == batches(replying("3"), model)
@@ -104,27 +112,27 @@ def test_a_tools_parts_are_known_beside_their_bookkeeping(model):
 
 
 def test_a_messages_key_can_be_left_out_without_the_rows_field(model, data):
-    rows = data([talk(QUESTION, ANSWER | {"label": "calm"}, label=label) for label in (0, 1)])
+    rows = data([chat_row(QUESTION, ANSWER | {"label": "calm"}, label=label) for label in (0, 1)])
     with pytest.raises(DataError, match=r"add columns=messages\.label:"):
         batches(rows, model)
     left_out = batches(rows, model, columns="id:,messages.label:")
     assert left_out == batches([chat("q", "a")], model)
 
 
-def test_other_tools_preference_rows(model):
+def test_other_tools_preference_rows_are_read(model):
     worse = turn("assistant", "b")
     better = [CALL, turn("tool", "3"), ANSWER]
     expected = batches([{"prompt": "q", "chosen": better, "rejected": "b"}], model, DPOReader)
     for row in (
         {"chosen_messages": [QUESTION, *better], "rejected_messages": [QUESTION, worse]},
-        talk(QUESTION, *better, rejected_response="b"),
+        chat_row(QUESTION, *better, rejected_response="b"),
     ):
         assert batches([row], model, DPOReader) == expected
     for row in (
-        talk(QUESTION, ANSWER, rejected_response=[worse, turn("assistant", "c")]),
+        chat_row(QUESTION, ANSWER, rejected_response=[worse, turn("assistant", "c")]),
         {"prompt": "q", "chosen": [ANSWER, worse], "rejected": "c"},
         {"chosen": [QUESTION, ANSWER], "rejected": [QUESTION, worse, worse]},
-        talk(QUESTION, ANSWER, rejected_messages=[QUESTION, worse, worse]),
+        chat_row(QUESTION, ANSWER, rejected_messages=[QUESTION, worse, worse]),
     ):
         with pytest.raises(DataError, match="has 2 answers"):
             batches([row], model, DPOReader)

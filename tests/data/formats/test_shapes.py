@@ -42,7 +42,7 @@ def test_every_shape_gives_the_same_sample(shown, tmp_path, kind, container):
         assert shown(container([row], tmp_path / str(number))[0], reader) == expected, name
 
 
-def test_the_plain_equals_are_right(shown):
+def test_the_plain_equivalents_give_the_expected_samples(shown):
     assert f"One moment.\n{CALL}<|im_end|>⟧" in shown([shapes.agents(TALK)["openai"]])
     thought = "⟦<think>\nCount them.\n</think>\n\nThree.<|im_end|>⟧"
     assert shown([shapes.thinkers(TALK)["field"]]).endswith(thought)

@@ -26,8 +26,8 @@ PEAK = """
 import resource, sys
 from erniekit.cli.main import main
 code = main(sys.argv[1:])
-own = int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
-print(max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) // 1000)
+peak = int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
+print(max(peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) // 1000)
 sys.exit(code)
 """
 
@@ -61,7 +61,7 @@ DOUBLING = (
         ("{{ 9 ** (9 ** 9) }}", "writes more"),
     ],
 )
-def test_a_template_that_runs_away(tmp_path, monkeypatch, start, cause):
+def test_a_runaway_template_is_stopped(tmp_path, monkeypatch, start, cause):
     monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.1 if cause == "takes longer" else 3)
     with pytest.raises(ConfigError, match=cause):
         SFTReader([GOOD], tiny.write_tokenizer(tmp_path, start + tiny.CHATML))
@@ -113,7 +113,7 @@ def test_rows_in_memory_have_the_same_limits(model):
         SFTReader([endless, {"prompt": [LONG[:9999]] * 99_999}, GOOD], model)
 
 
-def test_an_archive_that_expands_too_far(model, tmp_path):
+def test_an_archive_that_expands_too_far_is_refused(model, tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"\n" * (1 << 24)) * 64)
     with pytest.raises(DataError, match="more than 300 times its size"):
         SFTReader(tmp_path / "a.jsonl.gz", model)
@@ -146,7 +146,9 @@ def test_a_file_that_is_mostly_faults_is_not_read_to_its_end(model, data, tmp_pa
         (["cache_dir=train.jsonl/sub"], "cache_dir: train.jsonl is a file"),
     ],
 )
-def test_the_setting_is_blamed(cli, config, tmp_path, monkeypatch, words, blamed):
+def test_an_error_that_a_setting_causes_names_the_setting(
+    cli, config, tmp_path, monkeypatch, words, blamed
+):
     monkeypatch.chdir(tmp_path)
     assert blamed in cli("prepare", config, "train_dataset_path=train.jsonl", *words, exit_code=2)
 
@@ -172,22 +174,33 @@ def test_a_large_file_is_digested_once_until_it_changes(model, data, monkeypatch
 
 
 @pytest.mark.parametrize("as_rows", [False, True])
-def test_the_turns_of_a_long_talk_share_their_history(cli, data, tmp_path, as_rows):
+def test_the_turns_of_a_long_conversation_share_their_history(cli, data, tmp_path, as_rows):
     folder = tiny.write_tokenizer(tmp_path / "model", tiny.FORGETFUL)
 
-    def talk(count):
+    def long_conversation(count):
         turns = [t for n in range(count) for t in (f"the cat {n}", f"<think>{n}</think>dog {n}")]
         return [chat(*turns[: 2 * n]) for n in range(1 if as_rows else count, count + 1)]
 
     def positions(count):
-        words = [data(talk(count)), "--tokenizer", folder, "max_seq_len=65536", *options, "--json"]
+        words = [
+            data(long_conversation(count)),
+            "--tokenizer",
+            folder,
+            "max_seq_len=65536",
+            *options,
+            "--json",
+        ]
         return json.loads(cli("prepare", *words))["computed_tokens"]
 
     options = ["batch_size=1", *["train_turns=last"] * as_rows]
     assert positions(200) < 11 * positions(20)
     for limit in (500, 2000):
         read = partial(
-            SFTReader, talk(20), folder, max_seq_len=limit, train_turns="last" if as_rows else "all"
+            SFTReader,
+            long_conversation(20),
+            folder,
+            max_seq_len=limit,
+            train_turns="last" if as_rows else "all",
         )
         assert targets(read()) == targets(read(packing=False))
 

@@ -63,7 +63,7 @@ def test_cells_stay_text(model, tokenizer, tmp_path):
     assert answers == [f"{answer}<|im_end|>" for _, answer in PAIRS]
 
 
-def test_parquet_folders_and_globs(read, data, tmp_path):
+def test_parquet_files_folders_and_globs_are_read(read, data, tmp_path):
     (tmp_path / "parts").mkdir()
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[:2]), tmp_path / "parts/a.parquet")
     data(ROWS[2:], "parts/b.jsonl")
@@ -72,7 +72,7 @@ def test_parquet_folders_and_globs(read, data, tmp_path):
     assert read(tmp_path / "parts") == read(data(ROWS))
 
 
-def test_a_folder_with_links(read, data, tmp_path):
+def test_links_in_a_folder_are_followed(read, data, tmp_path):
     for name in ("parts", "elsewhere"):
         (tmp_path / name).mkdir()
     data(ROWS[:1], "parts/a.jsonl")

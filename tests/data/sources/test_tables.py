@@ -65,7 +65,7 @@ def test_a_cell_that_is_a_known_name_makes_no_header(answers, table, cells):
 def test_every_row_of_a_table_is_reported(cli, model, table, text, rows, faults, others, titles):
     words = ["check", table(text), "--tokenizer", model, "stage=PT", "--json"]
     report = json.loads(cli(*words, exit_code=int(bool(faults))))
-    assert [[one["line"] for one in report[kind]] for kind in ("faults", "warnings")] == [
+    assert [[entry["line"] for entry in report[kind]] for kind in ("faults", "warnings")] == [
         faults,
         others,
     ]
@@ -123,7 +123,7 @@ def rewrite(path, old, new):
             archive.writestr(name, content.replace(old, new))
 
 
-def test_formulas_errors_and_a_wrong_size(answers, tmp_path):
+def test_formulas_error_cells_and_a_wrong_sheet_size_are_handled(answers, tmp_path):
     rows = [[*HEADER, "note"], ["q", "=1+1"], ["q", "a", "#N/A"], ["q", "#DIV/0!"], ["q", "=2+2"]]
     path = write_workbook(tmp_path / "a.xlsx", Rows=rows)
     rewrite(path, b"<f>1+1</f><v></v>", b"<f>1+1</f><v>2</v>")
@@ -144,7 +144,7 @@ def test_a_merged_cell_belongs_to_each_of_its_rows(model, tmp_path):
     assert contents(SFTReader(path, model)) == contents(SFTReader(plain, model))
 
 
-def test_parquets_dates(answers, tmp_path):
+def test_parquet_dates_are_read_as_text(answers, tmp_path):
     when = pyarrow.array([1_700_000_000_000, 86_400], pyarrow.timestamp("s"))
     table = pyarrow.table({"prompt": ["q", "r"], "completion": ["a", "b"], "when": when})
     pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet")
@@ -152,7 +152,7 @@ def test_parquets_dates(answers, tmp_path):
     assert answers(path, columns={"completion": "when"}, on_error="skip") == ["1970-01-02"]
 
 
-def test_a_folder_names_the_files_that_it_passes_over(answers, tmp_path, caplog):
+def test_a_folder_names_the_files_that_it_ignores(answers, tmp_path, caplog):
     (folder := tmp_path / "texts").mkdir()
     for name in ("a.txt", "b.md", "~$a.xlsx"):
         (folder / name).write_text("x" + name)
