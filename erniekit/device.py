@@ -1,4 +1,4 @@
-"""The one place where a device is chosen, and where Paddle is imported."""
+"""Import Paddle and select its device. `paddle.set_device` is called nowhere else."""
 
 import importlib
 import os
@@ -22,20 +22,21 @@ _XPU_DEFAULTS = {
     "XPU_PADDLE_L3_SIZE": "0",
     "XPUAPI_DEFAULT_SIZE": "2205258752",
 }
-_WHERE_TO_GET = (
+_INSTALL_HINT = (
     "from PaddlePaddle's own package index, which its installation guide names: `stable/xpu-p800` "
-    "for XPU, or `stable/cu126` and its like for GPUs. PyPI's builds for cards are too old."
+    "for XPU, or `stable/cu126` and its like for GPUs. PyPI's builds for accelerators are too old."
 )
+#: The changes to the environment that `users_environment` undoes.
 _added_variables: dict[str, str] = {}
 _removed_variables: dict[str, str] = {}
 
 
 def device_name(name: object) -> str:
-    """Return the name as Paddle spells it. Needs no Paddle."""
+    """Validate a device name and spell it as Paddle does (`cuda:0` -> `gpu:0`), without Paddle."""
     spelled = re.sub(r"^cuda\b", "gpu", str(name).strip().lower())
     if not re.fullmatch(r"cpu|auto|(?!cpu:|auto:)[a-z]\w*(:\d{1,4})?", spelled):
         raise DeviceError(
-            f"{name!r} is not a device name. Use auto, cpu, gpu, xpu, a card such as gpu:1, "
+            f"{name!r} is not a device name. Use auto, cpu, gpu, xpu, one device such as gpu:1, "
             "or a plug-in type such as npu."
         )
     return spelled
@@ -47,31 +48,35 @@ def select_device(name: str) -> Any:
     paddle = import_paddle()
     if name == "auto":
         name = paddle.get_device()
-    kind, _, card = name.partition(":")
-    cards = accelerator_counts()
-    # Paddle aborts the process on a card that it cannot open, so count first.
-    if kind in cards and int(card or 0) >= cards[kind]:
-        raise _refusal(name, "Check the card's number, its driver and *_VISIBLE_DEVICES.")
+    kind, _, index = name.partition(":")
+    counts = accelerator_counts()
+    # Paddle aborts the process on a device that it cannot open, so count first.
+    if kind in counts and int(index or 0) >= counts[kind]:
+        raise _unavailable(name, "Check the device's index, its driver and *_VISIBLE_DEVICES.")
     try:
         return paddle.set_device(name)
     except ValueError:
-        remedy = (
+        hint = (
             f"This Paddle build has no {kind.upper()} support: install {_PACKAGES[kind]} in its "
-            f"place, {_WHERE_TO_GET}"
+            f"place, {_INSTALL_HINT}"
             if kind in _PACKAGES
             else f"Check the spelling, or install the PaddleCustomDevice plug-in for '{kind}'."
         )
-        raise _refusal(name, remedy) from None
+        raise _unavailable(name, hint) from None
 
 
 def take_device(name: str) -> str:
-    """Select a device for a model of ours, and return Paddle's name of it. Readers need less."""
+    """Select a device for running a model, and return Paddle's name for it.
+
+    Beyond `select_device`, which is all that readers need, this checks Paddle's version and sets
+    XPU's environment.
+    """
     paddle = import_paddle()
     # A build from source calls itself 0.0.0.
     if (0, 0) < tuple(map(int, re.findall(r"\d+", paddle.__version__)[:2])) < (3, 2):
         raise DeviceError(
             f"Paddle {paddle.__version__} is too old: models need 3.2 or later, and 3.3.1 is "
-            f"tested. Take paddlepaddle-gpu or paddlepaddle-xpu {_WHERE_TO_GET}"
+            f"tested. Take paddlepaddle-gpu or paddlepaddle-xpu {_INSTALL_HINT}"
         )
     if paddle.is_compiled_with_xpu() and device_name(name) != "cpu":
         _prepare_xpu(paddle)
@@ -80,7 +85,11 @@ def take_device(name: str) -> str:
 
 
 def _prepare_xpu(paddle: Any) -> None:
-    """Paddle reads these as it first computes. It asks only whether some exist, so "" removes."""
+    """Set XPU's environment variables, which Paddle reads at its first computation.
+
+    For some of them Paddle checks only whether they exist, so one that the user set to "" is
+    removed.
+    """
     for variable, value in _XPU_DEFAULTS.items():
         if variable not in _removed_variables and not os.environ.setdefault(variable, value):
             _removed_variables[variable] = os.environ.pop(variable)
@@ -89,7 +98,7 @@ def _prepare_xpu(paddle: Any) -> None:
 
 
 def accelerator_counts() -> dict[str, int]:
-    """Visible cards, for each kind of accelerator that this build supports. Never the CPU."""
+    """Count the visible devices of each accelerator type that this Paddle build supports."""
     paddle = import_paddle()
     counts = {}
     if paddle.is_compiled_with_cuda():
@@ -103,11 +112,11 @@ def accelerator_counts() -> dict[str, int]:
 
 def available_devices() -> list[str]:
     counts = accelerator_counts()
-    return ["cpu", *(f"{kind}:{card}" for kind in counts for card in range(counts[kind]))]
+    return ["cpu", *(f"{kind}:{index}" for kind in counts for index in range(counts[kind]))]
 
 
 def import_paddle() -> Any:
-    """Import Paddle, tuned for this CPU, without its start-up chatter and its hold on SIGTERM."""
+    """Import Paddle, tuned for this CPU, silencing its start-up and keeping SIGTERM's handler."""
     if sys.modules.get("paddle") is not None:
         return importlib.import_module("paddle")  # Waits, if another thread is still importing it.
     before = set(os.environ)
@@ -122,20 +131,23 @@ def import_paddle() -> Any:
             raise
         raise DeviceError(
             "PaddlePaddle is not installed. Choose one package: paddlepaddle for the CPU (pip "
-            "install paddlepaddle==3.3.1), paddlepaddle-gpu for NVIDIA cards, or paddlepaddle-xpu "
-            f"for Kunlunxin cards. Take the last two {_WHERE_TO_GET}"
+            "install paddlepaddle==3.3.1), paddlepaddle-gpu for NVIDIA GPUs, or paddlepaddle-xpu "
+            f"for Kunlunxin XPUs. Take the last two {_INSTALL_HINT}"
         ) from None
     _added_variables.update({name: os.environ[name] for name in os.environ.keys() - before})
     return paddle
 
 
 def users_environment() -> dict[str, str]:
-    """Without what importing Paddle added, which suits this process and not its children."""
+    """Return the environment as the user set it, for starting child processes.
+
+    It omits what importing Paddle added, which suits only this process.
+    """
     return _removed_variables | {
         name: value for name, value in os.environ.items() if _added_variables.get(name) != value
     }
 
 
-def _refusal(name: str, remedy: str) -> DeviceError:
+def _unavailable(name: str, hint: str) -> DeviceError:
     devices = ", ".join(available_devices())
-    return DeviceError(f"The device '{name}' is not available. Devices here: {devices}. {remedy}")
+    return DeviceError(f"The device '{name}' is not available. Devices here: {devices}. {hint}")

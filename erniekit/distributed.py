@@ -14,29 +14,30 @@ from typing import Any, TypeVar
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.utils.files import PARTIAL, atomic_folder, remove_partials, try_lock
-from erniekit.utils.process import quietly, stops_received_aside
+from erniekit.utils.process import quietly, stop_signals_in_idle_thread
 
 _POLL_SECONDS = 0.05
-_FAREWELL_SECONDS = 5
+_EXIT_WAIT_SECONDS = 5
 
 Value = TypeVar("Value")
 
 
-class _Keys:
-    """Names in the store. Each job has its own, so that a failed one does not fail the next."""
+class _StoreKeys:
+    """Key names in Paddle's store. Each job has a prefix, so that a failure stays in its job."""
 
     def __init__(self) -> None:
         self._job = 0
         self.exchanges = itertools.count()
 
-    def of(self, name: str) -> str:
+    def full_name(self, name: str) -> str:
         return f"erniekit/{self._job}/{name}"
 
-    def begin_anew(self) -> None:
-        self._job, self.exchanges = self._job + 1, itertools.count()
+    def next_job(self) -> None:
+        self._job += 1
+        self.exchanges = itertools.count()
 
 
-_keys = _Keys()
+_keys = _StoreKeys()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +49,7 @@ class ParallelDims:
 
     rank: int = 0
     world_size: int = 1
-    #: Among the ranks of this node.
+    #: The rank within this node, and the number of ranks on it.
     local_rank: int = 0
     local_size: int = 1
 
@@ -65,12 +66,12 @@ class ParallelDims:
 
     @property
     def dp_rank(self) -> int:
-        """Which share of the data this rank reads. Each rank has its own, also under sharding."""
+        """The data-parallel rank: which shard of the data this process reads, also under ZeRO."""
         return self.rank
 
     @property
     def dp_size(self) -> int:
-        """Into how many shares the data is divided."""
+        """The data-parallel size: the number of shards of the data."""
         return self.world_size
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -78,7 +79,7 @@ class ParallelDims:
         store = _store()
         if store is None or self.world_size == 1:
             return [value]
-        name = _keys.of(f"exchange {next(_keys.exchanges)}")
+        name = _keys.full_name(f"exchange {next(_keys.exchanges)}")
         text = json.dumps(value)
         store.set(f"{name}/{self.rank}", text)
         arrived = store.add(name, 1)
@@ -93,7 +94,7 @@ class ParallelDims:
         ]
 
     def from_first_rank(self, find: Callable[[], Value]) -> Value:
-        """Call `find` on rank 0 and broadcast its result. Only that rank may see `output_dir`."""
+        """Call `find` on rank 0 and broadcast its result. Other ranks may not see `output_dir`."""
         return self.all_gather(find() if self.rank == 0 else None)[0]
 
     def all_max(self, number: int) -> int:
@@ -107,18 +108,19 @@ class ParallelDims:
 
 
 def under_launcher() -> bool:
+    """Whether Paddle's launcher started this process."""
     return "PADDLE_LOCAL_RANK" in os.environ
 
 
 def build_once(target: Path, build: Callable[[Path], None]) -> None:
-    """See to it that the folder `target` exists, whole, with `build` filling it if it doesn't.
+    """Make sure that the folder `target` exists, calling `build` to fill it if it does not.
 
-    The rename gives correctness, and the lock only saves work. So there is one build per node on
-    local disks and one in all on a shared disk, and nobody waits inside a collective.
+    The atomic rename gives correctness, and the lock only saves work. So there is one build per
+    node on local disks and one in all on a shared disk, and no rank waits inside a collective.
     """
     while not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        with try_lock(_lock_of(target)) as held:
+        with try_lock(_lock_path(target)) as held:
             if held is False:
                 raise_if_another_rank_failed()
                 time.sleep(_POLL_SECONDS)
@@ -130,7 +132,7 @@ def build_once(target: Path, build: Callable[[Path], None]) -> None:
                     with atomic_folder(target) as folder:
                         build(folder)
                 except OSError:
-                    if not target.exists():  # Otherwise a rival without a lock came first.
+                    if not target.exists():  # Otherwise a process without a lock built it first.
                         raise
     remove_partials(target)
 
@@ -139,30 +141,30 @@ def remove_abandoned_builds(cache: Path) -> None:
     """Delete the partial folders whose builders are gone."""
     for partial in cache.glob(f".*{PARTIAL}*"):
         name = partial.name[1:].partition(PARTIAL)[0]
-        with try_lock(_lock_of(cache / name)) as held:
+        with try_lock(_lock_path(cache / name)) as held:
             if held:
                 remove_partials(cache / name)
 
 
-def _lock_of(target: Path) -> Path:
+def _lock_path(target: Path) -> Path:
     return target.with_name(f".{target.name}.lock")
 
 
 def raise_if_another_rank_failed() -> None:
     store = _store()
-    if store is not None and store.add(_keys.of("failed"), 0):
-        message, exit_code = json.loads(store.get(_keys.of("failure")))
+    if store is not None and store.add(_keys.full_name("failed"), 0):
+        message, exit_code = json.loads(store.get(_keys.full_name("failure")))
         raise (ConfigError if exit_code == ConfigError.exit_code else ErnieKitError)(message)
 
 
 @contextmanager
 def joined(dims: ParallelDims) -> Iterator[None]:
-    """Join the launcher's other ranks, and tell them why if this one fails."""
+    """Initialise the process group, and report this rank's failure to the other ranks."""
     if dims.world_size == 1:
         yield
         return
     # Paddle's store takes an interrupted system call for a failure, in any of its threads.
-    with stops_received_aside():
+    with stop_signals_in_idle_thread():
         with quietly():  # It prints a table of Paddle's flags.
             import_paddle().distributed.init_parallel_env()
         store = _store()
@@ -172,16 +174,17 @@ def joined(dims: ParallelDims) -> Iterator[None]:
             raise
         except Exception as error:
             with suppress(Exception):  # The store is gone if rank 0 is.
-                if not store.add(_keys.of("failed"), 0):
+                if not store.add(_keys.full_name("failed"), 0):
                     failure = [f"Rank {dims.rank}: {error}", getattr(error, "exit_code", 1)]
-                    store.set(_keys.of("failure"), json.dumps(failure))
-                    store.add(_keys.of("failed"), 1)
+                    store.set(_keys.full_name("failure"), json.dumps(failure))
+                    store.add(_keys.full_name("failed"), 1)
             raise
         finally:
             # The store lives in rank 0, and the launcher kills a node's ranks when one fails.
             # Stay a moment, so that the others can read their last message.
-            left, deadline = _keys.of("left"), time.monotonic() + _FAREWELL_SECONDS
-            _keys.begin_anew()
+            left = _keys.full_name("left")
+            deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+            _keys.next_job()
             with suppress(Exception):
                 store.add(left, 1)
                 while store.add(left, 0) < dims.world_size and time.monotonic() < deadline:
@@ -189,7 +192,7 @@ def joined(dims: ParallelDims) -> Iterator[None]:
 
 
 def _store() -> Any:
-    """Paddle's key-value store between ranks, once they have joined."""
+    """Return Paddle's key-value store, or None if there is no process group."""
     paddle = sys.modules.get("paddle")
     if paddle is None or ParallelDims.from_env().world_size == 1:
         return None

@@ -22,7 +22,7 @@ class DeviceError(ConfigError):
 
 
 class NotFinite(ErnieKitError):
-    """A model's output from which no answer or score follows."""
+    """The model produced NaN or infinity, so there is no answer or score."""
 
     def __str__(self) -> str:
         return (
@@ -33,7 +33,7 @@ class NotFinite(ErnieKitError):
 
 
 class Interrupted(ErnieKitError):
-    """A run that was asked to stop, and did. It exits as a shell reports that signal."""
+    """A run stopped by a signal. The exit code is 128 plus the signal's number, as in a shell."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message, signal_number)

@@ -82,7 +82,7 @@ print(sorted(places))
 """
 
 
-def test_training_on_a_plug_in_card_equals_the_cpu(cli, config, sim, tmp_path):
+def test_training_on_a_plug_in_accelerator_equals_the_cpu(cli, config, sim, tmp_path):
     cli("train", config)
     words = ["train", config, "--device", "sim:1", f"output_dir={tmp_path}/sim", "save_steps=3"]
     printed = run("-c", WATCHED_TRAINING, *words, command=[sys.executable], **sim)
@@ -91,12 +91,12 @@ def test_training_on_a_plug_in_card_equals_the_cpu(cli, config, sim, tmp_path):
     assert_same_curve(tmp_path / "out", tmp_path / "sim", "eval_loss")
 
 
-def test_a_missing_card_lists_the_others(config, sim):
+def test_a_missing_accelerator_lists_the_others(config, sim):
     printed = run("train", config, "--device", "sim:2", exit_code=2, **sim)
     assert "Devices here: cpu, sim:0, sim:1." in printed
 
 
-def test_launcher_ranks_get_their_own_cards(config, sim, tmp_path):
+def test_launcher_ranks_get_their_own_accelerators(config, sim, tmp_path):
     (tmp_path / "rank.py").write_text(
         "import os, pathlib, sys, erniekit\n"
         "places = {str(next(iter(erniekit.SFTReader.from_config(erniekit.load_config("
@@ -109,7 +109,7 @@ def test_launcher_ranks_get_their_own_cards(config, sim, tmp_path):
     assert places == ["Place(sim:0)", "Place(sim:1)"]
 
 
-def test_doctor_reports_each_precision_of_a_card(sim):
+def test_doctor_reports_each_precision_of_an_accelerator(sim):
     lacking = "swiglu_grad,fused_rms_norm_ext"
     printed = run("doctor", "--device", "sim:1", SIM_BFLOAT16="1", SIM_WITHOUT=lacking, **sim)
     head, *reports = printed.split("\n\n")
@@ -151,7 +151,7 @@ def test_an_old_paddle_is_refused_before_any_download(cli, config, monkeypatch, 
         assert "3.2 or later" in printed and "stable/xpu-p800" in printed
 
 
-def test_xpu_gets_baidus_variables_unless_the_user_has_spoken(monkeypatch):
+def test_xpu_gets_baidus_variables_unless_the_user_set_them(monkeypatch):
     users = {
         "XPU_PADDLE_FC_LOCAL_INT16": "",
         "XPU_PADDLE_L3_SIZE": "7",
@@ -172,13 +172,13 @@ def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):
     types = paddle.base.core.VarDesc.VarType
     keys = [f"(XPU, Undefined(AnyLayout), {dtype})" for dtype in ("float16", "bfloat16")]
     core = SimpleNamespace(
-        get_xpu_device_version=lambda card: card,
-        get_xpu_device_op_support_types=lambda _, card: [types.FP16, types.BF16][: card + 1],
+        get_xpu_device_version=lambda index: index,
+        get_xpu_device_op_support_types=lambda _, index: [types.FP16, types.BF16][: index + 1],
     )
     monkeypatch.setattr(kernels, "_core", core)
     monkeypatch.setattr(kernels, "_registered", lambda: {"swiglu": keys})
     found = [
-        kernels.has_kernels(card, ["swiglu"], "bfloat16") for card in ("xpu:0", "xpu:1", "gpu:0")
+        kernels.has_kernels(name, ["swiglu"], "bfloat16") for name in ("xpu:0", "xpu:1", "gpu:0")
     ]
     assert found == [False, True, False] and kernels.has_kernels("xpu:0", ["swiglu"], "float16")
 

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of training: files, processes, memory sizes, text and users' code."""
+"""Helpers that know nothing of training: files, processes, the CPU, text and users' code."""

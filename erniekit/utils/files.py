@@ -1,4 +1,7 @@
-"""Writing to disk so that a kill or a full disk never leaves half a result under its name."""
+"""File helpers: atomic writes, locks, digests and memory maps.
+
+A write never leaves half a result under its final name, even after a kill or on a full disk.
+"""
 
 import ctypes
 import fcntl
@@ -22,7 +25,7 @@ from erniekit.errors import ConfigError
 
 PARTIAL = ".partial-"
 SETTLED_SECONDS = 3
-#: The file by which a folder is known to be a run's.
+#: The file that marks a folder as a run's output.
 RUN_MARK = "erniekit-run.json"
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_void_p
@@ -40,14 +43,14 @@ def write_json(path: Path, value: object) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace the file in one step."""
+    """Replace the file atomically."""
     with atomic_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, which becomes `path` when the block ends well."""
+    """Yield a temporary path, which is renamed to `path` if the block succeeds."""
     partial = _partial_name(path)
     try:
         with naming(path):
@@ -60,7 +63,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Give this name to an OSError without one. A failed write to an open file has none."""
+    """Add `path` to an OSError that has no file name, such as a failed write to an open file."""
     try:
         yield
     except OSError as error:
@@ -78,9 +81,9 @@ def file_digest(path: Path) -> str:
 
 
 def mapped(path: Path) -> memoryview:
-    """Read-only and shared, so that the ranks of a node use the same pages.
+    """Memory-map a file read-only, so that the ranks of a node share its pages.
 
-    Python's own `mmap` keeps a descriptor open, of which a thousand sources would run out.
+    Python's `mmap` keeps a descriptor open, and a thousand sources would run out of them.
     """
     with path.open("rb") as file:
         if not (size := os.fstat(file.fileno()).st_size):
@@ -100,7 +103,7 @@ def json_digest(value: object) -> str:
 
 @contextmanager
 def atomic_folder(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `target`, whole, when the block ends well."""
+    """Yield an empty folder, which is flushed and renamed to `target` if the block succeeds."""
     partial = _partial_name(target)
     partial.mkdir(parents=True)
     try:
@@ -115,7 +118,7 @@ def atomic_folder(target: Path) -> Iterator[Path]:
 
 
 def remove_folder(folder: Path) -> None:
-    """Take the name away first, so that a kill midway leaves no half folder under it."""
+    """Delete a folder, renaming it first, so that a kill leaves no half folder under its name."""
     doomed = _partial_name(folder)
     try:
         folder.rename(doomed)
@@ -159,7 +162,7 @@ def try_lock(path: Path) -> Iterator[bool | None]:
 
 
 def final_name(path: str) -> str:
-    """The name that a path under construction is to have, for messages."""
+    """Replace a temporary name in `path` with the name that it will get, for messages."""
     return re.sub(rf"\.([^/]*){re.escape(PARTIAL)}\w+", r"\1", path)
 
 
@@ -176,16 +179,18 @@ def _flush(path: Path) -> None:
 
 
 def json_lines(path: Path) -> list[Any]:
-    """Without a line that a kill or a power cut spoilt, which is no reason to lose the rest."""
+    """Read a JSON Lines file, if it exists, skipping lines that a kill or a power cut damaged."""
+    if not path.exists():
+        return []
     entries = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines():
         with suppress(ValueError):
             entries.append(json.loads(line))
     return entries
 
 
 def settled_stamp(path: Path) -> list[int] | None:
-    """Changes if the file's content does. None for a file that was written a moment ago."""
+    """Return `stat` values that change with the file's content, or None if it was just written."""
     status = path.stat()
     # No write leaves the change time as it was, unless it falls into the same tick of the clock.
     if time.time() - status.st_ctime < SETTLED_SECONDS:
@@ -194,5 +199,6 @@ def settled_stamp(path: Path) -> list[int] | None:
 
 
 def cache_folder(setting: str | None) -> Path:
+    """Return the `cache_dir` setting, else $ERNIEKIT_CACHE, else `erniekit` in the user's cache."""
     default = Path(os.getenv("XDG_CACHE_HOME") or "~/.cache") / "erniekit"
     return Path(setting or os.getenv("ERNIEKIT_CACHE") or default).expanduser()

@@ -1,6 +1,5 @@
 """This process and its children: usable cores, exit, signal handling, and silencing libraries."""
 
-import contextlib
 import ctypes
 import logging
 import math
@@ -12,20 +11,22 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
-# WAS-MODULE-DOC What helper processes need to know about this machine and their parent.
+_KILL_WAIT_SECONDS = 10
 
-
-_DYING_SECONDS = 10
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+#: Importing Paddle installs handlers for these, and SIGTERM, to print a C++ stack.
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS)
+_SIGACTION_BYTES = 256  # More than any C library's struct. We never look inside.
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
+    """Count the cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.exists() else ("max", "1")
@@ -33,7 +34,7 @@ def usable_cores() -> int:
 
 
 def leave(exit_code: int) -> NoReturn:
-    """End a process of ours, whose files are all closed by now."""
+    """Exit the process. The caller must have closed its files."""
     if "PADDLE_LOCAL_RANK" not in os.environ:
         sys.exit(exit_code)
     sys.stdout.flush()
@@ -43,7 +44,7 @@ def leave(exit_code: int) -> NoReturn:
 
 
 def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
-    """End this process when that one ends, so that a `kill -9` leaves no orphan holding a lock."""
+    """Exit when process `pid` ends, so that a `kill -9` leaves no orphan holding a lock."""
 
     def watch() -> None:
         try:
@@ -59,50 +60,42 @@ def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
 
 
 def kill_descendants(pid: int) -> None:
-    """Returns once they are gone, and with them their locks."""
+    """Kill all descendants of `pid`, and wait until they are gone and their locks are free."""
     descendants = []
-    with contextlib.suppress(psutil.NoSuchProcess):
+    with suppress(psutil.NoSuchProcess):
         descendants = psutil.Process(pid).children(recursive=True)
     for process in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess):
             process.kill()
-    deadline = time.monotonic() + _DYING_SECONDS
+    deadline = time.monotonic() + _KILL_WAIT_SECONDS
     for process in descendants:
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess):
             while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
                 time.sleep(0.01)
 
 
 def host_capacity(local_ranks: int) -> int:
-    """One rank's share of the memory, within the container's limit and the process's own."""
+    """Return one rank's share of host memory in bytes, within the cgroup's limit and RLIMIT_AS."""
     container = Path("/sys/fs/cgroup/memory.max")
     words = container.read_text().split() if container.exists() else []
     shared = min([psutil.virtual_memory().total, *map(int, filter(str.isdecimal, words))])
-    own, _ = resource.getrlimit(resource.RLIMIT_AS)
-    return min(shared // local_ranks, shared if own == resource.RLIM_INFINITY else own)
-
-
-# WAS-MODULE-DOC Keeping signals away from code that they would break, and handlers safe from
-# libraries.
-
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-#: Paddle's import takes these, and SIGTERM, to print a C++ stack.
-CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGBUS)
-_SIGACTION_BYTES = 256  # More than any C library's struct. We never look inside.
+    address_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_limit == resource.RLIM_INFINITY:
+        return shared // local_ranks
+    return min(shared // local_ranks, address_limit)
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those to handle. Under `nohup`, a closed terminal is meant to change nothing."""
+    """List the stop signals to handle. SIGHUP is left out if it is ignored, as under `nohup`."""
     ignores_hangup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     return [n for n in STOP_SIGNALS if not (n == signal.SIGHUP and ignores_hangup)]
 
 
 @contextmanager
 def handlers_kept(numbers: Iterable[int]) -> Iterator[None]:
-    """Put these signals' handlers back afterwards.
+    """Restore these signals' handlers after the block, in case a library replaces them.
 
-    Python's own module neither sees a handler that C++ set, nor works outside the main thread.
+    Python's `signal` module neither sees a handler that C++ set, nor works outside the main thread.
     """
     sigaction = ctypes.CDLL(None).sigaction
     actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in numbers}
@@ -117,7 +110,7 @@ def handlers_kept(numbers: Iterable[int]) -> Iterator[None]:
 
 @contextmanager
 def blocked(numbers: Iterable[int]) -> Iterator[None]:
-    """In this thread, and for good in the threads and processes that it starts meanwhile."""
+    """Block these signals in this thread. Threads and processes started meanwhile keep the mask."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield
@@ -126,25 +119,22 @@ def blocked(numbers: Iterable[int]) -> Iterator[None]:
 
 
 @contextmanager
-def stops_received_aside() -> Iterator[None]:
-    """Have an idle thread receive them, so that they interrupt no system call of this one.
+def stop_signals_in_idle_thread() -> Iterator[None]:
+    """Deliver stop signals to an idle thread, so that they interrupt no system call of this one.
 
     Python's handlers still run in the main thread, once it is back in Python.
     """
-    over = threading.Event()
-    threading.Thread(target=over.wait, daemon=True).start()
+    done = threading.Event()
+    threading.Thread(target=done.wait, daemon=True).start()
     try:
         with blocked(STOP_SIGNALS):
             yield
     finally:
-        over.set()
+        done.set()
 
 
-# WAS-MODULE-DOC Silencing a library for a moment, without silencing the program around it.
-
-
-class _Muted:
-    """Drops one thread's writes. Log handlers that keep this stream work again afterwards."""
+class _MutedStderr:
+    """A stderr that drops one thread's writes. Log handlers that keep it work again afterwards."""
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
@@ -160,7 +150,7 @@ class _Muted:
 @contextmanager
 def quietly() -> Iterator[None]:
     """Drop what this thread writes to stderr, and undo changes to warnings and the root logger."""
-    root, muted = logging.getLogger(), _Muted()
+    root, muted = logging.getLogger(), _MutedStderr()
     handlers, level = root.handlers[:], root.level
     try:
         with warnings.catch_warnings(), redirect_stderr(muted):
@@ -176,11 +166,11 @@ def unlogged(name: str) -> Iterator[None]:
     """Drop this thread's records of one logger, for a caller that reports the same itself."""
     logger, thread = logging.getLogger(name), threading.get_ident()
 
-    def is_another_threads(record: logging.LogRecord) -> bool:
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
-    logger.addFilter(is_another_threads)
+    logger.addFilter(is_from_another_thread)
     try:
         yield
     finally:
-        logger.removeFilter(is_another_threads)
+        logger.removeFilter(is_from_another_thread)

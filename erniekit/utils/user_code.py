@@ -1,4 +1,4 @@
-"""What a setting names in a user's Python file, as `file.py:name`."""
+"""Load a class or function from a user's Python file, which a setting names as `file.py:name`."""
 
 import functools
 import importlib.util
@@ -13,7 +13,10 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 def member_of(key: str, setting: str, kind: str) -> Any:
-    """None if the file has nothing of that name."""
+    """Run the file in `setting` and return its member, or None if it has none of that name.
+
+    `key` is the setting's name and `kind` what it should name. Both are for error messages.
+    """
     file, _, name = setting.rpartition(":")
     path = Path(file).expanduser()
     if path.suffix != ".py" or not path.is_file():
@@ -32,7 +35,10 @@ def is_installed(path: Path) -> bool:
 
 @functools.cache
 def _namespace(path: Path, source: bytes) -> dict[str, object]:
-    """Run the source itself: Python's bytecode cache misses a same-size edit within a second."""
+    """Execute a file and return its globals.
+
+    It compiles the source, since Python's bytecode cache misses a same-size edit within a second.
+    """
     spec = importlib.util.spec_from_file_location(f"_user_reader_{path.stem}", path)
     assert spec is not None
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
