@@ -1,4 +1,9 @@
-"""The sizes and switches of a model: a dense decoder, its MoE layers and its vision encoder."""
+"""The hyperparameters of a model: a dense decoder, its MoE layers and its vision encoder.
+
+Checkpoints and erniekit.json record them, to notice that a base model has changed. Each field names
+its key there with `_stored_as`. A field may be renamed, but never its key: a key that only one side
+has is not compared.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,172 +11,173 @@ from typing import Any
 
 from erniekit.models.rope import Rope
 
-# WAS-MODULE-DOC The sizes and switches of a dense decoder.
+MAX_EXPERTS = 1 << 16
+
+
+def _stored_as(key: str, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field and its stored key. For a nested config, `key` prefixes that one's keys."""
+    return dataclasses.field(default=default, metadata={"key": key})
+
+
+def stored_values(config: Any, prefix: str = "") -> dict[str, Any]:
+    """Flatten a config into JSON values by stored key, with those of nested configs last."""
+    values: dict[str, Any] = {}
+    nested: dict[str, Any] = {}
+    for field in dataclasses.fields(config):
+        key, value = prefix + field.metadata["key"], getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            nested |= stored_values(value, prefix=key)
+        else:
+            values[key] = list(value) if isinstance(value, tuple) else value
+    return values | nested
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Stored runs compare these by name, so a field is never renamed."""
+    """The hyperparameters of a dense, Llama-like decoder."""
 
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    rms_norm_eps: float
-    rope: Rope
-    tie_word_embeddings: bool
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    #: Whether each head's queries and keys are normalised.
-    normalises_heads: bool = False
-    #: Factors on the embeddings, on attention's scores besides 1/sqrt(head_dim), on what a layer
-    #: adds to its input, and on the logits.
-    embedding_factor: float = 1.0
-    score_factor: float = 1.0
-    residual_factor: float = 1.0
-    logit_factor: float = 1.0
+    vocab_size: int = _stored_as("vocab_size")
+    hidden_size: int = _stored_as("hidden_size")
+    intermediate_size: int = _stored_as("intermediate_size")
+    num_hidden_layers: int = _stored_as("num_hidden_layers")
+    num_attention_heads: int = _stored_as("num_attention_heads")
+    num_key_value_heads: int = _stored_as("num_key_value_heads")
+    head_dim: int = _stored_as("head_dim")
+    rms_norm_eps: float = _stored_as("rms_norm_eps")
+    rope: Rope = _stored_as("")
+    tie_word_embeddings: bool = _stored_as("tie_word_embeddings")
+    qkv_bias: bool = _stored_as("qkv_bias", False)
+    output_bias: bool = _stored_as("output_bias", False)
+    mlp_bias: bool = _stored_as("mlp_bias", False)
+    #: Whether each head's queries and keys go through an RMSNorm, as in Qwen3.
+    normalises_heads: bool = _stored_as("normalises_heads", False)
+    #: Granite's multipliers: on the embeddings, on the attention scores besides 1/sqrt(head_dim),
+    #: on each residual branch, and on the logits.
+    embedding_factor: float = _stored_as("embedding_factor", 1.0)
+    score_factor: float = _stored_as("score_factor", 1.0)
+    residual_factor: float = _stored_as("residual_factor", 1.0)
+    logit_factor: float = _stored_as("logit_factor", 1.0)
 
     @classmethod
-    def read(
-        cls, given: Mapping[str, Any], *, rope_interleaved: bool = False, **switches: Any
+    def from_hf(
+        cls, hf_config: Mapping[str, Any], *, rope_interleaved: bool = False, **fields: Any
     ) -> "ModelConfig":
-        """The sizes under their usual names in config.json, with a family's own switches."""
-        heads = given["num_attention_heads"]
+        """Read the standard keys of config.json. `fields` are those that depend on the family."""
+        heads = hf_config["num_attention_heads"]
         return cls(
-            vocab_size=given["vocab_size"],
-            hidden_size=given["hidden_size"],
-            intermediate_size=given["intermediate_size"],
-            num_hidden_layers=given["num_hidden_layers"],
+            vocab_size=hf_config["vocab_size"],
+            hidden_size=hf_config["hidden_size"],
+            intermediate_size=hf_config["intermediate_size"],
+            num_hidden_layers=hf_config["num_hidden_layers"],
             num_attention_heads=heads,
-            num_key_value_heads=given.get("num_key_value_heads", heads),
-            head_dim=given.get("head_dim", given["hidden_size"] // heads),
-            rms_norm_eps=given.get("rms_norm_eps", 1e-6),
-            rope=Rope.read(given, interleaved=rope_interleaved),
-            tie_word_embeddings=given.get("tie_word_embeddings", False),
-            **switches,
+            num_key_value_heads=hf_config.get("num_key_value_heads", heads),
+            head_dim=hf_config.get("head_dim", hf_config["hidden_size"] // heads),
+            rms_norm_eps=hf_config.get("rms_norm_eps", 1e-6),
+            rope=Rope.from_hf(hf_config, interleaved=rope_interleaved),
+            tie_word_embeddings=hf_config.get("tie_word_embeddings", False),
+            **fields,
         )
 
     def rope_axes(self) -> tuple[int, ...]:
-        """Where a token has three positions, the one that each channel of a head takes."""
+        """Return the M-RoPE axis of each channel of a head, or nothing for plain RoPE."""
         return ()
-
-    def described(self) -> dict[str, Any]:
-        """All that decides what the model computes from its weights, as flat JSON values."""
-        fields = dataclasses.asdict(self)
-        fields |= fields.pop("rope")
-        return {key: list(v) if isinstance(v, tuple) else v for key, v in fields.items()}
-
-
-# WAS-MODULE-DOC The sizes and switches of a mixture of experts.
-
-
-MOST_EXPERTS = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoEConfig:
-    count: int
-    #: How many of them each token is given to.
-    chosen: int
-    width: int
-    #: The numbers of the layers that have them. The others are dense.
-    layers: tuple[int, ...]
-    #: Of the one MLP that every token passes through besides.
-    shared_width: int = 0
-    #: Whether a token's shares are divided by their sum, and the least that this counts as.
-    normalises: bool = True
-    least_sum: float = 0.0
-    #: Whether a frozen bias on the probabilities has a say in the choice.
-    has_correction: bool = False
+    """The hyperparameters that a model's MoE layers share."""
+
+    #: The number of routed experts in a layer.
+    count: int = _stored_as("count")
+    #: How many of them each token is routed to (top-k).
+    chosen: int = _stored_as("chosen")
+    #: The intermediate size of one expert.
+    width: int = _stored_as("width")
+    #: The indices of the decoder layers that are MoE. The others are dense.
+    layers: tuple[int, ...] = _stored_as("layers")
+    #: The intermediate size of the shared expert, which every token passes through. 0 for none.
+    shared_width: int = _stored_as("shared_width", 0)
+    #: Whether a token's routing weights are divided by their sum, and the floor of that sum.
+    normalises: bool = _stored_as("normalises", True)
+    least_sum: float = _stored_as("least_sum", 0.0)
+    #: Whether a frozen correction bias is added to the probabilities to choose the top k.
+    has_correction: bool = _stored_as("has_correction", False)
     #: Whether that bias counts as 0, so that the files need not have it.
-    ignores_correction: bool = False
-    #: Whether the router stays in float32 in a model of half precision.
-    has_exact_router: bool = False
+    ignores_correction: bool = _stored_as("ignores_correction", False)
+    #: Whether the router stays in float32 in a half-precision model.
+    has_exact_router: bool = _stored_as("has_exact_router", False)
 
     def __post_init__(self) -> None:
         sizes = self.chosen, self.count, self.width
         if not all(isinstance(size, int) for size in sizes) or self.width < 1:
             raise ValueError(f"its experts' sizes are {sizes}")
-        if not 1 <= self.chosen <= self.count <= MOST_EXPERTS:
+        if not 1 <= self.chosen <= self.count <= MAX_EXPERTS:
             raise ValueError(f"it chooses {self.chosen} of {self.count} experts")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoEModelConfig(ModelConfig):
-    experts: MoEConfig
+    """The hyperparameters of a decoder with MoE layers."""
 
-    @classmethod
-    def of(cls, dense: ModelConfig, experts: MoEConfig) -> "MoEModelConfig":
-        return cls(**vars(dense), experts=experts)
-
-    def described(self) -> dict[str, Any]:
-        fields = super().described()
-        experts = fields.pop("experts") | {"layers": list(self.experts.layers)}
-        return fields | {f"experts' {name}": value for name, value in experts.items()}
-
-
-# WAS-MODULE-DOC The sizes and switches of a vision model.
+    experts: MoEConfig = _stored_as("experts' ")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionEncoderConfig:
-    width: int
-    inner_width: int
-    layers: int
-    heads: int
-    epsilon: float
-    patch: int
-    #: The side of the table of positions, in patches.
-    table_side: int
-    #: This many patches along each side become one token.
-    merge: int
-    #: How that table is fitted to a grid: not at all, or by the `centres` or `corners` of both.
-    fitting: str | None = None
-    #: Of the RoPE over rows and columns, if there is one.
-    rope_theta: float | None = None
-    #: An image is given as this many equal frames, where the kernel has an axis for time.
-    frames: int | None = None
-    #: The layers whose outputs also go to the decoder, one after each of its first layers.
-    taps: tuple[int, ...] = ()
+    """The hyperparameters of a vision transformer."""
+
+    width: int = _stored_as("width")
+    inner_width: int = _stored_as("inner_width")
+    layers: int = _stored_as("layers")
+    heads: int = _stored_as("heads")
+    epsilon: float = _stored_as("epsilon")
+    patch: int = _stored_as("patch")
+    #: The side of the square table of position embeddings, in patches.
+    table_side: int = _stored_as("table_side")
+    #: This many patches along each side are merged into one token.
+    merge: int = _stored_as("merge")
+    #: How that table is interpolated to an image's grid: not at all, or with the `centres` or the
+    #: `corners` of both aligned.
+    fitting: str | None = _stored_as("fitting", None)
+    #: The base of the 2D RoPE over rows and columns, if there is one.
+    rope_theta: float | None = _stored_as("rope_theta", None)
+    #: If the patch kernel has a time axis, an image is repeated as this many frames.
+    frames: int | None = _stored_as("frames", None)
+    #: DeepStack: the layers whose outputs go to the decoder too, after each of its first layers.
+    taps: tuple[int, ...] = _stored_as("taps", ())
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], **own: Any) -> "VisionEncoderConfig":
-        """From a `vision_config` with SigLIP's names."""
+    def from_hf(cls, hf_vision: Mapping[str, Any], **fields: Any) -> "VisionEncoderConfig":
+        """Read a `vision_config` with SigLIP's keys. `fields` are those that vary by family."""
         return cls(
-            width=given["hidden_size"],
-            inner_width=given["intermediate_size"],
-            layers=given["num_hidden_layers"],
-            heads=given["num_attention_heads"],
-            epsilon=given.get("layer_norm_eps", 1e-6),
-            patch=given["patch_size"],
-            **own,
+            width=hf_vision["hidden_size"],
+            inner_width=hf_vision["intermediate_size"],
+            layers=hf_vision["num_hidden_layers"],
+            heads=hf_vision["num_attention_heads"],
+            epsilon=hf_vision.get("layer_norm_eps", 1e-6),
+            patch=hf_vision["patch_size"],
+            **fields,
         )
 
     @property
-    def cell_width(self) -> int:
+    def merged_size(self) -> int:
+        """The size of one token's merged patches, which is the projector's input."""
         return self.width * self.merge**2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionModelConfig(ModelConfig):
-    tower: VisionEncoderConfig
-    #: For each of RoPE's frequencies, 0 for time, 1 for the row or 2 for the column.
-    frequency_axes: tuple[int, ...] = ()
+    """The hyperparameters of a vision-language model: its decoder's and its vision encoder's."""
+
+    tower: VisionEncoderConfig = _stored_as("tower ")
+    #: M-RoPE: for each frequency, 0 for time, 1 for the row or 2 for the column.
+    mrope_axes: tuple[int, ...] = _stored_as("frequency_axes", ())
 
     @classmethod
-    def of(
-        cls, decoder: ModelConfig, tower: VisionEncoderConfig, axes: tuple[int, ...] = ()
+    def from_parts(
+        cls, decoder: ModelConfig, vision: VisionEncoderConfig, mrope_axes: tuple[int, ...] = ()
     ) -> "VisionModelConfig":
-        return cls(**vars(decoder), tower=tower, frequency_axes=axes)
+        return cls(**vars(decoder), tower=vision, mrope_axes=mrope_axes)
 
     def rope_axes(self) -> tuple[int, ...]:
-        return self.frequency_axes * 2
-
-    def described(self) -> dict[str, Any]:
-        fields = super().described()
-        tower = fields.pop("tower") | {"taps": list(self.tower.taps)}
-        return fields | {f"tower {name}": value for name, value in tower.items()}
+        return self.mrope_axes * 2

@@ -1,7 +1,7 @@
-"""Rotary positions: what a config says of them, and their table on the device."""
+"""Rotary position embeddings (RoPE): their config, and the cos and sin tables on the device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,34 +9,36 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-#: A type of scaling -> the numbers that it needs.
+#: A `rope_type` -> the keys of `rope_scaling` that it needs.
 SCALINGS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
-_SHORTEST_TABLE = 2048
+_MIN_TABLE_LENGTH = 2048
 
 
-def rope_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys on RoPE, from wherever this release of `transformers` put them."""
-    options = {"rope_theta": given.get("rope_theta", 10000.0)}
-    options |= given.get("rope_scaling") or given.get("rope_parameters") or {}
+def rope_options(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Collect the RoPE keys of a config.json, whichever release of `transformers` wrote it."""
+    options = {"rope_theta": hf_config.get("rope_theta", 10000.0)}
+    options |= hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
     return {"rope_type": options.get("type", "default")} | options
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rope:
-    rope_theta: float
-    rope_type: str = "default"
-    #: The values that SCALINGS names.
-    rope_scaling: tuple[float, ...] = ()
+    """The hyperparameters of RoPE and its scaling. Each has a stored key, as in config.py."""
+
+    rope_theta: float = field(metadata={"key": "rope_theta"})
+    rope_type: str = field(default="default", metadata={"key": "rope_type"})
+    #: The values of the keys that `SCALINGS` lists for the type.
+    rope_scaling: tuple[float, ...] = field(default=(), metadata={"key": "rope_scaling"})
     #: Whether neighbouring channels rotate together, and not one from each half.
-    rope_interleaved: bool = False
+    rope_interleaved: bool = field(default=False, metadata={"key": "rope_interleaved"})
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], *, interleaved: bool) -> "Rope":
-        options = rope_options(given)
+    def from_hf(cls, hf_config: Mapping[str, Any], *, interleaved: bool) -> "Rope":
+        options = rope_options(hf_config)
         return cls(
             rope_theta=float(options["rope_theta"]),
             rope_type=options["rope_type"],
@@ -45,15 +47,15 @@ class Rope:
         )
 
     @property
-    def stretch(self) -> float:
-        """How far the context reaches beyond `max_position_embeddings`."""
+    def context_scale(self) -> float:
+        """The factor by which the context is longer than `max_position_embeddings`."""
         return self.rope_scaling[0] if self.rope_type == "linear" else 1
 
     def frequencies(self, dim: int) -> NDArray[np.float32]:
-        """One for each channel."""
-        frequencies = self.rope_theta ** -(np.arange(0, dim, 2) / dim) / self.stretch
+        """Return the inverse frequency of each of a head's `dim` channels."""
+        frequencies = self.rope_theta ** -(np.arange(0, dim, 2) / dim) / self.context_scale
         if self.rope_type == "llama3":
-            # Waves that turn often within the original context stay; slow ones are stretched.
+            # High frequencies stay, low ones are divided by `factor`, and the rest are blended.
             factor, low, high, context = self.rope_scaling
             turns = context * frequencies / (2 * np.pi)
             frequencies *= np.interp(turns, (low, high), (1 / factor, 1))
@@ -62,27 +64,30 @@ class Rope:
 
 
 class RotaryTable:
-    """No layer and no buffer, so that mixed precision leaves it in float32."""
+    """The cos and sin of every position, grown on demand.
+
+    It is neither a layer nor a buffer, so that mixed precision leaves it in float32.
+    """
 
     def __init__(self, frequencies: NDArray[np.float32], axes: Sequence[int] = ()) -> None:
-        """Where a token has three positions, `axes` says which of them each channel takes."""
+        """With M-RoPE a token has three positions, and `axes` says which each channel takes."""
         self._frequencies = frequencies
-        self._masks = [
-            paddle.to_tensor(np.equal(axes, axis), "float32") for axis in range(3) if axes
-        ]
-        self._fill(_SHORTEST_TABLE)
+        self._masks = []
+        if axes:
+            self._masks = [paddle.to_tensor(np.equal(axes, axis), "float32") for axis in range(3)]
+        self._fill(_MIN_TABLE_LENGTH)
 
     def reach(self, length: int) -> None:
-        """Make sure of the positions below `length`."""
+        """Grow the tables, if need be, to hold the positions below `length`."""
         if length > self._cos.shape[0]:
             self._fill(1 << (length - 1).bit_length())
 
     def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, [tokens, dim], for positions that are [tokens] or [3, tokens]."""
+        """Return cos and sin, [tokens, dim], for positions that are [tokens] or [3, tokens]."""
         with paddle.amp.auto_cast(False):
-            return self._rows(self._cos, positions), self._rows(self._sin, positions)
+            return self._lookup(self._cos, positions), self._lookup(self._sin, positions)
 
-    def _rows(self, table: Tensor, positions: Tensor) -> Tensor:
+    def _lookup(self, table: Tensor, positions: Tensor) -> Tensor:
         if positions.ndim == 1:
             return paddle.gather(table, positions)
         by_axis = paddle.gather(table, positions.flatten()).split([positions.shape[1]] * 3)

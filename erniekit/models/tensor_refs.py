@@ -1,4 +1,8 @@
-"""Where a parameter's values lie among a model's files, and the way from the one to the other."""
+"""Lazy references from a model's parameters to the tensors in its files, and the way back.
+
+A file may hold a parameter transposed, fused with others, or split by expert. Each kind of
+reference reads it in the HF layout, which is how `transformers` holds it in memory.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,13 +16,13 @@ from erniekit.models.safetensors_io import Arrays, read_array
 
 
 class TensorRef(NamedTuple):
-    """A tensor of a file, or some of its columns."""
+    """A tensor in a file, or a range of its columns where it fuses several parameters."""
 
     file: Path
     name: str
     shape: list[int]
     #: Whether the file has the transpose of what `transformers` would store.
-    flipped: bool = False
+    transposed: bool = False
     columns: slice = slice(None)
 
     @property
@@ -27,19 +31,19 @@ class TensorRef(NamedTuple):
 
     @property
     def upright_shape(self) -> list[int]:
-        return self.shape[:: -1 if self.flipped else 1]
+        return self.shape[::-1] if self.transposed else self.shape
 
     def read(self) -> NDArray[Any]:
-        """As the file has it."""
+        """Read the values in the file's layout."""
         return read_array(self.file, self.name)[..., self.columns]
 
     def upright(self) -> NDArray[Any]:
-        """As `transformers` holds it."""
-        return self.read().T if self.flipped else self.read()
+        """Read the values in the HF layout."""
+        return self.read().T if self.transposed else self.read()
 
 
 class StackedTensorRef(NamedTuple):
-    """A stack of experts that the files hold as matrices, whose rows follow each other."""
+    """The stacked weights of a layer's experts, which the files hold as separate matrices."""
 
     parts: list[TensorRef]
     upright_shape: list[int]
@@ -53,7 +57,7 @@ class StackedTensorRef(NamedTuple):
 
 
 class ResizedTensorRef(NamedTuple):
-    """A table with more tokens than the files have, or fewer."""
+    """An embedding table or LM head with more tokens than the files have, or fewer."""
 
     table: Any
     upright_shape: list[int]
@@ -70,43 +74,51 @@ class ResizedTensorRef(NamedTuple):
         return resized(self.table.upright(), self.upright_shape[0])
 
 
-Source = TensorRef | StackedTensorRef | ResizedTensorRef
+WeightRef = TensorRef | StackedTensorRef | ResizedTensorRef
 
 
 def resized(table: NDArray[Any], tokens: int) -> NDArray[Any]:
-    """A new row is the mean of the others, so its token starts no likelier than an average one."""
+    """Cut or extend an embedding table to `tokens` rows.
+
+    A new row is the mean of the others, so its token starts no likelier than an average one.
+    """
     if tokens <= len(table):
         return table[:tokens]
     mean = table.mean(0, np.float64).astype(table.dtype)
     return np.concatenate([table, np.tile(mean, (tokens - len(table), 1))])
 
 
-def shapes_of(sources: Iterable[Source]) -> dict[str, list[int]]:
-    """Of the whole tensors that these lie in."""
+def file_shapes(refs: Iterable[WeightRef]) -> dict[str, list[int]]:
+    """Return the shape of each stored tensor that `refs` point into, by its name in the files."""
     shapes: dict[str, list[int]] = {}
-    for part in (part for source in sources for part in source.parts):
-        earlier = shapes.get(part.name)
-        shapes[part.name] = (
-            [*part.shape[:-1], part.shape[-1] + earlier[-1]] if earlier else part.shape
-        )
+    for part in (part for ref in refs for part in ref.parts):
+        if earlier := shapes.get(part.name):  # More columns of a fused tensor.
+            shapes[part.name] = [*part.shape[:-1], part.shape[-1] + earlier[-1]]
+        else:
+            shapes[part.name] = part.shape
     return shapes
 
 
-def as_stored(sources: Mapping[str, Source], upright: Arrays) -> Arrays:
-    """From parameters to tensors. One that holds several is given when the last has come."""
-    shapes = shapes_of(sources.values())
-    begun: dict[str, dict[int, NDArray[Any]]] = {}
-    for path, array in upright:
-        for part, values in _cut(sources[path], array):
-            own = begun.setdefault(part.name, {})
-            own[part.columns.start or 0] = values
-            if sum(piece.size for piece in own.values()) == math.prod(shapes[part.name]):
-                pieces = [piece for _, piece in sorted(begun.pop(part.name).items())]
-                yield part.name, np.concatenate(pieces, axis=-1) if pieces[1:] else values
+def to_file_layout(refs: Mapping[str, WeightRef], parameters: Arrays) -> Arrays:
+    """Turn parameters in the HF layout into the tensors that `refs` describe.
+
+    A tensor that fuses several parameters is yielded once the last of them has arrived.
+    """
+    shapes = file_shapes(refs.values())
+    unfinished: dict[str, dict[int, NDArray[Any]]] = {}
+    for path, array in parameters:
+        for part, values in _split_by_tensor(refs[path], array):
+            by_column = unfinished.setdefault(part.name, {})
+            by_column[part.columns.start or 0] = values
+            if sum(piece.size for piece in by_column.values()) == math.prod(shapes[part.name]):
+                pieces = [piece for _, piece in sorted(unfinished.pop(part.name).items())]
+                yield part.name, np.concatenate(pieces, axis=-1) if len(pieces) > 1 else values
 
 
-def _cut(source: Source, array: NDArray[Any]) -> Iterator[tuple[TensorRef, NDArray[Any]]]:
-    count = len(source.parts)
-    pieces = [array] if isinstance(source, TensorRef) else array.reshape(count, -1, array.shape[-1])
-    for part, piece in zip(source.parts, pieces):
-        yield part, piece.T if part.flipped else piece
+def _split_by_tensor(
+    ref: WeightRef, array: NDArray[Any]
+) -> Iterator[tuple[TensorRef, NDArray[Any]]]:
+    count = len(ref.parts)
+    pieces = [array] if isinstance(ref, TensorRef) else array.reshape(count, -1, array.shape[-1])
+    for part, piece in zip(ref.parts, pieces):
+        yield part, piece.T if part.transposed else piece

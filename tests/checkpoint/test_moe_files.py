@@ -1,4 +1,4 @@
-"""What is read and written: both of ERNIE's layouts, adapters for `peft`, and narrow weights."""
+"""The files of MoE models: both of ERNIE's layouts, `peft` adapters, and frozen bf16 weights."""
 
 import itertools
 import json
@@ -25,23 +25,25 @@ def stored(folder):
 
 
 @pytest.fixture
-def paddles(ernie, tmp_path):
+def paddle_layout(ernie, tmp_path):
     return cases.as_paddle_layout(ernie, tmp_path / "paddle")
 
 
-def test_both_of_ernies_layouts_are_one_model(ernie, paddles):
-    weights = stored(paddles)
+def test_both_of_ernies_layouts_give_the_same_logits(ernie, paddle_layout):
+    weights = stored(paddle_layout)
     assert weights["ernie.layers.1.mlp.gate.weight"].shape == (16, 6)
     assert weights["ernie.layers.1.mlp.experts.5.up_gate_proj.weight"].shape == (16, 24)
-    assert np.array_equal(logits(load(paddles), IDS), logits(load(ernie), IDS))
+    assert np.array_equal(logits(load(paddle_layout), IDS), logits(load(ernie), IDS))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_export_has_its_bases_layout_and_all_its_tensors(cli, ernie, paddles, tmp_path, dtype):
-    for base, kind in ((ernie, "pt"), (paddles, "np")):
+def test_an_export_has_its_bases_layout_and_all_its_tensors(
+    cli, ernie, paddle_layout, tmp_path, dtype
+):
+    for base, kind in ((ernie, "pt"), (paddle_layout, "np")):
         cli("export", base, "--output", tmp_path / kind, "--dtype", dtype)
         settings = json.loads((tmp_path / kind / "config.json").read_text())
-        key = "dtype" if base is paddles else "torch_dtype"
+        key = "dtype" if base is paddle_layout else "torch_dtype"
         assert {name: settings[name] for name in settings if "dtype" in name} == {key: dtype}
         ours, theirs = stored(tmp_path / kind), stored(base)
         assert ours.keys() == theirs.keys() and sum("mtp_" in name for name in ours) >= 9
@@ -52,9 +54,9 @@ def test_an_export_has_its_bases_layout_and_all_its_tensors(cli, ernie, paddles,
 
 
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])
-def test_either_layout_tunes_to_the_same_model(cli, ernie, paddles, tmp_path, tuning):
+def test_either_layout_tunes_to_the_same_model(cli, ernie, paddle_layout, tmp_path, tuning):
     results = []
-    for base in (ernie, paddles):
+    for base in (ernie, paddle_layout):
         run = cases.tune(tmp_path / f"from-{base.name}", base, f"fine_tuning={tuning}")
         cli("export", run)
         results.append(logits(load(run / "export"), IDS))
@@ -88,13 +90,13 @@ def test_an_adapter_is_written_and_read_as_peft_does(cli, tmp_path, name):
     assert scored == pytest.approx(metrics(run, "eval_loss")[-1][1], abs=1e-5)
 
 
-def test_an_adapter_of_pefts_own_loads():
+def test_an_adapter_that_peft_made_loads():
     model = load(cases.family_folder("ernie4_5_moe"), mixture_cases.FOLDER / "pefts")
     expected = cases.expected_arrays(mixture_cases.FOLDER)["pefts"]
     np.testing.assert_allclose(logits(model, IDS), expected, 0, 1e-4)
 
 
-def test_stacks_load_as_transformers_holds_them_too(tmp_path):
+def test_experts_that_are_stored_stacked_load_too(tmp_path):
     folder = mixture_cases.write_model("qwen3_moe", tmp_path / "model")
     expected, weights = logits(load(folder), IDS), stored(folder)
     for layer, kinds in itertools.product((0, 2), (("gate", "up"), ("down",))):
@@ -108,7 +110,7 @@ def test_stacks_load_as_transformers_holds_them_too(tmp_path):
 
 
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_the_bias_is_turned_off_by_a_setting_or_by_config_json(cli, ernie, tmp_path, is_stored):
+def test_a_setting_or_config_json_turns_the_correction_bias_off(cli, ernie, tmp_path, is_stored):
     cli("export", ernie, "moe_use_aux_free=false", "--output", tmp_path / "set")
     expected = logits(load(tmp_path / "set"), IDS)
     assert np.abs(logits(load(ernie), IDS) - expected).max() > 0.01
@@ -122,7 +124,7 @@ def test_the_bias_is_turned_off_by_a_setting_or_by_config_json(cli, ernie, tmp_p
     assert stored(result).keys() == weights.keys()
 
 
-def test_a_model_that_was_tuned_without_the_bias_is_saved_without_it(ernie, tmp_path):
+def test_a_model_tuned_without_the_correction_bias_is_saved_without_it(ernie, tmp_path):
     run = cases.tune(tmp_path / "run", ernie, "fine_tuning=Full", "moe_use_aux_free=false")
     assert metrics(run, "idle_experts")[0][1] < 1 / 3
     biases = [array for name, array in stored(run / "model").items() if "e_score" in name]
@@ -137,7 +139,7 @@ def test_a_model_that_was_tuned_without_the_bias_is_saved_without_it(ernie, tmp_
         ("gate", "No layer"),
     ],
 )
-def test_targets_that_experts_cannot_have_are_refused(cli, config, ernie, targets, named):
+def test_lora_targets_that_experts_cannot_have_are_refused(cli, config, ernie, targets, named):
     words = [f"model_name_or_path={ernie}", "fine_tuning=LoRA", f"lora_target_modules={targets}"]
     assert named in cli("train", config, *words, exit_code=2)
 
@@ -157,12 +159,12 @@ def test_targets_that_experts_cannot_have_are_refused(cli, config, ernie, target
         ("granitemoe", {"num_local_experts": 3}, "wrong shape for model.layers.0.block_sparse"),
     ],
 )
-def test_what_does_not_fit_is_named(tmp_path, family, changes, named):
+def test_an_unsupported_or_mismatched_config_is_refused_by_name(tmp_path, family, changes, named):
     with pytest.raises(ConfigError, match=named):
         load(mixture_cases.write_model(family, tmp_path / "model", **changes))
 
 
-def widened_copy(source, target):
+def float32_copy(source, target):
     mixture_cases.write_model(source, target)
     weights = {name: array.astype(np.float32) for name, array in stored(target).items()}
     safetensors.numpy.save_file(weights, target / "model.safetensors")
@@ -172,23 +174,25 @@ def widened_copy(source, target):
 @pytest.mark.parametrize("family", ["granitemoe", "ernie4_5"])
 def test_frozen_layers_stay_in_bfloat16_and_no_bit_changes(tmp_path, family, monkeypatch):
     monkeypatch.setattr(loading, "FEWEST_NARROW", 1000 if family == "ernie4_5" else 1 << 27)
-    narrow, start = [], Stepper.__init__
+    bf16_paths, start = [], Stepper.__init__
 
-    def spying(own, sharding, **others):
+    def spying(self, sharding, **others):
         weights = sharding.model.named_parameters()
-        narrow.append({path for path, weight in weights if weight.dtype == paddle.bfloat16})
-        start(own, sharding, **others)
+        bf16_paths.append({path for path, weight in weights if weight.dtype == paddle.bfloat16})
+        start(self, sharding, **others)
 
     monkeypatch.setattr(Stepper, "__init__", spying)
-    bases = mixture_cases.write_model(family, tmp_path / "a"), widened_copy(family, tmp_path / "b")
+    bases = mixture_cases.write_model(family, tmp_path / "a"), float32_copy(family, tmp_path / "b")
     runs = [cases.tune(base / "job", base, "recompute=true") for base in bases]
     assert result_bytes(runs[0]) == result_bytes(runs[1])
     cases.tune(tmp_path / "full", bases[0], "fine_tuning=Full")
     layers = {f"{path}.weight" for path in load(bases[0]).lora_targets()}
-    assert narrow == [layers, set(), set()]
+    assert bf16_paths == [layers, set(), set()]
 
 
-def test_they_do_so_for_answers_only_where_memory_is_short(ernie, tmp_path, cli, monkeypatch):
+def test_inference_keeps_bfloat16_weights_only_if_memory_is_short(
+    ernie, tmp_path, cli, monkeypatch
+):
     run = cases.tune(tmp_path / "job", ernie, "eval_split=0.2")
     roomy = load(ernie, run / "adapter")
     monkeypatch.setattr(tuned_model, "host_capacity", lambda _: 50_000)

@@ -27,7 +27,7 @@ def test_an_adapter_gives_pefts_logits_also_when_it_is_merged(cli, tmp_path, nam
 
 
 @pytest.mark.parametrize("name", [*PEFTS, *OURS])
-def test_what_a_run_makes_is_what_peft_accepted(cli, tmp_path, name):
+def test_a_run_saves_the_adapter_that_peft_accepted(cli, tmp_path, name):
     base, run = adapter_cases.tuned(name, tmp_path)
     accepted, form = cases.golden("pefts/accepted")[name], cases.form(run / "adapter")
     assert {file: form[file] for file in accepted} == accepted
@@ -38,9 +38,9 @@ def test_what_a_run_makes_is_what_peft_accepted(cli, tmp_path, name):
 
 @pytest.fixture
 def export(cli, tmp_path):
-    """What `export` says of an adapter with changes to its options and tensors."""
+    """Exports an adapter with changed options and tensors, and returns what was printed."""
 
-    def changed(name="patterns", tensors=lambda own: own, exit_code=2, **options):
+    def changed(name="patterns", tensors=lambda arrays: arrays, exit_code=2, **options):
         base = cases.with_tokenizer(PEFTS[name][0], tmp_path / "base")
         folder = shutil.copytree(FOLDER / name, tmp_path / "adapter")
         file = folder / "adapter_config.json"
@@ -65,11 +65,11 @@ def export(cli, tmp_path):
         ("peft_type", "IA3"),
     ],
 )
-def test_an_option_that_we_lack_is_refused_by_name(export, option, value):
+def test_an_unsupported_option_is_refused_by_name(export, option, value):
     assert f"uses {option}" in export(**{option: value})
 
 
-def test_an_unknown_option_that_is_off_is_none(export):
+def test_an_unknown_option_that_is_off_is_ignored(export):
     export(of_a_later_release=False, exit_code=0)
 
 
@@ -83,7 +83,7 @@ def test_an_unknown_option_that_is_off_is_none(export):
         ({"name": "tokens", "trainable_token_indices": [5, 10**12]}, "trainable_token_indices"),
     ],
 )
-def test_faulty_options(export, options, message):
+def test_an_invalid_option_is_refused(export, options, message):
     assert message in export(**options)
 
 
@@ -94,5 +94,5 @@ def test_faulty_options(export, options, message):
         ("mlp.experts.0.up_proj.lora_A", "single experts"),
     ],
 )
-def test_no_tensor_is_passed_over(export, key, message):
-    assert message in export(tensors=lambda own: own | {key: np.ones(2, np.float32)})
+def test_an_unused_tensor_is_refused(export, key, message):
+    assert message in export(tensors=lambda arrays: arrays | {key: np.ones(2, np.float32)})

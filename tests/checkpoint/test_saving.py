@@ -1,4 +1,4 @@
-"""What other tools need to find in a result."""
+"""A saved model has the dtype key and the tokenizer class that other tools need."""
 
 import json
 
@@ -12,13 +12,13 @@ def exported(cli, base, name):
     return json.loads((base.parent / "export" / name).read_text())
 
 
-def test_the_type_has_the_one_key_that_fastdeploy_accepts(cli, tmp_path):
+def test_the_dtype_has_the_one_key_that_fastdeploy_accepts(cli, tmp_path):
     settings = exported(cli, tiny.write_model(tmp_path / "base", dtype="bfloat16"), "config.json")
     assert settings["torch_dtype"] == "float32" and "dtype" not in settings
 
 
 @pytest.mark.parametrize("adds_a_space", [False, True])
-def test_a_paddle_only_tokenizer_class_gives_way_to_a_known_one(cli, tmp_path, adds_a_space):
+def test_a_paddle_only_tokenizer_class_is_replaced_by_a_known_one(cli, tmp_path, adds_a_space):
     base = tiny.write_model(tmp_path / "base")
     (base / "tokenizer.json").unlink()
     with (base / "tokenizer.model").open("wb") as file:

@@ -50,13 +50,13 @@ def stored_values(folder):
     return {name: w.astype(np.float32).tolist() for file in files for name, w in file.items()}
 
 
-def test_an_export_is_what_transformers_wrote_and_accepted(tmp_path):
+def test_an_export_has_the_weights_and_files_that_transformers_accepted(tmp_path):
     for name, folder in cases.export_families(tmp_path).items():
         assert stored_values(folder) == stored_values(cases.family_folder(name.partition("-")[0]))
         assert cases.form(folder) == cases.golden("accepted")[name]
 
 
-def test_a_tuned_model_has_the_form_that_transformers_accepted(model, tmp_path):
+def test_a_tuned_model_has_the_files_that_transformers_accepted(model, tmp_path):
     run = cases.tune(tmp_path / "full", model, "fine_tuning=Full")
     assert cases.form(run / "model") == cases.golden("accepted")["full"]
 
@@ -92,7 +92,7 @@ def test_half_precision_weights_load_and_save(tmp_path):
         ({"intermediate_size": 8}, "wrong shape for model.layers.0.mlp"),
     ],
 )
-def test_what_does_not_fit_is_named(tmp_path, changes, named):
+def test_an_unsupported_or_mismatched_config_is_refused_by_name(tmp_path, changes, named):
     with pytest.raises(ConfigError, match=named):
         load(tiny.write_model(tmp_path, **changes))
 
@@ -112,9 +112,9 @@ def test_samples_beyond_the_models_context_are_warned_of(cli, config, tmp_path):
         settings = [f"model_name_or_path={folder}", f"output_dir={folder}/out", "max_steps=1"]
         return cli(*words, config, *settings, "max_seq_len=400")
 
-    for verb in (["train"], ["eval"], ["chat", "--prompt", "the cat", "--max-new-tokens", 1]):
-        assert "was made for 8 (max_position_embeddings)" in printed(8, *verb)
-        assert "max_position_embeddings" not in printed(200, *verb)  # Only the packs are longer.
+    for command in (["train"], ["eval"], ["chat", "--prompt", "the cat", "--max-new-tokens", 1]):
+        assert "was made for 8 (max_position_embeddings)" in printed(8, *command)
+        assert "max_position_embeddings" not in printed(200, *command)  # Only packs are longer.
 
 
 def test_a_base_model_is_saved_to_stop_on_the_end_of_turn(cli, config, tmp_path, tokenizer):

@@ -1,4 +1,4 @@
-"""Each vision family against `transformers`, in what it is given, computes and writes."""
+"""Each vision family against `transformers`: its inputs, its results and its saved files."""
 
 import json
 import os
@@ -111,7 +111,7 @@ def test_images_of_any_size_get_the_grid_that_transformers_gives(family, convers
 
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("family", [*images.KINDS, "published"])
-def test_results_have_the_loss_that_transformers_and_peft_got_from_them(
+def test_saved_models_give_the_same_loss_as_in_transformers_and_peft(
     family, conversation, tmp_path
 ):
     models = vision_cases.tuned_models(tmp_path, family)
@@ -142,12 +142,16 @@ def test_results_have_the_loss_that_transformers_and_peft_got_from_them(
 @pytest.mark.parametrize(
     ("part", "changes", "named"),
     [
-        ("vision_config", {"hidden_act": "quick_gelu"}, "the tower's hidden_act: quick_gelu"),
+        (
+            "vision_config",
+            {"hidden_act": "quick_gelu"},
+            "the vision encoder's hidden_act: quick_gelu",
+        ),
         ("text_config", {"model_type": "mistral"}, "a decoder of type mistral"),
         ("text_config", {"attention_dropout": 0.1}, "attention_dropout"),
     ],
 )
-def test_what_is_not_computed_is_refused_by_name(tmp_path, part, changes, named):
+def test_an_unsupported_option_is_refused_by_name(tmp_path, part, changes, named):
     file = images.write_model(tmp_path / "model", "idefics3") / "config.json"
     settings = json.loads(file.read_text())
     file.write_text(json.dumps(settings | {part: settings[part] | changes}))

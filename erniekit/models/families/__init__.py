@@ -1,1 +1,1 @@
-"""A file for each model family."""
+"""The model families, one file for each."""

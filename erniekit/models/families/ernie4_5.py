@@ -5,11 +5,11 @@ from typing import Any
 
 from erniekit.models.config import ModelConfig, MoEConfig
 from erniekit.models.family import Family, MoEFamily
-from erniekit.models.tensor_refs import Source, TensorRef
+from erniekit.models.tensor_refs import TensorRef, WeightRef
 
 
 class Ernie45(Family):
-    """Dense ERNIE 4.5, in the layouts of its `-PT` and `-Paddle` repositories."""
+    """Dense ERNIE 4.5: Llama with interleaved RoPE."""
 
     class_name = "Ernie4_5ForCausalLM"
     defaults = {
@@ -19,24 +19,24 @@ class Ernie45(Family):
         "tie_word_embeddings": True,
     }
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        biases = dict.fromkeys(
-            ("qkv_bias", "output_bias", "mlp_bias"), given.get("use_bias", False)
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        bias = hf_config.get("use_bias", False)
+        return ModelConfig.from_hf(
+            hf_config, rope_interleaved=True, qkv_bias=bias, output_bias=bias, mlp_bias=bias
         )
-        return ModelConfig.read(given, rope_interleaved=True, **biases)
 
-    def parameters(self, shape: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, Source]:
+    def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:
         if any(tensor.name.startswith("ernie.") for tensor in tensors):
-            return dict(_from_paddle_layout(shape, tensors))
-        return super().parameters(shape, tensors)
+            return dict(_from_paddle_layout(config, tensors))
+        return super().map_weights(config, tensors)
 
 
 def _from_paddle_layout(
-    shape: ModelConfig, tensors: list[TensorRef]
+    config: ModelConfig, tensors: list[TensorRef]
 ) -> Iterator[tuple[str, TensorRef]]:
-    """Every linear layer is [in, out] there, and some lie side by side."""
-    query_width = shape.num_attention_heads * shape.head_dim
-    key_width = shape.num_key_value_heads * shape.head_dim
+    """Map the tensors of a `-Paddle` repository, where weights are [in, out] and some are fused."""
+    query_width = config.num_attention_heads * config.head_dim
+    key_width = config.num_key_value_heads * config.head_dim
     for tensor in tensors:
         fused = {
             "qkv_proj": {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width},
@@ -46,19 +46,19 @@ def _from_paddle_layout(
         path = tensor.name.replace("ernie.", "model.", 1)
         layer = path.split(".")[-2:][0]
         is_table = layer in ("embed_tokens", "moe_statics")
-        tensor = tensor._replace(flipped=len(tensor.shape) == 2 and not is_table)
+        tensor = tensor._replace(transposed=len(tensor.shape) == 2 and not is_table)
         if layer in fused and tensor.shape[-1] == sum(fused[layer].values()):
             start = 0
             for part, width in fused[layer].items():
-                columns = slice(start, start := start + width)
-                dimensions = [*tensor.shape[:-1], width]
-                yield path.replace(layer, part), tensor._replace(shape=dimensions, columns=columns)
+                shape, columns = [*tensor.shape[:-1], width], slice(start, start + width)
+                yield path.replace(layer, part), tensor._replace(shape=shape, columns=columns)
+                start += width
         else:
             yield path, tensor
 
 
 class Ernie45Moe(MoEFamily):
-    """ERNIE 4.5's mixtures of experts, in the layouts of their `-PT` and `-Paddle` repositories."""
+    """ERNIE 4.5 MoE, with shared experts, a float32 router and a correction bias."""
 
     class_name = "Ernie4_5_MoeForCausalLM"
     dense = Ernie45()
@@ -83,27 +83,25 @@ class Ernie45Moe(MoEFamily):
         "moe_use_token_type_bias": (False,),
     }
 
-    def experts(self, given: Mapping[str, Any]) -> MoEConfig:
-        first, last = given["moe_layer_start_index"], given["moe_layer_end_index"]
-        numbers = range(given["num_hidden_layers"])[first : None if last == -1 else last + 1]
+    def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
+        first, last = hf_config["moe_layer_start_index"], hf_config["moe_layer_end_index"]
+        indices = range(hf_config["num_hidden_layers"])[first : None if last == -1 else last + 1]
         return MoEConfig(
-            count=given["moe_num_experts"],
-            chosen=given["moe_k"],
-            width=given["moe_intermediate_size"],
-            layers=tuple(n for n in numbers if (n + 1) % given["moe_layer_interval"] == 0),
-            shared_width=given["moe_intermediate_size"] * given["moe_num_shared_experts"],
-            least_sum=given["moe_norm_min"],
+            count=hf_config["moe_num_experts"],
+            chosen=hf_config["moe_k"],
+            width=hf_config["moe_intermediate_size"],
+            layers=tuple(n for n in indices if (n + 1) % hf_config["moe_layer_interval"] == 0),
+            shared_width=hf_config["moe_intermediate_size"] * hf_config["moe_num_shared_experts"],
+            least_sum=hf_config["moe_norm_min"],
             has_correction=True,
-            ignores_correction=not given["moe_use_aux_free"],
+            ignores_correction=not hf_config["moe_use_aux_free"],
             has_exact_router=True,
         )
 
-    def parameters(self, shape: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, Source]:
-        sources = super().parameters(shape, tensors).items()
-        return {
-            path.replace("mlp.moe_statics", "mlp.gate.moe_statics"): own for path, own in sources
-        }
+    def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:
+        refs = super().map_weights(config, tensors).items()
+        return {path.replace("mlp.moe_statics", "mlp.gate.moe_statics"): ref for path, ref in refs}
 
     def is_unused(self, name: str) -> bool:
-        """The layer that predicts a second token, for speculative decoding."""
+        """Skip the multi-token prediction layer, which only speculative decoding uses."""
         return ".mtp_" in f".{name}"

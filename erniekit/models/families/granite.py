@@ -1,4 +1,4 @@
-"""Granite 3: Llama with four factors, dense or with experts in every layer."""
+"""Granite 3: Llama with four multipliers, dense or MoE."""
 
 import dataclasses
 import math
@@ -9,8 +9,9 @@ from erniekit.models.config import ModelConfig, MoEConfig
 from erniekit.models.families.llama import Llama
 from erniekit.models.family import MoEFamily
 from erniekit.models.moe import MoENames
-from erniekit.models.tensor_refs import Source, TensorRef
+from erniekit.models.tensor_refs import TensorRef, WeightRef
 
+#: A layer's name in the files -> its name in our MoE layer.
 _RENAMED = {
     "input_linear": "experts.gate_up_proj",
     "output_linear": "experts.down_proj",
@@ -19,41 +20,46 @@ _RENAMED = {
 
 
 class Granite(Llama):
+    """Dense Granite 3."""
+
     class_name = "GraniteForCausalLM"
     training_only = ("attention_dropout",)  # Published models have it.
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        plain = super().shape(given)
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        llama = super().read_config(hf_config)
         return dataclasses.replace(
-            plain,
-            embedding_factor=given.get("embedding_multiplier", 1.0),
-            # It stands in the place of 1/sqrt(head_dim).
-            score_factor=given.get("attention_multiplier", 1.0) * math.sqrt(plain.head_dim),
-            residual_factor=given.get("residual_multiplier", 1.0),
-            logit_factor=1 / given.get("logits_scaling", 1.0),
+            llama,
+            embedding_factor=hf_config.get("embedding_multiplier", 1.0),
+            # `attention_multiplier` replaces 1/sqrt(head_dim).
+            score_factor=hf_config.get("attention_multiplier", 1.0) * math.sqrt(llama.head_dim),
+            residual_factor=hf_config.get("residual_multiplier", 1.0),
+            logit_factor=1 / hf_config.get("logits_scaling", 1.0),
         )
 
 
 class GraniteMoe(MoEFamily):
+    """Granite 3 with experts in every layer, which its files hold already stacked."""
+
     class_name = "GraniteMoeForCausalLM"
     dense = Granite()
     training_only = Granite.training_only
     names = MoENames("block_sparse_moe", "router")
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
-    def experts(self, given: Mapping[str, Any]) -> MoEConfig:
+    def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
         return MoEConfig(
-            count=given["num_local_experts"],
-            chosen=given["num_experts_per_tok"],
-            width=given["intermediate_size"],
-            layers=tuple(range(given["num_hidden_layers"])),
+            count=hf_config["num_local_experts"],
+            chosen=hf_config["num_experts_per_tok"],
+            width=hf_config["intermediate_size"],
+            layers=tuple(range(hf_config["num_hidden_layers"])),
         )
 
-    def parameters(self, shape: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, Source]:
-        return {_path(path): own for path, own in super().parameters(shape, tensors).items()}
+    def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:
+        refs = super().map_weights(config, tensors)
+        return {_parameter_path(name): ref for name, ref in refs.items()}
 
 
-def _path(name: str) -> str:
-    for stored, own in _RENAMED.items():
-        name = name.replace(f".{stored}.", f".{own}.")
+def _parameter_path(name: str) -> str:
+    for stored, ours in _RENAMED.items():
+        name = name.replace(f".{stored}.", f".{ours}.")
     return name

@@ -8,11 +8,12 @@ from erniekit.models.family import Family
 
 
 class Llama(Family):
+    """Llama, with optional biases and no sliding window."""
+
     class_name = "LlamaForCausalLM"
     implemented = {**Family.implemented, "sliding_window": ()}
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        bias = given.get("attention_bias", False)
-        return ModelConfig.read(
-            given, qkv_bias=bias, output_bias=bias, mlp_bias=given.get("mlp_bias", False)
-        )
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        bias = hf_config.get("attention_bias", False)
+        mlp_bias = hf_config.get("mlp_bias", False)
+        return ModelConfig.from_hf(hf_config, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)

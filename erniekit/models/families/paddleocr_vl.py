@@ -8,7 +8,8 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
-from erniekit.models.family import VisionFamily, vision_rope_theta
+from erniekit.models.families.ernie4_5 import Ernie45
+from erniekit.models.family import VisionFamily
 from erniekit.models.layers import Linear
 from erniekit.models.model import Model
 from erniekit.models.rope import rope_options
@@ -17,7 +18,7 @@ from erniekit.models.vision import VisionEncoder, VisionModel
 from erniekit.models.vision_encoder import LayerNorm, SiglipEncoder
 from erniekit.ops.reference import Ops
 
-#: The start of a stored name -> that of its path.
+#: The prefix of a tensor's name in the files -> the prefix of its parameter's path.
 _RENAMED = {
     r"model\.(?!visual|projector|language_model)": "model.language_model.",
     r"visual\.": "model.visual.",
@@ -26,69 +27,68 @@ _RENAMED = {
 
 
 class PaddleOCRVL(VisionFamily):
+    """A SigLIP encoder at native resolution, an MLP projector, and an ERNIE 4.5-sized decoder."""
+
     class_name = "PaddleOCRVLForConditionalGeneration"
-    defaults = {
-        "head_dim": 128,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 5e5,
-        "tie_word_embeddings": True,
-    }
-    tower_defaults = {"spatial_merge_size": 2}
+    defaults = Ernie45.defaults
+    vision_defaults = {"spatial_merge_size": 2}
 
-    def given(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        given = super().given(settings)
-        # `transformers` saves the published model's own head, and calls it tied at the top.
-        given["tie_word_embeddings"] &= given.get("text_config", {}).get(
-            "tie_word_embeddings", True
-        )
-        return given
+    def with_defaults(self, config_json: Mapping[str, Any]) -> dict[str, Any]:
+        hf_config = super().with_defaults(config_json)
+        # `transformers` saves the published model's untied head, yet calls it tied at the top.
+        text_config = hf_config.get("text_config", {})
+        hf_config["tie_word_embeddings"] &= text_config.get("tie_word_embeddings", True)
+        return hf_config
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        own = given["vision_config"]
-        tower = VisionEncoderConfig.read(
-            own,
-            table_side=own["image_size"] // own["patch_size"],
-            merge=own["spatial_merge_size"],
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        hf_vision = hf_config["vision_config"]
+        vision = VisionEncoderConfig.from_hf(
+            hf_vision,
+            table_side=hf_vision["image_size"] // hf_vision["patch_size"],
+            merge=hf_vision["spatial_merge_size"],
             fitting="centres",
-            rope_theta=vision_rope_theta(own),
+            rope_theta=float(rope_options(hf_vision)["rope_theta"]),
         )
-        biases = dict.fromkeys(
-            ("qkv_bias", "output_bias", "mlp_bias"), given.get("use_bias", False)
-        )
-        sections = rope_options(given).get("mrope_section", (16, 24, 24))
+        bias = hf_config.get("use_bias", False)
+        # Unlike in ERNIE 4.5, RoPE is not interleaved.
+        decoder = ModelConfig.from_hf(hf_config, qkv_bias=bias, output_bias=bias, mlp_bias=bias)
+        sections = rope_options(hf_config).get("mrope_section", (16, 24, 24))
         axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
-        # Unlike ERNIE 4.5, whose shape it has, it rotates the halves of a head.
-        return VisionModelConfig.of(ModelConfig.read(given, **biases), tower, axes)
+        return VisionModelConfig.from_parts(decoder, vision, axes)
 
-    def build(self, shape: ModelConfig, ops: Ops) -> Model:
-        assert isinstance(shape, VisionModelConfig)
-        tower, projector = SiglipEncoder(shape.tower, ops), _Projector(shape, ops)
-        layers = {"model.visual.vision_model": tower, "model.projector": projector}
-        sight = VisionEncoder(
-            shape.tower, ops, encode=tower, tower=[tower], align=projector, aligner=[projector]
+    def build(self, config: ModelConfig, ops: Ops) -> Model:
+        assert isinstance(config, VisionModelConfig)
+        siglip, projector = SiglipEncoder(config.tower, ops), _Projector(config, ops)
+        layers = {"model.visual.vision_model": siglip, "model.projector": projector}
+        encoder = VisionEncoder(
+            config.tower, ops, encode=siglip, tower=[siglip], align=projector, aligner=[projector]
         )
-        return VisionModel(shape, ops, "model.language_model", layers, sight)
+        return VisionModel(config, ops, "model.language_model", layers, encoder)
 
-    def parameters(self, shape: ModelConfig, tensors: list[TensorRef]) -> dict[str, TensorRef]:
-        return {_path_of(tensor.name): tensor for tensor in tensors}
+    def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> dict[str, TensorRef]:
+        return {_parameter_path(tensor.name): tensor for tensor in tensors}
 
     def is_unused(self, name: str) -> bool:
         return "packing_position_embedding" in name or ".vision_model.head." in name
 
 
 class _Projector(nn.Layer):
-    def __init__(self, shape: VisionModelConfig, ops: Ops) -> None:
+    """Merges neighbouring patches into tokens, and maps them to the decoder's hidden size."""
+
+    def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
-        self._width = shape.tower.cell_width
-        self.pre_norm = LayerNorm(shape.tower.width, 1e-5)
+        self._width = config.tower.merged_size
+        self.pre_norm = LayerNorm(config.tower.width, 1e-5)
         self.linear_1 = Linear(self._width, self._width, True, ops)
-        self.linear_2 = Linear(self._width, shape.hidden_size, True, ops)
+        self.linear_2 = Linear(self._width, config.hidden_size, True, ops)
 
     def forward(self, states: Tensor) -> Tensor:
-        cells = self.pre_norm(states).reshape([-1, self._width])
-        return self.linear_2(functional.gelu(self.linear_1(cells)))
+        merged = self.pre_norm(states).reshape([-1, self._width])
+        return self.linear_2(functional.gelu(self.linear_1(merged)))
 
 
-def _path_of(name: str) -> str:
-    matches = ((re.match(start, name), path) for start, path in _RENAMED.items())
-    return next((path + name[match.end() :] for match, path in matches if match), name)
+def _parameter_path(name: str) -> str:
+    for stored, ours in _RENAMED.items():
+        if match := re.match(stored, name):
+            return ours + name[match.end() :]
+    return name

@@ -8,7 +8,10 @@ from erniekit.models.family import Family
 
 
 class Qwen2(Family):
+    """Qwen2: Llama with a bias on the query, key and value projections."""
+
     class_name = "Qwen2ForCausalLM"
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        return ModelConfig.read(given, qkv_bias=True, mlp_bias=given.get("mlp_bias", False))
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        mlp_bias = hf_config.get("mlp_bias", False)
+        return ModelConfig.from_hf(hf_config, qkv_bias=True, mlp_bias=mlp_bias)

@@ -1,27 +1,26 @@
 """Qwen3, dense and MoE."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from erniekit.models.config import ModelConfig, MoEConfig
+from erniekit.models.families.llama import Llama
 from erniekit.models.family import Family, MoEFamily
 
 
 class Qwen3(Family):
-    """Dense Qwen3."""
+    """Dense Qwen3: Llama with QK normalisation."""
 
     class_name = "Qwen3ForCausalLM"
     defaults = {"head_dim": 128}
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        bias, mlp_bias = (given.get(key, False) for key in ("attention_bias", "mlp_bias"))
-        return ModelConfig.read(
-            given, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias, normalises_heads=True
-        )
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        return dataclasses.replace(Llama().read_config(hf_config), normalises_heads=True)
 
 
 class Qwen3Moe(MoEFamily):
-    """Qwen3's mixtures of experts."""
+    """Qwen3-MoE."""
 
     class_name = "Qwen3MoeForCausalLM"
     dense = Qwen3()
@@ -34,14 +33,14 @@ class Qwen3Moe(MoEFamily):
         "norm_topk_prob": False,
     }
 
-    def experts(self, given: Mapping[str, Any]) -> MoEConfig:
-        step, dense = given["decoder_sparse_step"], given["mlp_only_layers"]
-        numbers = range(given["num_hidden_layers"])
+    def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
+        step, dense = hf_config["decoder_sparse_step"], hf_config["mlp_only_layers"]
+        indices = range(hf_config["num_hidden_layers"])
         return MoEConfig(
             # `transformers` saves it under another name than the published files have.
-            count=given.get("num_local_experts", given["num_experts"]),
-            chosen=given["num_experts_per_tok"],
-            width=given["moe_intermediate_size"],
-            layers=tuple(n for n in numbers if n not in dense and (n + 1) % step == 0),
-            normalises=given["norm_topk_prob"],
+            count=hf_config.get("num_local_experts", hf_config["num_experts"]),
+            chosen=hf_config["num_experts_per_tok"],
+            width=hf_config["moe_intermediate_size"],
+            layers=tuple(n for n in indices if n not in dense and (n + 1) % step == 0),
+            normalises=hf_config["norm_topk_prob"],
         )

@@ -1,4 +1,4 @@
-"""Dense Qwen3-VL. Besides its last layer, some of the tower's others reach the decoder too."""
+"""Dense Qwen3-VL. Some inner layers of its vision encoder also feed the decoder (DeepStack)."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from paddle.nn import functional
 
 from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
 from erniekit.models.families.qwen3 import Qwen3
-from erniekit.models.family import VisionFamily, vision_rope_theta
+from erniekit.models.family import VisionFamily
 from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
 from erniekit.models.rope import rope_options
@@ -31,75 +31,90 @@ _NAMES = LayerNames(
 
 
 class Qwen3VL(VisionFamily):
+    """A vision transformer at native resolution, and a Qwen3 decoder with interleaved M-RoPE."""
+
     class_name = "Qwen3VLForConditionalGeneration"
     defaults = {"head_dim": 128, "rope_theta": 5e5}
     implemented = {**VisionFamily.implemented, "mrope_interleaved": (True,)}
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        own, decoder = given["vision_config"], Qwen3().shape(given)
-        tower = VisionEncoderConfig.read(
-            own | {"num_hidden_layers": own["depth"], "num_attention_heads": own["num_heads"]},
-            table_side=math.isqrt(own["num_position_embeddings"]),
-            merge=own["spatial_merge_size"],
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        decoder = Qwen3().read_config(hf_config)
+        hf_vision = hf_config["vision_config"]
+        depth, heads = hf_vision["depth"], hf_vision["num_heads"]
+        vision = VisionEncoderConfig.from_hf(
+            hf_vision | {"num_hidden_layers": depth, "num_attention_heads": heads},
+            table_side=math.isqrt(hf_vision["num_position_embeddings"]),
+            merge=hf_vision["spatial_merge_size"],
             fitting="corners",
-            rope_theta=vision_rope_theta(own),
-            frames=own["temporal_patch_size"],
-            taps=tuple(own["deepstack_visual_indexes"]),
+            rope_theta=float(rope_options(hf_vision)["rope_theta"]),
+            frames=hf_vision["temporal_patch_size"],
+            taps=tuple(hf_vision["deepstack_visual_indexes"]),
         )
-        # Time, row and column take turns, until the last two have had their shares.
-        shares = rope_options(given).get("mrope_section", (24, 20, 20))
-        axes = (n % 3 * (n // 3 < shares[n % 3]) for n in range(decoder.head_dim // 2))
-        return VisionModelConfig.of(decoder, tower, tuple(axes))
+        # Frequencies cycle through time, row and column. Past its section, an axis yields to time.
+        sections = rope_options(hf_config).get("mrope_section", (24, 20, 20))
+        axes = []
+        for frequency in range(decoder.head_dim // 2):
+            cycle, axis = divmod(frequency, 3)
+            axes.append(axis if cycle < sections[axis] else 0)
+        return VisionModelConfig.from_parts(decoder, vision, tuple(axes))
 
-    def build(self, shape: ModelConfig, ops: Ops) -> Model:
-        assert isinstance(shape, VisionModelConfig)
-        visual = _Visual(shape, ops)
-        sight = VisionEncoder(
-            shape.tower,
+    def build(self, config: ModelConfig, ops: Ops) -> Model:
+        assert isinstance(config, VisionModelConfig)
+        visual = _Visual(config, ops)
+        encoder = VisionEncoder(
+            config.tower,
             ops,
             encode=visual.encode,
             tower=[visual.patch_embed, visual.pos_embed, visual.blocks],
-            align=visual.align,
+            align=visual.project,
             aligner=[visual.merger, visual.deepstack_merger_list],
         )
-        return VisionModel(shape, ops, "model.language_model", {"model.visual": visual}, sight)
+        return VisionModel(config, ops, "model.language_model", {"model.visual": visual}, encoder)
 
 
 class _Visual(nn.Layer):
-    def __init__(self, shape: VisionModelConfig, ops: Ops) -> None:
+    """The vision transformer and its projectors, under the names that `transformers` gives them."""
+
+    def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
-        self._tower = tower = shape.tower
-        place(self, "patch_embed.proj", PatchEmbedding(tower))
-        self.pos_embed = PositionTable(tower)
+        self._config = vision = config.tower
+        place(self, "patch_embed.proj", PatchEmbedding(vision))
+        self.pos_embed = PositionTable(vision)
         self.blocks = nn.LayerList(
-            [VisionEncoderLayer(tower, ops, _NAMES) for _ in range(tower.layers)]
+            [VisionEncoderLayer(vision, ops, _NAMES) for _ in range(vision.layers)]
         )
-        self.merger = _Merger(shape, tower.width, ops)
+        self.merger = _Merger(config, vision.width, ops)
         self.deepstack_merger_list = nn.LayerList(
-            [_Merger(shape, tower.cell_width, ops) for _ in tower.taps]
+            [_Merger(config, vision.merged_size, ops) for _ in vision.taps]
         )
 
     def encode(self, patches: Patches, recomputes: bool) -> Tensor:
-        hidden, tapped = self.pos_embed(patches) + self.patch_embed.proj(patches), []
-        for number, block in enumerate(self.blocks):
+        """Return each patch's last hidden state, followed in its row by the DeepStack layers'."""
+        hidden = self.pos_embed(patches) + self.patch_embed.proj(patches)
+        deepstack = []
+        for index, block in enumerate(self.blocks):
             hidden = block(hidden, patches, recomputes)
-            tapped += [hidden] * (number in self._tower.taps)
-        return paddle.concat([hidden, *tapped], 1)
+            if index in self._config.taps:
+                deepstack.append(hidden)
+        return paddle.concat([hidden, *deepstack], 1)
 
-    def align(self, states: Tensor) -> Tensor:
+    def project(self, states: Tensor) -> Tensor:
+        """Put each part of the output of `encode` through its own merger."""
         mergers = [self.merger, *self.deepstack_merger_list]
-        parts = states.split([self._tower.width] * len(mergers), 1)
+        parts = states.split([self._config.width] * len(mergers), 1)
         return paddle.concat([merger(part) for merger, part in zip(mergers, parts)], 1)
 
 
 class _Merger(nn.Layer):
-    def __init__(self, shape: VisionModelConfig, normalised_width: int, ops: Ops) -> None:
+    """A projector. It normalises each patch or each merged token, as `norm_size` says."""
+
+    def __init__(self, config: VisionModelConfig, norm_size: int, ops: Ops) -> None:
         super().__init__()
-        self._width = shape.tower.cell_width
-        self.norm = LayerNorm(normalised_width, 1e-6)
+        self._width = config.tower.merged_size
+        self.norm = LayerNorm(norm_size, 1e-6)
         self.linear_fc1 = Linear(self._width, self._width, True, ops)
-        self.linear_fc2 = Linear(self._width, shape.hidden_size, True, ops)
+        self.linear_fc2 = Linear(self._width, config.hidden_size, True, ops)
 
     def forward(self, states: Tensor) -> Tensor:
-        cells = self.norm(states).reshape([-1, self._width])
-        return self.linear_fc2(functional.gelu(self.linear_fc1(cells)))
+        merged = self.norm(states).reshape([-1, self._width])
+        return self.linear_fc2(functional.gelu(self.linear_fc1(merged)))

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a SigLIP tower on square tiles, before a Llama."""
+"""SmolVLM and Idefics3: a SigLIP vision encoder on square tiles, and a Llama decoder."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +16,8 @@ from erniekit.ops.reference import Ops
 
 
 class Idefics3(VisionFamily):
+    """Idefics3. A config that asks for a resampler is refused."""
+
     class_name = "Idefics3ForConditionalGeneration"
     defaults = {"scale_factor": 2}
     implemented = {
@@ -23,43 +25,48 @@ class Idefics3(VisionFamily):
         "use_resampler": (False,),
         "qk_layer_norms": (False,),
     }
-    tower_defaults = {
+    vision_defaults = {
         "hidden_size": 1152,
         "intermediate_size": 3072,
         "num_hidden_layers": 12,
         "num_attention_heads": 16,
     }
 
-    def shape(self, given: Mapping[str, Any]) -> ModelConfig:
-        own = given["vision_config"]
-        side = own["image_size"] // own["patch_size"]
-        tower = VisionEncoderConfig.read(own, table_side=side, merge=given["scale_factor"])
-        return VisionModelConfig.of(Llama().shape(given), tower)
+    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+        hf_vision = hf_config["vision_config"]
+        side = hf_vision["image_size"] // hf_vision["patch_size"]
+        merge_size = hf_config["scale_factor"]
+        vision = VisionEncoderConfig.from_hf(hf_vision, table_side=side, merge=merge_size)
+        return VisionModelConfig.from_parts(Llama().read_config(hf_config), vision)
 
-    def not_implemented(self, given: Mapping[str, Any]) -> Iterator[str]:
-        yield from super().not_implemented(given)
-        if (decoder := given.get("text_config", {}).get("model_type", "llama")) != "llama":
+    def unsupported_options(self, hf_config: Mapping[str, Any]) -> Iterator[str]:
+        yield from super().unsupported_options(hf_config)
+        if (decoder := hf_config.get("text_config", {}).get("model_type", "llama")) != "llama":
             yield f"a decoder of type {decoder}"
 
-    def build(self, shape: ModelConfig, ops: Ops) -> Model:
-        assert isinstance(shape, VisionModelConfig)
-        tower, connector = SiglipEncoder(shape.tower, ops), _Connector(shape, ops)
-        layers = {"model.vision_model": tower, "model.connector": connector}
-        sight = VisionEncoder(
-            shape.tower, ops, encode=tower, tower=[tower], align=connector, aligner=[connector]
+    def build(self, config: ModelConfig, ops: Ops) -> Model:
+        assert isinstance(config, VisionModelConfig)
+        siglip, connector = SiglipEncoder(config.tower, ops), _Connector(config, ops)
+        layers = {"model.vision_model": siglip, "model.connector": connector}
+        encoder = VisionEncoder(
+            config.tower, ops, encode=siglip, tower=[siglip], align=connector, aligner=[connector]
         )
-        return VisionModel(shape, ops, "model.text_model", layers, sight)
+        return VisionModel(config, ops, "model.text_model", layers, encoder)
 
 
 class SmolVLM(Idefics3):
+    """SmolVLM, which is Idefics3 under another class name."""
+
     class_name = "SmolVLMForConditionalGeneration"
 
 
 class _Connector(nn.Layer):
-    def __init__(self, shape: VisionModelConfig, ops: Ops) -> None:
+    """The projector: one linear layer on the merged patches of each token."""
+
+    def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
-        self._width = shape.tower.cell_width
-        place(self, "modality_projection.proj", Linear(self._width, shape.hidden_size, False, ops))
+        self._width = config.tower.merged_size
+        place(self, "modality_projection.proj", Linear(self._width, config.hidden_size, False, ops))
 
     def forward(self, states: Tensor) -> Tensor:
         return self.modality_projection.proj(states.reshape([-1, self._width]))
