@@ -1,1 +1,1 @@
-"""The losses, a file for each."""
+"""The training losses: cross-entropy, DPO and its variants, KTO, and the MoE auxiliary losses."""

@@ -1,6 +1,7 @@
-"""What a loss is: sums over a batch, divided by counts that the plan knows for the whole step.
+"""The base class of losses.
 
-So no split into batches, packs or ranks can change a loss or its gradient.
+A loss is sums over each batch, divided by counts that the plan knows for the whole step. So no
+split into batches, packs or ranks can change a loss or its gradient.
 """
 
 from collections import Counter
@@ -25,7 +26,9 @@ from erniekit.models.model import Model
 
 
 class Loss:
-    #: Whether it compares answers with their scores under the initial weights.
+    """A training objective. A subclass gives `sums` and `metrics`, and has a registry line."""
+
+    #: Whether it compares answers with their logprobs under the reference model.
     needs_reference = False
     #: Whether a row's loss depends on the other rows of its step: see `survey`.
     needs_survey = False
@@ -34,67 +37,83 @@ class Loss:
     #: The settings of losses that it reads. A new run refuses the others.
     reads: tuple[str, ...] = ()
 
-    def __init__(self, settings: FinetuningArguments, dims: ParallelDims) -> None:
-        self.settings, self.dims = settings, dims
+    def __init__(self, args: FinetuningArguments, dims: ParallelDims) -> None:
+        self.settings, self.dims = args, dims
         self.references = ReferenceLogprobs(dims)
 
     def check_settings(self) -> None:
-        usual = marked(Mark.LOSS, FinetuningArguments)
-        run = self.settings
-        name = f"loss_type: {run.loss_type}" if "loss_type" in self.reads else f"stage: {run.stage}"
-        if faults := [
-            SettingError(
-                key, f"The loss of {name} does not use it. Remove it, or choose a loss that does."
-            )
-            for key, value in marked(Mark.LOSS, run).items()
-            if value != usual[key] and key not in self.reads
-        ]:
-            raise WrongSettings(faults)
+        """Refuse the settings of other losses, unless they have their default values."""
+        name = f"stage: {self.settings.stage}"
+        if "loss_type" in self.reads:
+            name = f"loss_type: {self.settings.loss_type}"
+        message = f"The loss of {name} does not use it. Remove it, or choose a loss that does."
+        defaults = marked(Mark.LOSS, FinetuningArguments)
+        values = marked(Mark.LOSS, self.settings)
+        unused = [key for key in values if values[key] != defaults[key] and key not in self.reads]
+        if unused:
+            raise WrongSettings([SettingError(key, message) for key in unused])
 
     def notes(self) -> list[str]:
-        """What a user should hear of these settings as a run starts."""
+        """Return what to tell the user about these settings as a run starts."""
         return []
 
     def check(self, dataset: Dataset) -> None:
         """Raise if rows lack what this loss needs."""
 
     def scores_digest(self, dataset: Dataset) -> str | None:
-        """Of the rows' scores, if this loss reads them. No token shows that they have changed."""
+        """Hash the scores that the rows give their answers, if this loss reads them.
+
+        A resume needs this, since no token shows that they have changed.
+        """
         return None
 
     def add_references(
-        self, initial: Model, batches: Iterable[PlannedBatch], whole: Dataset | None = None
+        self, model: Model, batches: Iterable[PlannedBatch], dataset: Dataset | None = None
     ) -> None:
-        """Every rank calls this. Once `whole` has its references, later batches are passed over."""
+        """Compute and keep the reference logprobs, with `model` at its initial weights.
+
+        Every rank calls this. Once all of `dataset` has them, later batches are skipped.
+        """
+        if self.needs_reference:
+            self.references.add(batches, lambda batch: self.row_logprobs(model, batch), dataset)
+
+    def row_logprobs(self, model: Model, batch: Batch) -> NDArray[Any]:
+        """Compute, without gradients, the two logprobs of each row that have a reference."""
+        raise NotImplementedError
 
     def survey(self, model: Model, batches: Iterable[Batch]) -> None:
-        """Look at this rank's batches of a step, or of an evaluation source, before their `sums`.
+        """Make a prepass without gradients, for statistics that `sums` needs of the whole step.
 
-        Every rank calls this.
+        Every rank calls this, with its batches of a step or of an evaluation source.
         """
 
     def targets(self, batch: Batch) -> NDArray[Any] | None:
-        """Real numbers that `sums` needs on the device. Runs in the thread that makes batches."""
+        """Return the floats that `sums` needs on the device. Runs in the prefetch thread."""
         return None
 
-    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
-        """A vector that adds up over batches, from the labels' log-probabilities."""
+    def sums(self, logprobs: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        """Return a vector that adds up over batches and ranks, from the labels' logprobs."""
         raise NotImplementedError
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        """`loss`, and whatever else is logged. Linear in `sums`. One without rows is left out."""
+        """Return `loss` and the other logged metrics, from `sums` and the whole step's counts.
+
+        Each must be linear in `sums`. A metric that has no rows is left out.
+        """
         raise NotImplementedError
 
     def prepare(self, model: Model, batch: Batch) -> HostInput:
+        """Make the model's input for a batch on the host, with this loss's targets."""
         return model.prepare(flatten(batch.forest), self.targets(batch))
 
 
-def build_loss(run: FinetuningArguments, dims: ParallelDims) -> Loss:
-    line = registry.STAGES[run.stage].loss or registry.LOSS_TYPES[run.loss_type].loss
-    return registry.load(line)(run, dims)
+def build_loss(args: FinetuningArguments, dims: ParallelDims) -> Loss:
+    """Build the loss that `stage` names, or for DPO the one that `loss_type` names."""
+    line = registry.STAGES[args.stage].loss or registry.LOSS_TYPES[args.loss_type].loss
+    return registry.load(line)(args, dims)
 
 
-def pooled(own: Iterable[NDArray[Any]], dims: ParallelDims) -> NDArray[np.float64]:
-    """The rows of all ranks' arrays."""
-    rows = [row for array in own for row in array.tolist()]
+def gather_rows(arrays: Iterable[NDArray[Any]], dims: ParallelDims) -> NDArray[np.float64]:
+    """Concatenate the arrays of all ranks."""
+    rows = [row for array in arrays for row in array.tolist()]
     return np.array([row for part in dims.all_gather(rows) for row in part])

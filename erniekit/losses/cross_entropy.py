@@ -1,4 +1,4 @@
-"""The mean loss of the trained tokens, for SFT and PT."""
+"""The cross-entropy loss, for SFT and pretraining."""
 
 from collections import Counter
 from typing import Any
@@ -10,8 +10,10 @@ from erniekit.losses.base import Loss
 
 
 class CrossEntropyLoss(Loss):
-    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
-        return -scores.sum(keepdim=True)
+    """The mean negative logprob of the step's trained tokens."""
+
+    def sums(self, logprobs: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        return -logprobs.sum(keepdim=True)
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
         # XPU lists no kernel that divides a tensor by a number.

@@ -6,7 +6,7 @@ other rows' answers. TRL takes it over a batch. Here it is over the step, whatev
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -15,30 +15,98 @@ from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
 from erniekit.data.batching.batch import Batch
-from erniekit.data.batching.forest import (
-    IGNORE,
-    Forest,
-    PlacedSequence,
-    build_forest,
-)
-from erniekit.data.batching.loader import PlannedBatch
-from erniekit.data.index.dataset import Dataset
-from erniekit.losses.base import Loss, pooled
-from erniekit.losses.reference_logprobs import measured, piece_lengths, totals
+from erniekit.data.batching.forest import IGNORE, Forest, PlacedSequence, build_forest
+from erniekit.losses.base import Loss, gather_rows
+from erniekit.losses.reference_logprobs import answer_lengths, compute_logprobs, sum_by_answer
 from erniekit.models.model import Model
 
 
-def mismatched(batch: Batch) -> Forest:
+class _Sums(NamedTuple):
+    """The entries of the vector that `KTO.sums` returns. Each is a sum over rows."""
+
+    loss: Any
+    desirable_nll: Any
+    kl: Any
+    reward_chosen: Any
+    reward_rejected: Any
+
+
+class KTO(Loss):
+    """KTO. A row has two reference logprobs: of its own answer, and of the mismatched one."""
+
+    needs_reference = needs_survey = True
+    figures = ("reward_margin", "reward_chosen")
+    reads = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
+
+    def row_logprobs(self, model: Model, batch: Batch) -> NDArray[Any]:
+        forests = batch.forest, mismatched_forest(batch)
+        return np.stack([_logprobs(model, forest) for forest in forests], 1)
+
+    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+        """Estimate the KL baseline over the whole step."""
+        log_ratios = (
+            _logprobs(model, mismatched_forest(batch)) - self.references.get(batch)[:, 1]
+            for batch in batches
+        )
+        self._kl = max(0.0, float(gather_rows(log_ratios, self.dims).mean()))
+
+    def targets(self, batch: Batch) -> NDArray[Any] | None:
+        """Return the reference logprobs, the weights, and 1 for a desirable row, as [3, rows]."""
+        if not batch.rows:
+            return None
+        is_desirable = np.array([row.is_desirable for row in batch.rows])
+        weights = np.where(
+            is_desirable, self.settings.desirable_weight, self.settings.undesirable_weight
+        )
+        reference = self.references.get(batch)[:, 0]
+        return np.stack([reference, weights, is_desirable], dtype=np.float32)
+
+    def sums(self, logprobs: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        if targets is None:  # A batch of padding, which still needs a backward pass.
+            return logprobs.sum() * paddle.zeros([len(_Sums._fields)])
+        with paddle.amp.auto_cast(False):
+            reference, weights, is_desirable = targets[0], targets[1], targets[2]
+            policy = sum_by_answer(logprobs, answer_lengths(batch.forest))
+            rewards = self.settings.beta * (policy - reference)
+            above_baseline = rewards - self.settings.beta * self._kl
+            desirable_rewards = rewards.detach() * is_desirable
+            by_row = _Sums(
+                loss=weights * sigmoid(above_baseline * (1 - 2 * is_desirable)),
+                desirable_nll=-policy * is_desirable,
+                kl=paddle.full_like(is_desirable, self._kl),
+                reward_chosen=desirable_rewards,
+                reward_rejected=rewards.detach() - desirable_rewards,
+            )
+            return paddle.stack([values.sum() for values in by_row])
+
+    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
+        total = _Sums(*(sums[n] for n in range(len(_Sums._fields))))
+        rows, desirable = counts["samples"], counts["chosen_samples"]
+        sft_weight = self.settings.sft_loss_ratio / max(1, counts["chosen_tokens"])
+        loss = total.loss * (1 / rows) + total.desirable_nll * sft_weight
+        metrics = {"loss": loss, "reward_kl": total.kl * (1 / rows)}
+        if desirable:
+            metrics["reward_chosen"] = total.reward_chosen * (1 / desirable)
+        if desirable < rows:
+            metrics["reward_rejected"] = total.reward_rejected * (1 / (rows - desirable))
+        if 0 < desirable < rows:
+            metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
+        return metrics
+
+
+def mismatched_forest(batch: Batch) -> Forest:
     """Lay out each row's prompt with another row's answer. Prompts share as the batch's do."""
-    rows, limit = iter(batch.rows), batch.pack_format.max_seq_len
+    rows = iter(batch.rows)
+    limit = batch.pack_format.max_seq_len
     packs = [
-        [[_with_answer(piece[0], next(rows).mismatched_answer, limit)] for piece in pack]
+        [[_with_answer(group[0], next(rows).mismatched_answer, limit)] for group in pack]
         for pack in batch.packs
     ]
     return build_forest(packs, batch.pack_format, len(batch.forest.labels))
 
 
 def _with_answer(sequence: PlacedSequence, answer: Any, max_seq_len: int) -> PlacedSequence:
+    """Replace a sequence's answer with the tokens `answer`, cut to fit."""
     prompt_length = int(np.argmax(sequence.labels != IGNORE)) + 1
     answer = answer[: max_seq_len - prompt_length]
     labels = np.concatenate([np.full(prompt_length - 1, IGNORE), answer, [IGNORE]])
@@ -49,61 +117,5 @@ def _with_answer(sequence: PlacedSequence, answer: Any, max_seq_len: int) -> Pla
     )
 
 
-class KTO(Loss):
-    """A row's references are those of its own answer, and of its partner's."""
-
-    needs_reference = needs_survey = True
-    figures = ("reward_margin", "reward_chosen")
-    reads = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
-
-    def add_references(
-        self, initial: Model, batches: Iterable[PlannedBatch], whole: Dataset | None = None
-    ) -> None:
-        def score(batch: Batch) -> NDArray[Any]:
-            return np.stack([_scores(initial, f) for f in (batch.forest, mismatched(batch))], 1)
-
-        self.references.add(batches, score, whole)
-
-    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
-        drifts = (
-            _scores(model, mismatched(batch)) - self.references.of(batch)[:, 1] for batch in batches
-        )
-        self._level = max(0.0, float(pooled(drifts, self.dims).mean()))
-
-    def targets(self, batch: Batch) -> NDArray[Any] | None:
-        if not batch.rows:
-            return None
-        is_good = np.array([row.is_desirable for row in batch.rows])
-        weights = np.where(
-            is_good, self.settings.desirable_weight, self.settings.undesirable_weight
-        )
-        initial = self.references.of(batch)[:, 0]
-        return np.stack([initial, weights, is_good], dtype=np.float32)
-
-    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
-        if targets is None:
-            return scores.sum() * paddle.zeros([5])
-        with paddle.amp.auto_cast(False):
-            policy, is_good = totals(scores, piece_lengths(batch.forest)), targets[2]
-            rewards = self.settings.beta * (policy - targets[0])
-            above = rewards - self.settings.beta * self._level
-            losses = targets[1] * sigmoid(above * (1 - 2 * is_good))
-            good, level = rewards.detach() * is_good, paddle.full_like(is_good, self._level)
-            parts = (losses, -policy * is_good, level, good, rewards.detach() - good)
-            return paddle.stack([part.sum() for part in parts])
-
-    def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        rows, good = counts["samples"], counts["chosen_samples"]
-        sft_term = sums[1] * (self.settings.sft_loss_ratio / max(1, counts["chosen_tokens"]))
-        metrics = {"loss": sums[0] * (1 / rows) + sft_term, "reward_kl": sums[2] * (1 / rows)}
-        if good:
-            metrics["reward_chosen"] = sums[3] * (1 / good)
-        if good < rows:
-            metrics["reward_rejected"] = sums[4] * (1 / (rows - good))
-        if 0 < good < rows:
-            metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
-        return metrics
-
-
-def _scores(model: Model, forest: Forest) -> NDArray[Any]:
-    return measured(model, forest, piece_lengths(forest))
+def _logprobs(model: Model, forest: Forest) -> NDArray[Any]:
+    return compute_logprobs(model, forest, answer_lengths(forest))

@@ -1,4 +1,9 @@
-"""The auxiliary losses of MoE routers, as ERNIEKit defines them, and the experts' load."""
+"""The auxiliary losses of MoE routers (load balancing, z and orthogonal), and the experts' load.
+
+They are defined as in ERNIEKit, which takes them over each batch. Here they are over the whole
+step, and a position counts once for each sequence that shares it. So packing, prefix sharing,
+gradient accumulation and the number of ranks do not change them.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,138 +22,140 @@ from erniekit.models.config import ModelConfig, MoEConfig, MoEModelConfig
 from erniekit.models.inputs import HostInput
 from erniekit.models.routing import RouterScores, RouterStats
 
-# WAS-MODULE-DOC What a model's layers add to a step's gradient, besides the loss. Dense ones add
-# nothing.
+#: ERNIEKit's default.
+_DEFAULT_BALANCE_LAMBDA = 1e-5
 
-
+#: The batches of one step on this rank, each with its input to the model.
 Passes = Iterable[tuple[PlannedBatch, HostInput]]
 #: Runs the layers on a batch as training will, but without gradients.
-Rehearse = Callable[[PlannedBatch, HostInput, RouterStats], None]
+ForwardNoGrad = Callable[[PlannedBatch, HostInput, RouterStats], None]
 
 
 class AuxLoss:
-    """Of one step. Every rank calls its methods together, in this order."""
+    """What a model's layers add to the gradient of one step. This class, for dense models, adds 0.
 
-    def surveyed(self, passes: Passes, rehearse: Rehearse) -> Passes:
-        """The step's batches again, after any look at them that has to come first."""
+    Every rank calls its methods together, in this order.
+    """
+
+    def surveyed(self, passes: Passes, forward_no_grad: ForwardNoGrad) -> Passes:
+        """Make any prepass that the step needs, and return its batches again."""
         return passes
 
     def watch(self, prepared: HostInput) -> RouterStats | None:
-        """Before each forward pass."""
+        """Return what collects the routers' statistics in the forward pass that comes next."""
         return None
 
     def settle(self, scale: float) -> None:
-        """Before each backward pass. `scale` is the factor on the loss."""
+        """Prepare the backward pass that comes next. `scale` is the factor on the loss."""
 
     def metrics(self) -> dict[str, float]:
+        """Return the metrics to log for the step, over all ranks."""
         return {}
 
 
-# WAS-MODULE-DOC The routers' own losses, as ERNIEKit defines them, and the experts' load.
-#
-# ERNIEKit takes them over each batch. Here they are over the whole step, and a position counts once
-# for each sequence that shares it. So packing, sharing, accumulation and ranks do not change them.
+class _Lambdas(NamedTuple):
+    """The weights of the three auxiliary losses."""
 
-
-#: ERNIEKit's default.
-_BALANCE_LAMBDA = 1e-5
-
-
-class Lambdas(NamedTuple):
     balance: float
     z: float
     orthogonal: float
 
 
 def build_aux_loss(
-    shape: ModelConfig, run: FinetuningArguments, dims: ParallelDims, *, trains_routers: bool
+    config: ModelConfig, args: FinetuningArguments, dims: ParallelDims, *, trains_routers: bool
 ) -> Callable[[], AuxLoss]:
-    """What makes them for each step."""
-    if not (isinstance(shape, MoEModelConfig) and shape.experts.layers):
+    """Return the function that makes each step's `AuxLoss`."""
+    if not (isinstance(config, MoEModelConfig) and config.experts.layers):
         return AuxLoss
-    balance = run.moe_aux_loss_lambda
+    balance = args.moe_aux_loss_lambda
     if balance is None:  # It can cost a forward pass, which is too much for a frozen router.
-        balance = _BALANCE_LAMBDA * trains_routers
-    lambdas = Lambdas(balance, run.moe_z_loss_lambda, run.moe_orthogonal_loss_lambda)
-    return partial(RouterLosses, shape.experts, lambdas, dims)
+        balance = _DEFAULT_BALANCE_LAMBDA if trains_routers else 0.0
+    lambdas = _Lambdas(balance, args.moe_z_loss_lambda, args.moe_orthogonal_loss_lambda)
+    return partial(RouterLosses, config.experts, lambdas, dims)
 
 
 class RouterLosses(AuxLoss):
-    def __init__(self, experts: MoEConfig, lambdas: Lambdas, dims: ParallelDims) -> None:
-        self._experts, self._lambdas, self._dims = experts, lambdas, dims
-        self._watches: list[_Watch] = []
-        #: On this rank: the step's positions, and how often each expert is among the likeliest in
-        #: the batches after the first.
-        self._positions, self._later = 0, np.zeros((len(experts.layers), experts.count))
-        self._slopes: Tensor | None = None
+    """The auxiliary losses of an MoE model in one step."""
 
-    def surveyed(self, passes: Passes, rehearse: Rehearse) -> Passes:
-        """The first backward pass needs the counts of the batches that are yet to come."""
+    def __init__(self, experts: MoEConfig, lambdas: _Lambdas, dims: ParallelDims) -> None:
+        self._experts, self._lambdas, self._dims = experts, lambdas, dims
+        self._batch_stats: list[_BatchRouterStats] = []
+        #: The step's positions on this rank.
+        self._positions = 0
+        #: How often each expert is among the likeliest, in this rank's batches after the first.
+        self._later_counts = np.zeros((len(experts.layers), experts.count))
+        self._term_grads: Tensor | None = None
+
+    def surveyed(self, passes: Passes, forward_no_grad: ForwardNoGrad) -> Passes:
+        """Count the later batches' routing now, since the first backward pass needs it."""
         if not any(self._lambdas):
             return passes
         passes = list(passes)
         self._positions = sum(int(prepared.flat.multiplicities().sum()) for _, prepared in passes)
-        for batch, prepared in passes[1:] if self._lambdas.balance else ():
-            rehearse(batch, prepared, watch := _Watch(prepared, self._experts, Lambdas(0, 0, 0)))
-            self._later += watch.likeliest
+        if self._lambdas.balance:
+            for batch, prepared in passes[1:]:
+                stats = _BatchRouterStats(prepared, self._experts, _Lambdas(0, 0, 0))
+                forward_no_grad(batch, prepared, stats)
+                self._later_counts += stats.likeliest
         return passes
 
-    def watch(self, prepared: HostInput) -> "_Watch":
-        self._watches.append(_Watch(prepared, self._experts, self._lambdas))
-        return self._watches[-1]
+    def watch(self, prepared: HostInput) -> RouterStats:
+        self._batch_stats.append(_BatchRouterStats(prepared, self._experts, self._lambdas))
+        return self._batch_stats[-1]
 
     def settle(self, scale: float) -> None:
-        if any(self._lambdas) and self._slopes is None:
-            own = np.append(self._later + self._watches[0].likeliest, self._positions)
-            *counts, positions = _pooled(paddle.to_tensor(own.astype(np.float32)), self._dims)
-            factors = self._factors(np.reshape(counts, self._later.shape), positions)
+        if any(self._lambdas) and self._term_grads is None:
+            local = np.append(self._later_counts + self._batch_stats[0].likeliest, self._positions)
+            *counts, positions = _all_reduce(paddle.to_tensor(local.astype(np.float32)), self._dims)
+            factors = self._factors(np.reshape(counts, self._later_counts.shape), positions)
             lambdas = [*[self._lambdas.balance] * self._experts.count, *self._lambdas[1:]]
-            self._slopes = paddle.to_tensor((factors * lambdas * scale).astype(np.float32))
-        self._watches[-1].slopes = self._slopes
+            self._term_grads = paddle.to_tensor((factors * lambdas * scale).astype(np.float32))
+        self._batch_stats[-1].term_grads = self._term_grads
 
     def metrics(self) -> dict[str, float]:
-        terms = sum(paddle.stack(list(watch.terms.values())) for watch in self._watches)
-        counts = np.sum([np.hstack([own.chosen, own.likeliest]) for own in self._watches], 0)
+        terms = sum(paddle.stack(list(stats.terms.values())) for stats in self._batch_stats)
+        counts = np.sum([np.hstack([s.routed, s.likeliest]) for s in self._batch_stats], 0)
         on_device = paddle.to_tensor(counts.astype(np.float32))
-        pooled, count = (
-            _pooled(paddle.concat([on_device, terms], 1), self._dims),
-            self._experts.count,
-        )
-        chosen, likeliest, sums = np.split(pooled, [count, 2 * count], axis=1)
-        losses = (self._factors(likeliest, chosen[0].sum() / self._experts.chosen) * sums).sum(0)
-        load = chosen / chosen.mean()
-        figures = {
-            "moe_aux_loss": losses[:count].sum(),
-            **({"moe_z_loss": losses[-2]} if self._lambdas.z else {}),
-            **({"moe_orthogonal_loss": losses[-1]} if self._lambdas.orthogonal else {}),
-            "expert_load_max": load.max(),
-            "expert_load_spread": load.std(),
-            "idle_experts": (chosen == 0).mean(),
-        }
-        return {name: float(value) for name, value in figures.items()}
+        totals = _all_reduce(paddle.concat([on_device, terms], 1), self._dims)
+        experts = self._experts.count
+        routed, likeliest, sums = np.split(totals, [experts, 2 * experts], axis=1)
+        losses = (self._factors(likeliest, routed[0].sum() / self._experts.chosen) * sums).sum(0)
+        load = routed / routed.mean()
+        metrics = {"moe_aux_loss": losses[:experts].sum()}
+        if self._lambdas.z:
+            metrics["moe_z_loss"] = losses[-2]
+        if self._lambdas.orthogonal:
+            metrics["moe_orthogonal_loss"] = losses[-1]
+        metrics["expert_load_max"] = load.max()
+        metrics["expert_load_spread"] = load.std()
+        metrics["idle_experts"] = (routed == 0).mean()
+        return {name: float(value) for name, value in metrics.items()}
 
     def _factors(self, likeliest: NDArray[Any], positions: float) -> NDArray[Any]:
-        """What makes each loss of a watch's terms."""
+        """Return the factors, [layers, terms], that turn the summed terms into the losses."""
         frequencies = likeliest * (self._experts.count / positions)
         return np.hstack([frequencies, np.ones((len(likeliest), 2))]) / positions
 
 
-class _Watch:
-    """Each of its figures is a sum over a batch's positions, weighted by their multiplicities."""
+class _BatchRouterStats:
+    """The routers' statistics in one batch.
 
-    def __init__(self, prepared: HostInput, experts: MoEConfig, lambdas: Lambdas) -> None:
+    Each is a sum over positions, weighted by the number of sequences that share a position.
+    """
+
+    def __init__(self, prepared: HostInput, experts: MoEConfig, lambdas: _Lambdas) -> None:
         self._multiplicities, self._lambdas = prepared.flat.multiplicities(), lambdas
         self._weights = paddle.to_tensor(self._multiplicities.astype(np.float32)[None])
-        #: [layers, experts]
-        self.chosen, self.likeliest = np.zeros((2, len(experts.layers), experts.count))
+        #: [layers, experts]: how often each was chosen, with and without the correction bias.
+        self.routed, self.likeliest = np.zeros((2, len(experts.layers), experts.count))
         #: By layer: each expert's probability, and then the z loss and the orthogonal loss.
         self.terms: dict[int, Tensor] = {}
         #: [layers, terms]: the step's gradient by each. It is known before the backward pass.
-        self.slopes: Any = None
+        self.term_grads: Any = None
 
     def count(self, layer: int, chosen: NDArray[Any], likeliest: NDArray[Any]) -> None:
         weights = self._multiplicities.repeat(chosen.shape[1])
-        for table, picks in ((self.chosen, chosen), (self.likeliest, likeliest)):
+        for table, picks in ((self.routed, chosen), (self.likeliest, likeliest)):
             table[layer] = np.bincount(picks.ravel(), weights, table.shape[1])
 
     def measure(self, layer: int, scores: RouterScores) -> Tensor:
@@ -158,41 +165,40 @@ class _Watch:
         if self._lambdas.z:
             z = self._weights @ logits.logsumexp(1, keepdim=True).square()
         if self._lambdas.orthogonal:
-            orthogonal = _overlap(weight).reshape([1, 1]) * float(self._multiplicities.sum())
+            positions = float(self._multiplicities.sum())
+            orthogonal = _orthogonal_loss(weight).reshape([1, 1]) * positions
         terms = paddle.concat([self._weights @ probabilities, z, orthogonal], 1).flatten()
         self.terms[layer] = terms.detach()
         if not has_gradient:
             return scores.probabilities
-        return _Carrying.apply(probabilities, terms, lambda: self.slopes[layer])
+        return _AddAuxGradient.apply(probabilities, terms, lambda: self.term_grads[layer])
 
 
-class _Carrying(PyLayer):
-    """Passes `values` on, and gives `terms` their gradient as that of `values` comes back.
+class _AddAuxGradient(PyLayer):
+    """Returns `values` unchanged, and gives `terms` their gradient when `values` gets its own.
 
     As a second output of the model, the terms would start each layer's backward pass before its
     turn: before sharding has gathered its weights, and with all layers recomputed at once.
     """
 
     @staticmethod
-    def forward(
-        context: Any, values: Tensor, terms: Tensor, slopes: Callable[[], Tensor]
-    ) -> Tensor:
-        context.slopes = slopes
+    def forward(ctx: Any, values: Tensor, terms: Tensor, get_grads: Callable[[], Tensor]) -> Tensor:
+        ctx.get_grads = get_grads
         return values.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, context.slopes()
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, ctx.get_grads()
 
 
-def _overlap(weight: Tensor) -> Tensor:
-    """The mean square by which the cosines between the experts' vectors miss the identity."""
+def _orthogonal_loss(weight: Tensor) -> Tensor:
+    """Return the mean squared difference of the router's cosine matrix from the identity."""
     units = weight * paddle.rsqrt(weight.square().sum(1, keepdim=True) + 1e-24)
     identity = paddle.to_tensor(np.eye(weight.shape[0], dtype=np.float32))
     return (paddle.matmul(units, units, transpose_y=True) - identity).square().mean()
 
 
-def _pooled(own: Tensor, dims: ParallelDims) -> NDArray[np.float64]:
+def _all_reduce(values: Tensor, dims: ParallelDims) -> NDArray[np.float64]:
     if dims.dp_size > 1:
-        paddle.distributed.all_reduce(own)
-    return own.numpy().astype(np.float64)
+        paddle.distributed.all_reduce(values)
+    return values.numpy().astype(np.float64)

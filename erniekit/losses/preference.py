@@ -1,8 +1,12 @@
-"""The DPO loss and its variants (IPO, SimPO, ORPO and others), on chosen and rejected answers."""
+"""The DPO loss and its variants (IPO, SimPO, ORPO and others), on chosen and rejected answers.
+
+`PreferenceLoss` turns logprobs into rewards. The ten formulas follow it, one class for each
+`loss_type`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -12,21 +16,36 @@ from paddle.nn.functional import relu, sigmoid
 from xxhash import xxh3_128_hexdigest
 
 from erniekit.data.batching.batch import Batch
-from erniekit.data.batching.loader import PlannedBatch
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import DataError
-from erniekit.losses.base import Loss, pooled
-from erniekit.losses.reference_logprobs import measured, side_lengths, totals
+from erniekit.losses.base import Loss, gather_rows
+from erniekit.losses.reference_logprobs import compute_logprobs, pair_lengths, sum_by_answer
 from erniekit.models.model import Model
 from erniekit.utils.text import counted
 
-# WAS-MODULE-DOC What the losses on a chosen and a rejected answer have in common.
+#: ERNIEKit adds this to a gap in scores, so that a tie has a logarithm.
+_SCORE_GAP_EPSILON = 1e-6
+#: The floor of 1 - p. Float32 cannot tell less from 0, which would make the odds infinite.
+_ODDS_EPSILON = 1e-7
+
+
+class _Sums(NamedTuple):
+    """The entries of the vector that `PreferenceLoss.sums` returns. Each is a sum over pairs."""
+
+    loss: Any
+    chosen_nll: Any
+    reward_margin: Any
+    correct: Any
+    reward_chosen: Any
+    reward_rejected: Any
 
 
 class PreferenceLoss(Loss):
-    """An answer's reward is its log-probability, less its reference, times its weight.
+    """The base class of losses on a chosen and a rejected answer.
 
-    A subclass gives `pair_losses`, or `losses` where it needs the two rewards apart.
+    An answer's reward is its logprob, less the reference model's, times its length weight. Only the
+    logged rewards include `beta`. A subclass gives `pair_losses`, or `losses` if it needs the two
+    rewards apart.
     """
 
     needs_reference = True
@@ -38,101 +57,104 @@ class PreferenceLoss(Loss):
         "sft_loss_ratio",
         "normalize_logps",
     )
-    #: Whether a reward is a mean over the answer's tokens, and not their sum.
-    goes_by_token = False
+    #: Whether a reward is the mean over the answer's tokens, and not their sum.
+    length_normalized = False
 
-    def pair_losses(self, lead: Tensor) -> Tensor:
-        """Each pair's loss, from how far the chosen answer's reward is ahead of the other's."""
+    def pair_losses(self, margin: Tensor) -> Tensor:
+        """Return each pair's loss, from its chosen reward less its rejected reward."""
         raise NotImplementedError
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        """Return each pair's loss, from its two rewards."""
         return self.pair_losses(chosen - rejected)
 
     def offsets(self, batch: Batch) -> NDArray[Any]:
-        """For each pair, the lead that it must have before it counts as ahead."""
+        """Return the margin that each pair must have before its chosen answer counts as ahead."""
         return np.zeros(len(batch.rows))
 
     def sft_weight(self) -> float:
+        """Return the weight of the SFT loss on the chosen answers."""
         return self.settings.sft_loss_ratio
 
-    def notes(self) -> list[str]:
-        if self.goes_by_token or self.settings.normalize_logps is not None:
-            return []
-        return ["normalize_logps is off, as in TRL and PaddleFormers. ERNIEKit's default is true."]
+    def logistic_loss(self, logit: Tensor) -> Tensor:
+        """Return -log(sigmoid(logit)), where a share `label_smoothing` of preferences is wrong."""
+        smoothing = self.settings.label_smoothing
+        return (1 - smoothing) * softplus(-logit) + smoothing * softplus(logit)
 
-    def smoothed(self, logit: Tensor) -> Tensor:
-        """The logistic loss, where a share `label_smoothing` of preferences is wrong."""
-        doubt = self.settings.label_smoothing
-        return (1 - doubt) * softplus(-logit) + doubt * softplus(logit)
-
-    def add_references(
-        self, initial: Model, batches: Iterable[PlannedBatch], whole: Dataset | None = None
-    ) -> None:
-        def score(batch: Batch) -> NDArray[Any]:
-            return measured(initial, batch.forest, side_lengths(batch.forest))
-
-        self.references.add(batches, score, whole)
-
-    def weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
-        """[pairs, 2], from the answers' lengths in tokens."""
-        if self.goes_by_token:
+    def length_weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
+        """Return the factor on each answer's logprob, [pairs, 2], from its length in tokens."""
+        if self.length_normalized:
             return 1 / lengths
         if self.settings.normalize_logps:
             return lengths.mean(1, keepdims=True) / lengths
         return np.ones(lengths.shape)
 
+    def row_logprobs(self, model: Model, batch: Batch) -> NDArray[Any]:
+        return compute_logprobs(model, batch.forest, pair_lengths(batch.forest))
+
     def targets(self, batch: Batch) -> NDArray[Any] | None:
+        """Return the reference logprobs, length weights and offsets, as [3, pairs, 2]."""
         if not batch.rows:
             return None
-        weights = self.weights(side_lengths(batch.forest))
-        initial = self.references.of(batch) if self.needs_reference else 0 * weights
-        return np.stack([initial, weights, np.outer(self.offsets(batch), (1, 0))], dtype=np.float32)
+        weights = self.length_weights(pair_lengths(batch.forest))
+        reference = self.references.get(batch) if self.needs_reference else np.zeros_like(weights)
+        offsets = np.outer(self.offsets(batch), (1, 0))  # Only on the chosen side.
+        return np.stack([reference, weights, offsets], dtype=np.float32)
 
-    def sums(self, scores: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
-        if targets is None:
-            return scores.sum() * paddle.zeros([6])
+    def sums(self, logprobs: Tensor, batch: Batch, targets: Tensor | None) -> Tensor:
+        if targets is None:  # A batch of padding, which still needs a backward pass.
+            return logprobs.sum() * paddle.zeros([len(_Sums._fields)])
         with paddle.amp.auto_cast(False):
-            policy = totals(scores, side_lengths(batch.forest))
-            rewards = (policy - targets[0]) * targets[1]
-            owed = rewards - targets[2]
+            reference, weights, offsets = targets[0], targets[1], targets[2]
+            policy = sum_by_answer(logprobs, pair_lengths(batch.forest))
+            rewards = (policy - reference) * weights
+            shifted = rewards - offsets
             chosen, rejected = (self.settings.beta * rewards.detach()[:, side] for side in (0, 1))
-            correct = (chosen > rejected).astype("float32")
-            losses = self.losses(owed[:, 0], owed[:, 1])
-            parts = (losses, -policy[:, 0], chosen - rejected, correct, chosen, rejected)
-            return paddle.stack([part.sum() for part in parts])
+            by_pair = _Sums(
+                loss=self.losses(shifted[:, 0], shifted[:, 1]),
+                chosen_nll=-policy[:, 0],
+                reward_margin=chosen - rejected,
+                correct=(chosen > rejected).astype("float32"),
+                reward_chosen=chosen,
+                reward_rejected=rejected,
+            )
+            return paddle.stack([values.sum() for values in by_pair])
 
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
-        means = [sums[part] * (1 / counts["samples"]) for part in range(6)]
-        sft_term = sums[1] * (self.sft_weight() / counts["chosen_tokens"])
+        total = _Sums(*(sums[n] for n in range(len(_Sums._fields))))
+        per_pair = 1 / counts["samples"]
+        sft_term = total.chosen_nll * (self.sft_weight() / counts["chosen_tokens"])
         return {
-            "loss": means[0] * self.settings.pref_loss_ratio + sft_term,
-            "reward_margin": means[2],
-            "reward_accuracy": means[3],
-            "reward_chosen": means[4],
-            "reward_rejected": means[5],
+            "loss": total.loss * per_pair * self.settings.pref_loss_ratio + sft_term,
+            "reward_margin": total.reward_margin * per_pair,
+            "reward_accuracy": total.correct * per_pair,
+            "reward_chosen": total.reward_chosen * per_pair,
+            "reward_rejected": total.reward_rejected * per_pair,
         }
 
 
-def softplus(values: Tensor) -> Tensor:
-    """log(1 + exp(values)). XPU has neither this nor `log_sigmoid` as a kernel."""
-    return paddle.logsumexp(paddle.stack([paddle.zeros_like(values), values], axis=1), axis=1)
-
-
-#: ERNIEKit adds this to a gap, so that a tie has a logarithm.
-_SMALLEST_GAP = 1e-6
-
-
 class DPO(PreferenceLoss):
-    """The original DPO loss, and its form with an offset (ODPO)."""
+    """`sigmoid`: the original DPO loss, and with `offset_alpha` its form with an offset (ODPO)."""
 
-    def pair_losses(self, lead: Tensor) -> Tensor:
-        return self.smoothed(self.settings.beta * lead)
+    def pair_losses(self, margin: Tensor) -> Tensor:
+        return self.logistic_loss(self.settings.beta * margin)
+
+    def offsets(self, batch: Batch) -> NDArray[Any]:
+        if not self.settings.offset_alpha:
+            return super().offsets(batch)
+        gaps = [row.score_gap for row in batch.rows]
+        factor = self.settings.offset_alpha / self.settings.beta
+        return factor * np.log(np.add(gaps, _SCORE_GAP_EPSILON))
 
     def check(self, dataset: Dataset) -> None:
-        for source in dataset.sources if self.settings.offset_alpha else ():
+        """With an offset, raise unless every pair has a gap in scores that is not negative."""
+        if not self.settings.offset_alpha:
+            return
+        for source in dataset.sources:
             values, samples = source.index.values, source.samples
-            sound = values["first_piece"][values["value"] >= 0]
-            if len(faulty := samples[~np.isin(samples["first_piece"], sound)]):
+            valid = values["first_piece"][values["value"] >= 0]
+            faulty = samples[~np.isin(samples["first_piece"], valid)]
+            if len(faulty):
                 raise DataError(
                     f"{source.index.files[faulty[0]['file']]}:{faulty[0]['line']}: offset_alpha "
                     "needs a gap in scores that is not negative, which is lacking in "
@@ -146,35 +168,37 @@ class DPO(PreferenceLoss):
             return None
         return xxh3_128_hexdigest(b"".join(s.index.values.tobytes() for s in dataset.sources))
 
-    def offsets(self, batch: Batch) -> NDArray[Any]:
-        if not self.settings.offset_alpha:
-            return super().offsets(batch)
-        gaps = [row.score_gap for row in batch.rows]
-        factor = self.settings.offset_alpha / self.settings.beta
-        return factor * np.log(np.add(gaps, _SMALLEST_GAP))
-
 
 class IPO(PreferenceLoss):
-    """IPO: the lead per token is drawn to a fixed value, and not pushed without end."""
+    """`ipo`: the margin per token is drawn to a fixed value, and not pushed without end."""
 
-    goes_by_token = True
+    length_normalized = True
 
-    def pair_losses(self, lead: Tensor) -> Tensor:
-        return (lead - 1 / (2 * self.settings.beta)).square()
+    def pair_losses(self, margin: Tensor) -> Tensor:
+        return (margin - 1 / (2 * self.settings.beta)).square()
 
 
 class Hinge(PreferenceLoss):
-    """The hinge loss of SLiC: a pair that is far enough ahead is left alone."""
+    """`hinge`: the loss of SLiC, which leaves a pair alone once its margin is large enough."""
 
-    def pair_losses(self, lead: Tensor) -> Tensor:
-        return relu(1 - self.settings.beta * lead)
+    def pair_losses(self, margin: Tensor) -> Tensor:
+        return relu(1 - self.settings.beta * margin)
 
 
-# WAS-MODULE-DOC DPO-Positive, in ERNIEKit's form: a penalty where the chosen answer has become
-# less likely.
+class SimPO(PreferenceLoss):
+    """`simpo`: logprobs per token, with a target margin and no reference model."""
+
+    needs_reference = False
+    length_normalized = True
+    reads = (*PreferenceLoss.reads, "simpo_gamma")
+
+    def pair_losses(self, margin: Tensor) -> Tensor:
+        return self.logistic_loss(self.settings.beta * margin - self.settings.simpo_gamma)
 
 
 class DPOP(PreferenceLoss):
+    """`dpop`: DPO-Positive in ERNIEKit's form, with a penalty on a negative chosen reward."""
+
     reads = (*PreferenceLoss.reads, "dpop_lambda")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
@@ -183,94 +207,86 @@ class DPOP(PreferenceLoss):
 
 
 class SPPOHard(PreferenceLoss):
-    """SPPO with hard labels: each answer's reward is drawn to its own fixed value."""
+    """`sppo_hard`: SPPO with hard labels, which draws each reward to its own fixed value."""
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        aim = 0.5 / self.settings.beta
-        return (chosen - aim).square() + (rejected + aim).square()
-
-
-# WAS-MODULE-DOC Noise-contrastive alignment, which holds each reward in place, and not only their
-# difference.
+        target = 0.5 / self.settings.beta
+        return (chosen - target).square() + (rejected + target).square()
 
 
 class NCAPair(PreferenceLoss):
-    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        good, bad = self.settings.beta * chosen, self.settings.beta * rejected
-        return softplus(-good) + 0.5 * (softplus(good) + softplus(bad))
-
-
-# WAS-MODULE-DOC KTO on pairs: each answer is measured against the mean reward of the other side.
-#
-# ERNIEKit takes those means over a batch. Here they are over the step, whatever its layout.
-
-
-class KTOPair(PreferenceLoss):
-    needs_survey = True
-
-    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
-        def rewards_of(batch: Batch) -> np.ndarray:
-            lengths = side_lengths(batch.forest)
-            policy = measured(model, batch.forest, lengths)
-            return (policy - self.references.of(batch)) * self.weights(lengths)
-
-        rewards, beta = pooled(map(rewards_of, batches), self.dims), self.settings.beta
-        means = rewards.mean(0)
-        self._levels: list[float] = means.clip(min=0).tolist()
-        # Every reward moves its side's mean, and with that the losses of the whole other side.
-        gaps = beta * (rewards[:, ::-1] - self._levels)
-        steepness = (1 - np.tanh(gaps / 2) ** 2).mean(0) / 4
-        self._slopes: list[float] = (beta * steepness * (-1, 1) * (means > 0)).tolist()
+    """`nca_pair`: noise-contrastive alignment, which anchors each reward, not only their margin."""
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        beta, (of_chosen, of_rejected) = self.settings.beta, self._levels
-        own = sigmoid(beta * (of_rejected - chosen)) + sigmoid(beta * (rejected - of_chosen))
-        sloped = self._slopes[0] * chosen + self._slopes[1] * rejected
-        return 0.5 * (own + (sloped - sloped.detach()))
-
-
-class SimPO(PreferenceLoss):
-    """SimPO: log-probabilities per token, with a margin and no reference."""
-
-    needs_reference = False
-    goes_by_token = True
-    reads = (*PreferenceLoss.reads, "simpo_gamma")
-
-    def pair_losses(self, lead: Tensor) -> Tensor:
-        return self.smoothed(self.settings.beta * lead - self.settings.simpo_gamma)
-
-
-#: Float32 cannot tell a smaller doubt from none, whose odds would be infinite.
-_LEAST_DOUBT = 1e-7
+        chosen, rejected = self.settings.beta * chosen, self.settings.beta * rejected
+        return softplus(-chosen) + 0.5 * (softplus(chosen) + softplus(rejected))
 
 
 class OddsRatio(PreferenceLoss):
-    """The odds ratio of the two answers' mean tokens, with no reference. ERNIEKit calls it `or`."""
+    """`or`: the odds ratio of the two answers' logprobs per token, with no reference model."""
 
     needs_reference = False
-    goes_by_token = True
+    length_normalized = True
     reads = tuple(key for key in PreferenceLoss.reads if key != "beta")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         return softplus(_log_odds(rejected) - _log_odds(chosen))
 
 
-def _log_odds(log_probability: Tensor) -> Tensor:
-    return log_probability - (1 - log_probability.exp()).clip(min=_LEAST_DOUBT).log()
-
-
 class ORPO(OddsRatio):
-    """ORPO: the SFT loss on the chosen answer, and `beta` times the odds ratio's."""
+    """`orpo`: the SFT loss on the chosen answer, plus `beta` times the odds ratio loss."""
 
     reads = (*OddsRatio.reads, "beta")
+
+    def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        return self.settings.beta * super().losses(chosen, rejected)
+
+    def sft_weight(self) -> float:
+        return self.settings.sft_loss_ratio or 1.0
 
     def notes(self) -> list[str]:
         if self.settings.beta == 1:
             return []
         return ["orpo weighs the odds ratio by beta, as in TRL. For ERNIEKit's, set beta to 1."]
 
-    def sft_weight(self) -> float:
-        return self.settings.sft_loss_ratio or 1.0
+
+class KTOPair(PreferenceLoss):
+    """`kto_pair`: KTO on pairs. Each answer's baseline is the mean reward of the other side.
+
+    ERNIEKit takes those means over a batch. Here they are over the step, whatever its layout.
+    """
+
+    needs_survey = True
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        return self.settings.beta * super().losses(chosen, rejected)
+        beta = self.settings.beta
+        chosen_kl, rejected_kl = self._kl
+        loss = sigmoid(beta * (rejected_kl - chosen)) + sigmoid(beta * (rejected - chosen_kl))
+        # A term whose value is 0 adds the gradient that flows through the two baselines.
+        surrogate = self._kl_grads[0] * chosen + self._kl_grads[1] * rejected
+        return 0.5 * (loss + (surrogate - surrogate.detach()))
+
+    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+        """Compute each side's baseline over the step, and the loss's gradient by it."""
+
+        def compute_rewards(batch: Batch) -> np.ndarray:
+            log_ratios = self.row_logprobs(model, batch) - self.references.get(batch)
+            return log_ratios * self.length_weights(pair_lengths(batch.forest))
+
+        beta = self.settings.beta
+        rewards = gather_rows(map(compute_rewards, batches), self.dims)
+        means = rewards.mean(0)
+        self._kl: list[float] = means.clip(min=0).tolist()
+        # Every reward moves its side's mean, and with that the losses of the whole other side.
+        logits = beta * (rewards[:, ::-1] - self._kl)
+        sigmoid_grads = (1 - np.tanh(logits / 2) ** 2).mean(0) / 4
+        self._kl_grads = np.where(means > 0, beta * sigmoid_grads * (-1, 1), 0).tolist()
+
+
+def softplus(values: Tensor) -> Tensor:
+    """Return log(1 + exp(values)). XPU has neither this nor `log_sigmoid` as a kernel."""
+    return paddle.logsumexp(paddle.stack([paddle.zeros_like(values), values], axis=1), axis=1)
+
+
+def _log_odds(logprob: Tensor) -> Tensor:
+    return logprob - (1 - logprob.exp()).clip(min=_ODDS_EPSILON).log()

@@ -1,4 +1,4 @@
-"""Rows with a verdict: how they are read and laid out, and a run on them."""
+"""KTO: how rows with a desirable or undesirable label are read, laid out and trained on."""
 
 import json
 
@@ -9,12 +9,12 @@ from support.running import metrics
 
 from erniekit import DataError, KTOReader
 from erniekit.data.batching.loader import Position
-from erniekit.losses.kto import mismatched
+from erniekit.losses.kto import mismatched_forest
 
 ROW = {"prompt": "q", "completion": "a"}
 
 
-def verdicts(reader, tokenizer):
+def labelled_answers(reader, tokenizer):
     """Each row's trained text, and its side."""
     found = []
     for batch in reader:
@@ -31,17 +31,17 @@ def verdicts(reader, tokenizer):
     [(True, False), (1, 0), ("TRUE", " False"), ("yes", "no"), ("👍", "👎"), (1, -1), ([1], [0])],
 )
 @pytest.mark.parametrize("name", ["label", "KTO_tag"])
-def test_a_verdict_has_many_spellings(model, tokenizer, data, name, good, bad):
+def test_a_label_has_many_spellings(model, tokenizer, data, name, good, bad):
     rows = data([ROW | {name: good}, {"instruction": "q", "output": "b", name: bad}])
-    assert verdicts(KTOReader(rows, model), tokenizer) == [("a", 0), ("b", 1)]
+    assert labelled_answers(KTOReader(rows, model), tokenizer) == [("a", 0), ("b", 1)]
 
 
-def test_a_table_with_its_own_names(model, tokenizer, tmp_path):
+def test_columns_maps_a_tables_own_names(model, tokenizer, tmp_path):
     (file := tmp_path / "votes.csv").write_text("Ask;Said;Vote\nq;a;Up\n\nq;b;down\n")
     reader = KTOReader(
         file, model, columns={"prompt": "Ask", "completion": "Said", "label": "Vote"}
     )
-    assert verdicts(reader, tokenizer) == [("a", 0), ("b", 1)]
+    assert labelled_answers(reader, tokenizer) == [("a", 0), ("b", 1)]
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_table_with_its_own_names(model, tokenizer, tmp_path):
         {"instruction": "r", "output": "late", "history": [["q", "early"]]},
     ],
 )
-def test_the_verdict_is_on_the_last_answer(model, tokenizer, data, row):
+def test_the_label_is_on_the_last_answer(model, tokenizer, data, row):
     reader = KTOReader(data([row | {"label": False}]), model)
     assert trained_texts(reader, tokenizer) == ["late<|im_end|>"]
 
@@ -69,19 +69,19 @@ def test_the_verdict_is_on_the_last_answer(model, tokenizer, data, row):
         (random_pairs(1)[0], "Set stage: DPO"),
     ],
 )
-def test_a_row_without_a_clear_verdict_is_a_fault(model, data, row, message):
+def test_a_row_without_a_clear_label_is_a_fault(model, data, row, message):
     with pytest.raises(DataError, match=f":2: .*{message}"):
         KTOReader(data([ROW | {"label": True}, row]), model)
 
 
 @pytest.mark.parametrize("options", [{}, {"packing": False}, {"seed": 3, "batch_size": 2}])
-def test_each_prompt_meets_one_other_answer_in_any_layout_and_order(
+def test_each_prompt_gets_one_mismatched_answer_in_any_layout_and_order(
     model, tokenizer, data, options
 ):
-    def meetings(rows, **options):
-        stream = KTOReader(data(rows), model, max_seq_len=128, **options).as_stream()
+    def mismatched_pairs(rows, **options):
+        loader = KTOReader(data(rows), model, max_seq_len=128, **options).as_stream()
         found = set()
-        for forest in map(mismatched, stream.batches(Position())):
+        for forest in map(mismatched_forest, loader.batches(Position())):
             for piece in range(forest.piece_ids.max() + 1):
                 packs, places = (forest.piece_ids == piece).nonzero()
                 seen = [
@@ -92,14 +92,16 @@ def test_each_prompt_meets_one_other_answer_in_any_layout_and_order(
         return found
 
     rows = random_judged(20)
-    found = meetings(rows, **options)
-    own = {(f"user\n{row['prompt']}\nassistant\n", row["completion"]) for row in rows}
-    assert found == meetings(rows[::-1]) and not found & own
+    found = mismatched_pairs(rows, **options)
+    original = {(f"user\n{row['prompt']}\nassistant\n", row["completion"]) for row in rows}
+    assert found == mismatched_pairs(rows[::-1]) and not found & original
     for side in (0, 1):
-        assert sorted(pair[side] for pair in found) == sorted(pair[side] for pair in own)
+        assert sorted(pair[side] for pair in found) == sorted(pair[side] for pair in original)
 
 
-def test_bad_answers_are_no_references_and_no_step_needs_both_kinds(cli, config, data, tmp_path):
+def test_undesirable_answers_are_not_scored_and_no_step_needs_both_kinds(
+    cli, config, data, tmp_path
+):
     rows, bad = data(random_judged(6)), data([ROW | {"label": False}])
     words = [config, "stage=KTO", f"train_dataset_path={rows}", f"eval_dataset_path={bad},{rows}"]
     words += ["samples_per_step=1", "eval_metrics=exact_match", "max_new_tokens=2"]
@@ -116,7 +118,7 @@ def test_bad_answers_are_no_references_and_no_step_needs_both_kinds(cli, config,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["smolvlm", "qwen3_vl"])
-def test_images_in_any_layout(cli, config, data, tmp_path, family):
+def test_packing_does_not_change_the_loss_on_images(cli, config, data, tmp_path, family):
     rows = data([row | {"label": n % 2} for n, row in enumerate(images.mixed_rows(tmp_path))])
     words = [
         config,
@@ -131,7 +133,7 @@ def test_images_in_any_layout(cli, config, data, tmp_path, family):
         assert packed == pytest.approx(apart, abs=1e-3) and packed[3] != packed[1]
 
 
-def test_the_best_step_needs_its_figure(cli, config, data):
+def test_the_best_step_needs_its_metric(cli, config, data):
     rows = data([ROW | {"label": True}])
     words = [config, "stage=KTO", f"train_dataset_path={rows}", f"eval_dataset_path={rows}"]
     words += ["metric_for_best_model=reward_margin", "eval_steps=1"]
