@@ -1,4 +1,4 @@
-"""The routers' own losses and the logged load: against PyTorch, however a step is laid out."""
+"""The MoE auxiliary losses and the logged load equal PyTorch's, however a step is laid out."""
 
 import numpy as np
 import pytest
@@ -64,9 +64,9 @@ def test_no_layout_changes_the_losses_or_the_gradient(cli, job, tmp_path, layout
 
 
 @pytest.mark.slow
-def test_nor_do_ranks_even_if_one_has_only_padding(cli, job, data, tmp_path):
+def test_two_ranks_change_nothing_even_if_one_has_only_padding(cli, job, data, tmp_path):
     layouts = {name: LAYOUTS[name] for name in ("one pack", "accumulated")}
-    commands = [["train", job, *own, f"output_dir={name}"] for name, own in layouts.items()]
+    commands = [["train", job, *words, f"output_dir={name}"] for name, words in layouts.items()]
     # Several steps of LoRA on frozen weights in bfloat16.
     pairs = ["stage=DPO", f"train_dataset_path={data(random_pairs(20))}", "fine_tuning=LoRA"]
     pairs += ["max_seq_len=100", "global_batch_size=4", "max_steps=3", "learning_rate=1e-3"]
@@ -87,14 +87,15 @@ def test_a_position_counts_once_for_each_sequence_that_it_is_in(model, data, see
         places = [flat.ids * 500 + flat.positions for flat in flats]
         return np.bincount(np.concatenate(places), np.concatenate(weights)), max(map(max, weights))
 
-    (alone, one), (shared, most) = counted(packing=False), counted(batch_size=2)
-    assert one == 1 < most and np.array_equal(np.trim_zeros(alone), np.trim_zeros(shared))
+    (alone, most_alone), (shared, most) = counted(packing=False), counted(batch_size=2)
+    assert most_alone == 1 < most
+    assert np.array_equal(np.trim_zeros(alone), np.trim_zeros(shared))
 
 
 @pytest.mark.parametrize(("tuning", "default"), [("Full", 1e-5), ("LoRA", 0)])
-def test_only_a_balance_loss_costs_a_pass(cli, job, tmp_path, tuning, default, monkeypatch):
+def test_only_a_balance_loss_costs_a_prepass(cli, job, tmp_path, tuning, default, monkeypatch):
     passes, rehearse = [], Stepper._rehearse
-    monkeypatch.setattr(Stepper, "_rehearse", lambda *own: passes.append(1) or rehearse(*own))
+    monkeypatch.setattr(Stepper, "_rehearse", lambda *args: passes.append(1) or rehearse(*args))
     words = [job, f"fine_tuning={tuning}", "packing=false", "gradient_accumulation_steps=3"]
     words += ["max_steps=2", "moe_orthogonal_loss_lambda="]
     cli("train", *words, "moe_aux_loss_lambda=")

@@ -33,19 +33,19 @@ def test_every_loss_has_a_golden():
 @pytest.mark.quick_cases(len(loss_cases.CASES))
 @pytest.mark.parametrize(("settings", "is_swapped"), loss_cases.CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_the_loss_and_its_gradient_in_any_layout(
+def test_the_loss_and_its_gradient_equal_the_golden_in_any_layout(
     cli, config, data, tmp_path, monkeypatch, layout, settings, is_swapped
 ):
     policy, reference = loss_cases.write_models(tmp_path, is_swapped)
     steps, weights = Stepper.steps, load(policy).state_dict()
 
-    def from_the_policy(own, wants_stop):
-        own._model.set_state_dict(weights)
-        return steps(own, wants_stop)
+    def from_the_policy(self, wants_stop):
+        self._model.set_state_dict(weights)
+        return steps(self, wants_stop)
 
     monkeypatch.setattr(Stepper, "steps", from_the_policy)
     key, rows = loss_cases.key_of(settings, is_swapped), data(rows_for(settings))
-    figures, gradients = (
+    expected, gradients = (
         cases.golden("losses/figures")[key],
         cases.expected_arrays(loss_cases.FOLDER),
     )
@@ -53,19 +53,19 @@ def test_the_loss_and_its_gradient_in_any_layout(
     words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "max_new_tokens=1"]
     words += ["max_steps=1", "learning_rate=0", "max_grad_norm=0", "adam_beta1=0"]
     cli("train", *words, *LAYOUTS[layout], f"output_dir={(out := tmp_path / layout)}")
-    for figure, value in figures.items():
+    for name, value in expected.items():
         for prefix in ("", "eval_"):
-            ours = metrics(out, prefix + figure)[-1][1]
-            assert ours == pytest.approx(value, rel=1e-4, abs=1e-4), prefix + figure
+            ours = metrics(out, prefix + name)[-1][1]
+            assert ours == pytest.approx(value, rel=1e-4, abs=1e-4), prefix + name
     moments = safetensors.numpy.load_file(out / "last-step/moment1.safetensors")
     for path in loss_cases.WEIGHTS:
         theirs = gradients[f"{key} {path}"]
         assert np.linalg.norm(moments[path].T - theirs) < 1e-3 * np.linalg.norm(theirs), path
 
 
-def test_the_goldens_have_a_level_on_both_sides_of_zero():
-    figures = cases.golden("losses/figures")
-    low, high = sorted(figures[f"stage=KTO{way}"]["reward_kl"] for way in ("", " swapped"))
+def test_the_goldens_have_a_kl_estimate_on_both_sides_of_zero():
+    expected = cases.golden("losses/figures")
+    low, high = sorted(expected[f"stage=KTO{way}"]["reward_kl"] for way in ("", " swapped"))
     assert low == 0 and high > 0.5
 
 
@@ -85,7 +85,7 @@ def test_two_ranks_change_nothing(cli, config, data, tmp_path):
 
 
 @pytest.mark.parametrize("setting", ["stage=KTO", "loss_type=kto_pair"])
-def test_a_loss_over_the_step_learns_and_resumes_exactly(cli, config, data, tmp_path, setting):
+def test_a_loss_with_a_prepass_learns_and_resumes_exactly(cli, config, data, tmp_path, setting):
     rows, out = data(rows_for(setting)), tmp_path / "out"
     words = [config, "stage=DPO", setting, "fine_tuning=LoRA", "lora_dropout=0.1", "save_steps=2"]
     words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "save_total_limit=9"]
