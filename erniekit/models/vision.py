@@ -18,18 +18,18 @@ from erniekit.models.layers import place
 from erniekit.models.vision_encoder import Frame, Patches
 from erniekit.ops.reference import Ops
 
-# WAS-MODULE-DOC What frozen layers have made of images, kept in the host's memory.
-
 
 class ImageFeatureCache:
-    """Once it is full, it stays as it is. An epoch meets each image once, so making room for a
-    new one would only put out another that is still to come.
+    """What frozen layers have computed from images, kept in the host's memory.
+
+    Once it is full, nothing is evicted. An epoch meets each image once, so making room for a new
+    one would only push out another that is still to come.
     """
 
     def __init__(self, most_bytes: int = 0, *, of_training: bool = False) -> None:
         """Without `of_training`, it keeps only what evaluation and DPO's references see."""
         self.is_in_use = most_bytes > 0
-        self._room, self._of_training = most_bytes, of_training
+        self._free_bytes, self._of_training = most_bytes, of_training
         self._arrays: dict[bytes, NDArray[Any]] = {}
 
     def __contains__(self, key: object) -> bool:
@@ -39,17 +39,17 @@ class ImageFeatureCache:
         return paddle.to_tensor(self._arrays[key])
 
     def offer(self, key: bytes, values: Tensor, is_training: bool) -> None:
+        """Keep an image's features, if there is room and they are of the kind that is kept."""
         size = int(values.size) * values.element_size()
-        if size <= self._room and (self._of_training or not is_training):
-            self._arrays[key], self._room = values.numpy(), self._room - size
-
-
-# WAS-MODULE-DOC From pixels to features: a tower and an aligner, each computed no more often than
-# it must be.
+        if size <= self._free_bytes and (self._of_training or not is_training):
+            self._arrays[key], self._free_bytes = values.numpy(), self._free_bytes - size
 
 
 class VisionEncoder(nn.Layer):
-    """One block to sharding. Its layers have their paths elsewhere in the model."""
+    """From pixels to features: an encoder and a projector, each run no more often than needed.
+
+    It is one block to ZeRO-3. Its layers have their paths elsewhere in the model.
+    """
 
     def __init__(
         self,
@@ -61,61 +61,64 @@ class VisionEncoder(nn.Layer):
         align: Callable[[Tensor], Tensor],
         aligner: Sequence[nn.Layer],
     ) -> None:
-        """`encode` computes with the layers `tower`, and `align` with the layers `aligner`.
+        """`encode` runs the encoder's layers, `tower`, and `align` the projector's, `aligner`.
 
-        The first gives a row for each patch, and the second one for each token. Where the tower
-        has taps, their results follow the main one in each row.
+        The first returns a row for each patch, and the second one for each token. Where the encoder
+        has taps (DeepStack), their results follow the main one in each row.
         """
         super().__init__()
         self._shape, self._ops, self._functions = shape, ops, (encode, align)
         self.tower, self.aligner = nn.LayerList(tower), nn.LayerList(aligner)
-        self.shelf = ImageFeatureCache()
+        self.feature_cache = ImageFeatureCache()
 
-    def is_learning(self) -> bool:
+    def needs_grad(self) -> bool:
         return paddle.is_grad_enabled() and _is_trained(self)
 
     def forward(self, images: ImageBatch, recomputes: bool, is_training: bool) -> Tensor:
-        """The features of all images, one after the other."""
+        """Return the features of all images, one after the other."""
         encode, align = self._functions
-        if not (images.views or self.is_learning()):
+        if not (images.views or self.needs_grad()):
             return paddle.zeros([1])
         if paddle.is_grad_enabled() and _is_trained(self.tower):
             frames = [frame for view in images.views for frame in _frames(view, images)]
-            patches = Patches(frames or [self._blank()], self._shape, self._ops)
+            patches = Patches(frames or [self._blank_frame()], self._shape, self._ops)
             return align(encode(patches, recomputes))
         new = [view for view in images.views if view.key not in images.held]
         is_finished = not _is_trained(self.aligner)
         fixed = self._without_gradients(new, images, is_finished, is_training)
-        if self.is_learning():
-            return align(paddle.concat(fixed or self._encoded([self._blank()], False)))
+        if self.needs_grad():
+            return align(paddle.concat(fixed or self._encoded([self._blank_frame()], False)))
         for view, values in zip(new, fixed):
             images.held[view.key] = values if is_finished else align(values)
         return paddle.concat([images.held[view.key] for view in images.views])
 
     def _without_gradients(
-        self, views: list[ResizedImage], images: ImageBatch, aligns: bool, is_training: bool
+        self, views: list[ResizedImage], images: ImageBatch, projects: bool, is_training: bool
     ) -> list[Tensor]:
-        """A grid at a time, so that a result is the same in any batch, and after a resume."""
-        new = [view for view in views if view.key not in self.shelf]
-        parts = iter(self._encoded([f for view in new for f in _frames(view, images)], aligns))
+        """Encode a grid at a time, so that a result is the same in any batch and after a resume."""
+        new = [view for view in views if view.key not in self.feature_cache]
+        parts = iter(self._encoded([f for view in new for f in _frames(view, images)], projects))
         made = {view.key: paddle.concat([*islice(parts, len(view.layout.grids))]) for view in new}
-        for key, values in made.items() if not _is_trained(self.tower) else ():
-            self.shelf.offer(key, values, is_training)
-        return [made[view.key] if view.key in made else self.shelf[view.key] for view in views]
+        if not _is_trained(self.tower):
+            for key, values in made.items():
+                self.feature_cache.offer(key, values, is_training)
+        return [
+            made[view.key] if view.key in made else self.feature_cache[view.key] for view in views
+        ]
 
-    def _encoded(self, frames: list[Frame], aligns: bool) -> list[Tensor]:
+    def _encoded(self, frames: list[Frame], projects: bool) -> list[Tensor]:
         encode, align = self._functions
 
         def compute(frame: Frame) -> Tensor:
             states = encode(Patches([frame], self._shape, self._ops), False)
-            return align(states) if aligns else states
+            return align(states) if projects else states
 
         sizes = [len(pixels) for _, pixels in frames]
-        # After a resume the shelf is empty, so an image is computed in other company.
-        return self._ops.side_by_side(compute, frames, sizes, steady=self.shelf.is_in_use)
+        # After a resume the cache is empty, so an image is computed beside other images.
+        return self._ops.side_by_side(compute, frames, sizes, steady=self.feature_cache.is_in_use)
 
-    def _blank(self) -> Frame:
-        """Every trained weight must get a gradient from every batch, also from one of text."""
+    def _blank_frame(self) -> Frame:
+        """Return a blank image: every trained weight needs a gradient, also from text alone."""
         merge, patch = self._shape.merge, self._shape.patch
         return (merge, merge), np.zeros((merge**2, 3 * patch**2), np.float32)
 
@@ -130,7 +133,7 @@ def _is_trained(layer: nn.Layer) -> bool:
 
 
 class VisionModel(Decoder):
-    """A decoder whose placeholders get their images' features in the place of embeddings."""
+    """A decoder whose placeholder tokens get their images' features in place of embeddings."""
 
     def __init__(
         self,
@@ -142,9 +145,9 @@ class VisionModel(Decoder):
     ) -> None:
         """`layers` are those that `sight` computes with, by their paths."""
         super().__init__(shape, ops, path)
-        for own_path, layer in layers.items():
-            place(self, own_path, layer)
-        self.tower_shape = shape.tower
+        for layer_path, layer in layers.items():
+            place(self, layer_path, layer)
+        self.encoder_config = shape.tower
         self.sight: VisionEncoder
         self.__dict__["sight"] = sight  # As a sublayer, it would give its weights a second path.
 
@@ -152,23 +155,23 @@ class VisionModel(Decoder):
         return [self.sight, *super().blocks()]
 
     def freeze(self, parts: Collection[str]) -> None:
-        every = {
+        by_part = {
             "freeze_vision": [self.sight.tower],
             "freeze_aligner": [self.sight.aligner],
             "freeze_lm": [self.stack, self.head],
         }
-        roots = [root for part in parts for root in every[part]]
+        roots = [root for part in parts for root in by_part[part]]
         for parameter in (parameter for root in roots for parameter in root.parameters()):
             parameter.stop_gradient = True
 
     def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
-        self.sight.shelf = ImageFeatureCache(most_bytes, of_training=of_training)
+        self.sight.feature_cache = ImageFeatureCache(most_bytes, of_training=of_training)
 
     def images_of(self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None) -> ImageBatch:
-        return ImageBatch(flat, self.sight.shelf, held)
+        return ImageBatch(flat, self.sight.feature_cache, held)
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
-        """Recipes that say q_proj mean the decoder's, though a tower has that name too."""
+        """Prefer the decoder's layers: q_proj means those, though the encoder has one too."""
         found = super()._meant(name, paths)
         in_decoder = [path for path in found if path.startswith(f"{self._path}.")]
         return in_decoder if in_decoder and not name.startswith("*") else found
@@ -178,9 +181,9 @@ class VisionModel(Decoder):
         images, rows = inputs.images
         features = self.sight(images, self.recomputes and self.training, self.training)
         [text] = super()._embedded(inputs)
-        if not (images.views or self.sight.is_learning()):
+        if not (images.views or self.sight.needs_grad()):
             return [text]
-        widths = [self.shape.hidden_size] * (1 + len(self.tower_shape.taps))
+        widths = [self.shape.hidden_size] * (1 + len(self.encoder_config.taps))
         main, *tapped = features.astype(text.dtype).split(widths, 1)
-        tables = [(text, main), *((paddle.zeros_like(text), own) for own in tapped)]
+        tables = [(text, main), *((paddle.zeros_like(text), tap) for tap in tapped)]
         return [paddle.gather(paddle.concat(table), rows) for table in tables]

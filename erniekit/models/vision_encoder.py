@@ -1,7 +1,8 @@
-"""The layers of a vision encoder (ViT), and its input of patches."""
+"""The layers of a vision encoder (ViT), built without values, and its input of patches."""
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -17,33 +18,33 @@ from erniekit.models.config import VisionEncoderConfig
 from erniekit.models.layers import Linear, place, unset
 from erniekit.ops.reference import Ops, Rotate, gradient_checkpoint
 
-# WAS-MODULE-DOC Grids of patches on the device, with their positions.
-#
-# Attention does not care for order, so the patches that become one token are put together from the
-# start. Joining them is then a reshape.
-
-
 #: A grid, with its pixels row by row.
 Frame = tuple[Grid, NDArray[np.float32]]
 
 
 class Patches:
+    """Grids of patches on the device, with their positions.
+
+    Attention does not care for order, so the patches that become one token are adjacent from the
+    start. Merging them is then a reshape.
+    """
+
     def __init__(self, frames: Sequence[Frame], shape: VisionEncoderConfig, ops: Ops) -> None:
         self._shape, self._ops = shape, ops
         grids = [grid for grid, _ in frames]
         self.sizes = [rows * columns for rows, columns in grids]
         orders = [cell_order(grid, shape.merge) for grid in grids]
         starts = np.cumsum([0, *self.sizes])
-        order = np.concatenate([own + start for own, start in zip(orders, starts)])
+        order = np.concatenate([cells + start for cells, start in zip(orders, starts)])
         pixels = paddle.concat([paddle.to_tensor(pixels) for _, pixels in frames])
         self.pixels = paddle.gather(pixels, paddle.to_tensor(order))
         #: [2, patches]: each one's row and column, and how many of those its grid has.
-        self._places = np.hstack([np.divmod(own, grid[1]) for own, grid in zip(orders, grids)])
+        self._places = np.hstack([np.divmod(cells, grid[1]) for cells, grid in zip(orders, grids)])
         self._extents = np.repeat(grids, self.sizes, axis=0).T
         self.rotate = self._rope()
 
     def positions_from(self, table: Tensor) -> Tensor:
-        """The table's rows, stretched over each grid by bilinear interpolation."""
+        """Return each patch's position embedding, interpolated bilinearly over its grid."""
         side = self._shape.table_side
         if self._shape.fitting is None:
             return functional.embedding(paddle.to_tensor(np.dot((side, 1), self._places)), table)
@@ -54,9 +55,7 @@ class Patches:
         low = exact.astype(np.int64)
         ends = (low, 1 - (exact - low)), (np.minimum(low + 1, side - 1), exact - low)
         total: Any = 0
-        for (rows, down), (columns, across) in (
-            (first, second) for first in ends for second in ends
-        ):
+        for (rows, down), (columns, across) in product(ends, ends):
             weights = paddle.to_tensor((down[0] * across[1])[:, None].astype(np.float32))
             corner = functional.embedding(paddle.to_tensor(rows[0] * side + columns[1]), table)
             total += corner.astype("float32") * weights
@@ -74,11 +73,8 @@ class Patches:
         return self._ops.rope(cos, sin, interleaved=False)
 
 
-# WAS-MODULE-DOC The layers of a tower. They are built without values, which loading gives them.
-
-
 class LayerNames(NamedTuple):
-    """The paths within a tower's layer. The defaults are SigLIP's."""
+    """The paths within a vision encoder's layer. The defaults are SigLIP's."""
 
     norms: tuple[str, str] = ("layer_norm1", "layer_norm2")
     #: Three, or one that makes queries, keys and values together.
@@ -88,25 +84,27 @@ class LayerNames(NamedTuple):
 
 
 class LayerNorm(nn.Layer):
+    """LayerNorm that first joins or splits rows to have its width."""
+
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__()
         self.weight, self.bias = (self.create_parameter([width], unset()) for _ in range(2))
         self._width, self._epsilon = width, epsilon
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """Rows are joined or divided to have its width."""
         rows = hidden.reshape([-1, self._width])
         return functional.layer_norm(rows, [self._width], self.weight, self.bias, self._epsilon)
 
 
 class PatchEmbedding(nn.Layer):
-    """A convolution whose stride is its size, and so one product."""
+    """A convolution whose stride is its size, computed as one matmul."""
 
     def __init__(self, shape: VisionEncoderConfig) -> None:
         super().__init__()
         self._frames = shape.frames or 1
-        kernel = [3, *([shape.frames] if shape.frames else ()), shape.patch, shape.patch]
-        self.weight = self.create_parameter([shape.width, *kernel], unset())
+        channels = [3, shape.frames] if shape.frames else [3]
+        size = [shape.width, *channels, shape.patch, shape.patch]
+        self.weight = self.create_parameter(size, unset())
         self.bias = self.create_parameter([shape.width], unset())
 
     def forward(self, patches: Patches) -> Tensor:
@@ -118,6 +116,8 @@ class PatchEmbedding(nn.Layer):
 
 
 class PositionTable(nn.Layer):
+    """Learned position embeddings for a square grid."""
+
     def __init__(self, shape: VisionEncoderConfig) -> None:
         super().__init__()
         self.weight = self.create_parameter([shape.table_side**2, shape.width], unset())
@@ -127,6 +127,8 @@ class PositionTable(nn.Layer):
 
 
 class VisionEncoderLayer(nn.Layer):
+    """A pre-norm ViT layer, with attention within each grid."""
+
     def __init__(self, shape: VisionEncoderConfig, ops: Ops, names: LayerNames) -> None:
         super().__init__()
         self._shape, self._ops, self._names, width = shape, ops, names, shape.width
@@ -144,12 +146,13 @@ class VisionEncoderLayer(nn.Layer):
         return self._compute(patches, hidden)
 
     def _compute(self, patches: Patches, hidden: Tensor) -> Tensor:
-        names, (count, width) = self._names, hidden.shape
+        names = self._names
+        count, width = hidden.shape
         normed = self._call(names.norms[0], hidden)
         parts = [self._call(name, normed) for name in names.inputs]
         query, key, value = (
             part.reshape([count, self._shape.heads, -1])
-            for part in (parts if parts[1:] else parts[0].split([width] * 3, 1))
+            for part in (parts if len(parts) > 1 else parts[0].split([width] * 3, 1))
         )
         attended = self._attend([*patches.rotate(query, key), value], patches.sizes)
         hidden = hidden + self._call(names.output, attended.reshape([count, width]))
@@ -163,11 +166,13 @@ class VisionEncoderLayer(nn.Layer):
         return paddle.concat(list(map(self._ops.tower_attention, *by_grid)))
 
     def _call(self, path: str, hidden: Tensor) -> Tensor:
-        """By its path, since LoRA replaces layers."""
+        """Call a sublayer by its path, since LoRA replaces layers."""
         return attrgetter(path)(self)(hidden)
 
 
 class SiglipEncoder(nn.Layer):
+    """SigLIP's vision encoder, without its pooling head."""
+
     def __init__(self, shape: VisionEncoderConfig, ops: Ops) -> None:
         super().__init__()
         place(self, "embeddings.patch_embedding", PatchEmbedding(shape))

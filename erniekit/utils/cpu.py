@@ -19,7 +19,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
 
 
 def cpu_environment(processes: int) -> dict[str, str]:
-    """Thread and MKL settings for one of `processes` that share this machine.
+    """Return thread and MKL settings for one of `processes` that share a machine.
 
     Paddle starts with one thread, and its MKL takes a slow generic path on AMD processors.
     """
@@ -38,25 +38,28 @@ def cpu_environment(processes: int) -> dict[str, str]:
 
 @cache
 def bundled(name: str) -> Any:
-    """A library of Paddle's wheel, or None for a build without it. Import Paddle first."""
+    """Load a library of Paddle's wheel, or return None if it has none. Import Paddle first."""
     file = Path(str(sys.modules["paddle"].__file__)).with_name("libs") / name
     return ctypes.CDLL(str(file)) if file.exists() else None
 
 
 def onednn() -> Any:
-    """Its product in bfloat16 is exported, and yet no part of its documented interface."""
+    """Load oneDNN, or return None if it lacks the bf16 matmul, an undocumented export."""
     library = bundled("libdnnl.so.3")
     return library if hasattr(library, "dnnl_gemm_bf16bf16f32") else None
 
 
 def has_instructions(wanted: int) -> bool:
-    """Whether oneDNN is here and may use them. `ONEDNN_MAX_CPU_ISA` holds it back."""
+    """Whether oneDNN is present and may use these instructions. `ONEDNN_MAX_CPU_ISA` limits it."""
     return bool(onednn()) and onednn().dnnl_get_effective_cpu_isa() & wanted == wanted
 
 
 @contextlib.contextmanager
 def freed_memory_kept(*, for_long: bool) -> Iterator[None]:
-    """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower."""
+    """Have glibc reuse large blocks. Fresh pages make an element-wise kernel five times slower.
+
+    `for_long` also asks for huge pages.
+    """
     library = ctypes.CDLL(None)
     if not hasattr(library, "malloc_trim"):
         yield
@@ -69,22 +72,22 @@ def freed_memory_kept(*, for_long: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        # glibc adapts its thresholds no more. These are the values that it would have come to.
-        usual = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
-        for option, value in usual.items():
+        # glibc no longer adapts its thresholds, so set the values that it would have reached.
+        defaults = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
+        for option, value in defaults.items():
             library.mallopt(option, value)
         library.malloc_trim(0)
 
 
 def _addresses_are_free() -> bool:
-    """Whether no limit counts those that are unused."""
+    """Whether reserving address space is free: no limit counts addresses that are unused."""
     limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
     policy = Path("/proc/sys/vm/overcommit_memory")
     return limits == {resource.RLIM_INFINITY} and policy.exists() and policy.read_text() != "2\n"
 
 
 def _ask_for_huge_pages(library: Any) -> None:
-    """The heap grows by addresses that take no memory until they are used."""
+    """Grow the heap by addresses marked for huge pages, which take no memory until used."""
     size, library.malloc.restype = host_capacity(1) // 2, ctypes.c_void_p
     if block := library.malloc(ctypes.c_size_t(size)):
         first = ctypes.c_void_p(block - block % mmap.PAGESIZE)

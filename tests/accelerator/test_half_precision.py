@@ -1,4 +1,4 @@
-"""bfloat16 and float16 on the plug-in, whose kernels round their results as a card's do."""
+"""bfloat16 and float16 on the plug-in, whose kernels round their results as an accelerator's do."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Vision models on cards: sharded with any part frozen, and in half precision."""
+"""Vision models on accelerators: sharded with any part frozen, and in half precision."""
 
 import itertools
 
@@ -48,7 +48,7 @@ def configs(tmp_path):
     return {name: write(name, *job) for name, job in JOBS.items()}
 
 
-def test_each_stage_gives_the_run_of_one_process(configs, cli, sim, tmp_path):
+def test_each_zero_stage_gives_the_run_of_one_process(configs, cli, sim, tmp_path):
     cases = list(itertools.product(configs, STAGES))
     on_cards = [
         [

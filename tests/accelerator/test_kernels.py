@@ -1,7 +1,7 @@
 """Every kernel that a step or an answer calls is one that XPU has, for every registered family.
 
 The plug-in also refuses a product that relies on a broadcast, which XPU gets wrong, and a fused
-kernel's arguments that a card's could not take. So each run on it is a guard for those too.
+kernel's arguments that an accelerator's could not take. So each run on it is a guard for those too.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""What a card really holds, by Paddle's own count, and what happens when that is too much."""
+"""What an accelerator really holds, by Paddle's count, and what happens when that is too much."""
 
 import json
 import re
@@ -47,7 +47,7 @@ def peaks(words, cases, ranks, tmp_path, sim):
     return dict(zip(cases, zip(estimates, measured, strict=True), strict=True))
 
 
-def test_the_estimate_follows_one_cards_peak(words, sim, tmp_path):
+def test_the_estimate_follows_one_accelerators_peak(words, sim, tmp_path):
     cases = [
         "batch_size=2",
         "compute_type=bf16 batch_size=4",
@@ -62,7 +62,7 @@ def test_the_estimate_follows_one_cards_peak(words, sim, tmp_path):
         assert estimate == pytest.approx(peak, rel=0.2), case
 
 
-def test_the_estimate_follows_a_mixtures_peak(words, sim, tmp_path):
+def test_the_estimate_follows_an_moe_models_peak(words, sim, tmp_path):
     model = tiny.write_model(tmp_path / "mixture", hidden=64, layers=6, experts=16)
     cases = ["", "fine_tuning=LoRA", "fine_tuning=LoRA lora_target_modules=q_proj"]
     cases = [f"model_name_or_path={model} batch_size=4 compute_type=bf16 {case}" for case in cases]
@@ -71,7 +71,7 @@ def test_the_estimate_follows_a_mixtures_peak(words, sim, tmp_path):
         assert estimate == pytest.approx(peak, rel=0.2), case
 
 
-def test_each_stage_holds_less_also_while_it_saves(words, sim, tmp_path):
+def test_each_zero_stage_holds_less_also_while_it_saves(words, sim, tmp_path):
     stages = [
         f"recompute=true sharding={stage}" for stage in ("none", "stage1", "stage2", "stage3")
     ]
@@ -109,7 +109,7 @@ def test_a_run_that_does_not_fit_warns_and_then_names_settings_that_do(words, si
     assert "Warning" not in run_all(commands, cwd=tmp_path, **small).partition("Tuning")[2]
 
 
-def test_a_card_that_fills_up_on_one_rank_or_in_chat_is_explained(words, sim):
+def test_an_accelerator_that_fills_up_on_one_rank_or_in_chat_is_explained(words, sim):
     tight = {"SIM_BYTES": str(6 << 20), **sim}
     printed = run("train", *words, "nproc_per_node=2", "sharding=stage3", exit_code=1, **tight)
     assert "Out of memory on sim:" in printed and "Each of these needs less than 6.0 MiB" in printed

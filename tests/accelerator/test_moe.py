@@ -1,4 +1,4 @@
-"""Mixtures of experts on plug-in cards, with experts that no token of any rank chooses."""
+"""MoE models on plug-in devices, with experts that no token of any rank chooses."""
 
 import shutil
 
@@ -26,12 +26,17 @@ def settings(tmp_path):
 
 
 @pytest.mark.parametrize(("tuning", "stage"), [("Full", "SFT"), ("LoRA", "DPO")])
-def test_every_stage_gives_the_cpus_run(sim, tmp_path, settings, tuning, stage):
+def test_every_zero_stage_gives_the_cpus_run(sim, tmp_path, settings, tuning, stage):
     scores = {"eval_metrics": "edit_distance", "max_new_tokens": 3}
     config = write_job(tmp_path / "job", tuning, stage, "tied", **settings, **scores)
     cases = {name: [f"sharding={name}"] for name in STAGES}
-    cases |= {f"{name}-again": [*own, "recompute=true"] for name, own in cases.items()}
-    run_all([on_cards(config, name, *own) for name, own in cases.items()], 2, cwd=tmp_path, **sim)
+    cases |= {f"{name}-again": [*overrides, "recompute=true"] for name, overrides in cases.items()}
+    run_all(
+        [on_cards(config, name, *overrides) for name, overrides in cases.items()],
+        2,
+        cwd=tmp_path,
+        **sim,
+    )
     cpus = config.parent / "cpu"
     assert min(share for _, share in metrics(cpus, "idle_experts")) >= 1 / 3
     for ours in (config.parent / name for name in cases):
@@ -49,13 +54,17 @@ def test_half_precision_trains_and_resumes_with_a_router_in_float32(
     job, cards = config.parent, {"cwd": tmp_path, "SIM_BFLOAT16": "1", **sim}
     masters = ["amp_master_grad=true", "offload_optim=true", "recompute=true"]
     cases = {name: [f"sharding={name}"] for name in STAGES}
-    cases |= {f"{name}-masters": [*own, *masters] for name, own in cases.items()}
+    cases |= {f"{name}-masters": [*overrides, *masters] for name, overrides in cases.items()}
     cases["O1"] = ["compute_type=fp16", "fp16_opt_level=O1", "scale_loss=64", "recompute=true"]
-    run_all([on_cards(config, name, *own) for name, own in cases.items()], 2, **cards)
+    run_all([on_cards(config, name, *overrides) for name, overrides in cases.items()], 2, **cards)
     for name in cases:
         assert_trains_alike(config, name)
         rewind(shutil.copytree(job / name, job / f"{name}-again"), 3)
-    run_all([on_cards(config, f"{name}-again", *own) for name, own in cases.items()], 2, **cards)
+    run_all(
+        [on_cards(config, f"{name}-again", *overrides) for name, overrides in cases.items()],
+        2,
+        **cards,
+    )
     for name in cases:
         assert result_bytes(job / f"{name}-again") == result_bytes(job / name), name
     stored = safetensors.numpy.load_file(job / "stage3/checkpoint-6/weights.safetensors")

@@ -1,4 +1,4 @@
-"""No product on a card's path relies on a broadcast, which XPU's matmul does not do.
+"""No matmul on an accelerator's path relies on a broadcast, which XPU's matmul does not do.
 
 The plug-in device refuses one (support/sim/plain.cc), so every test on it is a guard too.
 test_kernels.py trains and generates on it with every family.

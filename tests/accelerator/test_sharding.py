@@ -1,4 +1,4 @@
-"""Paddle's sharding and collectives, on plug-in cards in real processes, against the CPU."""
+"""Paddle's sharding and collectives, on plug-in devices in real processes, against the CPU."""
 
 import itertools
 import shutil
@@ -24,7 +24,7 @@ JOBS = [*itertools.product(("Full", "LoRA"), ("SFT", "DPO"), ("tied", "untied"))
 
 
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])
-def test_every_stage_gives_the_cpus_run(sim, tmp_path, tuning):
+def test_every_zero_stage_gives_the_cpus_run(sim, tmp_path, tuning):
     jobs = [job for job in JOBS if job[0] == tuning]
     configs = [write_job(tmp_path / "-".join(job), *job) for job in jobs]
     runs = [on_cards(config, stage, f"sharding={stage}") for config in configs for stage in STAGES]
@@ -40,7 +40,7 @@ def test_the_jobs_are_sensitive_to_the_clip(tmp_path):
         assert_same_run(clipped / "cpu", looser / "cpu")
 
 
-def test_cards_that_draw_other_numbers_from_a_seed_start_alike(sim, tmp_path):
+def test_devices_that_draw_other_numbers_from_a_seed_start_alike(sim, tmp_path):
     config = write_job(tmp_path / "job", "LoRA", "SFT", "tied")
     reseeded = (
         "import os, paddle; seed = paddle.seed\n"
@@ -50,7 +50,7 @@ def test_cards_that_draw_other_numbers_from_a_seed_start_alike(sim, tmp_path):
     assert_same_run(config.parent / "cpu", config.parent / "3")
 
 
-def test_stages_with_replicas_recompute_and_offload(sim, tmp_path):
+def test_zero_with_replicas_gradient_checkpointing_and_offload_gives_the_same_run(sim, tmp_path):
     configs = [
         write_job(tmp_path / "full", "Full", "SFT", "tied", layerwise_lr_decay_bound=0.5),
         write_job(tmp_path / "lora", "LoRA", "SFT", "untied", lora_plus_scale=2),
@@ -86,7 +86,7 @@ def test_a_killed_run_resumes_under_another_stage_and_count(sim, tmp_path, tunin
         assert_same_run(config.parent / "cpu", config.parent / name)
 
 
-def test_every_stage_answers_and_goes_back_to_the_best_step_as_the_cpu_does(sim, tmp_path):
+def test_every_zero_stage_answers_and_goes_back_to_the_best_step_as_the_cpu_does(sim, tmp_path):
     """One rank has more rows to answer than the other, and under stage 3 needs its passes."""
     scores = {"eval_metrics": "edit_distance", "max_new_tokens": 4, "eval_steps": 1}
     # The highest loss is an early step's, so the weights have to go back.

@@ -1,4 +1,4 @@
-"""Tokens' rows, whole modules, quantised weights and the losses over a step, on plug-in cards."""
+"""Tokens' rows, whole modules, quantised weights and the losses over a step, on plug-in devices."""
 
 import itertools
 
@@ -10,7 +10,7 @@ STAGES = ("stage1", "stage2", "stage3")
 TOKENS = ["cat", "yes", *(f"<t{number}>" for number in range(40))]
 
 
-def test_every_stage_gives_the_cpus_run(sim, tmp_path):
+def test_every_zero_stage_gives_the_cpus_run(sim, tmp_path):
     first = write_job(tmp_path / "rows", "LoRA", "SFT", "tied", new_special_tokens=TOKENS)
     going_on = {"adapter_name_or_path": first.parent / "cpu", "modules_to_save": "norm"}
     configs = [
@@ -37,8 +37,8 @@ def test_every_stage_gives_the_cpus_run(sim, tmp_path):
 
 
 def test_half_precision(sim, tmp_path):
-    own = {"new_special_tokens": TOKENS, "compute_type": "wint8"}
-    config = write_job(tmp_path / "job", "LoRA", "SFT", "untied", **own)
+    overrides = {"new_special_tokens": TOKENS, "compute_type": "wint8"}
+    config = write_job(tmp_path / "job", "LoRA", "SFT", "untied", **overrides)
     ways = {
         "bf16": ["amp_master_grad=true"],
         "autocast": ["compute_type=fp16", "fp16_opt_level=O1", "scale_loss=8"],

@@ -78,7 +78,7 @@ def test_lora_plus_and_layer_decay_scale_the_first_update(cli, config, tmp_path)
 
 
 @pytest.mark.slow
-def test_recomputing_under_lora_prints_no_warning_of_paddles(config):
+def test_gradient_checkpointing_under_lora_prints_no_warning_of_paddles(config):
     assert "WARNING" not in run(
         "train", config, "fine_tuning=LoRA", "recompute=true", "max_steps=1"
     )
