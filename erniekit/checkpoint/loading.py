@@ -1,4 +1,4 @@
-"""Load a model's weights from its files, one tensor at a time."""
+"""Build a model on its device's back end, and load its weights one tensor at a time."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -13,16 +13,20 @@ from paddle import Tensor, nn
 
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config.runtime import Runtime
-from erniekit.models.layers import GroupedLinear, Linear
+from erniekit.models.layers import GroupedLinear, Linear, set_packed
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import with_bfloat16
 from erniekit.ops.cpu.arrays import dithered
-from erniekit.ops.fused import dtype_of
+from erniekit.ops.cpu.backend import OneDnnOps
+from erniekit.ops.cpu.portable import CpuOps
+from erniekit.ops.fused import FusedOps, dtype_of, fused_kernels
 from erniekit.ops.quantization import PACKINGS, QuantizedWeight
-from erniekit.ops.selection import choose_ops
+from erniekit.ops.reference import Ops
+from erniekit.utils.cpu import AVX2, has_instructions
 from erniekit.utils.text import some_of
 
-# WAS-MODULE-DOC Values between Paddle and NumPy.
+#: Upcasting slows generation down, so a dense model with fewer weights is held in float32.
+FEWEST_NARROW = 1 << 27
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
@@ -30,9 +34,9 @@ def to_array(tensor: Tensor) -> NDArray[Any]:
 
 
 def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> None:
-    """Give a tensor values in its own memory, and by default in its own type.
+    """Copy an array into a tensor's own memory, by default in the tensor's dtype.
 
-    An empty one goes to the current device.
+    A tensor without memory is allocated on the current device.
     """
     assert list(array.shape) == tensor.shape
     array = array.astype(dtype or dtype_of(tensor), order="C", copy=False)
@@ -43,15 +47,15 @@ def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> Non
     )
 
 
-# WAS-MODULE-DOC Loading a model from its files, one tensor at a time.
-
-
-#: Widening slows generation down, which in a smaller dense model is not worth the memory.
-FEWEST_NARROW = 1 << 27
+def choose_ops(runtime: Runtime, head_dim: int) -> Ops:
+    """Return the back end for a device. A model gets one as it is built, and keeps it."""
+    if runtime.device == "cpu":
+        return OneDnnOps(runtime.compute_dtype) if has_instructions(AVX2) else CpuOps()
+    return FusedOps(fused_kernels(runtime, head_dim), runtime.compute_dtype)
 
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
-    """Its parameters have their shapes and types, and no memory."""
+    """Build a model whose parameters have their shapes and dtypes, and no memory."""
     with unfilled(runtime.weight_dtype):
         model = files.family.build(files.shape, choose_ops(runtime, files.shape.head_dim))
     model.recomputes = runtime.recompute
@@ -63,7 +67,7 @@ def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
 
 @contextlib.contextmanager
 def unfilled(dtype: str) -> Iterator[None]:
-    """Parameters that are made meanwhile have this type, and no memory."""
+    """Give the parameters that are created in this context this dtype, and no memory."""
     default_dtype = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
     try:
@@ -78,44 +82,45 @@ class WeightLoader:
 
     def __init__(self, files: ModelFiles, model: Model) -> None:
         self._files, self._model = files, model
-        self._parameters, self._linear = dict(model.named_parameters()), linear_weights(model)
+        self._parameters = dict(model.named_parameters())
+        self._linear = linear_weights(model)
         self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
-        self._narrow: set[str] = set()
-        self._rounds = False
+        self._bf16_names: set[str] = set()
+        self._rounds_to_bf16 = False
         self._packings: dict[str, type[QuantizedWeight]] = {}
         self._check_fit()
 
     def skip(self, paths: Collection[str]) -> None:
-        """These have their values from elsewhere."""
+        """Leave out the parameters at these paths, which get their values from elsewhere."""
         self._unfilled = {name: path for name, path in self._unfilled.items() if path not in paths}
 
     def keep_narrow(self, compute_dtype: str) -> None:
-        """On the CPU, hold frozen layers in bfloat16 if they are stored or multiplied in it."""
-        self._rounds = compute_dtype == "bfloat16"
+        """On the CPU, hold frozen layers in bf16 if they are stored or multiplied in it."""
+        self._rounds_to_bf16 = compute_dtype == "bfloat16"
         weights = narrowable(self._model, compute_dtype)
-        self._narrow = {weight.name for weight in weights if weight.stop_gradient}
+        self._bf16_names = {weight.name for weight in weights if weight.stop_gradient}
 
     def quantise(self, kind: str | None) -> None:
-        """Have the frozen projections held as that `compute_type` says."""
+        """Quantise the frozen projections as they load. `kind` is a `compute_type`, or None."""
         frozen = (weight.name for weight in self._model.projections() if weight.stop_gradient)
         self._packings = dict.fromkeys(frozen, PACKINGS[kind]) if kind else {}
 
     def fill(self, parameter: Tensor) -> None:
-        """Does nothing for one that is filled already, or is not the base's."""
-        if path := self._unfilled.pop(parameter.name, None):
-            array = initial_values(self._files, self._model, path)
-            if packing := self._packings.get(parameter.name):
-                parameter.packed = packing(array.reshape(-1, array.shape[-1]))
-                return
-            array, may_narrow = (
-                array.T if path in self._linear else array,
-                parameter.name in self._narrow,
-            )
-            if may_narrow and self._rounds and array.dtype != "bfloat16":
-                # Adding a threshold to some NaNs' bits would make numbers of them.
-                array = dithered(np.where(np.isnan(array), np.nan, array).astype(np.float32, "C"))
-            parameter.is_narrow = may_narrow and array.dtype == "bfloat16"
-            assign(parameter, array, "bfloat16" if parameter.is_narrow else None)
+        """Load one parameter, unless it is filled already or is not the base model's."""
+        path = self._unfilled.pop(parameter.name, None)
+        if not path:
+            return
+        array = initial_values(self._files, self._model, path)
+        if packing := self._packings.get(parameter.name):
+            set_packed(parameter, packing(array.reshape(-1, array.shape[-1])))
+            return
+        if path in self._linear:
+            array = array.T
+        may_be_bf16 = parameter.name in self._bf16_names
+        if may_be_bf16 and self._rounds_to_bf16 and array.dtype != "bfloat16":
+            # Adding a threshold to some NaNs' bits would make numbers of them.
+            array = dithered(np.where(np.isnan(array), np.nan, array).astype(np.float32, "C"))
+        assign(parameter, array, "bfloat16" if may_be_bf16 and array.dtype == "bfloat16" else None)
 
     def fill_all(self) -> None:
         # The host holds a few copies of the tensor on its way, so the largest go first.
@@ -123,6 +128,7 @@ class WeightLoader:
             self.fill(parameter)
 
     def _check_fit(self) -> None:
+        """Raise if the files' tensors are not exactly the model's parameters."""
         parameters, stored = self._parameters, self._files.stored
         known = stored.keys() | self._model.zeroed
         problems = {
@@ -141,14 +147,14 @@ class WeightLoader:
 
 
 def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
-    """As `transformers` holds them."""
+    """Return a parameter's values in the base model, in the layout of `transformers`."""
     if path in model.zeroed:
         return np.zeros(attrgetter(path)(model).shape, np.float32)
     return files.stored[path].upright()
 
 
 def narrowable(model: Model, compute_dtype: str) -> list[Tensor]:
-    """The weights that the CPU would hold in bfloat16 while they are frozen."""
+    """Return the weights that the CPU would hold in bf16 while they are frozen."""
     layers = model.sublayers()
     weights = [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
     has_experts = any(isinstance(layer, GroupedLinear) for layer in layers)
@@ -157,6 +163,6 @@ def narrowable(model: Model, compute_dtype: str) -> list[Tensor]:
 
 
 def linear_weights(model: Model) -> set[str]:
-    """Paddle holds these as [in, out], and `transformers` stores them as [out, in]."""
+    """Return the paths of weights that are [in, out] in Paddle and [out, in] in `transformers`."""
     layers = model.named_sublayers()
     return {f"{path}.weight" for path, layer in layers if isinstance(layer, nn.Linear)}

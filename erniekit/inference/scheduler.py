@@ -1,4 +1,9 @@
-"""Generation for many prompts at once. Rows join the batch as others leave it."""
+"""Continuous batching: requests join the batch as others leave it.
+
+Each pass decodes one token for every running request, beside a chunk of the prefill of new ones.
+With prefix caching, a new request reuses the KV cache of the longest prefix that it shares with a
+running or recently finished one.
+"""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,39 +17,44 @@ from paddle import Tensor
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.data.images.placeholders import place_images
 from erniekit.inference.attention import cached_attention
-from erniekit.inference.kv_cache import KVCache, SequenceSlice, Slots
+from erniekit.inference.kv_cache import KVCache, SequenceSlice
 from erniekit.inference.request import GenerationRequest
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
+from erniekit.ops.attention import Slots
 
-#: Prompts are read this many tokens at a time, beside the rows that are answering.
+#: Chunked prefill: prompts are read this many tokens a pass, beside the requests that decode.
 PASS_TOKENS = 512
 #: An answer gets this many slots at a time, so that its keys lie together.
 _SPARE_SLOTS = 64
-#: With `preempts`, a row joins if there is room for this much of its answer.
+#: With `preempts`, a request is admitted if there is room for this much of its answer.
 _RESERVED_TOKENS = 512
 
 
 class Scheduler:
-    """Its cache holds for one state of the weights. One thread at a time may use it."""
+    """Runs generation requests on a model, one forward pass at a time.
+
+    Its KV cache is valid for one state of the weights. One thread at a time may use it.
+    """
 
     def __init__(
-        self, model: Model, most_rows: int, most_tokens: int, *, preempts: bool = False
+        self, model: Model, max_requests: int, max_tokens: int, *, preempts: bool = False
     ) -> None:
-        """The cache exceeds `most_tokens` only for a row that needs more than that alone.
+        """The KV cache exceeds `max_tokens` only for a request that needs more than that alone.
 
-        `preempts` is for rows of different clients, of which none may hold up the others. A row
-        then reserves little, and the newest goes back to wait when the cache is full. The longest
-        row counts as half of the cache at most, and short prompts are read first.
+        `preempts` is for requests of different clients, of which none may hold up the others. A
+        request then reserves little, and the newest goes back to wait when the cache is full. The
+        longest counts as half of the cache at most, and short prompts are prefilled first.
         """
         self._preempts = preempts
-        self._model, self._cache = model, KVCache(model.shape)
-        self._most_rows, self._most_tokens = most_rows, most_tokens
+        self._model = model
+        self._cache = KVCache(model.shape)
+        self._max_requests, self._max_tokens = max_requests, max_tokens
         self._waiting: deque[GenerationRequest] = deque()
         self._running: list[GenerationRequest] = []
-        #: Rows that have left, oldest first. Others share their slots, until those are needed.
-        self._remembered: deque[GenerationRequest] = deque()
-        #: Of the images that the last pass has read in part.
+        #: The prefix cache: requests that have left, oldest first, until their slots are needed.
+        self._prefix_cache: deque[GenerationRequest] = deque()
+        #: The features of images whose prefill the last pass has left unfinished.
         self._features: dict[bytes, Tensor] = {}
         self._decoding = lru_cache(1)(model.decoding)
         #: How many positions the model has computed.
@@ -54,125 +64,140 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, row: GenerationRequest) -> None:
-        self._waiting.append(row)
+    def add(self, request: GenerationRequest) -> None:
+        self._waiting.append(request)
 
-    def remove(self, row: GenerationRequest) -> None:
-        """Give up its place, if it has one."""
-        if row in self._running:
-            self._running.remove(row)
-            self._cache.release(row.spare)
-            row.spare = row.spare[:0]
-            self._remembered.append(row)
-            if len(self._remembered) > self._most_rows:
-                self._cache.release(self._remembered.popleft().slots)
-        elif not row.finish_reason and row in self._waiting:
-            self._waiting.remove(row)
+    def remove(self, request: GenerationRequest) -> None:
+        """Take a request out of the batch or the queue. Its slots stay in the prefix cache."""
+        if request in self._running:
+            self._running.remove(request)
+            self._cache.release(request.spare)
+            request.spare = request.spare[:0]
+            self._prefix_cache.append(request)
+            if len(self._prefix_cache) > self._max_requests:
+                self._cache.release(self._prefix_cache.popleft().slots)
+        elif not request.finish_reason and request in self._waiting:
+            self._waiting.remove(request)
 
     def answer(
-        self, rows: Iterable[GenerationRequest], busiest: Callable[[int], int] = int
+        self, requests: Iterable[GenerationRequest], busiest: Callable[[int], int] | None = None
     ) -> Iterator[GenerationRequest]:
-        """Yield each row as it finishes.
+        """Run the requests, and yield each as it finishes.
 
-        Ranks that divide the weights cannot compute without each other. Where they answer rows of
-        their own, `busiest` gives the largest of their counts, and all make the same passes.
+        Ranks that shard the weights cannot compute without each other. Where each has its own
+        requests, `busiest` returns the largest of their counts, and all make the same passes.
         """
-        rows = iter(rows)
+        requests = iter(requests)
         while True:
-            while len(self._waiting) < self._most_rows and (row := next(rows, None)):
-                self.add(row)
-            if not busiest(len(self)):
+            for request in islice(requests, max(0, self._max_requests - len(self._waiting))):
+                self.add(request)
+            if not (busiest(len(self)) if busiest else len(self)):
                 return
             if self:
-                yield from (row for row in self.step() if row.finish_reason)
+                yield from (request for request in self.step() if request.finish_reason)
             else:
                 with paddle.no_grad():
                     idle = self._model.prepare(FlatBatch.of_sequence(np.zeros(2, np.int64)))
                     self._model.logits(self._model.upload(idle))
 
     def step(self) -> list[GenerationRequest]:
-        """One pass of the model. Returns the rows that got a token."""
+        """Run one forward pass, and return the requests that got a token."""
         try:
             return self._step()
         except BaseException:
-            # The cache may be half written, or larger than memory. Rows that stay begin again.
-            unfinished = [row for row in self._running if not row.finish_reason]
+            # The cache may be half written, or larger than memory. The requests start again.
+            unfinished = [request for request in self._running if not request.finish_reason]
             self._waiting.extendleft(reversed(unfinished))
-            for row in self._waiting:
-                row.slots = row.spare = row.slots[:0]
-            self._cache, self._running = KVCache(self._model.shape), []
-            self._remembered.clear()
+            for request in self._waiting:
+                request.slots = request.spare = request.slots[:0]
+            self._cache = KVCache(self._model.shape)
+            self._running = []
+            self._prefix_cache.clear()
             raise
 
     def _step(self) -> list[GenerationRequest]:
         while self._preempts and self._is_overfull():
-            self._waiting.appendleft(row := self._running.pop())
-            self._cache.release(np.append(row.slots, row.spare))
-            row.slots = row.spare = row.slots[:0]
-        while self._waiting and len(self._running) < self._most_rows and self._admit():
+            request = self._running.pop()
+            self._waiting.appendleft(request)
+            self._cache.release(np.append(request.slots, request.spare))
+            request.slots = request.spare = request.slots[:0]
+        while self._waiting and len(self._running) < self._max_requests and self._admit():
             self._running.append(self._waiting.popleft())
         if not self._running:
             return []
-        parts, room = {}, PASS_TOKENS
-        for row in sorted(self._running, key=lambda row: len(row.ids) if self._preempts else 0):
-            if len(row.ids) > len(row.slots):
-                self._place_last(row)
-            # A row that it shares with has filled what it could. The last is needed for its logits.
-            start = int(np.append(self._cache.is_filled[row.slots[:-1]], False).argmin())
-            end = min(len(row.ids), start + max(room, start == len(row.ids) - 1))
-            if end > start:
-                self._cache.is_filled[row.slots[start:end]] = True
-                parts[row], room = slice(start, end), room - (end - start)
-        ready = [row for row, part in parts.items() if part.stop == len(row.ids)]
-        for row, own in zip(ready, self._logits(parts, ready)):
-            row.draw(own)
-            if row.finish_reason == "error":  # NaN spreads through a mask, to earlier keys too.
-                self._cache.is_filled[row.slots] = False
-            if row.finish_reason:
-                self.remove(row)
+        parts = self._schedule()
+        ready = [request for request, part in parts.items() if part.stop == len(request.ids)]
+        for request, logits in zip(ready, self._logits(parts, ready)):
+            request.draw(logits)
+            if request.finish_reason == "error":  # NaN spreads through a mask, to earlier keys too.
+                self._cache.is_filled[request.slots] = False
+            if request.finish_reason:
+                self.remove(request)
         return ready
 
+    def _schedule(self) -> dict[GenerationRequest, slice]:
+        """Choose the positions that this pass computes of each running request."""
+        parts = {}
+        budget = PASS_TOKENS
+        by_length = sorted(self._running, key=lambda request: len(request.ids))
+        for request in by_length if self._preempts else self._running:
+            if len(request.ids) > len(request.slots):
+                self._allocate_next_slot(request)
+            # Skip the cached prefix, but for the last position, which is needed for its logits.
+            start = int(np.append(self._cache.is_filled[request.slots[:-1]], False).argmin())
+            is_decoding = start == len(request.ids) - 1  # That never waits for the budget.
+            end = len(request.ids) if is_decoding else min(len(request.ids), start + budget)
+            if end > start:
+                self._cache.is_filled[request.slots[start:end]] = True
+                parts[request] = slice(start, end)
+                budget -= end - start
+        return parts
+
     def _admit(self) -> bool:
-        """Whether there is room for the next row and what it reserves. If so, it gets it."""
-        row, cache = self._waiting[0], self._cache
-        known = (*self._running, *self._remembered)
-        shared = max((other.slots_of(row.ids[:-1]) for other in known), key=len, default=row.slots)
+        """Give the next waiting request its slots, or return False if there is no room for it."""
+        request, cache = self._waiting[0], self._cache
+        known = (*self._running, *self._prefix_cache)
+        prefixes = (other.slots_of(request.ids[:-1]) for other in known)
+        shared = max(prefixes, key=len, default=request.slots)
         held = np.unique(np.concatenate([shared, *(other.slots for other in self._running)]))
-        needed = len(held) - len(shared) + sum(map(self._reserved, (*self._running, row)))
-        if self._running and needed > self._room_for([*self._running, row]):
+        needed = len(held) - len(shared) + sum(map(self._reserved, (*self._running, request)))
+        if self._running and needed > self._token_limit([*self._running, request]):
             return False
-        if cache.capacity < min(needed, self._most_tokens):
+        if cache.capacity < min(needed, self._max_tokens):
             # Room for those behind it too, so that a batch allocates once.
-            behind = islice(self._waiting, 1, self._most_rows - len(self._running))
+            behind = islice(self._waiting, 1, self._max_requests - len(self._running))
             needed += sum(map(self._reserved, behind))
-            cache.grow(min(max(needed, 2 * cache.capacity), self._most_tokens))
+            cache.grow(min(max(needed, 2 * cache.capacity), self._max_tokens))
         cache.hold(shared)
-        row.slots = np.append(shared, self._take(len(row.ids) - len(shared)))
+        request.slots = np.append(shared, self._take(len(request.ids) - len(shared)))
         return True
 
-    def _reserved(self, row: GenerationRequest) -> int:
+    def _reserved(self, request: GenerationRequest) -> int:
+        """Return how many more slots are set aside for a request."""
         if not self._preempts:
-            return row.to_come
-        return min(row.to_come, len(row.ids) - len(row.slots) + _RESERVED_TOKENS)
+            return request.to_come
+        return min(request.to_come, len(request.ids) - len(request.slots) + _RESERVED_TOKENS)
 
-    def _room_for(self, rows: list[GenerationRequest]) -> int:
-        longest = max(len(row.ids) for row in rows) if self._preempts else 0
-        return self._most_tokens + max(0, longest - self._most_tokens // 2)
+    def _token_limit(self, requests: list[GenerationRequest]) -> int:
+        longest = max(len(request.ids) for request in requests) if self._preempts else 0
+        return self._max_tokens + max(0, longest - self._max_tokens // 2)
 
     def _is_overfull(self) -> bool:
-        slots = [row.slots for row in self._running]
-        if len(slots) < 2 or sum(map(len, slots)) <= self._most_tokens:
+        slots = [request.slots for request in self._running]
+        if len(slots) < 2 or sum(map(len, slots)) <= self._max_tokens:
             return False
-        return len(np.unique(np.concatenate(slots))) > self._room_for(self._running)
+        return len(np.unique(np.concatenate(slots))) > self._token_limit(self._running)
 
-    def _place_last(self, row: GenerationRequest) -> None:
-        spare = row.spare if len(row.spare) else self._take(min(row.to_come, _SPARE_SLOTS))
-        row.slots, row.spare = np.append(row.slots, spare[0]), spare[1:]
+    def _allocate_next_slot(self, request: GenerationRequest) -> None:
+        if not len(request.spare):
+            request.spare = self._take(min(request.to_come, _SPARE_SLOTS))
+        request.slots, request.spare = np.append(request.slots, request.spare[0]), request.spare[1:]
 
     def _take(self, count: int) -> Slots:
+        """Allocate slots. Evict from the prefix cache first, and then grow the KV cache."""
         cache = self._cache
-        while cache.free < count and self._remembered:
-            cache.release(self._remembered.popleft().slots)
+        while cache.free < count and self._prefix_cache:
+            cache.release(self._prefix_cache.popleft().slots)
         if cache.free < count:
             cache.grow(cache.capacity * 5 // 4 + count)
         return cache.take(count)
@@ -180,30 +205,34 @@ class Scheduler:
     def _logits(
         self, parts: dict[GenerationRequest, slice], ready: Collection[GenerationRequest]
     ) -> Iterable[np.ndarray]:
-        own_ids, own_positions = zip(*(row.given(part) for row, part in parts.items()))
-        ids, axes = np.concatenate(own_ids), max(map(len, own_positions))
-        positions = np.hstack([own.repeat(axes // len(own), 0) for own in own_positions])
-        firsts = accumulate(map(len, own_ids), initial=0)
+        """Run the model on `parts`, and return the last position's logits of each in `ready`."""
+        part_ids, part_positions = zip(*(request.given(part) for request, part in parts.items()))
+        ids = np.concatenate(part_ids)
+        axes = max(map(len, part_positions))
+        positions = np.hstack([part.repeat(axes // len(part), 0) for part in part_positions])
+        firsts = accumulate(map(len, part_ids), initial=0)
         images = [
-            one
-            for (row, part), first in zip(parts.items(), firsts)
-            for one in place_images(row.images, part, first)
+            image
+            for (request, part), first in zip(parts.items(), firsts)
+            for image in place_images(request.images, part, first)
         ]
-        stretches = [
-            SequenceSlice(row.slots[: p.stop], p.stop - p.start) for row, p in parts.items()
+        sequences = [
+            SequenceSlice(request.slots[: p.stop], p.stop - p.start) for request, p in parts.items()
         ]
-        lasts = np.cumsum([stretch.new for stretch in stretches]) - 1
-        scored = lasts[[row in ready for row in parts]] if ready else lasts[:1]
+        lasts = np.cumsum([sequence.new for sequence in sequences]) - 1
+        scored = lasts[[request in ready for request in parts]] if ready else lasts[:1]
         flat = FlatBatch.of_sequence(ids)._replace(
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
-        attention = cached_attention(self._model.ops, self._cache, stretches)
+        attention = cached_attention(self._model.ops, self._cache, sequences)
         prepared = HostInput(flat, attention, None, self._model.images_of(flat, self._features))
-        with paddle.no_grad(), self._model.ops.generating():
+        with paddle.no_grad(), self._model.ops.inference_mode():
             is_decoding = len(ids) == len(ready) and not images
             compute = self._decoding(len(ids)) if is_decoding else self._model.logits
             logits = compute(self._model.upload(prepared)).astype("float32").numpy()
-        unread = {one.view.key for row in parts if row not in ready for one in row.images}
-        self._features = {key: own for key, own in self._features.items() if key in unread}
+        unread = {
+            image.view.key for request in parts if request not in ready for image in request.images
+        }
+        self._features = {key: value for key, value in self._features.items() if key in unread}
         self.computed += len(ids)
         return logits

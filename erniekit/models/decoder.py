@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 
+import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
@@ -16,24 +17,23 @@ from erniekit.models.layers import (
     GroupedLinear,
     Linear,
     RMSNorm,
-    only,
-    packed_of,
     place,
-    times,
+    scale,
+    select_rows,
 )
 from erniekit.models.model import Model
-from erniekit.models.routing import Routing
-from erniekit.ops.reference import Ops
+from erniekit.ops.attention import Attend
+from erniekit.ops.reference import Ops, Rotate
 
 
 class Decoder(Model):
-    #: Whether `decoding` may write its layers down once, in the place of `hidden_states`.
-    is_replayable = True
+    """Embeddings, a stack of decoder layers, a final norm and the LM head."""
 
     def __init__(self, shape: ModelConfig, ops: Ops, path: str = "model") -> None:
         """`path` is that of the embeddings, the layers and the last norm."""
         super().__init__(shape, ops)
-        self._path, stack = path, nn.Layer()
+        self._path = path
+        stack = nn.Layer()
         stack.embed_tokens = Embedding(shape)
         stack.layers = nn.LayerList(list(map(self._layer, range(shape.num_hidden_layers))))
         stack.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
@@ -43,6 +43,7 @@ class Decoder(Model):
 
     @property
     def stack(self) -> nn.Layer:
+        """The layer that holds `embed_tokens`, `layers` and `norm`."""
         return attrgetter(self._path)(self)
 
     @property
@@ -54,40 +55,33 @@ class Decoder(Model):
 
     def hidden_states(self, inputs: ModelInput) -> Tensor:
         cos, sin = self.rotary.at(inputs.positions)
-        rotate = self.ops.rope(cos, sin, interleaved=self.shape.rope.rope_interleaved)
-        context = ForwardContext(
-            rotate, inputs.attend, Routing(inputs.watch), self.recomputes and self.training
-        )
         hidden, *additions = self._embedded(inputs)
+        if inputs.captured_layers and not additions:
+            return self._final(inputs.captured_layers(hidden, cos, sin, inputs.attend))
+        rotate = self.ops.rope(cos, sin, interleaved=self.shape.rope.rope_interleaved)
+        recomputes = self.recomputes and self.training
+        context = ForwardContext(rotate, inputs.attend, {}, inputs.watch, recomputes)
         for number, layer in enumerate(self.stack.layers, 1):
             # No later layer looks at the last one's other positions.
-            wanted = inputs.scored if number == self.shape.num_hidden_layers else None
-            hidden = layer(hidden, context, wanted)
-            for addition in additions[number - 1 : number]:
-                hidden = hidden + only(wanted, addition)
+            output_rows = inputs.scored if number == self.shape.num_hidden_layers else None
+            hidden = layer(hidden, context, output_rows)
+            if additions:
+                hidden = hidden + select_rows(output_rows, additions.pop(0))
         return self._final(hidden)
 
     def decoding(self, rows: int) -> Callable[[ModelInput], Tensor]:
-        # Quantised weights are unpacked by Paddle, whose calls cannot be written down.
-        if not self.is_replayable or any(map(packed_of, self.projections())):
-            return self.logits
+        """Return `logits`, with the layers captured by the back end where it can do that."""
+        if type(self).hidden_states is not Decoder.hidden_states:
+            return self.logits  # It may run the layers in a way that a capture would miss.
+        layers = [partial(_run_layer, layer) for layer in self.stack.layers]
         sizes = rows, self.shape.hidden_size, self.shape.head_dim
-        tape = self.ops.tape(*sizes, interleaved=self.shape.rope.rope_interleaved)
-        if not tape:
-            return self.logits
-        context = ForwardContext(tape.rotate, tape.attend, Routing(None))
-        for layer in self.stack.layers:
-            tape.record(partial(layer, context=context, wanted=None))
-
-        def logits(inputs: ModelInput) -> Tensor:
-            [hidden] = self._embedded(inputs)
-            hidden = tape.play(hidden, *self.rotary.at(inputs.positions), inputs.attend)
-            return self.head(self.ops.logits, self._final(hidden))
-
-        return logits
+        interleaved = self.shape.rope.rope_interleaved
+        with paddle.no_grad():
+            captured = self.ops.capture_layers(layers, *sizes, interleaved=interleaved)
+        return lambda inputs: self.logits(inputs._replace(captured_layers=captured))
 
     def depths(self) -> dict[str, float]:
-        """As ERNIEKit counts: the embeddings beside the first layer, and the rest at the top."""
+        """Count as ERNIEKit does: the embeddings with the first layer, and the rest at the top."""
         top = self.shape.num_hidden_layers + 2
         below = self.blocks()[: self.blocks().index(self.stack.layers[0])]
         stack = [*((0, block) for block in below), *enumerate(self.stack.layers)]
@@ -99,12 +93,16 @@ class Decoder(Model):
         return [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
 
     def _final(self, hidden: Tensor) -> Tensor:
-        return times(self.stack.norm(hidden), self.shape.logit_factor)
+        return scale(self.stack.norm(hidden), self.shape.logit_factor)
 
     def _layer(self, number: int) -> DecoderLayer:
         return DecoderLayer(self.shape, self.ops, number)
 
     def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
-        """The first layer's input, and then what is added after each of the first few layers."""
+        """Return the first layer's input, then what is added after each of the first layers."""
         embedded = self.stack.embed_tokens(functional.embedding, inputs.ids)
-        return [times(embedded, self.shape.embedding_factor)]
+        return [scale(embedded, self.shape.embedding_factor)]
+
+
+def _run_layer(layer: DecoderLayer, hidden: Tensor, rotate: Rotate, attend: Attend) -> Tensor:
+    return layer(hidden, ForwardContext(rotate, attend, {}), None)

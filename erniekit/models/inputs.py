@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import paddle
@@ -11,18 +11,37 @@ from paddle import Tensor
 
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.data.images.processor import start_decoding
-from erniekit.models.routing import RouterStats
 from erniekit.ops.attention import Attend, Attention
+from erniekit.ops.reference import CapturedLayers
+
+
+class RouterScores(NamedTuple):
+    """One MoE router's weight, and its output for all positions, in float32."""
+
+    #: [experts, hidden]
+    weight: Tensor
+    logits: Tensor
+    probabilities: Tensor
+
+
+class RouterStats(Protocol):
+    """Observes the MoE routers through one training batch. `layer` counts only MoE layers."""
+
+    def count(self, layer: int, chosen: NDArray[Any], likeliest: NDArray[Any]) -> None:
+        """Note the choices, [positions, experts per token]. A correction bias makes them differ."""
+
+    def measure(self, layer: int, scores: RouterScores) -> Tensor:
+        """Return the probabilities, which then carry the gradients of the auxiliary losses."""
 
 
 class ImageBatch:
-    """A batch's images, each once however often it is shown. Decoding them begins at once."""
+    """A batch's distinct images. Decoding them begins at once."""
 
     def __init__(
-        self, flat: FlatBatch, kept: Container[bytes], held: dict[bytes, Tensor] | None
+        self, flat: FlatBatch, cached: Container[bytes], held: dict[bytes, Tensor] | None
     ) -> None:
-        """`held` has finished features, and gets the new ones. Of `kept`, no pixels are needed."""
-        self.views = list({one.view.key: one.view for one in flat.images}.values())
+        """`held` has finished features, and gets the new ones. `cached` ones need no pixels."""
+        self.views = list({image.view.key: image.view for image in flat.images}.values())
         self.held = {} if held is None else held
         sizes = (len(view.layout.slots) for view in self.views)
         firsts = dict(
@@ -32,7 +51,7 @@ class ImageBatch:
         self.rows = np.arange(len(flat.ids))
         for view, places, features in flat.images:
             self.rows[places] = firsts[view.key] + features
-        new = (view for view in self.views if view.key not in kept and view.key not in self.held)
+        new = (view for view in self.views if view.key not in cached and view.key not in self.held)
         self.decoding = start_decoding(new)
 
 
@@ -45,16 +64,18 @@ class ModelInput(NamedTuple):
     labels: Tensor
     attend: Attend
     is_padding: bool
-    #: What the loss sent along.
+    #: The real numbers that the loss sent along, if any.
     targets: Tensor | None
     #: For a vision model: the images, and their `rows`.
     images: tuple[ImageBatch, Tensor] | None = None
-    #: For a mixture of experts in training: what its routers report to.
+    #: For an MoE model in training: what its routers report to.
     watch: RouterStats | None = None
+    #: For decoding: what runs in place of the decoder's layers. See `Decoder.decoding`.
+    captured_layers: CapturedLayers | None = None
 
 
 class HostInput:
-    """Needs no device, so the thread that makes batches makes this too."""
+    """A batch that is ready to upload. It needs no device, so the loader's thread builds it."""
 
     def __init__(
         self,
@@ -69,12 +90,14 @@ class HostInput:
         #: The length of the longest sequence.
         self.depth = int(flat.positions.max()) + 1
         vectors = [flat.ids, flat.positions.ravel(), flat.scored, flat.labels]
-        vectors += [*attention.arrays.values(), *([images.rows] if images else ())]
+        vectors += attention.arrays.values()
+        if images:
+            vectors.append(images.rows)
         self._sizes = list(map(len, vectors))
         self._integers = np.concatenate(vectors, dtype=np.int64)
 
     def upload(self) -> ModelInput:
-        """All integers go in one transfer. A loss with real numbers of its own adds a second."""
+        """Send all integers in one transfer. A loss's `targets` add a second."""
         ids, positions, scored, labels, *rest = paddle.to_tensor(self._integers).split(self._sizes)
         attend = self._attention.on_device(dict(zip(self._attention.arrays, rest)))
         targets = None if self._targets is None else paddle.to_tensor(self._targets)

@@ -7,25 +7,27 @@ import paddle
 from paddle import Tensor, nn
 
 from erniekit.models.config import ModelConfig
-from erniekit.models.routing import Routing
+from erniekit.models.inputs import RouterStats
 from erniekit.ops import quantization
 from erniekit.ops.attention import Attend
-from erniekit.ops.moe import Projection
+from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops, Rotate, gradient_checkpoint
 
 
 class ForwardContext(NamedTuple):
-    """What all layers need to know about a batch's positions."""
+    """What all layers need to know about one batch."""
 
     rotate: Rotate
     attend: Attend
-    routing: Routing
-    #: Whether a layer keeps only its input, and computes again in the backward pass.
+    #: By MoE layer. One that is recomputed reuses its routing, and does not wait for the host.
+    dispatches: dict[int, TokenDispatch]
+    router_stats: RouterStats | None = None
+    #: Gradient checkpointing: a layer saves only its input, and runs again in the backward pass.
     recomputes: bool = False
 
 
 class Embedding(nn.Layer):
-    """[vocabulary, hidden]: the embeddings, the head, or both."""
+    """A [vocabulary, hidden] table: the embeddings, the LM head, or both."""
 
     def __init__(self, shape: ModelConfig) -> None:
         super().__init__()
@@ -34,22 +36,25 @@ class Embedding(nn.Layer):
     def forward(
         self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, labels: Tensor | None = None
     ) -> Tensor:
-        """`use` takes the inputs and the table, which under sharding is whole only in this call.
+        """Call `use(inputs, table)`. Under ZeRO-3, the table is whole only within this call.
 
-        `labels` are given where it makes their log-probabilities.
+        `labels` are given where `use` computes their logprobs.
         """
         return use(inputs, self.weight)
 
 
 class Linear(nn.Linear):
+    """A linear layer that computes through the back end. Its weight may be quantised."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool, ops: Ops) -> None:
         super().__init__(inputs, outputs, unset(), None if bias else False)
         self.ops = ops
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if not (packed := packed_of(self.weight)):
+        packed = packed_of(self.weight)
+        if not packed:
             return self.ops.linear(hidden, self.weight, self.bias)
-        result = quantization.Product.apply(hidden, packed, self.ops)
+        result = quantization.QuantizedMatmul.apply(hidden, packed, self.ops.matmul)
         return result if self.bias is None else result + self.bias
 
 
@@ -65,6 +70,8 @@ class GroupedLinear(nn.Layer):
 
 
 class RMSNorm(nn.Layer):
+    """RMSNorm along the last axis, through the back end."""
+
     def __init__(self, width: int, epsilon: float, ops: Ops) -> None:
         super().__init__()
         self.weight = self.create_parameter([width], unset())
@@ -75,6 +82,8 @@ class RMSNorm(nn.Layer):
 
 
 class SelfAttention(nn.Layer):
+    """Grouped-query attention with RoPE, and optionally a norm on queries and keys."""
+
     def __init__(self, shape: ModelConfig, ops: Ops, number: int) -> None:
         super().__init__()
         self._shape, self._number = shape, number
@@ -96,12 +105,14 @@ class SelfAttention(nn.Layer):
         )
         if self._shape.normalises_heads:
             query, key = self.q_norm(query), self.k_norm(key)
-        key = times(key, self._shape.score_factor)  # The keys are the fewest numbers.
+        key = scale(key, self._shape.score_factor)  # Of the two, the keys are smaller.
         attended = context.attend(self._number, *context.rotate(query, key), value)
         return self.o_proj(attended.reshape([length, -1]))
 
 
 class MLP(nn.Layer):
+    """The SwiGLU feed-forward block."""
+
     def __init__(self, shape: ModelConfig, ops: Ops, width: int) -> None:
         super().__init__()
         self._ops = ops
@@ -114,60 +125,73 @@ class MLP(nn.Layer):
 
 
 class DecoderLayer(nn.Layer):
+    """A pre-norm transformer layer: attention and a feed-forward block, each with a residual."""
+
     def __init__(
         self,
         shape: ModelConfig,
         ops: Ops,
         number: int,
-        others: Mapping[str, nn.Layer] | None = None,
+        feed_forward: Mapping[str, nn.Layer] | None = None,
     ) -> None:
-        """`others` take the place of the MLP."""
+        """`feed_forward` has layers, by name, that replace the MLP."""
         super().__init__()
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
         self.self_attn = SelfAttention(shape, ops, number)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
         self._factor = shape.residual_factor
-        for name, layer in (others or {"mlp": MLP(shape, ops, shape.intermediate_size)}).items():
+        for name, layer in (
+            feed_forward or {"mlp": MLP(shape, ops, shape.intermediate_size)}
+        ).items():
             self.add_sublayer(name, layer)
 
-    def forward(self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
+    ) -> Tensor:
+        """Return the states of `output_rows`, or of all positions if that is None."""
         if not context.recomputes:
-            return self._compute(hidden, context, wanted)
-        return gradient_checkpoint(self._compute, hidden, context, wanted)
+            return self._compute(hidden, context, output_rows)
+        return gradient_checkpoint(self._compute, hidden, context, output_rows)
 
-    def _compute(self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None) -> Tensor:
-        hidden = hidden + times(self.self_attn(self.input_layernorm(hidden), context), self._factor)
-        hidden, added = self._feed_forward(hidden, context, wanted)
-        return hidden + times(added, self._factor)
+    def _compute(
+        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
+    ) -> Tensor:
+        hidden = hidden + scale(self.self_attn(self.input_layernorm(hidden), context), self._factor)
+        hidden, added = self._feed_forward(hidden, context, output_rows)
+        return hidden + scale(added, self._factor)
 
     def _feed_forward(
-        self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None
+        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The wanted positions, and what is added to them."""
-        hidden = only(wanted, hidden)
+        """Return the residual of `output_rows`, and what the feed-forward block adds to it."""
+        hidden = select_rows(output_rows, hidden)
         return hidden, self.mlp(self.post_attention_layernorm(hidden))
 
 
-def only(wanted: Tensor | None, rows: Tensor) -> Tensor:
-    return rows if wanted is None else paddle.gather(rows, wanted)
+def select_rows(output_rows: Tensor | None, rows: Tensor) -> Tensor:
+    return rows if output_rows is None else paddle.gather(rows, output_rows)
 
 
-def times(values: Tensor, factor: float) -> Tensor:
+def scale(values: Tensor, factor: float) -> Tensor:
     return values if factor == 1 else values * factor
 
 
-def is_bf16(weight: Tensor) -> bool:
-    """Whether it is held in bfloat16 on the CPU, where the others are float32."""
-    return getattr(weight, "is_narrow", False)
+def set_packed(weight: Tensor, packed: quantization.QuantizedWeight) -> None:
+    """Give an empty parameter quantised values. It keeps its shape, and never gets memory.
+
+    They are an attribute of the parameter, so that they follow it into a LoRA layer. Read them
+    with `packed_of`.
+    """
+    weight.packed = packed
 
 
 def packed_of(weight: Tensor) -> quantization.QuantizedWeight | None:
-    """The values of a quantised weight, which itself has a shape and no memory."""
+    """Return the values of a quantised weight, or None for any other."""
     return getattr(weight, "packed", None)
 
 
 def place(root: nn.Layer, path: str, layer: nn.Layer) -> None:
-    """Give a layer its path, with empty layers on the way."""
+    """Add `layer` under a dotted path, with empty layers on the way."""
     *parents, name = path.split(".")
     for parent in parents:
         if not hasattr(root, parent):
@@ -177,4 +201,5 @@ def place(root: nn.Layer, path: str, layer: nn.Layer) -> None:
 
 
 def unset() -> Any:
+    """Return the attributes of a parameter whose values come from loading."""
     return paddle.ParamAttr(initializer=nn.initializer.Constant(0))

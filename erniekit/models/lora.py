@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.config import ModelArguments
-from erniekit.models.layers import GroupedLinear, Linear, is_bf16, packed_of
+from erniekit.models.layers import GroupedLinear, Linear, packed_of
 from erniekit.models.model import Model
 from erniekit.ops.fused import dtype_of
 from erniekit.ops.moe import Projection
@@ -17,6 +17,8 @@ from erniekit.ops.moe import Projection
 
 @dataclass(frozen=True, kw_only=True)
 class LoRA:
+    """The settings of a LoRA adapter."""
+
     rank: int
     alpha: float
     rank_stabilised: bool = False
@@ -27,18 +29,19 @@ class LoRA:
     targets: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, settings: ModelArguments) -> "LoRA | None":
-        if settings.fine_tuning != "LoRA":
+    def of(cls, args: ModelArguments) -> "LoRA | None":
+        """Read the settings, or return None for full fine-tuning."""
+        if args.fine_tuning != "LoRA":
             return None
-        assert settings.lora_rank, "The defaults are chosen first."
-        default_alpha = 4 if settings.rslora else 2 * settings.lora_rank
+        assert args.lora_rank, "The defaults are chosen first."
+        default_alpha = 4 if args.rslora else 2 * args.lora_rank
         return cls(
-            rank=settings.lora_rank,
-            alpha=default_alpha if settings.lora_alpha == -1 else settings.lora_alpha,
-            rank_stabilised=settings.rslora,
-            dropout=settings.lora_dropout,
-            plus_scale=settings.lora_plus_scale,
-            targets=settings.lora_target_modules,
+            rank=args.lora_rank,
+            alpha=default_alpha if args.lora_alpha == -1 else args.lora_alpha,
+            rank_stabilised=args.rslora,
+            dropout=args.lora_dropout,
+            plus_scale=args.lora_plus_scale,
+            targets=args.lora_target_modules,
         )
 
     @property
@@ -47,19 +50,21 @@ class LoRA:
 
 
 class LoRALinear(Linear):
-    """Checkpoints know the matrices as `lora_A`, [in, rank], and `lora_B`, [rank, out]."""
+    """A linear layer with `lora_A`, [in, rank], and `lora_B`, [rank, out]: checkpoints' names."""
 
     def __init__(self, base: Linear, lora: LoRA) -> None:
         nn.Layer.__init__(self)  # Linear's own would make a second weight.
-        self.weight, self.bias, self.name, self.ops = base.weight, base.bias, None, base.ops
+        self.weight, self.bias, self.ops = base.weight, base.bias, base.ops
+        self.name = None
         self.lora, self.is_on = lora, True
-        (inputs, outputs), dtype = base.weight.shape, dtype_of(base.weight)
+        inputs, outputs = base.weight.shape
+        dtype = dtype_of(base.weight)
         # A seed's first values are those of PaddleNLP's LoRA, which draws a whole weight first.
         paddle.uniform([inputs, outputs], dtype)
-        first = nn.initializer.KaimingUniform(
+        initializer = nn.initializer.KaimingUniform(
             negative_slope=math.sqrt(5), nonlinearity="leaky_relu"
         )
-        self.lora_A = self.create_parameter([inputs, lora.rank], first, dtype)
+        self.lora_A = self.create_parameter([inputs, lora.rank], initializer, dtype)
         self.lora_B = self.create_parameter([lora.rank, outputs], _zeros(lora), dtype)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -68,34 +73,36 @@ class LoRALinear(Linear):
             return result
         if self.training and self.lora.dropout:
             hidden = functional.dropout(hidden, self.lora.dropout)
-        # The scale goes on the narrow side.
-        narrow = self.ops.linear(hidden, self.lora_A) * self.lora.scale
-        return result + self.ops.linear(narrow, self.lora_B)
+        # The scale goes on the smallest tensor.
+        low_rank = self.ops.linear(hidden, self.lora_A) * self.lora.scale
+        return result + self.ops.linear(low_rank, self.lora_B)
 
     def update(self) -> Tensor:
+        """Return the adapter's change of the weight, before scaling."""
         return self.lora_A @ self.lora_B
 
 
 class LoRAGroupedLinear(GroupedLinear):
-    """Each expert has its own `lora_A`, [rank, in], and `lora_B`, [out, rank]."""
+    """The experts' linear layer. Each has a `lora_A`, [rank, in], and a `lora_B`, [out, rank]."""
 
     def __init__(self, base: GroupedLinear, lora: LoRA) -> None:
         nn.Layer.__init__(self)
         self.weight, self.lora, self.is_on = base.weight, lora, True
-        (experts, outputs, inputs), dtype = base.weight.shape, dtype_of(base.weight)
-        first = nn.initializer.Uniform(-(inputs**-0.5), inputs**-0.5)  # As a linear layer's.
-        self.lora_A = self.create_parameter([experts, lora.rank, inputs], first, dtype)
+        experts, outputs, inputs = base.weight.shape
+        dtype = dtype_of(base.weight)
+        initializer = nn.initializer.Uniform(-(inputs**-0.5), inputs**-0.5)  # As a linear layer's.
+        self.lora_A = self.create_parameter([experts, lora.rank, inputs], initializer, dtype)
         self.lora_B = self.create_parameter([experts, outputs, lora.rank], _zeros(lora), dtype)
 
     def forward(self, tokens: int) -> Projection:
         if not self.is_on:
             return super().forward(tokens)
-        kept = None
+        dropout_mask = None
         if self.training and self.lora.dropout:
             ones = paddle.ones([tokens, self.lora_A.shape[2]], self.lora_A.dtype)
-            kept = functional.dropout(ones, self.lora.dropout)
+            dropout_mask = functional.dropout(ones, self.lora.dropout)
         stacks = self.weight, self.lora_A, self.lora_B
-        return Projection(stacks, self.lora.scale, kept, packed_of(self.weight))
+        return Projection(stacks, self.lora.scale, dropout_mask, packed_of(self.weight))
 
     def update(self) -> Tensor:
         return self.lora_B @ self.lora_A
@@ -107,7 +114,8 @@ Adapter = LoRALinear | LoRAGroupedLinear
 @paddle.no_grad()
 def merge(layer: Adapter) -> None:
     """Fold the update into the weight for good. Half precision would round most of it away."""
-    assert not (is_bf16(layer.weight) or packed_of(layer.weight))
+    assert not packed_of(layer.weight)
+    assert not (layer.weight.dtype == paddle.bfloat16 and layer.weight.place.is_cpu_place())
     layer.weight.set_value(layer.weight + layer.update() * layer.lora.scale)
     del layer.lora_A, layer.lora_B
     layer.is_on = False
@@ -127,5 +135,6 @@ def add_adapters(model: Model, by_path: Mapping[str, LoRA]) -> None:
 
 
 def adapters_of(model: Model) -> dict[str, Adapter]:
+    """Return the adapters that are not merged, by their layer's path."""
     layers = model.named_sublayers()
     return {path: layer for path, layer in layers if isinstance(layer, Adapter) and layer.is_on}

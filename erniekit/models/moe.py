@@ -11,31 +11,33 @@ from paddle.nn import functional
 from erniekit.errors import ConfigError
 from erniekit.models.config import MoEModelConfig
 from erniekit.models.decoder import Decoder
+from erniekit.models.inputs import RouterScores, RouterStats
 from erniekit.models.layers import (
     MLP,
     DecoderLayer,
     ForwardContext,
     GroupedLinear,
-    only,
     place,
+    select_rows,
     unset,
 )
 from erniekit.models.model import is_meant
-from erniekit.models.routing import RouterScores, RouterStats
+from erniekit.ops.moe import TokenDispatch
 from erniekit.ops.reference import Ops
-from erniekit.ops.token_dispatch import TokenDispatch
 
-# WAS-MODULE-DOC The expert layer: a router gives each token to a few experts, and none is dropped.
+_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 
 
 class MoENames(NamedTuple):
-    """Of a family's layers in `transformers`."""
+    """What `transformers` calls a family's MoE block and its router."""
 
     block: str = "mlp"
     router: str = "gate"
 
 
 class Router(nn.Layer):
+    """The linear layer and softmax that score the experts for each token, in float32."""
+
     def __init__(self, shape: MoEModelConfig) -> None:
         super().__init__()
         dtype = "float32" if shape.experts.has_exact_router else None
@@ -45,7 +47,8 @@ class Router(nn.Layer):
         if shape.experts.has_correction:
             self.moe_statics = nn.Layer()
             bias = self.create_parameter([1, shape.experts.count], unset(), "float32")
-            self.moe_statics.e_score_correction_bias, bias.stop_gradient = bias, True
+            bias.stop_gradient = True
+            self.moe_statics.e_score_correction_bias = bias
 
     def forward(self, hidden: Tensor) -> RouterScores:
         weight = self.weight.astype("float32")
@@ -54,81 +57,86 @@ class Router(nn.Layer):
 
 
 class MoELayer(nn.Layer):
+    """A router that gives each token to its top-k experts, and perhaps shared experts."""
+
     def __init__(self, shape: MoEModelConfig, ops: Ops, number: int, router: str) -> None:
         super().__init__()
-        self._own = own = shape.experts
-        self._ops, self._router, self._number = ops, router, own.layers.index(number)
+        self._config = moe = shape.experts
+        self._ops, self._router, self._number = ops, router, moe.layers.index(number)
         self.add_sublayer(router, Router(shape))
-        place(
-            self, "experts.gate_up_proj", GroupedLinear(own.count, shape.hidden_size, 2 * own.width)
-        )
-        place(self, "experts.down_proj", GroupedLinear(own.count, own.width, shape.hidden_size))
-        if own.shared_width:
-            self.shared_experts = MLP(shape, ops, own.shared_width)
+        gate_up = GroupedLinear(moe.count, shape.hidden_size, 2 * moe.width)
+        place(self, "experts.gate_up_proj", gate_up)
+        place(self, "experts.down_proj", GroupedLinear(moe.count, moe.width, shape.hidden_size))
+        if moe.shared_width:
+            self.shared_experts = MLP(shape, ops, moe.shared_width)
 
-    def forward(self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None) -> Tensor:
-        """The router sees every position, and the experts only the wanted."""
-        watch, known = context.routing.watch, context.routing.routes
+    def forward(
+        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
+    ) -> Tensor:
+        """Route every position, and run the experts on `output_rows` only."""
+        stats, dispatches = context.router_stats, context.dispatches
         with paddle.amp.auto_cast(False):
             scores = getattr(self, self._router)(hidden)
-            if self._number not in known:
-                known[self._number] = self._choose(scores.probabilities, watch, wanted)
-            routes = known[self._number]
-            probabilities = watch.measure(self._number, scores) if watch else scores.probabilities
-            shares = self._shares(only(wanted, probabilities), routes)
-        hidden = only(wanted, hidden)
+            if self._number not in dispatches:
+                dispatches[self._number] = self._choose(scores.probabilities, stats, output_rows)
+            dispatch = dispatches[self._number]
+            probabilities = stats.measure(self._number, scores) if stats else scores.probabilities
+            weights = self._routing_weights(select_rows(output_rows, probabilities), dispatch)
+        hidden = select_rows(output_rows, hidden)
         first, last = (stack(hidden.shape[0]) for stack in self.experts.children())
-        result = self._ops.experts(hidden, shares, routes, first, last)
-        return result + self.shared_experts(hidden) if self._own.shared_width else result
+        result = self._ops.experts(hidden, weights, dispatch, first, last)
+        return result + self.shared_experts(hidden) if self._config.shared_width else result
 
     @paddle.no_grad()
     def _choose(
-        self, probabilities: Tensor, watch: RouterStats | None, wanted: Tensor | None
+        self, probabilities: Tensor, stats: RouterStats | None, output_rows: Tensor | None
     ) -> TokenDispatch:
-        """The layer's one wait for the device."""
+        """Pick each token's experts. This is the layer's only wait for the device."""
         rankings = [probabilities]
-        if self._own.has_correction:
-            corrected = (
-                probabilities + getattr(self, self._router).moe_statics.e_score_correction_bias
-            )
-            rankings = [corrected, probabilities] if watch else [corrected]
-        vectors = [ranking.topk(self._own.chosen)[1].flatten() for ranking in rankings]
-        on_host = paddle.concat(vectors if wanted is None else [*vectors, wanted]).numpy()
+        if self._config.has_correction:
+            bias = getattr(self, self._router).moe_statics.e_score_correction_bias
+            corrected = probabilities + bias
+            rankings = [corrected, probabilities] if stats else [corrected]
+        vectors = [ranking.topk(self._config.chosen)[1].flatten() for ranking in rankings]
+        on_host = paddle.concat(vectors if output_rows is None else [*vectors, output_rows]).numpy()
         picks, rows = np.split(on_host, [len(vectors) * vectors[0].shape[0]])
-        picks = picks.reshape(len(vectors), -1, self._own.chosen)
-        if watch:
-            watch.count(self._number, picks[0], picks[-1])
-        return TokenDispatch(picks[0] if wanted is None else picks[0][rows], self._own.count)
+        picks = picks.reshape(len(vectors), -1, self._config.chosen)
+        if stats:
+            stats.count(self._number, picks[0], picks[-1])
+        return TokenDispatch(
+            picks[0] if output_rows is None else picks[0][rows], self._config.count
+        )
 
-    def _shares(self, probabilities: Tensor, routes: TokenDispatch) -> Tensor:
-        shares = paddle.gather(probabilities.flatten(), routes.places).reshape([routes.length, -1])
-        if not self._own.normalises:
-            return shares
-        return shares / shares.sum(1, keepdim=True).clip(min=self._own.least_sum)
+    def _routing_weights(self, probabilities: Tensor, dispatch: TokenDispatch) -> Tensor:
+        weights = paddle.gather(probabilities.flatten(), dispatch.places).reshape(
+            [dispatch.length, -1]
+        )
+        if not self._config.normalises:
+            return weights
+        return weights / weights.sum(1, keepdim=True).clip(min=self._config.least_sum)
 
 
 class MoEDecoderLayer(DecoderLayer):
+    """A decoder layer whose feed-forward block is an `MoELayer`."""
+
     def __init__(self, shape: MoEModelConfig, ops: Ops, number: int, names: MoENames) -> None:
-        super().__init__(
-            shape, ops, number, {names.block: MoELayer(shape, ops, number, names.router)}
-        )
+        block = MoELayer(shape, ops, number, names.router)
+        super().__init__(shape, ops, number, {names.block: block})
         self._block = names.block
 
     def _feed_forward(
-        self, hidden: Tensor, context: ForwardContext, wanted: Tensor | None
+        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         normed = self.post_attention_layernorm(hidden)
-        return only(wanted, hidden), getattr(self, self._block)(normed, context, wanted)
-
-
-_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+        return select_rows(output_rows, hidden), getattr(self, self._block)(
+            normed, context, output_rows
+        )
 
 
 class MoEModel(Decoder):
     """A decoder in which some layers have experts in the place of their MLP."""
 
     shape: MoEModelConfig
-    is_replayable = False  # Experts are chosen anew for each token.
 
     def __init__(self, shape: MoEModelConfig, ops: Ops, names: MoENames) -> None:
         self.__dict__["_names"] = names
@@ -140,20 +148,23 @@ class MoEModel(Decoder):
         self.zeroed |= {path for path, _ in self.named_parameters() if ".moe_statics." in path}
 
     def exact_parameters(self) -> list[str]:
-        layers = ("moe_statics", *[self._names.router] * self.shape.experts.has_exact_router)
+        layers = ["moe_statics"]
+        if self.shape.experts.has_exact_router:
+            layers.append(self._names.router)
         return [path for path, _ in self.named_parameters() if path.split(".")[-2] in layers]
 
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
-        """The experts' gate and up projections are one layer, so they are adapted together."""
+        """Also refuse half of the experts' fused gate and up projection, which has one adapter."""
         targets = super().lora_targets(names)
         for path in (path for path in targets if names and path.endswith(_FUSED)):
             whole, *halves = (
-                any(is_meant(name, own) for name in names) for own in _spellings(path)
+                any(is_meant(name, alias) for name in names) for alias in _aliases(path)
             )
             if not (whole or all(halves)):
+                named = "gate_proj" if halves[0] else "up_proj"
                 raise ConfigError(
                     f"lora_target_modules: The experts' {' and '.join(_HALVES)} share one "
-                    f"adapter, and only {_HALVES[halves[1]]} is named. Name both, or neither."
+                    f"adapter, and only {named} is named. Name both, or neither."
                 )
         return targets
 
@@ -168,7 +179,7 @@ class MoEModel(Decoder):
         return found
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
-        return [path for path in paths if any(is_meant(name, own) for own in _spellings(path))]
+        return [path for path in paths if any(is_meant(name, alias) for alias in _aliases(path))]
 
     def _layer(self, number: int) -> DecoderLayer:
         if number not in self.shape.experts.layers:
@@ -176,5 +187,6 @@ class MoEModel(Decoder):
         return MoEDecoderLayer(self.shape, self.ops, number, self._names)
 
 
-def _spellings(path: str) -> list[str]:
+def _aliases(path: str) -> list[str]:
+    """Return a path, and its forms with gate_proj and up_proj in place of gate_up_proj."""
     return [path, *(path.replace(_FUSED, half) for half in _HALVES)]

@@ -1,1 +1,1 @@
-"""The operations that models compute with: a reference set, and faster equals for some devices."""
+"""The operations that models compute with: a reference back end, and faster ones for devices."""

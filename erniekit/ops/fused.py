@@ -10,29 +10,25 @@ from paddle.nn import functional
 
 from erniekit.config.runtime import Runtime
 from erniekit.ops.attention import Attend, Attention, AttentionLayout
-from erniekit.ops.moe import Projection
 from erniekit.ops.reference import Ops, Rotate
-from erniekit.ops.token_dispatch import TokenDispatch
-
-# WAS-MODULE-DOC Which kernels a device has.
-
 
 _core = paddle.base.core
 
 
 def dtype_of(tensor: Tensor) -> str:
+    """Return the name of a tensor's dtype, such as "float32"."""
     return str(tensor.dtype).removeprefix("paddle.")
 
 
 def has_kernels(device: str, names: list[str], dtype: str) -> bool:
-    """Whether Paddle would run all of these on the device itself, in that type."""
-    kind, _, card = device.partition(":")
+    """Whether Paddle would run all of these kernels on the device itself, in that dtype."""
+    kind, _, device_id = device.partition(":")
     for name in names:
         # A key reads "(GPU, Undefined(AnyLayout), float16)".
         keys = (key.strip("()").lower().split(", ") for key in _registered().get(name, ()))
         if not any(key[0] == kind and key[-1] == dtype for key in keys):
             return False
-    return kind != "xpu" or all(_is_listed(int(card or 0), name, dtype) for name in names)
+    return kind != "xpu" or all(_is_listed(int(device_id or 0), name, dtype) for name in names)
 
 
 @functools.cache
@@ -40,21 +36,22 @@ def _registered() -> dict[str, list[str]]:
     return _core._get_registered_phi_kernels("function")
 
 
-def _is_listed(card: int, name: str, dtype: str) -> bool:
-    """One XPU build registers the kernels of all generations. A list says which a card can run."""
-    types = _core.get_xpu_device_op_support_types(name, _core.get_xpu_device_version(card))
+def _is_listed(device_id: int, name: str, dtype: str) -> bool:
+    """Whether this XPU can run a kernel. One build registers those of all generations."""
+    types = _core.get_xpu_device_op_support_types(name, _core.get_xpu_device_version(device_id))
     return paddle.base.framework.convert_to_proto_type(dtype) in types
 
 
 class FusedOps(Ops):
-    """The set of operations for cards: Paddle's fused kernels, where the card has them."""
+    """The back end for accelerators. An operation without a fused kernel uses the reference."""
 
     # Each chunk makes a gradient as large as the head, so a large vocabulary needs tall chunks.
     fewest_labels = 1024
 
     def __init__(self, kernels: Mapping[str, str], dtype: str) -> None:
-        """`kernels` has a name for each fused operation. Autocast does not cast for these."""
-        self.ways, self._kernels, self._dtype = {**Ops.ways, **kernels}, kernels, dtype
+        """`kernels` is from `fused_kernels`. Inputs are cast here, since autocast skips them."""
+        self.ways = {**Ops.ways, **kernels}
+        self._kernels, self._dtype = kernels, dtype
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         kernel = self._kernels.get("rms_norm")
@@ -107,35 +104,33 @@ class FusedOps(Ops):
         )
         return attended[0].reshape(query.shape).astype(value.dtype)
 
-    def experts(
-        self,
-        hidden: Tensor,
-        shares: Tensor,
-        routes: TokenDispatch,
-        first: Projection,
-        last: Projection,
-    ) -> Tensor:
-        return super().experts(hidden.astype(self._dtype), shares, routes, first, last)
+    def experts(self, hidden: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        return super().experts(hidden.astype(self._dtype), *arguments, **options)
 
 
 def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:
-    """Operation -> the kernel that this card has for it, forward and backward."""
-    # The GPU has the first in full precision only, and XPU's `rms_norm` is another function.
+    """Map each operation to the kernel that this device has for it, forward and backward."""
+    # The GPU's `fused_rms_norm_ext` is for full precision only.
+    # XPU's `rms_norm` is another function.
     norms = {"gpu": ["rms_norm"], "xpu": ["fused_rms_norm_ext"]}
     candidates = {
         "rms_norm": norms.get(runtime.kind, [*norms["xpu"], *norms["gpu"]]),
         "swiglu": ["swiglu"],
         "rope": ["fused_rotary_position_embedding"],
-        "attention": ["flashmask_attention"] * (_has_flash(runtime) and _suits_flash(head_dim)),
-        "tower_attention": ["flash_attn"] * _has_flash(runtime),
     }
+    if _has_flash(runtime):
+        if _suits_flash(head_dim):
+            candidates["attention"] = ["flashmask_attention"]
+        candidates["tower_attention"] = ["flash_attn"]
     found: dict[str, str] = {}
     for operation, names in candidates.items():
+        if operation in runtime.reference_ops:
+            continue
         dtype = runtime.weight_dtype if operation == "rms_norm" else runtime.compute_dtype
-        for name in names if operation not in runtime.reference_ops else ():
-            # Before Paddle 3.3, the GPU's `rms_norm` was that other function too.
-            is_meant = name != "rms_norm" or hasattr(functional, name)
-            if is_meant and has_kernels(runtime.device, [name, f"{name}_grad"], dtype):
+        for name in names:
+            # Before Paddle 3.3, the GPU's `rms_norm` was another function too.
+            is_rms_norm = name != "rms_norm" or hasattr(functional, name)
+            if is_rms_norm and has_kernels(runtime.device, [name, f"{name}_grad"], dtype):
                 found.setdefault(operation, name)
     return found
 
@@ -150,7 +145,7 @@ def _suits_flash(head_dim: int) -> bool:
 
 
 def _all_or_none_trained(*inputs: Tensor) -> list[Tensor]:
-    """XPU's backward kernels write a gradient for each input, also one that has no room for it."""
+    """Make all inputs need a gradient if one does. XPU's backward kernels write one for each."""
     if all(tensor.stop_gradient for tensor in inputs):
         return list(inputs)
     trained = [tensor.detach() if tensor.stop_gradient else tensor for tensor in inputs]
@@ -160,6 +155,8 @@ def _all_or_none_trained(*inputs: Tensor) -> list[Tensor]:
 
 
 class _FlashMask:
+    """Attention over a forest with Paddle's FlashMask kernel, which takes `visible_until`."""
+
     def __init__(self, visible_until: Any, dtype: str) -> None:
         self._dtype = dtype
         self.arrays = {"visible_until": visible_until}
@@ -176,7 +173,7 @@ class _FlashMask:
 
 
 def _flashmask(*parts: Tensor, vector: Tensor) -> Tensor:
-    if vector.place.is_gpu_place():  # The wrapper picks a faster kernel on the newest.
+    if vector.place.is_gpu_place():  # The wrapper picks a faster kernel on the newest GPUs.
         return functional.flashmask_attention(*parts, vector, causal=True)
     # The wrapper would make this same call, after reading flags that only GPU builds have.
     dropout, causal, returns_softmax, is_test = 0.0, True, False, False

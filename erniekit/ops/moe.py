@@ -1,168 +1,261 @@
-"""A layer's routed experts, each on its own tokens alone, with a backward pass of our own.
+"""The routed experts of an MoE layer, each on its own tokens alone, with a custom backward pass.
 
-Of each pair, only the gate's and the up projection's results are kept. Weights are stacked, so an
-idle expert has a gradient of zeros, and all ranks make the same gradients in the same order.
+Work is done on (token, expert) pairs. Of each pair, only the results of the gate and up projections
+are saved. Weights are stacked, so an idle expert has a gradient of zeros, and all ranks compute the
+same gradients in the same order.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import paddle
+from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from erniekit.ops.quantization import QuantizedWeight
-from erniekit.ops.token_dispatch import ExpertSpan, TokenDispatch, rows_of
+from erniekit.ops.attention import only_needed
+from erniekit.ops.quantization import QuantizedWeight, rows_of
 
-if TYPE_CHECKING:
-    from erniekit.ops.reference import Ops
+
+class ExpertSpan(NamedTuple):
+    """The sorted pairs of some neighbouring experts. Its matrices have a row for each pair."""
+
+    start: int
+    counts: dict[int, int]
+
+    @property
+    def size(self) -> int:
+        return sum(self.counts.values())
+
+    def select(self, pairs: Tensor) -> Tensor:
+        """Return this span's rows of a matrix that has a row for every pair."""
+        return rows_of(pairs, self.start, self.size)
+
+    def parts(self, rows: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield each expert with its rows."""
+        starts = accumulate(self.counts.values(), initial=0)
+        for start, (expert, count) in zip(starts, self.counts.items()):
+            yield expert, rows_of(rows, start, count)
+
+
+class TokenDispatch:
+    """The (token, expert) pairs of a batch, sorted by expert.
+
+    Three tokens that chose the experts (2, 0), (0, 1) and (2, 0):
+
+        expert  0 0 0 1 2 2
+        token   0 1 2 1 0 2
+    """
+
+    def __init__(self, chosen: NDArray[Any], experts: int) -> None:
+        """`chosen` is [tokens, experts per token], on the host."""
+        self.length, self.per_token = chosen.shape
+        order = np.argsort(chosen.astype(np.uint16), axis=None, kind="stable")
+        original = np.empty_like(order)
+        original[order] = np.arange(len(order))
+        places = (chosen + experts * np.arange(self.length)[:, None]).ravel()
+        vectors = np.concatenate([places, order, original, order // self.per_token])
+        #: Uploaded at once: each unsorted pair's index in a flat [tokens, experts]; the permutation
+        #: that sorts the pairs, and its inverse; and each sorted pair's token.
+        self.places, self.order, self.original, self.tokens = paddle.to_tensor(vectors).split(
+            [len(order)] * 4
+        )
+        counts = np.bincount(chosen.ravel()).tolist()
+        #: The number of tokens of each expert that has any.
+        self.counts = {expert: count for expert, count in enumerate(counts) if count}
+
+    def whole(self) -> ExpertSpan:
+        return ExpertSpan(0, self.counts)
+
+    def by_expert(self) -> list[ExpertSpan]:
+        starts = accumulate(self.counts.values(), initial=0)
+        return [
+            ExpertSpan(start, {e: count}) for start, (e, count) in zip(starts, self.counts.items())
+        ]
+
+
+class ExpertOps(Protocol):
+    """The operations that the experts use. `reference.Ops` describes them."""
+
+    def matmul(
+        self, left: Tensor, right: Tensor, transpose_x: bool = False, transpose_y: bool = False
+    ) -> Tensor: ...
+
+    def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor: ...
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
+
+    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def sum_by_token(
+        self, dispatch: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
+    ) -> Tensor: ...
 
 
 class Projection(NamedTuple):
+    """The weights of one linear layer for all experts, with their LoRA adapter if there is one."""
+
     #: [experts, out, in], and then LoRA's [experts, rank, in] and [experts, out, rank] if it is on.
     stacks: tuple[Tensor, ...]
     lora_scale: float = 1.0
-    #: [tokens, in]: dropout's factors on the adapter's input. A token's experts share them.
-    kept: Tensor | None = None
+    #: [tokens, in]: the scaled dropout mask of the adapter's input. A token's experts share it.
+    dropout_mask: Tensor | None = None
     #: The first stack's values, where that is quantised and has only its shape.
     packed: QuantizedWeight | None = None
 
 
-def mixed(
-    ops: "Ops",
+def run_experts(
+    ops: ExpertOps,
     hidden: Tensor,
-    shares: Tensor,
-    routes: TokenDispatch,
+    weights: Tensor,
+    dispatch: TokenDispatch,
     first: Projection,
     last: Projection,
 ) -> Tensor:
-    """For each token, the sum of its experts' results times their `shares`, [tokens, chosen].
+    """Sum each token's experts' results, times the routing `weights`, [tokens, chosen].
 
-    `first` gives the gate's values and then the up projection's.
+    `first` is the fused gate and up projection, and `last` the down projection.
     """
     with paddle.amp.auto_cast(False):
-        shares = paddle.gather(shares.reshape([-1, 1]), routes.order).astype(hidden.dtype)
-        job = _Job(ops, routes, first, last, paddle.is_grad_enabled())
-        return _Experts.apply(job, hidden, shares, *first.stacks, *last.stacks)
+        weights = paddle.gather(weights.reshape([-1, 1]), dispatch.order).astype(hidden.dtype)
+        job = _Job(ops, dispatch, first, last, paddle.is_grad_enabled())
+        return _Experts.apply(job, hidden, weights, *first.stacks, *last.stacks)
 
 
 class _Job(NamedTuple):
-    ops: "Ops"
-    routes: TokenDispatch
+    """The arguments of `_Experts` that are not tensors."""
+
+    ops: ExpertOps
+    dispatch: TokenDispatch
     first: Projection
     last: Projection
     has_backward: bool
 
 
 class _Experts(PyLayer):
+    """The experts' MLPs. The stacks are passed as arguments only so that they get gradients."""
+
     @staticmethod
-    def forward(context: Any, job: _Job, hidden: Tensor, shares: Tensor, *_: Tensor) -> Tensor:
-        first, last = _Pass(job.ops, job.first), _Pass(job.ops, job.last)
-        # In one piece. What the CPU's threads allocate serves no other thread afterwards.
-        size = [shares.shape[0], job.first.stacks[0].shape[1]]
-        kept = paddle.empty(size, hidden.dtype) if job.has_backward else None
+    def forward(ctx: Any, job: _Job, hidden: Tensor, weights: Tensor, *_: Tensor) -> Tensor:
+        first, last = _ProjectionPass(job.ops, job.first), _ProjectionPass(job.ops, job.last)
+        # Allocated here in one piece: what a worker thread allocates serves no other afterwards.
+        size = [weights.shape[0], job.first.stacks[0].shape[1]]
+        saved = paddle.empty(size, hidden.dtype) if job.has_backward else None
 
         def compute(span: ExpertSpan, tokens: Tensor) -> Tensor:
-            both = first.forward(span, tokens, paddle.gather(hidden, tokens))
-            if kept is not None:
-                span.of(kept).copy_(both, False)
-            return last.forward(span, tokens, job.ops.swiglu(*_halves(both)) * span.of(shares))
+            gate_up = first.forward(span, tokens, paddle.gather(hidden, tokens))
+            if saved is not None:
+                span.select(saved).copy_(gate_up, False)
+            return last.forward(
+                span, tokens, job.ops.swiglu(*_halves(gate_up)) * span.select(weights)
+            )
 
-        result = job.ops.sum_by_token(job.routes, compute)
-        context.job, context.wanted = job, (not hidden.stop_gradient, not shares.stop_gradient)
-        if kept is not None:
-            context.save_for_backward(hidden, shares, kept)
+        result = job.ops.sum_by_token(job.dispatch, compute)
+        ctx.job = job
+        ctx.needs_grad = not hidden.stop_gradient, not weights.stop_gradient
+        if saved is not None:
+            ctx.save_for_backward(hidden, weights, saved)
         return result
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        job, (hidden, shares, kept) = context.job, context.saved_tensor()
-        first, last, for_shares = _Pass(job.ops, job.first), _Pass(job.ops, job.last), {}
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        job = ctx.job
+        hidden, weights, saved = ctx.saved_tensor()
+        first, last = _ProjectionPass(job.ops, job.first), _ProjectionPass(job.ops, job.last)
+        routing_grads = {}
 
         def compute(span: ExpertSpan, tokens: Tensor) -> Tensor:
-            (gate, up), share = _halves(span.of(kept)), span.of(shares)
-            slopes = job.ops.swiglu_slopes(gate, up)
-            inner = slopes[1] * up
-            above = paddle.gather(gradient, tokens)
-            for_inner = last.backward(span, tokens, lambda: inner * share, above)
-            for_shares[span.start] = (for_inner * inner).sum(1, keepdim=True)
-            for_inner = for_inner * share
-            halves = [for_inner * slope for slope in slopes]
+            (gate, up), scale = _halves(span.select(saved)), span.select(weights)
+            derivatives = job.ops.swiglu_slopes(gate, up)
+            inner = derivatives[1] * up
+            grad = paddle.gather(gradient, tokens)
+            inner_grad = last.backward(span, tokens, lambda: inner * scale, grad)
+            routing_grads[span.start] = (inner_grad * inner).sum(1, keepdim=True)
+            inner_grad = inner_grad * scale
+            halves = [inner_grad * derivative for derivative in derivatives]
             return first.backward(
                 span, tokens, lambda: paddle.gather(hidden, tokens), paddle.concat(halves, 1)
             )
 
         with paddle.amp.auto_cast(False):
-            for_hidden = job.ops.sum_by_token(job.routes, compute)
-            own = for_hidden, _joined(for_shares)
-            wanted = (one if is_wanted else None for one, is_wanted in zip(own, context.wanted))
-            return *wanted, *first.gradients(), *last.gradients()
+            hidden_grad = job.ops.sum_by_token(job.dispatch, compute)
+            grads = only_needed((hidden_grad, _joined(routing_grads)), ctx.needs_grad)
+            return *grads, *first.gradients(), *last.gradients()
 
 
-class _Pass:
-    """One projection, one way. Several threads may give it spans at once."""
+class _ProjectionPass:
+    """One forward or backward pass of a projection. Several threads may give it spans at once."""
 
-    def __init__(self, ops: "Ops", projection: Projection) -> None:
-        self._ops, (self._stacks, self._scale, self._kept, packed) = ops, projection
+    def __init__(self, ops: ExpertOps, projection: Projection) -> None:
+        self._ops = ops
+        self._stacks, self._scale, self._dropout_mask, packed = projection
         self._tables: list[Any] = [packed] if packed else []
         for stack in self._stacks[len(self._tables) :]:
             self._tables.append(stack.detach().reshape([-1, stack.shape[2]]))
         self._gradients: list[dict[int, Tensor]] = [{} for _ in self._stacks]
 
     def forward(self, span: ExpertSpan, tokens: Tensor, inputs: Tensor) -> Tensor:
-        result = self._times(0, span, inputs)
-        if not self._stacks[1:]:
+        result = self._matmul(0, span, inputs)
+        if len(self._stacks) == 1:
             return result
-        narrow = self._times(1, span, self._dropped(tokens, inputs)) * self._scale
-        return result + self._times(2, span, narrow)
+        low_rank = self._matmul(1, span, self._dropped(tokens, inputs)) * self._scale
+        return result + self._matmul(2, span, low_rank)
 
     def backward(
-        self, span: ExpertSpan, tokens: Tensor, inputs: Callable[[], Tensor], above: Tensor
+        self, span: ExpertSpan, tokens: Tensor, inputs: Callable[[], Tensor], grad: Tensor
     ) -> Tensor:
-        """The inputs' gradient. They are made again only if something here is trained."""
+        """Return the inputs' gradient. `inputs` is called only if something here is trained."""
         inputs = cache(inputs)
-        for_inputs = self._back(0, span, inputs, above)
-        if not self._stacks[1:]:
-            return for_inputs
+        input_grad = self._matmul_backward(0, span, inputs, grad)
+        if len(self._stacks) == 1:
+            return input_grad
         dropped = self._dropped(tokens, inputs())
-        for_narrow = self._back(2, span, lambda: self._times(1, span, dropped) * self._scale, above)
-        for_dropped = self._back(1, span, lambda: dropped, for_narrow * self._scale)
-        return for_inputs + self._dropped(tokens, for_dropped)
+        low_rank_grad = self._matmul_backward(
+            2, span, lambda: self._matmul(1, span, dropped) * self._scale, grad
+        )
+        dropped_grad = self._matmul_backward(1, span, lambda: dropped, low_rank_grad * self._scale)
+        return input_grad + self._dropped(tokens, dropped_grad)
 
     def gradients(self) -> list[Tensor | None]:
         return [
-            None if stack.stop_gradient else _stacked(stack, own)
-            for stack, own in zip(self._stacks, self._gradients)
+            None if stack.stop_gradient else _stacked(stack, by_expert)
+            for stack, by_expert in zip(self._stacks, self._gradients)
         ]
 
-    def _times(self, number: int, span: ExpertSpan, rows: Tensor, *, back: bool = False) -> Tensor:
-        table, height, results = self._tables[number], self._stacks[number].shape[1], {}
-        for expert, own in span.parts(rows):
+    def _matmul(
+        self, number: int, span: ExpertSpan, rows: Tensor, *, is_backward: bool = False
+    ) -> Tensor:
+        """Multiply each expert's rows by its matrix of stack `number`."""
+        table, height = self._tables[number], self._stacks[number].shape[1]
+        results = {}
+        for expert, expert_rows in span.parts(rows):
             if isinstance(table, QuantizedWeight):
-                matrix = table.expanded(rows.dtype, expert * height, height)
+                matrix = table.dequantize(rows.dtype, expert * height, height)
             else:
                 matrix = self._ops.cast(rows_of(table, expert * height, height), rows.dtype)
-            results[expert] = self._ops.product(own, matrix, transpose_y=not back)
+            results[expert] = self._ops.matmul(expert_rows, matrix, transpose_y=not is_backward)
         return _joined(results)
 
-    def _back(
-        self, number: int, span: ExpertSpan, inputs: Callable[[], Tensor], above: Tensor
+    def _matmul_backward(
+        self, number: int, span: ExpertSpan, inputs: Callable[[], Tensor], grad: Tensor
     ) -> Tensor:
         if not self._stacks[number].stop_gradient:
-            for (expert, left), (_, right) in zip(span.parts(above), span.parts(inputs())):
-                self._gradients[number][expert] = self._ops.product(left, right, transpose_x=True)
-        return self._times(number, span, above, back=True)
+            for (expert, left), (_, right) in zip(span.parts(grad), span.parts(inputs())):
+                self._gradients[number][expert] = self._ops.matmul(left, right, transpose_x=True)
+        return self._matmul(number, span, grad, is_backward=True)
 
     def _dropped(self, tokens: Tensor, rows: Tensor) -> Tensor:
-        if self._kept is None:
+        if self._dropout_mask is None:
             return rows
-        return rows * paddle.gather(self._kept, tokens).astype(rows.dtype)
+        return rows * paddle.gather(self._dropout_mask, tokens).astype(rows.dtype)
 
 
 def _joined(parts: dict[int, Tensor]) -> Tensor:
     in_order = [parts[key] for key in sorted(parts)]
-    return paddle.concat(in_order) if in_order[1:] else in_order[0]
+    return paddle.concat(in_order) if len(in_order) > 1 else in_order[0]
 
 
 def _halves(rows: Tensor) -> list[Tensor]:

@@ -1,9 +1,9 @@
-"""The reference operations in plain Paddle, which every device has. Back ends extend them."""
+"""The interface of a back end, implemented in plain Paddle, which every device can run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops
@@ -14,49 +14,44 @@ from erniekit.ops.attention import (
     Attend,
     Attention,
     AttentionLayout,
-    BidirectionalAttention,
+    KVLayout,
+    additive_mask,
     attend_by_group,
+    bidirectional_attention,
     by_head,
-    mask_of,
 )
-from erniekit.ops.moe import Projection, mixed
-from erniekit.ops.token_dispatch import ExpertSpan, TokenDispatch
+from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
 from erniekit.utils.process import unlogged
-
-# WAS-MODULE-DOC Computing something again in the backward pass, in place of keeping what it made
-# on the way.
-
-
-def gradient_checkpoint(
-    compute: Callable[..., Tensor], *inputs: Any, is_random: bool = True
-) -> Tensor:
-    # Paddle warns in each pass whose input has no gradient, as a first layer's under LoRA.
-    with unlogged(log_util.logger.name):
-        # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
-        return recompute(compute, *inputs, use_reentrant=False, preserve_rng_state=is_random)
-
-
-# WAS-MODULE-DOC The reference operations: plain Paddle, which every device has. Other sets
-# subclass these.
-
-
-if TYPE_CHECKING:
-    from erniekit.ops.cpu.onednn_tape import DecodeGraph
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
 
 #: Takes queries and keys, [positions, heads, dim], and returns them rotated.
 Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+#: A decoder layer, from its input, RoPE and attention to its output.
+LayerFn = Callable[[Tensor, Rotate, Attend], Tensor]
+#: All decoder layers at once. Takes their input, RoPE's cos and sin, and the attention.
+CapturedLayers = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
+
+
+def gradient_checkpoint(
+    compute: Callable[..., Tensor], *inputs: Any, is_random: bool = True
+) -> Tensor:
+    """Call `compute` with gradient checkpointing: it runs again in the backward pass."""
+    # Paddle warns in each pass whose input has no gradient, as a first layer's under LoRA.
+    with unlogged(log_util.logger.name):
+        # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
+        return recompute(compute, *inputs, use_reentrant=False, preserve_rng_state=is_random)
 
 
 class Ops:
-    """No operation may choose its way by the batch.
+    """The reference back end. The others subclass it, and override what they do faster.
 
-    Stages 2 and 3 send each gradient as it is made, so all ranks must make them in one order.
+    No operation may choose its implementation by the batch: ZeRO stages 2 and 3 send each gradient
+    as it is computed, so all ranks must compute them in one order.
     """
 
-    #: Operation -> how this set does it, for reports.
+    #: Operation -> how this back end implements it, for reports.
     ways: Mapping[str, str] = {
         **dict.fromkeys(("rms_norm", "swiglu", "rope"), "reference"),
         "attention": "dense",
@@ -64,51 +59,55 @@ class Ops:
         "experts": "reference",
         "label_scores": "reference",
     }
-    #: In a chunk of the head, whatever the vocabulary.
+    #: A chunk of the head has at least this many labels, whatever the vocabulary.
     fewest_labels = 1
-    #: Whether generation's attention can call MKL and oneDNN on the tensors' own memory.
-    reads_cache_in_place = False
 
-    def generating(self) -> AbstractContextManager[None]:
-        """For passes that no other has to agree with, which may so choose their way by size."""
+    def inference_mode(self) -> AbstractContextManager[None]:
+        """Mark generation's passes. No other must match them, so kernels may be chosen by size."""
         return nullcontext()
 
-    def tape(self, rows: int, width: int, dim: int, *, interleaved: bool) -> "DecodeGraph | None":
-        """For dense layers of this width, with heads of `dim`, where the set has tapes."""
+    def capture_layers(
+        self, layers: Sequence[LayerFn], rows: int, width: int, dim: int, *, interleaved: bool
+    ) -> CapturedLayers | None:
+        """Capture the layers for decoding `rows` tokens at a time, as a CUDA graph would.
+
+        `width` is the hidden size and `dim` that of a head. None means that this back end cannot,
+        and the ordinary forward pass is used.
+        """
         return None
 
     def keep_head(self, head: Tensor) -> None:
-        """Its values never change again, so `logits` may keep another form of them."""
+        """Declare that the LM head never changes again, so `logits` may cache a copy of it."""
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """[positions, in] times [in, out]."""
-        if bias is None:  # Paddle's looks a flag up, which takes as long as a small product.
+        """Multiply [positions, in] by [in, out], and add the bias."""
+        if bias is None:  # Paddle's linear looks a flag up, which costs a small matmul.
             return paddle.matmul(hidden, weight)
         return functional.linear(hidden, weight, bias)
 
-    def product(
+    def matmul(
         self, left: Tensor, right: Tensor, transpose_x: bool = False, transpose_y: bool = False
     ) -> Tensor:
-        """Of two matrices, where no gradient is wanted."""
+        """Multiply two matrices, where no gradient is needed."""
         return paddle.matmul(left, right, transpose_x, transpose_y)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         """Normalise along the last axis."""
         with paddle.amp.auto_cast(False):
-            exact = hidden.astype("float32")
-            normed = exact * paddle.rsqrt(exact.square().mean(-1, keepdim=True) + epsilon)
+            upcast = hidden.astype("float32")
+            normed = upcast * paddle.rsqrt(upcast.square().mean(-1, keepdim=True) + epsilon)
         return normed.astype(weight.dtype) * weight
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
 
     def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        """Its derivatives by each of the two."""
+        """Return the derivatives of `swiglu` with respect to `gate` and to `up`."""
         activated = functional.silu(gate)
         return _C_ops.silu_grad(gate, activated, up), activated
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Rotate:
-        """RoPE for all layers of one batch. `cos` and `sin` are [positions, dim].
+        """Prepare RoPE for all layers of one batch. `cos` and `sin` are [positions, dim].
 
         Channels rotate in pairs: neighbours if `interleaved`, and otherwise one from each half.
         """
@@ -121,34 +120,33 @@ class Ops:
             pairs = heads.reshape([-1, 2]) if interleaved else heads
             first, second = pairs.split(2, axis=-1)
             swapped = paddle.concat([-second, first], axis=-1).reshape(heads.shape)
-            own_cos, own_sin = tables(heads.dtype)
-            return heads * own_cos + swapped * own_sin
+            cast_cos, cast_sin = tables(heads.dtype)
+            return heads * cast_cos + swapped * cast_sin
 
         return lambda query, key: (rotate(query), rotate(key))
 
     def attention(self, layout: AttentionLayout) -> Attention:
+        """Prepare the causal attention of one batch."""
         return _DenseAttention(layout)
 
+    def kv_attention(self, layout: KVLayout) -> Attention | None:
+        """Prepare attention over the KV cache. With None, `inference.attention` gathers from it."""
+        return None
+
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """Within one grid of patches, on [patches, heads, dim]."""
-        scaled = query * query.shape[-1] ** -0.5
-        return by_head(BidirectionalAttention.apply(by_head(scaled), by_head(key), by_head(value)))
+        """Compute a vision encoder's attention within one grid, on [patches, heads, dim]."""
+        return bidirectional_attention(query, key, value)
 
     def gelu(self, hidden: Tensor) -> Tensor:
-        """In its form with tanh."""
+        """Apply GELU in its tanh approximation."""
         return functional.gelu(hidden, approximate=True)
 
     def side_by_side(
-        self,
-        compute: Callable[[Any], Tensor],
-        jobs: Sequence[Any],
-        sizes: Sequence[int],
-        *,
-        steady: bool,
+        self, compute: Callable[[Any], Tensor], jobs: list[Any], sizes: list[int], *, steady: bool
     ) -> list[Tensor]:
-        """For jobs that need no gradient, of `sizes` patches.
+        """Encode images of `sizes` patches without gradients, in parallel if that is faster.
 
-        Where `steady`, no bit of a result may depend on what the other jobs are.
+        With `steady`, no bit of a result may depend on what the other jobs are.
         """
         with paddle.no_grad():
             return list(map(compute, jobs))
@@ -156,34 +154,33 @@ class Ops:
     def experts(
         self,
         hidden: Tensor,
-        shares: Tensor,
-        routes: TokenDispatch,
+        weights: Tensor,
+        dispatch: TokenDispatch,
         first: Projection,
         last: Projection,
     ) -> Tensor:
-        return mixed(self, hidden, shares, routes, first, last)
+        """Run an MoE layer's routed experts. See `run_experts`."""
+        return run_experts(self, hidden, weights, dispatch, first, last)
 
     def sum_by_token(
-        self, routes: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
+        self, dispatch: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
     ) -> Tensor:
-        """`compute` takes a span and its tokens, and gives a row for each pair.
+        """Sum each token's pairs. `compute` takes a span and its tokens, and returns their rows.
 
-        Adding them by index would leave their order, and so their rounding, to a card's threads.
+        Adding by index would leave the order, and so the rounding, to an accelerator's threads.
         """
-        rows = paddle.gather(compute(routes.whole(), routes.tokens), routes.original)
-        return rows.reshape([routes.length, routes.per_token, -1]).sum(1)
+        rows = paddle.gather(compute(dispatch.whole(), dispatch.tokens), dispatch.original)
+        return rows.reshape([dispatch.length, dispatch.per_token, -1]).sum(1)
 
     def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
-        """For one use, without a gradient."""
+        """Cast a weight for one `matmul` with inputs of `dtype`, without a gradient."""
         return weight if weight.dtype == dtype else weight.astype(dtype)
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-        """[positions, hidden] and [vocabulary, hidden] to each label's log-probability."""
-        run = (
-            partial(gradient_checkpoint, _scores, is_random=False)
-            if paddle.is_grad_enabled()
-            else _scores
-        )
+        """Return each label's logprob, from [positions, hidden] and [vocabulary, hidden]."""
+        run: Callable[..., Tensor] = _chunk_logprobs
+        if paddle.is_grad_enabled():
+            run = partial(gradient_checkpoint, _chunk_logprobs, is_random=False)
         labels = labels.unsqueeze(1)
         chunks = self.chunks(hidden.shape[0], head.shape[0])
         return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])
@@ -192,19 +189,21 @@ class Ops:
         return paddle.matmul(hidden, head, transpose_y=True)
 
     def label_results(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-        """For evaluation, [2, labels]: those scores, and 1 where a label is the likeliest token."""
+        """Return [2, labels] for evaluation: the logprobs, and 1 where a label is top-1."""
         chunks = self.chunks(hidden.shape[0], head.shape[0])
         labels = labels.unsqueeze(1)
-        logits = (self.logits(hidden[rows], head) for rows in chunks)
-        parts = [self._results(own, labels[rows]) for own, rows in zip(logits, chunks)]
+        parts = [
+            self._chunk_results(self.logits(hidden[rows], head), labels[rows]) for rows in chunks
+        ]
         return paddle.stack([paddle.concat(list(part)) for part in zip(*parts)])
 
-    def _results(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _chunk_results(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits.astype("float32")
         misses = (logits.argmax(1) != labels.flatten()).astype("float32")
-        return _log_probabilities(logits, labels), 1 - misses
+        return _logprobs(logits, labels), 1 - misses
 
     def chunks(self, labels: int, vocabulary: int) -> list[slice]:
+        """Divide the labels into the chunks that the head takes at a time."""
         rows = self.labels_at_once(vocabulary)
         return [slice(start, start + rows) for start in range(0, labels, rows)]
 
@@ -213,18 +212,18 @@ class Ops:
         return max(cls.fewest_labels, CHUNK_LOGITS // vocabulary)
 
 
-def _scores(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+def _chunk_logprobs(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
     logits = paddle.matmul(hidden, head, transpose_y=True).astype("float32")
-    return _log_probabilities(logits, labels)
+    return _logprobs(logits, labels)
 
 
-def _log_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
+def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
     with paddle.amp.auto_cast(False):
         return -functional.cross_entropy(logits, labels, reduction="none").flatten()
 
 
 class _DenseAttention:
-    """The whole square of each pack."""
+    """Attention that computes the whole square of each pack, under a dense mask."""
 
     def __init__(self, layout: AttentionLayout) -> None:
         self._sizes = layout.sizes
@@ -233,7 +232,7 @@ class _DenseAttention:
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
         until = tensors["visible_until"]
         places = paddle.arange(until.shape[0]).split(self._sizes)
-        masks = list(map(mask_of, places, places, until.split(self._sizes)))
+        masks = list(map(additive_mask, places, places, until.split(self._sizes)))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             keys, values = (by_head(part).split(self._sizes, axis=1) for part in (key, value))

@@ -1,4 +1,4 @@
-"""Whatever the batch does, each row gets the answer that it would get alone."""
+"""Continuous batching: whatever the batch does, each request gets the answer it would get alone."""
 
 import random
 from collections import Counter
@@ -10,12 +10,13 @@ from peer import cases
 from support.marks import slow
 from support.models import load, logits, rows_for
 
-from erniekit.inference import attention, kv_cache, scheduler
+from erniekit.inference import attention, scheduler
+from erniekit.inference.kv_cache import KVCache
 from erniekit.inference.request import SamplingParams
 from erniekit.inference.scheduler import Scheduler
 
 
-def answer_of(row):
+def answer_ids(row):
     return row.ids[row.prompt_length :].tolist()
 
 
@@ -24,26 +25,27 @@ def answer_of(row):
 def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
     rows = rows_for(model, cases.PROMPTS, max_new_tokens=cases.ANSWER_LENGTH)
     list(Scheduler(load(cases.family_folder(name)), most_rows, most_tokens).answer(rows))
-    assert [" ".join(map(str, answer_of(row))) for row in rows] == cases.golden("greedy")[name]
+    assert [" ".join(map(str, answer_ids(row))) for row in rows] == cases.golden("greedy")[name]
 
 
 @pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("is_gathered", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
+def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
     model, seed, is_gathered, monkeypatch
 ):
     draw, loaded = random.Random(seed), load(model)
-    loaded.ops.reads_cache_in_place &= not is_gathered
+    if is_gathered:
+        monkeypatch.setattr(loaded.ops, "kv_attention", lambda layout: None)
     monkeypatch.setattr(scheduler, "_SPARE_SLOTS", 1 + seed)
     monkeypatch.setattr(scheduler, "PASS_TOKENS", draw.choice([5, 17, 512]))
-    monkeypatch.setattr(kv_cache, "_WORTH_A_GROUP", draw.choice([2, 30]))
-    monkeypatch.setattr(kv_cache, "_MOST_QUERIES", 7)
+    monkeypatch.setattr(attention, "_WORTH_A_GROUP", draw.choice([2, 30]))
+    monkeypatch.setattr(attention, "_MAX_QUERIES", 7)
     monkeypatch.setattr(attention, "_SMALL_MASK", 100)
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
     drawn_from = []
     monkeypatch.setattr(
-        SamplingParams, "draw", lambda _, own, __: drawn_from.append(own) or draw.randrange(3)
+        SamplingParams, "draw", lambda _, scores, __: drawn_from.append(scores) or draw.randrange(3)
     )
     engine, rows = (
         Scheduler(loaded, draw.randint(1, 6), draw.choice([10, 80, 999]), preempts=seed % 2),
@@ -59,12 +61,12 @@ def test_rows_that_come_and_go_get_the_logits_of_a_plain_pass(
         if rows and draw.random() < 0.3:  # Others may be waiting for it to compute their prefix.
             engine.remove(draw.choice(rows[-6:]))
         drawn_from.clear()
-        for row, own in zip(engine.step(), drawn_from, strict=True):
-            np.testing.assert_allclose(own, logits(loaded, row.ids[:-1])[-1], rtol=0, atol=2e-4)
+        for row, scores in zip(engine.step(), drawn_from, strict=True):
+            np.testing.assert_allclose(scores, logits(loaded, row.ids[:-1])[-1], rtol=0, atol=2e-4)
             checked += 1
 
 
-def test_a_shared_prefix_is_computed_once_and_remembered(model):
+def test_a_shared_prefix_is_prefilled_once_and_stays_in_the_prefix_cache(model):
     engine, prefix = Scheduler(load(model), 4, 999), cases.IDS[:100]
     for first in (0, 10):
         rows = rows_for(
@@ -74,7 +76,7 @@ def test_a_shared_prefix_is_computed_once_and_remembered(model):
     assert engine.computed == 100 + 20 * 2
 
 
-def test_a_finished_row_makes_way_at_once(model):
+def test_a_finished_request_is_replaced_in_the_next_pass(model):
     engine = Scheduler(load(model), 2, 999)
     rows = [
         rows_for(model, [[n]], max_new_tokens=most)[0] for n, most in enumerate((9, 2, 2, 2, 2))
@@ -85,26 +87,24 @@ def test_a_finished_row_makes_way_at_once(model):
     assert passes == [2] * 8 + [1] and not engine
 
 
-def test_the_cache_keeps_to_its_limit_and_is_made_once(model, monkeypatch):
-    from erniekit.inference.kv_cache import KVCache
-
+def test_the_kv_cache_keeps_to_its_limit_and_is_allocated_once(model, monkeypatch):
     sizes, grow = [], KVCache.grow
-    monkeypatch.setattr(KVCache, "grow", lambda own, size: sizes.append(size) or grow(own, size))
+    monkeypatch.setattr(KVCache, "grow", lambda self, size: sizes.append(size) or grow(self, size))
     rows = rows_for(model, [[n] * 20 for n in range(40)], max_new_tokens=20)
     assert len(list(Scheduler(load(model), 32, 200).answer(rows))) == 40 and sizes == [200]
 
 
-def test_a_row_may_outgrow_the_cache_and_the_table_of_rotations(model):
+def test_a_request_may_exceed_the_kv_cache_limit_and_the_rope_table(model):
     ids = (cases.IDS * 14)[:2045]
     [row] = Scheduler(load(model), 1, 64).answer(rows_for(model, [ids], max_new_tokens=6))
-    assert logits(load(model), row.ids)[2044:-1].argmax(1).tolist() == answer_of(row)
+    assert logits(load(model), row.ids)[2044:-1].argmax(1).tolist() == answer_ids(row)
 
 
 def test_a_seed_gives_the_same_draws_in_any_batch(model):
     def answers(most_rows, seed):
         rows = rows_for(model, [[1, 2]] * 6, max_new_tokens=8, temperature=1.5, seed=seed)
         list(Scheduler(load(model), most_rows, 999).answer(rows))
-        return [tuple(answer_of(row)) for row in rows]
+        return [tuple(answer_ids(row)) for row in rows]
 
     assert answers(1, 5) == answers(4, 5) != answers(4, 6)
     assert len(set(answers(4, 5))) == 6
@@ -133,7 +133,7 @@ def test_draws_follow_their_distribution(settings, shares):
 
 
 @pytest.mark.parametrize("earlier_passes", [0, 1])
-def test_a_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_passes):
+def test_a_kv_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_passes):
     engine, empty = Scheduler(load(model), 4, 10_000), paddle.empty
 
     def scarce(shape, dtype):
@@ -153,10 +153,10 @@ def test_a_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_passes
     engine.remove(large)
     assert list(engine.answer([])) == [small]
     list(Scheduler(load(model), 1, 99).answer([alone]))
-    assert answer_of(small) == answer_of(alone)
+    assert answer_ids(small) == answer_ids(alone)
 
 
-def test_a_long_row_holds_up_no_other(model, monkeypatch):
+def test_a_long_request_holds_up_no_other(model, monkeypatch):
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 4)
     monkeypatch.setattr(scheduler, "PASS_TOKENS", 8)
     engine = Scheduler(load(model), 4, 40, preempts=True)
@@ -171,12 +171,12 @@ def test_a_long_row_holds_up_no_other(model, monkeypatch):
     assert short.finish_reason and not long.drawn
 
 
-def test_a_preempted_row_gets_the_same_answer(model, monkeypatch):
+def test_a_preempted_request_gets_the_same_answer(model, monkeypatch):
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
     answers, computed = [], []
     for most_tokens in (999, 30):
         rows = rows_for(model, [[1], [2], [3]], max_new_tokens=25, temperature=1, seed=0)
         list((engine := Scheduler(load(model), 3, most_tokens, preempts=True)).answer(rows))
-        answers.append(list(map(answer_of, rows)))
+        answers.append(list(map(answer_ids, rows)))
         computed.append(engine.computed)
     assert answers[0] == answers[1] and computed[0] < computed[1]

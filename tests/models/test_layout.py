@@ -1,4 +1,4 @@
-"""Rule 2 on the model's side, for each set of operations, and what a batch costs in transfers."""
+"""A batch's layout changes no loss or gradient on any back end, and it is uploaded once."""
 
 import numpy as np
 import paddle
@@ -11,10 +11,10 @@ from erniekit.checkpoint import loading
 from erniekit.data.batching.forest import flatten
 from erniekit.data.batching.loader import Position
 from erniekit.ops import fused
-from erniekit.ops.cpu import arrays
-from erniekit.ops.cpu.blocks import attention_blocks
-from erniekit.ops.cpu.onednn_tuned import OneDnnOps
-from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.cpu import threads
+from erniekit.ops.cpu.attention import attention_blocks
+from erniekit.ops.cpu.backend import OneDnnOps
+from erniekit.ops.cpu.portable import CpuOps
 from erniekit.ops.reference import Ops
 
 
@@ -59,7 +59,7 @@ def loss_and_gradient(model, reader):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, monkeypatch):
-    monkeypatch.setattr(arrays, "most_workers", lambda: 1 + seed)
+    monkeypatch.setattr(threads, "max_workers", lambda: 1 + seed)
     rows = data(random_chats(24, seed))
     expected = loss_and_gradient(load(model), SFTReader(rows, model, packing=False))
 

@@ -9,47 +9,52 @@ from support.rows import random_chats
 
 from erniekit import SFTReader
 from erniekit.checkpoint import loading
-from erniekit.ops.cpu import arrays
-from erniekit.ops.cpu.onednn_tuned import OneDnnOps
-from erniekit.ops.cpu.tuned import CpuOps
-from erniekit.ops.moe import Projection
+from erniekit.ops.cpu import threads
+from erniekit.ops.cpu.backend import OneDnnOps
+from erniekit.ops.cpu.portable import CpuOps
+from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops
-from erniekit.ops.token_dispatch import TokenDispatch
 
 
-def every_expert_on_every_token(hidden, shares, chosen, first, last):
-    def project(rows, own):
-        weight, a, b = own.stacks
-        return rows @ weight.mT + (rows * own.kept) @ a.mT @ b.mT * own.lora_scale
+def every_expert_on_every_token(hidden, routing_weights, chosen, first, last):
+    def project(rows, projection):
+        weight, a, b = projection.stacks
+        return (
+            rows @ weight.mT
+            + (rows * projection.dropout_mask) @ a.mT @ b.mT * projection.lora_scale
+        )
 
     gate, up = project(hidden, first).split(2, axis=-1)
     results = project(gate * paddle.nn.functional.sigmoid(gate) * up, last)
     picked = paddle.to_tensor(np.eye(results.shape[0], dtype=np.float32)[chosen])
-    return paddle.einsum("tk,tke,eth->th", shares, picked, results)
+    return paddle.einsum("tk,tke,eth->th", routing_weights, picked, results)
 
 
 @pytest.mark.parametrize("ops", [Ops(), CpuOps(), OneDnnOps("float32")], ids=type)
 @pytest.mark.parametrize("seed", range(8))
 def test_results_and_gradients_equal_a_dense_calculation(ops, seed, monkeypatch):
     random = np.random.default_rng(seed)
-    monkeypatch.setattr(arrays, "most_workers", lambda: 1 + seed % 3)
+    monkeypatch.setattr(threads, "max_workers", lambda: 1 + seed % 3)
     tokens, count = int(random.choice([1, 2, 30])), int(random.integers(1, 7))
     each = int(random.integers(1, count + 1))
     chosen = np.array([random.permutation(count)[:each] for _ in range(tokens)])
     shapes = [(tokens, 6), (tokens, each), (8, 6), (2, 6), (8, 2), (6, 4), (2, 4), (6, 2)]
     values = [random.normal(0, 0.6, (count, *s) if n > 1 else s) for n, s in enumerate(shapes)]
     kept = [paddle.to_tensor(random.choice([0, 2], (tokens, n)), "float32") for n in (6, 4)]
-    is_frozen, above = random.random(len(values)) < 0.3, random.normal(size=(tokens, 6))
+    is_frozen, result_grad = random.random(len(values)) < 0.3, random.normal(size=(tokens, 6))
     is_frozen[-1] = False
 
-    def run(compute, ways):
-        own = [
+    def run(compute, routing):
+        tensors = [
             paddle.to_tensor(v, "float32", stop_gradient=bool(f)) for v, f in zip(values, is_frozen)
         ]
-        first, last = Projection((*own[2:5],), 0.7, kept[0]), Projection((*own[5:],), 1.3, kept[1])
-        result = compute(*own[:2], ways, first, last)
-        (result * paddle.to_tensor(above, "float32")).sum().backward()
-        return [result, *(tensor.grad for tensor in own if not tensor.stop_gradient)]
+        first, last = (
+            Projection((*tensors[2:5],), 0.7, kept[0]),
+            Projection((*tensors[5:],), 1.3, kept[1]),
+        )
+        result = compute(*tensors[:2], routing, first, last)
+        (result * paddle.to_tensor(result_grad, "float32")).sum().backward()
+        return [result, *(tensor.grad for tensor in tensors if not tensor.stop_gradient)]
 
     expected = run(every_expert_on_every_token, chosen)
     for ours, theirs in zip(run(ops.experts, TokenDispatch(chosen, count)), expected, strict=True):
@@ -57,9 +62,11 @@ def test_results_and_gradients_equal_a_dense_calculation(ops, seed, monkeypatch)
 
 
 def test_a_gate_far_below_zero_has_a_gradient_of_zero():
-    hidden, one = paddle.to_tensor([[-200.0]], stop_gradient=False), paddle.ones([1, 1])
+    hidden, weight = paddle.to_tensor([[-200.0]], stop_gradient=False), paddle.ones([1, 1])
     first, last = (Projection((paddle.ones([1, height, 1]),)) for height in (2, 1))
-    CpuOps().experts(hidden, one, TokenDispatch(np.array([[0]]), 1), first, last).sum().backward()
+    CpuOps().experts(
+        hidden, weight, TokenDispatch(np.array([[0]]), 1), first, last
+    ).sum().backward()
     assert hidden.grad.item() == 0
 
 
@@ -98,7 +105,7 @@ def test_a_layer_waits_for_the_host_once(ernie, recomputes, monkeypatch):
     model.recomputes = recomputes
     model.train()
     batch = sequence(model, cases.IDS)
-    monkeypatch.setattr(paddle.Tensor, "numpy", lambda own: waits.append(1) or download(own))
+    monkeypatch.setattr(paddle.Tensor, "numpy", lambda tensor: waits.append(1) or download(tensor))
     for way_back in ("tolist", "item", "cpu", "__float__", "__int__", "__bool__"):
         monkeypatch.setattr(paddle.Tensor, way_back, lambda *_: pytest.fail("A download."))
     model(batch).sum().backward()

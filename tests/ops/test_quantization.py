@@ -35,9 +35,9 @@ def test_each_value_goes_to_its_nearest_level(kind, shape):
     matrix = np.random.RandomState(0).standard_t(3, shape).astype(np.float32)
     matrix[-1, :64] = 0
     packed, expected = PACKINGS[kind](matrix), rounded(matrix, kind)
-    assert (np.abs(packed.expanded(paddle.float32).numpy() - expected) > 1e-4).mean() < 1e-4
+    assert (np.abs(packed.dequantize(paddle.float32).numpy() - expected) > 1e-4).mean() < 1e-4
     np.testing.assert_allclose(
-        packed.expanded(paddle.float32, shape[0] - 1, 1), expected[-1:], 1e-5
+        packed.dequantize(paddle.float32, shape[0] - 1, 1), expected[-1:], 1e-5
     )
 
 
@@ -108,7 +108,9 @@ def test_the_estimate_knows_it_and_offers_it(cli, config, tmp_path):
         assert report["parts"]["weights"] / half["parts"]["weights"] == pytest.approx(
             share, abs=0.04
         )
-    assert four["fits"] and ["compute_type=nf4"] in [one["settings"] for one in half["remedies"]]
+    assert four["fits"] and ["compute_type=nf4"] in [
+        remedy["settings"] for remedy in half["remedies"]
+    ]
 
 
 def test_references_hold_for_one_rounding_only(cli, config, data, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from erniekit.config import runtime
-from erniekit.ops.cpu import onednn, onednn_attention
+from erniekit.ops.cpu import attention, onednn
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32
 from erniekit.utils import cpu
 
@@ -14,7 +14,7 @@ def emulate(replace=setattr):
         return
     to_multiply = onednn.to_multiply
 
-    def widening(left, right, result, **options):
+    def upcasting(left, right, result, **options):
         assert left.dtype == right.dtype
         if left.dtype == FLOAT32:
             return to_multiply(left, right, result, **options)
@@ -22,10 +22,11 @@ def emulate(replace=setattr):
 
     def rounding(scores, result):
         if result.dtype != BFLOAT16:
-            return onednn.to_softmax(scores, result)
-        softmax = onednn.to_softmax(scores, wide := np.empty_like(scores))
-        return lambda: softmax() or np.copyto(result, wide, "unsafe")
+            return onednn.bind_softmax(scores, result)
+        in_float32 = np.empty_like(scores)
+        softmax = onednn.bind_softmax(scores, in_float32)
+        return lambda: softmax() or np.copyto(result, in_float32, "unsafe")
 
-    replace(onednn, "to_multiply", widening)
-    replace(onednn_attention, "to_multiply", widening)
-    replace(onednn_attention, "to_softmax", rounding)
+    replace(onednn, "to_multiply", upcasting)
+    replace(attention, "to_multiply", upcasting)
+    replace(attention, "bind_softmax", rounding)

@@ -1,4 +1,4 @@
-"""The MKL that Paddle brings, for what Paddle does not pass on: strides, batches and threads."""
+"""The MKL in Paddle's wheel, for what Paddle does not expose: strides, batches and threads."""
 
 import ctypes
 from functools import cache
@@ -14,7 +14,7 @@ _BY_ROWS, _AS_IS, _TRANSPOSED = 101, 111, 112
 
 @cache
 def library() -> Any:
-    """None for a build of Paddle without it."""
+    """Load MKL, or return None for a build of Paddle without it."""
     loaded, number = bundled("libmklml_intel.so"), ctypes.c_float
     if not loaded:
         return None
@@ -32,14 +32,14 @@ def multiply(
     transposed: bool = False,
     scale: float = 1,
 ) -> None:
-    """Float32 matrices whose rows may lie apart. `transposed` is about the right one."""
+    """Multiply float32 matrices with any row stride. `transposed` applies to `right`."""
     first, second, third = ((m.ctypes.data, m.strides[0] // 4) for m in (left, right, result))
     form = _BY_ROWS, _AS_IS, _TRANSPOSED if transposed else _AS_IS, *result.shape, left.shape[1]
     library().cblas_sgemm(*form, scale, *first, *second, 0, *third)
 
 
 class Matrices(NamedTuple):
-    """Groups of float32 matrices. A size is one for all, or one for each group."""
+    """Groups of float32 matrices. `height` and `width` are one number, or one for each group."""
 
     #: [groups, matrices of a group]
     addresses: NDArray[np.int64]
@@ -49,8 +49,8 @@ class Matrices(NamedTuple):
     stride: int
 
 
-class Products:
-    """Many in one call, which spreads them over the threads."""
+class BatchedMatmul:
+    """Many matmuls in one call, which spreads them over the threads."""
 
     def __init__(
         self,
@@ -63,9 +63,10 @@ class Products:
         scale: float = 1,
         adds: bool = False,
     ) -> None:
-        """`right` has offsets, from the array that a call is given. `transposed` is about it.
+        """Prepare the call. `transposed` applies to `right`, and `adds` accumulates in `result`.
 
-        `holding` has the arrays that the other two point into.
+        The addresses of `right` are offsets into the array that each call is given. `holding` keeps
+        alive the arrays that `left` and `result` point into.
         """
         self._holding = holding
         groups, members = result.addresses.shape
@@ -73,7 +74,7 @@ class Products:
         numbers += [left.width, left.stride, right.stride, result.stride, members]
         *form, a_stride, b_stride, c_stride, counts = (np.full(groups, n, np.intc) for n in numbers)
         alpha, beta = (np.full(groups, factor, np.float32) for factor in (scale, adds))
-        a, b, c = (own.addresses.flatten() for own in (left, right, result))
+        a, b, c = (matrices.addresses.flatten() for matrices in (left, right, result))
         self._offsets, self._rights = b.copy(), b
         vectors = *form, alpha, a, a_stride, b, b_stride, beta, c, c_stride, counts
         # Each pointer holds on to its vector.
@@ -86,5 +87,5 @@ class Products:
 
 
 def exponentiate(values: NDArray[Any]) -> None:
-    """In place, for contiguous float32. With AVX2, NumPy takes four times as long."""
+    """Apply exp in place to contiguous float32. With AVX2, NumPy takes four times as long."""
     library().vsExp(values.size, values.ctypes.data, values.ctypes.data)

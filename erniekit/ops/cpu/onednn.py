@@ -1,4 +1,11 @@
-"""The oneDNN library in Paddle's wheel, called through ctypes on arrays' own memory."""
+"""The oneDNN library in Paddle's wheel, called through ctypes on NumPy arrays.
+
+Eager Paddle never picks oneDNN's kernels, although they support bf16 and all use every thread. The
+constants are those of `dnnl_types.h`, which hold for all of version 3.
+
+Each kernel writes into a `result` that it is given. A function that returns a call binds the kernel
+to its arrays without running it, and the call may be made any number of times.
+"""
 
 import ctypes
 import enum
@@ -12,27 +19,32 @@ import numpy as np
 from erniekit.ops.cpu.arrays import Array, empty
 from erniekit.utils.cpu import AVX512, has_instructions, onednn
 
-# WAS-MODULE-DOC The oneDNN library in Paddle's wheel, called on arrays' own memory.
-#
-# Eager Paddle never picks its kernels. They know bfloat16, and all of them use every thread.
-# The numbers here are those of `dnnl_types.h`, which hold for all of version 3.
-
-
 _CPU = _IN_ORDER = _OUR_SCRATCH = _OUT_OF_MEMORY = 1
-_SCRATCH_QUERY, _STEP_ROLES = 136, 32768
+_SCRATCH_QUERY, _POST_OP_ROLES = 136, 32768
 _STATUSES = {_OUT_OF_MEMORY: "out of memory", 2: "invalid arguments", 3: "unimplemented"}
 #: By an item's size: bfloat16 and float32.
 _TYPES = {2: 2, 4: 3}
+_MULTIPLY, _LARGER = 0x1FFF1, 0x1FFF2
+_GELU, _SILU, _SOFTMAX = 0x2B, 0x2C, 0x30000
+_FORWARD, _BACKWARD, _GIVEN_STATISTICS, _SCALED = 96, 128, 1, 2
+#: Below this many values, NumPy is done before oneDNN has begun.
+_MIN_CAST_VALUES = 1 << 16
 
 
 class Role(enum.IntEnum):
+    """What an array is to a primitive: oneDNN's `DNNL_ARG_*` numbers."""
+
     SOURCE, SECOND, RESULT = 1, 2, 17
     MEAN, VARIANCE, SCALE, SCRATCH = 49, 50, 51, 80
-    FOR_SOURCE, FOR_RESULT, FOR_SCALE = 129, 145, 255
+    SOURCE_GRAD, RESULT_GRAD, SCALE_GRAD = 129, 145, 255
 
 
-class Step(NamedTuple):
-    """Done to each of a result's values before it is written."""
+_ONE_TO_ONE = Role.SOURCE, Role.RESULT
+_BACKWARDS = Role.SOURCE_GRAD, Role.RESULT_GRAD
+
+
+class PostOp(NamedTuple):
+    """An operation that is fused into a primitive, and applied to each value of its result."""
 
     #: A binary or an element-wise algorithm, or None to add what the result held before.
     algorithm: int | None
@@ -40,10 +52,10 @@ class Step(NamedTuple):
 
 
 class Call:
-    """A function of the library with its arguments. To make it again takes little of Python."""
+    """A library function bound to its arguments, which costs Python little to call again."""
 
     def __init__(self, function: Any, arguments: tuple[Any, ...], *, holding: Any) -> None:
-        """`holding` has what the arguments point to."""
+        """`holding` keeps alive what the arguments point to."""
         self._function, self._arguments, self._holding = function, arguments, holding
 
     def __call__(self) -> None:
@@ -51,31 +63,36 @@ class Call:
 
 
 def primitive(
-    name: str, arguments: tuple[Any, ...], arrays: dict[Role, Array], steps: Sequence[Step] = ()
+    name: str,
+    arguments: tuple[Any, ...],
+    arrays: dict[Role, Array],
+    post_ops: Sequence[PostOp] = (),
 ) -> Call:
-    """`arguments` are those of its `primitive_desc_create`, with a role for each descriptor.
+    """Bind a oneDNN primitive to arrays, compiled for the calling thread's number of threads.
 
-    It is compiled for the calling thread's number of threads.
+    `arguments` are those of its `primitive_desc_create`, with a role for each memory descriptor.
     """
     given: dict[int, Array] = dict(arrays.items())
-    for number, step in enumerate(steps, 1):
-        if step.operand is not None:
-            given[_STEP_ROLES * number + Role.SECOND] = step.operand
+    for number, post_op in enumerate(post_ops, 1):
+        if post_op.operand is not None:
+            given[_POST_OP_ROLES * number + Role.SECOND] = post_op.operand
     layouts = tuple((role, a.itemsize, a.shape, a.strides) for role, a in given.items())
-    algorithms = tuple(step.algorithm for step in steps)
-    return _compiled(name, arguments, layouts, algorithms, _quick().omp_get_max_threads()).on(given)
+    algorithms = tuple(post_op.algorithm for post_op in post_ops)
+    return _compiled(
+        name, arguments, layouts, algorithms, _library_with_gil().omp_get_max_threads()
+    ).bind(given)
 
 
 class _Handles:
-    """Objects of the library, which live as long as this does."""
+    """The owner of some oneDNN objects, which are destroyed with it."""
 
     def __init__(self) -> None:
         self._destroyers: list[tuple[Any, c_void_p]] = []
 
     def new(self, kind: str, *arguments: Any, by: str = "") -> c_void_p:
         handle = c_void_p()
-        _do(by or f"{kind}_create", byref(handle), *arguments)
-        self._destroyers.append((getattr(_quick(), f"dnnl_{kind}_destroy"), handle))
+        _call(by or f"{kind}_create", byref(handle), *arguments)
+        self._destroyers.append((getattr(_library_with_gil(), f"dnnl_{kind}_destroy"), handle))
         return handle
 
     def __del__(self) -> None:
@@ -84,6 +101,8 @@ class _Handles:
 
 
 class _Argument(ctypes.Structure):
+    """oneDNN's `dnnl_exec_arg_t`."""
+
     _fields_ = (("role", c_int), ("memory", c_void_p))
 
 
@@ -93,70 +112,74 @@ class _Kernel:
     def __init__(
         self, name: str, arguments: tuple[Any, ...], layouts: Any, algorithms: Any, threads: int
     ) -> None:
-        self._own = own = _Handles()
-        self._layouts = {role: self._described(*layout) for role, *layout in layouts}
+        self._handles = _Handles()
+        self._layouts = {role: self._memory_desc(*layout) for role, *layout in layouts}
         given = [self._layouts[a] if isinstance(a, Role) else _as_c(a) for a in arguments]
         if name == "reorder":  # It has an engine for each side.
             given = [given[0], _engine(), given[1], _engine()]
         else:
             given.insert(0, _engine())
         given.append(self._attributes(algorithms))
-        plan = own.new("primitive_desc", *given, by=f"{name}_primitive_desc_create")
-        self._primitive = own.new("primitive", plan)
-        scratch = c_void_p(_quick().dnnl_primitive_desc_query_md(plan, _SCRATCH_QUERY, 0))
+        descriptor = self._handles.new("primitive_desc", *given, by=f"{name}_primitive_desc_create")
+        self._primitive = self._handles.new("primitive", descriptor)
+        scratch = c_void_p(
+            _library_with_gil().dnnl_primitive_desc_query_md(descriptor, _SCRATCH_QUERY, 0)
+        )
         self._layouts[Role.SCRATCH] = scratch
-        self._scratch_bytes = _quick().dnnl_memory_desc_get_size(scratch)
+        self._scratch_bytes = _library_with_gil().dnnl_memory_desc_get_size(scratch)
 
-    def on(self, arrays: dict[int, Array]) -> Call:
+    def bind(self, arrays: dict[int, Array]) -> Call:
         if self._scratch_bytes:
             arrays[Role.SCRATCH] = np.empty(self._scratch_bytes, np.uint8)
-        own = _Handles()
+        handles = _Handles()
         memories = [
-            (role, own.new("memory", self._layouts[role], _engine(), c_void_p(array.ctypes.data)))
+            (
+                role,
+                handles.new("memory", self._layouts[role], _engine(), c_void_p(array.ctypes.data)),
+            )
             for role, array in arrays.items()
         ]
-        stream, given = (
-            own.new("stream", _engine(), _IN_ORDER),
-            (_Argument * len(arrays))(*(_Argument(*one) for one in memories)),
-        )
+        stream = handles.new("stream", _engine(), _IN_ORDER)
+        given = (_Argument * len(arrays))(*(_Argument(*memory) for memory in memories))
         arguments = self._primitive, stream, len(given), given
-        return Call(onednn().dnnl_primitive_execute, arguments, holding=(self, own, arrays))
+        return Call(onednn().dnnl_primitive_execute, arguments, holding=(self, handles, arrays))
 
-    def _described(self, size: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> c_void_p:
+    def _memory_desc(self, size: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> c_void_p:
         vector = c_int64 * 12
         layout = len(shape), vector(*shape), _TYPES[size], vector(*(s // size for s in strides))
-        return self._own.new("memory_desc", *layout, by="memory_desc_create_with_strides")
+        return self._handles.new("memory_desc", *layout, by="memory_desc_create_with_strides")
 
     def _attributes(self, algorithms: Sequence[int | None]) -> c_void_p:
-        attributes, steps = self._own.new("primitive_attr"), self._own.new("post_ops")
+        attributes, post_ops = self._handles.new("primitive_attr"), self._handles.new("post_ops")
         for number, algorithm in enumerate(algorithms, 1):
             if algorithm is None:
-                _do("post_ops_append_sum", steps, c_float(1), 0, 0)
-            elif operand := self._layouts.get(_STEP_ROLES * number + Role.SECOND):
-                _do("post_ops_append_binary", steps, algorithm, operand)
+                _call("post_ops_append_sum", post_ops, c_float(1), 0, 0)
+            elif operand := self._layouts.get(_POST_OP_ROLES * number + Role.SECOND):
+                _call("post_ops_append_binary", post_ops, algorithm, operand)
             else:
-                _do("post_ops_append_eltwise", steps, algorithm, c_float(1), c_float(0))
-        _do("primitive_attr_set_post_ops", attributes, steps)
-        # The library's own belongs to the thread that made the primitive.
-        _do("primitive_attr_set_scratchpad_mode", attributes, _OUR_SCRATCH)
+                _call("post_ops_append_eltwise", post_ops, algorithm, c_float(1), c_float(0))
+        _call("primitive_attr_set_post_ops", attributes, post_ops)
+        # The library's own scratchpad belongs to the thread that made the primitive.
+        _call("primitive_attr_set_scratchpad_mode", attributes, _OUR_SCRATCH)
         return attributes
 
 
 # Each batch has new shapes. Kernels that outlive it lie scattered over the heap, and with a
-# thousand of them, a run grows by a quarter.
+# thousand of them, a run's memory grows by a quarter.
 _compiled = lru_cache(128)(_Kernel)
 
 
 @cache
 def _engine() -> c_void_p:
-    _do("set_primitive_cache_capacity", 0)  # It would keep the kernels that we let go.
-    _do("engine_create", byref(engine := c_void_p()), _CPU, c_size_t(0))
+    _call("set_primitive_cache_capacity", 0)  # It would keep the kernels that we let go.
+    engine = c_void_p()
+    _call("engine_create", byref(engine), _CPU, c_size_t(0))
     return engine
 
 
 @cache
-def _quick() -> Any:
-    """The same library, for calls that are too short to let go of Python's lock."""
+def _library_with_gil() -> Any:
+    """Load oneDNN again, for calls that are too short to be worth releasing the GIL."""
     library = ctypes.PyDLL(onednn()._name)
     library.dnnl_primitive_desc_query_md.restype = c_void_p
     library.dnnl_memory_desc_get_size.restype = c_size_t
@@ -167,8 +190,8 @@ def _as_c(argument: Any) -> Any:
     return c_float(argument) if isinstance(argument, float) else argument
 
 
-def _do(name: str, *arguments: Any) -> None:
-    function = getattr(_quick(), f"dnnl_{name}")
+def _call(name: str, *arguments: Any) -> None:
+    function = getattr(_library_with_gil(), f"dnnl_{name}")
     _check(function, function(*arguments))
 
 
@@ -179,30 +202,17 @@ def _check(function: Any, status: int) -> None:
         raise kind(f"{function.__name__} gave {cause}. `erniekit doctor` checks this processor.")
 
 
-# WAS-MODULE-DOC oneDNN's kernels on arrays. Each writes into a `result` that it is given.
-#
-# Those that are named `to_…` return the call, which may be made any number of times.
-
-
-_MULTIPLY, _LARGER = 0x1FFF1, 0x1FFF2
-_GELU, _SILU, _SOFTMAX = 0x2B, 0x2C, 0x30000
-_FORWARD, _BACKWARD, _GIVEN_STATISTICS, _SCALED = 96, 128, 1, 2
-#: Below this many values, NumPy is done before oneDNN has begun.
-_FEWEST_TO_CAST = 1 << 16
-_ONE_TO_ONE = Role.SOURCE, Role.RESULT
-_BACKWARDS = Role.FOR_SOURCE, Role.FOR_RESULT
-
-
 def multiply(left: Array, right: Array, result: Array, **options: Any) -> None:
+    """Run the matmul of `to_multiply` once."""
     to_multiply(left, right, result, **options)()
 
 
 def to_multiply(
     left: Array, right: Array, result: Array, *, scale: float = 1, adds: bool = False
 ) -> Call:
-    """Two matrices of one type, perhaps transposed, to float32. Sums are made in float32.
+    """Bind a matmul of two matrices of one dtype, perhaps transposed. It sums in float32.
 
-    This is oneDNN's BLAS, which unlike its `matmul` compiles nothing for a new shape.
+    This is oneDNN's BLAS, which unlike its `matmul` primitive compiles nothing for a new shape.
     """
     assert left.dtype == right.dtype and result.shape == (len(left), right.shape[1])
     (first, *a), (second, *b), (_, *c) = _matrix(left), _matrix(right), _matrix(result)
@@ -211,7 +221,7 @@ def to_multiply(
 
 
 def _matrix(array: Array) -> tuple[bytes, int, int]:
-    """Whether it is transposed, where it is, and how far apart its stored rows are."""
+    """Return BLAS's view of a matrix: the transpose flag, address and leading dimension."""
     (height, width), (down, across) = array.shape, array.strides
     if across == array.itemsize and down >= width * across:
         return b"N", array.ctypes.data, down // across
@@ -227,21 +237,21 @@ def _gemm(item_size: int) -> Any:
 
 
 def copy(source: Array, result: Array) -> None:
-    """Between any types and strides. Rounding is to the nearest, and then to even."""
-    if source.size < _FEWEST_TO_CAST:
+    """Copy between any dtypes and strides, rounding to the nearest value and ties to even."""
+    if source.size < _MIN_CAST_VALUES:
         np.copyto(result, source, "unsafe")
     else:
-        to_copy(source, result)()
+        bind_copy(source, result)()
 
 
-def to_copy(source: Array, result: Array) -> Callable[[], None]:
+def bind_copy(source: Array, result: Array) -> Callable[[], None]:
     if source.dtype != result.dtype and not has_instructions(AVX512):
         return partial(np.copyto, result, source, "unsafe")  # oneDNN's is 100 times slower there.
     return primitive("reorder", _ONE_TO_ONE, {Role.SOURCE: source, Role.RESULT: result})
 
 
 def cast(source: Array, dtype: np.dtype[Any]) -> Array:
-    """Of a contiguous array."""
+    """Return a contiguous array in `dtype`, without a copy if it has that already."""
     if source.dtype == dtype:
         return source
     result = empty(source.shape, dtype)
@@ -249,24 +259,24 @@ def cast(source: Array, dtype: np.dtype[Any]) -> Array:
     return result
 
 
-def times(first: Array, second: Array, result: Array, *, adds: bool = False) -> None:
-    _to_combine(_MULTIPLY, first, second, result, [Step(None)] * adds)()
+def elementwise_multiply(first: Array, second: Array, result: Array, *, adds: bool = False) -> None:
+    _bind_binary(_MULTIPLY, first, second, result, [PostOp(None)] if adds else [])()
 
 
-def _to_combine(
-    algorithm: int, first: Array, second: Array, result: Array, steps: list[Step]
+def _bind_binary(
+    algorithm: int, first: Array, second: Array, result: Array, post_ops: list[PostOp]
 ) -> Call:
     arrays = {Role.SOURCE: first, Role.SECOND: second, Role.RESULT: result}
-    return primitive("binary", (algorithm, *arrays), arrays, steps)
+    return primitive("binary", (algorithm, *arrays), arrays, post_ops)
 
 
-def to_gate(gate: Array, factor: Array, result: Array) -> Call:
-    # Only the kernel for two operands has a fast way to further steps.
-    return _to_combine(_LARGER, gate, gate, result, [Step(_SILU), Step(_MULTIPLY, factor)])
+def bind_swiglu(gate: Array, factor: Array, result: Array) -> Call:
+    # Only the kernel for two operands has a fast path for post-ops.
+    return _bind_binary(_LARGER, gate, gate, result, [PostOp(_SILU), PostOp(_MULTIPLY, factor)])
 
 
-def silu_back(gate: Array, above: Array, result: Array) -> None:
-    arrays = {Role.FOR_SOURCE: result, Role.FOR_RESULT: above, Role.SOURCE: gate}
+def silu_backward(gate: Array, result_grad: Array, result: Array) -> None:
+    arrays = {Role.SOURCE_GRAD: result, Role.RESULT_GRAD: result_grad, Role.SOURCE: gate}
     primitive("eltwise_backward", (_SILU, *arrays, 1.0, 0.0, None), arrays)()
 
 
@@ -275,43 +285,45 @@ def gelu(source: Array, result: Array) -> None:
     primitive("eltwise_forward", (_FORWARD, _GELU, *arrays, 0.0, 0.0), arrays)()
 
 
-def to_softmax(scores: Array, result: Array) -> Call:
+def bind_softmax(scores: Array, result: Array) -> Call:
     arrays = {Role.SOURCE: scores, Role.RESULT: result}
     return primitive("softmax_forward", (_FORWARD, _SOFTMAX, *arrays, scores.ndim - 1), arrays)
 
 
-def to_softmax_back(weights: Array, slopes: Array) -> Callable[[], None]:
-    """In place, from the slopes by the weights to those by the scores."""
+def bind_softmax_backward(weights: Array, grads: Array) -> Callable[[], None]:
+    """Bind a call that turns the gradient of softmax's `weights` into its input's, in place."""
 
-    def plainly() -> None:
-        np.subtract(slopes, np.einsum("ij,ij->i", weights, slopes)[:, None], slopes)
-        np.multiply(slopes, weights, slopes)
+    def with_numpy() -> None:
+        np.subtract(grads, np.einsum("ij,ij->i", weights, grads)[:, None], grads)
+        np.multiply(grads, weights, grads)
 
     if not has_instructions(AVX512):  # oneDNN's would then take five times as long.
-        return plainly
-    arrays = {Role.FOR_SOURCE: slopes, Role.FOR_RESULT: slopes, Role.RESULT: weights}
+        return with_numpy
+    arrays = {Role.SOURCE_GRAD: grads, Role.RESULT_GRAD: grads, Role.RESULT: weights}
     return primitive("softmax_backward", (_SOFTMAX, *arrays, weights.ndim - 1, None), arrays)
 
 
-def to_norm(rows: Array, squares: Array, weight: Array, epsilon: float, result: Array) -> Call:
-    """RMSNorm is LayerNorm that is told of a mean of 0, and of the mean square as the variance."""
+def bind_rms_norm(
+    rows: Array, squares: Array, weight: Array, epsilon: float, result: Array
+) -> Call:
+    """Bind RMSNorm, as a LayerNorm that is given a mean of 0 and `squares` as the variance."""
     arrays = {**_statistics(rows, squares, weight), Role.RESULT: result}
     arguments = _FORWARD, *_ONE_TO_ONE, Role.MEAN, epsilon, _GIVEN_STATISTICS | _SCALED
     return primitive("layer_normalization_forward", arguments, arrays)
 
 
-def norm_back(
-    rows: Array, squares: Array, weight: Array, epsilon: float, above: Array, *results: Array
+def rms_norm_backward(
+    rows: Array, squares: Array, weight: Array, epsilon: float, result_grad: Array, *results: Array
 ) -> None:
-    """The results are the gradients of the rows and of the weight."""
-    for_rows, for_weight = results
-    arrays = {**_statistics(rows, squares, weight), Role.FOR_RESULT: above}
-    arrays |= {Role.FOR_SOURCE: for_rows, Role.FOR_SCALE: for_weight}
+    """Write the gradients of the rows and of the weight into the two `results`."""
+    rows_grad, weight_grad = results
+    arrays = {**_statistics(rows, squares, weight), Role.RESULT_GRAD: result_grad}
+    arrays |= {Role.SOURCE_GRAD: rows_grad, Role.SCALE_GRAD: weight_grad}
     arguments = _BACKWARD, *_BACKWARDS, Role.SOURCE, Role.MEAN, epsilon, _SCALED, None
     primitive("layer_normalization_backward", arguments, arrays)()
     # LayerNorm takes off what would move the mean, which RMSNorm is free to move.
-    taken = np.einsum("ij,j->i", above, weight / len(weight)) / np.sqrt(squares + epsilon)
-    for_rows += taken[:, None]
+    taken = np.einsum("ij,j->i", result_grad, weight / len(weight)) / np.sqrt(squares + epsilon)
+    rows_grad += taken[:, None]
 
 
 def _statistics(rows: Array, squares: Array, weight: Array) -> dict[Role, Array]:

@@ -1,4 +1,4 @@
-"""The CPU's quick way through a token: the tape, and attention that reads the cache in place."""
+"""Decoding on the CPU: the decode graph, its fallback, and attention on the KV cache in place."""
 
 import gc
 import weakref
@@ -9,25 +9,33 @@ import pytest
 from peer import cases
 from support.models import load, logits, rows_for
 
+from erniekit.checkpoint import loading
 from erniekit.checkpoint.loading import WeightLoader, empty_model
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config.runtime import Runtime
-from erniekit.inference.in_place import InPlaceAttention
+from erniekit.inference.attention import cached_attention
 from erniekit.inference.kv_cache import KVCache, SequenceSlice
 from erniekit.inference.request import SamplingParams
 from erniekit.inference.scheduler import Scheduler
+from erniekit.models.decoder import Decoder
+from erniekit.models.layers import DecoderLayer, select_rows
 from erniekit.models.lora import LoRA, adapters_of, add_adapters
-from erniekit.ops.cpu.onednn_tape import DecodeGraph
+from erniekit.ops.cpu.decode_graph import DecodeGraph
+from erniekit.ops.cpu.kv_attention import InPlaceAttention
 from erniekit.ops.fused import dtype_of
+from erniekit.ops.reference import Ops
 
 
 @pytest.fixture
-def tapes(monkeypatch):
-    """The one that each pass played."""
-    seen, play = [], DecodeGraph.play
-    monkeypatch.setattr(
-        DecodeGraph, "play", lambda own, *given: seen.append(weakref.ref(own)) or play(own, *given)
-    )
+def graphs(monkeypatch):
+    """The decode graph that each pass replayed."""
+    seen, replay = [], DecodeGraph.replay
+
+    def spy(graph, *arguments):
+        seen.append(weakref.ref(graph))
+        return replay(graph, *arguments)
+
+    monkeypatch.setattr(DecodeGraph, "replay", spy)
     return seen
 
 
@@ -52,77 +60,139 @@ def adapted(folder, stored, computed):
     ("stored", "computed"), [("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]
 )
 @pytest.mark.parametrize("name", [name for name in cases.TEXT_FAMILIES if "moe" not in name])
-def test_a_tape_with_adapters_gives_the_logits_of_a_plain_pass(
-    model, bfloat16, name, stored, computed, tapes, monkeypatch
+def test_a_decode_graph_with_adapters_gives_the_logits_of_a_plain_pass(
+    model, bfloat16, name, stored, computed, graphs, monkeypatch
 ):
     loaded = adapted(cases.family_folder(name), stored, computed)
     drawn = []
     monkeypatch.setattr(
-        SamplingParams, "draw", lambda _, own, __: drawn.append(own) or len(drawn) % 3
+        SamplingParams, "draw", lambda _, scores, __: drawn.append(scores) or len(drawn) % 3
     )
-    engine, errors = Scheduler(loaded, 3, 999), []
+    scheduler, errors = Scheduler(loaded, 3, 999), []
     for number, length in enumerate((5, 30, 11)):
-        engine.add(*rows_for(model, [cases.IDS[number:length]], max_new_tokens=3 + number))
-    while engine:
-        rows = engine.step()
-        for row, own in zip(rows, drawn[-len(rows) :]):
+        scheduler.add(*rows_for(model, [cases.IDS[number:length]], max_new_tokens=3 + number))
+    while scheduler:
+        rows = scheduler.step()
+        for row, scores in zip(rows, drawn[-len(rows) :]):
             expected = logits(loaded, row.ids[:-1])[-1]
-            errors.append(np.abs(own - expected).max() / np.abs(expected).max())
-    assert len(tapes) == 4 and max(errors) < (0.05 if computed == "bfloat16" else 1e-4)
+            errors.append(np.abs(scores - expected).max() / np.abs(expected).max())
+    assert len(graphs) == 4 and max(errors) < (0.05 if computed == "bfloat16" else 1e-4)
 
 
-def test_a_tape_serves_until_the_number_of_rows_changes_and_is_then_freed(model, tapes):
-    engine = Scheduler(load(model), 2, 999)
+def test_a_decode_graph_is_reused_until_the_batch_size_changes_and_is_then_freed(model, graphs):
+    scheduler = Scheduler(load(model), 2, 999)
     for most in (4, 9):
-        engine.add(*rows_for(model, [[1, 2]], max_new_tokens=most))
+        scheduler.add(*rows_for(model, [[1, 2]], max_new_tokens=most))
     gc.disable()
     try:
         for _ in range(4):
-            engine.step()
-        assert len({id(tape()) for tape in tapes}) == 1 and tapes[0]()
-        engine.step()
-        assert [bool(tape()) for tape in tapes] == [False, False, False, True]
+            scheduler.step()
+        assert len({id(graph()) for graph in graphs}) == 1 and graphs[0]()
+        scheduler.step()
+        assert [bool(graph()) for graph in graphs] == [False, False, False, True]
     finally:
         gc.enable()
 
 
-def test_an_operation_that_a_tape_does_not_know_fails():
-    with pytest.raises((TypeError, ValueError)):
-        DecodeGraph(1, 4, 2, interleaved=False).record(paddle.tanh)
+#: Each takes a layer's output, and does something to it that the decode graph lacks.
+NEW_OPERATIONS = {
+    "a Paddle function": paddle.tanh,
+    "a tensor's method": lambda hidden: hidden.clip(-0.05, 0.05),
+    "a square": lambda hidden: hidden * hidden,
+    "a tensor on the right": lambda hidden: hidden * paddle.linspace(-1, 1, hidden.shape[1]),
+    "a tensor on the left": lambda hidden: paddle.linspace(-1, 1, hidden.shape[1]) * hidden,
+    "a number added": lambda hidden: hidden + 0.5,
+}
 
 
-def test_a_row_that_is_not_finite_harms_no_other(model):
-    cache = KVCache(shape := load(model).shape)
+def greedy_tokens(model, folder, ops=None, *, layer=DecoderLayer, decoder=Decoder):
+    """Generate with these subclasses, on the CPU's back end or on `ops`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if ops:
+            patch.setattr(loading, "choose_ops", lambda *_: ops)
+        loaded = load(folder)
+    loaded.__class__ = decoder
+    for sublayer in loaded.stack.layers:
+        sublayer.__class__ = layer
+    requests = rows_for(model, [cases.IDS[:5], cases.IDS[5:14]], max_new_tokens=8)
+    list(Scheduler(loaded, 2, 999).answer(requests))
+    return [request.ids.tolist() for request in requests]
+
+
+def assert_falls_back(model, graphs, **subclasses):
+    folder = cases.family_folder("llama")
+    tokens = greedy_tokens(model, folder, **subclasses)
+    assert not graphs and tokens == greedy_tokens(model, folder, Ops(), **subclasses)
+    assert tokens != greedy_tokens(model, folder) and graphs
+
+
+@pytest.mark.parametrize("name", NEW_OPERATIONS)
+def test_a_layer_with_a_new_operation_generates_the_references_tokens(model, graphs, name):
+    class Layer(DecoderLayer):
+        def forward(self, *arguments):
+            return NEW_OPERATIONS[name](super().forward(*arguments))
+
+    assert_falls_back(model, graphs, layer=Layer)
+
+
+def test_a_layer_that_reads_an_earlier_layers_tensor_generates_the_references_tokens(model, graphs):
+    earlier = []
+
+    class Layer(DecoderLayer):
+        def forward(self, hidden, context, output_rows):
+            if self.self_attn._number == 0:
+                earlier[:] = [hidden * 30]
+            return super().forward(hidden, context, output_rows) + select_rows(
+                output_rows, earlier[0]
+            )
+
+    assert_falls_back(model, graphs, layer=Layer)
+
+
+def test_a_decoder_with_its_own_hidden_states_generates_the_references_tokens(model, graphs):
+    class Negated(Decoder):
+        def hidden_states(self, inputs):
+            return -super().hidden_states(inputs)
+
+    assert_falls_back(model, graphs, decoder=Negated)
+
+
+def test_a_sequence_with_nans_harms_no_other(model):
+    loaded = load(model)
+    shape = loaded.shape
+    cache = KVCache(shape)
     cache.grow(60)
     heads = shape.num_attention_heads, *[shape.num_key_value_heads] * 2
     given = [np.ones((49, count, shape.head_dim), np.float32) for count in heads]
-    for own in given:
-        own[:40] = np.nan
-    stretches = [SequenceSlice(cache.take(new), new) for new in (40, 8, 1)]
-    attend = InPlaceAttention(cache, stretches).on_device({})
+    for array in given:
+        array[:40] = np.nan
+    sequences = [SequenceSlice(cache.take(new), new) for new in (40, 8, 1)]
+    attention = cached_attention(loaded.ops, cache, sequences)
+    assert isinstance(attention, InPlaceAttention)
+    attend = attention.on_device({})
     np.testing.assert_allclose(attend(0, *map(paddle.to_tensor, given)).numpy()[40:], 1, atol=1e-6)
 
 
 def test_an_answer_has_neighbouring_slots_and_gives_back_those_that_it_did_not_use(model):
-    engine = Scheduler(load(model), 3, 999)
+    scheduler = Scheduler(load(model), 3, 999)
     rows = rows_for(model, [[1], [2], [3]], max_new_tokens=40)
     for row in rows:
-        engine.add(row)
+        scheduler.add(row)
     for _ in range(9):
-        engine.step()
+        scheduler.step()
     for row in rows:
         assert set(np.diff(row.slots[1:])) == {1}
-        engine.remove(row)
-    assert engine._cache.capacity - engine._cache.free == 3 * 9
+        scheduler.remove(row)
+    assert scheduler._cache.capacity - scheduler._cache.free == 3 * 9
 
 
-def test_a_failed_pass_lets_go_of_its_cache(model, monkeypatch):
-    engine = Scheduler(load(model), 1, 99)
-    engine.add(*rows_for(model, [[1, 2]], max_new_tokens=5))
-    engine.step()
-    cache = weakref.ref(engine._cache)
+def test_a_failed_pass_frees_its_kv_cache(model, monkeypatch):
+    scheduler = Scheduler(load(model), 1, 99)
+    scheduler.add(*rows_for(model, [[1, 2]], max_new_tokens=5))
+    scheduler.step()
+    cache = weakref.ref(scheduler._cache)
     monkeypatch.setattr(KVCache, "tables", lambda *_: bytearray(1 << 60))
     with pytest.raises(MemoryError):
-        engine.step()
+        scheduler.step()
     gc.collect()
     assert cache() is None

@@ -14,9 +14,9 @@ from support.running import run_all
 
 from erniekit.diagnostics.doctor import worst_error
 from erniekit.ops.attention import AttentionLayout
-from erniekit.ops.cpu import arrays, onednn
-from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, array_of, blank, dithered
-from erniekit.ops.cpu.onednn_tuned import OneDnnOps
+from erniekit.ops.cpu import onednn, threads
+from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, as_array, dithered, empty_tensor
+from erniekit.ops.cpu.backend import OneDnnOps
 from erniekit.ops.reference import Ops
 from erniekit.utils import cpu
 
@@ -28,7 +28,7 @@ def dtype(request):
     return request.param
 
 
-def test_a_product_of_any_shape_and_strides(dtype):
+def test_a_matmul_of_any_shape_and_strides_equals_numpy(dtype):
     random = np.random.default_rng(0)
 
     def draw(height, width, dtype, may_turn=True):
@@ -65,8 +65,8 @@ def random_forest(random, length):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_two_layers_of_attention_on_any_forest(dtype, seed, monkeypatch):
-    monkeypatch.setattr(arrays, "most_workers", lambda: 1 + seed % 3)
+def test_two_layers_of_attention_on_any_forest_equal_the_reference(dtype, seed, monkeypatch):
+    monkeypatch.setattr(threads, "max_workers", lambda: 1 + seed % 3)
     random = np.random.default_rng(seed)
     length, (heads, kv_heads) = (
         int(random.choice([3, 200, 500])),
@@ -76,20 +76,20 @@ def test_two_layers_of_attention_on_any_forest(dtype, seed, monkeypatch):
     values = [random.normal(size=(length, n, 8)) for n in (heads, kv_heads, kv_heads, heads)]
 
     def run(ops):
-        query, key, value, above = (
-            paddle.to_tensor(own, "float32", stop_gradient=False) for own in values
+        query, key, value, result_grad = (
+            paddle.to_tensor(part, "float32", stop_gradient=False) for part in values
         )
         attention = ops.attention(layout)
         attend = attention.on_device({k: paddle.to_tensor(a) for k, a in attention.arrays.items()})
         result = attend(1, attend(0, query, key, value), value, key)
-        (result * above).sum().backward()
-        return [own.numpy() for own in (result, query.grad, key.grad, value.grad)]
+        (result * result_grad).sum().backward()
+        return [part.numpy() for part in (result, query.grad, key.grad, value.grad)]
 
     error = worst_error(run(OneDnnOps(dtype.name)), run(Ops()))
     assert error < 1e-5 if dtype == FLOAT32 else 1e-4 < error < 3e-2
 
 
-def test_a_label_far_below_the_likeliest_keeps_its_score(dtype):
+def test_a_label_far_below_the_likeliest_keeps_its_logprob(dtype):
     hidden, head = paddle.to_tensor([[1.0], [1.0]]), paddle.to_tensor([[0.0], [512.0]])
     results = OneDnnOps(dtype.name).label_results(hidden, head, paddle.to_tensor([0, 1]))
     assert results.tolist() == [[-512, 0], [0, 1]]
@@ -102,9 +102,9 @@ def test_a_gate_far_from_zero_has_a_finite_gradient():
 
 
 def test_a_tensor_and_its_array_keep_each_others_memory():
-    tensor, values = blank((3, 5))
+    tensor, values = empty_tensor((3, 5))
     values[:], memory = 7, weakref.ref(values.base)
-    again = array_of(tensor.reshape([15]))
+    again = as_array(tensor.reshape([15]))
     del tensor, values
     gc.collect()
     assert memory() is not None and again.tolist() == [7] * 15
@@ -141,10 +141,10 @@ def test_an_input_that_changes_in_place_is_read_again(dtype):
     assert ops.linear(hidden.scale_(2), weight).tolist() == [[8], [8]]
 
 
-def test_kernels_of_earlier_shapes_are_let_go():
+def test_kernels_of_earlier_shapes_are_freed():
     def compiled(width):
         scores = np.zeros((2, width), np.float32)
-        return onednn.to_softmax(scores, scores)._holding[0]
+        return onednn.bind_softmax(scores, scores)._holding[0]
 
     first = weakref.ref(compiled(1))
     assert compiled(1) is first()
@@ -162,11 +162,11 @@ import erniekit.device
 erniekit.device.import_paddle()
 from erniekit.checkpoint import loading
 from erniekit.ops.cpu import onednn
-loading.FEWEST_NARROW = onednn._FEWEST_TO_CAST = 0
+loading.FEWEST_NARROW = onednn._MIN_CAST_VALUES = 0
 """
     folder = tiny.write_model(tmp_path / "narrow")
     file = folder / "model.safetensors"
-    save_file({name: own.astype(BFLOAT16) for name, own in load_file(file).items()}, file)
+    save_file({name: part.astype(BFLOAT16) for name, part in load_file(file).items()}, file)
     words = [f"model_name_or_path={folder}", "fine_tuning=LoRA", "max_steps=1"]
     words += ["eval_metrics=exact_match", "max_new_tokens=3"]
     verbose = {"ONEDNN_VERBOSE": "1", "ONEDNN_MAX_CPU_ISA": "AVX2"}
