@@ -12,10 +12,10 @@ from support.running import ROOT, assert_same_curve, run
 from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
 from erniekit.diagnostics.kernel_log import LOGGING, calls_in
-from erniekit.inference import in_place
 from erniekit.ops import fused as kernels
-from erniekit.ops.cpu.onednn_tape import DecodeGraph
-from erniekit.ops.cpu.onednn_tuned import OneDnnOps
+from erniekit.ops.cpu import kv_attention as in_place
+from erniekit.ops.cpu.backend import OneDnnOps
+from erniekit.ops.cpu.decode_graph import DecodeGraph
 
 
 @pytest.mark.parametrize("device", ["xpu", "gpu", "gpu:1", "npu"])

@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit.checkpoint.loading import assign, unfilled
+from erniekit.checkpoint.loading import assign, choose_ops, unfilled
 from erniekit.config.runtime import Runtime
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.device import select_device
@@ -21,10 +21,8 @@ from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import HostInput
 from erniekit.models.rope import Rope
 from erniekit.ops.attention import AttentionLayout
-from erniekit.ops.moe import Projection
+from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops
-from erniekit.ops.selection import choose_ops
-from erniekit.ops.token_dispatch import TokenDispatch
 
 # WAS-MODULE-DOC Each operation of a set, with its gradients, against the reference set on the CPU.
 

@@ -20,8 +20,8 @@ from erniekit.models.model import Model
 from erniekit.models.trainable import TrainableSpec
 from erniekit.models.vision import VisionModel
 from erniekit.ops.attention import BLOCK_SCORES
-from erniekit.ops.cpu.blocks import attention_blocks
-from erniekit.ops.cpu.head import KEPT_CHUNKS
+from erniekit.ops.cpu.attention import attention_blocks
+from erniekit.ops.cpu.layers import KEPT_CHUNKS
 from erniekit.ops.fused import FusedOps
 from erniekit.ops.quantization import PACKINGS
 from erniekit.ops.reference import Ops

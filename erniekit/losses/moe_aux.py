@@ -14,8 +14,7 @@ from erniekit.config import FinetuningArguments
 from erniekit.data.batching.loader import PlannedBatch
 from erniekit.distributed import ParallelDims
 from erniekit.models.config import ModelConfig, MoEConfig, MoEModelConfig
-from erniekit.models.inputs import HostInput
-from erniekit.models.routing import RouterScores, RouterStats
+from erniekit.models.inputs import HostInput, RouterScores, RouterStats
 
 # WAS-MODULE-DOC What a model's layers add to a step's gradient, besides the loss. Dense ones add
 # nothing.

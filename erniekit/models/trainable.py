@@ -16,7 +16,7 @@ from erniekit.models.layers import Embedding, place, unset
 from erniekit.models.lora import LoRA, add_adapters
 from erniekit.models.model import Model
 from erniekit.ops.fused import dtype_of
-from erniekit.ops.token_dispatch import rows_of
+from erniekit.ops.quantization import rows_of
 
 # WAS-MODULE-DOC A frozen table of which a few tokens' rows are trained.
 

@@ -36,9 +36,8 @@ from erniekit.evaluation.verdict import (
 )
 from erniekit.losses.base import Loss
 from erniekit.losses.moe_aux import AuxLoss, Passes
-from erniekit.models.inputs import HostInput, ModelInput
+from erniekit.models.inputs import HostInput, ModelInput, RouterStats
 from erniekit.models.model import Model
-from erniekit.models.routing import RouterStats
 from erniekit.training.checkpoint_manager import CheckpointManager
 from erniekit.training.events import EventEmitter, StopRequest
 from erniekit.training.metrics_logger import MetricsLogger

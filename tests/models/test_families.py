@@ -15,9 +15,9 @@ from erniekit.checkpoint import loading, saving
 from erniekit.checkpoint.loading import to_array
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.ops import reference
-from erniekit.ops.cpu import head
-from erniekit.ops.cpu.onednn_tuned import OneDnnOps
-from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.cpu import layers as head
+from erniekit.ops.cpu.backend import OneDnnOps
+from erniekit.ops.cpu.portable import CpuOps
 
 
 @pytest.mark.parametrize("ops", [OneDnnOps("float32"), CpuOps(), reference.Ops()], ids=type)

@@ -16,8 +16,9 @@ from erniekit.data.images import placeholders
 from erniekit.data.samples.sample import common_length
 from erniekit.models.vision import ImageFeatureCache, VisionEncoder
 from erniekit.ops import attention, reference
-from erniekit.ops.cpu import mkl, towers
-from erniekit.ops.cpu.tuned import CpuOps
+from erniekit.ops.cpu import attention as towers
+from erniekit.ops.cpu import mkl
+from erniekit.ops.cpu.portable import CpuOps
 
 
 def random_rows(seed, folder):
