@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit.checkpoint.loading import assign, unfilled
+from erniekit.checkpoint.loading import assign, choose_ops, unfilled
 from erniekit.config.runtime import Runtime
 from erniekit.config.validators import OPERATIONS
 from erniekit.data.batching.forest import FlatBatch
@@ -22,10 +22,8 @@ from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import HostInput
 from erniekit.models.rope import Rope
 from erniekit.ops.attention import AttentionLayout
-from erniekit.ops.moe import Projection
+from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops
-from erniekit.ops.selection import choose_ops
-from erniekit.ops.token_dispatch import TokenDispatch
 
 #: The largest relative error that rounding explains. GPUs may multiply float32 in TF32.
 TOLERANCES = {"float32": 1e-2, "float16": 2e-2, "bfloat16": 8e-2}

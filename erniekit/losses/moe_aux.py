@@ -19,8 +19,7 @@ from erniekit.config import FinetuningArguments
 from erniekit.data.batching.loader import PlannedBatch
 from erniekit.distributed import ParallelDims
 from erniekit.models.config import ModelConfig, MoEConfig, MoEModelConfig
-from erniekit.models.inputs import HostInput
-from erniekit.models.routing import RouterScores, RouterStats
+from erniekit.models.inputs import HostInput, RouterScores, RouterStats
 
 #: ERNIEKit's default.
 _DEFAULT_BALANCE_LAMBDA = 1e-5
