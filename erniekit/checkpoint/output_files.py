@@ -18,6 +18,8 @@ from erniekit.utils.files import cache_folder, file_digest, json_digest, read_js
 
 
 class OutputFile:
+    """The file that the option `flag` names. Making one raises unless it may be written."""
+
     def __init__(
         self,
         flag: str,
@@ -27,14 +29,15 @@ class OutputFile:
         *,
         overwrite: bool,
     ) -> None:
-        """The command reads what `data` and `others` name. Raises unless `path` may be written."""
+        """`data` and `others` name the command's inputs, which must not be replaced."""
         self._flag, self.path, self._overwrite = flag, path.expanduser(), overwrite
         name = f"output-{json_digest(os.path.abspath(self.path))}.json"
         self._note = cache_folder(data.cache_dir) / name
         check_outside_runs(flag, self.path)
         if self.path.is_dir():
             raise ConfigError(f"{flag}: {self.path} is a folder. Name a file.")
-        for file in (*input_files(data), *files_named(others)) if self.path.exists() else ():
+        inputs = [*input_files(data), *files_named(others)] if self.path.exists() else []
+        for file in inputs:
             if self.path.samefile(file):
                 raise ConfigError(
                     f"{flag} would replace {file} itself, which is read as input. Choose another "
@@ -48,7 +51,10 @@ class OutputFile:
         self.check_replaceable()
 
     def check_replaceable(self) -> None:
-        """A long job calls this again before it writes, since the file may have been edited."""
+        """Raise if the file has content that erniekit did not write.
+
+        A long job calls this again before it writes, since the file may have been edited.
+        """
         if self._overwrite or not self.path.exists():
             return
         with suppress(ConfigError, OSError, KeyError):
@@ -61,13 +67,14 @@ class OutputFile:
         )
 
     def note_written(self) -> None:
+        """Record the file's digest in the cache, so that a later command may replace it."""
         with suppress(OSError):  # Without the note, the next command asks for --overwrite.
             self._note.parent.mkdir(parents=True, exist_ok=True)
             write_json(self._note, {"digest": file_digest(self.path)})
 
 
 def _may_be_an_input(path: Path) -> bool:
-    """Rows, a reader and a model name further files, which the settings do not list."""
+    """Whether this is code, a model's file or an image: inputs that the settings do not list."""
     if any(file.suffix == ".py" or is_a_model_file(file) for file in (path, path.resolve())):
         return True
     with suppress(UnusableImage):
@@ -76,7 +83,7 @@ def _may_be_an_input(path: Path) -> bool:
 
 
 def input_files(data: DataArguments) -> list[Path]:
-    """The files of this machine that these settings name."""
+    """Return the local files that these settings name."""
     reader_file = data.reader and data.reader.rpartition(":")[0]
     return files_named(
         [*data.train_dataset_path, *data.eval_dataset_path, data.chat_template, reader_file]
@@ -87,8 +94,8 @@ def check_outside_runs(flag: str, path: Path) -> None:
     """Refuse a path that a run reads, replaces or deletes, whether it exists yet or not."""
     for spelled in (Path(os.path.abspath(path)), path.resolve()):
         for part in (spelled, *spelled.parents):
-            run = RunDir(part.parent)
-            if run.writes(part.name) and run.holds_a_run:
+            run_dir = RunDir(part.parent)
+            if run_dir.writes(part.name) and run_dir.holds_a_run:
                 raise ConfigError(
-                    f"{flag}: {part} belongs to the run in {run.path}. Choose another name."
+                    f"{flag}: {part} belongs to the run in {run_dir.path}. Choose another name."
                 )

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from erniekit import hub, registry
 from erniekit.checkpoint import provenance
-from erniekit.checkpoint.provenance import ModelPaths, as_tuned, base_of, locate
-from erniekit.checkpoint.run_dir import RunDir, whole_state
+from erniekit.checkpoint.provenance import ModelPaths, base_name, locate, with_tuned_commit
+from erniekit.checkpoint.run_dir import RunDir, verified_state
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.loader import given_keys, overridden_keys
@@ -22,15 +22,31 @@ from erniekit.errors import ConfigError
 from erniekit.hub import qualified
 from erniekit.utils.files import read_json
 
-# WAS-MODULE-DOC The Python files that a run's stored settings name. A folder may come from anyone.
+Overrides = Sequence[str | tuple[str, Any]]
 
-
+_SECTIONS = (DataArguments, FinetuningArguments)
+_KEYS = {field.name for section in _SECTIONS for field in dataclasses.fields(section)}
+_RUNTIME_KEYS = {*marked(Mark.CIRCUMSTANCE, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
+#: A command inherits a run's data and metrics, but not its device or precision.
+_INHERITED = (_KEYS - _RUNTIME_KEYS) | {
+    *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images")
+}
+_EVAL_DATA_KEYS = (
+    "eval_split",
+    "eval_dataset_path",
+    "eval_dataset_prob",
+    "eval_dataset_type",
+    "max_samples",
+)
 _CODE_KEYS = marked(Mark.CODE, *SECTIONS)
 _BUILT_IN = {*registry.METRICS, NO_METRICS}
 
 
 class StoredCode(NamedTuple):
-    """Settings that were taken out of a config, since the user has not allowed them."""
+    """The Python files that a run's stored settings name, and the user has not allowed.
+
+    A run's folder may come from anyone, so these settings are left out of the config.
+    """
 
     folder: str = ""
     #: By key, each `file.py:name`.
@@ -38,22 +54,22 @@ class StoredCode(NamedTuple):
 
     @classmethod
     def of(cls, folder: str, settings: Mapping[str, Any], given: Collection[str]) -> "StoredCode":
-        """`given` are the keys that the user has set, and that so win over the folder's."""
+        """Find the code in stored settings, except under the keys that the user has `given`."""
         names = {}
         for key in (key for key in _CODE_KEYS if key not in given):
             value = settings.get(key) or []
             items = map(str, value if isinstance(value, list) else [value])
-            if own := [item for item in items if item not in _BUILT_IN]:
-                names[key] = own
+            if custom := [item for item in items if item not in _BUILT_IN]:
+                names[key] = custom
         return cls(folder, names)
 
     def check_not_needed(self, *keys: str) -> None:
         """Raise if the command would have used one of these settings. Without keys, any."""
-        needed = {key: own for key, own in self.names.items() if key in keys or not keys}
+        needed = {key: names for key, names in self.names.items() if key in keys or not keys}
         if not needed:
             return
         files = dict.fromkeys(
-            name.rpartition(":")[0] or name for own in needed.values() for name in own
+            name.rpartition(":")[0] or name for names in needed.values() for name in names
         )
         raise ConfigError(
             f"The run in {self.folder} needs {' and '.join(map(shlex.quote, files))} for "
@@ -63,33 +79,15 @@ class StoredCode(NamedTuple):
         )
 
 
-Overrides = Sequence[str | tuple[str, Any]]
-
-_SECTIONS = (DataArguments, FinetuningArguments)
-_KEYS = {field.name for section in _SECTIONS for field in dataclasses.fields(section)}
-_OF_ITS_PLACE = {*marked(Mark.CIRCUMSTANCE, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
-#: A run hands down what it read and scored, and not where or in what precision it ran.
-_INHERITED = (_KEYS - _OF_ITS_PLACE) | {
-    *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images")
-}
-_OF_THE_EVALUATION_DATA = (
-    "eval_split",
-    "eval_dataset_path",
-    "eval_dataset_prob",
-    "eval_dataset_type",
-    "max_samples",
-)
-
-
 class ResolvedModel(NamedTuple):
-    """What a verb is pointed at: a config, a run, a checkpoint, an adapter or a model."""
+    """The model that a command is pointed at, with the config to use it with."""
 
     model: ModelPaths
     #: Its `model_name_or_path` has the tokenizer, and it prompts as the model was trained.
     config: Config
-    #: The system prompt and its like: what the model remembers, unless the config has its own.
+    #: The prompt settings that the model was tuned with, unless the config has its own.
     prompting: dict[str, Any]
-    #: The whole model that it was tuned from, where that is known and it is no adapter.
+    #: The base model that it was tuned from, where that is known and it is no adapter.
     origin: str | None = None
     #: `adapter_name_or_path`, where that is set.
     start: str | None = None
@@ -107,17 +105,22 @@ def resolve_model(
     reads_its_data: bool = False,
     allows_code: bool = False,
 ) -> ResolvedModel:
-    """Without a name, a config means its result if there is one, and else its base."""
+    """Resolve a run, checkpoint, adapter or model `name`, with a config `file` and overrides.
+
+    Without a name, the config means its result if there is one, and else its base.
+    `reads_its_data` says that the command reads the run's own data files.
+    """
     typed = overridden_keys(overrides)
     if name is None:
         return result_or_base(load_config(file, overrides), typed)
-    folder, (name, trained_with) = name, _found(name)
+    folder = name
+    name, trained_with = _find_weights(folder)
     keys = given_keys(file, overrides)
     code = StoredCode() if allows_code else StoredCode.of(folder, trained_with, keys | typed)
     wanted = _INHERITED - keys - code.names.keys()
     inherited = {key: value for key, value in trained_with.items() if key in wanted}
-    for key in _OF_THE_EVALUATION_DATA if keys & {"eval_split", "eval_dataset_path"} else ():
-        inherited.pop(key, None)
+    if keys & {"eval_split", "eval_dataset_path"}:
+        inherited = {key: value for key, value in inherited.items() if key not in _EVAL_DATA_KEYS}
     # Other rows may have other images of the same names.
     if not reads_its_data or keys & {"train_dataset_path", "eval_dataset_path"}:
         inherited.pop("image_root", None)
@@ -127,47 +130,48 @@ def resolve_model(
     base, adapter = locate(name, moved)
     if typed & {"download_hub", "revision"}:
         base = qualified(base, given.download_hub, given.revision)
-    origin = moved or (
-        as_tuned(base_of(trained_with), Path(name).expanduser()) if trained_with else None
-    )
+    origin = moved
+    if not origin and trained_with:
+        origin = with_tuned_commit(base_name(trained_with), Path(name).expanduser())
     if not origin and file and "model_name_or_path" in given_keys(file):
         origin = load_config(file, overrides).model.base
     # Beside a model that was tuned from another, the adapter belongs to that one.
     if given.adapter and not adapter and origin in (None, base):
         adapter = hub.adapter_folder(given.adapter)
-    target = _prompted(ModelPaths(base, adapter), config, origin, typed)
+    target = _with_prompt_settings(ModelPaths(base, adapter), config, origin, typed)
     return target._replace(trained_in=trained_with.get("compute_type"), stored_code=code)
 
 
 def plan_version_of(target: ResolvedModel) -> int:
-    """That of the run which made it. It decides which rows `eval_split` held out."""
+    """Return the plan version of the model's run, which decides what `eval_split` held out."""
     weights = Path(os.path.abspath(target.model.adapter or os.path.expanduser(target.model.base)))
-    run = RunDir(weights.parent)
+    run_dir = RunDir(weights.parent)
     if provenance.is_checkpoint(weights):
-        return state_version(read_json(weights / hub.CHECKPOINT_STATE)["reader"])
-    if run.holds_a_run and run.reader_file.is_file():
-        return state_version(read_json(run.reader_file))
+        return state_version(provenance.CheckpointState.read(weights).reader)
+    if run_dir.holds_a_run and run_dir.reader_file.is_file():
+        return state_version(read_json(run_dir.reader_file))
     return VERSION
 
 
 def result_or_base(config: Config, typed: Collection[str] = ()) -> ResolvedModel:
+    """Resolve a config to its result, or to its base. `typed` are the command line's keys."""
     folder, base = RunDir(config.finetuning.output_dir), config.model.base
     model = folder.result_or_base(base, config.model.adapter)
     origin = base if folder.result else None
-    if folder.result and folder.holds_a_run and base_of(folder.settings()) == base:
-        origin = as_tuned(base, folder.result)
-    return _prompted(model, config, origin, typed)
+    if folder.result and folder.holds_a_run and base_name(folder.settings()) == base:
+        origin = with_tuned_commit(base, folder.result)
+    return _with_prompt_settings(model, config, origin, typed)
 
 
-def _found(name: str) -> tuple[str, Mapping[str, Any]]:
-    """Where the weights are, and the settings of the run that made them."""
+def _find_weights(name: str) -> tuple[str, Mapping[str, Any]]:
+    """Return where the weights are, and the settings of the run that made them."""
     folder = RunDir(name)
-    is_named_so = (
+    has_checkpoint_name = (
         re.fullmatch(r"checkpoint-\d+", folder.path.name) and RunDir(folder.path.parent).holds_a_run
     )
-    if is_named_so or provenance.is_checkpoint(folder.path):
-        if state := whole_state(folder.path):
-            return name, state["settings"]
+    if has_checkpoint_name or provenance.is_checkpoint(folder.path):
+        if state := verified_state(folder.path):
+            return name, state.settings
         problem = "is incomplete or damaged" if folder.path.exists() else "does not exist"
         raise ConfigError(f"{folder.path} {problem}.{_checkpoints_in(RunDir(folder.path.parent))}")
     if folder.holds_a_run and folder.result is None:
@@ -175,11 +179,12 @@ def _found(name: str) -> tuple[str, Mapping[str, Any]]:
             f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
             + _checkpoints_in(folder)
         )
-    result = folder.whole_result()
-    home = folder if result else RunDir(os.path.dirname(os.path.abspath(folder.path)))
-    is_a_result = home.holds_a_run and (result or home.path / folder.path.name in home.progress())
-    # A result carries its template, and the file that the run named may be gone.
-    return str(result or name), home.settings() | {"chat_template": None} if is_a_result else {}
+    result = folder.verified_result()
+    run_dir = folder if result else RunDir(os.path.dirname(os.path.abspath(folder.path)))
+    if run_dir.holds_a_run and (result or run_dir.path / folder.path.name in run_dir.progress()):
+        # A result carries its template, and the file that the run named may be gone.
+        return str(result or name), run_dir.settings() | {"chat_template": None}
+    return str(result or name), {}
 
 
 def _checkpoints_in(folder: RunDir) -> str:
@@ -187,10 +192,10 @@ def _checkpoints_in(folder: RunDir) -> str:
     return f" These checkpoints can be named: {', '.join(names[-8:])}." if names else ""
 
 
-def _prompted(
+def _with_prompt_settings(
     model: ModelPaths, config: Config, origin: str | None, typed: Collection[str]
 ) -> ResolvedModel:
-    """The keys that are `typed` win even where they are empty."""
+    """Give the config the model's tokenizer and prompt settings. `typed` keys win even if empty."""
     prompting = provenance.prompting(model.adapter or Path(model.base).expanduser(), config.flat())
     prompting = {key: v for key, v in prompting.items() if key not in typed or config.flat()[key]}
     if "system" in typed:

@@ -17,7 +17,7 @@ from erniekit.checkpoint.loading import WeightLoader, empty_model, to_array
 from erniekit.checkpoint.model_files import ModelFiles, with_tables
 from erniekit.checkpoint.peft import PeftAdapter
 from erniekit.checkpoint.provenance import lasting
-from erniekit.checkpoint.tuned_weights import TunedWeights, give_values, read_checkpoint
+from erniekit.checkpoint.tuned_weights import TunedWeights, assign_tuned_weights, read_checkpoint
 from erniekit.config.runtime import Runtime
 from erniekit.errors import ConfigError
 from erniekit.hub import ADAPTER_CONFIG, HubName
@@ -28,32 +28,42 @@ from erniekit.models.safetensors_io import Arrays
 from erniekit.models.trainable import EmbeddingSpec, TrainableTokens
 from erniekit.utils.files import read_json
 from erniekit.utils.process import host_capacity
-from erniekit.utils.text import printable
-
-# WAS-MODULE-DOC Whether an adapter or a result is being used with the model that it was tuned
-# from.
+from erniekit.utils.text import printable, some_of
 
 
 def check_base(result: Path, base: ModelFiles) -> None:
-    """Raise if the result was tuned from another model, by whatever is recorded of that."""
-    state = provenance.earliest_record(result)
-    if recorded := provenance.recorded_base(result) or state.get("model"):
+    """Raise if a result or checkpoint was tuned from another model, by whatever it records."""
+    changed = []
+    if recorded := provenance.recorded_base(result):
         changed = provenance.differences(recorded, base.identity)
-    elif state:
-        changed = ["weights"] * (state["model_digest"] != base.short_digest())
-    else:
-        return _check_named_base(result, base) if (result / ADAPTER_CONFIG).is_file() else None
+    elif state := provenance.find_run_state(result):
+        changed = base_differences(state, base)
+    elif (result / ADAPTER_CONFIG).is_file():
+        _check_named_base(result, base)
     if changed:
-        raise provenance.changed_base(result, base.name, changed)
+        message = (
+            f"{result} was tuned from another model than {base.name} is now: its base has changed "
+            f"({some_of(changed)}). Name the original with model_name_or_path=..., or train again. "
+        )
+        if not provenance.is_checkpoint(result):
+            message += f"To use this one all the same, delete {result / hub.NOTE}."
+        raise ConfigError(message)
+
+
+def base_differences(state: provenance.CheckpointState, base: ModelFiles) -> list[str]:
+    """Return what differs between a checkpoint's base and this one."""
+    if state.model_identity:
+        return provenance.differences(state.model_identity, base.identity)
+    return [] if state.model_digest == base.short_digest() else ["weights"]
 
 
 def _check_named_base(adapter: Path, base: ModelFiles) -> None:
-    """An adapter of `peft` has only its base's name."""
+    """Check the base of an adapter from `peft`, which records only the base's name."""
     named = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or ""
     theirs, ours = HubName.parse(named), HubName.parse(base.name)
     if theirs and ours:  # Mirrors, and copies that `bitsandbytes` quantised, have the same model.
         is_another = _model_name(theirs) != _model_name(ours)
-    elif lasting(named) != lasting(base.name) and (identity := _identity_at_hand(named)):
+    elif lasting(named) != lasting(base.name) and (identity := _local_identity(named)):
         is_another = bool(provenance.differences(identity, base.identity))
     else:
         is_another = False
@@ -72,8 +82,8 @@ def _check_named_base(adapter: Path, base: ModelFiles) -> None:
         )
 
 
-def _identity_at_hand(name: str) -> Mapping[str, Any] | None:
-    """Of a model in a folder or in a hub's cache. Nothing is fetched for this check."""
+def _local_identity(name: str) -> Mapping[str, Any] | None:
+    """Return the identity of a model in a folder or in a hub's cache. Downloads nothing."""
     on_hub = HubName.parse(name)
     folder = hub.hub_of(on_hub).cached() if on_hub else name
     if folder and os.path.isdir(folder):
@@ -86,11 +96,8 @@ def _model_name(name: HubName) -> str:
     return re.sub(r"(-unsloth)?-bnb-\dbit$|^meta-", "", name.repository.rpartition("/")[2].lower())
 
 
-# WAS-MODULE-DOC Loading a model for use, with its adapter or checkpoint if it has one.
-
-
-def read_saved(folder: Path, base: ModelFiles) -> TunedWeights:
-    """Reads no weights of the base, and so does not check them: see `check_base`."""
+def read_tuned_weights(folder: Path, base: ModelFiles) -> TunedWeights:
+    """Open an adapter or a checkpoint. The base's weights are not checked: see `check_base`."""
     provenance.recorded_base(folder)  # A later format is refused before it is misread.
     runtime = Runtime(device="cpu")
     if provenance.is_checkpoint(folder):
@@ -101,22 +108,23 @@ def read_saved(folder: Path, base: ModelFiles) -> TunedWeights:
 
 
 def tuned_files(base: ModelFiles, adapter: Path | None, vocab_size: int = 0) -> ModelFiles:
-    """With the vocabulary and head that `load_tuned` gives it."""
-    return _fitted(base, read_saved(adapter, base) if adapter else None, vocab_size)
+    """Return the base's files, with the vocabulary and head that `load_tuned` gives the model."""
+    return _resized_files(base, read_tuned_weights(adapter, base) if adapter else None, vocab_size)
 
 
 def load_tuned(
     base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int = 0
 ) -> Model:
-    """The adapter stays unmerged. A vocabulary below `vocab_size` grows as it would in a run."""
-    model, loader = _adapted(base, adapter, runtime, vocab_size)
-    # Products in float32 are faster on float32 weights, where there is room for those.
-    wide_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
-    is_tight = wide_bytes > host_capacity(runtime.dims.local_size) / 2
-    narrows = runtime.device == "cpu" and (is_tight or runtime.compute_dtype == "bfloat16")
-    for parameter in model.parameters() if narrows or runtime.quantisation else ():
-        parameter.stop_gradient = True
-    if narrows:
+    """Load a model with its adapter unmerged. A vocabulary below `vocab_size` grows as in a run."""
+    model, loader = _model_with_adapter(base, adapter, runtime, vocab_size)
+    # Matmuls in float32 are faster on float32 weights, where there is room for those.
+    float32_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
+    is_tight = float32_bytes > host_capacity(runtime.dims.local_size) / 2
+    keeps_bf16 = runtime.device == "cpu" and (is_tight or runtime.compute_dtype == "bfloat16")
+    if keeps_bf16 or runtime.quantisation:
+        for parameter in model.parameters():
+            parameter.stop_gradient = True
+    if keeps_bf16:
         loader.keep_narrow(runtime.compute_dtype)
     loader.quantise(runtime.quantisation)
     loader.fill_all()
@@ -128,24 +136,34 @@ def load_tuned(
 def load_merged(
     base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int = 0
 ) -> Model:
-    """Merges the adapter into float32 weights, which is faster. Half precision would lose it."""
+    """Load a model, and merge its adapter into float32 weights, which is faster.
+
+    In half precision the adapter stays unmerged, since rounding would lose it.
+    """
     model = load_tuned(base, adapter, runtime, vocab_size)
-    for layer in adapters_of(model).values() if runtime.compute_dtype == "float32" else ():
-        if layer.weight.dtype == paddle.float32 and not packed_of(layer.weight):
-            merge(layer)
+    if runtime.compute_dtype == "float32":
+        for layer in adapters_of(model).values():
+            if layer.weight.dtype == paddle.float32 and not packed_of(layer.weight):
+                merge(layer)
     return model
 
 
 def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> Arrays:
-    """`runtime` is in float32. Of the base, only one tensor is held at a time."""
-    model, loader = _adapted(base, adapter, runtime, 0)
+    """Yield the weights with the adapter merged in, holding one tensor of the base at a time.
+
+    `runtime` must be in float32.
+    """
+    model, loader = _model_with_adapter(base, adapter, runtime, 0)
     layers, adapters = dict(model.named_sublayers()), adapters_of(model)
-    of_tuning = (".lora_A", ".lora_B", ".rows")
-    parameters = {path: p for path, p in model.named_parameters() if not path.endswith(of_tuning)}
+    tuning_suffixes = (".lora_A", ".lora_B", ".rows")
+    parameters = {
+        path: p for path, p in model.named_parameters() if not path.endswith(tuning_suffixes)
+    }
 
     def merged(path: str) -> NDArray[Any]:
         loader.fill(parameters[path])
-        if (layer := path.removesuffix(".weight")) in adapters:
+        layer = path.removesuffix(".weight")
+        if layer in adapters:
             merge(adapters[layer])
         elif isinstance(layers.get(layer), TrainableTokens):
             layers[layer].write_rows()
@@ -156,23 +174,24 @@ def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> 
     return ((path, merged(path)) for path in parameters)
 
 
-def _adapted(
+def _model_with_adapter(
     base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int
 ) -> tuple[Model, WeightLoader]:
-    """The loader has the values that the adapter does not give."""
+    """Return a model with only the adapter's values, and the loader for the remaining weights."""
     saved = None
     if adapter:
-        saved = read_saved(adapter, base)
+        saved = read_tuned_weights(adapter, base)
         check_base(adapter, base)
-    files = _fitted(base, saved, vocab_size)
+    files = _resized_files(base, saved, vocab_size)
     model = empty_model(files, runtime)
     loader = WeightLoader(files, model)
     if saved:
         saved.tuning.apply(model)
-        loader.skip(give_values(model, files, saved))
+        loader.skip(assign_tuned_weights(model, files, saved))
     return model, loader
 
 
-def _fitted(base: ModelFiles, saved: TunedWeights | None, vocab_size: int) -> ModelFiles:
+def _resized_files(base: ModelFiles, saved: TunedWeights | None, vocab_size: int) -> ModelFiles:
+    """Resize and untie the base's embeddings as the tuned weights and `vocab_size` need."""
     size, is_tied = saved.tuning.tables if saved else EmbeddingSpec.of(base.shape)
     return with_tables(base, EmbeddingSpec(max(size, vocab_size), is_tied))

@@ -1,4 +1,4 @@
-"""What an adapter or a checkpoint holds, and the way of its values into a model."""
+"""Read the weights of an adapter or a checkpoint, and assign them to a model."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,29 +14,29 @@ from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config import ModelArguments
 from erniekit.config.validators import Mark, marked
 from erniekit.errors import ConfigError
-from erniekit.hub import CHECKPOINT_STATE
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import read_array, stored_shapes
 from erniekit.models.tensor_refs import resized
 from erniekit.models.trainable import TrainableSpec
-from erniekit.utils.files import read_json
 
 
 class TunedWeights(NamedTuple):
+    """The trained parameters of an adapter or a checkpoint, which are read on demand."""
+
     folder: Path
     tuning: TrainableSpec
-    #: By the path of a trained parameter, what reads its values, as Paddle holds them.
+    #: A parameter's path -> a function that reads its values, in Paddle's layout.
     values: Mapping[str, Callable[[], NDArray[Any]]]
 
 
 def read_checkpoint(folder: Path, base: Model) -> TunedWeights:
-    """`base` is empty, and is of no use afterwards."""
-    state = read_json(folder / CHECKPOINT_STATE)
-    if "tuning" in state:
-        tuning = TrainableSpec.from_state(state["tuning"])
-    else:
-        settings = state["settings"]
-        if not settings.get("moe_use_aux_free", True):
+    """Open a checkpoint's weights. `base` is an empty model, and is of no use afterwards."""
+    state = provenance.CheckpointState.read(folder)
+    if state.trainable:
+        tuning = TrainableSpec.from_state(state.trainable)
+    else:  # The first release stored only the settings.
+        settings = state.settings
+        if not settings["moe_use_aux_free"]:
             base.drop_corrections()
         fixed = marked(Mark.FIXED, ModelArguments).keys() & settings.keys()
         tuning = TrainableSpec.chosen(
@@ -47,21 +47,23 @@ def read_checkpoint(folder: Path, base: Model) -> TunedWeights:
     return TunedWeights(folder, tuning, values)
 
 
-def give_values(model: Model, files: ModelFiles, saved: TunedWeights | None) -> set[str]:
-    """To the trained parameters that do not start as the base or a new adapter has them.
+def assign_tuned_weights(model: Model, files: ModelFiles, saved: TunedWeights | None) -> set[str]:
+    """Initialise the trained parameters that come from `saved` or are rows of an embedding.
 
-    Returns their paths.
+    Returns their paths. The others keep the values of the base, or of a new adapter.
     """
-    trained, values = model.trained_parameters(), dict(saved.values if saved else {})
+    trained = model.trained_parameters()
+    values = dict(saved.values if saved else {})
     layers = dict(model.named_sublayers())
     for path in model.tables():
-        table = partial(_table, path, files, saved)
+        table = partial(_read_embedding, path, files, saved)
         if f"{path}.rows" in trained:
             values[f"{path}.rows"] = partial(table, layers[path].ids)
         elif values.pop(f"{path}.rows", None) or f"{path}.weight" in values:
             values[f"{path}.weight"] = table
     for path, read in values.items():
-        if path not in trained or list((array := read()).shape) != trained[path].shape:
+        array = read()
+        if path not in trained or list(array.shape) != trained[path].shape:
             raise ConfigError(
                 f"{saved and saved.folder} does not fit its base. Use the model that it was "
                 "trained on."
@@ -70,10 +72,10 @@ def give_values(model: Model, files: ModelFiles, saved: TunedWeights | None) -> 
     return set(values)
 
 
-def _table(
+def _read_embedding(
     path: str, files: ModelFiles, saved: TunedWeights | None, ids: tuple[int, ...] | None = None
 ) -> NDArray[Any]:
-    """All of its rows, or those of some tokens."""
+    """Read an embedding or the LM head with its tuned rows: all rows, or those of `ids`."""
     values = saved.values if saved else {}
     read = values.get(f"{path}.weight") or files.stored[f"{path}.weight"].upright
     table = resized(read(), files.shape.vocab_size)

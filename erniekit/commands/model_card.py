@@ -9,13 +9,13 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from erniekit.checkpoint import provenance
-from erniekit.checkpoint.provenance import ModelPaths, base_of
+from erniekit.checkpoint.provenance import ModelPaths, base_name
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.config import default_settings, public_settings
 from erniekit.config.validators import Mark, marked
 from erniekit.evaluation.verdict import cell_text, compared
-from erniekit.hub import CHECKPOINT_STATE, HubName
+from erniekit.hub import HubName
 from erniekit.utils.files import read_json
 from erniekit.utils.text import counted, printable
 
@@ -28,39 +28,48 @@ _PATHS = (
 )
 #: These are shown elsewhere. A run's length may have changed since, so its steps are given.
 _LEFT_OUT = ("model_name_or_path", "train_dataset_path", "max_steps", "num_train_epochs")
-#: An adapter that a run goes on from keeps its own.
-_OF_NEW_ADAPTERS = ("lora_rank", "lora_alpha", "lora_target_modules", "rslora")
+#: An initial adapter keeps its own values of these.
+_NEW_ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_target_modules", "rslora")
 
 
 def build_model_card(
     model: ModelPaths, name: str, dtype: str, prompting: Mapping[str, Any], *, quotes_prompt: bool
 ) -> str:
+    """Return the card of a model that is exported as `name`.
+
+    The system prompt is in it only with `quotes_prompt`.
+    """
     result = Path(os.path.abspath(model.adapter or os.path.expanduser(model.base)))
-    run, state = RunDir(result.parent), {}
-    if provenance.is_checkpoint(result):
-        state = read_json(result / CHECKPOINT_STATE)
-    is_of_the_run = run.holds_a_run and bool(state or result in run.progress())
-    settings = state.get("settings") or (run.settings() if is_of_the_run else {})
-    base = model.base if model.adapter or not settings else base_of(settings)
+    run_dir = RunDir(result.parent)
+    state = provenance.CheckpointState.read(result) if provenance.is_checkpoint(result) else None
+    is_in_run_dir = run_dir.holds_a_run and bool(state or result in run_dir.progress())
+    settings: Mapping[str, Any] = {}
+    reader: Mapping[str, Any] = {}
+    if state:
+        settings, reader = state.settings, state.reader
+    elif is_in_run_dir:
+        settings = run_dir.settings()
+        reader = read_json(run_dir.reader_file) if run_dir.reader_file.is_file() else {}
+    base = model.base if model.adapter or not settings else base_name(settings)
     is_local = os.path.isabs(base) or (not model.adapter and provenance.has_local_base(result))
     on_hub = None if is_local else HubName.parse(base)
     header = ModelCardData(base_model=on_hub and on_hub.repository, tags=["erniekit"])
+    shown_base = str(on_hub) if on_hub else _file_name(base)
     lines = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_code(name)}",
-        f"{'Tuned' if model.adapter or settings else 'Converted'} from "
-        f"{_code(str(on_hub) if on_hub else _name(base))}, and exported by erniekit in {dtype}. "
-        "The terms of the base and of the data apply.",
+        f"{'Tuned' if model.adapter or settings else 'Converted'} from {_code(shown_base)}, and "
+        f"exported by erniekit in {dtype}. The terms of the base and of the data apply.",
         *_prompt(prompting, quotes_prompt),
     ]
-    if reader := state.get("reader") or (is_of_the_run and _json(run.reader_file)):
-        sources = [[_name(one["name"]), one["rows"]] for one in reader["sources"]]
+    if reader:
+        sources = [[_file_name(source["name"]), source["rows"]] for source in reader["sources"]]
         lines += ["## Data", _table([["file", "rows"], *sources])]
     if settings:
         shown = _table([["key", "value"], *_settings(settings)])
         lines += ["## Settings", "Those that differ from the defaults, and a few more:", shown]
-    if is_of_the_run:
-        lines += _metrics(run, state.get("step") or _step_of(result, run))
+    if is_in_run_dir:
+        lines += _metrics(run_dir, state.step if state else _result_step(result, run_dir))
     else:
         lines.append("The run's folder was not beside the weights, so there are no metrics.")
     return printable("\n\n".join(lines)) + "\n"
@@ -77,34 +86,34 @@ def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
 
 
 def _settings(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
-    defaults, hidden = (
-        default_settings(),
-        {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_LEFT_OUT},
-    )
-    hidden.update(_OF_NEW_ADAPTERS if settings.get("adapter_name_or_path") else ())
+    """Yield a table row for each setting that the card shows."""
+    defaults = default_settings()
+    hidden = {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_LEFT_OUT}
+    if settings.get("adapter_name_or_path"):
+        hidden.update(_NEW_ADAPTER_KEYS)
     for key, value in public_settings(settings).items():
         if key not in hidden and (key in _ALWAYS_SHOWN or value != defaults.get(key)):
             items = map(str, value if isinstance(value, list) else [value])
-            yield [key, ", ".join(map(_name, items) if key in _PATHS else items)]
+            yield [key, ", ".join(map(_file_name, items) if key in _PATHS else items)]
 
 
-def _step_of(result: Path, run: RunDir) -> int:
-    """The one whose weights the result has."""
+def _result_step(result: Path, run_dir: RunDir) -> int:
+    """Return the step whose weights the result has."""
     if earlier := re.search(r"-step-(\d+)$", result.name):
         return int(earlier[1])
-    return run.metrics.step_of_the_result()
+    return run_dir.metrics.result_step()
 
 
-def _metrics(run: RunDir, step: int) -> Iterator[str]:
+def _metrics(run_dir: RunDir, step: int) -> Iterator[str]:
     yield "## Metrics"
-    logged = [e for e in run.metrics.entries() if "loss" in e and e["step"] <= step]
+    logged = [e for e in run_dir.metrics.entries() if "loss" in e and e["step"] <= step]
     if logged:
         last = logged[-1]
         yield (
             f"After {counted(step, 'step')}. At step {last['step']}, the training loss was "
             f"{last['loss']:.4f}, with {last.get('epochs_done', last['epoch']):.3g} epochs done."
         )
-    before, after = (run.metrics.evaluation_at(number) for number in (0, step))
+    before, after = (run_dir.metrics.evaluation_at(number) for number in (0, step))
     if not after:
         yield "These weights were not evaluated."
         return
@@ -120,8 +129,9 @@ def _table(rows: Sequence[Iterable[Any]]) -> str:
 
 
 def _code(text: str) -> str:
-    """So that no user's text is read as Markdown or HTML."""
-    ticks, space = "`" * (_longest_ticks(text) + 1), " " * ("`" in text)
+    """Format text as inline code, so that no user's text is read as Markdown or HTML."""
+    ticks = "`" * (_longest_ticks(text) + 1)
+    space = " " if "`" in text else ""
     return f"{ticks}{space}{' '.join(text.splitlines())}{space}{ticks}" if text else ""
 
 
@@ -129,9 +139,5 @@ def _longest_ticks(text: str) -> int:
     return max(map(len, re.findall("`+", text)), default=0)
 
 
-def _name(path: str) -> str:
+def _file_name(path: str) -> str:
     return path if path.startswith("hf:") else Path(path).name
-
-
-def _json(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.is_file() else {}

@@ -26,10 +26,7 @@ def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
     stop = StopRequest()
     listeners = Callbacks(callbacks, stop.request)
     try:
-        # Under the user's own launcher, each node speaks once.
-        result = _train(
-            config, listeners if ParallelDims.from_env().local_rank == 0 else lambda _: None, stop
-        )
+        result = _train(config, listeners, stop)
     except Interrupted as stopped:
         if listeners.failure:
             raise listeners.failure from stopped
@@ -41,18 +38,23 @@ def train(config: Config, callbacks: Iterable[Callback] = ()) -> RunResult:
     return result
 
 
-def _train(config: Config, listener: Callback, stop: StopRequest) -> RunResult:
+def _train(config: Config, callbacks: Callback, stop: StopRequest) -> RunResult:
+    """Only evaluate, train in this process, or start ranks that train."""
     from erniekit.training.parallel.launcher import inherited_job_hidden, ranks_to_start, run_ranks
 
     with _ONE_AT_A_TIME, inherited_job_hidden(config.finetuning):
+        dims = ParallelDims.from_env()
+        # Under the user's own launcher, each node reports once.
+        listener = callbacks if dims.local_rank == 0 else lambda _: None
         with handlers_kept(CRASH_SIGNALS):
             import_paddle()
         if not config.finetuning.do_train:
             from erniekit.training.evaluate_only import evaluate_only
 
             return evaluate_only(result_or_base(config), EventEmitter(listener))
-        if (ranks := ranks_to_start(config.finetuning)) is None:
-            from erniekit.training.setup import run_here
+        ranks = ranks_to_start(config.finetuning)
+        if ranks is None:
+            from erniekit.training.setup import run_training
 
-            return run_here(config, EventEmitter(listener), stop)
+            return run_training(config, listener, stop, dims)
     return run_ranks(ranks, config, listener, stop)

@@ -1,4 +1,4 @@
-"""A config's data for a model, opened as training and evaluation both need it."""
+"""Open a config's data and check it against the model, for training and for evaluation."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,20 +17,21 @@ _SAMPLED_BRANCHES = 2000
 
 
 def open_loaders(config: Config, *splits: str) -> list[BatchLoader]:
-    """Through the reader's own constructor, which a user's subclass may have a say in."""
+    """Open a loader for each split, through the reader class, which may be a user's subclass."""
     reader = reader_class(config.finetuning.stage, config.data.reader, config.model.base)
     with unlogged("erniekit.readers"), sharing_preprocessors():
         return [reader.from_config(config, split).as_stream() for split in splits]
 
 
 def data_notes(datasets: Iterable[Dataset]) -> list[str]:
+    """Return the data sets' notes and warnings, each once."""
     datasets = list(datasets)
     notes = dict.fromkeys(note for dataset in datasets for _, note in dataset.notes())
     return [*notes, *data_warnings(datasets)]
 
 
 def trained_specials(dataset: Dataset) -> set[int]:
-    """The added tokens that the first samples of each source teach, such as the end of a turn."""
+    """Return the added tokens, such as the end of a turn, that each source's first labels have."""
     found: set[int] = set()
     for index in (source.index for source in dataset.sources):
         for branch in index.branches[:_SAMPLED_BRANCHES]:
@@ -40,22 +41,22 @@ def trained_specials(dataset: Dataset) -> set[int]:
 
 def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:
     """Refuse data that the model cannot read, and return warnings on what it would read badly."""
-    return list(dict.fromkeys(w for dataset in datasets for w in _misfits(files, dataset)))
+    return list(dict.fromkeys(w for dataset in datasets for w in _check_dataset(files, dataset)))
 
 
-def _misfits(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
+def _check_dataset(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
     for source in dataset.sources:
-        if (largest := source.index.manifest["largest_id"]) >= files.shape.vocab_size:
+        largest = source.index.manifest["largest_id"]
+        if largest >= files.shape.vocab_size:
             raise ConfigError(
                 f"{source.name} has the token id {largest}, and {files.name} has only "
                 f"{files.shape.vocab_size} embeddings. Its tokenizer and weights do not match."
             )
         # Packs may be longer than the context, since each sample's positions start at 0.
-        may_exceed = dataset.preprocessor.settings.max_seq_len > files.context
-        if (
-            may_exceed
-            and (longest := source.index.branches["length"].max(initial=0)) > files.context
-        ):
+        if dataset.preprocessor.settings.max_seq_len <= files.context:
+            continue
+        longest = source.index.branches["length"].max(initial=0)
+        if longest > files.context:
             yield (
                 f"Warning: {source.name} has samples of up to {longest:,} tokens, and "
                 f"{files.name} was made for {files.context:,.0f} (max_position_embeddings). It "

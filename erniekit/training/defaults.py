@@ -1,4 +1,4 @@
-"""The defaults that a run chooses: its size from the data, and its rate from the method.
+"""The defaults that a run chooses: its size from the data, and its learning rate from the method.
 
 docs/defaults.md has the sweep that the numbers come from. Needs no Paddle.
 """
@@ -23,12 +23,14 @@ Settings = dict[str, Any]
 
 
 class Method(NamedTuple):
+    """The defaults of one stage and kind of tuning."""
+
     #: For a model whose hidden size is at most `_SWEPT_HIDDEN_SIZE`.
     learning_rate: float
     lr_scheduler_type: str
     lora_rank: int
     #: Small data is repeated until the run has enough steps, but no more often than this.
-    most_epochs: int
+    max_epochs: int
 
 
 #: By `stage` and `fine_tuning`. A stage that is not listed has those of SFT.
@@ -55,10 +57,10 @@ _MOST_SAMPLES_PER_STEP = 128
 _PACK_KEYS = ("batch_size", "gradient_accumulation_steps", "global_batch_size")
 
 #: The version of a run's defaults.json, which lists the keys that were chosen.
-RECORD_VERSION = 1
+DEFAULTS_VERSION = 1
 #: A run without that file is from a release in which these had constant defaults. It does not say
 #: which of them its config stated, so it keeps its value of each that the config now leaves out.
-_KEPT_WITHOUT_A_RECORD = (
+_KEPT_WITHOUT_DEFAULTS_FILE = (
     "batch_size",
     "global_batch_size",
     "num_train_epochs",
@@ -71,6 +73,8 @@ _KEPT_WITHOUT_A_RECORD = (
 
 
 class ResolvedConfig(NamedTuple):
+    """A config whose unset settings have been chosen."""
+
     #: With a value for each setting that the run needs.
     config: Config
     #: The training data, in steps of that size.
@@ -79,37 +83,37 @@ class ResolvedConfig(NamedTuple):
     chosen: Settings
 
 
-def resolve_size(config: Config, stream: BatchLoader, kept: Mapping[str, Any]) -> ResolvedConfig:
+def resolve_size(config: Config, loader: BatchLoader, kept: Mapping[str, Any]) -> ResolvedConfig:
     """Choose the size of a step and the epochs. `kept` are defaults that must stay as they are."""
-    chosen, config = dict(kept), config.with_settings(kept)
-    run, plan, batch_layout = config.finetuning, stream.plan, stream.batch_layout
-    # The stream was opened without the kept settings.
+    chosen = dict(kept)
+    config = config.with_settings(kept)
+    args, plan, batch_layout = config.finetuning, loader.plan, loader.batch_layout
+    # The loader was opened without the kept settings.
     if "global_batch_size" in kept or kept.get("batch_size", 1) > 1:
-        batch_layout = BatchLayout.of(run, batch_layout.rank, batch_layout.world_size)
-    samples, epochs = run.samples_per_step or plan.samples_per_step, 1
-    if not samples and not _is_set_in_packs(run, stream):
+        batch_layout = BatchLayout.of(args, batch_layout.rank, batch_layout.world_size)
+    samples = args.samples_per_step or plan.samples_per_step
+    if not samples and not _is_set_in_packs(args, loader):
         if packs := _packs_per_step(plan):
             batch_layout = dataclasses.replace(batch_layout, packs_per_step=packs)
         else:
-            stated_epochs = run.num_train_epochs if run.max_steps < 0 else None
+            stated_epochs = args.num_train_epochs if args.max_steps < 0 else None
             samples = chosen["samples_per_step"] = _samples_per_step(plan, stated_epochs)
-    if samples:
-        epochs = _epochs(config, plan, samples)
-    if run.num_train_epochs is None:
-        chosen["num_train_epochs"] = float(epochs)
+    if args.num_train_epochs is None:
+        chosen["num_train_epochs"] = float(_epochs(config, plan, samples) if samples else 1)
     return ResolvedConfig(
         config.with_settings(chosen), BatchLoader(plan.in_steps_of(samples), batch_layout), chosen
     )
 
 
 def resolve(
-    config: Config, stream: BatchLoader, hidden_size: int, kept: Mapping[str, Any]
+    config: Config, loader: BatchLoader, hidden_size: int, kept: Mapping[str, Any]
 ) -> ResolvedConfig:
-    """Choose the rate, the schedule and the rank too."""
-    config, stream, chosen = resolve_size(config, stream, kept)
-    run, method, warmup = config.finetuning, _method(config), 0
-    if (run.lr_scheduler_type, run.warmup_steps, run.warmup_ratio) == (None, None, None):
-        steps = StepCounter.of(stream, run).total
+    """Choose all defaults: the size, and the learning rate, its schedule and the LoRA rank."""
+    config, loader, chosen = resolve_size(config, loader, kept)
+    args, method = config.finetuning, _method(config)
+    warmup = 0
+    if (args.lr_scheduler_type, args.warmup_steps, args.warmup_ratio) == (None, None, None):
+        steps = StepCounter.of(loader, args).total
         if steps >= _FEWEST_STEPS_FOR_A_WARMUP:
             warmup = min(_LONGEST_WARMUP, math.ceil(steps / 10))
     defaults = {
@@ -121,7 +125,7 @@ def resolve(
     }
     settings = config.flat()
     chosen |= {key: value for key, value in defaults.items() if settings[key] is None}
-    return ResolvedConfig(config.with_settings(chosen), stream, chosen)
+    return ResolvedConfig(config.with_settings(chosen), loader, chosen)
 
 
 def _method(config: Config) -> Method:
@@ -130,20 +134,23 @@ def _method(config: Config) -> Method:
 
 
 def _learning_rate(config: Config, hidden_size: int) -> float:
-    """Adam moves each weight by about the rate, so a wider layer's output moves further."""
+    """Return the default learning rate, which falls with the model's width.
+
+    Adam moves each weight by about that rate, so a wider layer's output moves further.
+    """
     rate = _method(config).learning_rate * min(1, _SWEPT_HIDDEN_SIZE / hidden_size)
     return float(f"{rate:.1e}")
 
 
-def _is_set_in_packs(run: FinetuningArguments, stream: BatchLoader) -> bool:
-    """By the config, or by the constructor of a user's reader."""
-    batch_layout = stream.batch_layout
-    has_key = any(getattr(run, key) for key in _PACK_KEYS) or bool(stream.plan.packing_size)
+def _is_set_in_packs(args: FinetuningArguments, loader: BatchLoader) -> bool:
+    """Whether the config, or the constructor of a user's reader, sizes a step in packs."""
+    batch_layout = loader.batch_layout
+    has_key = any(getattr(args, key) for key in _PACK_KEYS) or bool(loader.plan.packing_size)
     return has_key or batch_layout.packs_per_step != batch_layout.world_size
 
 
 def _packs_per_step(plan: Plan) -> int | None:
-    """None for data that is too small to have both full packs and enough steps."""
+    """Choose the packs of a step. None for data too small for both full packs and enough steps."""
     rows = sum(plan.quotas)
     if rows < _LARGE_FROM_ROWS or not plan.settings.packing:
         return None
@@ -167,11 +174,11 @@ def _samples_per_step(plan: Plan, stated_epochs: float | None = None) -> int:
 def _epochs(config: Config, plan: Plan, samples_per_step: int) -> int:
     steps_per_epoch = math.ceil(sum(plan.quotas) / samples_per_step)
     wanted = _TOO_FEW_STEPS if _has_long_answers(plan) else _WANTED_STEPS
-    return min(_method(config).most_epochs, math.ceil(wanted / steps_per_epoch))
+    return min(_method(config).max_epochs, math.ceil(wanted / steps_per_epoch))
 
 
 def _has_long_answers(plan: Plan) -> bool:
-    """By the leading rows of each source, so that it costs the same for data of any size."""
+    """Whether answers are long, by each source's first rows, which costs the same at any size."""
     tokens = sum(
         quota * source.index.pieces["trained"][:_ROWS_FOR_ANSWER_LENGTH].mean()
         for source, quota in zip(plan.dataset.sources, plan.quotas)
@@ -185,16 +192,17 @@ def _power_of_two(at_most: float) -> int:
 
 
 def describe_choices(resolved: ResolvedConfig) -> str:
-    """As `key=value`, without those that have no effect on this run."""
-    model, run = resolved.config.model, resolved.config.finetuning
-    idle = {"num_train_epochs"} if run.max_steps > 0 else set()
+    """List the chosen defaults as `key=value`, without those that have no effect on this run."""
+    model, args = resolved.config.model, resolved.config.finetuning
+    unused = {"num_train_epochs"} if args.max_steps > 0 else set()
     if model.fine_tuning != "LoRA" or model.adapter:
-        idle.add("lora_rank")
-    return _as_overrides({k: v for k, v in resolved.chosen.items() if v and k not in idle})
+        unused.add("lora_rank")
+    return _as_overrides({k: v for k, v in resolved.chosen.items() if v and k not in unused})
 
 
-def describe_step(stream: BatchLoader) -> str:
-    plan, packs = stream.plan, stream.batch_layout.packs_per_step
+def describe_step(loader: BatchLoader) -> str:
+    """Say how large a step is, as in "2 packs (about 25 examples)"."""
+    plan, packs = loader.plan, loader.batch_layout.packs_per_step
     rows = sum(plan.quotas)
     if plan.samples_per_step:
         return counted(min(rows, plan.samples_per_step), "example")
@@ -205,33 +213,30 @@ def describe_step(stream: BatchLoader) -> str:
 
 
 def size_warnings(resolved: ResolvedConfig, steps: int) -> list[str]:
-    """On a run of this many steps, before the first."""
+    """Return warnings for a run that has too few steps, or too few packs for its ranks."""
     warnings = []
-    if resolved.config.finetuning.max_steps < 0 and (remedy := _more_steps(resolved, steps)):
+    fix = _more_steps(resolved, steps) if resolved.config.finetuning.max_steps < 0 else None
+    if fix:
         warnings.append(
             f"Warning: this run has only {counted(steps, 'step')}, of "
             f"{describe_step(resolved.stream)} each. That is too few updates to learn from. "
-            f"Set {remedy}."
+            f"Set {fix}."
         )
-    batch_layout = resolved.stream.batch_layout
-    if (
-        not resolved.stream.plan.samples_per_step
-        and batch_layout.packs_per_step < batch_layout.world_size
-    ):
+    layout = resolved.stream.batch_layout
+    if not resolved.stream.plan.samples_per_step and layout.packs_per_step < layout.world_size:
         warnings.append(
-            f"Warning: a step has {counted(batch_layout.packs_per_step, 'pack')}, so some of the "
-            f"{batch_layout.world_size} ranks have no work. "
-            f"global_batch_size={batch_layout.world_size} "
+            f"Warning: a step has {counted(layout.packs_per_step, 'pack')}, so some of the "
+            f"{layout.world_size} ranks have no work. global_batch_size={layout.world_size} "
             "uses them all, in fewer steps."
         )
     return warnings
 
 
 def likely_causes(resolved: ResolvedConfig, steps: int, hidden_size: int) -> list[str]:
-    """For a run that did not learn: its settings that are far from the defaults, with remedies."""
+    """Name the settings that are far from the defaults, with fixes, in case nothing is learned."""
     causes = []
-    if remedy := _more_steps(resolved, steps):
-        causes.append(f"The run had only {counted(steps, 'step')}. Set {remedy}.")
+    if fix := _more_steps(resolved, steps):
+        causes.append(f"The run had only {counted(steps, 'step')}. Set {fix}.")
     rate = resolved.config.finetuning.learning_rate or 0
     default = _learning_rate(resolved.config, hidden_size)
     if not default / 3 < rate < default * 3:
@@ -243,16 +248,16 @@ def likely_causes(resolved: ResolvedConfig, steps: int, hidden_size: int) -> lis
 
 
 def _more_steps(resolved: ResolvedConfig, steps: int) -> str | None:
-    """The settings of the default size, if the run is short and they give clearly more steps."""
-    run, plan = resolved.config.finetuning, resolved.stream.plan
+    """Suggest the default size, if the run is short and that gives clearly more steps."""
+    args, plan = resolved.config.finetuning, resolved.stream.plan
     samples = _samples_per_step(plan)
     epochs = _epochs(resolved.config, plan, samples)
     more = epochs * math.ceil(sum(plan.quotas) / samples)
     if steps >= _TOO_FEW_STEPS or more < 2 * steps:
         return None
     settings: Settings = {"samples_per_step": samples, "num_train_epochs": epochs}
-    settings |= {key: "null" for key in _PACK_KEYS[1:] if getattr(run, key)}
-    if run.max_steps > 0:
+    settings |= {key: "null" for key in _PACK_KEYS[1:] if getattr(args, key)}
+    if args.max_steps > 0:
         settings["max_steps"] = -1
     return f"{_as_overrides(settings)} for {more:,} steps"
 
@@ -265,24 +270,26 @@ def _as_overrides(settings: Mapping[str, Any]) -> str:
 
 
 def chosen_earlier(folder: RunDir) -> Settings:
-    """The defaults of the run that is in a folder, whichever release began it."""
+    """Return the defaults of the run that is in a folder, whichever release began it."""
     # Damaged files are reported by whatever needs them. Defaults can be chosen again.
     with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
         settings = folder.settings()
-        has_record = folder.defaults_file.exists()
-        keys = read_json(folder.defaults_file)["chosen"] if has_record else _KEPT_WITHOUT_A_RECORD
+        has_file = folder.defaults_file.exists()
+        keys = (
+            read_json(folder.defaults_file)["chosen"] if has_file else _KEPT_WITHOUT_DEFAULTS_FILE
+        )
         return {key: settings[key] for key in keys if settings[key] is not None}
     return {}
 
 
 def still_unset(config: Config, earlier: Mapping[str, Any]) -> Settings:
-    """Those of a run's defaults that hold if this config goes on with it."""
-    run, settings = config.finetuning, config.flat()
+    """Return those of a run's defaults that still hold if this config resumes it."""
+    args, settings = config.finetuning, config.flat()
     kept = {key: value for key, value in earlier.items() if settings.get(key, 0) is None}
-    if run.global_batch_size or run.gradient_accumulation_steps:
+    if args.global_batch_size or args.gradient_accumulation_steps:
         kept.pop("samples_per_step", None)
-    if run.samples_per_step or run.batch_size or run.gradient_accumulation_steps:
+    if args.samples_per_step or args.batch_size or args.gradient_accumulation_steps:
         kept.pop("global_batch_size", None)
-    if kept.get("warmup_steps") and (run.warmup_ratio or run.lr_scheduler_type == "constant"):
+    if kept.get("warmup_steps") and (args.warmup_ratio or args.lr_scheduler_type == "constant"):
         del kept["warmup_steps"]
     return kept

@@ -1,4 +1,4 @@
-"""Scoring a model on the evaluation data, without training."""
+"""Evaluate a model without training: `erniekit eval`, and `do_train: false`."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ from pathlib import Path
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.provenance import locate
+from erniekit.checkpoint.provenance import adapter_identity, is_same_adapter, locate
 from erniekit.checkpoint.resolve import ResolvedModel, plan_version_of
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.tuned_model import check_base, load_merged, tuned_files
@@ -28,57 +28,59 @@ from erniekit.training.data_setup import check_fit, data_notes, open_loaders
 from erniekit.training.events import EventEmitter, RunResult
 
 
-def evaluate_only(target: ResolvedModel, voice: EventEmitter) -> RunResult:
-    """Its one `evaluation` event and its metrics also say, as `model`, what was scored."""
-    scored, config, run = target.model, target.config, target.config.finetuning
+def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
+    """Evaluate a model, and emit one `evaluation` event. Its metrics name the model, as `model`."""
+    scored, config, args = target.model, target.config, target.config.finetuning
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
-    scoring = Scoring.of_run(run)
+    scoring, dims = Scoring.of_run(args), ParallelDims.from_env()
     with (
-        on_device(run.device, ParallelDims.from_env()),
+        on_device(args.device, dims),
         of_a_whole_model(import_paddle().get_device(), "max_seq_len or batch_size"),
     ):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
-        if len(set(ParallelDims.from_env().all_gather(str(scored)))) > 1:
+        if len(set(dims.all_gather(str(scored)))) > 1:
             raise ConfigError(
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
-        [stream], files = open_loaders(config, "eval"), ModelFiles(scored.base)
-        stream.plan = stream.plan.in_version(plan_version_of(target))
-        tuned = tuned_files(files, scored.adapter, stream.dataset.processor.tokenizer.rows_needed)
+        [loader] = open_loaders(config, "eval")
+        loader.plan = loader.plan.in_version(plan_version_of(target))
+        files = ModelFiles(scored.base)
+        tuned = tuned_files(files, scored.adapter, loader.dataset.processor.tokenizer.rows_needed)
         size = tuned.shape.vocab_size
-        for warning in data_notes([stream.dataset]) + check_fit(tuned, [stream.dataset]):
-            voice.warn(warning)
-        runtime, loss = (
-            Runtime.of(run, import_paddle().get_device(), ParallelDims.from_env()),
-            build_loss(run, ParallelDims.from_env()),
-        )
-        evaluation = Evaluator(stream, loss, scoring, runtime, run)
-        if evaluation.choices:
-            voice.note(f"Chosen by default: {evaluation.choices}")
-        voice.note("Loading the weights ...")
+        context_warnings = check_fit(tuned, [loader.dataset])
+        for warning in data_notes([loader.dataset]):
+            emitter.warn(warning, code="data_warning")
+        for warning in context_warnings:
+            emitter.warn(warning, code="context_exceeded")
+        runtime = Runtime.of(args, import_paddle().get_device(), dims)
+        loss = build_loss(args, dims)
+        evaluator = Evaluator(loader, loss, scoring, runtime, args)
+        if evaluator.choices:
+            emitter.note(f"Chosen by default: {evaluator.choices}", code="defaults_chosen")
+        emitter.note("Loading the weights ...", code="loading_weights")
         for caveat in _caveats(target, loss.needs_reference):
-            voice.warn(caveat)
+            emitter.warn(caveat, code="eval_caveat")
         if loss.needs_reference:  # One model is in memory at a time.
-            evaluation.add_references(_reference(target, files, runtime, size))
+            evaluator.add_references(_load_reference(target, files, runtime, size))
             gc.collect()
-        result, _, warnings = evaluation.run(load_merged(files, scored.adapter, runtime, size))
+        result, _, warnings = evaluator.run(load_merged(files, scored.adapter, runtime, size))
     if "answers_not_finite" in result or not math.isfinite(result["eval_loss"]):
         raise NotFinite
     for warning in warnings:
-        voice.warn(warning)
+        emitter.warn(warning, code="eval_warning")
     metrics = {"model": str(scored), **result}
     lines = [f"Model: {scored}", f"Evaluation loss: {describe(result)}"]
-    voice.tell("evaluation", "\n".join([*lines, *map(aligned, tables_in(result))]), metrics=metrics)
-    return RunResult(folder=RunDir(run.output_dir).path, steps=0, metrics=metrics)
+    lines += map(aligned, tables_in(result))
+    emitter.emit("evaluation", "\n".join(lines), metrics=metrics)
+    return RunResult(folder=RunDir(args.output_dir).path, steps=0, metrics=metrics)
 
 
 def _caveats(target: ResolvedModel, needs_reference: bool) -> Iterator[str]:
+    """Yield a warning for each way in which this evaluation differs from the run's own."""
     base, adapter = target.model
-    if (
-        target.trained_in in QUANTISED
-        and target.config.finetuning.compute_type != target.trained_in
-    ):
+    compute_type = target.config.finetuning.compute_type
+    if target.trained_in in QUANTISED and compute_type != target.trained_in:
         yield (
             "This scores the adapter on the unrounded base, as an export has it. For the run's own "
             f"weights, add compute_type={target.trained_in}."
@@ -92,36 +94,38 @@ def _caveats(target: ResolvedModel, needs_reference: bool) -> Iterator[str]:
         )
     elif provenance.recorded_start(Path(base).expanduser()) and not target.start:
         yield (
-            f"This model's run went on from an adapter, which was its reference. Unless "
+            f"This model's run started from an adapter, which was its reference. Unless "
             f"{target.origin} has that merged in, add it as adapter_name_or_path=."
         )
 
 
-def _reference(
+def _load_reference(
     target: ResolvedModel, files: ModelFiles, runtime: Runtime, vocab_size: int
 ) -> Model:
-    """The model that the target was tuned from."""
+    """Load the model that the target was tuned from, which DPO and KTO compare to."""
     base, tuned = target.model
     if tuned:
-        return load_merged(files, _start_of(tuned, target.start), runtime, vocab_size)
+        return load_merged(files, _find_initial_adapter(tuned, target.start), runtime, vocab_size)
     if not target.origin:
         return load_merged(files, None, runtime)
     initial, adapter = locate(target.origin)
-    check_base(Path(base), files := ModelFiles(initial))
+    files = ModelFiles(initial)
+    check_base(Path(base), files)
     adapter = hub.adapter_folder(target.start) if target.start else adapter
     return load_merged(files, adapter, runtime, vocab_size)
 
 
-def _start_of(tuned: Path, given: str | None) -> Path | None:
-    """The adapter that a run went on from. `given` says where that is now."""
-    if not (recorded := provenance.recorded_start(tuned)):
+def _find_initial_adapter(tuned: Path, given: str | None) -> Path | None:
+    """Find the adapter that a run started from. `given` says where that is now."""
+    recorded = provenance.recorded_start(tuned)
+    if not recorded:
         return hub.adapter_folder(given) if given else None
     name = given or recorded["name"]
     with contextlib.suppress(ConfigError):
         folder = hub.adapter_folder(name)
-        if folder == tuned or provenance.is_same_start(recorded, provenance.start_of(name, folder)):
+        if folder == tuned or is_same_adapter(recorded, adapter_identity(name, folder)):
             return folder
     raise ConfigError(
-        f"The reference of {tuned} is the adapter that it went on from, and {name} is gone or "
+        f"The reference of {tuned} is the adapter that it started from, and {name} is gone or "
         "holds another. Say where it is now, with adapter_name_or_path=FOLDER."
     )

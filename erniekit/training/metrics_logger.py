@@ -1,8 +1,9 @@
-"""A run's figures: tallied, told to its listeners, and written to metrics.jsonl and trackers."""
+"""Log a run's metrics: as events, to metrics.jsonl, and to the trackers of `report_to`."""
 
 from collections import Counter
 from typing import Any
 
+from erniekit.checkpoint.provenance import CheckpointState
 from erniekit.checkpoint.run_dir import MetricsFile
 from erniekit.data.batching.step_counter import StepCounter
 from erniekit.evaluation.evaluator import describe
@@ -12,76 +13,89 @@ from erniekit.utils.text import counted
 
 
 class MetricsLogger:
-    def __init__(
-        self, voice: EventEmitter, length: StepCounter, epoch_rows: int, tallies: dict[str, Any]
-    ) -> None:
-        """`tallies` is what `state` returned at the checkpoint, or empty for a new run."""
-        self._voice, self._length, self._epoch_rows = voice, length, epoch_rows
-        #: Sums since the last logged step, and over the whole run.
-        self._window: Any = Counter(tallies.get("window"))
-        self._run: Any = Counter(tallies.get("run"))
-        self._files: tuple[MetricsFile, Trackers] | None = None
+    """Averages the steps' metrics between logged steps. Every rank has one; only rank 0 writes."""
 
-    def write_to(self, metrics: MetricsFile, trackers: Trackers, step: int, evaluated: int) -> None:
-        """On the rank that writes. Steps and evaluations after these are yet to come."""
-        metrics.forget_after(step, evaluated)
-        self._files = metrics, trackers
+    def __init__(
+        self,
+        emitter: EventEmitter,
+        step_counter: StepCounter,
+        epoch_rows: int,
+        resumed: CheckpointState | None,
+    ) -> None:
+        self._emitter, self._step_counter = emitter, step_counter
+        self._epoch_rows, self._resumed = epoch_rows, resumed
+        #: Sums since the last logged step, and over the whole run.
+        self._window: Any = Counter(resumed.metric_totals["window"] if resumed else {})
+        self._totals: Any = Counter(resumed.metric_totals["run"] if resumed else {})
+        self._file: MetricsFile | None = None
+        self._trackers: Trackers | None = None
+
+    def write_to(self, file: MetricsFile, trackers: Trackers) -> None:
+        """Start writing, and drop the file's lines that this run will write again."""
+        self._file, self._trackers = file, trackers
+        step = last_evaluated = self._resumed.step if self._resumed else 0
+        # An evaluation comes before its step's checkpoint, unless it is the last or was cut short.
+        if self._resumed and (self._resumed.eval_is_pending or step >= self._step_counter.total):
+            last_evaluated -= 1
+        file.truncate(step, last_evaluated)
 
     def close(self) -> None:
-        if self._files:
-            self._files[1].close()
+        if self._trackers:
+            self._trackers.close()
 
     def state(self) -> dict[str, Any]:
-        return {"window": dict(self._window), "run": dict(self._run)}
+        """Return the running sums, for `CheckpointState.metric_totals`."""
+        return {"window": dict(self._window), "run": dict(self._totals)}
 
-    def tell(self, kind: str, step: int, text: str, metrics: dict[str, Any] | None = None) -> None:
-        self._voice.tell(kind, text, step=step, steps=self._length.total, metrics=metrics or {})
+    def emit(self, kind: str, step: int, text: str, metrics: dict[str, Any] | None = None) -> None:
+        """Emit an event that carries the run's progress."""
+        steps = self._step_counter.total
+        self._emitter.emit(kind, text, step=step, steps=steps, metrics=metrics or {})
 
     def add_step(
         self, step: int, metrics: dict[str, float], counts: Counter[str], seconds: float
     ) -> None:
+        """Add a step to the running sums, and emit its `step` event."""
         # A step of KTO has no mean reward for a kind of row that it lacks.
         known = self._means().keys()
         self._window.update(f"without {name}" for name in known - metrics.keys())
         self._window.update({f"without {n}": self._window["steps"] for n in metrics.keys() - known})
-        for tally in (self._window, self._run):
-            tally.update(counts, steps=1, seconds=seconds)
+        for totals in (self._window, self._totals):
+            totals.update(counts, steps=1, seconds=seconds)
         self._window.update({f"mean {name}": value for name, value in metrics.items()})
-        speed = self._run["positions"] / self._run["seconds"]
-        self.tell("step", step, f"loss {metrics['loss']:.4f}, {speed:,.0f} tokens/s", metrics)
+        speed = self._totals["positions"] / self._totals["seconds"]
+        self.emit("step", step, f"loss {metrics['loss']:.4f}, {speed:,.0f} tokens/s", metrics)
 
-    def log_step(self, step: int, state: dict[str, Any]) -> None:
-        """`state` has the figures that hold at this step, and are no mean since the last."""
-        means, window, self._window = self._means(), self._window, Counter()
-        entry = means | state | {"epochs_done": self._run["samples"] / self._epoch_rows}
+    def log_step(self, step: int, current: dict[str, Any]) -> None:
+        """Log the means since the last logged step, and `current` values as the learning rate."""
+        means, window = self._means(), self._window
+        self._window = Counter()
+        entry = means | current | {"epochs_done": self._totals["samples"] / self._epoch_rows}
         entry |= {name: window[name] for name in ("samples", "tokens", "seconds")}
         self._write(step, entry)
-        figures = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
+        listed = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
         speed = window["positions"] / window["seconds"]
-        self.tell(
-            "log",
-            step,
-            f"Step {step}/{self._length.total}: {figures}, {speed:,.0f} tokens/s",
-            entry,
-        )
+        text = f"Step {step}/{self._step_counter.total}: {listed}, {speed:,.0f} tokens/s"
+        self.emit("log", step, text, entry)
 
     def log_evaluation(self, step: int, moment: str, result: dict[str, Any]) -> None:
         self._write(step, result)
-        if self._files and len(result["sources"]) > 1:
+        if self._trackers and len(result["sources"]) > 1:
             sources = result["sources"].items()
-            self._files[1].add(step, {f"eval_loss/{n}": own["eval_loss"] for n, own in sources})
-        self.tell("evaluation", step, f"Evaluation loss {moment}: {describe(result)}", result)
+            self._trackers.add(step, {f"eval_loss/{name}": m["eval_loss"] for name, m in sources})
+        self.emit("evaluation", step, f"Evaluation loss {moment}: {describe(result)}", result)
 
     def log_best(self, step: int, best_step: int) -> None:
         self._write(step, {"best_step": best_step})
 
     def summary(self) -> str:
-        tally = self._run
+        """Describe the whole run's throughput."""
+        totals = self._totals
         return (
-            f"Trained {counted(tally['samples'], 'row')} in {tally['seconds']:,.0f} s "
-            f"({tally['samples'] / tally['seconds']:,.2f} rows/s). Sharing prefixes computed "
-            f"{tally['input_tokens']:,} tokens as {tally['positions']:,} "
-            f"({tally['input_tokens'] / tally['positions']:.2f}x)."
+            f"Trained {counted(totals['samples'], 'row')} in {totals['seconds']:,.0f} s "
+            f"({totals['samples'] / totals['seconds']:,.2f} rows/s). Sharing prefixes computed "
+            f"{totals['input_tokens']:,} tokens as {totals['positions']:,} "
+            f"({totals['input_tokens'] / totals['positions']:.2f}x)."
         )
 
     def _means(self) -> dict[str, float]:
@@ -90,8 +104,8 @@ class MetricsLogger:
         return {n: window[f"mean {n}"] / (window["steps"] - window[f"without {n}"]) for n in names}
 
     def _write(self, step: int, entry: dict[str, Any]) -> None:
-        if self._files:
-            metrics, trackers = self._files
-            metrics.append({"step": step, **entry})
-            if figures := {name: v for name, v in entry.items() if isinstance(v, float)}:
-                trackers.add(step, figures)
+        if self._file:
+            self._file.append({"step": step, **entry})
+        scalars = {name: value for name, value in entry.items() if isinstance(value, float)}
+        if self._trackers and scalars:
+            self._trackers.add(step, scalars)

@@ -1,7 +1,15 @@
-"""report.html, from what a run's folder holds. The page has no script, and fetches nothing."""
+"""What a run reports of its result: sample answers, the verdict and report.html.
 
+The page is built from what the run's folder holds. It has no script, and fetches nothing.
+"""
+
+import contextlib
+import dataclasses
 import functools
 import math
+import statistics
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +18,21 @@ import numpy as np
 
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.data.images.files import thumbnail
-from erniekit.evaluation.verdict import Verdict, cell_text, compared, figures_in, tables_in
+from erniekit.evaluation.evaluator import EvalResult, Evaluator
+from erniekit.evaluation.verdict import (
+    NOT_EVALUATED,
+    NOT_EVALUATED_BEFORE,
+    Verdict,
+    aligned,
+    cell_text,
+    compared,
+    figures_in,
+    tables_in,
+    verdict_of,
+)
 from erniekit.training.defaults import chosen_earlier
+from erniekit.training.events import EventEmitter
+from erniekit.training.run_dir_writer import RunDirWriter
 from erniekit.utils.files import json_lines
 from erniekit.utils.text import printable
 
@@ -24,28 +45,94 @@ _SHOWN_SETTINGS = (
     *("lr_scheduler_type", "warmup_steps", "warmup_ratio", "lora_rank", "max_seq_len"),
 )
 
+_LATER_CHARTS = ("moe_aux_loss", "expert_load_max", "idle_experts", "grad_norm", "learning_rate")
+
 _Points = list[tuple[int, float]]
 
 
+@dataclasses.dataclass(frozen=True)
+class Reporter:
+    """Reports on the model before and after training. Only rank 0 has a writer.
+
+    `likely_causes` say what to try if the model has not learned, as far as the settings tell.
+    """
+
+    run_dir: RunDir
+    writer: RunDirWriter | None
+    emitter: EventEmitter
+    likely_causes: list[str]
+
+    def add_answers(self, when: str, result: EvalResult) -> None:
+        """Show the first answer from `before` or `after` training, and write them all."""
+        if not result.answers:
+            return
+        shown = {f"Sample answer {when}": "prediction"}
+        if when == "before":
+            shown = {"Sample prompt": "question", "Expected answer": "reference", **shown}
+        for title, key in shown.items():
+            self.emitter.note(f"{title}: {_one_line(result.answers[0][key])}", code="sample")
+        if self.writer:
+            with self._optional_output("the answers"):
+                self.writer.write_answers(when, result.answers)
+
+    def write_report(
+        self, step: int, evaluator: Evaluator | None, after: EvalResult | None, metric: str
+    ) -> Verdict:
+        """Compare the result, which is that of `step`, with the initial model. For rank 0.
+
+        The verdict prefers to go by `metric`.
+        """
+        assert self.writer
+        verdict = NOT_EVALUATED
+        if evaluator and after:
+            before = self.run_dir.metrics.evaluation_at(0)
+            table = aligned(compared({"before": before, "after": after.figures}))
+            self.emitter.note(table, code="eval_comparison")
+            verdict = NOT_EVALUATED_BEFORE
+            if before:
+                answers = json_lines(self.run_dir.answers["before"])
+                evidence = dataclasses.replace(
+                    evaluator.evidence(before, answers, after, metric),
+                    training_loss=self._final_training_loss(step),
+                    likely_causes=self.likely_causes,
+                )
+                verdict = verdict_of(evidence)
+        with self._optional_output("the report"):
+            self.writer.write_report(build_report(self.run_dir, step, verdict))
+        return verdict
+
+    def _final_training_loss(self, step: int) -> float:
+        """Return the mean of the last tenth of the losses that were logged up to `step`."""
+        entries = self.run_dir.metrics.entries()
+        losses = [entry["loss"] for entry in entries if "loss" in entry and entry["step"] <= step]
+        return statistics.fmean(losses[-math.ceil(len(losses) / 10) :] or [math.nan])
+
+    @contextlib.contextmanager
+    def _optional_output(self, what: str) -> Iterator[None]:
+        """Turn a failed write into a warning, so that it does not stop training."""
+        try:
+            yield
+        except OSError as error:
+            text = f"Warning: {what} could not be written: {error.strerror or error}."
+            self.emitter.warn(text, code="output_not_written")
+
+
+def _one_line(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 180, max_lines=1, placeholder=" ...")
+
+
 def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
-    """`step` is the one whose weights are the result."""
+    """Return report.html. `step` is the one whose weights are the result."""
     entries, settings = folder.metrics.entries(), folder.settings()
     before, after = (folder.metrics.evaluation_at(number) for number in (0, step))
     last = max((entry["step"] for entry in entries), default=step)
     series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in figures_in(after)}
-    for name in (
-        "loss",
-        *series,
-        "moe_aux_loss",
-        "expert_load_max",
-        "idle_experts",
-        "grad_norm",
-        "learning_rate",
-    ):
+    for name in ("loss", *series, *_LATER_CHARTS):
         series[name] = {"training": _points(entries, name), **series.get(name, {})}
     earlier = {(a["row"], a["question"]): a for a in json_lines(folder.answers["before"])}
     answers = sorted(json_lines(folder.answers["after"]), key=lambda answer: answer["quality"])
     imperfect = [answer for answer in answers if answer["quality"] < 1]
+    charts = {name: _chart(name, lines, last) for name, lines in series.items()}
     page = _template().render(
         name=folder.path.resolve().name,
         verdict=verdict,
@@ -56,9 +143,7 @@ def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
         after=after,
         comparison=compared({"before": before, "after": after}),
         tables=list(tables_in(after)),
-        charts={
-            name: chart for name, lines in series.items() if (chart := _chart(name, lines, last))
-        },
+        charts={name: chart for name, chart in charts.items() if chart},
         is_scored=any(answer["scores"] for answer in answers),
         counts=(len(imperfect), len(answers)),
         rows=[
@@ -84,7 +169,7 @@ def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _points(entries: list[dict[str, Any]], key: str) -> _Points:
-    """Of a long run, the means of equal stretches."""
+    """Return a metric's (step, value) pairs. For a long run, the means of equal stretches."""
     points = [(e["step"], e[key]) for e in entries if math.isfinite(e.get(key, math.nan))]
     if len(points) <= _MOST_POINTS:
         return points
@@ -92,12 +177,12 @@ def _points(entries: list[dict[str, Any]], key: str) -> _Points:
 
 
 def _chart(title: str, lines: dict[str, _Points], last: int) -> dict[str, Any] | None:
-    """With coordinates from 0 to 1, and a mark for each end and the middle of the value's axis."""
+    """Lay out a chart, with coordinates from 0 to 1 and three ticks on the value axis."""
     values = [value for points in lines.values() for _, value in points]
     if not values:
         return None
     is_a_score = title != "loss" and not lines["training"] and 0 <= min(values) <= max(values) <= 1
-    low, high = min(0, *values), max(is_a_score, *values)
+    low, high = min(0, *values), max(1 if is_a_score else 0, *values)
     unit = 10 ** math.floor(math.log10((high - low) or 1)) / 5
     low, high = math.floor(low / unit) * unit, math.ceil(high / unit - 1e-9) * unit
     span = (high - low) or 1

@@ -1,7 +1,10 @@
-"""Decide whether the run in `output_dir` is finished, to be resumed or extended, or another."""
+"""Decide whether the run in `output_dir` is finished, to be resumed or extended, or another.
+
+To extend a run is to train a finished one further, with a larger `max_steps` or `num_train_epochs`.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,362 +12,341 @@ from typing import Any
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.provenance import base_of, named_base
+from erniekit.checkpoint.provenance import CheckpointState, base_name, recorded_base_name
 from erniekit.checkpoint.run_dir import RunDir
+from erniekit.checkpoint.tuned_model import base_differences
 from erniekit.config import FinetuningArguments, ModelArguments
 from erniekit.config.arguments import SECTIONS
-from erniekit.config.config import default_settings, public_settings
+from erniekit.config.config import default_settings
 from erniekit.config.validators import QUANTISED, Mark, marked
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.state import check_resumable
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.hub import HubName
-from erniekit.training import run_dir_writer
 from erniekit.training.events import EventEmitter
-from erniekit.training.trackers import TrackedRun, Trackers
+from erniekit.training.run_dir_writer import RunDirLock, RunDirWriter, skipped_rows
 from erniekit.utils.files import read_json
 from erniekit.utils.text import counted, some_of
 
-# WAS-MODULE-DOC Whether a folder's run is this one: finished, to be resumed, or another that is in
-# the way.
-
-
-_CIRCUMSTANCES, _FIXED, _STEP_SIZE = (
-    marked(mark, *SECTIONS).keys() for mark in (Mark.CIRCUMSTANCE, Mark.FIXED, Mark.STEP_SIZE)
-)
-#: A run that was stored before a setting existed had its default.
-_LATER_DEFAULTS = default_settings()
-_LENGTHS = {"max_steps", "num_train_epochs"}
+_RUNTIME_KEYS = marked(Mark.CIRCUMSTANCE, *SECTIONS)
+_FIXED_KEYS = marked(Mark.FIXED, *SECTIONS)
+_STEP_SIZE_KEYS = marked(Mark.STEP_SIZE, *SECTIONS)
+_LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _START_ANEW = "start anew with another output_dir or with overwrite_output_dir=true."
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunIdentity:
-    """What a run is made from. Its checkpoints record this."""
+    """What a run is made from. Its checkpoints record this, and a resume compares it.
+
+    `CheckpointState` describes the fields.
+    """
 
     settings: Mapping[str, Any]
     packs_per_step: int
-    #: `ModelFiles.identity` and `ModelFiles.short_digest`.
-    model: Mapping[str, Any]
-    model_digest: str
-    #: The adapter that it goes on from, as `provenance.start_of` gives it.
-    start: Mapping[str, str] | None
-    #: `Loss.scores_digest` of the training data.
-    scores: str | None
-    #: Of a base that is on a hub.
+    base: ModelFiles
     base_commit: str | None
+    model_identity: Mapping[str, Any]
+    initial_adapter: Mapping[str, str] | None
+    scores: str | None
+    prompt_defaults: Mapping[str, Any]
 
 
-def base_commit(folder: RunDir, base: str, adapter: str | None, *, replaces: bool) -> str | None:
-    """The commit at which to load a base model from a hub. None for a local folder.
+class ResumeManager:
+    """Compares a run with the one in its `output_dir`, and then begins it there.
+
+    Every rank makes one and calls its methods. Only rank 0 has a lock, and reads the folder.
+    """
+
+    def __init__(
+        self,
+        run_dir: RunDir,
+        lock: RunDirLock | None,
+        emitter: EventEmitter,
+        dims: ParallelDims,
+        model: ModelArguments,
+        args: FinetuningArguments,
+        settings: Mapping[str, Any],
+    ) -> None:
+        """`settings` have the defaults of the run that is in the folder, if there is one."""
+        self._run_dir, self._lock, self._emitter, self._dims = run_dir, lock, emitter, dims
+        self._model, self._args = model, args
+        self.is_finished = False
+        #: The steps of the finished run that is being extended, or 0.
+        self._extended_steps = 0
+        if not args.overwrite_output_dir:
+            found = dims.from_first_rank(lambda: self._inspect_result(settings))
+            self.is_finished, self._extended_steps = found
+        elif lock:
+            lock.check_replaceable(model.base, model.adapter)
+
+    @property
+    def is_extending(self) -> bool:
+        return self._extended_steps > 0
+
+    def confirm_finished(
+        self, loader: BatchLoader, eval_loaders: list[BatchLoader], scores: str | None
+    ) -> None:
+        """Say that the run is finished, or raise if its data or model has changed since."""
+
+        def check() -> None:
+            self._check_same_inputs(loader, scores)
+            stored = self._run_dir.marker().get("selection_data")
+            if stored and stored != self._selection_data(eval_loaders):
+                raise self._another_run_error("whose result was chosen on other evaluation data")
+
+        self._dims.from_first_rank(check)
+        self._emitter.note(
+            f"This run is already finished: see {self._run_dir.result}. To train on, raise "
+            "num_train_epochs or max_steps. To redo it, add overwrite_output_dir=true.",
+            code="already_finished",
+        )
+
+    def resume(self, identity: RunIdentity, loader: BatchLoader) -> CheckpointState | None:
+        """Return the state to resume from and move the loader there, or None to start at step 1."""
+
+        def find() -> dict[str, Any] | None:
+            if self.is_extending:
+                self._check_same_inputs(loader, identity.scores)
+            if self._args.overwrite_output_dir:
+                found = self._find_checkpoint_of_same_command(identity, loader)
+            else:
+                found = self._find_checkpoint(identity, loader)
+            return found.to_json() if found else None
+
+        stored = self._dims.from_first_rank(find)
+        state = CheckpointState.from_json(stored) if stored else None
+        if self.is_extending and self._args.early_stopping_patience:
+            self._check_not_stopped_early(state, self._args.early_stopping_patience)
+        if state:
+            if warning := loader.restore(state.reader):
+                self._emitter.warn(warning, code="data_reread")
+            if changed := _changes_since(state, identity).items():
+                listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed)
+                text = f"Changed since the checkpoint: {listed}."
+                self._emitter.warn(text, code="settings_changed")
+        return state
+
+    def check_length(self, steps: int) -> None:
+        """Raise if a finished run is given another length that is not longer."""
+        if steps <= self._extended_steps:
+            raise self._another_run_error(
+                f"with other settings: it has {counted(self._extended_steps, 'step')}, and "
+                "max_steps and num_train_epochs ask for no more"
+            )
+
+    def begin(
+        self, identity: RunIdentity, chosen: Iterable[str], loaders: list[BatchLoader], step: int
+    ) -> RunDirWriter | None:
+        """Make the folder this run's, which has done `step` steps. Returns rank 0's writer.
+
+        `chosen` are the keys that got defaults. The training loader comes first in `loaders`.
+        """
+        if self._lock is None:
+            return None
+        run_dir, emitter = self._run_dir, self._emitter
+        run_dir.checkpoints.restore_last_step(step)
+        overwrites = self._args.overwrite_output_dir and not step
+        skipped = skipped_rows(loader.dataset for loader in loaders)
+        if self.is_extending:
+            text = "The run is extended, at the longer run's learning rates. "
+            text += f"Its result so far is {self._lock.set_result_aside()}."
+            if not step:
+                text += " It has no checkpoint, so it starts at step 1."
+            emitter.note(text, code="run_extended")
+        marker = {
+            "scores": identity.scores,
+            "base_commit": identity.base_commit,
+            "selection_data": self._selection_data(loaders[1:]),
+        }
+        writer = self._lock.begin(
+            identity.settings, chosen, loaders[0].state(), skipped, marker, overwrites=overwrites
+        )
+        if skipped:
+            text = f"The rows that are not trained whole are listed in {run_dir.skipped_file}."
+            emitter.note(text, code="skipped_rows")
+        if (overwrites or self.is_extending) and run_dir.export.exists():
+            text = f"{run_dir.export} is from the earlier run, and is left as it is."
+            emitter.note(text, code="stale_export")
+        if not writer.events_file:
+            text = f"Warning: erniekit did not write {run_dir.events_file}, so it logs no events."
+            emitter.warn(f"{text} Move that file away to have them.", code="output_not_written")
+        return writer
+
+    def _inspect_result(self, settings: Mapping[str, Any]) -> tuple[bool, int]:
+        """Return whether this run has its result, intact, and its steps if it gets another length.
+
+        Raises if the result is another run's.
+        """
+        run_dir = self._run_dir
+        if run_dir.result is None:
+            return False, 0
+        changed = _changed_settings(run_dir.settings(), settings)
+        if not run_dir.marker():
+            # An earlier release ignored fields that `columns` must now leave out. If the setting
+            # changes the rows, `_check_same_inputs` finds that.
+            changed.pop("columns", None)
+        if changed.keys() - _LENGTH_KEYS:
+            raise self._another_run_error(f"with other settings ({some_of(changed)})")
+        if changed:
+            return False, run_dir.metrics.latest().get("step", 1)
+        return run_dir.damaged_result_file() is None, 0
+
+    def _check_same_inputs(self, loader: BatchLoader, scores: str | None) -> None:
+        """Raise if the finished run was made from other data, another base or another adapter."""
+        run_dir, result = self._run_dir, self._run_dir.result
+        assert result is not None
+        stored = read_json(run_dir.reader_file) if run_dir.reader_file.exists() else loader.state()
+        changed = loader.changes_since(stored)
+        changed = changed or _changed_scores(run_dir.marker().get("scores"), scores)
+        if not changed and (recorded := provenance.recorded_base(result)):
+            current = ModelFiles(self._model.base).identity
+            changed = _changed_model(provenance.differences(recorded, current))
+        if name := self._model.adapter:
+            adapter = provenance.adapter_identity(name, hub.adapter_folder(name))
+            changed += _changed_adapter(provenance.recorded_start(result), adapter)
+        if changed:
+            raise self._another_run_error(f"from before this changed: {some_of(changed)}")
+
+    def _check_not_stopped_early(self, state: CheckpointState | None, patience: int) -> None:
+        """Refuse to extend a run whose patience ran out. One that ended has its last state."""
+        waited = state.best.waited if state and state.best else 0
+        if not state or state.step != self._extended_steps or waited >= patience:
+            raise ConfigError(
+                f"The run in {self._run_dir.path} stopped early, or has not kept its last step, so "
+                "more steps would change nothing. Train its result in a new output_dir, with "
+                "adapter_name_or_path or model_name_or_path."
+            )
+
+    def _selection_data(self, eval_loaders: Iterable[BatchLoader]) -> list[str]:
+        """Return the evaluation files' digests, if they decide which step becomes the result."""
+        if not (self._args.load_best_model_at_end or self._args.early_stopping_patience):
+            return []
+        return [source["files"] for loader in eval_loaders for source in loader.dataset.identity()]
+
+    def _find_checkpoint(
+        self, identity: RunIdentity, loader: BatchLoader
+    ) -> CheckpointState | None:
+        """Return the newest intact checkpoint's state. Raises if this run cannot resume from it."""
+        run_dir = self._run_dir
+        # Without a result, last-step/ serves only a run with another length. Whoever has removed
+        # the result for another reason means to go back, or to start anew.
+        uses_last_step = run_dir.result is not None
+        if not uses_last_step and run_dir.checkpoints.last_step.exists():
+            changed = _changed_settings(run_dir.settings(), identity.settings)
+            uses_last_step = bool(changed) and changed.keys() <= _LENGTH_KEYS
+        state, damaged = run_dir.checkpoints.newest(or_last_step=uses_last_step)
+        damaged_result = run_dir.result and run_dir.damaged_result_file()
+        if state is None:
+            lost = [damaged_result, *damaged] if damaged_result else damaged
+            if lost:
+                raise ErnieKitError(
+                    f"{some_of(map(str, lost))} {'are' if lost[1:] else 'is'} incomplete or "
+                    "damaged, and no whole checkpoint is left to resume from. Restore a copy, or "
+                    f"{_START_ANEW}"
+                )
+            return None
+        changed_data = loader.changes_since(state.reader)
+        if fixed := _forbidden_changes(state, identity, has_same_data=not changed_data):
+            raise ConfigError(
+                f"Cannot resume the run in {run_dir.path}, because this changed: {some_of(fixed)}. "
+                f"Put it back, or {_START_ANEW}"
+            )
+        check_resumable(changed_data)
+        if damaged_result:
+            text = f"{damaged_result} is missing or damaged, so the result is saved again."
+            self._emitter.warn(text, code="result_damaged")
+        self._warn_of_damaged(damaged)
+        return state
+
+    def _find_checkpoint_of_same_command(
+        self, identity: RunIdentity, loader: BatchLoader
+    ) -> CheckpointState | None:
+        """Under `overwrite_output_dir`, resume only the very same command, as after a kill."""
+        if self._run_dir.result:
+            return None
+        with contextlib.suppress(ConfigError):  # What cannot be read is to be replaced anyway.
+            state, damaged = self._run_dir.checkpoints.newest()
+            self._warn_of_damaged(damaged)
+            if state and state.settings["overwrite_output_dir"]:
+                changed = loader.changes_since(state.reader) or _changes_since(state, identity)
+                if not changed and not _forbidden_changes(state, identity, has_same_data=True):
+                    return state
+        return None
+
+    def _warn_of_damaged(self, checkpoints: list[Path]) -> None:
+        for path in checkpoints:
+            text = f"{path} is incomplete or damaged, and is skipped."
+            self._emitter.warn(text, code="checkpoint_damaged")
+
+    def _another_run_error(self, difference: str) -> ConfigError:
+        return ConfigError(
+            f"{self._run_dir.path} holds a finished run {difference}. "
+            "Choose another output_dir, or replace it with overwrite_output_dir=true."
+        )
+
+
+def choose_base_commit(run_dir: RunDir, model: ModelArguments, *, overwrites: bool) -> str | None:
+    """Return the commit at which to load a base model from a hub. None for a local folder.
 
     A resumed run keeps the commit that it began with, and so does an initial adapter's base. A
     new run takes the newest.
     """
     with contextlib.suppress(ConfigError):  # What is damaged or missing is reported later.
-        goes_on = folder.holds_a_run and folder.progress() and not (replaces and folder.result)
-        if goes_on and base_of(folder.settings()) == base:
-            return folder.mark().get("base_commit") or hub.earliest_commit(base)
-        if adapter and (start := HubName.parse(named_base(hub.adapter_folder(adapter)))):
-            name = HubName.parse(base)
-            if name and not name.revision and name[:2] == start[:2]:
-                return hub.commit_of(str(start))
-    return hub.commit_of(base)
+        resumes = run_dir.holds_a_run and run_dir.progress() and not (overwrites and run_dir.result)
+        if resumes and base_name(run_dir.settings()) == model.base:
+            return run_dir.marker().get("base_commit") or hub.earliest_commit(model.base)
+        if model.adapter:
+            recorded = HubName.parse(recorded_base_name(hub.adapter_folder(model.adapter)))
+            name = HubName.parse(model.base)
+            if recorded and name and not name.revision and name[:2] == recorded[:2]:
+                return hub.commit_of(str(recorded))
+    return hub.commit_of(model.base)
 
 
-def is_finished(folder: RunDir, settings: Mapping[str, Any]) -> bool:
-    """Whether this run has its result, whole. Raises if the result is another run's."""
-    if folder.result is None:
-        return False
-    changed = _changed_settings(folder.settings(), settings)
-    if not folder.mark():
-        # An earlier release ignored fields that `columns` must now leave out. If the setting
-        # changes the rows, `check_same_basis` finds that.
-        changed.pop("columns", None)
-    if changed.keys() - _LENGTHS:
-        raise _another_run(folder, f"with other settings ({some_of(changed)})")
-    return not changed and folder.damage_to_result() is None
-
-
-def steps_to_outgrow(folder: RunDir, settings: Mapping[str, Any]) -> int:
-    """Those of a finished run that is given another length, or 0."""
-    is_given = folder.result and _changed_settings(folder.settings(), settings).keys() & _LENGTHS
-    return folder.metrics.latest().get("step", 1) if is_given else 0
-
-
-def no_longer(folder: RunDir, steps: int) -> ConfigError:
-    return _another_run(
-        folder,
-        f"with other settings: it has {counted(steps, 'step')}, and max_steps and "
-        "num_train_epochs ask for no more",
-    )
-
-
-def check_patience(folder: RunDir, state: Mapping[str, Any], steps: int, patience: int) -> None:
-    """Of a finished run that is to be made longer. One that reached its end has that state."""
-    if state.get("step") != steps or (state.get("best") or {}).get("waited", 0) >= patience:
-        raise ConfigError(
-            f"The run in {folder.path} stopped early, or has not kept its last step, so more steps "
-            "would change nothing. Train its result in a new output_dir, with adapter_name_or_path "
-            "or model_name_or_path."
-        )
-
-
-def check_same_basis(
-    folder: RunDir,
-    stream: BatchLoader,
-    identify_model: Callable[[], Mapping[str, Any]],
-    adapter: str | None,
-    scores: str | None,
-) -> None:
-    """Raise if the finished run was made from other data or another model."""
-    assert folder.result is not None
-    earlier = read_json(folder.reader_file) if folder.reader_file.exists() else stream.state()
-    changed = stream.changes_since(earlier) or _changed_scores(folder.mark().get("scores"), scores)
-    if not changed and (base := provenance.recorded_base(folder.result)):
-        changed = _changed_model(provenance.differences(base, identify_model()))
-    if adapter:
-        start = provenance.start_of(adapter, hub.adapter_folder(adapter))
-        changed += _changed_start(provenance.recorded_start(folder.result), start)
-    if changed:
-        raise _another_run(folder, f"from before this changed: {some_of(changed)}")
-
-
-def selection_data(run: FinetuningArguments, held_out: Iterable[BatchLoader]) -> list[str]:
-    """The digests of the evaluation files, if they decide which step becomes the result."""
-    if not (run.load_best_model_at_end or run.early_stopping_patience):
-        return []
-    return [source["files"] for stream in held_out for source in stream.dataset.identity()]
-
-
-def check_same_selection(folder: RunDir, now: list[str]) -> None:
-    if (then := folder.mark().get("selection_data")) and then != now:
-        raise _another_run(folder, "whose result was chosen on other evaluation data")
-
-
-def find_checkpoint(
-    folder: RunDir, origin: RunIdentity, stream: BatchLoader, warn: Callable[[str], None]
-) -> dict[str, Any] | None:
-    """The state to go on from, or None for a start at step 1."""
-    changed = (
-        _changed_settings(folder.settings(), origin.settings)
-        if folder.checkpoints.last_step.exists()
-        else {}
-    )
-    # Whoever has removed the result for another reason means to go back, or to start anew.
-    goes_on = bool(folder.result or (changed and changed.keys() <= _LENGTHS))
-    state, damaged = folder.checkpoints.newest(or_last_step=goes_on)
-    broken = folder.result and folder.damage_to_result()
-    if state is None:
-        if lost := [broken, *damaged] if broken else damaged:
-            raise ErnieKitError(
-                f"{some_of(map(str, lost))} {'are' if lost[1:] else 'is'} incomplete or damaged, "
-                f"and no whole checkpoint is left to go on from. Restore a copy, or {_START_ANEW}"
-            )
-        return None
-    changed_data = stream.changes_since(state["reader"])
-    if fixed := _broken_basis(state, origin, has_same_data=not changed_data):
-        raise ConfigError(
-            f"Cannot resume the run in {folder.path}, because this changed: {some_of(fixed)}. "
-            f"Put it back, or {_START_ANEW}"
-        )
-    check_resumable(changed_data)
-    if broken:
-        warn(f"{broken} is missing or damaged, so the result is saved again.")
-    for path in damaged:
-        warn(f"{path} is incomplete or damaged, and is passed over.")
-    return state
-
-
-def find_own_progress(
-    folder: RunDir, origin: RunIdentity, stream: BatchLoader, warn: Callable[[str], None]
-) -> dict[str, Any] | None:
-    """Under `overwrite_output_dir`: the very same command, run again after a kill, goes on."""
-    with contextlib.suppress(ConfigError):  # What cannot be read is to be replaced anyway.
-        state, damaged = (None, []) if folder.result else folder.checkpoints.newest()
-        for path in damaged:
-            warn(f"{path} is incomplete or damaged, and is passed over.")
-        if state and state["settings"]["overwrite_output_dir"]:
-            changed = stream.changes_since(state["reader"]) or changes_since(state, origin)
-            if not changed and not _broken_basis(state, origin, has_same_data=True):
-                return state
-    return None
-
-
-def changes_since(state: Mapping[str, Any], origin: RunIdentity) -> dict[str, tuple[Any, Any]]:
-    """The settings that differ from a checkpoint's, with their old and new values."""
-    changed = _changed_settings(state["settings"], origin.settings)
-    changed = {key: values for key, values in changed.items() if key not in _STEP_SIZE}
-    is_in_packs = not origin.settings["samples_per_step"]
-    if is_in_packs and state["packs_per_step"] != origin.packs_per_step:
-        changed["packs per step"] = state["packs_per_step"], origin.packs_per_step
+def _changes_since(state: CheckpointState, identity: RunIdentity) -> dict[str, tuple[Any, Any]]:
+    """Return the settings that differ from a checkpoint's, with their old and new values."""
+    changed = _changed_settings(state.settings, identity.settings)
+    changed = {key: values for key, values in changed.items() if key not in _STEP_SIZE_KEYS}
+    is_in_packs = not identity.settings["samples_per_step"]
+    if is_in_packs and state.packs_per_step != identity.packs_per_step:
+        changed["packs per step"] = state.packs_per_step, identity.packs_per_step
     return changed
 
 
-def _broken_basis(
-    state: Mapping[str, Any], origin: RunIdentity, *, has_same_data: bool
+def _forbidden_changes(
+    state: CheckpointState, identity: RunIdentity, *, has_same_data: bool
 ) -> list[str]:
-    if "model" in state:
-        model = provenance.differences(state["model"], origin.model)
-    else:
-        model = ["weights"] * (state["model_digest"] != origin.model_digest)
-    fixed = [key for key in changes_since(state, origin) if key in _FIXED]
-    kinds = {state["settings"].get("compute_type"), origin.settings["compute_type"]}
-    # The references are those of the weights as they were rounded then.
-    if len(kinds) > 1 and kinds & {*QUANTISED} and "reference.safetensors" in state["files"]:
-        fixed.append("compute_type")
+    """Name what has changed since a checkpoint, and makes it useless to this run."""
+    changed = [key for key in _changes_since(state, identity) if key in _FIXED_KEYS]
+    types = {state.settings["compute_type"], identity.settings["compute_type"]}
+    # The reference logprobs are those of the weights as they were quantised then.
+    if len(types) > 1 and types & {*QUANTISED} and "reference.safetensors" in state.files:
+        changed.append("compute_type")
     if has_same_data:  # Other rows have other scores too, and are named by themselves.
-        fixed += _changed_scores(state.get("scores"), origin.scores)
-    return fixed + _changed_model(model) + _changed_start(state.get("start"), origin.start)
+        changed += _changed_scores(state.scores, identity.scores)
+    changed += _changed_model(base_differences(state, identity.base))
+    return changed + _changed_adapter(state.initial_adapter, identity.initial_adapter)
 
 
-def _changed_scores(then: str | None, now: str | None) -> list[str]:
-    return ["the rows' scores, which offset_alpha reads"] if then and now and then != now else []
+def _changed_scores(old: str | None, new: str | None) -> list[str]:
+    return ["the rows' scores, which offset_alpha reads"] if old and new and old != new else []
 
 
-def _changed_start(then: Mapping[str, str] | None, now: Mapping[str, str] | None) -> list[str]:
-    return [] if provenance.is_same_start(then, now) else ["adapter_name_or_path (its weights)"]
+def _changed_adapter(old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> list[str]:
+    return [] if provenance.is_same_adapter(old, new) else ["adapter_name_or_path (its weights)"]
 
 
 def _changed_model(differences: list[str]) -> list[str]:
     return [f"model_name_or_path (its {some_of(differences)})"] if differences else []
 
 
-def _changed_settings(
-    then: Mapping[str, Any], now: Mapping[str, Any]
-) -> dict[str, tuple[Any, Any]]:
-    then = {**_LATER_DEFAULTS, **then}
+def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return the old and new value of each changed setting that bears on the result."""
+    old = {**default_settings(), **old}  # A setting that did not exist yet had its default.
     return {
-        key: (then[key], value)
-        for key, value in now.items()
-        if key in then and then[key] != value and key not in _CIRCUMSTANCES
+        key: (old[key], value)
+        for key, value in new.items()
+        if key in old and old[key] != value and key not in _RUNTIME_KEYS
     }
-
-
-def _another_run(folder: RunDir, difference: str) -> ConfigError:
-    return ConfigError(
-        f"{folder.path} holds a finished run {difference}. "
-        "Choose another output_dir, or replace it with overwrite_output_dir=true."
-    )
-
-
-# WAS-MODULE-DOC A run's dealings with its folder: find it finished, go on from it, make it longer,
-# or begin.
-
-
-class ResumeManager:
-    """Every rank makes one and calls its methods. Only rank 0 has a claim."""
-
-    def __init__(
-        self,
-        folder: RunDir,
-        claim: run_dir_writer.RunDirLock | None,
-        voice: EventEmitter,
-        *,
-        model: ModelArguments,
-        run: FinetuningArguments,
-        settings: Mapping[str, Any],
-    ) -> None:
-        """`settings` have the defaults of the run that is in the folder, if there is one."""
-        self._folder, self._claim, self._voice = folder, claim, voice
-        self._model, self._run = model, run
-        self.is_finished = False
-        #: The steps of the finished run in the folder, if that is being made longer.
-        self._outgrown = 0
-        if not run.overwrite_output_dir:
-            self.is_finished, self._outgrown = ParallelDims.from_env().from_first_rank(
-                lambda: (
-                    is_finished(folder, settings),
-                    steps_to_outgrow(folder, settings),
-                )
-            )
-        elif claim:
-            claim.check_replaceable(model.base, model.adapter)
-
-    @property
-    def is_made_longer(self) -> bool:
-        return self._outgrown > 0
-
-    def confirm_finished(
-        self, stream: BatchLoader, held_out: list[BatchLoader], scores: str | None
-    ) -> None:
-        self._check_same_basis(stream, scores)
-        now = selection_data(self._run, held_out)
-        ParallelDims.from_env().from_first_rank(lambda: check_same_selection(self._folder, now))
-        result = self._folder.result
-        self._voice.note(
-            f"This run is already finished: see {result}. To go on, raise num_train_epochs or "
-            "max_steps. To redo it, add overwrite_output_dir=true."
-        )
-
-    def _check_same_basis(self, stream: BatchLoader, scores: str | None) -> None:
-        ParallelDims.from_env().from_first_rank(
-            lambda: check_same_basis(
-                self._folder,
-                stream,
-                lambda: ModelFiles(self._model.base).identity,
-                self._model.adapter,
-                scores,
-            )
-        )
-
-    def resume(self, origin: RunIdentity, stream: BatchLoader) -> dict[str, Any]:
-        """The checkpoint's state, or nothing. Moves the stream there."""
-        if self._outgrown:
-            self._check_same_basis(stream, origin.scores)
-        find = find_own_progress if self._run.overwrite_output_dir else find_checkpoint
-        state = ParallelDims.from_env().from_first_rank(
-            lambda: find(self._folder, origin, stream, self._voice.warn)
-        )
-        if self._outgrown and (patience := self._run.early_stopping_patience):
-            check_patience(self._folder, state or {}, self._outgrown, patience)
-        if state:
-            if warning := stream.restore(state["reader"]):
-                self._voice.warn(warning)
-            if changed := changes_since(state, origin).items():
-                listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed)
-                self._voice.warn(f"Changed since the checkpoint: {listed}.")
-        return state or {}
-
-    def check_length(self, steps: int) -> None:
-        if steps <= self._outgrown:
-            raise no_longer(self._folder, self._outgrown)
-
-    def begin(
-        self, origin: RunIdentity, chosen: Iterable[str], streams: list[BatchLoader], done: int
-    ) -> run_dir_writer.RunDirWriter | None:
-        if self._claim is None:
-            return None
-        self._claim.go_on_from(done)
-        folder, replaces = self._folder, not done and self._run.overwrite_output_dir
-        skipped = run_dir_writer.skipped_rows(stream.dataset for stream in streams)
-        if self._outgrown:
-            aside = self._claim.set_result_aside()
-            self._voice.note(
-                f"The run is made longer, at the longer run's rates. Its result so far is {aside}."
-                + " It has no checkpoint, so it starts at step 1." * (not done)
-            )
-        mark = {
-            "scores": origin.scores,
-            "base_commit": origin.base_commit,
-            "selection_data": selection_data(self._run, streams[1:]),
-        }
-        state = streams[0].state()
-        writer = self._claim.begin(origin.settings, chosen, state, skipped, mark, anew=replaces)
-        if skipped:
-            self._voice.note(
-                f"The rows that are not trained whole are listed in {folder.skipped_file}."
-            )
-        if (replaces or self._outgrown) and folder.export.exists():
-            self._voice.note(f"{folder.export} is from the earlier run, and is left as it is.")
-        return writer
-
-    def trackers(
-        self, writer: run_dir_writer.RunDirWriter, settings: Mapping[str, Any], done: int
-    ) -> Trackers:
-        folder, run = self._folder, self._run
-        folders = {n: Path(run.logging_dir or folder.charts[n]).expanduser() for n in run.report_to}
-        name, identity = folder.path.resolve().name, writer.tracking_id(anew=not done)
-        own = TrackedRun(name, identity, public_settings(settings))
-        return Trackers(folders, own, self._voice.warn)

@@ -1,4 +1,4 @@
-"""The only way to write a run's folder: claim it, and begin once the run is sure to start."""
+"""The only way to write a run's folder: lock it, and begin once the run is sure to start."""
 
 import itertools
 import json
@@ -6,19 +6,19 @@ import os
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from erniekit import hub
-from erniekit.checkpoint.run_dir import MARK_VERSION, RunDir, discard, written
+from erniekit.checkpoint.run_dir import MARKER_VERSION, RunDir, discard
 from erniekit.checkpoint.side_files import foreign_files
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.format import Reject
 from erniekit.errors import ConfigError
-from erniekit.training.defaults import RECORD_VERSION
+from erniekit.training.defaults import DEFAULTS_VERSION
 from erniekit.utils.files import (
     atomic_folder,
     final_name,
@@ -34,91 +34,84 @@ _TRACKER_LOG = re.compile(r"vdlrecords\..*\.log|events\.out\.tfevents\..*|wandb|
 
 
 class RunDirBusy(ConfigError):
-    pass
+    """Another run holds the folder's lock."""
 
 
 class RunDirWriter:
-    """For a run that has begun."""
+    """Writes the files of a run that has begun. `RunDirLock.begin` makes it."""
 
-    def __init__(self, folder: RunDir) -> None:
-        self.metrics = folder.metrics
-        self._folder, self._checkpoints = folder, folder.checkpoints
+    def __init__(self, run_dir: RunDir) -> None:
+        self._run_dir, self.checkpoints = run_dir, run_dir.checkpoints
+        #: None if a user's file has that name.
+        self.events_file = None if run_dir.has_foreign_events_file else run_dir.events_file
 
-    def checkpoint(
-        self, state: dict[str, Any], keep: int, best: int | None
-    ) -> AbstractContextManager[Path]:
-        return self._checkpoints.committing(state, keep, best)
-
-    def last_checkpoint(self, state: dict[str, Any]) -> AbstractContextManager[Path]:
-        """It takes no other's place."""
-        return written(self._checkpoints.folder(state["step"]), state)
-
-    def set_checkpoint_aside(self, step: int) -> None:
+    def rename_to_last_step(self, step: int) -> None:
         with suppress(OSError):  # It is as good where it is.
-            self._checkpoints.folder(step).rename(self._checkpoints.last_step)
+            self.checkpoints.folder(step).rename(self.checkpoints.last_step)
 
     def remove_checkpoint(self, step: int) -> None:
-        remove_folder(self._checkpoints.folder(step))
+        remove_folder(self.checkpoints.folder(step))
 
-    def answers(self, when: str, answers: list[dict[str, Any]]) -> None:
+    def write_answers(self, when: str, answers: list[dict[str, Any]]) -> None:
         lines = (json.dumps(answer, ensure_ascii=False) + "\n" for answer in answers)
-        write_text(self._folder.answers[when], "".join(lines))
+        write_text(self._run_dir.answers[when], "".join(lines))
 
-    def tracking_id(self, *, anew: bool) -> str:
-        file = self._folder.tracking_file
-        if anew or not file.is_file():
+    def write_report(self, page: str) -> None:
+        write_text(self._run_dir.report, page)
+
+    def tracking_id(self, *, is_new_run: bool) -> str:
+        """Return the id under which trackers know the run, and make one if it has none."""
+        file = self._run_dir.tracking_file
+        if is_new_run or not file.is_file():
             write_text(file, secrets.token_hex(8))
         return file.read_text(encoding="utf-8")
 
-    def report(self, page: str) -> None:
-        write_text(self._folder.report, page)
-
     @contextmanager
-    def result(self, target: Path) -> Iterator[Path]:
+    def writing_result(self, target: Path) -> Iterator[Path]:
+        """Yield an empty folder that atomically becomes `target`."""
         with atomic_folder(target) as folder:
             yield folder
             discard(target)  # Only a damaged one can be there.
 
 
 class RunDirLock:
-    """Holds the folder, and has changed nothing in it yet."""
+    """The sole right to a run's folder, in which nothing has been changed yet."""
 
-    def __init__(self, folder: RunDir) -> None:
-        self._folder = folder
+    def __init__(self, run_dir: RunDir) -> None:
+        self._run_dir = run_dir
 
     def check_inputs(self, files: Iterable[Path]) -> None:
         """Refuse data that the run itself would replace or delete."""
-        folder = self._folder
-        own = [path.resolve() for path in (*folder.records(), *folder.progress())]
+        run_dir = self._run_dir
+        outputs = [path.resolve() for path in (*run_dir.records(), *run_dir.progress())]
         for file in files:
-            if any(map(file.resolve().is_relative_to, own)):
+            if any(map(file.resolve().is_relative_to, outputs)):
                 raise ConfigError(
-                    f"{file} is read as input, and a run in {folder.path} replaces it. Copy the "
+                    f"{file} is read as input, and a run in {run_dir.path} replaces it. Copy the "
                     "file elsewhere and name the copy, or choose another output_dir."
                 )
 
     def check_replaceable(self, base: str, adapter: str | None) -> None:
-        if foreign := [file for path in self._folder.progress() for file in foreign_files(path)]:
+        """Raise if `overwrite_output_dir` would delete a user's file or the model to be tuned."""
+        if foreign := [file for path in self._run_dir.progress() for file in foreign_files(path)]:
             raise ConfigError(
                 f"overwrite_output_dir would delete {some_of(map(str, foreign))}, which erniekit "
                 "did not write. Move that away, or choose another output_dir."
             )
         for needed in filter(None, (Path(base), adapter and hub.adapter_folder(adapter))):
             model = Path(needed).expanduser().resolve()
-            if any(model.is_relative_to(path.resolve()) for path in self._folder.progress()):
+            if any(model.is_relative_to(path.resolve()) for path in self._run_dir.progress()):
                 raise ConfigError(
                     f"overwrite_output_dir would delete {model}, which is the model to be tuned. "
                     "Choose another output_dir."
                 )
 
-    def go_on_from(self, step: int) -> None:
-        self._folder.checkpoints.take_last_step(step)
-
     def set_result_aside(self) -> Path:
-        """For a run that is made longer. With a result, it would count as finished."""
-        result, step = self._folder.result, self._folder.metrics.step_of_the_result()
+        """Rename the result of a run that is extended, which would otherwise count as finished."""
+        result, step = self._run_dir.result, self._run_dir.metrics.result_step()
         assert result is not None
-        discard(target := result.with_name(f"{result.name}-step-{step}"))
+        target = result.with_name(f"{result.name}-step-{step}")
+        discard(target)
         return result.rename(target)
 
     def begin(
@@ -127,73 +120,81 @@ class RunDirLock:
         chosen: Iterable[str],
         reader_state: Mapping[str, Any],
         skipped: str,
-        mark: Mapping[str, Any],
+        marker: Mapping[str, Any],
         *,
-        anew: bool,
+        overwrites: bool,
     ) -> RunDirWriter:
-        """`chosen` are the keys that have defaults, and `mark` has more keys for the run's mark.
+        """Write the files that describe the run. With `overwrites`, first remove an earlier run.
 
-        With `anew`, an earlier run is removed.
+        `chosen` are the keys that got defaults, and `marker` has more keys for the marker file.
         """
-        folder, charts = self._folder, self._folder.own_charts()
-        for path in folder.path.glob(".*"):
-            if folder.writes(name := final_name(path.name)):
-                remove_partials(folder.path / name)
-        # The result goes last: after a kill midway, no old checkpoint may look like ours.
-        if anew:
-            for path in folder.progress():
+        run_dir, tracker_dirs = self._run_dir, self._run_dir.owned_tracker_dirs()
+        owns_event_log = not run_dir.has_foreign_events_file
+        for path in run_dir.path.glob(".*"):
+            name = final_name(path.name)
+            if run_dir.writes(name):
+                remove_partials(run_dir.path / name)
+        if overwrites:
+            # The result goes last: after a kill midway, no old checkpoint may look like ours.
+            for path in run_dir.progress():
                 remove_folder(path)
-            for path in charts:
+            for path in tracker_dirs:
                 _remove_tracker_logs(path)
-            for path in folder.findings():
-                path.unlink()
+            for path in run_dir.report_files():
+                path.unlink(missing_ok=True)
+            if owns_event_log:
+                run_dir.events_file.unlink(missing_ok=True)
         wanted = () if settings["logging_dir"] else settings["report_to"]
-        own_charts = [
+        owned_trackers = [
             name
-            for name, path in folder.charts.items()
-            if (path in charts if os.path.lexists(path) else name in wanted)
+            for name, path in run_dir.tracker_dirs.items()
+            if (path in tracker_dirs if os.path.lexists(path) else name in wanted)
         ]
-        write_json(folder.mark_file, {"format_version": MARK_VERSION, "charts": own_charts, **mark})
+        owned = {"charts": owned_trackers, "event_log": owns_event_log}
+        write_json(run_dir.marker_file, {"format_version": MARKER_VERSION, **owned, **marker})
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
         write_text(
-            folder.settings_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+            run_dir.settings_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         )
-        write_json(folder.defaults_file, {"format_version": RECORD_VERSION, "chosen": [*chosen]})
-        write_json(folder.reader_file, reader_state)
+        write_json(run_dir.defaults_file, {"format_version": DEFAULTS_VERSION, "chosen": [*chosen]})
+        write_json(run_dir.reader_file, reader_state)
         if skipped:
-            write_text(folder.skipped_file, skipped)
+            write_text(run_dir.skipped_file, skipped)
         else:
-            folder.skipped_file.unlink(missing_ok=True)
-        return RunDirWriter(folder)
+            run_dir.skipped_file.unlink(missing_ok=True)
+        return RunDirWriter(run_dir)
 
 
 @contextmanager
-def lock_run_dir(folder: RunDir) -> Iterator[RunDirLock]:
-    with _locked(folder.path):
-        strangers = [path for path in folder.records() if os.path.lexists(path)] + folder.progress()
-        if _is_a_list_of_skipped_rows(folder.skipped_file):  # `prepare` has left it.
-            strangers.remove(folder.skipped_file)
-        if strangers and not folder.is_ours:
+def lock_run_dir(run_dir: RunDir) -> Iterator[RunDirLock]:
+    """Lock the folder. Raises if it has another program's files under the names of a run's."""
+    with _locked(run_dir.path):
+        existing = [
+            path for path in run_dir.records() if os.path.lexists(path)
+        ] + run_dir.progress()
+        if _is_a_list_of_skipped_rows(run_dir.skipped_file):  # `prepare` has left it.
+            existing.remove(run_dir.skipped_file)
+        if existing and not run_dir.is_ours:
             raise ConfigError(
-                f"{folder.path} holds {some_of(path.name for path in strangers)}, which erniekit "
+                f"{run_dir.path} holds {some_of(path.name for path in existing)}, which erniekit "
                 "did not write and will neither resume nor delete. Choose another output_dir."
             )
-        yield RunDirLock(folder)
+        yield RunDirLock(run_dir)
 
 
 def skipped_rows(datasets: Iterable[Dataset]) -> str:
-    """A JSON line for every row that is not trained whole."""
+    """Return a JSON line for every row that is not trained whole."""
     rejects = dict.fromkeys(itertools.chain.from_iterable(d.rejects() for d in datasets))
     return "".join(json.dumps(reject._asdict(), ensure_ascii=False) + "\n" for reject in rejects)
 
 
-def list_before_a_run(folder: RunDir, skipped: str) -> bool:
+def list_before_a_run(run_dir: RunDir, skipped: str) -> bool:
     """Write the list of skipped rows, unless the folder is some run's or the name is taken."""
-    with suppress(RunDirBusy), _locked(folder.path):
-        file = folder.skipped_file
-        if not folder.is_ours and (_is_a_list_of_skipped_rows(file) or not os.path.lexists(file)):
-            write_text(folder.skipped_file, skipped)
+    with suppress(RunDirBusy), _locked(run_dir.path):
+        file = run_dir.skipped_file
+        if not run_dir.is_ours and (_is_a_list_of_skipped_rows(file) or not os.path.lexists(file)):
+            write_text(run_dir.skipped_file, skipped)
             return True
     return False
 
@@ -206,6 +207,7 @@ def _is_a_list_of_skipped_rows(file: Path) -> bool:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
+    """Hold the folder's lock file. A folder that is made here is removed if it stays empty."""
     with ExitStack() as stack:
         try:
             if not path.exists():
@@ -224,7 +226,7 @@ def _locked(path: Path) -> Iterator[None]:
 
 
 def _remove_tracker_logs(folder: Path) -> None:
-    """A user may have saved other files beside them, such as a screenshot."""
+    """Remove only a tracker's own files. A user may have saved others there, as a screenshot."""
     for path in folder.glob("*"):
         if not _TRACKER_LOG.fullmatch(path.name):
             continue

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 import paddle
 
@@ -12,6 +10,7 @@ from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.output_files import input_files
+from erniekit.checkpoint.provenance import CheckpointState
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.trainable_model import TrainableModel
 from erniekit.config import Config, FinetuningArguments
@@ -29,410 +28,410 @@ from erniekit.evaluation.scoring import Scoring
 from erniekit.losses.base import Loss, build_loss
 from erniekit.losses.moe_aux import build_aux_loss
 from erniekit.models.lora import adapters_of
-from erniekit.training import defaults, run_dir_writer
+from erniekit.training import defaults
 from erniekit.training.checkpoint_manager import CheckpointManager
 from erniekit.training.data_setup import check_fit, data_notes, open_loaders, trained_specials
-from erniekit.training.events import EventEmitter, RunResult, StopRequest
-from erniekit.training.grad_clipping import GradClipAndScaler
+from erniekit.training.events import Callback, EventEmitter, EventLog, RunResult, StopRequest
 from erniekit.training.metrics_logger import MetricsLogger
-from erniekit.training.optimizer import AdamW, Schedule
+from erniekit.training.optimizer import AdamW, GradClipAndScaler, LRSchedule
 from erniekit.training.parallel.data_parallel import DataParallel, ShardingGroups, Stage1, Stage2
 from erniekit.training.parallel.stage3 import Stage3
-from erniekit.training.resume import ResumeManager, RunIdentity, base_commit
-from erniekit.training.trackers import check_installed
-from erniekit.training.trainer import (
-    BestMetricTracker,
-    Interval,
-    Stepper,
-    Trainer,
-    TrainingEvaluator,
-)
+from erniekit.training.report import Reporter
+from erniekit.training.resume import ResumeManager, RunIdentity, choose_base_commit
+from erniekit.training.run_dir_writer import RunDirLock, lock_run_dir
+from erniekit.training.trackers import check_installed, open_trackers
+from erniekit.training.trainer import BestMetricTracker, Trainer
 from erniekit.utils.text import counted, some_of
 
-# WAS-MODULE-DOC From an empty model to one that is ready to train, under the runtime's sharding.
+#: By ZeRO stage, as `Runtime.stage` gives it.
+_PARALLEL_CLASSES: tuple[type[DataParallel], ...] = (DataParallel, Stage1, Stage2, Stage3)
 
 
-#: By `Runtime.stage`.
-_SHARDINGS: tuple[type[DataParallel], ...] = (DataParallel, Stage1, Stage2, Stage3)
+@dataclasses.dataclass(frozen=True)
+class RunContext:
+    """What a rank has before it reads any data. Only rank 0 has a `lock`."""
+
+    run_dir: RunDir
+    lock: RunDirLock | None
+    dims: ParallelDims
+    event_log: EventLog
+    stop: StopRequest
 
 
-def load_for_training(
-    subject: TrainableModel, run: FinetuningArguments, runtime: Runtime, schedule: Schedule
-) -> DataParallel:
-    """Every rank calls this."""
-    model, loader, ranks = (
-        subject.model,
-        subject.adapted(run.seed),
-        ParallelDims.from_env().world_size,
-    )
-    # One seed gives other numbers on another model of card.
-    for adapter in adapters_of(model).values() if ranks > 1 else ():
-        for matrix in (adapter.lora_A, adapter.lora_B):
-            paddle.distributed.broadcast(matrix, 0)
-    if runtime.device == "cpu":
-        loader.keep_narrow(runtime.compute_dtype)
-    loader.quantise(runtime.quantisation)
-    groups = ShardingGroups.join(runtime.sharding_group(ranks))
-    gate = GradClipAndScaler(run.max_grad_norm, runtime, groups)
-    adamw = AdamW(model, run, runtime, schedule, gate)
-    return _SHARDINGS[runtime.stage(ranks)](model, loader, adamw, runtime, groups)
-
-
-# WAS-MODULE-DOC One rank's way from a config to a result: each decision is made here, once, and
-# handed down.
-
-
-def run_here(config: Config, voice: EventEmitter, stop: StopRequest) -> RunResult:
-    folder = RunDir(config.finetuning.output_dir)
+def run_training(
+    config: Config, listener: Callback, stop: StopRequest, dims: ParallelDims
+) -> RunResult:
+    """Do this rank's part of a run: take the device, lock `output_dir`, and train."""
+    args, run_dir = config.finetuning, RunDir(config.finetuning.output_dir)
+    event_log = EventLog(listener)
     # Only rank 0 reads and writes the folder, which may be local to its node.
-    claiming = (
-        run_dir_writer.lock_run_dir(folder)
-        if ParallelDims.from_env().rank == 0
-        else contextlib.nullcontext()
+    locking = lock_run_dir(run_dir) if dims.rank == 0 else contextlib.nullcontext()
+    with on_device(args.device, dims), locking as lock, event_log.recording_the_end():
+        commit = dims.from_first_rank(
+            lambda: choose_base_commit(run_dir, config.model, overwrites=args.overwrite_output_dir)
+        )
+        with hub.pinned_commit(config.model.base, commit):
+            _build_and_train(config, RunContext(run_dir, lock, dims, event_log, stop))
+        metrics = dims.from_first_rank(run_dir.metrics.latest)
+    return RunResult(folder=run_dir.path, steps=metrics.pop("step", 0), metrics=metrics)
+
+
+def _build_and_train(config: Config, context: RunContext) -> None:
+    with contextlib.ExitStack() as cleanup:
+        trainer = build_trainer(config, context, cleanup)
+        if trainer is None:
+            return
+        verdict = trainer.train()
+    emitter, run_dir = trainer.emitter, context.run_dir
+    emitter.note(trainer.metrics_logger.summary(), code="throughput")
+    saved = f"Saved {trainer.checkpoints.result} and {run_dir.report}."
+    chat = f"erniekit chat {shlex.quote(str(run_dir.path))}"
+    emitter.note(f"{saved} Try it: {chat}", code="result_saved")
+    if verdict and verdict.is_a_failure:
+        emitter.warn(str(verdict), code="verdict_failed")
+    elif verdict:
+        emitter.note(str(verdict), code="verdict")
+
+
+def build_trainer(
+    config: Config, context: RunContext, cleanup: contextlib.ExitStack
+) -> Trainer | None:
+    """Build this rank's trainer, or return None if `output_dir` holds this run, finished.
+
+    The quick checks come first and the weights last, and the folder is changed only after both.
+    `config` is as the user gave it. `cleanup` must stay open while the trainer is used.
+    """
+    run_dir, dims, args = context.run_dir, context.dims, config.finetuning
+    emitter = EventEmitter(context.event_log)
+
+    # 1. What `output_dir` holds. A run in it keeps the defaults that it began with.
+    earlier_defaults = dims.from_first_rank(lambda: defaults.chosen_earlier(run_dir))
+    kept_defaults = defaults.still_unset(config, earlier_defaults)
+    settings = config.flat() | kept_defaults
+    resume = ResumeManager(run_dir, context.lock, emitter, dims, config.model, args, settings)
+    if context.lock:
+        context.lock.check_inputs(input_files(config.data))
+    loss = build_loss(args, dims)
+    if resume.is_finished:
+        selects = args.load_best_model_at_end or args.early_stopping_patience
+        splits = ("train", "eval") if selects else ("train",)
+        loader, *eval_loaders = open_loaders(config.with_settings(kept_defaults), *splits)
+        resume.confirm_finished(loader, eval_loaders, loss.scores_digest(loader.dataset))
+        return None
+
+    # 2. The data, the precision, and the model without its weights.
+    dims.from_first_rank(lambda: check_installed(args.report_to))
+    _note_settings(config, loss, emitter, dims)
+    scoring = Scoring.of_run(args)
+    if scoring.metrics and not config.data.has_eval_data:
+        text = "Warning: eval_metrics has no rows to score. Set eval_dataset_path or eval_split."
+        emitter.warn(text, code="no_eval_data")
+    train_data, *eval_loaders = _open_data(config, loss, emitter)
+    base = ModelFiles(config.model.base)
+    runtime = _build_runtime(config, dims)
+    processor, hidden_size = train_data.dataset.processor, base.shape.hidden_size
+    resolved = defaults.resolve(config, train_data, hidden_size, kept_defaults)
+    trainable = TrainableModel(base, resolved.config.model, processor.tokenizer, runtime)
+    datasets = [loader.dataset for loader in (train_data, *eval_loaders)]
+    for warning in check_fit(trainable.files, datasets):
+        emitter.warn(warning, code="context_exceeded")
+
+    # 3. The checkpoint to resume from. A run that has begun ends as it began.
+    identity = _build_identity(resolved, base, trainable, loss, dims)
+    resumed = resume.resume(identity, resolved.stream)
+    if not (resumed or resume.is_extending):
+        if earlier_defaults:  # The folder's run is replaced, so its defaults do not hold.
+            earlier_defaults = {}
+            resolved = defaults.resolve(config, train_data, hidden_size, {})
+            trainable = TrainableModel(base, resolved.config.model, processor.tokenizer, runtime)
+            identity = _build_identity(resolved, base, trainable, loss, dims)
+        _check_unused_settings(config, base, loss, emitter)
+    if resumed and _resumes_in_float32(resumed, runtime, args, loss, emitter):
+        runtime = dataclasses.replace(runtime, compute_dtype="float32")
+        trainable = TrainableModel(base, resolved.config.model, processor.tokenizer, runtime)
+    if runtime.idle_keys:
+        emitter.note(
+            f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
+            f"{', '.join(runtime.idle_keys)}.",
+            code="settings_unused",
+        )
+    loader, steps_done = resolved.stream, resumed.step if resumed else 0
+
+    # 4. Evaluation, and the memory estimate, which warns before the weights are downloaded.
+    evaluator = None
+    for eval_loader in eval_loaders:
+        # A resumed run holds out the rows that it began with.
+        eval_loader.plan = eval_loader.plan.in_version(loader.plan.version)
+        evaluator = Evaluator(eval_loader, loss, scoring, runtime, args, loader.dataset)
+    best = _build_best_tracker(
+        args, evaluator.scoring if evaluator else scoring, loss, eval_loaders
     )
-    with on_device(config.finetuning.device, ParallelDims.from_env()), claiming as claim:
-        model, replaces = config.model, config.finetuning.overwrite_output_dir
-        commit = ParallelDims.from_env().from_first_rank(
-            lambda: base_commit(folder, model.base, model.adapter, replaces=replaces)
-        )
-        with hub.pinned_commit(model.base, commit):
-            _Session(config, folder, claim, voice, stop).complete()
-        metrics = ParallelDims.from_env().from_first_rank(folder.metrics.latest)
-    return RunResult(folder=folder.path, steps=metrics.pop("step", 0), metrics=metrics)
+    device = DeviceSpec.here(runtime, trainable.files.shape.head_dim, dims.local_size)
+    budget = MemoryBudget(trainable, loader, args, runtime, device)
+    if memory_warning := budget.warning():
+        emitter.warn(memory_warning, code="low_memory")
+    _choose_trained_rows(trainable, resumed, loader, emitter, dims)
+    cleanup.enter_context(explain_out_of_memory(runtime.device, budget.after_running_out))
+
+    # 5. The schedule, the weights and the optimizer. From here on, `args` has the chosen defaults.
+    args = resolved.config.finetuning
+    step_counter = StepCounter.of(loader, args, steps_done)
+    resume.check_length(step_counter.total)
+    schedule = LRSchedule.from_args(args, step_counter)
+    _note_defaults(resolved, evaluator, step_counter.total, emitter)
+    if processor.image_inputs and (step_counter.repeats() or evaluator or loss.needs_reference):
+        cache_bytes = int(args.image_cache_gb * (1 << 30))
+        trainable.model.keep_features(cache_bytes, of_training=step_counter.repeats())
+    emitter.note("Loading the weights ...", code="loading_weights")
+    parallel = _load_and_parallelize(trainable, args, runtime, schedule)
+    new_aux_loss = build_aux_loss(
+        trainable.model.shape, args, dims, trains_routers=trainable.trains_routers
+    )
+    if any(dims.all_gather(context.stop.is_requested)):
+        raise context.stop.error("Stopped before the first step. Nothing has changed.")
+
+    # 6. The run begins: only now is `output_dir` written to.
+    # A default stays one if the run resumes from its settings.yaml, which states them all.
+    chosen = {key for key, value in earlier_defaults.items() if identity.settings.get(key) == value}
+    chosen.update(resolved.chosen)
+    writer = resume.begin(identity, sorted(chosen), [loader, *eval_loaders], steps_done)
+    context.event_log.begin(writer.events_file if writer else None)
+    checkpoints = CheckpointManager(
+        parallel=parallel,
+        base=trainable.files,
+        trainable=trainable.tuning,
+        processor=processor,
+        references=loss.references,
+        identity=identity,
+        run_dir=run_dir,
+        writer=writer,
+        save_total_limit=args.save_total_limit,
+        latest_step=steps_done,
+    )
+    _note_plan(parallel, schedule, loader, checkpoints, emitter)
+    metrics_logger = MetricsLogger(emitter, step_counter, sum(loader.plan.quotas), resumed)
+    cleanup.callback(metrics_logger.close)
+    cleanup.callback(parallel.close)
+    if writer:
+        tracking_id = writer.tracking_id(is_new_run=not resumed)
+        trackers = open_trackers(args, run_dir, tracking_id, identity.settings, emitter)
+        metrics_logger.write_to(run_dir.metrics, trackers)
+    likely_causes = defaults.likely_causes(resolved, step_counter.total, hidden_size)
+    return Trainer(
+        args=args,
+        parallel=parallel,
+        loader=loader,
+        loss=loss,
+        new_aux_loss=new_aux_loss,
+        step_counter=step_counter,
+        identity=identity,
+        trainable=trainable.tuning,
+        resumed=resumed,
+        evaluator=evaluator,
+        best=best,
+        checkpoints=checkpoints,
+        metrics_logger=metrics_logger,
+        reporter=Reporter(run_dir, writer, emitter, likely_causes),
+        emitter=emitter,
+        stop=context.stop,
+    )
 
 
-class _Session:
-    """The quick checks come first, and the weights last."""
-
-    def __init__(
-        self,
-        config: Config,
-        folder: RunDir,
-        claim: run_dir_writer.RunDirLock | None,
-        voice: EventEmitter,
-        stop: StopRequest,
-    ) -> None:
-        """`config` is as the user gave it. What is chosen for it goes around as a `Resolved`."""
-        self._config, self._run, self._base = config, config.finetuning, config.model.base
-        self._folder, self._voice, self._stop = folder, voice, stop
-        self._chosen_earlier = ParallelDims.from_env().from_first_rank(
-            lambda: defaults.chosen_earlier(folder)
-        )
-        self._kept = defaults.still_unset(config, self._chosen_earlier)
-        settings = config.flat() | self._kept
-        self._home = ResumeManager(
-            folder, claim, voice, model=config.model, run=self._run, settings=settings
-        )
-        if claim:
-            claim.check_inputs(input_files(config.data))
-        self._loss, self._is_lora = (
-            build_loss(self._run, ParallelDims.from_env()),
-            config.model.fine_tuning == "LoRA",
-        )
-        self._evaluates = config.data.has_eval_data and self._run.do_eval
-
-    def complete(self) -> None:
-        if self._home.is_finished:
-            selects = self._run.load_best_model_at_end or self._run.early_stopping_patience
-            splits = ("train", "eval") if selects else ("train",)
-            stream, *held_out = open_loaders(self._config.with_settings(self._kept), *splits)
-            scores = self._loss.scores_digest(stream.dataset)
-            return self._home.confirm_finished(stream, held_out, scores)
-        ParallelDims.from_env().from_first_rank(lambda: check_installed(self._run.report_to))
-        self._note_settings()
-        scoring = Scoring.of_run(self._run)
-        if scoring.metrics and not self._config.data.has_eval_data:
-            self._voice.warn(
-                "Warning: eval_metrics has no rows to score. Set eval_dataset_path or eval_split."
-            )
-        training, *held_out = self._open_streams()
-        files = ModelFiles(self._base)
-        runtime = self._resolve_runtime()
-        tokenizer, hidden_size = training.dataset.processor.tokenizer, files.shape.hidden_size
-        resolved = defaults.resolve(self._config, training, hidden_size, self._kept)
-        subject = TrainableModel(files, resolved.config.model, tokenizer, runtime)
-        for warning in check_fit(subject.files, (one.dataset for one in (training, *held_out))):
-            self._voice.warn(warning)
-        origin = _origin_of(resolved, files, subject, self._loss)
-        resumed = self._home.resume(origin, resolved.stream)
-        if self._chosen_earlier and not (resumed or self._home.is_made_longer):
-            # The folder's run is replaced, so its defaults do not hold.
-            self._chosen_earlier = {}
-            resolved = defaults.resolve(self._config, training, hidden_size, {})
-            subject = TrainableModel(files, resolved.config.model, tokenizer, runtime)
-            origin = _origin_of(resolved, files, subject, self._loss)
-        if not (resumed or self._home.is_made_longer):  # A run that has begun ends as it began.
-            self._check_nothing_is_ignored(files)
-        if (begun := self._as_begun(runtime, resumed)) != runtime:
-            runtime, subject = begun, TrainableModel(files, resolved.config.model, tokenizer, begun)
-        if idle := ", ".join(runtime.idle_keys):
-            self._voice.note(
-                f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
-                f"{idle}."
-            )
-        evaluation = None
-        for stream in held_out:
-            # A resumed run holds out the rows that it began with.
-            stream.plan = stream.plan.in_version(resolved.stream.plan.version)
-            evaluation = Evaluator(
-                stream, self._loss, scoring, runtime, self._run, resolved.stream.dataset
-            )
-        best = self._best(evaluation.scoring if evaluation else scoring, held_out)
-        budget = self._budget(subject, resolved.stream, runtime)
-        self._settle(subject, resumed, resolved.stream)
-        with explain_out_of_memory(runtime.device, budget.after_running_out):
-            self._train(subject, runtime, origin, resumed, resolved, held_out, evaluation, best)
-
-    def _note_settings(self) -> None:
-        config, ranks = self._config, ParallelDims.from_env().world_size
-        self._voice.note(
-            f"Tuning {self._base} ({self._run.stage}, {config.model.fine_tuning}) on "
-            f"{paddle.get_device()}" + (f", {ranks} ranks" if ranks > 1 else "")
-        )
-        if config.inert_keys:
-            self._voice.note(
-                f"These keys have no effect on results: {', '.join(config.inert_keys)}."
-            )
-        for note in self._loss.notes():
-            self._voice.note(note)
-
-    def _check_nothing_is_ignored(self, files: ModelFiles) -> None:
-        self._loss.check_settings()
-        if files.attention_dropout and self._config.model.attention_dropout is None:
-            raise ConfigError(
-                f"{files.name} asks to be trained with attention_dropout: "
-                f"{files.attention_dropout}, which is not implemented. To train it without, add "
-                "attention_dropout=0."
-            )
-        settings, usual = self._config.flat(), default_settings()
-        starts = ("lora_", "rslora") * (not self._is_lora) + ("moe_",) * (not files.has_experts)
-        if idle := [key for key in usual if key.startswith(starts) and settings[key] != usual[key]]:
-            self._voice.note(f"This run has nothing for these keys to act on: {', '.join(idle)}.")
-
-    def _best(self, scoring: Scoring, held_out: list[BatchLoader]) -> BestMetricTracker:
-        figures = {"loss": True, **dict.fromkeys(("token_accuracy", *self._loss.figures), False)}
-        figures |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
-        rows = [source["content"] for stream in held_out for source in stream.dataset.identity()]
-        return BestMetricTracker(self._run, figures, rows)
-
-    def _open_streams(self) -> list[BatchLoader]:
-        """For training, and then for evaluation if there is any."""
-        streams = open_loaders(self._config, "train", *["eval"] * self._evaluates)
-        self._loss.check(streams[0].dataset)
-        first, *rest = (counted(sum(stream.plan.quotas), "row") for stream in streams)
-        self._voice.note(f"Data: {first} an epoch" + "".join(f", {n} for evaluation" for n in rest))
-        datasets = [stream.dataset for stream in streams]
-        for note in (*data_notes(datasets), *class_warnings(*datasets)):
-            self._voice.warn(note)
-        return streams
-
-    def _resolve_runtime(self) -> Runtime:
-        device = paddle.get_device()
-        has_bf16 = all(ParallelDims.from_env().all_gather(has_bfloat16(device)))
-        runtime = Runtime.of(
-            self._run, device, ParallelDims.from_env(), trains=True, has_bf16=has_bf16
-        )
-        runtime.check_trainable(ParallelDims.from_env().world_size, is_lora=self._is_lora)
-        return runtime
-
-    def _as_begun(self, runtime: Runtime, resumed: Mapping[str, Any]) -> Runtime:
-        """On the CPU, only another `compute_type` changes the precision of a run that goes on."""
-        setting = resumed.get("settings", {}).get("compute_type")
-        if runtime.device != "cpu" or setting != self._run.compute_type:
-            return runtime
-        was_rounded = resumed.get("compute_dtype") == "bfloat16"
-        if was_rounded == (runtime.compute_dtype == "bfloat16"):
-            return runtime
-        if was_rounded:
-            self._voice.warn(
-                "This CPU has no bfloat16, so the run goes on in float32."
-                + " Its references keep their rounding." * self._loss.needs_reference
-            )
-        else:
-            self._voice.note("The run did not begin in bfloat16, and goes on in float32.")
-        return dataclasses.replace(runtime, compute_dtype="float32")
-
-    def _budget(
-        self, subject: TrainableModel, stream: BatchLoader, runtime: Runtime
-    ) -> MemoryBudget:
-        """Warns before the weights are fetched."""
-        card = DeviceSpec.here(
-            runtime, subject.files.shape.head_dim, ParallelDims.from_env().local_size
-        )
-        budget = MemoryBudget(subject, stream, self._run, runtime, card)
-        if warning := budget.warning():
-            self._voice.warn(warning)
-        return budget
-
-    def _settle(
-        self, subject: TrainableModel, resumed: dict[str, Any], stream: BatchLoader
-    ) -> None:
-        """What is trained, as far as that depends on the base's weights."""
-        if subject.start:
-            ParallelDims.from_env().from_first_rank(subject.check_start)
-            self._voice.note(
-                f"Going on from {subject.start.folder}, with its own layers, ranks and alphas."
-            )
-        if resumed:
-            subject.keep_rows(resumed)
-        elif finding := subject.teach(trained_specials(stream.dataset)):
-            self._voice.warn(finding)
-
-    def _train(
-        self,
-        subject: TrainableModel,
-        runtime: Runtime,
-        origin: RunIdentity,
-        resumed: dict[str, Any],
-        resolved: defaults.ResolvedConfig,
-        held_out: list[BatchLoader],
-        evaluation: Evaluator | None,
-        best: BestMetricTracker,
-    ) -> None:
-        stream, run, model = resolved.stream, resolved.config.finetuning, subject.model
-        done, processor = resumed.get("step", 0), stream.dataset.processor
-        length = StepCounter.of(stream, run, done)
-        self._home.check_length(length.total)
-        schedule = Schedule.of(run, length)
-        self._note_defaults(resolved, evaluation, length)
-        if processor.image_inputs and (
-            length.repeats() or evaluation or self._loss.needs_reference
-        ):
-            model.keep_features(int(run.image_cache_gb * (1 << 30)), of_training=length.repeats())
-        self._voice.note("Loading the weights ...")
-        sharding = load_for_training(subject, run, runtime, schedule)
-        sides = build_aux_loss(
-            model.shape, run, ParallelDims.from_env(), trains_routers=subject.trains_routers
-        )
-        stepper = Stepper(
-            sharding,
-            stream=stream,
-            loss=self._loss,
-            side_losses=sides,
-            length=length,
-            seed=run.seed,
-        )
-        if any(ParallelDims.from_env().all_gather(self._stop.is_requested)):
-            raise self._stop.error("Stopped before the first step. Nothing has changed.")
-
-        # A default stays one if the run goes on from its settings.yaml, which states them all.
-        chosen = [k for k, v in self._chosen_earlier.items() if origin.settings.get(k) == v]
-        chosen = sorted({*chosen, *resolved.chosen})
-        writer = self._home.begin(origin, chosen, [stream, *held_out], done)
-        self._note_plan(sharding, schedule, stream, done)
-        keeper = CheckpointManager(
-            sharding=sharding,
-            base=subject.files,
-            tuning=subject.tuning,
-            processor=processor,
-            usual=stream.dataset.usual(),
-            references=self._loss.references,
-            origin=origin,
-            folder=self._folder,
-            writer=writer,
-            checkpoints_kept=run.save_total_limit,
-            saved_step=done,
-        )
-        journal = MetricsLogger(
-            self._voice, length, sum(stream.plan.quotas), resumed.get("tallies", {})
-        )
-        with contextlib.closing(journal), contextlib.closing(sharding):
-            if writer:
-                # An evaluation comes before its step's checkpoint, but for the last.
-                is_owed = done >= length.total or resumed.get("owes_evaluation", False)
-                trackers = self._home.trackers(writer, origin.settings, done)
-                journal.write_to(writer.metrics, trackers, done, done - is_owed)
-            hidden_size = model.shape.hidden_size
-            verdict = Trainer(
-                model=model,
-                stream=stream,
-                loss=self._loss,
-                runtime=runtime,
-                stepper=stepper,
-                length=length,
-                resumed=resumed,
-                judge=TrainingEvaluator(
-                    model=model,
-                    evaluation=evaluation,
-                    best=best,
-                    journal=journal,
-                    keeper=keeper,
-                    voice=self._voice,
-                    likely_causes=defaults.likely_causes(resolved, length.total, hidden_size),
-                ),
-                journal=journal,
-                keeper=keeper,
-                logging=Interval(run.logging_strategy, run.logging_steps),
-                evaluating=Interval(run.evaluation_strategy, run.eval_steps),
-                saving=Interval(run.save_strategy, run.save_steps),
-                voice=self._voice,
-                stop=self._stop,
-            ).complete()
-        self._voice.note(journal.summary())
-        chat = f"erniekit chat {shlex.quote(str(self._folder.path))}"
-        self._voice.note(f"Saved {keeper.result} and {self._folder.report}. Try it: {chat}")
-        if verdict:
-            self._voice.tell("warning" if verdict.is_a_failure else "note", str(verdict))
-
-    def _note_defaults(
-        self, resolved: defaults.ResolvedConfig, evaluation: Evaluator | None, length: StepCounter
-    ) -> None:
-        choices = [defaults.describe_choices(resolved), evaluation.choices if evaluation else ""]
-        if any(choices):
-            self._voice.note(f"Chosen by default: {' '.join(filter(None, choices))}")
-        for warning in defaults.size_warnings(resolved, length.total):
-            self._voice.warn(warning)
-
-    def _note_plan(
-        self, sharding: DataParallel, schedule: Schedule, stream: BatchLoader, done: int
-    ) -> None:
-        parameters = sum(int(p.size) for p in sharding.parameters.values())
-        runtime = sharding.runtime
-        self._voice.note(
-            f"Plan: {schedule.length} of {defaults.describe_step(stream)}, "
-            f"training {parameters:,} parameters"
-            + f" in {runtime.compute_dtype}"
-            + f", beside frozen projections in {runtime.quantisation}" * bool(runtime.quantisation)
-            + (f". Resuming from {self._folder.checkpoints.folder(done)}." if done else "")
-        )
-        if schedule.warmup >= schedule.length.total:
-            self._voice.warn(
-                f"Warning: the warm-up of {counted(schedule.warmup, 'step')} starts at a rate of 0 "
-                "and outlasts the run, so the model learns little or nothing. Set warmup_steps and "
-                "warmup_ratio to 0, or raise num_train_epochs."
-            )
+def _open_data(config: Config, loss: Loss, emitter: EventEmitter) -> list[BatchLoader]:
+    """Open the training loader, and then the evaluation loader if the run evaluates."""
+    splits = ["train"]
+    if config.data.has_eval_data and config.finetuning.do_eval:
+        splits.append("eval")
+    loaders = open_loaders(config, *splits)
+    loss.check(loaders[0].dataset)
+    train_rows, *eval_rows = (counted(sum(loader.plan.quotas), "row") for loader in loaders)
+    sizes = [f"{train_rows} an epoch", *(f"{rows} for evaluation" for rows in eval_rows)]
+    emitter.note(f"Data: {', '.join(sizes)}", code="data_size")
+    datasets = [loader.dataset for loader in loaders]
+    for warning in (*data_notes(datasets), *class_warnings(*datasets)):
+        emitter.warn(warning, code="data_warning")
+    return loaders
 
 
-def _origin_of(
-    resolved: defaults.ResolvedConfig, files: ModelFiles, subject: TrainableModel, loss: Loss
+def _build_runtime(config: Config, dims: ParallelDims) -> Runtime:
+    """Choose the precision and sharding. bf16 is used only if every rank has it."""
+    device = paddle.get_device()
+    has_bf16 = all(dims.all_gather(has_bfloat16(device)))
+    runtime = Runtime.of(config.finetuning, device, dims, trains=True, has_bf16=has_bf16)
+    runtime.check_trainable(dims.dp_size, is_lora=config.model.fine_tuning == "LoRA")
+    return runtime
+
+
+def _build_identity(
+    resolved: defaults.ResolvedConfig,
+    base: ModelFiles,
+    trainable: TrainableModel,
+    loss: Loss,
+    dims: ParallelDims,
 ) -> RunIdentity:
+    """Describe what the run is made from. Raises unless all nodes have the same weights."""
+    # One rank of each node hashes the weights.
+    model, *other_models = dims.all_gather(base.identity if dims.local_rank == 0 else None)
+    for other in filter(None, other_models):
+        if changed := provenance.differences(model, other):
+            raise ConfigError(
+                f"The nodes' copies of {base.name} differ ({some_of(changed)}). "
+                "Give each the same model."
+            )
+    adapter, *other_adapters = dims.all_gather(trainable.initial_adapter_identity)
+    if not all(provenance.is_same_adapter(adapter, other) for other in other_adapters):
+        raise ConfigError("The nodes' copies of adapter_name_or_path differ. Give each the same.")
     return RunIdentity(
         settings=resolved.config.flat(),
         packs_per_step=resolved.stream.batch_layout.packs_per_step,
-        model=_agreed_identity(files),
-        model_digest=files.short_digest(),
-        start=_agreed_start(subject),
-        base_commit=hub.commit_of(files.name),
+        base=base,
+        base_commit=hub.commit_of(base.name),
+        model_identity=model,
+        initial_adapter=adapter,
         scores=loss.scores_digest(resolved.stream.dataset),
+        prompt_defaults=resolved.stream.dataset.usual(),
     )
 
 
-def _agreed_identity(files: ModelFiles) -> Mapping[str, Any]:
-    """One rank of each node reads the weights for it."""
-    first, *others = ParallelDims.from_env().all_gather(
-        files.identity if ParallelDims.from_env().local_rank == 0 else None
-    )
-    for other in filter(None, others):
-        if changed := provenance.differences(first, other):
-            raise ConfigError(
-                f"The nodes' copies of {files.name} differ ({some_of(changed)}). "
-                "Give each the same model."
-            )
-    return first
+def _check_unused_settings(
+    config: Config, base: ModelFiles, loss: Loss, emitter: EventEmitter
+) -> None:
+    """Refuse settings that a new run would ignore to its harm, and note the harmless ones."""
+    loss.check_settings()
+    if base.attention_dropout and config.model.attention_dropout is None:
+        raise ConfigError(
+            f"{base.name} asks to be trained with attention_dropout: {base.attention_dropout}, "
+            "which is not implemented. To train it without, add attention_dropout=0."
+        )
+    prefixes: tuple[str, ...] = () if config.model.fine_tuning == "LoRA" else ("lora_", "rslora")
+    if not base.has_experts:
+        prefixes += ("moe_",)
+    settings = config.flat()
+    changed = [key for key, default in default_settings().items() if settings[key] != default]
+    if unused := [key for key in changed if key.startswith(prefixes)]:
+        text = f"This run has nothing for these keys to act on: {', '.join(unused)}."
+        emitter.note(text, code="settings_unused")
 
 
-def _agreed_start(subject: TrainableModel) -> Mapping[str, str] | None:
-    first, *others = ParallelDims.from_env().all_gather(subject.start_record)
-    if not all(provenance.is_same_start(first, other) for other in others):
-        raise ConfigError("The nodes' copies of adapter_name_or_path differ. Give each the same.")
-    return first
+def _resumes_in_float32(
+    resumed: CheckpointState,
+    runtime: Runtime,
+    args: FinetuningArguments,
+    loss: Loss,
+    emitter: EventEmitter,
+) -> bool:
+    """Whether a run on the CPU must use float32, because only one of its two CPUs chose bf16.
+
+    Another `compute_type` is the user's choice, and is followed.
+    """
+    if runtime.device != "cpu" or resumed.settings["compute_type"] != args.compute_type:
+        return False
+    was_bf16 = resumed.compute_dtype == "bfloat16"
+    if was_bf16 == (runtime.compute_dtype == "bfloat16"):
+        return False
+    if was_bf16:
+        text = "This CPU has no bfloat16, so the run goes on in float32."
+        if loss.needs_reference:
+            text += " Its references keep their rounding."
+        emitter.warn(text, code="bf16_unavailable")
+    else:
+        text = "The run did not begin in bfloat16, and goes on in float32."
+        emitter.note(text, code="stays_float32")
+    return True
+
+
+def _build_best_tracker(
+    args: FinetuningArguments, scoring: Scoring, loss: Loss, eval_loaders: list[BatchLoader]
+) -> BestMetricTracker:
+    lower_is_better = {"loss": True, **dict.fromkeys(("token_accuracy", *loss.figures), False)}
+    lower_is_better |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
+    digests = [source["content"] for loader in eval_loaders for source in loader.dataset.identity()]
+    return BestMetricTracker(args, lower_is_better, digests)
+
+
+def _choose_trained_rows(
+    trainable: TrainableModel,
+    resumed: CheckpointState | None,
+    loader: BatchLoader,
+    emitter: EventEmitter,
+    dims: ParallelDims,
+) -> None:
+    """Check the initial adapter and choose the embedding rows to train, by the base's weights."""
+    if trainable.start:
+        dims.from_first_rank(trainable.check_initial_adapter)
+        text = f"Starting from {trainable.start.folder}, with its own layers, ranks and alphas."
+        emitter.note(text, code="initial_adapter")
+    if resumed:
+        trainable.restore_trained_rows(resumed)
+    elif warning := trainable.train_untrained_tokens(trained_specials(loader.dataset)):
+        emitter.warn(warning, code="untrained_tokens")
+
+
+def _load_and_parallelize(
+    trainable: TrainableModel, args: FinetuningArguments, runtime: Runtime, schedule: LRSchedule
+) -> DataParallel:
+    """Load the weights, build the optimizer, and shard both. Every rank calls this."""
+    model, dp_size = trainable.model, runtime.dims.dp_size
+    weight_loader = trainable.add_adapters(args.seed)
+    if dp_size > 1:  # One seed gives other numbers on another kind of accelerator.
+        for adapter in adapters_of(model).values():
+            paddle.distributed.broadcast(adapter.lora_A, 0)
+            paddle.distributed.broadcast(adapter.lora_B, 0)
+    if runtime.device == "cpu":
+        weight_loader.keep_narrow(runtime.compute_dtype)
+    weight_loader.quantise(runtime.quantisation)
+    groups = ShardingGroups.create(dp_size, runtime.sharding_group(dp_size))
+    scaler = GradClipAndScaler(args.max_grad_norm, runtime, groups.shards, groups.replicas)
+    adamw = AdamW(model, args, runtime, schedule, scaler)
+    return _PARALLEL_CLASSES[runtime.stage(dp_size)](model, weight_loader, adamw, runtime, groups)
+
+
+def _note_settings(config: Config, loss: Loss, emitter: EventEmitter, dims: ParallelDims) -> None:
+    method = f"{config.finetuning.stage}, {config.model.fine_tuning}"
+    text = f"Tuning {config.model.base} ({method}) on {paddle.get_device()}"
+    if dims.world_size > 1:
+        text += f", {dims.world_size} ranks"
+    emitter.note(text, code="run_summary")
+    if config.inert_keys:
+        text = f"These keys have no effect on results: {', '.join(config.inert_keys)}."
+        emitter.note(text, code="settings_unused")
+    for note in loss.notes():
+        emitter.note(note, code="loss_note")
+
+
+def _note_defaults(
+    resolved: defaults.ResolvedConfig,
+    evaluator: Evaluator | None,
+    steps: int,
+    emitter: EventEmitter,
+) -> None:
+    choices = [defaults.describe_choices(resolved), evaluator.choices if evaluator else ""]
+    if any(choices):
+        text = f"Chosen by default: {' '.join(filter(None, choices))}"
+        emitter.note(text, code="defaults_chosen")
+    for warning in defaults.size_warnings(resolved, steps):
+        emitter.warn(warning, code="run_size")
+
+
+def _note_plan(
+    parallel: DataParallel,
+    schedule: LRSchedule,
+    loader: BatchLoader,
+    checkpoints: CheckpointManager,
+    emitter: EventEmitter,
+) -> None:
+    parameters = sum(int(parameter.size) for parameter in parallel.parameters.values())
+    text = f"Plan: {schedule.step_counter} of {defaults.describe_step(loader)}, "
+    text += f"training {parameters:,} parameters in {parallel.runtime.compute_dtype}"
+    if parallel.runtime.quantisation:
+        text += f", beside frozen projections in {parallel.runtime.quantisation}"
+    if checkpoints.latest_step:
+        text += f". Resuming from {checkpoints.latest}."
+    emitter.note(text, code="plan")
+    if schedule.warmup_steps >= schedule.step_counter.total:
+        emitter.warn(
+            f"Warning: the warm-up of {counted(schedule.warmup_steps, 'step')} starts at a "
+            "learning rate of 0 and outlasts the run, so the model learns little or nothing. Set "
+            "warmup_steps and warmup_ratio to 0, or raise num_train_epochs.",
+            code="warmup_too_long",
+        )

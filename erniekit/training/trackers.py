@@ -7,26 +7,30 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit import registry
+from erniekit.checkpoint.run_dir import RunDir
+from erniekit.config import FinetuningArguments
+from erniekit.config.config import public_settings
 from erniekit.errors import ConfigError
-
-# WAS-MODULE-DOC What a tracker is, and a run's trackers together. None of them is worth a run.
+from erniekit.training.events import EventEmitter
 
 
 class TrackedRun(NamedTuple):
+    """What a tracker is told about the run."""
+
     name: str
-    #: The same after a resume, so that a service goes on with the same curves.
+    #: The same after a resume, so that a service continues the same curves.
     id: str
     settings: Mapping[str, Any]
 
 
 class Tracker:
-    """A tracker is registered under the name of its library, which it imports on use."""
+    """A tracker's interface. Each is registered by its library's name, and imports it on use."""
 
     def __init__(self, folder: Path, run: TrackedRun) -> None:
         raise NotImplementedError
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
-        """After a resume, steps may come again."""
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record a step's metrics. After a resume, steps may come again."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -43,11 +47,11 @@ def check_installed(names: Iterable[str]) -> None:
 
 
 class Trackers:
-    def __init__(
-        self, folders: Mapping[str, Path], run: TrackedRun, warn: Callable[[str], None]
-    ) -> None:
-        """`folders` are by the trackers' names."""
-        self._warn = warn
+    """A run's trackers together. One that fails is dropped, with a warning."""
+
+    def __init__(self, folders: Mapping[str, Path], run: TrackedRun, emitter: EventEmitter) -> None:
+        """Open the trackers that are the keys of `folders`."""
+        self._emitter = emitter
         self._open: dict[str, Tracker] = {}
         for name, folder in folders.items():
             try:
@@ -56,8 +60,8 @@ class Trackers:
             except Exception as error:  # Each library has its own.
                 self._give_up(name, error)
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
-        self._each(lambda tracker: tracker.add(step, figures))
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._each(lambda tracker: tracker.add(step, metrics))
 
     def close(self) -> None:
         self._each(lambda tracker: tracker.close())
@@ -71,10 +75,25 @@ class Trackers:
                 self._give_up(name, error)
 
     def _give_up(self, name: str, error: Exception) -> None:
-        self._warn(
-            f"Warning: {name} failed ({type(error).__name__}: {str(error)[:300]}), so the run goes "
-            "on without it. metrics.jsonl has every figure."
+        self._emitter.warn(
+            f"Warning: {name} failed ({type(error).__name__}: {str(error)[:300]}), so training "
+            "continues without it. metrics.jsonl has every metric.",
+            code="tracker_failed",
         )
+
+
+def open_trackers(
+    args: FinetuningArguments,
+    run_dir: RunDir,
+    tracking_id: str,
+    settings: Mapping[str, Any],
+    emitter: EventEmitter,
+) -> Trackers:
+    """Open the trackers of `report_to`. They get no setting that holds a prompt or data."""
+    names = args.report_to
+    folders = {n: Path(args.logging_dir or run_dir.tracker_dirs[n]).expanduser() for n in names}
+    run = TrackedRun(run_dir.path.resolve().name, tracking_id, public_settings(settings))
+    return Trackers(folders, run, emitter)
 
 
 class VisualDL(Tracker):
@@ -85,8 +104,8 @@ class VisualDL(Tracker):
 
         self._writer = LogWriter(str(folder))
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
             self._writer.add_scalar(name.replace("%", "_"), value, step)  # It refuses that sign.
 
     def close(self) -> None:
@@ -101,8 +120,8 @@ class TensorBoard(Tracker):
 
         self._writer = Writer(str(folder))
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
 
@@ -111,7 +130,7 @@ class TensorBoard(Tracker):
 
 
 class WandB(Tracker):
-    """Weights & Biases. Its own variables say where and as whom."""
+    """Weights & Biases. The `WANDB_*` variables choose the server, project and account."""
 
     def __init__(self, folder: Path, run: TrackedRun) -> None:
         import wandb
@@ -132,15 +151,15 @@ class WandB(Tracker):
         # Its own count of steps cannot go back to a checkpoint's.
         self._run.define_metric("*", step_metric="step")
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **figures})
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
 
     def close(self) -> None:
         self._run.finish()
 
 
 class SwanLab(Tracker):
-    """SwanLab. Its own variables say where and as whom."""
+    """SwanLab. The `SWANLAB_*` variables choose the server, project and account."""
 
     def __init__(self, folder: Path, run: TrackedRun) -> None:
         import swanlab
@@ -156,8 +175,8 @@ class SwanLab(Tracker):
             settings=swanlab.Settings(terminal={"proxy_type": "none"}, probe={"runtime": False}),
         )
 
-    def add(self, step: int, figures: Mapping[str, float]) -> None:
-        self._run.log(dict(figures), step=step)
+    def add(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log(dict(metrics), step=step)
 
     def close(self) -> None:
         self._run.finish()

@@ -1,4 +1,7 @@
-"""Data parallelism, and sharding stages 1 and 2 (ZeRO): split optimizer state and gradients."""
+"""Data parallelism, and ZeRO stages 1 and 2, which shard the optimizer state and the gradients.
+
+`stage3.py` shards the weights too.
+"""
 
 import contextlib
 import logging
@@ -17,25 +20,23 @@ from paddle.distributed.fleet.utils import log_util, mix_precision_utils
 
 from erniekit.checkpoint.loading import WeightLoader, to_array
 from erniekit.config.runtime import STAGE_2_BUCKET, Runtime
-from erniekit.distributed import ParallelDims
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays
 from erniekit.training.optimizer import AdamW
 
-# WAS-MODULE-DOC Which ranks divide one copy of the training state, and which hold the same part of
-# it.
-
 
 class ShardingGroups(NamedTuple):
-    """Paddle's groups that this rank is in. None stands for this rank alone."""
+    """The process groups that this rank is in. None stands for this rank alone.
+
+    `shards` divide one copy of the training state between them. `replicas` hold the same part.
+    """
 
     shards: Any = None
     replicas: Any = None
 
     @classmethod
-    def join(cls, degree: int) -> "ShardingGroups":
-        """Every rank calls this. `degree` ranks make a group of shards."""
-        ranks = ParallelDims.from_env().world_size
+    def create(cls, ranks: int, degree: int) -> "ShardingGroups":
+        """Divide the data-parallel ranks into groups of `degree` shards. Every rank calls this."""
         if degree == 1:
             return cls(replicas=paddle.distributed.get_group() if ranks > 1 else None)
         log_util.set_log_level(logging.ERROR)
@@ -47,11 +48,12 @@ class ShardingGroups(NamedTuple):
         return cls(topology.get_sharding_parallel_group(), replicas)
 
 
-# WAS-MODULE-DOC Every rank holds everything. The stages extend this.
-
-
 class DataParallel:
-    """Every rank calls its methods together. It fills the empty model that it is given."""
+    """A model and its optimizer, of which every rank holds all. The ZeRO stages extend this.
+
+    It loads the weights into the empty model that it is given. Every rank calls its methods
+    together.
+    """
 
     def __init__(
         self,
@@ -70,31 +72,34 @@ class DataParallel:
             _give_master_gradients(model)
             self.optimizer = mix_precision_utils.MixPrecisionOptimizer(adamw)
         self._wrap(loader)
-        # This moves the master weights that Paddle has made on a card. On the CPU, state that is
-        # made after the first pass would lie scattered over what the next pass needs.
-        for path in self.parameters if runtime.offload or runtime.device == "cpu" else ():
-            self.optimizer_state(path)
+        # This moves the master weights that Paddle has made on the accelerator. On the CPU, state
+        # that is made after the first pass would fragment the memory that the next pass needs.
+        if runtime.offload or runtime.device == "cpu":
+            for path in self.parameters:
+                self.local_state(path)
 
     def _wrap(self, loader: WeightLoader) -> None:
+        """Load the weights, and wrap the model and the optimizer for this kind of sharding."""
         loader.fill_all()
         # This averages during the backward pass, but knows nothing of master gradients.
         if self.groups.replicas and not self.runtime.master_grad:
             for parameter in self.model.parameters():
                 parameter.no_sync = parameter.stop_gradient  # Each rank has read those itself.
             self.wrapped = paddle.DataParallel(self.model)
-            self.adamw.gate.replicas = None
+            self.adamw.scaler.replicas = None
 
-    def passing(self, *, is_last: bool) -> Any:
-        """The context for one batch's forward and backward pass."""
+    def accumulating(self, *, is_last: bool) -> Any:
+        """Return the context for a micro-batch's passes. Only a step's last one syncs gradients."""
         waits = isinstance(self.wrapped, paddle.DataParallel) and not is_last
         return self.wrapped.no_sync() if waits else contextlib.nullcontext()
 
-    def update(self) -> None:
+    def optimizer_step(self) -> None:
+        """Clip the accumulated gradients, update the weights, and clear the gradients."""
         self.optimizer.step()
         self.optimizer.clear_grad(set_to_zero=False)
 
     def close(self) -> None:
-        """Paddle's hooks tie all this into cycles that Python cannot see, and so never frees."""
+        """Free the tensors. Paddle's hooks tie them into cycles that Python cannot collect."""
         for parameter in self.model.parameters():
             parameter.clear_gradient(False)
             parameter._clear_data()
@@ -104,26 +109,28 @@ class DataParallel:
             if holder is not self.model:
                 vars(holder).clear()
 
-    def weight(self, path: str) -> Tensor:
-        """This rank's part of a trained weight."""
+    def local_weight(self, path: str) -> Tensor:
+        """Return this rank's shard of a trained weight."""
         return self.parameters[path]
 
-    def optimizer_state(self, path: str) -> dict[str, Tensor]:
-        """This rank's part of a weight's state, by kind. Empty if it has none."""
-        return self.adamw.state_of(self.parameters[path])
+    def local_state(self, path: str) -> dict[str, Tensor]:
+        """Return this rank's shard of a weight's optimizer state, by kind. Empty if it has none."""
+        return self.adamw.get_state(self.parameters[path])
 
-    def whole_weight(self, path: str) -> NDArray[Any]:
+    def full_weight(self, path: str) -> NDArray[Any]:
+        """Gather a trained weight from all shards."""
         return to_array(self.parameters[path])
 
-    def whole_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
-        return to_array(self.optimizer_state(path)[kind])
+    def full_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
+        """Gather one kind of a weight's optimizer state from all shards."""
+        return to_array(self.local_state(path)[kind])
 
-    def own_part(self, path: str, whole: NDArray[Any]) -> NDArray[Any]:
-        """Of values that are shaped as the weight is."""
+    def shard(self, path: str, whole: NDArray[Any]) -> NDArray[Any]:
+        """Return this rank's shard of an array that has the weight's shape."""
         return whole
 
-    def whole_weights(self) -> Arrays:
-        return ((path, self.whole_weight(path)) for path in self.parameters)
+    def full_weights(self) -> Arrays:
+        return ((path, self.full_weight(path)) for path in self.parameters)
 
 
 def _give_master_gradients(model: Model) -> None:
@@ -140,20 +147,22 @@ class ShardedOptimizer(DataParallel):
     #: A parameter's generated name -> its owner's place in the group.
     _owners: dict[str, int]
 
-    def optimizer_state(self, path: str) -> dict[str, Tensor]:
+    def local_state(self, path: str) -> dict[str, Tensor]:
         is_mine = self._owners[self.parameters[path].name] == self.groups.shards.rank
-        return super().optimizer_state(path) if is_mine else {}
+        return super().local_state(path) if is_mine else {}
 
-    def whole_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
-        own, group = self.optimizer_state(path), self.groups.shards
-        values = paddle.to_tensor(to_array(own[kind])) if own else paddle.zeros(shape, "float32")
+    def full_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
+        local, group = self.local_state(path), self.groups.shards
+        values = (
+            paddle.to_tensor(to_array(local[kind])) if local else paddle.zeros(shape, "float32")
+        )
         owner = group.ranks[self._owners[self.parameters[path].name]]
         paddle.distributed.broadcast(values, owner, group)
         return to_array(values)
 
 
 class Stage1(ShardedOptimizer):
-    """Stage 1: ranks divide the optimizer's state."""
+    """ZeRO stage 1: shards the optimizer state."""
 
     def _wrap(self, loader: WeightLoader) -> None:
         loader.fill_all()
@@ -161,13 +170,13 @@ class Stage1(ShardedOptimizer):
         self.optimizer = DygraphShardingOptimizer(self.adamw, self._topology)
         self._owners = self.optimizer._param2rank
 
-    def update(self) -> None:
+    def optimizer_step(self) -> None:
         self.optimizer.reduce_gradients(list(self.parameters.values()), self._topology)
-        super().update()
+        super().optimizer_step()
 
 
 class Stage2(ShardedOptimizer):
-    """Stage 2: ranks divide the gradients too. Each goes to its owner as soon as it is made."""
+    """ZeRO stage 2: shards the gradients too. Each goes to its owner as soon as it is made."""
 
     def _wrap(self, loader: WeightLoader) -> None:
         loader.fill_all()
@@ -182,6 +191,6 @@ class Stage2(ShardedOptimizer):
         )
         self._owners = self.optimizer.param2rank
 
-    def update(self) -> None:
+    def optimizer_step(self) -> None:
         self.optimizer.step()
         self.optimizer.clear_grad()

@@ -26,15 +26,19 @@ from erniekit.training.parallel.worker import COMMAND, JobDir
 from erniekit.utils.cpu import cpu_environment
 from erniekit.utils.process import STOP_SIGNALS, blocked, kill_descendants
 
-# WAS-MODULE-DOC The addresses at which the nodes of a job meet.
-#
-# Paddle's launcher opens the master's port only where `--master` and `--host` are the same text.
-
-
 LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.05
+#: These name a rank, or win over the flags that we give Paddle's launcher.
+_JOB_VARIABLE = re.compile(
+    r"POD_IP|FLAGS_START_PORT|DISTRIBUTED_TRAINER_ENDPOINTS|PADDLE_(TRAINER.*|ELASTIC_.*|SERVER.*"
+    r"|CURRENT_ENDPOINT|MASTER|NNODES|RANK|NPROC_PER_NODE|RUN_MODE|JOB_ID|LOG_DIR|IPS|START_PORT"
+    r"|WORKERS_IP_PORT_LIST|NUM_GRADIENT_SERVERS)"
+)
 
 
 class Rendezvous(NamedTuple):
+    """The addresses at which the nodes of a job meet."""
+
     #: `ip:port`, or None for a job on one node.
     master: str | None = None
     #: The address at which the other nodes reach this one.
@@ -43,15 +47,19 @@ class Rendezvous(NamedTuple):
 
     @property
     def interface(self) -> str | None:
-        return _own_addresses().get(self.host)
+        return _local_addresses().get(self.host)
 
 
 def find_rendezvous(master: str, node: int) -> Rendezvous:
+    """Resolve the setting `master` for this node.
+
+    Paddle's launcher opens the master's port only where `--master` and `--host` are the same text.
+    """
     name, _, port = master.partition(":")
     if not 0 < int(port) < 1 << 16:
         raise ConfigError(f"master: {port} is no port. Choose one from 1024 to 65535.")
     address = _resolved(name)
-    if address in _own_addresses():
+    if address in _local_addresses():
         return Rendezvous(f"{address}:{port}", address)
     host = _address_towards(address)
     if node:
@@ -76,7 +84,7 @@ def _resolved(name: str) -> str:
     if name in (address, "localhost"):
         return LOOPBACK
     # Debian and Ubuntu give a machine's own name a loopback address, which no other node can use.
-    outer = [own for own in _own_addresses() if not _is_loopback(own)]
+    outer = [local for local in _local_addresses() if not _is_loopback(local)]
     if len(outer) > 1:
         raise ConfigError(
             f"master: '{name}' is {address} here, which other nodes cannot reach. Give the "
@@ -89,8 +97,8 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def _own_addresses() -> dict[str, str]:
-    """Each with its interface."""
+def _local_addresses() -> dict[str, str]:
+    """Return this machine's IPv4 addresses, each with its interface."""
     return {
         entry.address: interface
         for interface, entries in psutil.net_if_addrs().items()
@@ -100,25 +108,13 @@ def _own_addresses() -> dict[str, str]:
 
 
 def _address_towards(address: str) -> str:
+    """Return the local address from which this machine reaches `address`."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.connect((address, 9))  # This picks a route, and sends nothing.
         except OSError:
             raise ConfigError(f"master: this machine has no route to {address}.") from None
         return str(probe.getsockname()[0])
-
-
-# WAS-MODULE-DOC Running a config on ranks that Paddle's launcher starts, as if it ran in the
-# caller.
-
-
-_POLL_SECONDS = 0.05
-#: These name a rank, or win over the flags that we give Paddle's launcher.
-_JOB_VARIABLE = re.compile(
-    r"POD_IP|FLAGS_START_PORT|DISTRIBUTED_TRAINER_ENDPOINTS|PADDLE_(TRAINER.*|ELASTIC_.*|SERVER.*"
-    r"|CURRENT_ENDPOINT|MASTER|NNODES|RANK|NPROC_PER_NODE|RUN_MODE|JOB_ID|LOG_DIR|IPS|START_PORT"
-    r"|WORKERS_IP_PORT_LIST|NUM_GRADIENT_SERVERS)"
-)
 
 
 class Ranks(NamedTuple):
@@ -128,17 +124,19 @@ class Ranks(NamedTuple):
     on_cpu: bool
     nodes: int
     node: int
-    meeting: Rendezvous
+    rendezvous: Rendezvous
 
 
 @contextlib.contextmanager
-def inherited_job_hidden(run: FinetuningArguments) -> Iterator[None]:
-    """Clusters set Paddle's variables for a whole container. They do not make this a rank."""
+def inherited_job_hidden(args: FinetuningArguments) -> Iterator[None]:
+    """Hide Paddle's job variables, unless this process is a rank.
+
+    Clusters set them for a whole container.
+    """
     # A scheduler, or Paddle's `spawn`, can start ranks without the launcher.
-    is_scheduled = "PADDLE_CURRENT_ENDPOINT" in os.environ and not _asks_for_ranks(run)
-    is_rank = distributed.under_launcher() or (
-        is_scheduled and ParallelDims.from_env().world_size > 1
-    )
+    is_scheduled = "PADDLE_CURRENT_ENDPOINT" in os.environ and not _asks_for_ranks(args)
+    has_peers = ParallelDims.from_env().world_size > 1
+    is_rank = distributed.under_launcher() or (is_scheduled and has_peers)
     names = [] if is_rank else list(filter(_JOB_VARIABLE.fullmatch, os.environ))
     hidden = {name: os.environ.pop(name) for name in names}
     try:
@@ -147,42 +145,46 @@ def inherited_job_hidden(run: FinetuningArguments) -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def _asks_for_ranks(run: FinetuningArguments) -> bool:
-    return run.nproc_per_node != 1 or run.nnodes != 1
+def _asks_for_ranks(args: FinetuningArguments) -> bool:
+    return args.nproc_per_node != 1 or args.nnodes != 1
 
 
-def ranks_to_start(run: FinetuningArguments) -> Ranks | None:
-    """None if this process does the work itself."""
-    if distributed.under_launcher() or not _asks_for_ranks(run):
+def ranks_to_start(args: FinetuningArguments) -> Ranks | None:
+    """Return the ranks that this node must start, or None if this process trains by itself."""
+    if distributed.under_launcher() or not _asks_for_ranks(args):
         return None
-    meeting = find_rendezvous(str(run.master), run.node_rank) if run.nnodes > 1 else Rendezvous()
-    kind = take_device(run.device).partition(":")[0]
-    cards = accelerator_counts().get(kind)
-    count = run.nproc_per_node if isinstance(run.nproc_per_node, int) else cards or 1
-    if cards is not None and count > cards:
+    rendezvous = (
+        find_rendezvous(str(args.master), args.node_rank) if args.nnodes > 1 else Rendezvous()
+    )
+    kind = take_device(args.device).partition(":")[0]
+    visible = accelerator_counts().get(kind)
+    count = args.nproc_per_node if isinstance(args.nproc_per_node, int) else visible or 1
+    if visible is not None and count > visible:
         raise ConfigError(
-            f"nproc_per_node is {count}, and {cards} {kind} cards are visible. "
+            f"nproc_per_node is {count}, and {visible} {kind} devices are visible. "
             "Each rank needs its own: lower it, or use auto."
         )
-    BatchLayout.of(run, 0, count * run.nnodes)
-    ranks = Ranks(count, kind == "cpu", run.nnodes, run.node_rank, meeting)
-    return ranks if count * run.nnodes > 1 else None
+    BatchLayout.of(args, 0, count * args.nnodes)
+    ranks = Ranks(count, kind == "cpu", args.nnodes, args.node_rank, rendezvous)
+    return ranks if count * args.nnodes > 1 else None
 
 
 def run_ranks(ranks: Ranks, config: Config, listener: Callback, stop: StopRequest) -> RunResult:
+    """Train on ranks that Paddle's launcher starts, as if the run were in this process."""
     with (
         stop.on_signals(announces=False),
         tempfile.TemporaryDirectory(prefix="erniekit-", ignore_cleanup_errors=True) as folder,
     ):
         job = JobDir(folder)
         job.put("config", config)
-        launcher = _start(ranks, job)
+        launcher = _start_launcher(ranks, job)
         try:
             if ranks.nodes > 1:
-                voice, meeting = EventEmitter(listener), ranks.meeting
-                voice.note(f"Node {ranks.node} of {ranks.nodes} is joining at {meeting.master}.")
-                if meeting.warning:
-                    voice.warn(meeting.warning)
+                emitter, rendezvous = EventEmitter(listener), ranks.rendezvous
+                text = f"Node {ranks.node} of {ranks.nodes} is joining at {rendezvous.master}."
+                emitter.note(text, code="node_joining")
+                if rendezvous.warning:
+                    emitter.warn(rendezvous.warning, code="master_mismatch")
             outcomes = _relay(launcher, ranks.per_node, job, listener, stop)
         finally:
             if launcher.poll() is None:
@@ -192,10 +194,10 @@ def run_ranks(ranks: Ranks, config: Config, listener: Callback, stop: StopReques
         return _conclude(outcomes, job, stop)
 
 
-def _start(ranks: Ranks, job: JobDir) -> subprocess.Popen[bytes]:
+def _start_launcher(ranks: Ranks, job: JobDir) -> subprocess.Popen[bytes]:
     flags = ["--log_dir", str(job.folder), "--nproc_per_node", str(ranks.per_node)]
-    flags += ["--host", ranks.meeting.host]
-    if master := ranks.meeting.master:
+    flags += ["--host", ranks.rendezvous.host]
+    if master := ranks.rendezvous.master:
         flags += ["--nnodes", str(ranks.nodes), "--rank", str(ranks.node), "--master", master]
     # No signal may reach the launcher, which would kill the ranks while they save.
     with job.launcher_log.open("w") as log, blocked(STOP_SIGNALS):
@@ -217,10 +219,10 @@ def _environment(ranks: Ranks) -> dict[str, str]:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["PYTHONUNBUFFERED"] = "1"
     if ranks.on_cpu:
-        # With one of these set, even to nothing, the launcher takes the machine to have cards.
+        # With one of these set, even to nothing, the launcher takes the machine to have GPUs.
         for variable in ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"):
             environment.pop(variable, None)
-        if interface := ranks.meeting.interface:
+        if interface := ranks.rendezvous.interface:
             environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     return environment
 
@@ -232,24 +234,28 @@ def _relay(
     listener: Callback,
     stop: StopRequest,
 ) -> list[Any]:
-    """Pass the first rank's events and output up, and a wish to stop down, until the job ends."""
-    is_passed_down = is_pointless = False
+    """Relay the first rank's events and output, and a request to stop. Returns the outcomes."""
+    has_asked_to_stop = has_no_ranks = False
     while True:
-        has_ended = is_pointless or launcher.poll() is not None
+        has_ended = has_no_ranks or launcher.poll() is not None
         outcomes = [job.get(f"outcome.{rank}") for rank in range(count)]
         for event in job.new_events():
             listener(event)
         with contextlib.suppress(OSError):  # A closed terminal is no reason to kill the ranks.
-            sys.stderr.write(job.new_lines(job.log_of(0)))
+            sys.stderr.write(job.new_lines(job.rank_log(0)))
         if has_ended or all(outcomes):
             return outcomes
-        if stop.is_requested and not is_passed_down:
-            is_passed_down, is_pointless = True, not _ask_to_stop(launcher.pid)
+        if stop.is_requested and not has_asked_to_stop:
+            has_asked_to_stop = True
+            has_no_ranks = not _ask_to_stop(launcher.pid)
         time.sleep(_POLL_SECONDS)
 
 
 def _ask_to_stop(launcher: int) -> bool:
-    """Whether there was a rank to ask. SIGTERM can be repeated, where Ctrl-C twice would abort."""
+    """Send SIGTERM to the ranks, and return whether there were any.
+
+    SIGTERM can be repeated, where Ctrl-C twice would abort.
+    """
     asked = False
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(launcher).children():
@@ -261,7 +267,7 @@ def _ask_to_stop(launcher: int) -> bool:
 
 
 def _conclude(outcomes: list[Any], job: JobDir, stop: StopRequest) -> RunResult:
-    """The result, or the failure that caused the others."""
+    """Return the result, or raise the failure that caused the others."""
     if all(isinstance(outcome, RunResult) for outcome in outcomes):
         return outcomes[0]
     for outcome in outcomes:
@@ -270,10 +276,12 @@ def _conclude(outcomes: list[Any], job: JobDir, stop: StopRequest) -> RunResult:
         if isinstance(outcome, ErnieKitError | OSError):
             raise outcome
     if stop.is_requested:
-        raise stop.error("Stopped without saving. Run the same command again to go on.")
+        raise stop.error("Stopped without saving. Run the same command again to resume.")
     if silent := [rank for rank, outcome in enumerate(outcomes) if outcome is None]:
         logs = (
-            [job.log_of(rank) for rank in silent] if job.log_of(0).exists() else [job.launcher_log]
+            [job.rank_log(rank) for rank in silent]
+            if job.rank_log(0).exists()
+            else [job.launcher_log]
         )
         unseen = [line for log in logs for line in job.new_lines(log).splitlines()[-30:]]
         message = (

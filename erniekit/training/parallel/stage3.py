@@ -1,4 +1,4 @@
-"""Stage 3: ranks divide the weights too, and a block is whole only while it computes.
+"""ZeRO stage 3: the weights are sharded too, and a block is whole only while it computes.
 
 So every pass through the model is a collective, in evaluation and generation as in training.
 """
@@ -11,58 +11,60 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
-from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as paddles
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3 as paddle_stage3
 
 from erniekit.checkpoint.loading import WeightLoader, to_array
 from erniekit.models.model import Model
-from erniekit.training.optimizer import POWERS, SLICE
+from erniekit.training.optimizer import BETA_POWERS, SLICE_PREFIX
 from erniekit.training.parallel.data_parallel import DataParallel
 
 
 class Stage3(DataParallel):
+    """ZeRO stage 3: each rank holds a flat slice of every large weight and of its state."""
+
     def _wrap(self, loader: WeightLoader) -> None:
         paths = {parameter.name: path for path, parameter in self.parameters.items()}
 
         def offload(sliced: Tensor) -> None:
             if self.runtime.offload and sliced.name in paths:
-                self.optimizer_state(paths[sliced.name])
+                self.local_state(paths[sliced.name])
 
         where = {"group": self.groups.shards, "device": self.runtime.kind}
-        self.wrapped = _ByBlock(self.model, loader, offload, self.optimizer, **where)
+        self.wrapped = _BlockwiseStage3(self.model, loader, offload, self.optimizer, **where)
 
-    def update(self) -> None:
+    def optimizer_step(self) -> None:
         self.wrapped.release_frozen(*self.model.blocks())
         self.optimizer.step()
         self.optimizer.clear_grad()
 
-    def weight(self, path: str) -> Tensor:
+    def local_weight(self, path: str) -> Tensor:
         return getattr(self.parameters[path], "fw_storage", self.parameters[path])
 
-    def optimizer_state(self, path: str) -> dict[str, Tensor]:
+    def local_state(self, path: str) -> dict[str, Tensor]:
         if not self._is_sliced(path):
-            return super().optimizer_state(path)
+            return super().local_state(path)
         # Paddle hands AdamW a new tensor of this name in each step.
-        part, name = self.weight(path), SLICE + self.parameters[path].name
-        return self.adamw.state_of(EagerParamBase(part.shape, part.dtype, name=name))
+        part, name = self.local_weight(path), SLICE_PREFIX + self.parameters[path].name
+        return self.adamw.get_state(EagerParamBase(part.shape, part.dtype, name=name))
 
-    def whole_weight(self, path: str) -> NDArray[Any]:
-        return self._joined(path, self.weight(path))
+    def full_weight(self, path: str) -> NDArray[Any]:
+        return self._all_gather(path, self.local_weight(path))
 
-    def whole_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
-        own = self.optimizer_state(path)[kind]
-        return to_array(own) if kind in POWERS else self._joined(path, own)
+    def full_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
+        local = self.local_state(path)[kind]
+        return to_array(local) if kind in BETA_POWERS else self._all_gather(path, local)
 
-    def own_part(self, path: str, whole: NDArray[Any]) -> NDArray[Any]:
+    def shard(self, path: str, whole: NDArray[Any]) -> NDArray[Any]:
         if not self._is_sliced(path):
             return whole
-        [length] = self.weight(path).shape
+        [length] = self.local_weight(path).shape
         part = whole.ravel()[self.groups.shards.rank * length :][:length]
         return np.pad(part, (0, length - len(part)))
 
     def _is_sliced(self, path: str) -> bool:
         return hasattr(self.parameters[path], "fw_storage")
 
-    def _joined(self, path: str, part: Tensor) -> NDArray[Any]:
+    def _all_gather(self, path: str, part: Tensor) -> NDArray[Any]:
         if not self._is_sliced(path):
             return to_array(part)
         group, parameter = self.groups.shards, self.parameters[path]
@@ -71,13 +73,13 @@ class Stage3(DataParallel):
         return to_array(whole)[: int(parameter.size)].reshape(parameter.shape)
 
 
-class _ByBlock(paddles.GroupShardedStage3):
+class _BlockwiseStage3(paddle_stage3.GroupShardedStage3):
     """Paddle's stage 3, with three changes.
 
     - It slices each weight as that is read. Paddle starts from a whole model.
     - It gathers for the model's blocks. Paddle does so for each innermost layer, which misses a
-      tied head and loses count under `recompute`.
-    - It lets go of frozen weights in the backward pass. Paddle waits for their gradients, so under
+      tied head and loses count under gradient checkpointing (`recompute`).
+    - It releases frozen weights in the backward pass. Paddle waits for their gradients, so under
       LoRA every rank would end up with the whole model.
     """
 
@@ -97,11 +99,12 @@ class _ByBlock(paddles.GroupShardedStage3):
         )
 
     def release_frozen(self, *blocks: nn.Layer) -> None:
+        """Free the gathered copies of these blocks' frozen weights."""
         for block in blocks:
             held = [p for p in self._trainable_params[id(block)] if p.stop_gradient and p.use_count]
             for parameter in held:
                 parameter.use_count = 1
-            paddles._release_param(held, self._param2buffer, self._rank, self._task_flow)
+            paddle_stage3._release_param(held, self._param2buffer, self._rank, self._task_flow)
 
     def _segment_rank_params(self, model: Model, name: str = "") -> None:
         for block in model.blocks():
@@ -109,7 +112,7 @@ class _ByBlock(paddles.GroupShardedStage3):
         self._loader.fill_all()
         for parameter in model.trained_parameters().values():
             if not hasattr(parameter, "fw_storage"):
-                self._unslice_params.add(paddles._UnsliceParam(parameter))
+                self._unslice_params.add(paddle_stage3._UnsliceParam(parameter))
 
     def _param_storage(self, parameter: Tensor, size: int) -> None:
         self._loader.fill(parameter)
@@ -118,13 +121,15 @@ class _ByBlock(paddles.GroupShardedStage3):
 
     def _register_forward_hooks(self, model: Model) -> None:
         # The default tables are shared by every model in the process.
-        self._task_flow = paddles.TaskFlow({}, {}, {})
+        self._task_flow = paddle_stage3.TaskFlow({}, {}, {})
         blocks = model.blocks()
         for block, following in zip(blocks, [*blocks[1:], blocks[0]]):
             self._register_forward_all_hooks(block, self._task_flow)
-            block.register_forward_post_hook(partial(self._release_on_return, following))
+            block.register_forward_post_hook(partial(self._release_in_backward, following))
 
-    def _release_on_return(self, following: nn.Layer, _: nn.Layer, __: Any, output: Tensor) -> None:
-        """Once a block's output has its gradient, the following block has finished."""
+    def _release_in_backward(
+        self, following: nn.Layer, _: nn.Layer, __: Any, output: Tensor
+    ) -> None:
+        """Release the following block once this block's output has its gradient."""
         if not output.stop_gradient:
             output.register_hook(lambda _: self.release_frozen(following))

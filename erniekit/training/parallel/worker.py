@@ -1,6 +1,9 @@
-"""The processes that the launcher starts, and the folder through which they reach the caller."""
+"""The processes that `launcher.py` starts, and the folder through which they reach the caller.
 
-import dataclasses
+COMMAND launcher JOB_DIR CALLER_PID [flags of Paddle's launcher]
+COMMAND rank JOB_DIR LAUNCHER_PID
+"""
+
 import json
 import os
 import pickle
@@ -15,14 +18,23 @@ from typing import Any
 from erniekit.device import import_paddle
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ErnieKitError, Interrupted
-from erniekit.training.events import Event, EventEmitter, StopRequest
+from erniekit.training.events import Event, StopRequest
 from erniekit.utils.process import STOP_SIGNALS, exit_with, kill_descendants, leave
 
-# WAS-MODULE-DOC The temporary folder through which a caller and the ranks that it started talk.
+# Python looks for modules in the working directory first, which may be a folder from anyone.
+COMMAND = [
+    sys.executable,
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from erniekit.training.parallel.worker import main; main()",
+]
 
 
 class JobDir:
-    """The folder is private to the user, and both sides run the same code, so pickles are safe."""
+    """The temporary folder through which a caller and its ranks exchange config, events, outcomes.
+
+    The folder is private to the user, and both sides run the same code, so pickles are safe.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -30,8 +42,8 @@ class JobDir:
         self._events = self.folder / "events"
         self._read_bytes: dict[Path, int] = {}
 
-    def log_of(self, local_rank: int) -> Path:
-        """Paddle's launcher sends the rank's output here."""
+    def rank_log(self, local_rank: int) -> Path:
+        """Return the file to which Paddle's launcher sends this rank's output."""
         return self.folder / f"workerlog.{local_rank}"
 
     def put(self, name: str, value: Any) -> None:
@@ -44,42 +56,25 @@ class JobDir:
         return pickle.loads(path.read_bytes()) if path.exists() else None
 
     def send(self, event: Event) -> None:
-        fields = {field.name: getattr(event, field.name) for field in dataclasses.fields(event)}
-        del fields["stop"]
         with self._events.open("a") as file:
-            file.write(json.dumps(fields) + "\n")
+            file.write(json.dumps(event.to_json()) + "\n")
 
     def new_events(self) -> Iterator[Event]:
         return (Event(**json.loads(line)) for line in self.new_lines(self._events).splitlines())
 
     def new_lines(self, path: Path) -> str:
-        """The whole lines that have been added since the last call."""
+        """Return the whole lines that have been added since the last call."""
         if not path.exists():
             return ""
         with path.open("rb") as file:
-            file.seek(start := self._read_bytes.get(path, 0))
+            start = file.seek(self._read_bytes.get(path, 0))
             lines, end, _ = file.read().rpartition(b"\n")
         self._read_bytes[path] = start + len(lines + end)
         return (lines + end).decode(errors="replace")
 
 
-# WAS-MODULE-DOC The processes that `launch` starts.
-#
-# COMMAND launcher JOB CALLER [flags of Paddle's launcher]
-# COMMAND rank JOB LAUNCHER
-
-
-# Python looks for modules in the working directory first, which may be a folder from anyone.
-COMMAND = [
-    sys.executable,
-    "-c",
-    "import sys; sys.path[:] = filter(None, sys.path); "
-    "from erniekit.training.parallel.worker import main; main()",
-]
-
-
 def _launcher(job: JobDir, caller: int, *flags: str) -> None:
-    """Paddle's own, but it clears up after a caller that was killed."""
+    """Run Paddle's launcher, and clear up if the caller is killed."""
 
     def clear_up() -> None:
         kill_descendants(os.getpid())
@@ -94,29 +89,31 @@ def _launcher(job: JobDir, caller: int, *flags: str) -> None:
 
 
 def _rank(job: JobDir, launcher: int) -> None:
+    """Train as one rank, and leave the result or the exception in the job's folder."""
     exit_with(launcher)
-    local_rank = ParallelDims.from_env().local_rank
+    dims = ParallelDims.from_env()
     outcome: object
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         import_paddle()
-        from erniekit.training.setup import run_here
+        from erniekit.training.setup import run_training
 
-        voice = EventEmitter(job.send if local_rank == 0 else lambda _: None)
-        outcome = run_here(job.get("config"), voice, StopRequest())
+        listener = job.send if dims.local_rank == 0 else lambda _: None
+        outcome = run_training(job.get("config"), listener, StopRequest(), dims)
     except (ErnieKitError, OSError) as error:
         outcome = error
     except KeyboardInterrupt:
-        outcome = Interrupted("Interrupted. Run the same command again to go on.", signal.SIGINT)
+        outcome = Interrupted("Interrupted. Run the same command again to resume.", signal.SIGINT)
     except Exception:
-        outcome = RuntimeError(
-            f"Rank {ParallelDims.from_env().rank} failed:\n{traceback.format_exc()}"
-        )
+        outcome = RuntimeError(f"Rank {dims.rank} failed:\n{traceback.format_exc()}")
     # Paddle's launcher does not say which rank failed, nor how.
-    job.put(f"outcome.{local_rank}", outcome)
-    leave(int(isinstance(outcome, Exception)))
+    job.put(f"outcome.{dims.local_rank}", outcome)
+    leave(1 if isinstance(outcome, Exception) else 0)
 
 
 def main() -> None:
     role, folder, parent, *rest = sys.argv[1:]
-    (_launcher if role == "launcher" else _rank)(JobDir(folder), int(parent), *rest)
+    if role == "launcher":
+        _launcher(JobDir(folder), int(parent), *rest)
+    else:
+        _rank(JobDir(folder), int(parent))
