@@ -22,7 +22,7 @@ def content_of(folder):
     "name",
     [
         *("settings.yaml", "metrics.jsonl", "reader.json", "skipped-rows.jsonl", "tracking-id"),
-        *("report.html", "model/orders.py", "checkpoint-1/notes.txt"),
+        *("report.html", "events.jsonl", "model/orders.py", "checkpoint-1/notes.txt"),
     ],
 )
 def test_a_folder_with_another_programs_file_is_refused(cli, config, tmp_path, name):
@@ -35,7 +35,7 @@ def test_a_folder_with_another_programs_file_is_refused(cli, config, tmp_path, n
     assert content_of(tmp_path / "out") == before
 
 
-def test_a_run_is_known_by_its_mark_or_by_what_earlier_releases_wrote(cli, config, tmp_path):
+def test_a_run_is_known_by_its_marker_file_or_by_what_earlier_releases_wrote(cli, config, tmp_path):
     cli("train", config, "max_steps=1")
     (project := tmp_path / "project/model").mkdir(parents=True)
     shutil.copy(tmp_path / "out/settings.yaml", project.parent)
@@ -115,26 +115,27 @@ def test_no_output_is_a_file_that_is_read(cli, config, data, tmp_path):
         (asked, tmp_path / "train.jsonl"),
         (asked, tmp_path / "eval.jsonl"),
         (asked, tmp_path / "out/metrics.jsonl"),
+        (asked, tmp_path / "out/events.jsonl"),
         (asked, tmp_path / "out/answers-before.jsonl"),
         (asked, tmp_path / "out/model/new.jsonl"),
     ]:
         words = ["predict", tmp_path / "out", source, "-o", output, "--overwrite"]
         assert "Choose another name" in cli(*words, exit_code=2)
-    for verb in ("check", "preview"):
+    for command in ("check", "preview"):
         for output in (config, tmp_path / "train.jsonl", tmp_path / "out/report.html"):
-            cli(verb, config, "--html", output, "--overwrite", exit_code=2)
+            cli(command, config, "--html", output, "--overwrite", exit_code=2)
     assert "belongs to the run" in cli(
         "export", config, "-o", tmp_path / "out/adapter", exit_code=2
     )
     assert content_of(tmp_path) == before
 
 
-@pytest.mark.parametrize("verb", ["predict", "check", "preview"])
-def test_only_an_unedited_output_is_replaced_unasked(cli, model, data, tmp_path, verb):
+@pytest.mark.parametrize("command", ["predict", "check", "preview"])
+def test_only_an_unedited_output_is_replaced_unasked(cli, model, data, tmp_path, command):
     rows, output = data([chat("q", "a")]), tmp_path / "a.csv"
-    words = [verb, rows, "--tokenizer", model, "--html", output]
-    if verb == "predict":
-        words = [verb, model, rows, "--max-new-tokens", 1, "-o", output]
+    words = [command, rows, "--tokenizer", model, "--html", output]
+    if command == "predict":
+        words = [command, model, rows, "--max-new-tokens", 1, "-o", output]
     cli(*words)
     cli(*words)
     output.write_text(edited := output.read_text() + "Checked by Ann.\n")
@@ -163,7 +164,7 @@ def test_a_failed_write_is_one_line_with_the_files_name(model, data, tmp_path, n
     assert f"{name}: File too large" in printed.splitlines()[-1]
 
 
-def test_a_folder_that_turns_read_only_is_named_with_its_remedy(cli, config, monkeypatch):
+def test_a_folder_that_turns_read_only_is_named_with_a_fix(cli, config, monkeypatch):
     def refuse(target):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 

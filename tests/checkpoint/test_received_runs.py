@@ -33,7 +33,7 @@ def test_no_command_imports_what_a_folder_names(cli, config, data, tmp_path, set
     predict = [data([chat("q", "a")]), "-o", tmp_path / "a.jsonl"]
     needing = [["train", out], ["eval", out], ["eval", out / "checkpoint-1"]]
     needing += [["predict", out / name, *predict] for name in ("", "model", "checkpoint-1")]
-    reading = [[verb, out] for verb in ("check", "preview", "prepare")]
+    reading = [[command, out] for command in ("check", "preview", "prepare")]
     for words in needing + reading * setting.startswith("reader"):
         assert not runs_code(*words, exit_code=2), words
     for words in reading * setting.startswith("eval") + [["export", out]]:

@@ -1,4 +1,4 @@
-"""The verbs that use a result find its base, and notice when that is no longer the same."""
+"""The commands that use a result find its base, and notice when that is no longer the same."""
 
 import json
 import shutil
@@ -50,9 +50,9 @@ def test_a_base_that_has_changed_is_refused(cli, config, base, data, tmp_path, t
     tiny.write_model(base, seed=1)
     assert "model_name_or_path (its weights)" in cli("train", config, exit_code=2)
     # A whole model needs its base only as the reference of its evaluation.
-    verbs = [["eval"], *([["export"], ["chat", "--prompt", "q"]] if tuning == "LoRA" else ())]
-    for verb in verbs:
-        printed = cli(*verb, config, exit_code=2)
+    commands = [["eval"], *([["export"], ["chat", "--prompt", "q"]] if tuning == "LoRA" else ())]
+    for command in commands:
+        printed = cli(*command, config, exit_code=2)
         assert "its base has changed" in printed
     assert not (tmp_path / "out/export").exists()
 
@@ -84,7 +84,7 @@ def test_a_result_remembers_how_it_was_prompted(cli, config, tokenizer, tmp_path
 
 
 @pytest.mark.parametrize(("tuning", "stage"), [("LoRA", "SFT"), ("Full", "DPO"), ("LoRA", "DPO")])
-def test_every_verb_takes_a_run_a_checkpoint_and_a_result(
+def test_every_command_takes_a_run_a_checkpoint_and_a_result(
     cli, config, data, tmp_path, tuning, stage
 ):
     out, result = tmp_path / "out", "adapter" if tuning == "LoRA" else "model"

@@ -6,7 +6,9 @@ from huggingface_hub import ModelCard
 from support.running import metrics
 
 
-def test_it_gives_the_base_data_settings_and_metrics_and_no_path(cli, config, model, tmp_path):
+def test_the_card_gives_the_base_data_settings_and_metrics_and_no_path(
+    cli, config, model, tmp_path
+):
     system = "Be | brief.\n```\n<script>"
     words = ["fine_tuning=LoRA", "lora_rank=3", f"system={system}", "save_steps=4", "eval_steps=4"]
     cli("train", config, *words)

@@ -80,7 +80,7 @@ def test_runs_in_one_process_do_not_touch_each_other(config, tmp_path):
     assert [result_bytes(tmp_path / "second"), *threads] == 3 * [result_bytes(tmp_path / "out")]
 
 
-def test_a_config_built_by_hand(config, model, tmp_path):
+def test_a_config_built_in_python_trains_as_its_yaml_does(config, model, tmp_path):
     by_hand = Config(
         model=ModelArguments(model_name_or_path=str(model), fine_tuning="Full"),
         data=DataArguments(train_dataset_path=str(tmp_path / "train.jsonl"), max_seq_len=160),
@@ -194,7 +194,7 @@ def test_the_process_is_left_as_it_was_found(program, where):
 
 
 @pytest.mark.slow
-def test_twice_under_the_users_own_launcher(program, config, tmp_path):
+def test_train_runs_twice_under_the_users_own_launcher(program, config, tmp_path):
     launcher = ["-m", "paddle.distributed.launch", "--host", "127.0.0.1", "--nproc_per_node", 2]
     code = """
         import os

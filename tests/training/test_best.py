@@ -16,7 +16,7 @@ KEEPING = ["load_best_model_at_end=true", "save_total_limit=1"]
 def overfits(config, data):
     """Its held-out loss falls, and then rises."""
     rows = {"train": [chat("a", "the cat sat")], "eval": [chat("a", "the dog sat")]}
-    words = [f"{split}_dataset_path={data(own)}" for split, own in rows.items()]
+    words = [f"{split}_dataset_path={data(content)}" for split, content in rows.items()]
     words += ["max_steps=16", "eval_steps=2", "learning_rate=3e-2", "lr_scheduler_type=constant"]
     return write_config(config, **load_config(config, words).flat())
 
@@ -46,7 +46,8 @@ def test_the_result_is_the_best_step(cli, overfits, tmp_path, tuning):
     out, words = tmp_path / "out", [f"fine_tuning={tuning}"]
     cli("train", overfits, *words, f"output_dir={tmp_path}/last")
     # An adapter learns too slowly to overfit, so its "best" is its worst.
-    words += ["greater_is_better=true"] * (tuning == "LoRA")
+    if tuning == "LoRA":
+        words.append("greater_is_better=true")
     result = train(load_config(overfits, [*words, *KEEPING]))
     step, loss = best_of(out, choose=max if tuning == "LoRA" else min)
     assert step < 16 == result.steps and checkpoints(out) == [step]

@@ -50,7 +50,7 @@ def again(config, name, *settings):
         slow("LoRA", "KTO", {}),
     ],
 )
-def test_it_trains_as_float32_does_and_resumes_to_the_bit(
+def test_bf16_trains_as_float32_does_and_resumes_to_the_bit(
     cli, tmp_path, request, tuning, stage, changes
 ):
     steps = {"max_steps": 6, "save_steps": 3, "save_total_limit": 9}
@@ -90,7 +90,7 @@ def test_two_ranks_train_as_one(bfloat16, tmp_path):
     assert_trains_alike(config, "two")
 
 
-def test_other_verbs_stay_in_float32_unless_asked(cli, bfloat16, config, operands, tmp_path):
+def test_other_commands_stay_in_float32_unless_asked(cli, bfloat16, config, operands, tmp_path):
     cli("train", config, "fine_tuning=LoRA")
     out, rows, losses = tmp_path / "out", tmp_path / "eval.jsonl", []
     for number, asked in enumerate(([], ["compute_type=bf16"])):
@@ -116,13 +116,13 @@ def test_a_run_that_began_in_float32_stays_so_unless_asked(cli, config, tmp_path
     assert " in bfloat16. Resuming" in cli(*words, "compute_type=bf16")
 
 
-def test_a_released_run_goes_on_in_float32(cli, bfloat16, tmp_path, monkeypatch):
+def test_a_run_of_an_earlier_release_resumes_in_float32(cli, bfloat16, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1"))
     tiny.write_model(tmp_path / "v1/model", hidden=8, layers=1)
     assert " in float32. Resuming" in cli("train", "full/settings.yaml")
 
 
-def test_a_run_goes_on_where_the_processor_lacks_it(cli, bfloat16, config, tmp_path, monkeypatch):
+def test_a_run_resumes_on_a_cpu_without_bf16(cli, bfloat16, config, tmp_path, monkeypatch):
     words = ["train", config, "save_steps=3", "save_total_limit=9"]
     cli(*words)
     whole = metrics(tmp_path / "out")
@@ -143,7 +143,7 @@ def test_a_paddle_without_onednn_trains_in_float32(cli, bfloat16, config, operan
     )
 
 
-def test_doctor_and_estimate_know_it(cli, bfloat16, config):
+def test_doctor_and_estimate_report_bf16(cli, bfloat16, config):
     assert "cpu in bfloat16, attention by blocks: agrees" in cli("doctor")
     assert json.loads(cli("estimate", config, "--json"))["compute_type"] == "bfloat16"
 

@@ -1,4 +1,4 @@
-"""Damaged files, a full disk and diverged weights are named, with a remedy that works."""
+"""Damaged files, a full disk and diverged weights are named, with a fix that works."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def truncate(file):
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
 
 
-def test_a_damaged_checkpoint_is_passed_over(cli, config, tmp_path):
+def test_a_damaged_checkpoint_is_skipped(cli, config, tmp_path):
     out = tmp_path / "out"
     cli("train", config, "save_steps=2")
     expected = result_bytes(out)
@@ -74,7 +74,7 @@ def test_a_loss_that_is_not_finite_names_its_rows(cli, config, tokenizer, data, 
 
 
 @pytest.mark.parametrize("name", ["weights.safetensors", "moment1.safetensors", "state.json"])
-def test_with_no_whole_checkpoint_nothing_starts_unasked(cli, config, tmp_path, name):
+def test_with_no_intact_checkpoint_the_run_does_not_restart(cli, config, tmp_path, name):
     out, words = tmp_path / "out", ["train", config, "save_steps=2"]
     cli(*words)
     rewind(out, 6)

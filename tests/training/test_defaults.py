@@ -116,7 +116,7 @@ def test_the_choices_are_printed_and_make_the_same_run_when_stated(cli, job, tmp
     assert {count for _, count in metrics(out, "samples")} == {2}
 
 
-def test_the_rate_depends_on_the_method_and_falls_for_a_wider_model(model):
+def test_the_learning_rate_depends_on_the_method_and_falls_for_a_wider_model(model):
     stream = SFTReader(random_chats(5), model).as_stream()
 
     def rate(hidden_size, *words):
@@ -139,7 +139,7 @@ def test_a_run_keeps_its_defaults_when_they_change(cli, job, tmp_path, monkeypat
     assert json.loads(cli("prepare", *words[1:], "--json"))["steps"] == steps
     rewind(out, 27)
     assert "Changed" not in cli(*words) and result_bytes(out) == expected
-    assert "made longer" in cli(*words, f"max_steps={steps + 1}")
+    assert "is extended" in cli(*words, f"max_steps={steps + 1}")
     assert settings_of(out)["lora_rank"] == 16
     cli(*words, "overwrite_output_dir=true")
     assert settings_of(out)["lora_rank"] == 2
@@ -194,7 +194,7 @@ def test_an_earlier_releases_run_keeps_the_settings_that_its_config_drops(cli, j
     assert "Changed" not in cli(*words) and result_bytes(out) == expected
 
 
-def test_a_stopped_run_that_is_replaced_hands_no_defaults_on(cli, stored):
+def test_a_stopped_run_that_is_replaced_passes_on_no_defaults(cli, stored):
     cli("train", "run.yaml", "output_dir=constant", "seed=1", "max_steps=1")
     assert settings_of(stored / "constant")["learning_rate"] == 1e-3
 

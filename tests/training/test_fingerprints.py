@@ -69,7 +69,7 @@ def test_a_result_that_was_chosen_on_other_rows_is_another_runs(cli, config, dat
 
 @pytest.mark.parametrize("has_digests", [True, False])
 @pytest.mark.parametrize("size", ["samples_per_step=4", "batch_size=1"])
-def test_a_run_goes_on_where_a_later_release_reads_its_rows_differently(
+def test_a_run_resumes_where_a_later_release_reads_its_rows_differently(
     cli, config, data, tmp_path, monkeypatch, size, has_digests
 ):
     rows = random_chats(24)

@@ -45,7 +45,7 @@ def test_sft_then_dpo_on_its_adapter_then_export_gives_trls_loss(cli, tmp_path):
     words = [second / "export", second / "settings.yaml", "--json"]
     assert json.loads(cli("eval", *words))["eval_loss"] == pytest.approx(after, abs=1e-5)
 
-    assert "went on from an adapter" in cli("eval", *words[:2], "adapter_name_or_path=")
+    assert "started from an adapter" in cli("eval", *words[:2], "adapter_name_or_path=")
 
     moved = first.rename(tmp_path / "moved")
     assert "is gone or holds another" in cli("eval", second, exit_code=2)
@@ -54,17 +54,19 @@ def test_sft_then_dpo_on_its_adapter_then_export_gives_trls_loss(cli, tmp_path):
 
 
 @pytest.mark.parametrize("part", ["", "adapter", "last-step"])
-def test_it_starts_where_the_other_ended_and_keeps_its_shape(cli, second, first, tmp_path, part):
+def test_a_run_starts_from_the_initial_adapter_and_keeps_its_shape(
+    cli, second, first, tmp_path, part
+):
     words = [*second, f"adapter_name_or_path={first / part}"]
     ended = metrics(first, "eval_loss")[-1][1]
     assert json.loads(cli("eval", *words, "--json"))["eval_loss"] == pytest.approx(ended, abs=1e-5)
-    assert "Going on from" in cli("train", *words)
+    assert "Starting from" in cli("train", *words)
     (_, before), (_, after) = metrics(out := tmp_path / "out", "eval_loss")
     assert before == pytest.approx(ended, abs=1e-6) and after < before
     assert cases.form(out / "adapter") == cases.form(first / "adapter")
 
 
-def test_it_resumes_exactly_and_only_from_the_same_adapter(cli, config, second, first, tmp_path):
+def test_a_run_resumes_exactly_and_only_from_the_same_adapter(cli, config, second, first, tmp_path):
     words, out = [*second, "save_steps=2", "save_total_limit=9"], tmp_path / "out"
     cli("train", *words)
     whole = shutil.copytree(out, tmp_path / "whole")
@@ -76,7 +78,7 @@ def test_it_resumes_exactly_and_only_from_the_same_adapter(cli, config, second, 
     assert "adapter_name_or_path (its weights)" in cli("train", *words, exit_code=2)
 
 
-def test_what_it_cannot_go_on_from(cli, config, second, first, tmp_path):
+def test_unusable_initial_adapters_are_refused(cli, config, second, first, tmp_path):
     def refusal(*words):
         return cli("train", *second, *words, exit_code=2)
 
@@ -97,7 +99,7 @@ def test_what_it_cannot_go_on_from(cli, config, second, first, tmp_path):
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("longer", [["max_steps=9"], ["max_steps=-1", "num_train_epochs=2"]])
 @pytest.mark.parametrize("tuning", ["Full", "LoRA"])
-def test_a_finished_run_made_longer_is_the_longer_run(cli, config, tmp_path, tuning, longer):
+def test_an_extended_run_equals_the_longer_run(cli, config, tmp_path, tuning, longer):
     words, out = [config, f"fine_tuning={tuning}", "lr_scheduler_type=constant"], tmp_path / "out"
     cli("train", *words)
     earlier = json.loads(cli("eval", out, "--json"))["eval_loss"]
@@ -111,7 +113,7 @@ def test_a_finished_run_made_longer_is_the_longer_run(cli, config, tmp_path, tun
     assert "already finished" in cli("train", *words, *longer)
 
 
-def test_only_the_same_run_is_made_longer(cli, config, data, tmp_path):
+def test_only_the_same_run_is_extended(cli, config, data, tmp_path):
     cli("train", config, "save_strategy=no")
     before = result_bytes(out := tmp_path / "out")
     assert "ask for no more" in cli("train", config, "max_steps=4", exit_code=2)
@@ -149,14 +151,14 @@ def test_the_last_step_is_never_trained_twice(cli, config, tmp_path, monkeypatch
     assert expected in cli(*words)
 
 
-def test_a_run_that_stopped_early_is_not_made_longer(cli, config, tmp_path):
+def test_a_run_that_stopped_early_is_not_extended(cli, config, tmp_path):
     words = ["train", config, "early_stopping_patience=1", "eval_steps=1", "greater_is_better=true"]
     assert "Stopping early" in cli(*words)
     assert "stopped early" in cli(*words, "max_steps=9", exit_code=2)
     assert (tmp_path / "out/model").is_dir()
 
 
-def test_a_checkpoint_hands_its_template_on(cli, config, tmp_path):
+def test_a_checkpoint_carries_its_chat_template(cli, config, tmp_path):
     (template := tmp_path / "t.jinja").write_text("Hi" + tiny.CHATML)
     words = ["train", config, "fine_tuning=LoRA"]
     cli(*words, f"chat_template={template}", f"output_dir={(first := tmp_path / 'first')}")

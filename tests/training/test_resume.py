@@ -8,13 +8,14 @@ import pytest
 import safetensors.numpy
 from support import tiny
 from support.rows import chat, random_chats
-from support.running import metrics, result_bytes, rewind
+from support.running import ROOT, metrics, result_bytes, rewind
 
+from erniekit.checkpoint.provenance import CheckpointState
 from erniekit.utils.files import try_lock
 
 
 @pytest.mark.parametrize("tuning", ["fine_tuning=Full", "lora_dropout=0.2"])
-def test_resuming_at_every_step_of_three_epochs(cli, config, tmp_path, tuning):
+def test_resuming_at_any_step_of_three_epochs_is_exact(cli, config, tmp_path, tuning):
     words = [config, "fine_tuning=LoRA", tuning, "max_steps=-1", "num_train_epochs=3"]
     words += [
         "batch_size=5",
@@ -52,7 +53,7 @@ def test_a_finished_run_is_not_overwritten(cli, config, data, tmp_path):
     assert len(metrics(out)) == 1 and not list(out.glob("checkpoint-*"))
 
 
-def test_overwriting_spares_its_own_progress(cli, config, data, tmp_path):
+def test_overwrite_output_dir_resumes_only_the_same_command(cli, config, data, tmp_path):
     out, words = tmp_path / "out", [config, "save_steps=2", "overwrite_output_dir=true"]
 
     def resumes(*words):
@@ -76,7 +77,7 @@ def test_others_folders_are_left_alone(cli, config, tmp_path):
         assert "Another run" in cli("train", config, exit_code=2)
 
 
-def test_a_resume_is_refused_when_its_basis_changed(cli, config, data, tmp_path):
+def test_a_resume_is_refused_when_its_model_method_or_data_changed(cli, config, data, tmp_path):
     cli("train", config, "save_steps=2")
     rewind(tmp_path / "out", 4)
     other = tiny.write_model(tmp_path / "other", seed=1)
@@ -112,7 +113,9 @@ def test_one_changed_number_makes_another_model(cli, config, model, tmp_path):
 
 
 @pytest.mark.parametrize("finished", [False, True])
-def test_what_is_no_run_leaves_the_folder_untouched(cli, config, data, tmp_path, finished):
+def test_a_refused_run_and_prepare_leave_the_folder_untouched(
+    cli, config, data, tmp_path, finished
+):
     out, skip = tmp_path / "out", "on_error=skip"
     cli(
         "train",
@@ -134,3 +137,35 @@ def test_what_is_no_run_leaves_the_folder_untouched(cli, config, data, tmp_path,
     plan = json.loads(cli("prepare", config, skip, f"train_dataset_path={other}", "--json"))
     assert Path(plan["skipped_rows_file"]).read_text().count(str(other)) == 2
     assert contents() == before
+
+
+def test_state_json_keeps_its_keys(cli, config, tmp_path):
+    cli("train", config, "max_steps=2", "save_steps=1", "eval_steps=1")
+    stored = json.loads((tmp_path / "out/checkpoint-1/state.json").read_text())
+    assert stored.keys() == {
+        *("format_version", "step", "schedule_step", "loss_scale", "steps_at_loss_scale", "reader"),
+        *("tallies", "best", "owes_evaluation", "settings", "packs_per_step", "model", "start"),
+        *("scores", "base_commit", "base", "usual", "tuning", "compute_dtype", "files"),
+    }
+    assert list(stored["best"]) == [
+        "metric",
+        "greater_is_better",
+        "step",
+        "value",
+        "waited",
+        "rows",
+    ]
+    assert CheckpointState.from_json(stored).to_json() == stored
+
+
+def test_the_state_of_the_first_release_is_upgraded():
+    checkpoint = ROOT / "tests/fixtures/v1/run/checkpoint-2"
+    stored, state = (
+        json.loads((checkpoint / "state.json").read_text()),
+        CheckpointState.read(checkpoint),
+    )
+    assert state.base == stored["settings"]["model_name_or_path"]
+    assert (state.model_identity, state.model_digest) == (None, stored["model_digest"])
+    assert (state.compute_dtype, state.best, state.eval_is_pending) == ("float32", None, False)
+    assert state.settings.keys() > stored["settings"].keys()
+    assert CheckpointState.from_json(state.to_json()) == state

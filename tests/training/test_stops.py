@@ -26,7 +26,7 @@ def newest_step(out):
 
 
 @pytest.mark.slow
-def test_kill_9_at_random_moments(cli, config, data, tmp_path, cache):
+def test_a_run_killed_at_random_moments_ends_as_an_unkilled_one(cli, config, data, tmp_path, cache):
     rows = data(random_chats(8000))
     words = [config, f"train_dataset_path={rows}", f"max_steps={20 * KILLS}", "save_steps=1"]
     cli("train", *words, f"output_dir={tmp_path}/whole", f"cache_dir={tmp_path}/other")
@@ -105,7 +105,7 @@ def test_a_closed_terminal_saves_the_run(config, tmp_path, under_nohup):
 
 
 @pytest.mark.slow
-def test_signals_to_two_ranks_at_random_moments(cli, config, tmp_path):
+def test_two_ranks_signalled_at_random_moments_resume_exactly(cli, config, tmp_path):
     words = [config, "nproc_per_node=2", f"max_steps={4 * SIGNALS + 2}", "save_steps=1"]
     words += ["eval_steps=2", "fine_tuning=LoRA", "lora_dropout=0.2"]
     began = time.time()

@@ -59,7 +59,7 @@ def test_a_missing_library_is_refused_before_anything_runs(cli, config, tmp_path
 
 
 @pytest.mark.parametrize("method", ["__init__", "add", "close"])
-def test_a_tracker_that_fails_costs_no_run(cli, config, tmp_path, monkeypatch, method):
+def test_a_failing_tracker_does_not_stop_training(cli, config, tmp_path, monkeypatch, method):
     def failing(*_):
         raise RuntimeError("no answer")
 

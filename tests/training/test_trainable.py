@@ -36,7 +36,7 @@ def changed(base, folder):
         ),
     ],
 )
-def test_just_these_weights_change(cli, config, tmp_path, settings, is_trained):
+def test_only_the_chosen_weights_change(cli, config, tmp_path, settings, is_trained):
     base, out = tiny.write_model(tmp_path / "base", layers=3), tmp_path / "out"
     words = [config, f"model_name_or_path={base}", *settings, "weight_decay=0.1", "recompute=true"]
     cli("train", *words, "save_steps=4")
@@ -62,7 +62,7 @@ def test_just_these_weights_change(cli, config, tmp_path, settings, is_trained):
         (["new_special_tokens=a"], "would change how plain text is read"),
     ],
 )
-def test_choices_that_make_no_sense(cli, config, settings, message):
+def test_contradictory_choices_of_trained_weights_are_refused(cli, config, settings, message):
     assert message in cli("train", config, *settings, exit_code=2)
 
 

@@ -1,3 +1,5 @@
+"""The training loop: its gradient, its length, and what it logs."""
+
 import json
 
 import numpy as np
@@ -84,7 +86,7 @@ def test_eval_reports_each_source_and_says_which_model(cli, config, model, data,
     both = f"eval_dataset_path={files[0]},{files[1]}"
     before = json.loads(cli("eval", config, both, "--json"))
     parts = [json.loads(cli("eval", config, f"eval_dataset_path={f}", "--json")) for f in files]
-    assert [own["eval_loss"] for own in before["sources"].values()] == [
+    assert [source["eval_loss"] for source in before["sources"].values()] == [
         p["eval_loss"] for p in parts
     ]
     total = sum(part["eval_loss"] * part["trained_tokens"] for part in parts)
@@ -102,7 +104,7 @@ def test_max_evaluate_steps_counts_over_all_sources(cli, config, data, limit, ro
     files = [data(chat(f"{count} {n}", "a") for n in range(count)) for count in (2, 7)]
     words = [f"eval_dataset_path={files[0]},{files[1]}", f"max_evaluate_steps={limit}"]
     result = json.loads(cli("eval", config, *words, "packing=false", "--json"))
-    assert [own["trained_tokens"] / 2 for own in result["sources"].values()] == rows
+    assert [source["trained_tokens"] / 2 for source in result["sources"].values()] == rows
 
 
 def test_faulty_rows_stop_the_run_or_are_listed(cli, config, data, tmp_path):

@@ -1,4 +1,4 @@
-"""Runs and verbs on vision models."""
+"""Runs and commands on vision models."""
 
 import json
 import re
@@ -130,7 +130,7 @@ def test_erniekits_keys_keep_their_meaning(run_config, cli, tmp_path, seeing):
     assert "Packs: 5 of 3 rows" in cli("prepare", run_config, *theirs.split(), *paths, "do_eval=no")
 
 
-def test_every_verb_asks_as_training_did(run_config, cli, tmp_path, seeing, prompts):
+def test_every_command_prompts_as_training_did(run_config, cli, tmp_path, seeing, prompts):
     settings = [
         f"model_name_or_path={seeing['idefics3']}",
         "max_pixels=256",
@@ -172,14 +172,14 @@ def test_an_engine_sees_a_file_as_it_is_now(qwen, tmp_path, prompts):
 def test_the_pages_show_images_and_names_as_text(qwen, data, cli, tmp_path):
     images.drawn(0).save(tmp_path / "<b>.png")
     rows, page = data([images.about(["<b>.png"], "q", "a")]), tmp_path / "page.html"
-    for verb in ("check", "preview"):
-        printed = cli(verb, rows, "--tokenizer", qwen, "--html", page)
+    for command in ("check", "preview"):
+        printed = cli(command, rows, "--tokenizer", qwen, "--html", page)
         assert page.read_text().count('<img src="data:image/jpeg;base64,') == 1
         assert "&lt;b&gt;.png" in page.read_text() and "<b>" not in page.read_text()
     assert "<b>.png, 60 x 40, as 17 tokens»q" in printed
 
 
-def test_the_estimate_counts_a_tower_that_learns(run_config, cli):
+def test_the_estimate_counts_a_trained_vision_encoder(run_config, cli):
     learning, frozen = (
         json.loads(
             cli("estimate", run_config, "fine_tuning=Full", f"freeze_config={part}", "--json")

@@ -21,7 +21,7 @@ def meet(monkeypatch):
 
     def meet(master, node, *own):
         addresses = {"127.0.0.1": "lo"} | {address: f"eth{n}" for n, address in enumerate(own)}
-        monkeypatch.setattr(launcher, "_own_addresses", lambda: addresses)
+        monkeypatch.setattr(launcher, "_local_addresses", lambda: addresses)
         monkeypatch.setattr(launcher, "_address_towards", lambda _: own[0])
         return launcher.find_rendezvous(master, node)
 
@@ -30,9 +30,9 @@ def meet(monkeypatch):
 
 
 def test_node_0_is_told_its_own_address_as_master_and_as_host(meet):
-    on_second_card = meet("first:90", 0, "192.168.0.9", "10.0.0.1")
-    assert on_second_card == ("10.0.0.1:90", "10.0.0.1", None)
-    assert on_second_card.interface == "eth1"
+    on_second_interface = meet("first:90", 0, "192.168.0.9", "10.0.0.1")
+    assert on_second_interface == ("10.0.0.1:90", "10.0.0.1", None)
+    assert on_second_interface.interface == "eth1"
     assert meet("debian:90", 0, "10.0.0.1") == ("10.0.0.1:90", "10.0.0.1", None)
     assert meet("localhost:90", 0, "10.0.0.1") == ("127.0.0.1:90", "127.0.0.1", None)
     behind_a_forward = meet("first:90", 0, "172.17.0.2")
