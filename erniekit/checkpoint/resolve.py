@@ -142,7 +142,7 @@ def resolve_model(
     return target._replace(trained_in=trained_with.get("compute_type"), stored_code=code)
 
 
-def plan_version_of(target: ResolvedModel) -> int:
+def get_plan_version(target: ResolvedModel) -> int:
     """Return the plan version of the model's run, which decides what `eval_split` held out."""
     weights = Path(os.path.abspath(target.model.adapter or os.path.expanduser(target.model.base)))
     run_dir = RunDir(weights.parent)

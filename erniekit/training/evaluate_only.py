@@ -10,7 +10,7 @@ from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.provenance import adapter_identity, is_same_adapter, locate
-from erniekit.checkpoint.resolve import ResolvedModel, plan_version_of
+from erniekit.checkpoint.resolve import ResolvedModel, get_plan_version
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.tuned_model import check_base, load_merged, tuned_files
 from erniekit.config.runtime import Runtime, on_device
@@ -44,7 +44,7 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
         [loader] = open_loaders(config, "eval")
-        loader.plan = loader.plan.in_version(plan_version_of(target))
+        loader.plan = loader.plan.in_version(get_plan_version(target))
         files = ModelFiles(scored.base)
         tuned = tuned_files(files, scored.adapter, loader.dataset.processor.tokenizer.rows_needed)
         size = tuned.shape.vocab_size

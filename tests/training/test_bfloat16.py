@@ -69,14 +69,15 @@ def test_bf16_trains_as_float32_does_and_resumes_to_the_bit(
 
 @pytest.mark.parametrize("kind", ["experts", "frozen experts", "images", "nf4"])
 def test_other_models_stay_near_float32(cli, config, data, tmp_path, request, kind):
-    words = ["fine_tuning=LoRA"] * (kind in ("frozen experts", "nf4"))
+    words = ["fine_tuning=LoRA"] if kind in ("frozen experts", "nf4") else []
     if "experts" in kind:
         words += [f"model_name_or_path={mixture_cases.write_model('granitemoe', tmp_path / 'm')}"]
     if kind == "images":
         rows = data(images.mixed_rows(tmp_path))
         words += [f"model_name_or_path={images.write_model(tmp_path / 'm', 'qwen3_vl')}"]
         words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "max_seq_len=400"]
-    words += ["compute_type=nf4"] * (kind == "nf4")
+    if kind == "nf4":
+        words.append("compute_type=nf4")
     cli(*again(config, "cpu", *words))
     request.getfixturevalue("bfloat16")
     assert " in bfloat16" in cli(*again(config, "half", *words))

@@ -1,4 +1,4 @@
-"""A run that starts from an adapter, and a finished run that is made longer."""
+"""A run that starts from an adapter, and a finished run that is extended."""
 
 import errno
 import json

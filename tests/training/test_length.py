@@ -37,19 +37,19 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
             random_chats(rows), model, max_seq_len=160, gradient_accumulation_steps=packs
         ).as_stream()
 
-    own = stream()
-    length = StepCounter(own, -1, epochs)
+    loader = stream()
+    length = StepCounter(loader, -1, epochs)
     assert not length.is_exact
     totals, planned, samples = [length.total], length.as_planned(), 0
     for batch in length.batches():
-        own.position = batch.position
+        loader.position = batch.position
         if not batch.position.packs_into_step:
             assert totals[-1] >= len(totals)
             length.advance(len(totals))
             totals.append(length.total)
             samples += batch.step.counts["samples"]
             if len(totals) % 7 == 2:
-                (resumed := stream()).restore(json.loads(json.dumps(own.state())))
+                (resumed := stream()).restore(json.loads(json.dumps(loader.state())))
                 again = StepCounter(resumed, -1, epochs, len(totals) - 1)
                 assert (again.total, again.as_planned()) == (length.total, planned)
     assert totals[-1] == len(totals) - 1 == pytest.approx(totals[0], rel=0.25, abs=1)

@@ -27,9 +27,10 @@ def test_wandb_and_swanlab_record_a_run_under_one_id(config, tmp_path):
     offline = {"WANDB_MODE": "offline", "SWANLAB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     printed = run_all([words, [*words, "max_steps=8"]], cwd=tmp_path, HOME=str(tmp_path), **offline)
     assert "Warning" not in printed and "Resuming" in printed
-    own = ((out := tmp_path / "out") / "tracking-id").read_text()
+    run_id = ((out := tmp_path / "out") / "tracking-id").read_text()
     files = {
-        name: sorted(out.glob(f"{name}/**/*run-2*/*{own}.{name}")) for name in ("wandb", "swanlab")
+        name: sorted(out.glob(f"{name}/**/*run-2*/*{run_id}.{name}"))
+        for name in ("wandb", "swanlab")
     }
     assert [len(found) for found in files.values()] == [2, 2]
     for name, [first, last] in files.items():

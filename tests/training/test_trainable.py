@@ -72,18 +72,20 @@ def test_rows_get_the_gradient_of_the_whole_table(tmp_path, has_head):
     whole, apart, text = load(base), load(base), [3, 9, 9, 17, 4, 3, 50]
     rows = dict.fromkeys(whole.tables(), ids)
     TrainableSpec(tables=EmbeddingSpec.of(whole.shape), adapters={}, rows=rows).apply(apart)
-    weights, own = dict(whole.named_parameters()), apart.trained_parameters()
+    weights, trained = dict(whole.named_parameters()), apart.trained_parameters()
     for path in rows:
         table = weights[f"{path}.weight"].numpy()
         table[list(ids)] += 0.3
         assign(weights[f"{path}.weight"], table)
-        assign(own[f"{path}.rows"], table[list(ids)])
+        assign(trained[f"{path}.rows"], table[list(ids)])
     losses = [model(sequence(model, text)).square().sum() for model in (whole, apart)]
     assert float(losses[0]) == float(losses[1])
     sum(losses).backward()
     for path in rows:
         expected = weights[f"{path}.weight"].grad.numpy()[list(ids)]
-        np.testing.assert_allclose(own[f"{path}.rows"].grad.numpy(), expected, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(
+            trained[f"{path}.rows"].grad.numpy(), expected, rtol=1e-4, atol=1e-4
+        )
 
 
 @pytest.mark.quick_cases(1)
