@@ -16,7 +16,7 @@ from erniekit.data.batching.plan import Plan, count_entries
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.processor import ResizedImage
 from erniekit.data.index.dataset import Dataset
-from erniekit.data.index.eval_split import images_of
+from erniekit.data.index.eval_split import sample_images
 from erniekit.data.index.format import Index
 from erniekit.data.processor import Processor
 
@@ -34,7 +34,7 @@ def is_empty(dataset: Dataset) -> bool:
 
 def count_images(index: Index) -> int:
     """Count the images in an index's samples. One that a sample has twice counts once."""
-    sample_ids, pixel_digests = images_of(index)
+    sample_ids, pixel_digests = sample_images(index)
     return len(set(zip(sample_ids.tolist(), pixel_digests.tolist())))
 
 

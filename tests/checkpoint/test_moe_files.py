@@ -14,7 +14,7 @@ from support.running import metrics, result_bytes
 from erniekit import ConfigError
 from erniekit.checkpoint import loading, tuned_model
 from erniekit.models.safetensors_io import with_bfloat16
-from erniekit.training.trainer import Stepper
+from erniekit.training.trainer import Trainer
 
 IDS = mixture_cases.IDS
 
@@ -174,14 +174,14 @@ def float32_copy(source, target):
 @pytest.mark.parametrize("family", ["granitemoe", "ernie4_5"])
 def test_frozen_layers_stay_in_bfloat16_and_no_bit_changes(tmp_path, family, monkeypatch):
     monkeypatch.setattr(loading, "FEWEST_NARROW", 1000 if family == "ernie4_5" else 1 << 27)
-    bf16_paths, start = [], Stepper.__init__
+    bf16_paths, start = [], Trainer.__init__
 
-    def spying(self, sharding, **others):
-        weights = sharding.model.named_parameters()
+    def spying(trainer, **parts):
+        weights = parts["parallel"].model.named_parameters()
         bf16_paths.append({path for path, weight in weights if weight.dtype == paddle.bfloat16})
-        start(self, sharding, **others)
+        start(trainer, **parts)
 
-    monkeypatch.setattr(Stepper, "__init__", spying)
+    monkeypatch.setattr(Trainer, "__init__", spying)
     bases = mixture_cases.write_model(family, tmp_path / "a"), float32_copy(family, tmp_path / "b")
     runs = [cases.tune(base / "job", base, "recompute=true") for base in bases]
     assert result_bytes(runs[0]) == result_bytes(runs[1])

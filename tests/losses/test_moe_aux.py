@@ -10,7 +10,7 @@ from support.running import assert_same_curve, metrics, run_all, write_config
 from erniekit import SFTReader
 from erniekit.data.batching.forest import flatten
 from erniekit.data.batching.loader import Position
-from erniekit.training.trainer import Stepper
+from erniekit.training.trainer import Trainer
 
 LAMBDAS = {f"{name}_lambda": value for name, value in mixture_cases.LAMBDAS.items()}
 #: Each has all rows in its one step.
@@ -94,8 +94,10 @@ def test_a_position_counts_once_for_each_sequence_that_it_is_in(model, data, see
 
 @pytest.mark.parametrize(("tuning", "default"), [("Full", 1e-5), ("LoRA", 0)])
 def test_only_a_balance_loss_costs_a_prepass(cli, job, tmp_path, tuning, default, monkeypatch):
-    passes, rehearse = [], Stepper._rehearse
-    monkeypatch.setattr(Stepper, "_rehearse", lambda *args: passes.append(1) or rehearse(*args))
+    passes, rehearse = [], Trainer._forward_no_grad
+    monkeypatch.setattr(
+        Trainer, "_forward_no_grad", lambda *args: passes.append(1) or rehearse(*args)
+    )
     words = [job, f"fine_tuning={tuning}", "packing=false", "gradient_accumulation_steps=3"]
     words += ["max_steps=2", "moe_orthogonal_loss_lambda="]
     cli("train", *words, "moe_aux_loss_lambda=")

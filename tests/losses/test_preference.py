@@ -11,7 +11,7 @@ from support.models import load
 from support.running import assert_same_run, metrics, result_bytes, rewind, run_all
 
 from erniekit import registry
-from erniekit.training.trainer import Stepper
+from erniekit.training.trainer import Trainer
 
 #: Each has all twelve rows in one step.
 LAYOUTS = {
@@ -37,13 +37,13 @@ def test_the_loss_and_its_gradient_equal_the_golden_in_any_layout(
     cli, config, data, tmp_path, monkeypatch, layout, settings, is_swapped
 ):
     policy, reference = loss_cases.write_models(tmp_path, is_swapped)
-    steps, weights = Stepper.steps, load(policy).state_dict()
+    train_loop, weights = Trainer._train_loop, load(policy).state_dict()
 
-    def from_the_policy(self, wants_stop):
-        self._model.set_state_dict(weights)
-        return steps(self, wants_stop)
+    def from_the_policy(trainer):
+        trainer.model.set_state_dict(weights)
+        return train_loop(trainer)
 
-    monkeypatch.setattr(Stepper, "steps", from_the_policy)
+    monkeypatch.setattr(Trainer, "_train_loop", from_the_policy)
     key, rows = loss_cases.key_of(settings, is_swapped), data(rows_for(settings))
     expected, gradients = (
         cases.golden("losses/figures")[key],

@@ -50,7 +50,7 @@ def again(config, name, *settings):
         slow("LoRA", "KTO", {}),
     ],
 )
-def test_it_trains_as_float32_does_and_resumes_to_the_bit(
+def test_bf16_trains_as_float32_does_and_resumes_to_the_bit(
     cli, tmp_path, request, tuning, stage, changes
 ):
     steps = {"max_steps": 6, "save_steps": 3, "save_total_limit": 9}
@@ -69,14 +69,15 @@ def test_it_trains_as_float32_does_and_resumes_to_the_bit(
 
 @pytest.mark.parametrize("kind", ["experts", "frozen experts", "images", "nf4"])
 def test_other_models_stay_near_float32(cli, config, data, tmp_path, request, kind):
-    words = ["fine_tuning=LoRA"] * (kind in ("frozen experts", "nf4"))
+    words = ["fine_tuning=LoRA"] if kind in ("frozen experts", "nf4") else []
     if "experts" in kind:
         words += [f"model_name_or_path={mixture_cases.write_model('granitemoe', tmp_path / 'm')}"]
     if kind == "images":
         rows = data(images.mixed_rows(tmp_path))
         words += [f"model_name_or_path={images.write_model(tmp_path / 'm', 'qwen3_vl')}"]
         words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "max_seq_len=400"]
-    words += ["compute_type=nf4"] * (kind == "nf4")
+    if kind == "nf4":
+        words.append("compute_type=nf4")
     cli(*again(config, "cpu", *words))
     request.getfixturevalue("bfloat16")
     assert " in bfloat16" in cli(*again(config, "half", *words))
@@ -90,7 +91,7 @@ def test_two_ranks_train_as_one(bfloat16, tmp_path):
     assert_trains_alike(config, "two")
 
 
-def test_other_verbs_stay_in_float32_unless_asked(cli, bfloat16, config, operands, tmp_path):
+def test_other_commands_stay_in_float32_unless_asked(cli, bfloat16, config, operands, tmp_path):
     cli("train", config, "fine_tuning=LoRA")
     out, rows, losses = tmp_path / "out", tmp_path / "eval.jsonl", []
     for number, asked in enumerate(([], ["compute_type=bf16"])):
@@ -116,13 +117,13 @@ def test_a_run_that_began_in_float32_stays_so_unless_asked(cli, config, tmp_path
     assert " in bfloat16. Resuming" in cli(*words, "compute_type=bf16")
 
 
-def test_a_released_run_goes_on_in_float32(cli, bfloat16, tmp_path, monkeypatch):
+def test_a_run_of_an_earlier_release_resumes_in_float32(cli, bfloat16, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1"))
     tiny.write_model(tmp_path / "v1/model", hidden=8, layers=1)
     assert " in float32. Resuming" in cli("train", "full/settings.yaml")
 
 
-def test_a_run_goes_on_where_the_processor_lacks_it(cli, bfloat16, config, tmp_path, monkeypatch):
+def test_a_run_resumes_on_a_cpu_without_bf16(cli, bfloat16, config, tmp_path, monkeypatch):
     words = ["train", config, "save_steps=3", "save_total_limit=9"]
     cli(*words)
     whole = metrics(tmp_path / "out")
@@ -143,7 +144,7 @@ def test_a_paddle_without_onednn_trains_in_float32(cli, bfloat16, config, operan
     )
 
 
-def test_doctor_and_estimate_know_it(cli, bfloat16, config):
+def test_doctor_and_estimate_report_bf16(cli, bfloat16, config):
     assert "cpu in bfloat16, attention by blocks: agrees" in cli("doctor")
     assert json.loads(cli("estimate", config, "--json"))["compute_type"] == "bfloat16"
 
