@@ -7,7 +7,7 @@ from pathlib import Path
 
 from erniekit.cli import generating
 from erniekit.cli import options as shared
-from erniekit.commands.predict import Prediction
+from erniekit.commands.predict import predict
 from erniekit.errors import ConfigError, Interrupted
 from erniekit.evaluation.verdict import aligned, figures_in, tables_in
 from erniekit.utils.text import counted, printable
@@ -30,49 +30,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config, names, _ = shared.sorted_words(options)
-    if len(names) + bool(config) < 2 and not (
-        names and shared.is_given(options, "model_name_or_path")
-    ):
+    has_model_setting = names and shared.is_given(options, "model_name_or_path")
+    if len(names) < (1 if config else 2) and not has_model_setting:
         raise ConfigError(
             "Name a target and a data file: erniekit predict RUN rows.csv --output FILE"
         )
     options.words.remove(names[-1])
-    target = shared.target_of(options)
-    generating.check_one_process("predict", options, target)
-    target.stored_code.check_not_needed("reader")
-    settings = target.config.finetuning
-    sampling = generating.sampling_of(
-        options, target, max_new_tokens=settings.max_new_tokens, seed=settings.seed
-    )
-    output = shared.destination_of(
-        options, "--output", options.output, target.config.data, names[-1]
-    )
-    prediction = Prediction(
-        responder=generating.responder_of(options, target, reads_files=True),
-        file=names[-1],
-        output=output,
-        sampling=sampling,
-        batch_size=options.batch_size,
-        settings=settings,
-        stored_code=target.stored_code,
-        say=generating.say,
-    )
     try:
-        result = prediction.run()
+        result = predict(
+            generating.get_target(options),
+            names[-1],
+            options.output,
+            batch_size=options.batch_size,
+            overwrite=options.overwrite,
+            on_note=generating.print_note,
+            show_progress=True,
+        )
     except KeyboardInterrupt:
         raise Interrupted(
-            "\nInterrupted. Run the same command again to go on.", signal.SIGINT
+            "\nInterrupted. Run the same command again to resume.", signal.SIGINT
         ) from None
-    if cut := result["answers_cut_off"]:
-        generating.say(
-            f"{cut:,} of {counted(result['answers'], 'answer')} reached the limit of "
-            f"{sampling.max_new_tokens:,} tokens. --max-new-tokens raises it."
+    if result.answers_cut_off:
+        generating.print_note(
+            f"{result.answers_cut_off:,} of {counted(result.answers, 'answer')} reached the limit "
+            f"of {result.max_new_tokens:,} tokens. --max-new-tokens raises it."
         )
     if options.json:
-        print(json.dumps(result))
+        counts = {"answers": result.answers, "answers_cut_off": result.answers_cut_off}
+        print(
+            json.dumps({"rows": result.rows, "seconds": result.seconds} | result.metrics | counts)
+        )
         return
-    rows, seconds = counted(result["rows"], "row"), result["seconds"]
-    print(printable(f"Wrote {rows} to {options.output} in {seconds:,.1f} s."))
-    for table in ([[*figure] for figure in figures_in(result).items()], *tables_in(result)):
+    rows = counted(result.rows, "row")
+    print(printable(f"Wrote {rows} to {options.output} in {result.seconds:,.1f} s."))
+    summary = [list(metric) for metric in figures_in(result.metrics).items()]
+    for table in (summary, *tables_in(result.metrics)):
         if table:
             print(aligned(table))

@@ -3,16 +3,14 @@
 import dataclasses
 import os
 import time
-from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 from tqdm import tqdm
 
 from erniekit.checkpoint.output_files import OutputFile
-from erniekit.checkpoint.resolve import StoredCode
 from erniekit.commands.predict_output import PredictProgress, check_output, write_rows
-from erniekit.config import FinetuningArguments
 from erniekit.data.formats.detection import fields_of
 from erniekit.data.index.builder import MAX_FAULTS
 from erniekit.data.index.row_errors import RowErrorGroups
@@ -20,259 +18,313 @@ from erniekit.data.samples.prompts import Prompt, build_prompt
 from erniekit.data.sources.discovery import RecordSource, Source, find
 from erniekit.data.sources.records import DataWarning, Record
 from erniekit.data.tokenization.replies import Reply
-from erniekit.data.tokenization.vocabulary import ID_BYTES
 from erniekit.errors import DataError
 from erniekit.evaluation.metrics import Pair
-from erniekit.evaluation.scoring import Answered, Scoring, metrics_for
+from erniekit.evaluation.scoring import AnsweredRow, Scoring, metrics_for
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
-from erniekit.inference.engine import Responder
-from erniekit.inference.request import SamplingParams
+from erniekit.inference.engine import (
+    BATCH_SIZE,
+    Engine,
+    EngineConfig,
+    ModelLoader,
+    NoteCallback,
+    PathLike,
+    PromptTooLong,
+    Target,
+    command_target,
+    ignore_note,
+)
 from erniekit.utils.files import file_digest, json_digest
 from erniekit.utils.text import counted, some_of
 
-# WAS-MODULE-DOC The rows of a file that is to be predicted, each with its prompt or its fault.
-
-
 _LISTED_FAULTS = 20
+#: The output's fields beside the input's and the metrics.
+_ADDED_FIELDS = ("prediction", "reference", "reasoning", "error")
 
 
-class PredictRow(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PredictResult:
+    """What `predict` wrote, and how the answers scored."""
+
+    output: Path
+    rows: int
+    #: Without loading the model.
+    seconds: float
+    #: `eval_NAME` for each metric, and `tables` if any has one. Empty without references.
+    metrics: dict[str, Any]
+    answers: int
+    #: The answers that reached `max_new_tokens`.
+    answers_cut_off: int
+    max_new_tokens: int
+
+
+def predict(
+    target: PathLike | Target,
+    file: PathLike,
+    output: PathLike,
+    *,
+    batch_size: int = BATCH_SIZE,
+    overwrite: bool = False,
+    allow_code: bool = False,
+    on_note: NoteCallback = ignore_note,
+    show_progress: bool = False,
+    **options: Any,
+) -> PredictResult:
+    """Do what `erniekit predict` does: write each row of `file` with its answer to `output`.
+
+    `options` are sampling options and YAML keys. `on_note` gets the notes and warnings. After an
+    interruption, the same call resumes.
+    """
+    target = command_target("predict", target, options, allow_code=allow_code)
+    target.resolved.stored_code.check_not_needed("reader")
+    file, data = os.fspath(file), target.resolved.config.data
+    inputs = [target.config_file, file]
+    destination = OutputFile("--output", Path(output), data, inputs, overwrite=overwrite)
+    return _PredictJob(target, destination, batch_size, on_note, show_progress).run(file)
+
+
+class _Row(NamedTuple):
+    """An input row, with its prompt or its fault. It has neither if a user's reader skips it."""
+
     file: str
     line: int
     fields: dict[str, Any]
-    question: Prompt | None = None
+    prompt: Prompt | None = None
     fault: str | None = None
 
 
-class PredictRows(NamedTuple):
-    rows: list[PredictRow]
-    notes: list[str]
+class _PredictJob:
+    """One call of `predict`. It checks all rows before it loads the weights."""
 
+    def __init__(
+        self,
+        target: Target,
+        output: OutputFile,
+        batch_size: int,
+        on_note: NoteCallback,
+        show_progress: bool,
+    ) -> None:
+        self._args = args = target.resolved.config.finetuning
+        self._stored_code = target.resolved.stored_code
+        self._output, self._on_note, self._show_progress = output, on_note, show_progress
+        self._sampling = target.sampling_params(max_new_tokens=args.max_new_tokens, seed=args.seed)
+        self._loader = ModelLoader(target, on_note, reads_files=True)
+        self._engine = Engine.from_loader(self._loader, EngineConfig(batch_size=batch_size))
+        self._reply_parser = self._engine.processor.reply_parser
 
-def read_inputs(name: str, responder: Responder) -> PredictRows:
-    """Faulty rows stop it, unless `on_error` is `skip`. They then stay, with their faults."""
-    settings, found = responder.preprocessor.settings, find(Source(name), name, "eval")
-    types = {*settings.eval_dataset_type} or {*settings.train_dataset_type}
-    row_format = types.pop() if len(types) == 1 else "auto"
-    rows, faults, remarks, faulty = [], RowErrorGroups(), RowErrorGroups(), 0
-    for origin in found.origins:
-        for record in origin.records(responder.asker.reading):
-            if isinstance(record, DataWarning):
-                remarks.add(record.text, [(origin.name, record.line)])
-                continue
-            for row in (
-                () if record.repeats_header else _inputs(record, origin, row_format, responder)
-            ):
-                rows.append(row)
-                if row.fault:
-                    faults.add(row.fault, [(row.file, row.line)])
-                    faulty += 1
-            if faulty > max(MAX_FAULTS, len(rows) // 2):
-                break
-    listed = "\n  ".join(faults.lines(_LISTED_FAULTS))
-    if faulty and (settings.on_error == "raise" or faulty == len(rows) or faulty > MAX_FAULTS):
-        remedy = "\nMend them, or add on_error=skip to leave them unanswered."
-        if faulty > MAX_FAULTS:
-            remedy = f"\nMend them: on_error=skip leaves out at most {MAX_FAULTS:,}."
-        remedy *= faulty < len(rows)
-        raise DataError(f"{counted(faulty, 'row')} cannot be asked:\n  {listed}{remedy}")
-    if not rows:
-        raise DataError(f"{name} is empty: it has no rows.")
-    skipped = [f"Warning: {counted(faulty, 'row')} will have no answer:\n  {listed}"] * bool(faulty)
-    return PredictRows(rows, [*found.remarks, *remarks.lines(_LISTED_FAULTS), *skipped])
-
-
-def within(rows: list[PredictRow], limit: float) -> Iterator[PredictRow]:
-    """A prompt beyond the model's reach costs only its own answer, as in training."""
-    for row in rows:
-        if row.question and (length := len(row.question.prompt) // ID_BYTES) >= limit:
-            fault = (
-                f"The prompt has {length:,} tokens, and the model reads {limit:,.0f}. Shorten it."
-            )
-            row = row._replace(question=None, fault=fault)
-        yield row
-
-
-def _inputs(
-    record: Record, origin: RecordSource, row_format: str, responder: Responder
-) -> list[PredictRow]:
-    """A user's reader may make several rows of a record. One that it leaves out has no answer."""
-    row = PredictRow(origin.name, record.line, {})
-    try:
-        row = row._replace(fields=_fields(record.load()))
-        parsed = responder.asker.parse(record, row_format, origin.folder)
-        questions = [build_prompt(one, responder.preprocessor.processor) for one in parsed]
-    except DataError as error:
-        return [row._replace(fault=str(error))]
-    return [row._replace(question=question) for question in questions] or [row]
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    if isinstance(value, dict):
-        return value
-    return dict(fields_of(value)) if isinstance(value, list) else {"text": value}
-
-
-# WAS-MODULE-DOC An answer for each row of a file, written beside the row, and scored where it has
-# a reference.
-
-
-_OURS = ("prediction", "reference", "reasoning", "error")
-
-
-@dataclasses.dataclass(kw_only=True)
-class Prediction:
-    responder: Responder
-    file: str
-    output: OutputFile
-    sampling: SamplingParams
-    batch_size: int
-    #: Without `eval_metrics` there, the metrics are chosen, and no row has its scores.
-    settings: FinetuningArguments
-    stored_code: StoredCode
-    say: Callable[[str], None]
-
-    def run(self) -> dict[str, Any]:
-        """Returns `rows`, `seconds` and the metrics."""
-        check_output(self.output.path)
-        scoring, progress = Scoring(()), PredictProgress(self.output.path)
-        began = time.perf_counter()
-        rows, notes = read_inputs(self.file, self.responder)
-        for note in notes:
-            self.say(note)
-        check_output(self.output.path, len(rows))
-        if references := [
-            r.question.reference for r in rows if r.question and r.question.reference
-        ]:
-            has_images = any(row.question and row.question.images for row in rows)
-            scoring = self._scoring(references, has_images=has_images)
-            scoring.check(references)
-            if scoring.reads_calls:
-                self.responder.form.check_reads_calls()
-        seconds = time.perf_counter() - began
-        rows = self._within_reach(rows)
-        questions = {number: row.question for number, row in enumerate(rows) if row.question}
-        with progress.held():
-            form = self.responder.form
-            reading = json_digest([sorted(form.stop_ids), sorted(form.hidden_ids)])
-            progress.begin(self._fingerprint(questions), reading)
-            seconds += self._answer(questions, progress)
-            began = time.perf_counter()
-            figures = self._write(rows, progress.answers, scoring)
+    def run(self, file: str) -> PredictResult:
+        """Read and check the rows, answer those that have no stored answer, score and write."""
+        check_output(self._output.path)
+        start = time.perf_counter()
+        rows = self._read_rows(file)
+        check_output(self._output.path, len(rows))
+        scoring = self._choose_scoring([row.prompt for row in rows if row.prompt])
+        seconds = time.perf_counter() - start
+        rows = self._skip_long_prompts(rows)
+        prompts = {number: row.prompt for number, row in enumerate(rows) if row.prompt}
+        progress, parser = PredictProgress(self._output.path), self._reply_parser
+        with progress.locked():
+            decoding = json_digest([sorted(parser.stop_ids), sorted(parser.hidden_ids)])
+            progress.begin(self._fingerprint(prompts), decoding)
+            seconds += self._generate(prompts, progress)
+            start = time.perf_counter()
+            metrics = self._score_and_write(rows, progress.answers, scoring)
             progress.path.unlink()
-        return {"rows": len(rows), "seconds": seconds + time.perf_counter() - began, **figures}
+        endings = [answer["ended"] for answer in progress.answers.values()]
+        return PredictResult(
+            output=self._output.path,
+            rows=len(rows),
+            seconds=seconds + time.perf_counter() - start,
+            metrics=metrics,
+            answers=len(endings),
+            answers_cut_off=endings.count("length"),
+            max_new_tokens=self._sampling.max_new_tokens,
+        )
 
-    def _scoring(self, references: list[Reply], *, has_images: bool) -> Scoring:
-        """By default `exact_match`, beside what a run would choose for these references."""
-        self.stored_code.check_not_needed("eval_metrics")
-        if self.settings.eval_metrics:
-            return Scoring.of_run(self.settings)
-        chosen = Scoring([*metrics_for(references, has_images=has_images), "exact_match"])
-        can_read = self.responder.form.reads_calls or not chosen.reads_calls
-        return chosen if can_read and chosen.can_score(references) else Scoring(["exact_match"])
+    def _read_rows(self, file: str) -> list[_Row]:
+        """Read all rows. Faulty ones raise DataError, unless `on_error` is `skip`."""
+        data, found = self._loader.preprocessor.settings, find(Source(file), file, "eval")
+        types = {*data.eval_dataset_type} or {*data.train_dataset_type}
+        row_format = types.pop() if len(types) == 1 else "auto"
+        rows: list[_Row] = []
+        faults, warnings, faulty = RowErrorGroups(), RowErrorGroups(), 0
+        for origin in found.origins:
+            for record in origin.records(self._loader.prompt_parser.reading):
+                if isinstance(record, DataWarning):
+                    warnings.add(record.text, [(origin.name, record.line)])
+                elif not record.repeats_header:
+                    rows += self._parse(record, origin, row_format)
+                    if rows[-1].fault:
+                        faults.add(rows[-1].fault, [(origin.name, record.line)])
+                        faulty += 1
+                if faulty > max(MAX_FAULTS, len(rows) // 2):
+                    break
+        if not rows:
+            raise DataError(f"{file} is empty: it has no rows.")
+        listed = "\n  ".join(faults.lines(_LISTED_FAULTS))
+        message = f"{counted(faulty, 'row')} cannot be used as a prompt:\n  {listed}"
+        if faulty == len(rows):
+            raise DataError(message)
+        if faulty > MAX_FAULTS:
+            raise DataError(f"{message}\nFix them: on_error=skip skips at most {MAX_FAULTS:,}.")
+        if faulty and data.on_error == "raise":
+            raise DataError(f"{message}\nFix them, or add on_error=skip to leave them unanswered.")
+        for note in (*found.remarks, *warnings.lines(_LISTED_FAULTS)):
+            self._on_note(note)
+        if faulty:
+            self._on_note(f"Warning: {counted(faulty, 'row')} will have no answer:\n  {listed}")
+        return rows
 
-    def _within_reach(self, rows: list[PredictRow]) -> list[PredictRow]:
-        limit = max(self.responder.files.context, self.responder.preprocessor.settings.max_seq_len)
-        kept = list(within(rows, limit))
-        if long := [f"{new.file}:{new.line}" for old, new in zip(rows, kept) if new is not old]:
-            self.say(
-                f"Warning: {counted(len(long), 'row')} will have no answer, for a prompt beyond "
-                f"the model's {limit:,.0f} tokens: {some_of(long)}."
+    def _parse(self, record: Record, origin: RecordSource, row_format: str) -> list[_Row]:
+        """Return a record's row. A user's reader may make several, unless the record is faulty."""
+        row = _Row(origin.name, record.line, {})
+        try:
+            row = row._replace(fields=_as_fields(record.load()))
+            parsed = self._loader.prompt_parser.parse(record, row_format, origin.folder)
+            prompts = [build_prompt(item, self._engine.processor) for item in parsed]
+        except DataError as error:
+            return [row._replace(fault=str(error))]
+        return [row._replace(prompt=prompt) for prompt in prompts] or [row]
+
+    def _choose_scoring(self, prompts: list[Prompt]) -> Scoring:
+        """Return `eval_metrics`, or else `exact_match` and a run's default for these rows."""
+        references = [prompt.reference for prompt in prompts if prompt.reference]
+        if not references:
+            return Scoring(())
+        self._stored_code.check_not_needed("eval_metrics")
+        if self._args.eval_metrics:
+            scoring = Scoring.of_run(self._args)
+        else:
+            has_images = any(prompt.images for prompt in prompts)
+            scoring = Scoring([*metrics_for(references, has_images=has_images), "exact_match"])
+            can_read = self._reply_parser.reads_calls or not scoring.reads_calls
+            if not (can_read and scoring.can_score(references)):
+                scoring = Scoring(["exact_match"])
+        scoring.check(references)
+        if scoring.reads_calls:
+            self._reply_parser.check_reads_calls()
+        return scoring
+
+    def _skip_long_prompts(self, rows: list[_Row]) -> list[_Row]:
+        """Give a fault to each row beyond the model's context. The others are still answered."""
+        checked, places = [], []
+        for row in rows:
+            try:
+                if row.prompt:
+                    self._engine.check_length(row.prompt)
+                checked.append(row)
+            except PromptTooLong as error:
+                checked.append(row._replace(prompt=None, fault=str(error)))
+                places.append(f"{row.file}:{row.line}")
+        if places:
+            self._on_note(
+                f"Warning: {counted(len(places), 'row')} will have no answer, for a prompt beyond "
+                f"the model's {self._engine.max_model_len:,.0f} tokens: {some_of(places)}."
             )
-        return kept
+        return checked
 
-    def _fingerprint(self, questions: dict[int, Prompt]) -> str:
-        prompts = xxhash.xxh3_128()
-        for number, question in questions.items():
-            prompts.update(f"{number} {len(question.prompt)} ".encode() + question.prompt)
-        responder, sampling = self.responder, dataclasses.asdict(self.sampling)
-        tuned = responder.model.adapter.iterdir() if responder.model.adapter else ()
-        parts = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
-        weights: list[Any] = [
-            responder.files.identity,
-            sorted(file_digest(f) for f in tuned if f.name in parts),
-        ]
-        runtime = responder.runtime
+    def _fingerprint(self, prompts: dict[int, Prompt]) -> str:
+        """Digest all that decides the sampled tokens.
+
+        It is stored with the progress. Changing it, or the name of a field of `SamplingParams`,
+        keeps users' interrupted jobs from resuming.
+        """
+        tokens = xxhash.xxh3_128()
+        for number, prompt in prompts.items():
+            tokens.update(f"{number} {len(prompt.prompt)} ".encode() + prompt.prompt)
+        adapter, runtime = self._loader.paths.adapter, self._loader.runtime
+        adapter_files = adapter.iterdir() if adapter else ()
+        names = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
+        digests = sorted(file_digest(file) for file in adapter_files if file.name in names)
+        weights: list[Any] = [self._loader.files.identity, digests]
         # Only where they are set, so that the progress of other jobs keeps its fingerprint.
         if runtime.quantisation or not runtime.corrects_routing:
             weights += [runtime.quantisation, runtime.corrects_routing]
-        return json_digest([prompts.hexdigest(), sampling, weights, runtime.compute_dtype])
+        sampling = dataclasses.asdict(self._sampling)
+        return json_digest([tokens.hexdigest(), sampling, weights, runtime.compute_dtype])
 
-    def _answer(self, questions: dict[int, Prompt], progress: PredictProgress) -> float:
-        """Returns the seconds that it took, without loading the model."""
-        responder, done = self.responder, len(progress.answers)
-        # In this order, rows that begin alike are in the batch together.
-        wanted = sorted(
-            questions.keys() - progress.answers.keys(), key=lambda n: questions[n].prompt
-        )
+    def _generate(self, prompts: dict[int, Prompt], progress: PredictProgress) -> float:
+        """Add the missing answers to `progress`. Return the seconds, without loading the model."""
+        engine, done = self._engine, len(progress.answers)
+        # Sorted, prompts with a common prefix are in the batch together and share its KV cache.
+        missing = sorted(prompts.keys() - progress.answers.keys(), key=lambda n: prompts[n].prompt)
         if done:
-            self.say(
-                f"Resuming from {progress.path}: {done:,} of {len(questions):,} rows are done."
+            self._on_note(
+                f"Resuming from {progress.path}: {done:,} of {len(prompts):,} rows are done."
             )
-        if not wanted:
+        if not missing:
             return 0
-        self.say(f"Model: {responder.model}, on {responder.device}. Loading the weights ...")
-        batcher, began = responder.load(self.batch_size), time.perf_counter()
-        rows = (responder.row(questions[number], self.sampling, number) for number in wanted)
-        # Away from a terminal, each update is a line of a log.
-        interval = 0.2 if os.isatty(2) else 10
+        engine.load()
+        start = time.perf_counter()
+        requests = (engine.build_request(prompts[n], self._sampling, n) for n in missing)
+        interval = 0.2 if os.isatty(2) else 10  # Without a terminal, each update is a log line.
         bar = tqdm(
             desc="Answering",
-            total=len(questions),
+            total=len(prompts),
             initial=done,
             unit="row",
             mininterval=interval,
             maxinterval=interval,
             smoothing=0,
+            **({} if self._show_progress else {"disable": True}),  # Else TQDM_DISABLE decides.
         )
-        with responder.computing(for_long=True), bar:
-            for row in batcher.answer(rows):
-                progress.add(row.number, {"reply": vars(row.reply()), "ended": row.finish_reason})
+        with engine.computing(for_long=True), bar:
+            for request in engine.run(requests):
+                # The field names of `Reply` are stored keys here.
+                answer = {"reply": vars(request.reply()), "ended": request.finish_reason}
+                progress.add(request.number, answer)
                 bar.update()
-        return time.perf_counter() - began
+        return time.perf_counter() - start
 
-    def _write(
-        self, rows: list[PredictRow], answers: dict[int, Any], scoring: Scoring
+    def _score_and_write(
+        self, rows: list[_Row], answers: dict[int, Any], scoring: Scoring
     ) -> dict[str, Any]:
+        """Write the output, and return the metrics. Rows get scores only under `eval_metrics`."""
         added: list[dict[str, Any]] = []
-        judged: dict[int, Answered] = {}
+        scored: dict[int, AnsweredRow] = {}
         for number, row in enumerate(rows):
-            if row.question is None:
-                added.append(
-                    {"prediction": None, "error": row.fault or "The reader leaves it out."}
-                )
+            if row.prompt is None:
+                error = row.fault or "The reader leaves it out."
+                added.append({"prediction": None, "error": error})
                 continue
-            reply, reference = Reply(**answers[number]["reply"]), row.question.reference
+            reply, reference = Reply(**answers[number]["reply"]), row.prompt.reference
             added.append({"prediction": reply.text})
             if reference:
                 added[-1]["reference"] = reference.text
-                judged[number] = Answered(f"{row.file}:{row.line}", Pair(reply, reference))
+                scored[number] = AnsweredRow(f"{row.file}:{row.line}", Pair(reply, reference))
             if reply.reasoning:
                 added[-1]["reasoning"] = reply.reasoning
-        scores = scoring.of(list(judged.values()))
-        for number, own in zip(judged, scores.rows) if self.settings.eval_metrics else ():
-            added[number] |= {f"eval_{name}": score for name, score in own.items()}
-        ours = [*_OURS, *(f"eval_{name}" for name in scoring.metrics)]
-        renamed = self._renamed(rows, set(ours))
+        scores = scoring.score(list(scored.values()))
+        if self._args.eval_metrics:
+            for number, row_scores in zip(scored, scores.rows):
+                added[number] |= {f"eval_{name}": score for name, score in row_scores.items()}
+        added_names = [*_ADDED_FIELDS, *(f"eval_{name}" for name in scoring.metrics)]
+        renamed = self._rename_clashing_fields(rows, set(added_names))
         merged = [
-            {renamed.get(k, k): v for k, v in row.fields.items()} | own
-            for row, own in zip(rows, added)
+            {renamed.get(name, name): value for name, value in row.fields.items()} | fields
+            for row, fields in zip(rows, added)
         ]
-        self.output.check_replaceable()
-        write_rows(self.output.path, merged, ours)
-        self.output.note_written()
+        self._output.check_replaceable()
+        write_rows(self._output.path, merged, added_names)
+        self._output.note_written()
         for warning in scores.warnings:
-            self.say(warning)
-        cut = sum(answer["ended"] == "length" for answer in answers.values())
-        return scores.figures | {"answers": len(answers), "answers_cut_off": cut}
+            self._on_note(warning)
+        return scores.metrics
 
-    def _renamed(self, rows: list[PredictRow], ours: set[str]) -> dict[str, str]:
-        """The input's own fields that have our names."""
-        theirs, renamed = {name for row in rows for name in row.fields}, {}
-        taken = {str(name).lower() for name in theirs}
-        for name in sorted(name for name in theirs if str(name).lower() in ours):
+    def _rename_clashing_fields(self, rows: list[_Row], added_names: set[str]) -> dict[str, str]:
+        """Return a new name for each input field that is named like an added one."""
+        names = {name for row in rows for name in row.fields}
+        taken, renamed = {str(name).lower() for name in names}, {}
+        for name in sorted(name for name in names if str(name).lower() in added_names):
             renamed[name] = f"input_{name}"
             while renamed[name].lower() in taken:
                 renamed[name] = f"input_{renamed[name]}"
-            self.say(f"The rows' own {name!r} is written as {renamed[name]!r}.")
+            self._on_note(f"The input's field {name!r} is written as {renamed[name]!r}.")
         return renamed
+
+
+def _as_fields(value: Any) -> dict[str, Any]:
+    """Return a record's value as the fields that the output repeats."""
+    if isinstance(value, dict):
+        return value
+    return dict(fields_of(value)) if isinstance(value, list) else {"text": value}

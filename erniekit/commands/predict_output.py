@@ -1,4 +1,7 @@
-"""Write `predict`'s answers as JSON Lines, CSV or Excel, and keep its progress until then."""
+"""Write `predict`'s answers as JSON Lines, CSV or Excel, and keep its progress until then.
+
+Text stays text in every format: no cell becomes a formula, and none is cut off.
+"""
 
 import contextlib
 import csv
@@ -24,11 +27,11 @@ from erniekit.utils.files import (
     write_text,
 )
 
-# WAS-MODULE-DOC Rows into a JSON Lines, CSV or Excel file, such that text stays text.
-
-
 Rows = list[dict[str, Any]]
 
+#: Version 1 has no `reading`.
+PROGRESS_VERSION = 2
+#: Excel's limits: UTF-16 units in a cell, and rows below the header.
 _CELL_UNITS, _SHEET_ROWS = 32_767, 1_048_575
 _LIKE_A_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@＝＋－＠]|[\t\r])")
 # XML cannot hold the first, and Excel would read the second as one of them.
@@ -36,6 +39,7 @@ _ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def check_output(path: Path, rows: int = 0) -> None:
+    """Refuse a path of an unknown format, or whose format cannot hold this many rows."""
     if path.suffix.lower() not in _WRITERS or path.is_dir():
         raise ConfigError(f"--output: {path} is no file that ends in {', '.join(_WRITERS)}.")
     if path.suffix.lower() == ".xlsx" and rows > _SHEET_ROWS:
@@ -43,7 +47,7 @@ def check_output(path: Path, rows: int = 0) -> None:
 
 
 def write_rows(path: Path, rows: Rows, last: list[str]) -> None:
-    """The columns `last` follow all others."""
+    """Write the rows atomically, in the path's format. The columns `last` follow all others."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if name not in last] + [n for n in last if n in names]
     remove_partials(path)
@@ -51,32 +55,34 @@ def write_rows(path: Path, rows: Rows, last: list[str]) -> None:
         _WRITERS[path.suffix.lower()](partial, rows, columns)
 
 
-def _json_lines(path: Path, rows: Rows, columns: list[str]) -> None:
+def _write_jsonl(path: Path, rows: Rows, columns: list[str]) -> None:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(_as_json(row) + "\n" for row in rows)
 
 
-def _csv(path: Path, rows: Rows, columns: list[str]) -> None:
+def _write_csv(path: Path, rows: Rows, columns: list[str]) -> None:
     def text(value: Any) -> str:
-        cell = _cell(value)
-        cell = "" if cell is None else cell if isinstance(cell, str) else _as_json(cell).strip('"')
-        return "'" + cell if isinstance(_cell(value), str) and _LIKE_A_FORMULA.match(cell) else cell
+        cell = _cell_value(value)
+        if isinstance(cell, str):
+            return "'" + cell if _LIKE_A_FORMULA.match(cell) else cell
+        return "" if cell is None else _as_json(cell).strip('"')
 
-    table = [list(map(text, own)) for own in (columns, *(map(row.get, columns) for row in rows))]
-    # Excel needs the mark to read more than ASCII, and some programs stumble over it.
-    is_plain = all(cell.isascii() for own in table for cell in own)
+    lines = (columns, *(map(row.get, columns) for row in rows))
+    table = [list(map(text, values)) for values in lines]
+    # Excel needs a byte-order mark to read more than ASCII, and some programs misread one.
+    is_plain = all(cell.isascii() for cells in table for cell in cells)
     with path.open("w", encoding="utf-8" if is_plain else "utf-8-sig", newline="") as file:
         csv.writer(file).writerows(table)
 
 
-def _workbook(path: Path, rows: Rows, columns: list[str]) -> None:
+def _write_xlsx(path: Path, rows: Rows, columns: list[str]) -> None:
     import openpyxl
 
     path.touch()  # A folder that cannot be written fails before the slow part.
     book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
     sheet = book.create_sheet("answers")
     try:
-        _fill(sheet, rows, columns)
+        _fill_sheet(sheet, rows, columns)
         book.save(content)
     except Exception as error:
         # The sheet goes through a temporary file. Left open, it prints a traceback at exit.
@@ -89,7 +95,8 @@ def _workbook(path: Path, rows: Rows, columns: list[str]) -> None:
     path.write_bytes(content.getbuffer())
 
 
-def _fill(sheet: Any, rows: Rows, columns: list[str]) -> None:
+def _fill_sheet(sheet: Any, rows: Rows, columns: list[str]) -> None:
+    """Append the rows. A column with overlong text is followed by `NAME (2)` and so on."""
     from openpyxl.cell import WriteOnlyCell
 
     def cell(value: Any) -> Any:
@@ -98,49 +105,49 @@ def _fill(sheet: Any, rows: Rows, columns: list[str]) -> None:
             made.data_type, made.number_format = "s", "@"
         return made
 
-    table = [[list(_parts(_cell(row.get(name)))) for name in columns] for row in rows]
+    table = [[list(_excel_cells(_cell_value(row.get(name)))) for name in columns] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table)]
     sheet.append(
-        cell(next(_parts(f"{name} ({number + 1})" if number else str(name))))
+        cell(next(_excel_cells(f"{name} ({number + 1})" if number else str(name))))
         for name, width in zip(columns, widths)
         for number in range(width)
     )
-    for own in table:
-        padded = (parts + [None] * (width - len(parts)) for parts, width in zip(own, widths))
+    for cells in table:
+        padded = (parts + [None] * (width - len(parts)) for parts, width in zip(cells, widths))
         sheet.append([cell(part) for parts in padded for part in parts])
 
 
-def _parts(value: Any) -> Iterator[Any]:
-    """Text that is too long for a cell goes on in the next."""
+def _excel_cells(value: Any) -> Iterator[Any]:
+    """Yield the Excel cells for one value: several for text that is too long for one."""
     if not isinstance(value, str):
         # Excel keeps 15 digits of a number, and knows no time zone.
-        is_lossy = (isinstance(value, int) and abs(value) >= 10**15) or getattr(
-            value, "tzinfo", None
-        )
-        yield str(value) if is_lossy else value
+        is_too_long = isinstance(value, int) and abs(value) >= 10**15
+        yield str(value) if is_too_long or getattr(value, "tzinfo", None) else value
         return
     escaped = _ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", value)
     if len(escaped.encode("utf-16-le")) <= 2 * _CELL_UNITS:
         yield escaped
     else:
-        yield from _parts(value[: len(value) // 2])
-        yield from _parts(value[len(value) // 2 :])
+        yield from _excel_cells(value[: len(value) // 2])
+        yield from _excel_cells(value[len(value) // 2 :])
 
 
-def _cell(value: Any) -> Any:
+def _cell_value(value: Any) -> Any:
+    """Convert a value to a type that a table's cell can hold."""
     if isinstance(value, dict | list | tuple):
         return _as_json(value)
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     plain = str | int | float | datetime.date | datetime.time | None
-    return value if isinstance(value, plain) else _spelled(value)
+    return value if isinstance(value, plain) else _as_text(value)
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_spelled)
+    return json.dumps(value, ensure_ascii=False, default=_as_text)
 
 
-def _spelled(value: Any) -> str | None:
+def _as_text(value: Any) -> str | None:
+    """Return the text for a value that JSON has no type for."""
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat().removesuffix("T00:00:00")
     if isinstance(value, bytes):
@@ -149,21 +156,17 @@ def _spelled(value: Any) -> str | None:
 
 
 _WRITERS: dict[str, Callable[[Path, Rows, list[str]], None]] = {
-    ".jsonl": _json_lines,
-    ".csv": _csv,
-    ".xlsx": _workbook,
+    ".jsonl": _write_jsonl,
+    ".csv": _write_csv,
+    ".xlsx": _write_xlsx,
 }
 
 
-# WAS-MODULE-DOC The answers so far of a `predict`, kept beside its output until that is written.
-
-
-#: Version 1 has no `reading`.
-PROGRESS_VERSION = 2
-
-
 class PredictProgress:
-    """A header with the job's fingerprint, and then a line for each answer as it is finished."""
+    """The answers so far, in `OUTPUT.partial`, from which an interrupted job resumes.
+
+    The file has a header with the job's fingerprint, and then a line for each finished answer.
+    """
 
     def __init__(self, output: Path) -> None:
         self.path = output.with_name(f"{output.name}.partial")
@@ -171,7 +174,8 @@ class PredictProgress:
         self.answers: dict[int, dict[str, Any]] = {}
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from writing the same progress."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with try_lock(self.path.with_name(f".{self.path.name}.lock")) as is_held:
             if is_held is False:
@@ -181,9 +185,9 @@ class PredictProgress:
             yield
 
     def begin(self, fingerprint: str, reading: str) -> None:
-        """Takes over the answers that the same job has left.
+        """Load the answers that the same job has left, and refuse those of another.
 
-        `fingerprint` covers the tokens that are drawn, and `reading` how they become an answer.
+        `fingerprint` covers the sampled tokens, and `reading` how they become an answer.
         """
         header = {
             "format_version": PROGRESS_VERSION,
@@ -203,7 +207,7 @@ class PredictProgress:
         if first != header and lines:
             raise ConfigError(
                 f"{self.path} has answers for other rows, weights or settings. Put those back to "
-                "go on, delete the file to start anew, or choose another --output."
+                "resume, delete the file to start again, or choose another --output."
             )
         self.answers = {line["row"]: line for line in lines}
         write_text(self.path, "".join(json.dumps(line) + "\n" for line in (header, *lines)))

@@ -1,1 +1,1 @@
-"""How good a model is, and whether a device computes it rightly."""
+"""Evaluation on held-out data: the loss, task metrics, and the verdict on a run."""

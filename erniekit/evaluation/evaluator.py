@@ -25,24 +25,29 @@ from erniekit.errors import ConfigError
 from erniekit.evaluation.examples import (
     Example,
     Samples,
-    drawn,
-    examples_of,
-    question_in,
-    samples_in,
+    all_samples,
+    build_examples,
+    last_message,
+    subsample,
 )
 from erniekit.evaluation.metrics import CustomMetric, Pair
-from erniekit.evaluation.scoring import Answered, Scores, Scoring, classes_of, metrics_for
-from erniekit.evaluation.verdict import Baseline, Evidence, Scored, figures_in
-from erniekit.inference.request import GenerationRequest, SamplingParams
-from erniekit.inference.scheduler import Scheduler
+from erniekit.evaluation.scoring import AnsweredRow, Scores, Scoring, class_labels, metrics_for
+from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, figures_in
+from erniekit.inference.engine import Engine, EngineConfig
+from erniekit.inference.request import SamplingParams
 from erniekit.losses.base import Loss
 from erniekit.models.model import Model
 from erniekit.utils.text import counted
 
-# WAS-MODULE-DOC The model's own answers to held-out prompts, over all ranks.
-
-
-_ROWS_AT_ONCE = 32
+#: The length of the one answer that is shown when there are no metrics.
+SAMPLE_TOKENS = 64
+#: That answer is for the first of this many rows that has a desirable reference.
+_SAMPLE_AMONG = 1000
+#: Bounds on what is generated for a default metric.
+_MIN_ANSWERS, _MAX_ANSWERS, _MAX_ANSWER_TOKENS, _MIN_NEW_TOKENS = 32, 1000, 16384, 16
+#: This many training rows tell the kind of task, and its classes.
+_TRAINED_ANSWERS = 5000
+#: A rank that should stop reports this as its number of unfinished requests.
 _STOPPING = 1 << 30
 
 
@@ -51,110 +56,110 @@ class EvalInterrupted(Exception):
 
 
 class EvalGenerator:
-    def __init__(self, stream: BatchLoader, runtime: Runtime) -> None:
-        self._form, self._runtime = stream.dataset.processor.reply_parser, runtime
-        # So the cache fits where a training step's activations were.
-        positions = (
-            stream.batch_layout.batch_size * stream.dataset.preprocessor.settings.max_seq_len
-        )
-        self._most_tokens = positions * (2 if runtime.recompute else 12)
+    """Generates the model's greedy answers to held-out prompts, divided among the ranks."""
+
+    def __init__(self, loader: BatchLoader, runtime: Runtime) -> None:
+        self._processor, self._runtime = loader.dataset.processor, runtime
+        # At this size, the KV cache fits where a training step's activations were.
+        tokens = loader.batch_layout.batch_size * loader.dataset.preprocessor.settings.max_seq_len
+        self._config = EngineConfig(cache_tokens=tokens * (2 if runtime.recompute else 12))
 
     def answers(
         self,
         model: Model,
         examples: Sequence[Example],
         max_new_tokens: int,
-        wants_stop: Callable[[], bool] = bool,
+        should_stop: Callable[[], bool] | None = None,
     ) -> list[tuple[Reply, str]]:
-        """Every rank calls this, and gets each greedy answer with its `finish_reason`."""
-
+        """Return each example's answer with its `finish_reason`. Every rank must call this."""
         dims = self._runtime.dims
 
-        def busiest(rows: int) -> int:
-            if (most := dims.all_max(_STOPPING if wants_stop() else rows)) == _STOPPING:
+        def all_max(unfinished: int) -> int:
+            largest = dims.all_max(_STOPPING if should_stop and should_stop() else unfinished)
+            if largest == _STOPPING:
                 raise EvalInterrupted
-            return most
+            return largest
 
-        # In this order, rows that begin alike are in the batch together.
+        # Sorted, prompts with a common prefix are in the batch together and share its KV cache.
         order = sorted(range(len(examples)), key=lambda n: examples[n].prompt.tobytes())
-        own = order[dims.dp_rank :: dims.dp_size]
+        numbers = order[dims.dp_rank :: dims.dp_size]
+        engine = Engine.from_model(model, self._processor, self._runtime, self._config)
         sampling = SamplingParams(max_new_tokens=max_new_tokens)
-        rows = (
-            GenerationRequest(
-                examples[n].prompt.tolist(), sampling, self._form, n, (), examples[n].images
-            )
-            for n in own
-        )
-        finished = Scheduler(model, _ROWS_AT_ONCE, self._most_tokens).answer(rows, busiest)
-        with self._runtime.autocast():
-            bar = tqdm(finished, "Answering", len(own), leave=False, disable=None, delay=1)
-            found = [(row.number, vars(_reply_of(row)), row.finish_reason) for row in bar]
-        everyones = sorted(itertools.chain.from_iterable(dims.all_gather(found)))
-        return [(Reply(**reply), reason) for _, reply, reason in everyones]
-
-
-def _reply_of(row: GenerationRequest) -> Reply:
-    """One row's overflow must not cost a run its result."""
-    return Reply.plain("") if row.finish_reason == "error" else row.reply()
+        requests = (engine.build_request(examples[n].as_prompt(), sampling, n) for n in numbers)
+        finished, found = engine.run(requests, all_max), []
+        with engine.computing():
+            for done in tqdm(
+                finished, "Answering", len(numbers), leave=False, disable=None, delay=1
+            ):
+                # One row's overflow must not cost a run its result.
+                reply = Reply.plain("") if done.finish_reason == "error" else done.reply()
+                found.append((done.number, vars(reply), done.finish_reason))
+        gathered = sorted(itertools.chain.from_iterable(dims.all_gather(found)))
+        return [(Reply(**reply), reason) for _, reply, reason in gathered]
 
 
 class HeldOutLoss:
-    """Scoring a model on the evaluation data, source by source. Every row counts once."""
+    """Computes the loss and token accuracy on each evaluation source. Every row counts once."""
 
-    def __init__(self, whole: BatchLoader, loss: Loss, runtime: Runtime, max_batches: int) -> None:
+    def __init__(self, loader: BatchLoader, loss: Loss, runtime: Runtime, max_batches: int) -> None:
         """`max_batches` is over all sources, or -1 for no limit."""
         self._loss, self._runtime = loss, runtime
-        loss.check(whole.dataset)
-        preprocessor = whole.dataset.preprocessor
-        self._streams = {
+        loss.check(loader.dataset)
+        preprocessor = loader.dataset.preprocessor
+        self._loaders = {
             source.name: BatchLoader(
-                Plan(Dataset([source], preprocessor), seed=0, split="eval"), whole.batch_layout
+                Plan(Dataset([source], preprocessor), seed=0, split="eval"), loader.batch_layout
             )
-            for source in whole.dataset.sources
+            for source in loader.dataset.sources
             if len(source)
         }
         self._quotas = (
-            _deal(self._streams, max_batches) if max_batches > 0 else dict.fromkeys(self._streams)
+            _divide_batches(self._loaders, max_batches)
+            if max_batches > 0
+            else dict.fromkeys(self._loaders)
         )
 
     def add_references(self, initial: Model) -> None:
+        """Compute the reference logprobs that the loss needs, with the model before tuning."""
         with self._runtime.autocast():
             for name in self._quotas:
                 self._loss.add_references(initial, self._batches(name))
 
     def samples(self) -> Iterator[tuple[IndexedSource, list[int]]]:
-        """Each source, with the numbers of the samples that are scored."""
+        """Yield each source, with the numbers of the samples that are scored."""
         for name, quota in self._quotas.items():
-            stream = self._streams[name]
-            [source], steps = stream.dataset.sources, itertools.islice(stream.steps(0), quota)
+            loader = self._loaders[name]
+            [source] = loader.dataset.sources
+            steps = itertools.islice(loader.steps(0), quota)
             yield source, np.unique(np.concatenate([s.entries["sample"] for s in steps])).tolist()
 
     def run(self, model: Model) -> dict[str, Any]:
-        """The figures over all sources, and under `sources` for each."""
+        """Return the metrics over all sources, and under `sources` those of each."""
         model.eval()
         with self._runtime.autocast(), paddle.no_grad():
-            results = {name: self._source(model, name) for name in self._quotas}
+            results = {name: self._source_sums(model, name) for name in self._quotas}
         sums, counts = zip(*results.values())
         by_source = {name: self._metrics(*result) for name, result in results.items()}
         return self._metrics(sum(sums), sum(counts, Counter())) | {"sources": by_source}
 
     def _batches(self, name: str) -> Iterator[PlannedBatch]:
-        return itertools.islice(self._streams[name].batches(Position()), self._quotas[name])
+        return itertools.islice(self._loaders[name].batches(Position()), self._quotas[name])
 
-    def _source(self, model: Model, name: str) -> tuple[Any, Counter[str]]:
+    def _source_sums(self, model: Model, name: str) -> tuple[Any, Counter[str]]:
+        """Return the loss's sums followed by the number of right tokens, and their divisors."""
         sums: Any = 0
         counts: Counter[str] = Counter()
         self._loss.survey(model, self._batches(name))
         prepare = partial(self._loss.prepare, model)
-        for batch, prepared in self._streams[name].consume(self._batches(name), prepare):
+        for batch, prepared in self._loaders[name].consume(self._batches(name), prepare):
             counts += batch.step.counts  # Without accumulation, each is a step of its own.
             inputs = model.upload(prepared)
             results = model.results(inputs)
-            own = self._loss.sums(results[0], batch, inputs.targets).numpy()
+            loss_sums = self._loss.sums(results[0], batch, inputs.targets).numpy()
             # A rejected answer is not what the model should say.
             is_wanted = batch.forest.sides[batch.forest.labels != IGNORE] == 0
             hits = results.numpy()[1, : len(is_wanted)][is_wanted].sum()
-            sums += np.append(own, hits).astype(np.float64)
+            sums += np.append(loss_sums, hits).astype(np.float64)
         return np.sum(self._runtime.dims.all_gather(sums.tolist()), axis=0), counts
 
     def _metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
@@ -165,26 +170,16 @@ class HeldOutLoss:
         return named | {"trained_tokens": counts["tokens"]}
 
 
-def _deal(streams: dict[str, BatchLoader], batches: int) -> dict[str, Any]:
-    """Deal batches out to the sources in turn, for as long as each has more."""
-    steps = (zip(itertools.repeat(name), stream.steps(0)) for name, stream in streams.items())
+def _divide_batches(loaders: dict[str, BatchLoader], batches: int) -> dict[str, Any]:
+    """Divide a number of batches among the sources round robin, while each has more."""
+    steps = (zip(itertools.repeat(name), loader.steps(0)) for name, loader in loaders.items())
     turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*steps)))
     return Counter(name for name, _ in itertools.islice(turns, min(batches, sys.maxsize)))
 
 
-# WAS-MODULE-DOC One evaluation: the loss, and the metrics of the model's own answers.
-
-
-SAMPLE_TOKENS = 64
-#: The sample is the first of this many rows whose answer is a good one.
-_SAMPLE_AMONG = 1000
-#: Bounds on what is generated for a metric that was chosen.
-_FEWEST_ANSWERS, _MOST_ANSWERS, _MOST_ANSWER_TOKENS, _SHORTEST_LIMIT = 32, 1000, 16384, 16
-#: This many training rows tell the kind of task, and its classes.
-_TRAINED_ANSWERS = 5000
-
-
 class EvalResult(NamedTuple):
+    """One evaluation's metrics, the answers behind them, and its warnings."""
+
     figures: dict[str, Any]
     #: For each row: `row`, `question`, `reference`, `prediction`, `scores` and `quality`.
     answers: list[dict[str, Any]]
@@ -192,26 +187,28 @@ class EvalResult(NamedTuple):
 
 
 class Evaluator:
-    """Every rank calls its methods. What cannot be scored is refused as it is made."""
+    """Evaluates a model: the held-out loss, and task metrics on its generated answers.
+
+    Every rank must call its methods. The constructor refuses metrics that cannot score the data.
+    """
 
     def __init__(
         self,
-        whole: BatchLoader,
+        loader: BatchLoader,
         loss: Loss,
         scoring: Scoring,
         runtime: Runtime,
-        run: FinetuningArguments,
+        args: FinetuningArguments,
         training: Dataset | None = None,
     ) -> None:
         """The training data, if there is any, helps to tell what kind of task this is."""
-        self._loss = HeldOutLoss(whole, loss, runtime, run.max_evaluate_steps)
+        self._loss = HeldOutLoss(loader, loss, runtime, args.max_evaluate_steps)
         self._dims = runtime.dims
-        self._dataset, self._training = whole.dataset, training
-        self._processor, self._answering = whole.dataset.processor, EvalGenerator(whole, runtime)
-        self.scoring, self._max_new_tokens = (
-            scoring,
-            run.max_new_tokens or SamplingParams().max_new_tokens,
-        )
+        self._dataset, self._training = loader.dataset, training
+        self._processor = loader.dataset.processor
+        self._generator = EvalGenerator(loader, runtime)
+        self.scoring = scoring
+        self._max_new_tokens = args.max_new_tokens or SamplingParams().max_new_tokens
         self.add_references = self._loss.add_references
         self._samples = list(self._loss.samples())
         self._examples: list[Example] = []
@@ -219,19 +216,19 @@ class Evaluator:
         self.choices = ""
         if scoring.metrics:
             self._use_named_metrics()
-        elif not run.eval_metrics and not loss.figures:  # A preference loss has its own figures.
-            self._choose_metrics(run.max_new_tokens)
+        elif not args.eval_metrics and not loss.figures:  # A preference loss has its own metrics.
+            self._choose_metrics(args.max_new_tokens)
         if not self.scoring.metrics:  # Only the sample answer is wanted.
-            source = next(source for source in whole.dataset.sources if len(source))
+            source = next(source for source in loader.dataset.sources if len(source))
             pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_AMONG]]
             first = int((pieces["trained_chosen"] > 0).argmax())
             sample = first if source.selection is None else source.selection[first]
-            self._examples = self._examples_of([(source, [sample])], with_calls=False)
+            self._examples = self._build_examples([(source, [sample])], with_calls=False)
 
     def _use_named_metrics(self) -> None:
         if self.scoring.reads_calls:
             self._processor.reply_parser.check_reads_calls()
-        self._examples = self._examples_of(self._samples, with_calls=self.scoring.reads_calls)
+        self._examples = self._build_examples(self._samples, with_calls=self.scoring.reads_calls)
         if not self._examples:
             raise ConfigError(
                 "eval_metrics: No evaluation row has a prompt and a good answer to score. Plain "
@@ -241,69 +238,70 @@ class Evaluator:
         self._dims.from_first_rank(lambda: self.scoring.check(references))
 
     def _choose_metrics(self, max_new_tokens: int | None) -> None:
-        """Nobody asked for these answers, so their number and length are bounded."""
-        examples = self._examples_of(drawn(self._samples, _MOST_ANSWERS), with_calls=True)
+        """Choose default metrics. Nobody asked for their answers, so those are few and short."""
+        examples = self._build_examples(subsample(self._samples, _MAX_ANSWERS), with_calls=True)
         if not examples:
             return
         mean_length = statistics.fmean(example.answer_length for example in examples)
-        count = max(_FEWEST_ANSWERS, min(_MOST_ANSWERS, int(_MOST_ANSWER_TOKENS / mean_length)))
-        self._examples = self._examples_of(drawn(self._samples, count), with_calls=True) or examples
-        own = [example.reference for example in self._examples]
-        names = metrics_for(own + self._trained_answers, has_images=self._dataset.has_images)
+        count = max(_MIN_ANSWERS, min(_MAX_ANSWERS, int(_MAX_ANSWER_TOKENS / mean_length)))
+        self._examples = (
+            self._build_examples(subsample(self._samples, count), with_calls=True) or examples
+        )
+        references = [example.reference for example in self._examples]
+        names = metrics_for(references + self._trained_answers, has_images=self._dataset.has_images)
         # The training rows may be of a kind that no held-out row is.
-        if not Scoring(names).can_score(own):
-            names = metrics_for(own, has_images=self._dataset.has_images)
-        self.scoring, self.choices = Scoring(names), f"eval_metrics={','.join(names)}"
+        if not Scoring(names).can_score(references):
+            names = metrics_for(references, has_images=self._dataset.has_images)
+        self.scoring = Scoring(names)
+        self.choices = f"eval_metrics={','.join(names)}"
         if max_new_tokens is None:
             longest = max(example.answer_length for example in self._examples)
-            self._max_new_tokens = max(_SHORTEST_LIMIT, 2 * longest)
+            self._max_new_tokens = max(_MIN_NEW_TOKENS, 2 * longest)
             self.choices += f" max_new_tokens={self._max_new_tokens}"
 
-    def _examples_of(self, samples: Samples, *, with_calls: bool) -> list[Example]:
-        return [
-            e for own in samples for e in examples_of(*own, self._processor, with_calls=with_calls)
-        ]
+    def _build_examples(self, samples: Samples, *, with_calls: bool) -> list[Example]:
+        return list(build_examples(samples, self._processor, with_calls=with_calls))
 
     @cached_property
     def _trained_answers(self) -> list[Reply]:
-        samples = drawn(samples_in(self._training), _TRAINED_ANSWERS) if self._training else []
-        examples = self._examples_of(samples, with_calls=False)
+        """The references of some training rows, without those that call tools."""
+        samples = subsample(all_samples(self._training), _TRAINED_ANSWERS) if self._training else []
+        examples = self._build_examples(samples, with_calls=False)
         return [example.reference for example in examples if not example.reference.tool_calls]
 
-    def run(self, model: Model, wants_stop: Callable[[], bool] = bool) -> EvalResult:
-        """Raises Abandoned if it is asked to stop while it generates, which can take long."""
+    def run(self, model: Model, should_stop: Callable[[], bool] | None = None) -> EvalResult:
+        """Evaluate. Generating can take long, so `should_stop` ends it with EvalInterrupted."""
         if not self.scoring.metrics:
             return EvalResult(self._loss.run(model), [], [])
         examples, limit = self._examples, self._max_new_tokens
-        replies, reasons = zip(*self._answering.answers(model, examples, limit, wants_stop))
-        figures = self._loss.run(model)
+        replies, reasons = zip(*self._generator.answers(model, examples, limit, should_stop))
+        metrics = self._loss.run(model)
         pairs = [
-            Answered(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
+            AnsweredRow(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
         ]
         # A user's function may cost money or vary, and ranks must agree on the best step.
-        scores = Scores(*self._dims.from_first_rank(lambda: self.scoring.of(pairs)))
-        for name, own in figures["sources"].items():
-            own |= self.scoring.means(
-                [s for e, s in zip(examples, scores.rows) if e.source == name]
-            )
-        answers = list(map(self._described, examples, replies, scores.rows))
-        figures |= scores.figures
-        figures |= {"answers": len(examples), "answers_cut_off": reasons.count("length")}
+        scores = Scores(*self._dims.from_first_rank(lambda: self.scoring.score(pairs)))
+        for name, source_metrics in metrics["sources"].items():
+            rows = [row for example, row in zip(examples, scores.rows) if example.source == name]
+            source_metrics |= self.scoring.means(rows)
+        answers = list(map(self._answer_row, examples, replies, scores.rows))
+        metrics |= scores.metrics
+        metrics |= {"answers": len(examples), "answers_cut_off": reasons.count("length")}
         if failed := reasons.count("error"):
-            figures["answers_not_finite"] = failed
+            metrics["answers_not_finite"] = failed
             scores.warnings.append(
                 f"Warning: the model's output is not finite for {counted(failed, 'row')}, whose "
                 "answers count as empty."
             )
-        return EvalResult(figures, answers, scores.warnings)
+        return EvalResult(metrics, answers, scores.warnings)
 
-    def with_a_sample(self, model: Model, assessment: EvalResult) -> EvalResult:
-        """Without metrics, it gets the start of one answer to show."""
-        if assessment.answers or not self._examples:
-            return assessment
+    def with_a_sample(self, model: Model, result: EvalResult) -> EvalResult:
+        """Give a result without answers the start of one, for the user to see."""
+        if result.answers or not self._examples:
+            return result
         limit = min(SAMPLE_TOKENS, self._max_new_tokens)
-        [(reply, _)] = self._answering.answers(model, self._examples, limit)
-        return assessment._replace(answers=[self._described(self._examples[0], reply, {})])
+        [(reply, _)] = self._generator.answers(model, self._examples, limit)
+        return result._replace(answers=[self._answer_row(self._examples[0], reply, {})])
 
     def evidence(
         self,
@@ -312,15 +310,14 @@ class Evaluator:
         after: EvalResult,
         preferred_metric: str,
     ) -> Evidence:
-        """For the verdict. It goes by the first metric, unless the preferred one is among them."""
+        """Gather what the verdict needs. It goes by the preferred metric, or else the first."""
         metrics = self.scoring.metrics
+        overlap = find_overlap(self._training, self._dataset) if self._training else ()
         evidence = Evidence(
             before=before,
             after=after.figures,
             rows=sum(len(numbers) for _, numbers in self._samples),
-            seen_rows=sum(1 for _ in find_overlap(self._training, self._dataset))
-            if self._training
-            else 0,
+            seen_rows=sum(1 for _ in overlap),
         )
         if not metrics:
             return evidence
@@ -333,18 +330,17 @@ class Evaluator:
             cuts_references=longest - 1 > self._max_new_tokens,
         )
         if metric == "exact_match":
-            classes = classes_of(references + self._trained_answers)
+            classes = class_labels(references + self._trained_answers)
             evidence = dataclasses.replace(evidence, classes=classes)
         old, new = (
             [answer["scores"][metric] for answer in answers if metric in answer["scores"]]
             for answers in (answers_before, after.answers)
         )
         # A resumed run may have begun with another metric, or with other held-out rows.
-        if not new or [a["reference"] for a in answers_before] != [r.text for r in references]:
+        same_rows = [a["reference"] for a in answers_before] == [r.text for r in references]
+        if not new or not same_rows or len(old) != len(new):
             return evidence
-        if len(old) != len(new):
-            return evidence
-        scored = Scored(
+        scored = RowScores(
             metric=metric,
             lower_is_better=metrics[metric].lower_is_better,
             before=old,
@@ -354,26 +350,27 @@ class Evaluator:
         return dataclasses.replace(evidence, scored=scored)
 
     def _baseline(self, name: str, after: EvalResult) -> Baseline | None:
+        """Score the strategy of always giving the commonest reference."""
         metric = self.scoring.metrics[name]
-        judged = [e.reference for e, a in zip(self._examples, after.answers) if name in a["scores"]]
-        [(text, count)] = Counter(reference.text.strip() for reference in judged).most_common(1)
+        references = [
+            e.reference for e, a in zip(self._examples, after.answers) if name in a["scores"]
+        ]
+        [(text, count)] = Counter(reference.text.strip() for reference in references).most_common(1)
         if isinstance(metric, CustomMetric) or count == 1:  # A user's function may cost money.
             return None
-        commonest = next(reference for reference in judged if reference.text.strip() == text)
-        scores = [metric.score(commonest, reference) or 0 for reference in judged]
-        return Baseline(text, scores, is_the_only_answer=count == len(judged))
+        commonest = next(reference for reference in references if reference.text.strip() == text)
+        scores = [metric.score(commonest, reference) or 0 for reference in references]
+        return Baseline(text, scores, is_the_only_answer=count == len(references))
 
-    def _described(
+    def _answer_row(
         self, example: Example, reply: Reply, scores: dict[str, float]
     ) -> dict[str, Any]:
+        """Return an example and its answer as a row of `EvalResult.answers`."""
+        images = [str(span.view.image.source) for span in example.images]
         return {
             "row": example.place,
-            "question": question_in(example.prompt, self._processor),
-            **(
-                {"pictures": [str(s.view.image.source) for s in example.images]}
-                if example.images
-                else {}
-            ),
+            "question": last_message(example.prompt, self._processor),
+            **({"pictures": images} if images else {}),
             "reference": example.reference.text,
             "prediction": reply.text,
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),
@@ -383,17 +380,19 @@ class Evaluator:
 
 
 def describe(result: dict[str, Any]) -> str:
-    figures = figures_in(result)
-    text = f"{figures.pop('loss'):.4f} over {result['trained_tokens']:,} tokens"
-    if "reward_accuracy" in figures:
-        text += f", reward accuracy {figures.pop('reward_accuracy'):.0%}"
-        text += f", margin {figures.pop('reward_margin'):.4f}"
-        del figures["reward_chosen"], figures["reward_rejected"]
-    if "token_accuracy" in figures:
-        text += f", token accuracy {figures.pop('token_accuracy'):.1%}"
-    text += "".join(f", {name} {value:.4f}" for name, value in figures.items())
+    """Format an evaluation's metrics as a line, with one more for each of several sources."""
+    metrics = figures_in(result)
+    text = f"{metrics.pop('loss'):.4f} over {result['trained_tokens']:,} tokens"
+    if "reward_accuracy" in metrics:
+        text += f", reward accuracy {metrics.pop('reward_accuracy'):.0%}"
+        text += f", margin {metrics.pop('reward_margin'):.4f}"
+        del metrics["reward_chosen"], metrics["reward_rejected"]
+    if "token_accuracy" in metrics:
+        text += f", token accuracy {metrics.pop('token_accuracy'):.1%}"
+    text += "".join(f", {name} {value:.4f}" for name, value in metrics.items())
     if cut := result.get("answers_cut_off"):
         text += f" ({cut:,} of {counted(result['answers'], 'answer')} cut off at max_new_tokens)"
     sources = result.get("sources", {})
-    parts = [f"\n  {name}: {describe(own)}" for name, own in sources.items() if len(sources) > 1]
-    return text + "".join(parts)
+    if len(sources) > 1:
+        text += "".join(f"\n  {name}: {describe(part)}" for name, part in sources.items())
+    return text

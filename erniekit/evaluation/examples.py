@@ -4,7 +4,7 @@ import random
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +13,26 @@ from numpy.typing import NDArray
 from erniekit.data.images.placeholders import OPENS, ImageSpan
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.processor import Processor
+from erniekit.data.samples.prompts import Prompt
 from erniekit.data.tokenization.replies import Reply
-from erniekit.evaluation.metrics import LONGEST_CLASS
-from erniekit.evaluation.scoring import classes_of
+from erniekit.data.tokenization.vocabulary import as_ids
+from erniekit.evaluation.metrics import MAX_LABEL_LENGTH
+from erniekit.evaluation.scoring import class_labels
 from erniekit.utils.text import counted, excerpt, printable, some_of
 
 _SHOWN_TOKENS = 400
+#: Class labels are checked in at most this many rows of a data set.
+_MAX_ROWS = 5000
 
 #: Each source, with the numbers of some of its samples.
 Samples = list[tuple[IndexedSource, Any]]
 
 
 class Example(NamedTuple):
-    """Held-out rows as prompts and references. They come from the index, so they are training's."""
+    """A held-out prompt and its reference. It comes from the index, so it is as in training."""
 
     source: str
+    #: The row's `file:line`.
     place: str
     prompt: NDArray[Any]
     reference: Reply
@@ -37,13 +42,19 @@ class Example(NamedTuple):
     is_last: bool
     images: Sequence[ImageSpan] = ()
 
+    def as_prompt(self) -> Prompt:
+        return Prompt(as_ids(self.prompt.tolist()), images=self.images)
 
-def examples_of(
-    source: IndexedSource, samples: Iterable[int], processor: Processor, *, with_calls: bool
+
+def build_examples(
+    samples: Samples, processor: Processor, *, with_calls: bool
 ) -> Iterator[Example]:
-    """Each sample's last trained answer, or for a pair the chosen one. Plain text has none."""
-    index = source.index
-    for number in samples:
+    """Yield each sample's last trained answer, or for a pair the chosen one. Plain text has none.
+
+    `with_calls` adds the earlier answers that call tools.
+    """
+    for source, number in ((source, n) for source, numbers in samples for n in numbers):
+        index = source.index
         sample = index.samples[number]
         pieces = index.pieces[sample["first_piece"] :][: sample["piece_count"]]
         branches = index.branches[pieces[0]["first_branch"] :][: pieces["branch_count"].sum()]
@@ -54,40 +65,41 @@ def examples_of(
             if span["start"] > 1
         ]
         for turn in turns if with_calls else turns[-1:]:
-            (tokens, start, branch), is_last = turn, turn is turns[-1]
+            tokens, start, branch = turn
+            is_last = turn is turns[-1]
             reference = processor.reply_parser.of_tokens(
                 tokens[:start].tolist(), tokens[start:].tolist()
             )
             if is_last or reference.tool_calls:
-                shown = [
-                    s
-                    for s in index.image_spans(number, branch, processor.image_inputs)
-                    if s.start < start
-                ]
+                spans = index.image_spans(number, branch, processor.image_inputs)
+                images = [span for span in spans if span.start < start]
                 place, length = index.place(number), int(len(tokens) - start + 1)
-                yield Example(source.name, place, tokens[:start], reference, length, is_last, shown)
+                yield Example(
+                    source.name, place, tokens[:start], reference, length, is_last, images
+                )
 
 
-def drawn(samples: Samples, count: int) -> Samples:
-    """At most this many, the same in every run. A file may be sorted, so they are not its first."""
+def subsample(samples: Samples, count: int) -> Samples:
+    """Pick at most `count` samples, the same in every run. At random, as a file may be sorted."""
     total = sum(len(numbers) for _, numbers in samples)
     if total <= count:
         return samples
-    places, first, kept = np.sort(random.Random(total).sample(range(total), count)), 0, []
+    picked = np.sort(random.Random(total).sample(range(total), count))
+    first, kept = 0, []
     for source, numbers in samples:
-        own = places[(first <= places) & (places < first + len(numbers))] - first
-        kept.append((source, np.asarray(numbers)[own].tolist()))
+        positions = picked[(first <= picked) & (picked < first + len(numbers))] - first
+        kept.append((source, np.asarray(numbers)[positions].tolist()))
         first += len(numbers)
     return kept
 
 
-def samples_in(dataset: Dataset) -> Samples:
+def all_samples(dataset: Dataset) -> Samples:
     sources = zip(dataset.sources, dataset.members(), dataset.first_ids)
     return [(source, ids - first) for source, ids, first in sources]
 
 
-def question_in(prompt: NDArray[Any], processor: Processor) -> str:
-    """The last message of a prompt, near enough to show."""
+def last_message(prompt: NDArray[Any], processor: Processor) -> str:
+    """Recover the text of a prompt's last message, closely enough to show it."""
     prompt = prompt[prompt < OPENS]
     text = processor.tokenizer.decode(prompt[-_SHOWN_TOKENS:].tolist())
     text = text.removesuffix(processor.renderer.traits.opening if processor.template else "")
@@ -96,27 +108,20 @@ def question_in(prompt: NDArray[Any], processor: Processor) -> str:
     first, *others = (
         re.sub(r"(?i)^\s*(user|assistant|model)\s*(:|\n|$)", "", p) for p in text.split("\0")
     )
-    cut = "... " * (len(prompt) > _SHOWN_TOKENS) + first.strip()
+    cut = f"... {first.strip()}" if len(prompt) > _SHOWN_TOKENS else first.strip()
     return next((part.strip() for part in reversed(others) if part.strip()), cut)
 
 
-# WAS-MODULE-DOC Warnings on class labels that are spelled inconsistently, or that are never
-# trained.
-
-
-_MOST_ROWS = 5000
-
-
 def class_warnings(training: Dataset, held_out: Dataset | None = None) -> list[str]:
-    """Empty unless the training answers are class labels."""
+    """Warn of class labels that are spelled in two ways or never trained, if answers are labels."""
     trained = _short_answers(training)
-    if not classes_of([example.reference for example in trained]):
+    if not class_labels([example.reference for example in trained]):
         return []
     others = _short_answers(held_out) if held_out else []
     warnings = list(_spelled_in_two_ways(trained + others))
     known = set(map(_normalized, map(_label, trained)))
     unknown = [example for example in others if _normalized(_label(example)) not in known]
-    if unknown and len(trained) < _MOST_ROWS:
+    if unknown and len(trained) < _MAX_ROWS:
         labels = some_of(map(excerpt, dict.fromkeys(map(_label, unknown))), 4)
         warnings.append(
             f"Warning: no training row has the class of {counted(len(unknown), 'held-out row')}, "
@@ -126,26 +131,25 @@ def class_warnings(training: Dataset, held_out: Dataset | None = None) -> list[s
 
 
 def _short_answers(dataset: Dataset) -> list[Example]:
-    """Empty as soon as one answer is too long for a label, so that other data costs little."""
-    examples = []
-    for source, numbers in drawn(samples_in(dataset), _MOST_ROWS):
-        for example in examples_of(source, numbers, dataset.processor, with_calls=False):
-            if len(_label(example)) > LONGEST_CLASS:
-                return []
-            examples.append(example)
+    """Return some examples, or none as soon as one is too long for a label, which saves time."""
+    examples, samples = [], subsample(all_samples(dataset), _MAX_ROWS)
+    for example in build_examples(samples, dataset.processor, with_calls=False):
+        if len(_label(example)) > MAX_LABEL_LENGTH:
+            return []
+        examples.append(example)
     return examples
 
 
 def _spelled_in_two_ways(examples: list[Example]) -> Iterator[str]:
-    usual: dict[str, str] = {}
+    commonest: dict[str, str] = {}
     for label, _ in Counter(map(_label, examples)).most_common():
-        usual.setdefault(_normalized(label), label)
-    odd = [
-        example for example in examples if usual[_normalized(_label(example))] != _label(example)
-    ]
+        commonest.setdefault(_normalized(label), label)
+    odd = [e for e in examples if commonest[_normalized(_label(e))] != _label(e)]
     if odd:
         labels = dict.fromkeys(map(_label, odd))
-        pairs = (f"{excerpt(label)} for {excerpt(usual[_normalized(label)])}" for label in labels)
+        pairs = (
+            f"{excerpt(label)} for {excerpt(commonest[_normalized(label)])}" for label in labels
+        )
         yield (
             f"Warning: a class is spelled another way in {counted(len(odd), 'row')}, such as "
             f"{odd[0].place}: {some_of(pairs, 4)}. Each spelling is trained and scored as a class "
@@ -158,5 +162,5 @@ def _label(example: Example) -> str:
 
 
 def _normalized(label: str) -> str:
-    """Ignores case, spacing and a final period. Other punctuation counts, as in A+ and A-."""
+    """Ignore case, spacing and a final period. Other punctuation counts, as in A+ and A-."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).rstrip(".。")

@@ -18,22 +18,32 @@ from erniekit.errors import ConfigError, DataError
 from erniekit.utils.text import excerpt
 from erniekit.utils.user_code import member_of
 
-# WAS-MODULE-DOC What a metric is. Each has a file here, and a line in registry.py.
-
-
-#: A class or a field -> its figures, among them `rows` and `accuracy`.
+#: A class or a field -> its statistics, among them `rows` and `accuracy`.
 Table = dict[str, dict[str, Any]]
+_Path = tuple[str | int, ...]
 
-MOST_TABLE_ROWS = 30
+MAX_TABLE_ROWS = 30
+#: An answer with more characters is no class label.
+MAX_LABEL_LENGTH = 60
+# A dash after a digit, a Latin letter or a bracket subtracts or joins, and is no sign.
+_NUMBER = re.compile(
+    r"((?<![\dA-Za-z)])[-−][$€£¥]?)?"
+    r"((?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
+# Where a script has no spaces, each character is a word. Google's scorer drops all but a-z and 0-9.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+", regex.V1)
 
 
 class Pair(NamedTuple):
+    """A model's answer, and the answer that it should have given."""
+
     prediction: Reply
     reference: Reply
 
 
 class Metric:
-    """Its figure is the mean of its rows' scores."""
+    """The base class of metrics. A metric scores each row, and is reported as their mean."""
 
     lower_is_better = False
     #: Whether it compares tool calls, and so also wants the calls that come before a last answer.
@@ -42,35 +52,33 @@ class Metric:
     needs = "an answer"
 
     def score(self, prediction: Reply, reference: Reply) -> float | None:
-        """From 0 to 1, or None for a reference that it cannot judge by."""
+        """Return a score from 0 to 1, or None if this metric cannot score this reference."""
         raise NotImplementedError
 
     def table(self, pairs: Sequence[Pair]) -> Table:
+        """Break the result down by class or field, if this metric has such a thing."""
         return {}
 
 
 def accuracies(marks: Iterable[tuple[str, bool]]) -> Table:
-    """By label, with the commonest first."""
+    """Tabulate (label, is right) pairs by label, with the commonest first."""
     by_label = defaultdict(list)
     for label, is_right in marks:
         by_label[label].append(is_right)
     ranked = sorted(by_label.items(), key=lambda item: (-len(item[1]), item[0]))
     return {
-        label: {"rows": len(own), "accuracy": sum(own) / len(own)}
-        for label, own in ranked[:MOST_TABLE_ROWS]
+        label: {"rows": len(hits), "accuracy": sum(hits) / len(hits)}
+        for label, hits in ranked[:MAX_TABLE_ROWS]
     }
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """As JSON values. To Python, true is 1."""
+    """Compare as JSON values, where true is not 1."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(are_equal(first[k], second[k]) for k in first)
     if isinstance(first, list) and isinstance(second, list):
         return len(first) == len(second) and all(map(are_equal, first, second))
     return isinstance(first, bool) == isinstance(second, bool) and first == second
-
-
-LONGEST_CLASS = 60
 
 
 class ExactMatch(Metric):
@@ -80,17 +88,17 @@ class ExactMatch(Metric):
         return float(prediction.text.strip() == reference.text.strip())
 
     def table(self, pairs: Sequence[Pair]) -> Table:
-        """Where the references are a few short texts that repeat, they are classes."""
-        texts = [(said.text.strip(), meant.text.strip()) for said, meant in pairs]
-        classes = {meant for _, meant in texts}
-        are_few = len(classes) <= MOST_TABLE_ROWS and len(classes) < len(texts)
-        if not are_few or max(map(len, classes)) > LONGEST_CLASS:
+        """Give each class's accuracy and precision, if the references are a few short labels."""
+        texts = [(predicted.text.strip(), expected.text.strip()) for predicted, expected in pairs]
+        classes = {expected for _, expected in texts}
+        are_few = len(classes) <= MAX_TABLE_ROWS and len(classes) < len(texts)
+        if not are_few or max(map(len, classes)) > MAX_LABEL_LENGTH:
             return {}
-        table = accuracies((meant, said == meant) for said, meant in texts)
-        predicted = Counter(said for said, _ in texts)
-        for label, figures in table.items():
-            right = figures["accuracy"] * figures["rows"]
-            figures["precision"] = right / predicted[label] if predicted[label] else None
+        table = accuracies((expected, predicted == expected) for predicted, expected in texts)
+        counts = Counter(predicted for predicted, _ in texts)
+        for label, stats in table.items():
+            right = stats["accuracy"] * stats["rows"]
+            stats["precision"] = right / counts[label] if counts[label] else None
         return table
 
 
@@ -103,31 +111,34 @@ class EditDistance(Metric):
         return Levenshtein.normalized_distance(prediction.text, reference.text)
 
 
-_Path = tuple[str | int, ...]
-
-
 class JsonFields(Metric):
     """The share of the reference's JSON fields that the answer has right."""
 
     needs = "a JSON object or list"
 
     def score(self, prediction: Reply, reference: Reply) -> float | None:
-        marks = [is_right for _, is_right in _marks(prediction, reference)]
+        marks = [is_right for _, is_right in _field_results(prediction, reference)]
         return sum(marks) / len(marks) if marks else None
 
     def table(self, pairs: Sequence[Pair]) -> Table:
-        return accuracies((_name(path), mark) for pair in pairs for path, mark in _marks(*pair))
+        return accuracies(
+            (_field_name(path), mark) for pair in pairs for path, mark in _field_results(*pair)
+        )
 
 
-def _marks(prediction: Reply, reference: Reply) -> Iterator[tuple[_Path, bool]]:
-    meant = _value_in(reference.text, "{[")
-    said = dict(_leaves(_value_in(prediction.text, "[" if isinstance(meant, list) else "{"), ()))
-    for path, value in _leaves(meant, ()) if meant is not None else ():
-        yield path, path in said and are_equal(said[path], value)
+def _field_results(prediction: Reply, reference: Reply) -> Iterator[tuple[_Path, bool]]:
+    """Yield the path of each field in the reference, and whether the prediction has it right."""
+    expected = _find_json(reference.text, "{[")
+    if expected is None:
+        return
+    bracket = "[" if isinstance(expected, list) else "{"
+    predicted = dict(_leaves(_find_json(prediction.text, bracket), ()))
+    for path, value in _leaves(expected, ()):
+        yield path, path in predicted and are_equal(predicted[path], value)
 
 
-def _value_in(text: str, brackets: str) -> Any:
-    """What begins at the first of these brackets, so words or a code fence may be around it."""
+def _find_json(text: str, brackets: str) -> Any:
+    """Parse the JSON at the first of these brackets. Words or a code fence may be around it."""
     start = min((text.index(bracket) for bracket in brackets if bracket in text), default=len(text))
     try:
         return parse_json(text[start : json.JSONDecoder().raw_decode(text, start)[1]], "It")
@@ -143,7 +154,7 @@ def _leaves(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
         yield path, value
 
 
-def _name(path: _Path) -> str:
+def _field_name(path: _Path) -> str:
     return "".join("[]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(".")
 
 
@@ -162,21 +173,9 @@ class ToolCalls(Metric):
         return float(not unmatched)
 
     def table(self, pairs: Sequence[Pair]) -> Table:
-        """A model that never calls is right wherever no call is due, so the two are kept apart."""
-        return accuracies(
-            (
-                "a call is due" if pair.reference.tool_calls else "no call is due",
-                self.score(*pair) > 0,
-            )
-            for pair in pairs
-        )
-
-
-# A dash after a digit, a Latin letter or a bracket subtracts or joins, and is no sign.
-_NUMBER = re.compile(
-    r"((?<![\dA-Za-z)])[-−][$€£¥]?)?"
-    r"((?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
+        """Split the rows by whether a call is due. Never calling is right for all the others."""
+        labels = ("a call is due" if p.reference.tool_calls else "no call is due" for p in pairs)
+        return accuracies(zip(labels, (self.score(*pair) > 0 for pair in pairs)))
 
 
 class LastNumber(Metric):
@@ -185,8 +184,8 @@ class LastNumber(Metric):
     needs = "a number"
 
     def score(self, prediction: Reply, reference: Reply) -> float | None:
-        meant = _last_number(reference.text)
-        return None if meant is None else float(_last_number(prediction.text) == meant)
+        expected = _last_number(reference.text)
+        return None if expected is None else float(_last_number(prediction.text) == expected)
 
 
 def _last_number(text: str) -> Decimal | None:
@@ -195,25 +194,22 @@ def _last_number(text: str) -> Decimal | None:
     if not found:
         return None
     sign, digits = found[-1]
-    return Decimal("-" * bool(sign) + digits.replace(",", ""))
-
-
-# Where a script has no spaces, each character is a word. Google's scorer drops all but a-z and 0-9.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+", regex.V1)
+    return Decimal(("-" if sign else "") + digits.replace(",", ""))
 
 
 class RougeL(Metric):
     """ROUGE-L's F-measure: the longest common subsequence of words, over the mean length."""
 
     def score(self, prediction: Reply, reference: Reply) -> float:
-        said, meant = (
-            _WORD.findall(unicodedata.normalize("NFKC", one.text).lower())
-            for one in (prediction, reference)
+        predicted, expected = (
+            _WORD.findall(unicodedata.normalize("NFKC", reply.text).lower())
+            for reply in (prediction, reference)
         )
-        if not (said or meant):
+        if not (predicted or expected):
             return float(prediction.text.strip() == reference.text.strip())
-        return Indel.normalized_similarity(said, meant)  # Which is 2 x common / both lengths.
+        return Indel.normalized_similarity(
+            predicted, expected
+        )  # Which is 2 x common / both lengths.
 
 
 class CustomMetric(Metric):

@@ -10,61 +10,23 @@ from wcwidth import wcswidth
 
 from erniekit.utils.text import counted, excerpt, printable
 
-# WAS-MODULE-DOC Figures as text for a terminal.
-
-
-def figures_in(result: Mapping[str, Any]) -> dict[str, float]:
-    """By their names without `eval_`."""
-    return {key[len("eval_") :]: v for key, v in result.items() if key.startswith("eval_")}
-
-
-def compared(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:
-    """A row for each figure of the last result, and below it one for each line of its table."""
-    *_, last = results = list(columns.values())
-    rows: list[list[Any]] = [["", *columns]]
-    for name in figures_in(last):
-        rows.append([name, *(figures_in(result).get(name) for result in results)])
-        tables = [result.get("tables", {}).get(name, {}) for result in results]
-        for label in tables[-1]:
-            rows.append([f"  {label}", *(t.get(label, {}).get("accuracy") for t in tables)])
-    return rows
-
-
-def tables_in(result: Mapping[str, Any]) -> Iterator[list[list[Any]]]:
-    for name, table in result.get("tables", {}).items():
-        rows = [[f"  {label}", *figures.values()] for label, figures in table.items()]
-        yield [[name, *next(iter(table.values()))], *rows]
-
-
-def cell_text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4f}"
-    return "-" if value is None else printable(str(value)).replace("\n", "\\n").replace("\t", " ")
-
-
-def aligned(rows: Sequence[Sequence[Any]]) -> str:
-    texts = [list(map(cell_text, row)) for row in rows]
-    first, *widths = (max(map(wcswidth, column)) for column in zip(*texts))
-    return "\n".join(
-        label
-        + " " * (first - wcswidth(label))
-        + "".join(c.rjust(w + 2) for c, w in zip(cells, widths))
-        for label, *cells in texts
-    )
-
-
-# WAS-MODULE-DOC Whether a run made the model better, in plain words, and what to try if it did
-# not.
-
-
-_FEWEST_ROWS = 5
+_MIN_ROWS = 5
 #: A loss that changes by less than this share has stayed as it was.
-_LEAST_CHANGE = 0.01
+_MIN_CHANGE = 0.01
 #: Below this score, a model that got better still comes with advice.
 _GOOD_ACCURACY = 0.8
+_OPENINGS = {
+    "better": "The model got better.",
+    "unclear": "It is not clear whether the model got better.",
+    "unchanged": "The model did not get better.",
+    "not_learned": "The model did not learn the task.",
+    "worse": "The model got worse.",
+}
 
 
 class Verdict(NamedTuple):
+    """What a run tells its user at the end: the outcome, its reasons, and what to try."""
+
     #: `better`, `unclear`, `unchanged`, `not_learned` or `worse`.
     outcome: str
     headline: str
@@ -90,17 +52,10 @@ NOT_EVALUATED_BEFORE = Verdict(
     "The run began without an evaluation, so it is not known whether the model got better.",
     advice=["Run `erniekit eval` on the base model with the same rows, and compare."],
 )
-_OPENINGS = {
-    "better": "The model got better.",
-    "unclear": "It is not clear whether the model got better.",
-    "unchanged": "The model did not get better.",
-    "not_learned": "The model did not learn the task.",
-    "worse": "The model got worse.",
-}
 
 
 class Baseline(NamedTuple):
-    """Always giving the commonest answer."""
+    """The scores of always giving the commonest answer."""
 
     answer: str
     scores: Sequence[float]
@@ -109,8 +64,8 @@ class Baseline(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scored:
-    """One metric's score for each row that it judges."""
+class RowScores:
+    """One metric's score for each row, before and after training."""
 
     metric: str
     lower_is_better: bool
@@ -119,6 +74,7 @@ class Scored:
     baseline: Baseline | None = None
 
     def gains_over(self, scores: Sequence[float]) -> list[float]:
+        """Return how much better than these scores each row is after training."""
         sign = -1 if self.lower_is_better else 1
         return [sign * (new - old) for old, new in zip(scores, self.after)]
 
@@ -126,20 +82,23 @@ class Scored:
     def is_accuracy(self) -> bool:
         return self.metric in ("exact_match", "number", "tool_calls")
 
-    def spelled(self, scores: Sequence[float]) -> str:
+    def format(self, scores: Sequence[float]) -> str:
+        """Format scores as a count and a share for an accuracy, and else as their mean."""
         mean = statistics.fmean(scores)
         return f"{sum(scores):,.0f} ({mean:.0%})" if self.is_accuracy else f"{mean:.3f}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    #: The figures of the evaluations before and after training.
+    """All that a verdict is based on."""
+
+    #: The metrics of the evaluations before and after training.
     before: Mapping[str, Any]
     after: Mapping[str, Any]
     #: The held-out rows that the loss is over.
     rows: int
     #: None where only the loss can be compared.
-    scored: Scored | None = None
+    scored: RowScores | None = None
     predictions: Sequence[str] = ()
     #: Empty unless the answers are classes.
     classes: Set[str] = frozenset()
@@ -149,17 +108,18 @@ class Evidence:
     cuts_references: bool = False
     #: The mean over the last steps.
     training_loss: float = math.nan
-    #: The run's settings that are far from the defaults, as sentences with their remedies.
+    #: The run's settings that are far from the defaults, as sentences that say what to set.
     likely_causes: Sequence[str] = ()
 
     @property
     def loss_change(self) -> float:
-        """As a share of the loss before."""
+        """The change of the held-out loss, as a share of the loss before."""
         before = self.before["eval_loss"]
         return (self.after["eval_loss"] - before) / (abs(before) or 1)
 
 
 def verdict_of(evidence: Evidence) -> Verdict:
+    """Decide the outcome by the rows' scores, or without those by the loss, and explain it."""
     scored = evidence.scored
     outcome, sentences = _by_scores(scored) if scored else _by_loss(evidence)
     is_weak = scored and evidence.classes and statistics.fmean(scored.after) < _GOOD_ACCURACY
@@ -171,9 +131,10 @@ def verdict_of(evidence: Evidence) -> Verdict:
     )
 
 
-def _by_scores(scored: Scored) -> tuple[str, list[str]]:
+def _by_scores(scored: RowScores) -> tuple[str, list[str]]:
+    """Return the outcome by a task metric, and the sentences that explain it."""
     rows = counted(len(scored.after), "held-out row")
-    before, after = scored.spelled(scored.before), scored.spelled(scored.after)
+    before, after = scored.format(scored.before), scored.format(scored.after)
     if scored.is_accuracy:
         right, share = sum(scored.after), statistics.fmean(scored.after)
         sentences = [
@@ -198,7 +159,7 @@ def _by_scores(scored: Scored) -> tuple[str, list[str]]:
         leads = scored.gains_over(baseline.scores)
         always = (
             f"always giving the commonest answer, {excerpt(baseline.answer)}, which gets "
-            f"{scored.spelled(baseline.scores)}."
+            f"{scored.format(baseline.scores)}."
         )
         if sum(leads) <= 0:
             sentences.append(f"That is no better than {always}")
@@ -211,20 +172,21 @@ def _by_scores(scored: Scored) -> tuple[str, list[str]]:
 
 def _is_beyond_chance(differences: Sequence[float]) -> bool:
     """Whether the mean of the rows' differences is over two standard errors from 0."""
-    if len(differences) < _FEWEST_ROWS:
+    if len(differences) < _MIN_ROWS:
         return False
     error = statistics.stdev(differences) / math.sqrt(len(differences))
     return abs(statistics.fmean(differences)) > 2 * error
 
 
 def _by_loss(evidence: Evidence) -> tuple[str, list[str]]:
+    """Return the outcome by the held-out loss, and the sentences that explain it."""
     before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
     rows = counted(evidence.rows, "held-out row")
     sentences = [f"On {rows}, the loss went from {before:.3f} to {after:.3f}."]
-    if abs(evidence.loss_change) < _LEAST_CHANGE:
+    if abs(evidence.loss_change) < _MIN_CHANGE:
         outcome = "unchanged"
     elif evidence.loss_change < 0:
-        outcome = "better" if evidence.rows >= _FEWEST_ROWS else "unclear"
+        outcome = "better" if evidence.rows >= _MIN_ROWS else "unclear"
     else:
         outcome = "worse"
     if (accuracy := evidence.after.get("eval_reward_accuracy")) is not None:
@@ -236,12 +198,13 @@ def _by_loss(evidence: Evidence) -> tuple[str, list[str]]:
 
 def _details(evidence: Evidence) -> Iterator[str]:
     answers = [prediction.strip() for prediction in evidence.predictions]
-    if evidence.classes and (strays := [a for a in answers if a not in evidence.classes]):
+    strays = [answer for answer in answers if answer not in evidence.classes]
+    if evidence.classes and strays:
         yield (
             f"{len(strays):,} of its {counted(len(answers), 'answer')} "
             f"{'are' if strays[1:] else 'is'} no class at all, such as {excerpt(strays[0])}."
         )
-    if evidence.scored and evidence.loss_change > _LEAST_CHANGE:
+    if evidence.scored and evidence.loss_change > _MIN_CHANGE:
         before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
         yield f"The held-out loss rose from {before:.3f} to {after:.3f}."
     if evidence.seen_rows:
@@ -255,7 +218,7 @@ def _advice(evidence: Evidence, outcome: str) -> Iterator[str]:
     scored = evidence.scored
     if scored and scored.baseline and scored.baseline.is_the_only_answer:
         yield "Hold out rows with other answers too."
-    elif outcome == "unclear" or evidence.rows < _FEWEST_ROWS:
+    elif outcome == "unclear" or evidence.rows < _MIN_ROWS:
         yield "More held-out rows would tell a change from chance."
     if scored and scored.is_accuracy and all(scored.after):
         if all(scored.before):
@@ -280,7 +243,50 @@ def _training_advice(evidence: Evidence, outcome: str) -> Iterator[str]:
             "The model fits the training rows far better than the held-out ones. Add more varied "
             "rows, check that both files follow the same rules, or use a larger model."
         )
-    elif outcome == "worse" or evidence.loss_change > _LEAST_CHANGE:
+    elif outcome == "worse" or evidence.loss_change > _MIN_CHANGE:
         yield "Lower learning_rate or num_train_epochs, and see the rows with `erniekit preview`."
     else:
         yield "Raise num_train_epochs, add rows, or use a larger model."
+
+
+def figures_in(result: Mapping[str, Any]) -> dict[str, float]:
+    """Return a result's metrics, by their names without `eval_`."""
+    return {key[len("eval_") :]: v for key, v in result.items() if key.startswith("eval_")}
+
+
+def compared(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:
+    """Put results side by side: a row for each metric of the last, and each line of its table."""
+    *_, last = results = list(columns.values())
+    rows: list[list[Any]] = [["", *columns]]
+    for name in figures_in(last):
+        rows.append([name, *(figures_in(result).get(name) for result in results)])
+        tables = [result.get("tables", {}).get(name, {}) for result in results]
+        for label in tables[-1]:
+            rows.append([f"  {label}", *(t.get(label, {}).get("accuracy") for t in tables)])
+    return rows
+
+
+def tables_in(result: Mapping[str, Any]) -> Iterator[list[list[Any]]]:
+    """Yield each metric's table by class or field, with a header row."""
+    for name, table in result.get("tables", {}).items():
+        rows = [[f"  {label}", *stats.values()] for label, stats in table.items()]
+        yield [[name, *next(iter(table.values()))], *rows]
+
+
+def cell_text(value: Any) -> str:
+    """Format a table's cell on one line."""
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return "-" if value is None else printable(str(value)).replace("\n", "\\n").replace("\t", " ")
+
+
+def aligned(rows: Sequence[Sequence[Any]]) -> str:
+    """Format a table for a terminal, with its first column to the left and the others right."""
+    texts = [list(map(cell_text, row)) for row in rows]
+    first, *widths = (max(map(wcswidth, column)) for column in zip(*texts))
+    return "\n".join(
+        label
+        + " " * (first - wcswidth(label))
+        + "".join(c.rjust(w + 2) for c, w in zip(cells, widths))
+        for label, *cells in texts
+    )

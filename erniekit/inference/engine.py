@@ -1,26 +1,35 @@
-"""`Engine`, which generates answers. Paddle is imported only when the first one is made."""
+"""`Engine`, which generates for `predict`, `chat`, `serve`, evaluation and users' own programs.
+
+A `Target` is the model that a user has named. A `ModelLoader` opens its tokenizer and config, and
+later its weights. The `Engine` turns prompts into requests, checks them against its limits, and
+drives the `Scheduler`. Importing this module does not import Paddle.
+"""
 
 import contextlib
 import dataclasses
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from erniekit.checkpoint.resolve import ResolvedModel, resolve_model
+from erniekit.checkpoint.resolve import Overrides, ResolvedModel, resolve_model
+from erniekit.config import DataArguments
+from erniekit.config.loader import given_keys, overridden_keys
 from erniekit.config.runtime import Runtime
 from erniekit.data.formats.conversation import Conversation
+from erniekit.data.formats.parsers import parse_conversation, parse_document
 from erniekit.data.images.placeholders import OPENS
-from erniekit.data.samples.preprocessor import Preprocessor
+from erniekit.data.processor import Processor
+from erniekit.data.samples.preprocessor import Preprocessor, Task
 from erniekit.data.samples.prompts import Prompt, PromptParser, build_prompt
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.replies import Reply
-from erniekit.data.tokenization.vocabulary import as_list
+from erniekit.data.tokenization.vocabulary import ID_BYTES, as_list
 from erniekit.device import import_paddle, take_device
 from erniekit.device_memory import of_a_whole_model
-from erniekit.distributed import ParallelDims
+from erniekit.distributed import ParallelDims, under_launcher
 from erniekit.errors import ConfigError, DataError
 from erniekit.inference.request import GenerationRequest, SamplingParams
 from erniekit.readers.base import build_preprocessor, reader_class
@@ -31,224 +40,428 @@ from erniekit.utils.text import excerpt
 if TYPE_CHECKING:
     from erniekit.checkpoint.model_files import ModelFiles
     from erniekit.inference.scheduler import Scheduler
+    from erniekit.models.model import Model
 
 BATCH_SIZE = 32
-#: The cache's limit is this many tokens for each row of the batch. Longer rows are fewer at once.
-TOKENS_A_ROW = 2048
+#: By default the KV cache has this many tokens for each request of a full batch.
+CACHE_TOKENS_PER_REQUEST = 2048
+SAMPLING_OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+
+PathLike = str | os.PathLike[str]
+#: Gets each note and warning that a command would print.
+NoteCallback = Callable[[str], None]
 
 
-class Responder:
-    """A target that is ready to be asked. Its weights load last, after the prompts' checks."""
+def ignore_note(note: str) -> None:
+    """Do nothing: the `on_note` of a caller that wants no notes."""
+
+
+class Target(NamedTuple):
+    """The model to generate with, and the name and settings that the user gave for it."""
+
+    resolved: ResolvedModel
+    name: str | None
+    config_file: str | None
+    overrides: Overrides
+    #: Wins over the model's default system prompt. An empty one means none.
+    system: str | None = None
+    #: The sampling options that the user gave.
+    sampling: Mapping[str, Any] = {}
+
+    @classmethod
+    def from_path(
+        cls, path: PathLike, settings: Mapping[str, Any], *, allow_code: bool = False
+    ) -> "Target":
+        """Resolve a run's folder, checkpoint, adapter, model or YAML config, with YAML keys."""
+        path, overrides = os.fspath(path), list(settings.items())
+        name, file = (None, path) if path.lower().endswith((".yaml", ".yml")) else (path, None)
+        resolved = resolve_model(name, file, overrides, allows_code=allow_code)
+        return cls(resolved, name, file, overrides, settings.get("system"))
+
+    def sampling_params(self, **defaults: Any) -> SamplingParams:
+        """Combine the sampling options, the settings of the same names, and these defaults."""
+        args = self.resolved.config.finetuning
+        if "seed" in given_keys(self.config_file, self.overrides):
+            defaults["seed"] = args.seed
+        if "max_new_tokens" in overridden_keys(self.overrides):
+            defaults["max_new_tokens"] = args.max_new_tokens
+        options = {**defaults, **self.sampling}
+        return SamplingParams(**{k: v for k, v in options.items() if v is not None})
+
+
+def command_target(
+    command: str, target: PathLike | Target, options: Mapping[str, Any], *, allow_code: bool = False
+) -> Target:
+    """Resolve the target of `predict`, `chat` or `serve`, and refuse several ranks.
+
+    `options` mixes sampling options and YAML keys. A `Target` has both already.
+    """
+    if not isinstance(target, Target):
+        settings = {k: v for k, v in options.items() if k not in SAMPLING_OPTIONS}
+        sampling = {k: v for k, v in options.items() if k in SAMPLING_OPTIONS and v is not None}
+        target = Target.from_path(target, settings, allow_code=allow_code)
+        target = target._replace(sampling=sampling)
+    # A config's ranks are meant for training, so only those asked for here are refused.
+    args = target.resolved.config.finetuning
+    sets_ranks = overridden_keys(target.overrides) & {"nproc_per_node", "nnodes"}
+    is_a_rank = under_launcher() and ParallelDims.from_env().world_size > 1
+    if is_a_rank or (sets_ranks and (args.nproc_per_node, args.nnodes) != (1, 1)):
+        raise ConfigError(
+            f"{command} runs in one process, so nproc_per_node and a launcher do not apply. Start "
+            "one for each accelerator, with --device gpu:0, gpu:1 and so on."
+        )
+    return target
+
+
+class ModelLoader:
+    """Opens a target's processor and config at once, and its weights only in `load`."""
 
     def __init__(
-        self, target: ResolvedModel, system: str | None = None, *, reads_files: bool = False
+        self, target: Target, on_note: NoteCallback = ignore_note, *, reads_files: bool = False
     ) -> None:
-        """`system` wins over the target's. With `reads_files`, its reader and columns apply."""
-        self.model, self._run, config = target.model, target.config.finetuning, target.config
-        #: What all of the rows had that it was tuned on.
-        self.usual = target.prompting.get("usual", {})
-        #: What a user should hear of the prompts.
-        self.notes: list[str] = []
-        data = (
-            config.data
-            if reads_files
-            else dataclasses.replace(config.data, columns=(), image_root=None)
-        )
-        if system is None and not data.system and "system" in self.usual:
-            system = self.usual["system"]
-            self.notes.append(
+        """With `reads_files`, prompts come from data files, read as the run read its own."""
+        config, args = target.resolved.config, target.resolved.config.finetuning
+        self.paths = target.resolved.model
+        self._on_note = on_note
+        #: What all training rows had in common: `system`, `tools` and template `switches`.
+        self.prompt_defaults = target.resolved.prompting.get("usual", {})
+        with handlers_kept(CRASH_SIGNALS):
+            import_paddle()
+        self.device = take_device(args.device)  # A wrong one fails before anything is fetched.
+        self.runtime = Runtime.of(args, self.device, ParallelDims.from_env())
+        data = self._with_prompt_defaults(config.data, target.system)
+        if reads_files:
+            reader = reader_class(args.stage, data.reader, config.model.base)
+        else:
+            reader = reader_class("SFT", None, config.model.base)
+            data = dataclasses.replace(data, columns=(), image_root=None)
+        self.preprocessor = build_preprocessor(reader, config.model.base, data)
+        self.processor = self.preprocessor.processor
+        self.prompt_parser = PromptParser(self.preprocessor, is_strict=reads_files)
+        from erniekit.checkpoint.model_files import ModelFiles
+
+        self._base_files = ModelFiles(self.paths.base)
+        #: The most tokens that the model was made for. Infinite if its config does not say.
+        self.context_length = self._base_files.context
+
+    @cached_property
+    def files(self) -> "ModelFiles":
+        """The base model's files, with the vocabulary and head that tuning gave it."""
+        from erniekit.checkpoint.tuned_model import tuned_files
+
+        vocab_size = self.processor.tokenizer.rows_needed
+        return tuned_files(self._base_files, self.paths.adapter, vocab_size)
+
+    def load(self, *, merge_adapter: bool) -> "Model":
+        """Load the weights onto the device."""
+        from erniekit.checkpoint.tuned_model import load_merged, load_tuned
+
+        self._on_note(f"Model: {self.paths}, on {self.device}. Loading the weights ...")
+        load, vocab_size = load_merged if merge_adapter else load_tuned, self.files.shape.vocab_size
+        with of_a_whole_model(take_device(self.device)):
+            return load(self._base_files, self.paths.adapter, self.runtime, vocab_size)
+
+    def _with_prompt_defaults(self, data: DataArguments, system: str | None) -> DataArguments:
+        """Add the training rows' system prompt and template switches, unless others are given."""
+        if system is None and not data.system and "system" in self.prompt_defaults:
+            system = self.prompt_defaults["system"]
+            self._on_note(
                 f"The default system prompt is the training rows': {excerpt(system)}"
                 if system
                 else "The training rows differed in their system prompts. --system gives one."
             )
-        if switches := self.usual.get("switches"):
+        if switches := self.prompt_defaults.get("switches"):
             variables = switches | dict(data.chat_template_kwargs)
             data = dataclasses.replace(data, chat_template_kwargs=tuple(variables.items()))
-        if system is not None:
-            data = dataclasses.replace(data, system=system or None)
-        self.device = take_device(self._run.device)  # Before anything is fetched.
-        self.runtime = Runtime.of(self._run, self.device, ParallelDims.from_env())
-        stage, own_reader = (self._run.stage, data.reader) if reads_files else ("SFT", None)
-        reader = reader_class(stage, own_reader, config.model.base)
-        self.preprocessor: Preprocessor = build_preprocessor(reader, config.model.base, data)
-        self.asker, self.form = (
-            PromptParser(self.preprocessor, is_strict=reads_files),
-            self.preprocessor.processor.reply_parser,
+        return data if system is None else dataclasses.replace(data, system=system or None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """How an engine batches, and which prompts it refuses."""
+
+    #: The most requests that are generated at once. Long ones are fewer, to fit the KV cache.
+    batch_size: int = BATCH_SIZE
+    #: The KV cache's size. By default it follows from `batch_size`.
+    cache_tokens: int | None = None
+    #: For requests of different clients, of which none may hold up the others. See `Scheduler`.
+    preempts: bool = False
+    #: The most tokens of a prompt and its answer. By default the model's context or `max_seq_len`,
+    #: whichever is larger, and no limit for a model that was loaded already.
+    max_model_len: float | None = None
+    #: The most pixels in the data URIs of one prompt.
+    max_pixels: float = math.inf
+    #: False where prompts come from strangers. The processor then reads no path and no URL.
+    allow_local_images: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.batch_size, int) or self.batch_size < 1:
+            raise ConfigError(f"batch_size: {self.batch_size!r} is not a whole number from 1.")
+
+
+class PromptTooLong(DataError):
+    """A prompt that leaves no room for its answer in the model's context."""
+
+    def __init__(self, length: int, limit: float) -> None:
+        super().__init__(length, limit)
+        self.length, self.limit = length, limit
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.length:,} tokens, and the model reads {self.limit:,.0f}. "
+            "Shorten it."
         )
-
-    @cached_property
-    def _base(self) -> "ModelFiles":
-        from erniekit.checkpoint.model_files import ModelFiles
-
-        return ModelFiles(self.model.base)
-
-    @cached_property
-    def files(self) -> "ModelFiles":
-        from erniekit.checkpoint.tuned_model import tuned_files
-
-        return tuned_files(
-            self._base, self.model.adapter, self.preprocessor.processor.tokenizer.rows_needed
-        )
-
-    def question(self, row: Any, *, answered: bool = True, most_pixels: float = math.inf) -> Prompt:
-        """For text, a list of messages, or a row of any known format.
-
-        If it may be `answered`, an answer at its end is the reference, and no part of the prompt.
-        """
-        image_inputs = self.preprocessor.processor.image_inputs
-        if (
-            image_inputs and image_inputs.image_loader.reads_outside
-        ):  # A file may have changed since last time.
-            image_inputs.image_loader.forget()
-        [parsed] = self.asker.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
-        if (
-            not answered
-            and isinstance(parsed, Conversation)
-            and parsed.messages[-1:]
-            and parsed.messages[-1].role == "assistant"
-        ):
-            raise DataError(
-                "The last message is the assistant's. End with the user's, or a tool's."
-            )
-        if image_inputs and isinstance(parsed, Conversation) and most_pixels < math.inf:
-            image_inputs.image_loader.check_pixels(parsed.images, most_pixels)
-        return build_prompt(parsed, self.preprocessor.processor)
-
-    def row(self, question: Prompt, sampling: SamplingParams, number: int = 0) -> GenerationRequest:
-        ids, known = as_list(question.prompt), self.files.shape.vocab_size
-        if (largest := max((one for one in ids if one < OPENS), default=0)) >= known:
-            raise ConfigError(
-                f"A prompt has the token id {largest}, and {self.files.name} has only {known} "
-                "embeddings. Its tokenizer and weights do not match."
-            )
-        return GenerationRequest(ids, sampling, self.form, number, question.tools, question.images)
-
-    def load(self, batch_size: int, *, merges: bool = True, preempts: bool = False) -> "Scheduler":
-        files, size = self._base, self.files.shape.vocab_size
-        from erniekit.checkpoint.tuned_model import load_merged, load_tuned
-        from erniekit.inference.scheduler import Scheduler
-
-        with of_a_whole_model(take_device(self.device)):
-            model = (load_merged if merges else load_tuned)(
-                files, self.model.adapter, self.runtime, size
-            )
-        return Scheduler(model, batch_size, batch_size * TOKENS_A_ROW, preempts=preempts)
-
-    @contextlib.contextmanager
-    def computing(self, *, for_long: bool = False) -> Iterator[None]:
-        """The context for a batcher's steps."""
-        kept = (
-            freed_memory_kept(for_long=for_long)
-            if take_device(self.device) == "cpu"
-            else contextlib.nullcontext()
-        )
-        explained = of_a_whole_model(self.device, "--batch-size or --max-new-tokens")
-        with kept, explained, self.runtime.autocast():
-            yield
-
-
-# WAS-MODULE-DOC `erniekit.Engine`. Importing it costs nothing: Paddle comes with the first one
-# that is made.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Answer(Reply):
+    """A finished reply, with its tokens and the reason why it ended."""
+
     #: `stop`, or `length` at `max_new_tokens`.
     finish_reason: str
     #: Without the token that ended it.
     token_ids: list[int]
 
+    @classmethod
+    def from_request(cls, request: GenerationRequest) -> "Answer":
+        token_ids = request.ids[request.prompt_length :].tolist()
+        reply = vars(request.reply())
+        return cls(**reply, finish_reason=str(request.finish_reason), token_ids=token_ids)
+
 
 class Engine:
-    """A model that answers many prompts at once. Threads may share it, and then share its batch.
+    """Generates answers with continuous batching. Threads may share it, and then share its batch.
 
     `target` is a run's folder, a checkpoint, an adapter, a model or a YAML config. `settings` are
     YAML keys, such as `compute_type`, `system` or `chat_template`.
+
+    `generate` and `stream` do all the work. A caller with a loop of its own uses `encode` and
+    `build_request`, and then either `run`, or `submit`, `step` and `abort`, within `computing`.
     """
+
+    _scheduler: "Scheduler"
 
     def __init__(
         self,
-        target: str | os.PathLike[str],
+        target: PathLike,
         *,
         device: str | None = None,
         batch_size: int = BATCH_SIZE,
         merge_adapter: bool = True,
         **settings: Any,
     ) -> None:
-        if not isinstance(batch_size, int) or batch_size < 1:
-            raise ConfigError(f"batch_size: {batch_size!r} is not a whole number from 1.")
-        name, overrides = (
-            os.fspath(target),
-            [*settings.items(), *[("device", device)] * bool(device)],
-        )
-        is_config = name.lower().endswith((".yaml", ".yml"))
-        found = (
-            resolve_model(None, name, overrides)
-            if is_config
-            else resolve_model(name, None, overrides)
-        )
-        with handlers_kept(CRASH_SIGNALS):
-            import_paddle()
-        self._responder = Responder(found, settings.get("system"))
-        self._batcher = self._responder.load(batch_size, merges=merge_adapter)
-        self._turn = threading.Lock()
+        config = EngineConfig(batch_size=batch_size)
+        if device:
+            settings["device"] = device
+        loader = ModelLoader(Target.from_path(target, settings))
+        self._set_up(loader.processor, loader.runtime, config, loader)
+        self.load(merge_adapter=merge_adapter)
+
+    @classmethod
+    def from_loader(cls, loader: ModelLoader, config: EngineConfig) -> "Engine":
+        """Make an engine without weights. It can encode and check prompts before `load`."""
+        engine = cls.__new__(cls)
+        engine._set_up(loader.processor, loader.runtime, config, loader)
+        return engine
+
+    @classmethod
+    def from_model(
+        cls,
+        model: "Model",
+        processor: Processor,
+        runtime: Runtime,
+        config: EngineConfig | None = None,
+    ) -> "Engine":
+        """Generate with a loaded model, which this puts in eval mode.
+
+        The KV cache holds for the current weights only, so make a new engine after they change.
+        """
+        engine = cls.__new__(cls)
+        engine._set_up(processor, runtime, config or EngineConfig(), None)
+        engine._start(model)
+        return engine
+
+    def load(self, *, merge_adapter: bool = True) -> None:
+        """Load the weights of an engine that `from_loader` made."""
+        assert self._loader
+        self._start(self._loader.load(merge_adapter=merge_adapter))
 
     def generate(self, prompts: Iterable[Any], **sampling: Any) -> list[Answer]:
-        """An answer for each prompt: a text, a list of messages, or a row of any known format.
+        """Answer each prompt: a text, a list of messages, or a row of any known format.
 
         A row's images may also be files' bytes or Pillow images.
         `sampling` takes `max_new_tokens`, `temperature`, `top_p`, `top_k`, `seed` and `stop`.
+        A faulty prompt, or one beyond the model's context, raises DataError before any is answered.
         """
         if isinstance(prompts, str | Mapping):
             raise TypeError("generate takes a list of prompts, as in generate([prompt]).")
-        rows = self._rows(prompts, SamplingParams(**sampling))
-        with self._responder.computing(), self._in_the_batch(rows):
-            for row in rows:
-                while not row.finish_reason:
-                    with self._turn:
-                        self._batcher.step()
-        return [
-            Answer(
-                **vars(row.reply()),
-                finish_reason=str(row.finish_reason),
-                token_ids=row.ids[row.prompt_length :].tolist(),
-            )
-            for row in rows
-        ]
+        requests = self._build_requests(prompts, SamplingParams(**sampling))
+        with self.computing(), self.submitted(requests):
+            for request in requests:
+                while not request.finish_reason:
+                    self.step()
+        return [Answer.from_request(request) for request in requests]
 
     def stream(self, prompt: Any, **sampling: Any) -> Iterator[str]:
-        """One answer's `text`, in pieces as they come."""
-        [row], shown = self._rows([prompt], SamplingParams(**sampling)), 0
-        with self._in_the_batch([row]):
-            is_last = False
+        """Yield one answer's `text` in pieces, as they are generated."""
+        [request] = self._build_requests([prompt], SamplingParams(**sampling))
+        with self.submitted([request]):
+            shown, is_last = 0, False
             while not is_last:
-                # The caller's own code runs between the pieces, so nothing is held over them.
-                with self._turn, self._responder.computing():
-                    self._batcher.step()
-                    text, is_last = row.reply().text, bool(row.finish_reason)
+                # The caller's code runs between the pieces, so nothing is held over a yield.
+                with self._lock, self.computing():
+                    self.step()
+                    text, is_last = request.reply().text, bool(request.finish_reason)
                 if text[shown:]:
                     yield text[shown:]
                     shown = len(text)
 
-    def _rows(self, prompts: Iterable[Any], sampling: SamplingParams) -> list[GenerationRequest]:
-        rows = []
-        for number, prompt in enumerate(prompts):
-            try:
-                with self._turn:
-                    question = self._responder.question(prompt)
-            except DataError as error:
-                raise DataError(f"Prompt {number + 1}: {error}") from None
-            rows.append(self._responder.row(question, sampling, number))
-        return rows
+    def encode(self, row: Any, *, allow_reference: bool = True) -> Prompt:
+        """Tokenize a text, a list of messages, or a row of any known format.
+
+        An assistant's message at its end is the reference, and no part of the prompt. Without
+        `allow_reference` it is an error.
+        """
+        image_inputs = self.processor.image_inputs
+        if image_inputs and self.config.allow_local_images:
+            image_inputs.image_loader.forget()  # A file may have changed since the last prompt.
+        [parsed] = self._parser.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
+        if isinstance(parsed, Conversation):
+            if not allow_reference and parsed.messages and parsed.messages[-1].role == "assistant":
+                raise DataError(
+                    "The last message is the assistant's. End with the user's, or a tool's."
+                )
+            if image_inputs and self.config.max_pixels < math.inf:
+                image_inputs.image_loader.check_pixels(parsed.images, self.config.max_pixels)
+        return build_prompt(parsed, self.processor)
+
+    def check_length(self, prompt: Prompt, new_tokens: int = 1) -> int:
+        """Return the prompt's length. Raise PromptTooLong if `new_tokens` do not fit after it."""
+        length = len(prompt.prompt) // ID_BYTES
+        if length + new_tokens > self.max_model_len:
+            raise PromptTooLong(length, self.max_model_len)
+        return length
+
+    def build_request(
+        self, prompt: Prompt, sampling: SamplingParams, number: int = 0
+    ) -> GenerationRequest:
+        """Make the request for a prompt, once the weights are loaded. Call `check_length` first."""
+        ids = as_list(prompt.prompt)
+        # Ids from OPENS upwards are images' hash tokens, which the model never sees.
+        largest = max((token for token in ids if token < OPENS), default=0)
+        if largest >= self._vocab_size:
+            raise ConfigError(
+                f"A prompt has the token id {largest}, and the model has only {self._vocab_size} "
+                f"embeddings. Its weights and the tokenizer of {self.processor.tokenizer.name} do "
+                "not match."
+            )
+        reply_parser = self.processor.reply_parser
+        return GenerationRequest(ids, sampling, reply_parser, number, prompt.tools, prompt.images)
+
+    def submit(self, request: GenerationRequest) -> None:
+        """Queue a request. It joins the batch in a later `step`."""
+        with self._lock:
+            self._scheduler.add(request)
+
+    def step(self) -> list[GenerationRequest]:
+        """Run one forward pass, and return the requests that got a token."""
+        with self._lock:
+            return self._scheduler.step()
+
+    def abort(self, request: GenerationRequest) -> None:
+        """Take a request out of the queue or the batch, if it is still there."""
+        with self._lock:
+            self._scheduler.remove(request)
 
     @contextlib.contextmanager
-    def _in_the_batch(self, rows: list[GenerationRequest]) -> Iterator[None]:
+    def submitted(self, requests: list[GenerationRequest]) -> Iterator[None]:
+        """Submit requests together, and on leaving abort those that are unfinished."""
         try:
-            with self._turn:
-                for row in rows:
-                    self._batcher.add(row)
+            with self._lock:
+                for request in requests:
+                    self.submit(request)
             yield
         finally:
-            with self._turn:
-                for row in rows:
-                    self._batcher.remove(row)
+            for request in requests:
+                self.abort(request)
+
+    def run(
+        self, requests: Iterable[GenerationRequest], all_max: Callable[[int], int] | None = None
+    ) -> Iterator[GenerationRequest]:
+        """Yield each request as it finishes, taking new ones as there is room. For one thread only.
+
+        Ranks that shard the weights must make the same forward passes. So `all_max` gets this
+        rank's number of unfinished requests before each pass, and returns the largest of any rank.
+        """
+        if all_max:
+            return self._scheduler.answer(requests, all_max)
+        return self._scheduler.answer(requests)
+
+    @contextlib.contextmanager
+    def computing(self, *, for_long: bool = False) -> Iterator[None]:
+        """Enter the context that `step` and `run` need. `for_long` suits a long job on the CPU.
+
+        After `from_model` this is only autocast: the device, malloc and out-of-memory errors are
+        left to the owner of the model.
+        """
+        with contextlib.ExitStack() as stack:
+            if self._loader:
+                device = self._loader.device
+                if take_device(device) == "cpu":
+                    stack.enter_context(freed_memory_kept(for_long=for_long))
+                stack.enter_context(of_a_whole_model(device, "--batch-size or --max-new-tokens"))
+            with self._runtime.autocast():
+                yield
+
+    def _set_up(
+        self,
+        processor: Processor,
+        runtime: Runtime,
+        config: EngineConfig,
+        loader: ModelLoader | None,
+    ) -> None:
+        """Do what all constructors share, which needs no weights."""
+        self.processor, self.config = processor, config
+        self._runtime, self._loader = runtime, loader
+        self._lock = threading.RLock()
+        self.max_model_len = config.max_model_len or math.inf
+        if loader and not config.max_model_len:
+            max_seq_len = loader.preprocessor.settings.max_seq_len
+            self.max_model_len = max(loader.context_length, max_seq_len)
+        if processor.image_inputs and not config.allow_local_images:
+            processor.image_inputs.image_loader.reads_outside = False
+
+    def _start(self, model: "Model") -> None:
+        from erniekit.inference.scheduler import Scheduler
+
+        batch_size, preempts = self.config.batch_size, self.config.preempts
+        cache_tokens = self.config.cache_tokens or batch_size * CACHE_TOKENS_PER_REQUEST
+        self._vocab_size = model.shape.vocab_size
+        self._scheduler = Scheduler(model, batch_size, cache_tokens, preempts=preempts)
+
+    @cached_property
+    def _parser(self) -> PromptParser:
+        if self._loader:
+            return self._loader.prompt_parser
+        uses_template = self.processor.template is not None
+        task = Task(
+            name="generation",
+            parse=parse_conversation if uses_template else parse_document,
+            uses_template=uses_template,
+            reads_images=self.processor.image_inputs is not None,
+        )
+        return PromptParser(Preprocessor(DataArguments(), task, self.processor), is_strict=False)
+
+    def _build_requests(
+        self, prompts: Iterable[Any], sampling: SamplingParams
+    ) -> list[GenerationRequest]:
+        requests = []
+        for number, row in enumerate(prompts):
+            try:
+                with self._lock:
+                    prompt = self.encode(row)
+                self.check_length(prompt)
+            except DataError as error:
+                raise DataError(f"Prompt {number + 1}: {error}") from None
+            requests.append(self.build_request(prompt, sampling, number))
+        return requests

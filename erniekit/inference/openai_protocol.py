@@ -14,21 +14,13 @@ from erniekit.config.validators import WrongSettings
 from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS
 from erniekit.data.sources.records import parse_json
 from erniekit.data.tokenization.replies import Reply
-from erniekit.data.tokenization.vocabulary import ID_BYTES
 from erniekit.errors import ErnieKitError
-from erniekit.inference.engine import Responder
+from erniekit.inference.engine import Engine, PromptTooLong
 from erniekit.inference.request import GenerationRequest, SamplingParams
 from erniekit.utils.text import excerpt
 
-# WAS-MODULE-DOC A request in OpenAI's words, and the errors that it can get.
-
-
-#: For a model whose config.json names none.
-_CONTEXT = 32_768
-#: Of a request's images together. Decoding them takes the model's thread about a second.
-MAX_PIXELS = 50_000_000
-#: What would change the answer, and is not built -> the values that ask for nothing.
-_NOT_BUILT: dict[str, tuple[Any, ...]] = {
+#: Fields that are not implemented -> their neutral values. Any other value gets a 400.
+_NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "top_logprobs"), (0,)),
     "logprobs": (False,),
@@ -58,29 +50,35 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "top_n_sigma": (0, -1),
 }
 #: Servers keep inventing names for constraints and penalties.
-_CONSTRAINS = re.compile(
+_CONSTRAINT_NAME = re.compile(
     r"guided|grammar|schema|regex|ebnf|structur|constrain|penalty$|logit|^choices?$|_budget"
 )
 _DATA_URI = re.compile(r"'data:[\w/.+-]*;base64,[^']*'")
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class APIError(Exception):
+    """An HTTP error status, with OpenAI's error object as its `body`."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ):
         super().__init__(message)
-        kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        kind = _ERROR_TYPES.get(
+            status, "server_error" if status >= 500 else "invalid_request_error"
+        )
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class _StreamOptions(BaseModel):
+    """A request's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class ChatRequest(BaseModel):
-    """Other fields that are not refused, such as `user` and `model`, change nothing."""
+    """A request's body. Other fields that are not refused, such as `user`, have no effect."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 
@@ -101,19 +99,23 @@ class ChatRequest(BaseModel):
 
 
 def read_request(
-    body: bytes, responder: Responder, defaults: SamplingParams, longest_row: int | None
+    body: bytes, engine: Engine, defaults: SamplingParams, total_tokens: int
 ) -> tuple[ChatRequest, GenerationRequest]:
-    """With `longest_row`, an answer without a limit goes on until its row has that many tokens."""
+    """Parse a request's body, and build the engine's request for it. Raises APIError.
+
+    Without `max_tokens`, an answer may have `defaults.max_new_tokens`, or as many as bring the
+    request to `total_tokens` if that is more.
+    """
     try:
-        request = _parsed(body)
-        return request, _row(request, responder, defaults, longest_row)
+        request = _parse_body(body)
+        return request, _build_request(request, engine, defaults, total_tokens)
     except WrongSettings as error:
         raise APIError(400, str(error), param=error.faults[0].key) from None
     except ErnieKitError as error:
         raise APIError(400, str(error), param="messages") from None
 
 
-def _parsed(body: bytes) -> ChatRequest:
+def _parse_body(body: bytes) -> ChatRequest:
     try:
         given = parse_json(body.decode("utf-8-sig", "surrogateescape"), "The request")
     except ErnieKitError as error:
@@ -127,46 +129,45 @@ def _parsed(body: bytes) -> ChatRequest:
     try:
         return ChatRequest.model_validate(given)
     except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise APIError(400, f"{place}: {fault['msg']}.", param=str(fault["loc"][0])) from None
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise APIError(400, f"{place}: {first['msg']}.", param=str(first["loc"][0])) from None
 
 
 def _changes_the_answer(name: str, value: Any) -> bool:
-    if name in _NOT_BUILT:
-        return value not in _NOT_BUILT[name]
+    """Whether a field asks for something that is not implemented."""
+    if name in _NEUTRAL_VALUES:
+        return value not in _NEUTRAL_VALUES[name]
     neutral: tuple[Any, ...] = (1,) if name.endswith("penalty") else (False, "", [], {})
-    return bool(_CONSTRAINS.search(name)) and value not in neutral
+    return bool(_CONSTRAINT_NAME.search(name)) and value not in neutral
 
 
-def _row(
-    request: ChatRequest, responder: Responder, defaults: SamplingParams, longest_row: int | None
+def _build_request(
+    request: ChatRequest, engine: Engine, defaults: SamplingParams, total_tokens: int
 ) -> GenerationRequest:
-    context = responder.files.context
-    context = _CONTEXT if context == float("inf") else int(context)
+    context = int(engine.max_model_len)
     row: dict[str, Any] = {"messages": request.messages}
     if request.tools and request.tool_choice != "none":
-        responder.form.check_reads_calls()
+        engine.processor.reply_parser.check_reads_calls()
         row["tools"] = request.tools
     if request.chat_template_kwargs:
         row["chat_template_kwargs"] = request.chat_template_kwargs
-    if len(_DATA_URI.sub("", str(row))) > context * MAX_TOKEN_CHARS:
+    if len(_DATA_URI.sub("", str(row))) > context * MAX_TOKEN_CHARS:  # Not worth tokenizing.
         raise _too_long(context, f"far more than {context:,} tokens")
-    question = responder.question(row, answered=False, most_pixels=MAX_PIXELS)
-    prompt = len(question.prompt) // ID_BYTES
+    prompt = engine.encode(row, allow_reference=False)
     wanted = request.max_completion_tokens or request.max_tokens
-    if prompt + (wanted or 1) > context:
-        raise _too_long(
-            context,
-            f"{prompt:,} tokens" + (f", and {wanted:,} more are asked for" if wanted else ""),
-        )
+    try:
+        length = engine.check_length(prompt, wanted or 1)
+    except PromptTooLong as error:
+        more = f", and {wanted:,} more are asked for" if wanted else ""
+        raise _too_long(context, f"{error.length:,} tokens{more}") from None
     names = ("temperature", "top_p", "top_k", "seed", "stop")
     given = {name: getattr(request, name) for name in names if getattr(request, name) is not None}
-    longest = max(defaults.max_new_tokens, (longest_row or 0) - prompt)
-    given["max_new_tokens"] = wanted or min(longest, context - prompt)
+    longest = max(defaults.max_new_tokens, total_tokens - length)
+    given["max_new_tokens"] = wanted or min(longest, context - length)
     if given.get("top_k") == -1:  # As vLLM spells "all".
         given["top_k"] = 0
-    return responder.row(question, dataclasses.replace(defaults, **given))
+    return engine.build_request(prompt, dataclasses.replace(defaults, **given))
 
 
 def _too_long(context: int, what: str) -> APIError:
@@ -180,11 +181,11 @@ def _too_long(context: int, what: str) -> APIError:
 
 
 class Completion:
-    """An answer in OpenAI's words, whole or in chunks."""
+    """Formats one request's answer as OpenAI's response, or as its stream of chunks."""
 
-    def __init__(self, request: ChatRequest, row: GenerationRequest, model: str) -> None:
-        self._request, self._row = request, row
-        self._head = {
+    def __init__(self, request: ChatRequest, generation: GenerationRequest, model: str) -> None:
+        self._request, self._generation = request, generation
+        self._common_fields = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
@@ -192,7 +193,8 @@ class Completion:
         self._sent = {"reasoning_content": 0, "content": 0}
         self._gives_usage = bool(request.stream_options and request.stream_options.include_usage)
 
-    def whole(self, reply: Reply) -> dict[str, Any]:
+    def response(self, reply: Reply) -> dict[str, Any]:
+        """Return the body for a client that does not stream."""
         calls, texts = self._calls(reply), self._texts(reply)
         message: dict[str, Any] = {
             "role": "assistant",
@@ -207,9 +209,9 @@ class Completion:
             "index": 0,
             "message": message,
             "logprobs": None,
-            "finish_reason": self._reason(calls),
+            "finish_reason": self._finish_reason(calls),
         }
-        return self._head | {
+        return self._common_fields | {
             "object": "chat.completion",
             "choices": [choice],
             "usage": self._usage(),
@@ -219,25 +221,26 @@ class Completion:
         return self._chunk({"role": "assistant", "content": ""})
 
     def chunks(self, reply: Reply, is_last: bool) -> Iterator[dict[str, Any]]:
-        """What is new in it. A call is sent whole, at the end."""
+        """Yield what is new in the reply. Tool calls come whole, at the end."""
         for key, text in self._texts(reply).items():
             if new := text[self._sent[key] :]:
                 self._sent[key] = len(text)
                 yield self._chunk({key: new})
         if is_last:
-            for index, call in enumerate(calls := self._calls(reply)):
+            calls = self._calls(reply)
+            for index, call in enumerate(calls):
                 yield self._chunk({"tool_calls": [{"index": index, **call}]})
-            yield self._chunk({}, self._reason(calls))
+            yield self._chunk({}, self._finish_reason(calls))
             if self._gives_usage:
                 yield self._chunk({}) | {"choices": [], "usage": self._usage()}
 
     def _texts(self, reply: Reply) -> dict[str, str]:
-        """Without tools in the request, what looks like a call is text."""
-        content = reply.content if self._row.tools else reply.text
+        """Return the reasoning and content. Without tools, what looks like a call is content."""
+        content = reply.content if self._generation.tools else reply.text
         return {"reasoning_content": reply.reasoning, "content": content}
 
     def _calls(self, reply: Reply) -> list[dict[str, Any]]:
-        calls = reply.tool_calls if self._row.tools else ()
+        calls = reply.tool_calls if self._generation.tools else ()
         return [
             {
                 "id": uuid.uuid4().hex[:9],  # Mistral's templates take only nine characters.
@@ -250,14 +253,18 @@ class Completion:
             for call in calls[: 1 if self._request.parallel_tool_calls is False else None]
         ]
 
-    def _reason(self, calls: list[Any]) -> str | None:
-        return "tool_calls" if calls else self._row.finish_reason
+    def _finish_reason(self, calls: list[Any]) -> str | None:
+        return "tool_calls" if calls else self._generation.finish_reason
 
     def _usage(self) -> dict[str, int]:
-        prompt, drawn = self._row.prompt_length, self._row.drawn
-        return {"prompt_tokens": prompt, "completion_tokens": drawn, "total_tokens": prompt + drawn}
+        prompt, new = self._generation.prompt_length, self._generation.drawn
+        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
     def _chunk(self, delta: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
         usage = {"usage": None} if self._gives_usage else {}
-        return self._head | {"object": "chat.completion.chunk", "choices": [choice], **usage}
+        return self._common_fields | {
+            "object": "chat.completion.chunk",
+            "choices": [choice],
+            **usage,
+        }

@@ -1,4 +1,8 @@
-"""The OpenAI-compatible HTTP server, with its limits on who may ask, how much and how fast."""
+"""The OpenAI-compatible HTTP server, with its limits on who may ask, how much and how fast.
+
+uvicorn runs the routes in a thread of its own. The main thread, which loaded the model, runs the
+`EngineLoop`. Requests pass from the first to the second, and their updates come back.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +16,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -25,23 +29,26 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import ConfigError, ErnieKitError, NotFinite
-from erniekit.inference.engine import Responder
+from erniekit.inference.engine import Engine, NoteCallback
 from erniekit.inference.openai_protocol import APIError, ChatRequest, Completion
 from erniekit.inference.request import GenerationRequest
 from erniekit.utils.process import handlers_kept, stop_signals
 from erniekit.utils.text import excerpt
 
-# WAS-MODULE-DOC Between the server's thread and the model's: rows go in, and their progress comes
-# back.
-
-
-if TYPE_CHECKING:
-    from erniekit.inference.scheduler import Scheduler
-
+MAX_REQUEST_BYTES, MAX_BYTES_WITH_IMAGES = 4 << 20, 32 << 20
+#: How long a client may send nothing of its request, or take nothing of its answer.
+STALLED_SECONDS = 10
+#: How long an upload may take in all, and how fast it must be once STALLED_SECONDS are over.
+_UPLOAD_SECONDS, _MIN_BYTES_PER_SECOND = 60, 10_000
 _IDLE_SECONDS = 0.2
+_SHUTDOWN_SECONDS = 3
+_PARSING_THREADS = 4
+_DISCONNECTED = APIError(499, "The client has left.")
 
 
 class Update(NamedTuple):
+    """A request's whole reply so far."""
+
     reply: Reply
     is_last: bool
 
@@ -50,90 +57,94 @@ Listener = Callable[[Update | APIError], object]
 
 
 class EngineLoop:
-    def __init__(self, responder: Responder, batcher: "Scheduler") -> None:
-        self._responder, self._batcher = responder, batcher
-        #: A row with its listener, or with None as it leaves.
-        self._changes: queue.SimpleQueue[tuple[GenerationRequest, Listener | None]] = (
-            queue.SimpleQueue()
-        )
+    """Steps the engine in one thread, for requests that other threads submit and abort."""
+
+    def __init__(self, engine: Engine, on_note: NoteCallback) -> None:
+        self._engine, self._on_note = engine, on_note
+        #: A request with its listener to submit it, or with None to abort it.
+        self._changes = queue.SimpleQueue[tuple[GenerationRequest, Listener | None]]()
         self._listeners: dict[GenerationRequest, Listener] = {}
         self.is_closing = False
 
-    def enter(self, row: GenerationRequest, listener: Listener) -> None:
-        self._changes.put((row, listener))
+    def submit(self, request: GenerationRequest, listener: Listener) -> None:
+        """Queue a request. `listener` is called in the engine's thread, after each token."""
+        self._changes.put((request, listener))
 
-    def leave(self, row: GenerationRequest) -> None:
-        self._changes.put((row, None))
+    def abort(self, request: GenerationRequest) -> None:
+        self._changes.put((request, None))
 
-    def work(self, goes_on: Callable[[], bool], warn: Callable[[str], None]) -> None:
-        """In the thread that loaded the model. Once `is_closing` is set, it answers no more."""
-        while goes_on():
-            self._take_changes(_IDLE_SECONDS)
+    def run(self, is_alive: Callable[[], bool]) -> None:
+        """Answer requests, in the thread that loaded the model. Once closing, all get a 503."""
+        while is_alive():
+            self._apply_changes(_IDLE_SECONDS)
             if self.is_closing:
                 self._fail_all(APIError(503, "The server is shutting down."))
             elif self._listeners:
                 try:
-                    with self._responder.computing():
-                        self._answer(warn)
+                    with self._engine.computing():
+                        self._step_until_idle()
                 except ErnieKitError as error:  # Out of memory. Smaller requests may still fit.
-                    warn(f"Warning: {error}")
+                    self._on_note(f"Warning: {error}")
                     self._fail_all(APIError(503, str(error), "out_of_memory"))
 
-    def _answer(self, warn: Callable[[str], None]) -> None:
+    def _step_until_idle(self) -> None:
         while self._listeners and not self.is_closing:
-            for row in self._batcher.step():
-                listener = self._listeners.pop(row) if row.finish_reason else self._listeners[row]
+            for request in self._engine.step():
+                is_last = bool(request.finish_reason)
+                listener = self._listeners.pop(request) if is_last else self._listeners[request]
                 try:
-                    listener(Update(row.reply(), bool(row.finish_reason)))
+                    listener(Update(request.reply(), is_last))
                 except NotFinite as error:
-                    warn(f"Warning: {error}")
+                    self._on_note(f"Warning: {error}")
                     listener(APIError(500, str(error), "not_finite"))
-            self._take_changes(0)
+            self._apply_changes(0)
 
-    def _take_changes(self, seconds: float) -> None:
+    def _apply_changes(self, timeout: float) -> None:
+        """Submit and abort all that is queued, waiting up to `timeout` for the first."""
         while True:
             try:
-                row, listener = self._changes.get(timeout=seconds)
+                request, listener = self._changes.get(timeout=timeout)
             except queue.Empty:
                 return
-            seconds = 0
+            timeout = 0
             if listener:
-                self._listeners[row] = listener
-                self._batcher.add(row)
-            elif self._listeners.pop(row, None):
-                self._batcher.remove(row)
+                self._listeners[request] = listener
+                self._engine.submit(request)
+            elif self._listeners.pop(request, None):
+                self._engine.abort(request)
 
-    def _fail_all(self, refusal: APIError) -> None:
+    def _fail_all(self, error: APIError) -> None:
         while self._listeners:
-            row, listener = self._listeners.popitem()
-            self._batcher.remove(row)
-            listener(refusal)
-
-
-# WAS-MODULE-DOC Keeping web pages away from a server that was meant for this machine's programs.
-#
-# A page can send a simple POST to any address, and then names itself in `Origin`. It can also point
-# its own name at 127.0.0.1, and then that name is in `Host`.
+            request, listener = self._listeners.popitem()
+            self._engine.abort(request)
+            listener(error)
 
 
 class OriginPolicy(NamedTuple):
+    """Keeps web pages away from a server that was meant for local programs.
+
+    A page can send a simple POST to any address, and then names itself in `Origin`. It can also
+    point its own name at 127.0.0.1 (DNS rebinding), and then that name is in `Host`.
+    """
+
     on_loopback: bool
     #: Further host names, in lower case.
     allowed: Collection[str] = ()
 
     def check(self, headers: Mapping[str, str]) -> None:
+        """Raise a 403 for a foreign `Host` or `Origin`."""
         host, port = host_and_port(headers.get("host", "localhost"))
         if self.on_loopback and not (_is_loopback(host) or host in self.allowed):
-            raise _foreign("Host", headers["host"])
+            raise _foreign_origin_error("Host", headers["host"])
         if "origin" in headers:
             page, page_port = host_and_port(headers["origin"])
             is_here = page == host or (_is_loopback(page) and _is_loopback(host))
             if not (page and ((is_here and page_port == port) or page in self.allowed)):
-                raise _foreign("Origin", headers["origin"])
+                raise _foreign_origin_error("Origin", headers["origin"])
 
 
 def host_and_port(address: str) -> tuple[str, int | None]:
-    """Of a URL or a bare `host:port`. The host is empty where it is malformed."""
+    """Split a URL or a bare `host:port`. The host is empty if the address is malformed."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(address if "://" in address else f"//{address}")
         if "@" not in parts.netloc:
@@ -147,7 +158,7 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _foreign(header: str, value: str) -> APIError:
+def _foreign_origin_error(header: str, value: str) -> APIError:
     return APIError(
         403,
         f"The {header} {excerpt(value)} is not this server's. If it is your proxy or page, start "
@@ -156,29 +167,17 @@ def _foreign(header: str, value: str) -> APIError:
     )
 
 
-# WAS-MODULE-DOC The routes, with the limits on who may ask, how much, and how many at once.
-
-
-MAX_REQUEST_BYTES, MAX_BYTES_WITH_IMAGES = 4 << 20, 32 << 20
-#: How long a client may send nothing of its request, or take nothing of its answer.
-STALLED_SECONDS = 10
-#: How long an upload may take in all, and how fast it must be once STALLED_SECONDS are over.
-_UPLOAD_SECONDS, _LEAST_BYTES_A_SECOND = 60, 10_000
-_READING_THREADS = 4
-_LEFT = APIError(499, "The client has left.")
-
-
 def build_app(
-    desk: EngineLoop,
+    engine_loop: EngineLoop,
     read: Callable[[bytes], tuple[ChatRequest, GenerationRequest]],
     *,
     name: str,
     api_key: str | None,
     origins: OriginPolicy,
-    places: int,
+    max_requests: int,
     takes_images: bool = False,
 ) -> FastAPI:
-    """`places` is how many requests may be arriving, waiting or answered at once."""
+    """Make the routes. `max_requests` may be arriving, waiting or being answered at once."""
 
     async def check_client(request: Request) -> None:
         origins.check(request.headers)
@@ -189,15 +188,16 @@ def build_app(
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_client)])
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "erniekit"}
-    reading, free = ThreadPoolExecutor(_READING_THREADS), _Places(places)
+    parsing_threads = ThreadPoolExecutor(_PARSING_THREADS)
+    limiter = _RequestLimiter(max_requests)
 
     @app.get("/v1/models")
     async def models() -> Response:
         return _json({"object": "list", "data": [model]})
 
-    @app.get("/v1/models/{asked:path}")
-    async def one_model(asked: str) -> Response:
-        if asked != name:
+    @app.get("/v1/models/{model_id:path}")
+    async def retrieve_model(model_id: str) -> Response:
+        if model_id != name:
             raise APIError(404, f"The only model here is {name}.", "model_not_found", "model")
         return _json(model)
 
@@ -205,28 +205,31 @@ def build_app(
     async def complete(request: Request) -> Response:
         limit = MAX_BYTES_WITH_IMAGES if takes_images else MAX_REQUEST_BYTES
         with contextlib.ExitStack() as stack:
-            stack.enter_context(free.one())
-            body = await _body(request, limit)
-            asked, row = await asyncio.get_running_loop().run_in_executor(reading, read, body)
-            updates = stack.enter_context(_at_the_desk(desk, row, request))
-            completion = Completion(asked, row, name)
-            if asked.stream:
-                return _Events(_events(completion, updates), stack.pop_all())
-            while not (update := await _next(updates)).is_last:
+            stack.enter_context(limiter.slot())
+            body = await _read_body(request, limit)
+            loop = asyncio.get_running_loop()
+            chat_request, generation = await loop.run_in_executor(parsing_threads, read, body)
+            updates = stack.enter_context(_submitted(engine_loop, generation, request))
+            completion = Completion(chat_request, generation, name)
+            if chat_request.stream:
+                return _EventStream(_events(completion, updates), stack.pop_all())
+            while not (update := await _next_update(updates)).is_last:
                 pass
-            return _json(completion.whole(update.reply))
+            return _json(completion.response(update.reply))
 
     for kind in (APIError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
-class _Places:
+class _RequestLimiter:
+    """Counts the requests in progress, and answers 429 beyond the limit."""
+
     def __init__(self, count: int) -> None:
         self._free = count
 
     @contextlib.contextmanager
-    def one(self) -> Iterator[None]:
+    def slot(self) -> Iterator[None]:
         if not self._free:
             raise APIError(429, "The queue is full. Try again in a moment.", "rate_limit_exceeded")
         self._free -= 1
@@ -236,8 +239,8 @@ class _Places:
             self._free += 1
 
 
-class _Events(StreamingResponse):
-    """Gives up the request's place however it ends, also before its first event."""
+class _EventStream(StreamingResponse):
+    """A stream of server-sent events. It closes `held` however it ends, also before any event."""
 
     def __init__(self, events: AsyncIterator[str], held: contextlib.ExitStack) -> None:
         super().__init__(
@@ -254,35 +257,40 @@ class _Events(StreamingResponse):
 
 
 @contextlib.contextmanager
-def _at_the_desk(
-    desk: EngineLoop, row: GenerationRequest, request: Request
+def _submitted(
+    engine_loop: EngineLoop, generation: GenerationRequest, request: Request
 ) -> Iterator[asyncio.Queue[Any]]:
-    """The queue gets the row's updates, and a refusal if the client leaves."""
+    """Submit a request, and yield a queue for its updates. It gets an error on a disconnect."""
     loop, updates = asyncio.get_running_loop(), asyncio.Queue[Any]()
 
     def put(update: Update | APIError) -> None:
         # Each update holds all before it, so a slow client needs only the newest.
         while not updates.empty():
             updates.get_nowait()
-        updates.put_nowait(_LEFT if watcher.done() else update)
+        updates.put_nowait(_DISCONNECTED if watcher.done() else update)
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        desk.leave(row)
-        put(_LEFT)
+        engine_loop.abort(generation)
+        put(_DISCONNECTED)
+
+    def listener(update: Update | APIError) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(put, update)
 
     watcher = loop.create_task(watch())
-    desk.enter(row, lambda update: loop.is_closed() or loop.call_soon_threadsafe(put, update))
+    engine_loop.submit(generation, listener)
     try:
         yield updates
     finally:
         watcher.cancel()
-        desk.leave(row)
+        engine_loop.abort(generation)
 
 
-async def _next(updates: asyncio.Queue[Any]) -> Update:
-    if isinstance(update := await updates.get(), APIError):
+async def _next_update(updates: asyncio.Queue[Any]) -> Update:
+    update = await updates.get()
+    if isinstance(update, APIError):
         raise update.with_traceback(None)
     return update
 
@@ -292,22 +300,24 @@ async def _events(completion: Completion, updates: asyncio.Queue[Any]) -> AsyncI
     is_last = False
     while not is_last:
         try:
-            reply, is_last = await _next(updates)
-        except APIError as refusal:
-            yield f"data: {json.dumps(refusal.body)}\n\n"
+            reply, is_last = await _next_update(updates)
+        except APIError as error:
+            yield f"data: {json.dumps(error.body)}\n\n"
             return
         for chunk in completion.chunks(reply, is_last):
             yield f"data: {json.dumps(chunk)}\n\n"
     yield "data: [DONE]\n\n"
 
 
-async def _body(request: Request, limit: int) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytes:
+    """Read a request's body, unless it is over `limit` bytes or arrives too slowly."""
     too_large = APIError(413, f"The request is over {limit >> 20} MiB.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body, parts, start = bytearray(), request.stream(), time.monotonic()
+    body, parts = bytearray(), request.stream()
+    start = time.monotonic()
     while True:
-        allowed = min(_UPLOAD_SECONDS, STALLED_SECONDS + len(body) / _LEAST_BYTES_A_SECOND)
+        allowed = min(_UPLOAD_SECONDS, STALLED_SECONDS + len(body) / _MIN_BYTES_PER_SECOND)
         seconds = min(STALLED_SECONDS, start + allowed - time.monotonic())
         try:
             part = await asyncio.wait_for(anext(parts), seconds)
@@ -320,12 +330,13 @@ async def _body(request: Request, limit: int) -> bytes:
             raise too_large
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
+    """Turn any exception into a response with OpenAI's error object."""
     if isinstance(error, HTTPException):
         routes = "POST /v1/chat/completions and GET /v1/models"
         error = APIError(error.status_code, f"{error.detail}. This server has {routes}.")
     elif isinstance(error, ClientDisconnect):
-        error = _LEFT
+        error = _DISCONNECTED
     elif not isinstance(error, APIError):
         error = APIError(500, "The server failed on this request. Its log has the cause.")
     response = _json(error.body, error.status)
@@ -340,14 +351,11 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(json.dumps(value), status, media_type="application/json")
 
 
-# WAS-MODULE-DOC The listening socket, and the two threads: uvicorn's, and this one for the model.
-
-
-_FAREWELL_SECONDS = 3
-
-
 class _Connection(H11Protocol):
-    """uvicorn waits without end for a request's headers, and for the rest of a refused one."""
+    """A connection that is dropped when it stalls.
+
+    uvicorn's own waits without end for a request's headers, and for the rest of a refused request.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -369,8 +377,8 @@ class _Connection(H11Protocol):
         self.loop.call_later(STALLED_SECONDS, self._drop_if_idle_since, now)
 
 
-def bound(host: str, port: int) -> socket.socket:
-    """It takes no connection yet, so a client can tell when the model is ready."""
+def bind_socket(host: str, port: int) -> socket.socket:
+    """Bind without listening yet, so that a client can tell when the model is ready."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind)
@@ -384,27 +392,26 @@ def bound(host: str, port: int) -> socket.socket:
     return listener
 
 
-def serve(
-    app: FastAPI, desk: EngineLoop, listener: socket.socket, warn: Callable[[str], None]
-) -> None:
-    """Until Ctrl-C or SIGTERM. Requests that are under way then get an error."""
+def run_server(app: FastAPI, engine_loop: EngineLoop, listener: socket.socket) -> None:
+    """Serve until Ctrl-C or SIGTERM. Requests that are under way then get an error."""
     config = uvicorn.Config(
         app,
         http=_Connection,
         log_level="warning",
         lifespan="off",
-        timeout_graceful_shutdown=_FAREWELL_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
 
     def close(*_: object) -> None:
-        server.should_exit = desk.is_closing = True
+        server.should_exit = engine_loop.is_closing = True
 
-    with handlers_kept(numbers := stop_signals()):
+    numbers = stop_signals()
+    with handlers_kept(numbers):
         for number in numbers:
             signal.signal(number, close)
         thread.start()
-        desk.work(thread.is_alive, warn)
-    if not desk.is_closing:
+        engine_loop.run(thread.is_alive)
+    if not engine_loop.is_closing:
         raise ErnieKitError("The server has stopped by itself. The lines above have the cause.")

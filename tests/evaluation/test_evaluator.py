@@ -22,7 +22,7 @@ def evaluations(out):
 
 
 @pytest.mark.parametrize("stage", ["SFT", "DPO"])
-def test_token_accuracy_by_brute_force(cli, pupil, data, stage):
+def test_token_accuracy_equals_a_brute_force_count(cli, pupil, data, stage):
     rows = [{"prompt": q, "chosen": a + "!", "rejected": a + " no"} for q, a in KNOWN.items()]
     wanted = data([chat(row["prompt"], row["chosen"]) for row in rows])
     pairs, loaded = targets(SFTReader(wanted, pupil / "model")), load(pupil / "model")
@@ -42,7 +42,7 @@ def test_eval_scores_each_source_and_the_calls_before_a_last_answer(cli, pupil, 
     words += ["eval_metrics=exact_match,tool_calls,number"]
     result = json.loads(cli("eval", *words, "--json"))
     assert (result["eval_exact_match"], result["eval_number"], result["answers"]) == (8 / 9, 1, 10)
-    assert [own["eval_exact_match"] for own in result["sources"].values()] == [1, 0.5]
+    assert [source["eval_exact_match"] for source in result["sources"].values()] == [1, 0.5]
     assert result["tables"]["tool_calls"]["a call is due"] == {"rows": 1, "accuracy": 1}
     assert "exact_match 0.8889" in cli("eval", *words)
     assert "answers cut off" in cli("eval", *words, "max_new_tokens=3")

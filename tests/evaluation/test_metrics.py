@@ -8,13 +8,13 @@ import pytest
 from erniekit import ConfigError, FinetuningArguments, load_config
 from erniekit.data.tokenization.replies import Reply
 from erniekit.evaluation.metrics import Pair
-from erniekit.evaluation.scoring import Answered, Scoring
+from erniekit.evaluation.scoring import AnsweredRow, Scoring
 
 
 def scores(name, *pairs):
     replies = [[t if isinstance(t, Reply) else Reply.plain(t) for t in pair] for pair in pairs]
-    return Scoring([name]).of(
-        [Answered(f"f:{n}", Pair(*pair)) for n, pair in enumerate(replies, 1)]
+    return Scoring([name]).score(
+        [AnsweredRow(f"f:{n}", Pair(*pair)) for n, pair in enumerate(replies, 1)]
     )
 
 
@@ -36,7 +36,7 @@ def common(a, b):
     return common(a[1:], b[1:]) + 1 if a[0] == b[0] else max(common(a[1:], b), common(a, b[1:]))
 
 
-def test_edit_distance_and_rouge_l_by_brute_force():
+def test_edit_distance_and_rouge_l_equal_brute_force():
     draw = random.Random(0)
     for _ in range(300):
         a, b = ("".join(draw.choices("aA 猫🐈é", k=draw.randint(0, 8))) for _ in range(2))
@@ -81,7 +81,7 @@ def test_edit_distance_and_rouge_l_by_brute_force():
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_cases(name, prediction, reference, expected):
+def test_each_metric_gives_the_expected_score(name, prediction, reference, expected):
     assert score(name, prediction, reference) == pytest.approx(expected)
 
 
@@ -91,31 +91,31 @@ def test_tool_calls_match_in_any_order_and_only_whole():
 
     meant = calling(("f", 1), ("g", 2))
     said = [calling(("g", 2.0), ("f", 1)), calling(("f", 1)), calling(("f", True), ("g", 2))]
-    result = scores("tool_calls", *((one, meant) for one in said), (meant, "no"), ("a", "b"))
+    result = scores("tool_calls", *((answer, meant) for answer in said), (meant, "no"), ("a", "b"))
     assert [row["tool_calls"] for row in result.rows] == [1, 0, 0, 0, 1]
-    assert result.figures["tables"]["tool_calls"]["no call is due"] == {"rows": 2, "accuracy": 0.5}
+    assert result.metrics["tables"]["tool_calls"]["no call is due"] == {"rows": 2, "accuracy": 0.5}
 
 
-def test_tables_by_class_and_by_field():
-    figures = scores("exact_match", ("a", "a"), ("b", "a"), ("b", "b"), ("x", "c")).figures
-    assert figures["eval_exact_match"] == 0.5
-    assert figures["tables"]["exact_match"] == {
+def test_tables_break_accuracy_down_by_class_and_by_field():
+    metrics = scores("exact_match", ("a", "a"), ("b", "a"), ("b", "b"), ("x", "c")).metrics
+    assert metrics["eval_exact_match"] == 0.5
+    assert metrics["tables"]["exact_match"] == {
         "a": {"rows": 2, "accuracy": 0.5, "precision": 1},
         "b": {"rows": 1, "accuracy": 1, "precision": 0.5},
         "c": {"rows": 1, "accuracy": 0, "precision": None},
     }
-    assert "tables" not in scores("exact_match", ("a", "a"), ("b", "b")).figures
-    table = scores("json_fields", ('{"a": [{"b": 1}]}', '{"a": [{"b": 1}, {"b": 2}]}')).figures
+    assert "tables" not in scores("exact_match", ("a", "a"), ("b", "b")).metrics
+    table = scores("json_fields", ('{"a": [{"b": 1}]}', '{"a": [{"b": 1}, {"b": 2}]}')).metrics
     assert table["tables"]["json_fields"] == {"a[].b": {"rows": 2, "accuracy": 0.5}}
 
 
-def test_a_users_function(tmp_path):
+def test_a_users_function_scores_rows_and_its_failures_are_reported(tmp_path):
     (file := tmp_path / "mine.py").write_text(
         "def ratio(prediction, reference):\n    return int(prediction) / int(reference)\n"
         "def alone(prediction):\n    return 1\n"
     )
     result = scores(f"{file}:ratio", ("1", "2"), ("x", "2"), ("9", "2"), ("2", "2"))
-    assert result.figures == {"eval_ratio": 1.5 / 4}
+    assert result.metrics == {"eval_ratio": 1.5 / 4}
     assert "failed on 2 rows" in result.warnings[0] and "f:2: " in result.warnings[0]
     for name, words in (("alone", "raised TypeError"), ("gone", "no function")):
         with pytest.raises(ConfigError, match=words):
@@ -126,7 +126,7 @@ def test_a_users_function(tmp_path):
     ("setting", "words"),
     [("rougeL", "Did you mean 'rouge_l'"), ("a.py:loss", "eval_loss is taken")],
 )
-def test_wrong_names(setting, words):
+def test_wrong_metric_names_are_refused(setting, words):
     with pytest.raises(ConfigError, match=words):
         load_config(None, {"model_name_or_path": "m", "eval_metrics": setting})
 
@@ -138,5 +138,5 @@ def test_a_function_that_counts_errors_fails_with_the_worst_score(tmp_path):
     best = {"metric_for_best_model": "eval_error", "greater_is_better": False}
     scoring = Scoring.of_run(FinetuningArguments(eval_metrics=f"{file}:error", **best))
     pairs = [Pair(Reply.plain(said), Reply.plain("a")) for said in ("b", "")]
-    rows = scoring.of([Answered("f:1", pair) for pair in pairs]).rows
+    rows = scoring.score([AnsweredRow("f:1", pair) for pair in pairs]).rows
     assert [(row["error"], scoring.quality(row)) for row in rows] == [(0.25, 0.75), (1, 0)]

@@ -12,7 +12,7 @@ from support.running import metrics
 from erniekit.data.tokenization.replies import Reply
 from erniekit.evaluation import evaluator
 from erniekit.evaluation.scoring import metrics_for
-from erniekit.evaluation.verdict import Baseline, Evidence, Scored, verdict_of
+from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, verdict_of
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def classified(references, before, after, **more):
         return [float(said == meant) for said, meant in zip(answers, references)]
 
     commonest = max(references, key=references.count)
-    scored = Scored(
+    scored = RowScores(
         metric="exact_match",
         lower_is_better=False,
         before=scores(before),
@@ -55,7 +55,7 @@ def classified(references, before, after, **more):
     )
 
 
-def test_each_outcome_of_a_classifier():
+def test_a_classifiers_scores_decide_the_outcome():
     truth, nonsense = [*"a" * 14, *"bbbccc"], "?" * 20
     good = classified(truth, nonsense, truth)
     assert str(good) == (
@@ -92,7 +92,9 @@ def test_guessing_is_seldom_called_better():
 
 
 def test_a_lower_distance_is_better():
-    scored = Scored(metric="edit_distance", lower_is_better=True, before=[1] * 9, after=[0.2] * 9)
+    scored = RowScores(
+        metric="edit_distance", lower_is_better=True, before=[1] * 9, after=[0.2] * 9
+    )
     losses = {"before": {"eval_loss": 2}, "after": {"eval_loss": 3}}
     verdict = verdict_of(Evidence(scored=scored, rows=9, **losses))
     assert verdict.outcome == "better" and "loss rose from 2.000 to 3.000" in str(verdict)
@@ -176,7 +178,7 @@ def test_other_runs_have_a_verdict_too(cli, config, data, tmp_path):
 
 
 def test_a_chosen_metric_answers_a_bounded_sample(cli, pupil, data, monkeypatch):
-    monkeypatch.setattr(evaluator, "_MOST_ANSWERS", 40)
+    monkeypatch.setattr(evaluator, "_MAX_ANSWERS", 40)
     rows = [chat(q, KNOWN[q], system=SYSTEM) for q in ("red?", "sat?") for _ in range(30)]
     words = ["eval", pupil, f"eval_dataset_path={data(rows)}", "--json"]
     chosen = json.loads(cli(*words))
