@@ -11,6 +11,8 @@ from support.pupil import AGENT, KNOWN
 from support.rows import chat, random_chats
 from support.running import finish, start, wait_for
 
+from erniekit import ConfigError
+from erniekit.commands.predict import predict as predict_file
 from erniekit.commands.predict_output import write_rows
 from erniekit.inference.scheduler import Scheduler
 
@@ -44,6 +46,22 @@ def test_rows_keep_their_order_and_fields_and_are_scored(predict, pupil, data, t
     assert [row.get("eval_edit_distance") for row in written] == [0, 1, None, 0, 0]
 
 
+def test_the_function_returns_its_result_and_prints_nothing(pupil, data, tmp_path, capsys):
+    rows = data([{"prompt": key, "completion": KNOWN[key]} for key in ("red?", "sum?")])
+    output, notes = tmp_path / "a.jsonl", []
+    result = predict_file(pupil, rows, output, stop=" is", eval_metrics="exact_match")
+    assert (result.output, result.rows, result.answers) == (output, 2, 2)
+    assert result.metrics == {"eval_exact_match": 0.5}
+    assert [row["prediction"] for row in lines(output)] == ["yes", "=1+2"]
+    result = predict_file(pupil, rows, output, max_new_tokens=1, on_note=notes.append)
+    assert (result.answers_cut_off, result.max_new_tokens) == (2, 1) and "Loading" in notes[-1]
+    assert capsys.readouterr() == ("", "")
+    with pytest.raises(ConfigError, match="would replace"):
+        predict_file(pupil, rows, rows, overwrite=True)
+    with pytest.raises(ConfigError, match="one process"):
+        predict_file(pupil, rows, output, nproc_per_node=2)
+
+
 def test_without_metrics_the_references_choose_them(predict, pupil, data):
     rows = [{"prompt": key, "completion": KNOWN[key]} for key in KNOWN if "{" in KNOWN[key]]
     _, summary = predict(pupil, data(rows))
@@ -69,22 +87,22 @@ def test_without_metrics_the_references_choose_them(predict, pupil, data):
         ({"prompt": "red?", "completion": "bad", "label": False}, None),
     ],
 )
-def test_every_format_with_and_without_its_answer(predict, pupil, data, row, reference):
+def test_every_format_is_read_with_and_without_its_answer(predict, pupil, data, row, reference):
     [written, _], _ = predict(pupil, data([row, row]))
     assert (written["prediction"], written.get("reference")) == ("yes", reference)
 
 
-def test_reasoning_and_calls(predict, pupil, data):
+def test_reasoning_and_tool_calls_are_written_and_scored(predict, pupil, data):
     calling = AGENT | {"messages": AGENT["messages"][:2]}
     rows = data([chat("why?", "<think>other</think>Because."), calling, AGENT])
-    (thought, call, last), summary = predict(pupil, rows, "eval_metrics=tool_calls,exact_match")
-    assert (thought["reasoning"], thought["reference"]) == ("hm so", "Because.")
+    (reasoned, call, last), summary = predict(pupil, rows, "eval_metrics=tool_calls,exact_match")
+    assert (reasoned["reasoning"], reasoned["reference"]) == ("hm so", "Because.")
     assert call["prediction"] == call["reference"] and "<tool_call>" in call["reference"]
     assert last["prediction"] == "On the mat."
     assert summary["eval_tool_calls"] == summary["eval_exact_match"] == 1
 
 
-def test_a_run_hands_down_its_columns_and_a_table_needs_no_answers(
+def test_a_runs_columns_apply_and_a_table_needs_no_answers(
     cli, config, predict, tmp_path, prompts, tokenizer
 ):
     (tmp_path / "faq.csv").write_text("Message,Reply\nthe cat,sat\nthe dog,ran\n")
@@ -106,7 +124,9 @@ def test_plain_text_is_continued(predict, model, data, prompts, tokenizer):
     assert [row.get("reference") for row in written] == [None, " sat", None]
 
 
-def test_faulty_and_long_rows(cli, predict, pupil, data, tmp_path):
+def test_faulty_rows_fail_before_loading_and_long_rows_get_an_error_field(
+    cli, predict, pupil, data, tmp_path
+):
     rows = data([chat("red?"), {"prompt": ""}, {"colour": "red"}, chat("x" * 5000)])
     printed = cli("predict", pupil, rows, "-o", tmp_path / "a.csv", exit_code=1)
     assert f"{rows}:2: The prompt is empty" in printed and f"{rows}:3: " in printed
@@ -154,7 +174,7 @@ def test_no_cell_of_a_csv_is_a_formula(tmp_path):
     assert [row[0] for row in rows] == ["'=1+2", "' @x", "'-2+3", *TEXTS[3:7]]
 
 
-def test_an_interrupted_job_goes_on_and_another_is_refused(
+def test_an_interrupted_job_resumes_and_another_is_refused(
     cli, predict, model, data, tmp_path, monkeypatch, prompts
 ):
     words = [data(random_chats(12)), "--max-new-tokens", 4, "--temperature", 1, "--batch-size", 3]
@@ -165,8 +185,10 @@ def test_an_interrupted_job_goes_on_and_another_is_refused(
         patched.setattr(
             Scheduler,
             "step",
-            lambda own: (
-                step(own) if next(passes, None) is not None else signal.default_int_handler(2, None)
+            lambda self: (
+                step(self)
+                if next(passes, None) is not None
+                else signal.default_int_handler(2, None)
             ),
         )
         assert "same command again" in cli(*command, exit_code=130)
@@ -180,7 +202,7 @@ def test_an_interrupted_job_goes_on_and_another_is_refused(
 
 
 @pytest.mark.slow
-def test_a_killed_job_goes_on(predict, model, data, tmp_path):
+def test_a_killed_job_resumes(predict, model, data, tmp_path):
     words = [data(random_chats(60)), "--max-new-tokens", 30, "--batch-size", 2]
     process = start("predict", model, *words, "-o", tmp_path / "answers.jsonl")
     partial = tmp_path / "answers.jsonl.partial"

@@ -6,6 +6,7 @@ import os
 import pty
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,9 @@ from support.rows import chat
 from support.running import ERNIEKIT
 
 from erniekit import ConfigError, DataError, Engine, ErnieKitError
+from erniekit.commands.serve import ChatSession
+from erniekit.inference.engine import EngineConfig, ModelLoader, PromptTooLong, Target
+from erniekit.inference.request import SamplingParams
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +26,7 @@ def engine(pupil):
     return Engine(pupil, device="cpu", batch_size=4)
 
 
-def test_prompts_of_every_kind(engine, tokenizer):
+def test_generate_takes_texts_messages_and_rows(engine, tokenizer):
     asking = {"messages": AGENT["messages"][:1], "tools": [TOOL]}
     *plain, thinking, calling = engine.generate(
         [
@@ -39,7 +43,7 @@ def test_prompts_of_every_kind(engine, tokenizer):
     assert (calling.content, calling.tool_calls) == ("Wait.", [CALL])
 
 
-def test_limits_and_streams(engine):
+def test_answers_stop_at_limits_and_a_closed_stream_is_aborted(engine):
     assert engine.generate(["sum?"], stop=" is")[0].text == "=1+2"
     [cut] = engine.generate(["sum?"], max_new_tokens=2)
     assert (cut.text, cut.finish_reason) == ("=1", "length")
@@ -48,10 +52,10 @@ def test_limits_and_streams(engine):
     next(abandoned := engine.stream("form?"))
     assert engine.generate(["red?"])[0].text == "yes"
     abandoned.close()
-    assert not engine._batcher
+    assert not engine._scheduler
 
 
-def test_threads_share_it(engine):
+def test_threads_can_share_an_engine(engine):
     with ThreadPoolExecutor(6) as threads:
         answers = threads.map(lambda key: engine.generate([key])[0].text, [*KNOWN] * 3)
     assert list(answers) == [*KNOWN.values()] * 3
@@ -64,6 +68,63 @@ def test_wrong_arguments_are_named(engine):
         engine.generate(["red?", " "])
     with pytest.raises(ConfigError, match="Did you mean 'temperature'"):
         engine.generate(["red?"], temprature=1)
+
+
+def test_a_prompt_beyond_the_context_is_refused(engine):
+    words = r"Prompt 2: The prompt has 5,\d+ tokens, and the model reads 4,096"
+    with pytest.raises(DataError, match=words):
+        engine.generate(["red?", "x" * 5000])
+    with pytest.raises(DataError, match="the model reads 4,096"):
+        next(engine.stream("x" * 5000))
+    assert not engine._scheduler
+
+
+def test_prompts_are_checked_before_the_weights_load(pupil):
+    notes = []
+    loader = ModelLoader(Target.from_path(pupil, {}), notes.append)
+    engine = Engine.from_loader(loader, EngineConfig(max_model_len=500))
+    length = engine.check_length(prompt := engine.encode("red?"))
+    assert engine.check_length(prompt, 500 - length) == length
+    with pytest.raises(PromptTooLong):
+        engine.check_length(prompt, 501 - length)
+    assert not any("Loading" in note for note in notes)
+
+
+def test_a_loaded_model_answers_as_its_path_does(engine, pupil):
+    loader = ModelLoader(Target.from_path(pupil, {"device": "cpu"}))
+    loaded = Engine.from_model(loader.load(merge_adapter=True), loader.processor, loader.runtime)
+    rows = [*KNOWN, chat("red?", "unseen")]
+    assert loaded.generate(rows) == engine.generate(rows)
+
+
+def test_submitted_requests_step_together_until_one_is_aborted(engine):
+    kept, aborted = (engine.build_request(engine.encode("sum?"), SamplingParams()) for _ in "ab")
+    with engine.computing():
+        engine.submit(kept)
+        engine.submit(aborted)
+        assert engine.step() == [kept, aborted]
+        engine.abort(aborted)
+        while not kept.finish_reason:
+            assert engine.step() == [kept]
+    assert kept.reply().text == KNOWN["sum?"] and not aborted.finish_reason
+
+
+def test_a_token_beyond_the_vocabulary_is_refused(engine):
+    prompt = engine.encode("red?")._replace(prompt=(1 << 20).to_bytes(4, sys.byteorder))
+    with pytest.raises(ConfigError, match="token id 1048576"):
+        engine.build_request(prompt, SamplingParams())
+
+
+def test_a_chat_session_keeps_its_history_and_prints_nothing(pupil, capsys):
+    session, pieces = ChatSession(pupil, tools=[TOOL], device="cpu"), []
+    with pytest.raises(DataError, match="empty"):
+        session.send(" ")
+    assert session.send("where?").tool_calls == [CALL] and len(session.pending_calls) == 1
+    with pytest.raises(TypeError, match="1 tool result"):
+        session.send("mat", "rug")
+    assert session.send("mat", on_text=pieces.append).text == "".join(pieces) == "On the mat."
+    assert [m.role for m in session.messages] == ["user", "assistant", "tool", "assistant"]
+    assert capsys.readouterr() == ("", "")
 
 
 def test_an_adapter_answers_alike_merged_and_unmerged(cli, config, model, tmp_path):

@@ -57,7 +57,7 @@ def post(client, content, path="chat/completions", method="POST", **headers):
     return httpx.request(method, url, content=content, headers=headers, trust_env=False)
 
 
-def test_an_answer_with_its_usage(client, pupil, tokenizer):
+def test_a_completion_has_its_answer_and_usage(client, pupil, tokenizer):
     [model] = client.models.list()
     assert model.id == pupil.name == client.models.retrieve(model.id).id
     whole = ask(
@@ -84,10 +84,10 @@ def test_images_come_as_data_uris_and_never_from_the_servers_files(tmp_path):
         parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "q"}]
         return [{"role": "user", "content": parts}]
 
-    asked = [showing(images.data_uri(one)) for one in (images.drawn(0), images.drawn(1), noise)]
+    asked = [showing(images.data_uri(image)) for image in (images.drawn(0), images.drawn(1), noise)]
     expected = [answer.text for answer in Engine(folder).generate(asked, max_new_tokens=8)]
     with serving(folder, "download_images=true") as (client, _):
-        answers = [ask(client, one, max_tokens=8).choices[0].message.content for one in asked]
+        answers = [ask(client, row, max_tokens=8).choices[0].message.content for row in asked]
         assert answers == expected and len(set(answers)) > 1
         for outside in (
             str(tmp_path / name),
@@ -103,7 +103,7 @@ def test_images_come_as_data_uris_and_never_from_the_servers_files(tmp_path):
             ask(client, showing("data:image/png;base64,AAAA"))
 
 
-def test_streams(client):
+def test_streamed_chunks_add_up_to_the_answer(client):
     *chunks, last = ask(client, "hi?", stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == KNOWN["hi?"]
     assert chunks[-1].choices[0].finish_reason == "stop" and last.usage == ask(client, "hi?").usage
@@ -120,7 +120,7 @@ def test_reasoning_is_apart_from_the_answer(client):
 
 
 @pytest.mark.parametrize("streams", [False, True])
-def test_a_round_of_tool_use(client, streams):
+def test_a_tool_call_and_its_result_lead_to_an_answer(client, streams):
     messages = [{"role": "user", "content": "where?"}]
     if streams:
         with client.chat.completions.stream(model="m", messages=messages, tools=[TOOL]) as stream:
@@ -201,13 +201,13 @@ def test_bad_requests_get_openais_errors(client):
         assert words in error["message"], name
     assert post(client, "{}", "completions").status_code == 404
     assert "chat/completions" in post(client, None, method="GET").json()["error"]["message"]
-    for call in (lambda own: own.models.list(), lambda own: ask(own, "red?")):
+    for call in (lambda other: other.models.list(), lambda other: ask(other, "red?")):
         with pytest.raises(openai.AuthenticationError):
             call(client.with_options(api_key="other"))
     assert ask(client, "red?").choices[0].message.content == "yes"
 
 
-def test_what_asks_for_nothing_is_answered(client):
+def test_neutral_values_of_unsupported_fields_are_accepted(client):
     idle = {"guided_json": None, "min_tokens": 0, "repeat_penalty": 1, "trace_id": "a"}
     assert ask(client, "red?", stop="", extra_body=idle).choices[0].message.content == "yes"
     cut_off = {"role": "assistant", "content": "<think>hm", "parsed": {"a": 1}}
