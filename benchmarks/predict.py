@@ -12,27 +12,31 @@ from measure import ERNIEKIT, HERE, MODEL, PEER_PYTHON, alternate, head_of, meas
 
 
 def compare(data, precision, options):
+    """Time both in turn on one file, and count the answers that are equal."""
     answers = {}
 
-    def ours():
+    def run_erniekit():
         output = data.with_suffix(".answers.jsonl")
-        given = "-o", output, "--max-new-tokens", options.max_new_tokens, "--device", "cpu"
+        arguments = "-o", output, "--max-new-tokens", options.max_new_tokens, "--device", "cpu"
         run = measure(
-            *ERNIEKIT, "predict", MODEL, data, *given, f"compute_type={precision}", "--json"
+            *ERNIEKIT, "predict", MODEL, data, *arguments, f"compute_type={precision}", "--json"
         )
-        answers["ours"] = [
+        answers["erniekit"] = [
             json.loads(row)["prediction"] for row in output.read_bytes().splitlines()
         ]
         return run.reply["rows"] / run.reply["seconds"], run.peak_gb
 
-    def theirs(size):
-        given = data, MODEL, precision, size, options.max_new_tokens
-        run = measure(PEER_PYTHON, HERE / "transformers_peer.py", *given)
-        answers["theirs"] = run.reply["answers"]
-        return len(answers["theirs"]) / run.reply["seconds"], run.peak_gb
+    def run_transformers(size):
+        arguments = data, MODEL, precision, size, options.max_new_tokens
+        run = measure(PEER_PYTHON, HERE / "transformers_peer.py", *arguments)
+        answers["transformers"] = run.reply["answers"]
+        return len(answers["transformers"]) / run.reply["seconds"], run.peak_gb
 
-    ways = {f"transformers, batch {size}": partial(theirs, size) for size in options.batch_sizes}
-    alternate(f"{data.stem} in {precision}", ours, ways, options.rounds)
+    peers = {
+        f"transformers, batch {size}": partial(run_transformers, size)
+        for size in options.batch_sizes
+    }
+    alternate(f"{data.stem} in {precision}", run_erniekit, peers, options.rounds)
     print(f"{sum(map(str.__eq__, *answers.values()))} of {options.rows} answers are equal")
 
 
