@@ -218,8 +218,8 @@ def test_doctor_names_a_wrong_gradient_of_the_experts(cli, monkeypatch):
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
 def test_huge_pages_take_none_of_a_limit(limit):
     program = (
-        "import mmap, resource; from erniekit import cpu, processes\n"
-        "half = processes.host_capacity(1) // 2\n"
+        "import mmap, resource; from erniekit.utils import cpu, process\n"
+        "half = process.host_memory_limit(1) // 2\n"
         f"resource.setrlimit(resource.{limit}, (half * 3 // 2,) * 2)\n"
         "with cpu.freed_memory_kept(for_long=True): mmap.mmap(-1, half, mmap.MAP_PRIVATE)"
     )

@@ -14,7 +14,7 @@ LAYERS = [
     "errors registry",
     "utils",
     "device hub",
-    "hubs",
+    "hub_clients",
     "distributed device_memory",
     "config",
     "data ops",

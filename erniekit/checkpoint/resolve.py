@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from erniekit import hub, registry
 from erniekit.checkpoint import provenance
-from erniekit.checkpoint.provenance import ModelPaths, base_name, locate, with_tuned_commit
+from erniekit.checkpoint.provenance import ModelPaths, locate, with_tuned_commit
 from erniekit.checkpoint.run_dir import RunDir, verified_state
+from erniekit.checkpoint.training_state import base_name
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.loader import given_keys, overridden_keys

@@ -27,14 +27,9 @@ from typing import Any
 import yaml
 
 from erniekit import hub, registry
-from erniekit.checkpoint.provenance import (
-    CHECKPOINT_VERSION,
-    CheckpointState,
-    ModelPaths,
-    base_name,
-    locate,
-)
+from erniekit.checkpoint.provenance import ModelPaths, locate
 from erniekit.checkpoint.side_files import foreign_files
+from erniekit.checkpoint.training_state import CHECKPOINT_VERSION, CheckpointState, base_name
 from erniekit.errors import ConfigError
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.models.safetensors_io import stored_shapes

@@ -127,7 +127,7 @@ def save_tokenizer(
     # An adapter from another tool may have a tokenizer, but no generation config.
     if not generation and (base_generation := base.generation_config()):
         generation = base_generation
-        base_ids = _as_list(generation.get("eos_token_id") or None)
+        base_ids = _as_list(generation.get("eos_token_id"))
         stop_ids = list(dict.fromkeys([*stop_ids, *base_ids]))
     if template:
         stop_ids = list(dict.fromkeys([*stop_ids, ChatRenderer(tokenizer, template).stop_id]))

@@ -8,7 +8,7 @@ import sys
 from erniekit.cli import generating
 from erniekit.cli import options as shared
 from erniekit.cli.generating import print_note, valid_text
-from erniekit.commands.serve import ChatSession
+from erniekit.commands.serve_model import ChatSession
 from erniekit.utils.text import printable
 
 _FENCE = '"""'

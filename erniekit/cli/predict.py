@@ -7,7 +7,7 @@ from pathlib import Path
 
 from erniekit.cli import generating
 from erniekit.cli import options as shared
-from erniekit.commands.predict import predict
+from erniekit.commands.predict_file import predict
 from erniekit.errors import ConfigError, Interrupted
 from erniekit.evaluation.verdict import aligned, figures_in, tables_in
 from erniekit.utils.text import counted, printable

@@ -4,7 +4,7 @@ import argparse
 
 from erniekit.cli import generating
 from erniekit.cli import options as shared
-from erniekit.commands.serve import HOST, MAX_QUEUE, PORT, serve
+from erniekit.commands.serve_model import HOST, MAX_QUEUE, PORT, serve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,7 +1,7 @@
 """Each command as a Python function that prints nothing and returns a dataclass.
 
-Importing this package does not import Paddle. `estimate`, `doctor`, `evaluate` and `export` import
-it when they are called, and set Paddle's current device. To train, call `erniekit.train`.
+Importing this package does not import Paddle. The functions that need a model import it when they
+are called, and set Paddle's current device. To train, call `erniekit.train`.
 """
 
 # No module has the name of a function here, since one of the two would hide the other.
@@ -10,8 +10,11 @@ from erniekit.commands.diagnose import doctor, estimate
 from erniekit.commands.evaluate_model import evaluate
 from erniekit.commands.export_model import export
 from erniekit.commands.init_project import init
+from erniekit.commands.predict_file import predict
+from erniekit.commands.serve_model import ChatSession, serve
 
 __all__ = [
+    "ChatSession",
     "cache",
     "check",
     "doctor",
@@ -19,6 +22,8 @@ __all__ = [
     "evaluate",
     "export",
     "init",
+    "predict",
     "prepare",
     "preview",
+    "serve",
 ]

@@ -9,8 +9,9 @@ from typing import Any
 from huggingface_hub import ModelCardData
 
 from erniekit.checkpoint import provenance
-from erniekit.checkpoint.provenance import ModelPaths, base_name
+from erniekit.checkpoint.provenance import ModelPaths
 from erniekit.checkpoint.run_dir import RunDir
+from erniekit.checkpoint.training_state import base_name
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.config import default_settings, public_settings
 from erniekit.config.validators import Mark, marked

@@ -274,13 +274,6 @@ class BaseReader(dataloader.Loadable):
         self._exhausted = False
         self._share_position()
 
-    def as_stream(self) -> BatchLoader:
-        """What `train` runs on: the same batches and position, before they become tensors.
-
-        The object is the trainer's business, and its members may change between releases.
-        """
-        return self._loader
-
     def _prepare(self, batch: PlannedBatch) -> tuple[dict[str, Any], Decoding]:
         return self._arrays(batch), start_decoding(placed.view for placed in batch.forest.images)
 

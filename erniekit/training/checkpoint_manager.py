@@ -22,8 +22,8 @@ from erniekit.checkpoint import provenance, saving
 from erniekit.checkpoint.loading import assign, to_array
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.peft import save_adapter
-from erniekit.checkpoint.provenance import CheckpointState
 from erniekit.checkpoint.run_dir import RunDir
+from erniekit.checkpoint.training_state import CheckpointState
 from erniekit.data.processor import Processor
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError

@@ -10,7 +10,7 @@ from erniekit.data.batching.batch import branch_arrays
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.index.dataset import Dataset, data_warnings
 from erniekit.errors import ConfigError
-from erniekit.readers.base import reader_class, sharing_preprocessors
+from erniekit.readers.base import get_loader, reader_class, sharing_preprocessors
 from erniekit.utils.process import unlogged
 
 _SAMPLED_BRANCHES = 2000
@@ -20,7 +20,7 @@ def open_loaders(config: Config, *splits: str) -> list[BatchLoader]:
     """Open a loader for each split, through the reader class, which may be a user's subclass."""
     reader = reader_class(config.finetuning.stage, config.data.reader, config.model.base)
     with unlogged("erniekit.readers"), sharing_preprocessors():
-        return [reader.from_config(config, split).as_stream() for split in splits]
+        return [get_loader(reader.from_config(config, split)) for split in splits]
 
 
 def data_notes(datasets: Iterable[Dataset]) -> list[str]:

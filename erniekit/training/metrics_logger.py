@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from erniekit.checkpoint.provenance import CheckpointState
 from erniekit.checkpoint.run_dir import MetricsFile
+from erniekit.checkpoint.training_state import CheckpointState
 from erniekit.data.batching.step_counter import StepCounter
 from erniekit.evaluation.evaluator import describe
 from erniekit.training.events import EventEmitter

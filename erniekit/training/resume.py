@@ -12,12 +12,12 @@ from typing import Any
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.provenance import CheckpointState, base_name, recorded_base_name
+from erniekit.checkpoint.provenance import recorded_base_name
 from erniekit.checkpoint.run_dir import RunDir
+from erniekit.checkpoint.training_state import CheckpointState, base_name, upgrade_settings
 from erniekit.checkpoint.tuned_model import base_differences
 from erniekit.config import FinetuningArguments, ModelArguments
 from erniekit.config.arguments import SECTIONS
-from erniekit.config.config import default_settings
 from erniekit.config.validators import QUANTISED, Mark, marked
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.state import check_resumable
@@ -344,7 +344,7 @@ def _changed_model(differences: list[str]) -> list[str]:
 
 def _changed_settings(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """Return the old and new value of each changed setting that bears on the result."""
-    old = {**default_settings(), **old}  # A setting that did not exist yet had its default.
+    old = upgrade_settings(old)
     return {
         key: (old[key], value)
         for key, value in new.items()

@@ -10,9 +10,9 @@ from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.output_files import input_files
-from erniekit.checkpoint.provenance import CheckpointState
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.trainable_model import TrainableModel
+from erniekit.checkpoint.training_state import CheckpointState
 from erniekit.config import Config, FinetuningArguments
 from erniekit.config.config import default_settings
 from erniekit.config.runtime import Runtime, has_bfloat16, on_device

@@ -16,7 +16,8 @@ import paddle
 from paddle import Tensor
 from tqdm import tqdm
 
-from erniekit.checkpoint.provenance import BestStep, CheckpointState, lasting
+from erniekit.checkpoint.provenance import lasting
+from erniekit.checkpoint.training_state import BestStep, CheckpointState
 from erniekit.config import FinetuningArguments
 from erniekit.config.validators import metric_name
 from erniekit.data.batching.loader import BatchLoader, PlannedBatch, Step

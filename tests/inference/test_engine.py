@@ -16,7 +16,7 @@ from support.rows import chat
 from support.running import ERNIEKIT
 
 from erniekit import ConfigError, DataError, Engine, ErnieKitError
-from erniekit.commands.serve import ChatSession
+from erniekit.commands.serve_model import ChatSession
 from erniekit.inference.engine import EngineConfig, ModelLoader, PromptTooLong, Target
 from erniekit.inference.request import SamplingParams
 

@@ -79,7 +79,7 @@ def test_each_prompt_gets_one_mismatched_answer_in_any_layout_and_order(
     model, tokenizer, data, options
 ):
     def mismatched_pairs(rows, **options):
-        loader = KTOReader(data(rows), model, max_seq_len=128, **options).as_stream()
+        loader = KTOReader(data(rows), model, max_seq_len=128, **options)._loader
         found = set()
         for forest in map(mismatched_forest, loader.batches(Position())):
             for piece in range(forest.piece_ids.max() + 1):

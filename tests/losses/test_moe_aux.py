@@ -82,7 +82,7 @@ def test_two_ranks_change_nothing_even_if_one_has_only_padding(cli, job, data, t
 def test_a_position_counts_once_for_each_sequence_that_it_is_in(model, data, seed):
     def counted(**options):
         reader = SFTReader(data(random_chats(20, seed)), model, max_seq_len=500, **options)
-        flats = [flatten(batch.forest) for batch in reader.as_stream().batches(Position())]
+        flats = [flatten(batch.forest) for batch in reader._loader.batches(Position())]
         weights = [flat.multiplicities() for flat in flats]
         places = [flat.ids * 500 + flat.positions for flat in flats]
         return np.bincount(np.concatenate(places), np.concatenate(weights)), max(map(max, weights))

@@ -109,7 +109,7 @@ def test_a_batch_is_uploaded_once_and_nothing_comes_back(model, data, load_with,
     loaded(inputs(loaded, reader)[0])  # Tables that outlive a batch are made by now.
     uploads, upload = [], paddle.to_tensor
     monkeypatch.setattr(paddle, "to_tensor", lambda array: uploads.append(array) or upload(array))
-    prepared = loaded.prepare(flatten(next(reader.as_stream().batches(Position())).forest))
+    prepared = loaded.prepare(flatten(next(reader._loader.batches(Position())).forest))
     assert not uploads
 
     with monkeypatch.context() as forward:

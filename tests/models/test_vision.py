@@ -93,7 +93,7 @@ def test_images_of_any_size_get_the_grid_that_transformers_gives(family, convers
     (folder / "preprocessor_config.json").write_text(
         json.dumps(vision_cases.REAL_PROCESSORS[family])
     )
-    processor = reader.as_stream().dataset.processor
+    processor = reader._loader.dataset.processor
     image_processor = load_image_processor(processor.tokenizer, DataArguments())
 
     def grid(size):

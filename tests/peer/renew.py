@@ -163,9 +163,7 @@ def losses(scratch):
         models, rows = loss_cases.write_models(scratch, is_swapped), loss_cases.PAIRS
         if function == "kto":  # TRL's partner is the row before.
             reader = KTOReader(write_rows(scratch / "rows.jsonl", loss_cases.JUDGED), models[0])
-            rows = [
-                loss_cases.JUDGED[n] for n in reader.as_stream().dataset.sources[0].by_digest[1]
-            ]
+            rows = [loss_cases.JUDGED[n] for n in reader._loader.dataset.sources[0].by_digest[1]]
         jobs.append((function, arguments, *models, rows))
     replies = ask("gradients", scratch, "loss_oracle.py", jobs=jobs, weights=loss_cases.WEIGHTS)
     replies = {loss_cases.key_of(*case): reply for case, reply in zip(loss_cases.CASES, replies)}

@@ -207,7 +207,7 @@ def test_a_reader_and_a_batch_can_be_read(model, tokenizer):
 
 def test_bare_conversations_are_one_source_in_any_letter_case(model):
     messages = [{"Role": "user", "Content": "q"}, {"Role": "assistant", "Content": "a"}]
-    assert len(SFTReader([messages] * 3, model).as_stream().dataset.sources) == 1
+    assert len(SFTReader([messages] * 3, model)._loader.dataset.sources) == 1
 
 
 @pytest.mark.parametrize(

@@ -35,5 +35,5 @@ def logits(model, ids):
 
 def inputs(model, reader):
     """The reader's first epoch, as the trainer would hand it to the model."""
-    batches = reader.as_stream().batches(Position())
+    batches = reader._loader.batches(Position())
     return [model.upload(model.prepare(flatten(batch.forest))) for batch in batches]

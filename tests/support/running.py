@@ -28,16 +28,16 @@ from erniekit.cli.main import main
 from erniekit.device import import_paddle
 
 import_paddle()
-from erniekit.evaluation import evaluation
+from erniekit.evaluation import evaluator
 from erniekit.diagnostics import memory_estimate as estimate
-from erniekit.ops import card, reference
-from erniekit.training.sharding import stage2
+from erniekit.ops import fused, reference
+from erniekit.training.parallel import data_parallel
 
-evaluation.SAMPLE_TOKENS = 3  # The plug-in is slow at generating.
+evaluator.SAMPLE_TOKENS = 3  # The plug-in is slow at generating.
 # Ranks then differ in how many chunks their heads have.
-reference.CHUNK_LOGITS, card.CardOps.fewest_labels = 1, 24
+reference.CHUNK_LOGITS, fused.FusedOps.min_chunk_labels = 1, 24
 # As in a real model, most gradients are then too large to be sent together.
-stage2.STAGE_2_BUCKET = estimate.STAGE_2_BUCKET = 1500
+data_parallel.STAGE_2_BUCKET = estimate.STAGE_2_BUCKET = 1500
 exec(BEFORE)
 for words in json.load(open("commands.json")):
     assert main(words) == 0, words

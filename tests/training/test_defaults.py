@@ -117,7 +117,7 @@ def test_the_choices_are_printed_and_make_the_same_run_when_stated(cli, job, tmp
 
 
 def test_the_learning_rate_depends_on_the_method_and_falls_for_a_wider_model(model):
-    stream = SFTReader(random_chats(5), model).as_stream()
+    stream = SFTReader(random_chats(5), model)._loader
 
     def rate(hidden_size, *words):
         config = load_config(None, ["model_name_or_path=m", *words])
@@ -226,9 +226,7 @@ def test_chosen_packs_need_not_divide_among_the_ranks(model):
     def keys_by_step(ranks):
         steps = [[] for _ in range(4)]
         for rank in range(ranks):
-            stream = SFTReader(
-                rows, model, max_seq_len=256, rank=rank, world_size=ranks
-            ).as_stream()
+            stream = SFTReader(rows, model, max_seq_len=256, rank=rank, world_size=ranks)._loader
             stream, done = defaults.resolve_size(config, stream, {}).stream, 0
             for batch in stream.batches(stream.position):
                 steps[done] += [piece[0].tokens.tobytes() for pack in batch.packs for piece in pack]

@@ -35,7 +35,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
     def stream():
         return SFTReader(
             random_chats(rows), model, max_seq_len=160, gradient_accumulation_steps=packs
-        ).as_stream()
+        )._loader
 
     loader = stream()
     length = StepCounter(loader, -1, epochs)
@@ -58,7 +58,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
 
 def test_neither_a_start_nor_a_resume_packs_the_whole_run(model, packed):
     reader = SFTReader(random_chats(1000), model, max_seq_len=160)
-    StepCounter(reader.as_stream(), -1, 1_000_000)
+    StepCounter(reader._loader, -1, 1_000_000)
     assert len(packed) <= 4
     assert sum(1 for _ in itertools.islice(reader, 200)) == 200
     state = reader.state_dict()

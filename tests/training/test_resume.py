@@ -10,7 +10,7 @@ from support import tiny
 from support.rows import chat, random_chats
 from support.running import ROOT, metrics, result_bytes, rewind
 
-from erniekit.checkpoint.provenance import CheckpointState
+from erniekit.checkpoint.training_state import CheckpointState
 from erniekit.utils.files import try_lock
 
 

@@ -25,8 +25,14 @@ from erniekit.data.formats.conversation import Document, Preference, conversatio
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.loader import WatchedFile
 from erniekit.data.images.placeholders import OPENS
-from erniekit.data.index.format import INDEX_VERSION, MANIFEST, REJECTS, TABLES, WATCHED
-from erniekit.data.index.row_errors import RowErrorGroups
+from erniekit.data.index.format import (
+    INDEX_VERSION,
+    MANIFEST,
+    REJECTS,
+    TABLES,
+    WATCHED,
+    RowErrorGroups,
+)
 from erniekit.data.samples.builder import Parsed, Sample, TooLong
 from erniekit.data.samples.preprocessor import (
     Preprocessor,

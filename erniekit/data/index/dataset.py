@@ -14,8 +14,7 @@ from erniekit.data.index import eval_split
 from erniekit.data.index.builder import PromptDefaults, common_prompt_defaults
 from erniekit.data.index.cache import open_index
 from erniekit.data.index.eval_split import sample_images
-from erniekit.data.index.format import Index, Reject
-from erniekit.data.index.row_errors import RowErrorGroups
+from erniekit.data.index.format import Index, Reject, RowErrorGroups
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.discovery import RecordSource, Source, find
 from erniekit.errors import ConfigError, DataError

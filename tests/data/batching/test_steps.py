@@ -83,7 +83,7 @@ def test_a_state_is_refused_under_another_size(model):
 
 @pytest.mark.parametrize(("epochs", "steps"), [(1, 4), (2.5, 10), (0.01, 1), (1.31, 6), (1e6, 4e6)])
 def test_the_length_is_exact_wherever_the_run_stands(model, epochs, steps):
-    loader = SFTReader(random_chats(20), model, max_seq_len=160, samples_per_step=6).as_stream()
+    loader = SFTReader(random_chats(20), model, max_seq_len=160, samples_per_step=6)._loader
     length, done = StepCounter(loader, -1, epochs), 0
     assert length.is_exact and length.total == steps
     for batch in itertools.islice(length.batches(), 60):
@@ -114,7 +114,7 @@ def test_questions_on_one_image_share_a_step(tmp_path):
     files = images.draw_files(tmp_path, 12, [(32, 32)])
     rows = [images.about([str(tmp_path / f)], f"q{n}", "a") for f in files for n in range(4)]
     model = images.write_model(tmp_path / "model", "qwen3_vl")
-    loader = VisionSFTReader(rows, model, samples_per_step=8).as_stream()
+    loader = VisionSFTReader(rows, model, samples_per_step=8)._loader
     per_step = [set((step.entries["sample"] // 4).tolist()) for step in loader.steps(0)]
     assert [len(items) for items in per_step] == [2] * 6
     assert per_step != [set((step.entries["sample"] // 4).tolist()) for step in loader.steps(1)]

@@ -281,7 +281,7 @@ def test_paddleocr_vls_coordinates_and_table_tags_stay_tokens(tmp_path, data):
     )
     labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
     assert labels[-5:-1] == tokenizer.encode(answer).ids
-    replies = reader.as_stream().dataset.processor.reply_parser
+    replies = reader._loader.dataset.processor.reply_parser
     assert replies.of_tokens([], [*labels, tokenizer.token_to_id("<other>")]).text == answer
 
 

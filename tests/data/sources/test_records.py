@@ -165,4 +165,4 @@ def test_a_file_that_is_named_like_a_note_of_the_cache_is_read(model, data, tmp_
     (tmp_path / "news").mkdir()
     data([chat("q", "read")], "news/digest.jsonl")
     data([chat("q", "ours")], f"news/digest-{'0' * 32}.json")
-    assert len(SFTReader(tmp_path / "news", model).as_stream().dataset.sources[0]) == 1
+    assert len(SFTReader(tmp_path / "news", model)._loader.dataset.sources[0]) == 1

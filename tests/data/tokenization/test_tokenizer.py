@@ -131,7 +131,7 @@ def test_a_sentencepiece_file_alone_serves_as_a_tokenizer(tmp_path, data):
     reader = SFTReader(data([chat("q", "<fcel>the<nl><|x|>")]), tmp_path)
     labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
     assert labels[:-1] == [320, *reference.encode("the"), 321, *reference.encode("<|x|>")]
-    replies = reader.as_stream().dataset.processor.reply_parser
+    replies = reader._loader.dataset.processor.reply_parser
     assert replies.of_tokens([], [*labels, 322]).text == "<fcel>the<nl><|x|>"
 
 

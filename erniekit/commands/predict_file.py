@@ -13,7 +13,7 @@ from erniekit.checkpoint.output_files import OutputFile
 from erniekit.commands.predict_output import PredictProgress, check_output, write_rows
 from erniekit.data.formats.detection import fields_of
 from erniekit.data.index.builder import MAX_FAULTS
-from erniekit.data.index.row_errors import RowErrorGroups
+from erniekit.data.index.format import RowErrorGroups
 from erniekit.data.samples.prompts import Prompt, build_prompt
 from erniekit.data.sources.discovery import RecordSource, Source, find
 from erniekit.data.sources.records import DataWarning, Record
