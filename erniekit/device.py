@@ -9,7 +9,7 @@ from typing import Any
 
 from erniekit.errors import DeviceError
 from erniekit.utils.cpu import cpu_environment
-from erniekit.utils.process import blocked, handlers_kept, quietly
+from erniekit.utils.process import blocked, preserve_signal_handlers, quietly
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
 #: What Baidu's own trainers set on XPU. Despite its name, the first selects float32 arithmetic for
@@ -26,7 +26,7 @@ _INSTALL_HINT = (
     "from PaddlePaddle's own package index, which its installation guide names: `stable/xpu-p800` "
     "for XPU, or `stable/cu126` and its like for GPUs. PyPI's builds for accelerators are too old."
 )
-#: The changes to the environment that `users_environment` undoes.
+#: The changes to the environment that `original_environment` undoes.
 _added_variables: dict[str, str] = {}
 _removed_variables: dict[str, str] = {}
 
@@ -65,7 +65,7 @@ def select_device(name: str) -> Any:
         raise _unavailable(name, hint) from None
 
 
-def take_device(name: str) -> str:
+def prepare_device(name: str) -> str:
     """Select a device for running a model, and return Paddle's name for it.
 
     Beyond `select_device`, which is all that readers need, this checks Paddle's version and sets
@@ -124,7 +124,7 @@ def import_paddle() -> Any:
         os.environ.setdefault(variable, value)
     try:
         # A SIGTERM meanwhile waits for the program's own handler.
-        with quietly(), blocked([signal.SIGTERM]), handlers_kept([signal.SIGTERM]):
+        with quietly(), blocked([signal.SIGTERM]), preserve_signal_handlers([signal.SIGTERM]):
             import paddle
     except ModuleNotFoundError as error:
         if error.name != "paddle":
@@ -138,7 +138,7 @@ def import_paddle() -> Any:
     return paddle
 
 
-def users_environment() -> dict[str, str]:
+def original_environment() -> dict[str, str]:
     """Return the environment as the user set it, for starting child processes.
 
     It omits what importing Paddle added, which suits only this process.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from erniekit.device import import_paddle
 from erniekit.errors import ConfigError, ErnieKitError
-from erniekit.utils.process import host_capacity
+from erniekit.utils.process import host_memory_limit
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 # Within a backward pass or a hook, Paddle raises its allocator's error as another class.
@@ -34,7 +34,7 @@ def device_capacity(device: str, local_ranks: int) -> int | None:
     paddle = import_paddle()
     kind, _, number = device.partition(":")
     if kind == "cpu":
-        return host_capacity(local_ranks)
+        return host_memory_limit(local_ranks)
     if kind == "gpu":
         return paddle.device.cuda.get_device_properties(int(number)).total_memory
     if kind == "xpu":
@@ -78,7 +78,9 @@ def explain_out_of_memory(device: str, remedies: Callable[[], str]) -> Iterator[
         raise ErnieKitError(f"Out of memory on {device}. {remedies()}") from None
 
 
-def of_a_whole_model(device: str, sizes: str = "") -> contextlib.AbstractContextManager[None]:
+def explain_whole_model_oom(
+    device: str, sizes: str = ""
+) -> contextlib.AbstractContextManager[None]:
     """Explain running out of memory where one device holds the whole model, as in inference.
 
     `sizes` names the settings that the rest of the memory grows with.

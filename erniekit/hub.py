@@ -41,7 +41,7 @@ BASE_CONFIG = "base_config.json"
 SIDE_FILE_PATTERNS = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.yml", "*.yaml")
 SHARD_INDEX = "model.safetensors.index.json"
 # `peft` warns of keys that it does not know, so ours have a file of their own.
-NOTE = "erniekit.json"
+METADATA_FILE = "erniekit.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CHECKPOINT_STATE = "state.json"
@@ -124,11 +124,11 @@ _newest_commits: dict[HubName, str | None] = {}
 _pinned_commits: dict[HubName, str] = {}
 
 
-def hub_of(name: HubName) -> HubClient:
+def get_hub_client(name: HubName) -> HubClient:
     return registry.load(registry.HUBS[name.hub])(name)
 
 
-def commit_of(text: str) -> str | None:
+def resolve_commit(text: str) -> str | None:
     """Resolve a name to its pinned commit, else the hub's newest, else (offline) the cache's.
 
     Returns None for a folder, and for a hub without commits.
@@ -138,13 +138,15 @@ def commit_of(text: str) -> str | None:
     if re.fullmatch("[0-9a-f]{40}", name.revision or ""):
         return name.revision
     if name not in _pinned_commits and name not in _newest_commits:
-        _newest_commits[name] = hub_of(name).newest_commit() or hub_of(name).cached_commit()
+        _newest_commits[name] = (
+            get_hub_client(name).newest_commit() or get_hub_client(name).cached_commit()
+        )
     return _pinned_commits.get(name) or _newest_commits[name]
 
 
 def remember_commit(name: HubName, *, has_weights: bool) -> None:
     """Point the cache at the newest commit, once that has its weights or is the only one."""
-    commit, hub = _newest_commits.get(name), hub_of(name)
+    commit, hub = _newest_commits.get(name), get_hub_client(name)
     if (
         commit
         and _pinned_commits.get(name, commit) == commit
@@ -156,7 +158,7 @@ def remember_commit(name: HubName, *, has_weights: bool) -> None:
 def earliest_commit(text: str) -> str | None:
     """Return the first commit that the cache had, which runs that recorded none were using."""
     name = HubName.parse(text)
-    return hub_of(name).cached_commit(earliest=True) if name else None
+    return get_hub_client(name).cached_commit(earliest=True) if name else None
 
 
 def at_commit(text: str, commit: str | None) -> str:
@@ -233,7 +235,9 @@ def adapter_folder(name: str) -> Path:
     def download(fetch: Callable[[list[str]], Path]) -> Path:
         # A hub that cannot list its files goes by the plain names.
         vision_files = (*PROCESSOR_FILES, BASE_CONFIG)
-        fetch([ADAPTER_CONFIG, NOTE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *vision_files])
+        fetch(
+            [ADAPTER_CONFIG, METADATA_FILE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *vision_files]
+        )
         fetch(["generation_config.json", NAMED_TEMPLATES])
         return fetch([ADAPTER_WEIGHTS])
 
@@ -243,7 +247,7 @@ def adapter_folder(name: str) -> Path:
     return _locate(name, download, has_adapter, ADAPTER_WEIGHTS, _adapter_hint)
 
 
-def tokenizer_of(base: str, adapter: Path | None) -> str:
+def resolve_tokenizer(base: str, adapter: Path | None) -> str:
     """Return where to load the tokenizer from: the adapter if it has a complete one, else `base`.
 
     Our adapters carry the tokenizer and chat template that they were trained with.
@@ -288,7 +292,7 @@ def _locate(
         if (on_hub := HubName.parse(name)) is None:
             hint = _similar_folder_hint(name) or " Give a folder or a hub name."
             raise ConfigError(f"There is no model folder '{name}'.{hint}")
-        hub = hub_of(on_hub._replace(revision=commit_of(name) or on_hub.revision))
+        hub = get_hub_client(on_hub._replace(revision=resolve_commit(name) or on_hub.revision))
         cached = hub.cached()
         folder = cached if cached and is_complete(cached) else _run_download(on_hub, hub, download)
         remember_commit(

@@ -49,10 +49,10 @@ FAMILIES = {
 
 #: The image processors of the vision families, by `model_type`.
 PROCESSORS = {
-    "idefics3": "data.images.family_processors:Tiles",
-    "smolvlm": "data.images.family_processors:Tiles",
-    "paddleocr_vl": "data.images.family_processors:PaddleOCRGrid",
-    "qwen3_vl": "data.images.family_processors:QwenGrid",
+    "idefics3": "data.images.family_processors:TileImageProcessor",
+    "smolvlm": "data.images.family_processors:TileImageProcessor",
+    "paddleocr_vl": "data.images.family_processors:PaddleOCRImageProcessor",
+    "qwen3_vl": "data.images.family_processors:QwenImageProcessor",
 }
 
 #: A row has the first format that recognises it.
@@ -98,23 +98,23 @@ STAGES = {
         "readers.stages:SFTReader", "losses.cross_entropy:CrossEntropyLoss", _VISION_READER
     ),
     "DPO": Stage("readers.stages:DPOReader"),
-    "KTO": Stage("readers.stages:KTOReader", "losses.kto:KTO"),
+    "KTO": Stage("readers.stages:KTOReader", "losses.kto:KTOLoss"),
     "PT": Stage("readers.stages:TextReader", "losses.cross_entropy:CrossEntropyLoss"),
     "VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
     "OCR-VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
 }
 
 LOSS_TYPES = {
-    "sigmoid": LossType("losses.preference:DPO", ("label_smoothing", "offset_alpha")),
-    "ipo": LossType("losses.preference:IPO"),
-    "simpo": LossType("losses.preference:SimPO", ("label_smoothing",)),
-    "orpo": LossType("losses.preference:ORPO"),
-    "or": LossType("losses.preference:OddsRatio"),
-    "hinge": LossType("losses.preference:Hinge"),
-    "dpop": LossType("losses.preference:DPOP"),
-    "kto_pair": LossType("losses.preference:KTOPair"),
-    "sppo_hard": LossType("losses.preference:SPPOHard"),
-    "nca_pair": LossType("losses.preference:NCAPair"),
+    "sigmoid": LossType("losses.preference:DPOLoss", ("label_smoothing", "offset_alpha")),
+    "ipo": LossType("losses.preference:IPOLoss"),
+    "simpo": LossType("losses.preference:SimPOLoss", ("label_smoothing",)),
+    "orpo": LossType("losses.preference:ORPOLoss"),
+    "or": LossType("losses.preference:OddsRatioLoss"),
+    "hinge": LossType("losses.preference:HingeLoss"),
+    "dpop": LossType("losses.preference:DPOPLoss"),
+    "kto_pair": LossType("losses.preference:KTOPairLoss"),
+    "sppo_hard": LossType("losses.preference:SPPOHardLoss"),
+    "nca_pair": LossType("losses.preference:NCAPairLoss"),
 }
 
 

@@ -11,7 +11,7 @@ from support.running import ROOT, assert_same_curve, run
 
 from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
-from erniekit.diagnostics.kernel_log import LOGGING, calls_in
+from erniekit.diagnostics.kernel_log import LOGGING, parse_kernel_calls
 from erniekit.ops import fused as kernels
 from erniekit.ops.cpu import kv_attention as in_place
 from erniekit.ops.cpu.backend import OneDnnOps
@@ -129,7 +129,8 @@ def test_doctor_reports_each_precision_of_an_accelerator(sim):
 
 
 @pytest.mark.parametrize(
-    "fault", [(in_place, "HIDDEN", 0), (DecodeGraph, "rotate", lambda _, query, key: (query, key))]
+    "fault",
+    [(in_place, "MASKED_SCORE", 0), (DecodeGraph, "rotate", lambda _, query, key: (query, key))],
 )
 def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch, fault):
     monkeypatch.setattr(*fault)
@@ -139,7 +140,9 @@ def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch, fault):
 def test_an_operation_can_do_without_its_fused_kernel(config, sim, tmp_path):
     words = ["train", config, "device=sim", "max_steps=1", "do_eval=false", "compute_type=fp16"]
     log = run(*words, "reference_ops=RoPE,attention,rms_norm", **sim, **LOGGING)
-    fused = {c.kernel for c in calls_in(log) if re.search("fused|flash|norm$|glu", c.kernel)}
+    fused = {
+        c.kernel for c in parse_kernel_calls(log) if re.search("fused|flash|norm$|glu", c.kernel)
+    }
     assert fused == {"swiglu", "swiglu_grad", "squared_l2_norm"}
 
 
@@ -162,10 +165,10 @@ def test_xpu_gets_baidus_variables_unless_the_user_set_them(monkeypatch):
     monkeypatch.setattr(devices, "select_device", lambda _: None)
     monkeypatch.setattr(paddle, "is_compiled_with_xpu", lambda: True)
     for _ in range(2):
-        devices.take_device("xpu")
+        devices.prepare_device("xpu")
     assert "XPU_PADDLE_FC_LOCAL_INT16" not in os.environ
     added = {"XPU_AUTO_BF16_TF32": "1", "XPU_AUTO_BF16_TF32_RADIO": "10"}
-    assert devices.users_environment() == users | added | {"XPUAPI_DEFAULT_SIZE": "2205258752"}
+    assert devices.original_environment() == users | added | {"XPUAPI_DEFAULT_SIZE": "2205258752"}
 
 
 def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):
@@ -211,7 +214,7 @@ def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
 
 
 def test_doctor_names_a_wrong_gradient_of_the_experts(cli, monkeypatch):
-    monkeypatch.setattr(OneDnnOps, "swiglu_slopes", lambda _, gate, up: (up, gate))
+    monkeypatch.setattr(OneDnnOps, "swiglu_derivatives", lambda _, gate, up: (up, gate))
     assert re.search("DISAGREES.* in experts\n", cli("doctor", exit_code=1))
 
 

@@ -16,7 +16,7 @@ from support.rows import random_chats
 from support.running import ROOT, metrics, run
 
 from erniekit import SFTReader, load_config
-from erniekit.cli.main import VERBS, parser_of
+from erniekit.cli.main import COMMANDS, build_parser
 from erniekit.evaluation.evaluator import EvalGenerator
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -101,7 +101,7 @@ def test_the_docs_run_as_written(cli, project, page, data):
         cli(*shlex.split(line, comments=True))
     for line in re.findall(r"^erniekit (.*)", shell, re.MULTILINE):
         command, *argv = shlex.split(line, comments=True)
-        assert command in VERBS and parser_of(command).parse_intermixed_args(argv)
+        assert command in COMMANDS and build_parser(command).parse_intermixed_args(argv)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,7 +13,7 @@ from support.running import ROOT, metrics, run
 
 PAGE = (ROOT / "docs/architecture.md").read_text()
 EXAMPLE = r"`(erniekit/\S+)`:\n\n```python\n(.*?)```\n\nIn `(\w+)`: `(.*?)`"
-VERBS = """
+COMMANDS = """
 import json, sys
 from erniekit.cli.main import main
 for words in json.loads(sys.argv[1]):
@@ -55,7 +55,7 @@ from support.models import load, logits
 numpy.save(sys.argv[2], logits(load(family_folder({name!r})), IDS))
 """
     verbs = commands(["train", config, model, "fine_tuning=LoRA"], ["export", tmp_path / "out"])
-    extended(VERBS + program, verbs, tmp_path / "logits.npy")
+    extended(COMMANDS + program, verbs, tmp_path / "logits.npy")
     expected = cases.expected_arrays(cases.family_folder(name))["logits"]
     np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), expected, rtol=0, atol=1e-4)
     exported = json.loads((tmp_path / "out/export/config.json").read_text())
@@ -70,7 +70,7 @@ def test_a_row_format(extended, cli, model, data, tmp_path):
     cli("check", rows, *common, exit_code=1)  # The cache now has an index in which it is faulty.
     verbs = [["preview", rows], ["preview", table], ["preview", pairs, "stage=DPO"]]
     verbs += [["preview", rows, "train_dataset_type=problems"]]
-    printed = extended(VERBS, commands(*([*words, *common] for words in verbs)))
+    printed = extended(COMMANDS, commands(*([*words, *common] for words in verbs)))
     assert printed.count("2+2?<|im_end|>\n<|im_start|>assistant\n⟦4<|im_end|>⟧") == len(verbs)
 
 
@@ -84,7 +84,7 @@ def test_a_loss(extended, config, data, tmp_path):
     verbs = commands(
         ["train", *words, *step, f"output_dir={tmp_path}/new"], ["eval", *words, "--json"]
     )
-    result = json.loads(extended(VERBS, verbs).splitlines()[-1])
+    result = json.loads(extended(COMMANDS, verbs).splitlines()[-1])
     assert result["eval_loss"] == pytest.approx(cases.golden("dpo")[setting]["eval_loss"], abs=1e-4)
     (_, before), (_, after) = metrics(tmp_path / "new", "eval_loss")
     assert before == pytest.approx((1 + np.log(2)) / 2) and after < before
@@ -95,11 +95,11 @@ def test_a_metric(extended, pupil, data):
     words = ["eval_metrics=contains", "--json"]
     verbs = [["eval", pupil, f"eval_dataset_path={rows}", "system=Be brief.", *words]]
     verbs += [["predict", pupil, rows, "-o", f"{rows}.csv", *words]]
-    printed = extended(VERBS, commands(*verbs)).splitlines()
+    printed = extended(COMMANDS, commands(*verbs)).splitlines()
     assert [json.loads(s)["eval_contains"] for s in printed if s.startswith("{")] == [2 / 3] * 2
 
 
 def test_additions_do_not_break_a_stored_run(extended, tmp_path):
     stored = shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1")
     tiny.write_model(stored / "model", hidden=8, layers=1)
-    assert "Resuming" in extended(VERBS, commands(["train", "run/settings.yaml"]), cwd=stored)
+    assert "Resuming" in extended(COMMANDS, commands(["train", "run/settings.yaml"]), cwd=stored)

@@ -13,24 +13,24 @@ from paddle import Tensor, nn
 
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config.runtime import Runtime
-from erniekit.models.layers import GroupedLinear, Linear, set_packed
+from erniekit.models.layers import GroupedLinear, Linear, set_quantized
 from erniekit.models.model import Model
-from erniekit.models.safetensors_io import with_bfloat16
+from erniekit.models.safetensors_io import view_as_bfloat16
 from erniekit.ops.cpu.arrays import dithered
 from erniekit.ops.cpu.backend import OneDnnOps
-from erniekit.ops.cpu.portable import CpuOps
-from erniekit.ops.fused import FusedOps, dtype_of, fused_kernels
-from erniekit.ops.quantization import PACKINGS, QuantizedWeight
+from erniekit.ops.cpu.portable import PortableCpuOps
+from erniekit.ops.fused import FusedOps, dtype_name, fused_kernels
+from erniekit.ops.quantization import QUANTIZED_TYPES, QuantizedWeight
 from erniekit.ops.reference import Ops
 from erniekit.utils.cpu import AVX2, has_instructions
 from erniekit.utils.text import some_of
 
 #: Upcasting slows generation down, so a dense model with fewer weights is held in float32.
-FEWEST_NARROW = 1 << 27
+MIN_BF16_WEIGHTS = 1 << 27
 
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
-    return with_bfloat16(tensor.numpy())
+    return view_as_bfloat16(tensor.numpy())
 
 
 def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> None:
@@ -39,7 +39,7 @@ def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> Non
     A tensor without memory is allocated on the current device.
     """
     assert list(array.shape) == tensor.shape
-    array = array.astype(dtype or dtype_of(tensor), order="C", copy=False)
+    array = array.astype(dtype or dtype_name(tensor), order="C", copy=False)
     is_on_host = tensor._is_initialized() and tensor.place.is_cpu_place()
     tensor.get_tensor().set(
         array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array,
@@ -50,23 +50,23 @@ def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> Non
 def choose_ops(runtime: Runtime, head_dim: int) -> Ops:
     """Return the back end for a device. A model gets one as it is built, and keeps it."""
     if runtime.device == "cpu":
-        return OneDnnOps(runtime.compute_dtype) if has_instructions(AVX2) else CpuOps()
+        return OneDnnOps(runtime.compute_dtype) if has_instructions(AVX2) else PortableCpuOps()
     return FusedOps(fused_kernels(runtime, head_dim), runtime.compute_dtype)
 
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
     """Build a model whose parameters have their shapes and dtypes, and no memory."""
-    with unfilled(runtime.weight_dtype):
+    with empty_init(runtime.weight_dtype):
         model = files.family.build(files.shape, choose_ops(runtime, files.shape.head_dim))
-    model.recomputes = runtime.recompute
-    if not runtime.corrects_routing:
+    model.gradient_checkpointing = runtime.recompute
+    if not runtime.use_correction_bias:
         model.drop_corrections()
     model.eval()
     return model
 
 
 @contextlib.contextmanager
-def unfilled(dtype: str) -> Iterator[None]:
+def empty_init(dtype: str) -> Iterator[None]:
     """Give the parameters that are created in this context this dtype, and no memory."""
     default_dtype = paddle.get_default_dtype()
     paddle.set_default_dtype(dtype)
@@ -94,16 +94,16 @@ class WeightLoader:
         """Leave out the parameters at these paths, which get their values from elsewhere."""
         self._unfilled = {name: path for name, path in self._unfilled.items() if path not in paths}
 
-    def keep_narrow(self, compute_dtype: str) -> None:
+    def keep_frozen_in_bf16(self, compute_dtype: str) -> None:
         """On the CPU, hold frozen layers in bf16 if they are stored or multiplied in it."""
         self._rounds_to_bf16 = compute_dtype == "bfloat16"
-        weights = narrowable(self._model, compute_dtype)
+        weights = bf16_candidates(self._model, compute_dtype)
         self._bf16_names = {weight.name for weight in weights if weight.stop_gradient}
 
     def quantise(self, kind: str | None) -> None:
         """Quantise the frozen projections as they load. `kind` is a `compute_type`, or None."""
         frozen = (weight.name for weight in self._model.projections() if weight.stop_gradient)
-        self._packings = dict.fromkeys(frozen, PACKINGS[kind]) if kind else {}
+        self._packings = dict.fromkeys(frozen, QUANTIZED_TYPES[kind]) if kind else {}
 
     def fill(self, parameter: Tensor) -> None:
         """Load one parameter, unless it is filled already or is not the base model's."""
@@ -112,7 +112,7 @@ class WeightLoader:
             return
         array = initial_values(self._files, self._model, path)
         if packing := self._packings.get(parameter.name):
-            set_packed(parameter, packing(array.reshape(-1, array.shape[-1])))
+            set_quantized(parameter, packing(array.reshape(-1, array.shape[-1])))
             return
         if path in self._linear:
             array = array.T
@@ -138,8 +138,7 @@ class WeightLoader:
                 path
                 for path, entry in stored.items()
                 if path in parameters
-                and entry.upright_shape[:: -1 if path in self._linear else 1]
-                != parameters[path].shape
+                and entry.hf_shape[:: -1 if path in self._linear else 1] != parameters[path].shape
             ],
         }
         if found := [f"{problem} {some_of(names)}" for problem, names in problems.items() if names]:
@@ -150,15 +149,15 @@ def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
     """Return a parameter's values in the base model, in the layout of `transformers`."""
     if path in model.zeroed:
         return np.zeros(attrgetter(path)(model).shape, np.float32)
-    return files.stored[path].upright()
+    return files.stored[path].read_hf()
 
 
-def narrowable(model: Model, compute_dtype: str) -> list[Tensor]:
+def bf16_candidates(model: Model, compute_dtype: str) -> list[Tensor]:
     """Return the weights that the CPU would hold in bf16 while they are frozen."""
     layers = model.sublayers()
     weights = [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
     has_experts = any(isinstance(layer, GroupedLinear) for layer in layers)
-    is_large = sum(int(weight.size) for weight in weights) >= FEWEST_NARROW
+    is_large = sum(int(weight.size) for weight in weights) >= MIN_BF16_WEIGHTS
     return weights if has_experts or is_large or compute_dtype == "bfloat16" else []
 
 

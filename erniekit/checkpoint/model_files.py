@@ -125,9 +125,11 @@ class ModelFiles:
         return digest.hexdigest()
 
 
-def with_tables(files: ModelFiles, spec: EmbeddingSpec) -> ModelFiles:
+def with_embeddings(files: ModelFiles, spec: EmbeddingSpec) -> ModelFiles:
     """Return a view of a model's files with the vocabulary size and the tying of `spec`."""
-    return files if spec == EmbeddingSpec.of(files.shape) else _ResizedModelFiles(files, spec)
+    return (
+        files if spec == EmbeddingSpec.from_config(files.shape) else _ResizedModelFiles(files, spec)
+    )
 
 
 class _ResizedModelFiles(ModelFiles):
@@ -140,7 +142,7 @@ class _ResizedModelFiles(ModelFiles):
         self.shape = dataclasses.replace(
             base.shape, vocab_size=spec.vocab_size, tie_word_embeddings=spec.tie_word_embeddings
         )
-        before = EmbeddingSpec.of(base.shape).to_json()
+        before = EmbeddingSpec.from_config(base.shape).to_json()
         changes = {key: value for key, value in spec.to_json().items() if value != before[key]}
         self.config_json = base.config_json | changes
         if decoder := base.config_json.get("text_config"):
@@ -169,6 +171,6 @@ class _ResizedModelFiles(ModelFiles):
         for path in paths:
             if isinstance(table := self.stored[path], ResizedTensorRef):
                 new_head = TensorRef(table.parts[0].file, _HEAD, [], is_transposed)
-                tensor, shape = layout.get(path, new_head).parts[0], table.upright_shape
+                tensor, shape = layout.get(path, new_head).parts[0], table.hf_shape
                 layout[path] = tensor._replace(shape=shape[::-1] if tensor.transposed else shape)
         return layout

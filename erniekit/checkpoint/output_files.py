@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from erniekit.checkpoint.run_dir import RunDir
-from erniekit.checkpoint.side_files import is_a_model_file
+from erniekit.checkpoint.side_files import is_model_file
 from erniekit.config import DataArguments
 from erniekit.data.images.files import UnusableImage, pixel_count, read_file
-from erniekit.data.sources.discovery import files_named
+from erniekit.data.sources.discovery import matching_files
 from erniekit.errors import ConfigError
 from erniekit.utils.files import cache_folder, file_digest, json_digest, read_json, write_json
 
@@ -36,7 +36,7 @@ class OutputFile:
         check_outside_runs(flag, self.path)
         if self.path.is_dir():
             raise ConfigError(f"{flag}: {self.path} is a folder. Name a file.")
-        inputs = [*input_files(data), *files_named(others)] if self.path.exists() else []
+        inputs = [*input_files(data), *matching_files(others)] if self.path.exists() else []
         for file in inputs:
             if self.path.samefile(file):
                 raise ConfigError(
@@ -75,7 +75,7 @@ class OutputFile:
 
 def _may_be_an_input(path: Path) -> bool:
     """Whether this is code, a model's file or an image: inputs that the settings do not list."""
-    if any(file.suffix == ".py" or is_a_model_file(file) for file in (path, path.resolve())):
+    if any(file.suffix == ".py" or is_model_file(file) for file in (path, path.resolve())):
         return True
     with suppress(UnusableImage):
         return pixel_count(read_file(path)) > 0
@@ -85,7 +85,7 @@ def _may_be_an_input(path: Path) -> bool:
 def input_files(data: DataArguments) -> list[Path]:
     """Return the local files that these settings name."""
     reader_file = data.reader and data.reader.rpartition(":")[0]
-    return files_named(
+    return matching_files(
         [*data.train_dataset_path, *data.eval_dataset_path, data.chat_template, reader_file]
     )
 
@@ -95,7 +95,7 @@ def check_outside_runs(flag: str, path: Path) -> None:
     for spelled in (Path(os.path.abspath(path)), path.resolve()):
         for part in (spelled, *spelled.parents):
             run_dir = RunDir(part.parent)
-            if run_dir.writes(part.name) and run_dir.holds_a_run:
+            if run_dir.writes(part.name) and run_dir.has_run:
                 raise ConfigError(
                     f"{flag}: {part} belongs to the run in {run_dir.path}. Choose another name."
                 )

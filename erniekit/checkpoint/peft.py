@@ -19,13 +19,13 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from erniekit.checkpoint.loading import initial_values, linear_weights
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.provenance import lasting
+from erniekit.checkpoint.provenance import absolute_model_name
 from erniekit.checkpoint.tuned_weights import TunedWeights
 from erniekit.errors import ConfigError
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HubName
 from erniekit.models.layers import GroupedLinear
 from erniekit.models.lora import LoRA
-from erniekit.models.model import Model, is_meant
+from erniekit.models.model import Model, matches_module
 from erniekit.models.safetensors_io import Arrays, read_array, stored_shapes, write_arrays
 from erniekit.models.trainable import EmbeddingSpec, TrainableSpec
 from erniekit.utils.files import read_json, write_json
@@ -177,10 +177,10 @@ class PeftAdapter:
             self._unused -= {key for key in self._keys if key.startswith("lm_head.")}
         self._check_all_used()
         spec = TrainableSpec(
-            tables=EmbeddingSpec.of(model.shape),
+            embeddings=EmbeddingSpec.from_config(model.shape),
             adapters=adapters,
-            whole=frozenset(full),
-            rows=tokens,
+            full_parameters=frozenset(full),
+            trainable_tokens=tokens,
             drops_correction_bias=drops,
         )
         return TunedWeights(self._folder, spec, values | full)
@@ -195,7 +195,7 @@ class PeftAdapter:
             if f"{path}.lora_A.weight" in self._keys
             or (
                 isinstance(layers[path], GroupedLinear)
-                and any(is_meant(name, path) for name in named)
+                and any(matches_module(name, path) for name in named)
             )
         }
         values: dict[str, _LazyArray] = {}
@@ -235,7 +235,7 @@ class PeftAdapter:
             names = "lora_A.weight", "lora_B.weight"
         else:
             return None
-        is_parameter = any(is_meant(name, path) for name in self._config.target_parameters)
+        is_parameter = any(matches_module(name, path) for name in self._config.target_parameters)
         lora = self._config.lora_for(path if is_parameter else layer)
         outputs, inputs = size[::-1] if is_lookup else size
         read_a = self._take(f"{layer}.{names[0]}", [lora.rank, inputs])
@@ -243,7 +243,7 @@ class PeftAdapter:
 
         def read() -> NDArray[Any]:
             update = read_b().astype(np.float32) @ read_a().astype(np.float32) * lora.scale
-            weight = saved_weight() if saved_weight else files.stored[path].upright()
+            weight = saved_weight() if saved_weight else files.stored[path].read_hf()
             return weight + (update.T if is_lookup else update)
 
         return read
@@ -268,7 +268,7 @@ class PeftAdapter:
         if biases and len(biases) == len(frozen) and not any(b.any() for b in biases.values()):
             return True
         for path, bias in biases.items():
-            base_bias = files.stored[path].upright().astype(np.float32)
+            base_bias = files.stored[path].read_hf().astype(np.float32)
             if not np.allclose(bias.astype(np.float32), base_bias, rtol=0.01):  # `peft` may round.
                 raise self._mismatch_error([path])
         return False
@@ -312,7 +312,9 @@ def save_adapter(
     on_hub = HubName.parse(base.name)
     stacks = list(filter(_is_expert_stack, adapters))
     [(default, _)] = Counter(adapters.values()).most_common(1)
-    has_biases = any(not path.startswith(tuple(f"{m}." for m in modules)) for path in spec.whole)
+    has_biases = any(
+        not path.startswith(tuple(f"{m}." for m in modules)) for path in spec.full_parameters
+    )
     optional = {
         "revision": on_hub and on_hub.revision,
         "target_parameters": stacks,
@@ -320,12 +322,12 @@ def save_adapter(
         "alpha_pattern": _overrides(adapters, default, lambda lora: lora.alpha),
         "modules_to_save": modules,
         "ensure_weight_tying": model.shape.tie_word_embeddings and model.tables()[0] in modules,
-        "trainable_token_indices": {path: list(ids) for path, ids in spec.rows.items()},
+        "trainable_token_indices": {path: list(ids) for path, ids in spec.trainable_tokens.items()},
     }
     adapter_config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": on_hub.repository if on_hub else lasting(base.name),
+        "base_model_name_or_path": on_hub.repository if on_hub else absolute_model_name(base.name),
         "r": default.rank,
         "lora_alpha": int(default.alpha) if default.alpha == int(default.alpha) else default.alpha,
         # `peft` would refuse to load experts with dropout, which only training uses.
@@ -344,7 +346,7 @@ def _modules_to_save(model: Model, spec: TrainableSpec) -> list[str]:
 
     A dropped correction bias is among them, as zeros, so that `peft` computes the same.
     """
-    weights = (path for path in spec.whole if not path.endswith(".bias"))
+    weights = (path for path in spec.full_parameters if not path.endswith(".bias"))
     modules = {_parameter_key(path).rpartition(".")[0] for path in weights}
     zeroed = [path.split(".") for path in model.zeroed]
     return sorted(modules | {parts[-2] for parts in zeroed if ".".join(parts[:-2]) not in modules})
@@ -359,11 +361,11 @@ def _peft_tensors(
     linear = linear_weights(model)
     keys = _lora_keys(adapters)
     arrays = {key: _to_peft_layout(path, trained[path]) for path, key in keys.items()}
-    arrays |= {f"{path}.{_TOKENS_KEY}": trained[f"{path}.rows"] for path in spec.rows}
+    arrays |= {f"{path}.{_TOKENS_KEY}": trained[f"{path}.rows"] for path in spec.trainable_tokens}
     starts = tuple(f"{module}." for module in modules)
     for path, _ in model.named_parameters():
         layer, _, name = path.rpartition(".")
-        if path in spec.whole:
+        if path in spec.full_parameters:
             key = f"{layer}.base_layer.{name}" if layer in adapters else _parameter_key(path)
             arrays[key] = trained[path].T if path in linear else trained[path]
         elif path in model.zeroed or path.startswith(starts):  # `peft` wants a module whole.

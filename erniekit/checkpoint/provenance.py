@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit import hub
-from erniekit.checkpoint.training_state import CheckpointState, is_checkpoint
+from erniekit.checkpoint.training_state import CHECKPOINT_WEIGHTS, CheckpointState, is_checkpoint
 from erniekit.errors import ConfigError
 from erniekit.hub import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     DEFAULT_HUB,
-    NOTE,
+    METADATA_FILE,
     HubName,
     at_commit,
     qualified,
@@ -41,13 +41,13 @@ class ModelPaths(NamedTuple):
 
     @property
     def tokenizer(self) -> str:
-        return hub.tokenizer_of(self.base, self.adapter)
+        return hub.resolve_tokenizer(self.base, self.adapter)
 
     def __str__(self) -> str:
         return f"{self.adapter} on {self.base}" if self.adapter else self.base
 
 
-def write_note(
+def write_metadata(
     folder: Path,
     base: Mapping[str, Any] | None,
     prompting: Mapping[str, Any],
@@ -60,20 +60,20 @@ def write_note(
     """
     note = {"format_version": RESULT_VERSION, "base": base, "start": start, **prompting}
     on_hub = HubName.parse(name)
-    note["base_commit"] = hub.commit_of(name)
+    note["base_commit"] = hub.resolve_commit(name)
     note["base_is_local"] = bool(name) and not on_hub
     if on_hub and on_hub.hub != DEFAULT_HUB:
         note["download_hub"] = on_hub.hub
-    write_json(folder / NOTE, {key: value for key, value in note.items() if value})
+    write_json(folder / METADATA_FILE, {key: value for key, value in note.items() if value})
 
 
-def _read_note(folder: Path) -> dict[str, Any]:
+def _read_metadata(folder: Path) -> dict[str, Any]:
     """Return a result's erniekit.json, or the same facts of a checkpoint. Empty without either."""
     if is_checkpoint(folder):
         state = CheckpointState.read(folder)
         note = {**state.settings, "base": state.model_identity, "base_commit": state.base_commit}
         return note | {"start": state.initial_adapter, "usual": state.prompt_defaults}
-    note = read_json(folder / NOTE) if (folder / NOTE).is_file() else {}
+    note = read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
     if note.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")
     return note
@@ -81,29 +81,31 @@ def _read_note(folder: Path) -> dict[str, Any]:
 
 def recorded_base(folder: Path) -> dict[str, Any] | None:
     """Return the base's identity. Other tools and the first release do not record it."""
-    return _read_note(folder).get("base")
+    return _read_metadata(folder).get("base")
 
 
-def recorded_start(folder: Path) -> dict[str, str] | None:
+def recorded_initial_adapter(folder: Path) -> dict[str, str] | None:
     """Return the identity of the adapter that the folder's run started from, if any."""
-    return _read_note(folder).get("start")
+    return _read_metadata(folder).get("start")
 
 
 def has_local_base(folder: Path) -> bool:
     """Whether the base was a folder. Once that has moved, a relative path looks like a hub name."""
-    return bool(_read_note(folder).get("base_is_local"))
+    return bool(_read_metadata(folder).get("base_is_local"))
 
 
 def prompting(*layers: Mapping[str, Any] | Path) -> dict[str, Any]:
     """Merge the settings that shape a prompt, from results' folders and configs. The last wins."""
-    notes = [_read_note(layer) if isinstance(layer, Path) else layer for layer in layers]
+    notes = [_read_metadata(layer) if isinstance(layer, Path) else layer for layer in layers]
     return {key: note[key] for note in notes for key in _PROMPT_KEYS if note.get(key)}
 
 
 def find_run_state(folder: Path) -> CheckpointState | None:
     """Return the state of this checkpoint, or of a checkpoint that lies beside this result."""
     candidates = [folder]
-    if (folder / NOTE).is_file() and re.fullmatch(r"(adapter|model)(-step-\d+)?", folder.name):
+    if (folder / METADATA_FILE).is_file() and re.fullmatch(
+        r"(adapter|model)(-step-\d+)?", folder.name
+    ):
         candidates += [folder.parent / "last-step", *sorted(folder.parent.glob("checkpoint-*"))]
     return next(map(CheckpointState.read, filter(is_checkpoint, candidates)), None)
 
@@ -147,7 +149,7 @@ def locate(name: str | Path, base: str | None = None, *, if_moved: str | None = 
     )
 
 
-def lasting(base: str) -> str:
+def absolute_model_name(base: str) -> str:
     """Return a name of the model that holds from any working directory."""
     return base if HubName.parse(base) else os.path.abspath(os.path.expanduser(base))
 
@@ -155,7 +157,7 @@ def lasting(base: str) -> str:
 def with_tuned_commit(base: str, result: Path) -> str:
     """Pin a base on a hub to the commit that this result or checkpoint was tuned from."""
     commit = None
-    if note := _read_note(result):
+    if note := _read_metadata(result):
         commit = note.get("base_commit") or hub.earliest_commit(base)
     return at_commit(base, commit)
 
@@ -167,5 +169,5 @@ def recorded_base_name(folder: Path) -> str:
     config = read_json(folder / ADAPTER_CONFIG)
     if not (recorded := config.get("base_model_name_or_path")):
         raise ConfigError(f"The adapter {folder} names no base model. Add model_name_or_path=NAME.")
-    name = qualified(recorded, _read_note(folder).get("download_hub"), config.get("revision"))
+    name = qualified(recorded, _read_metadata(folder).get("download_hub"), config.get("revision"))
     return with_tuned_commit(name, folder)

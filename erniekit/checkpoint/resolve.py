@@ -27,7 +27,7 @@ Overrides = Sequence[str | tuple[str, Any]]
 
 _SECTIONS = (DataArguments, FinetuningArguments)
 _KEYS = {field.name for section in _SECTIONS for field in dataclasses.fields(section)}
-_RUNTIME_KEYS = {*marked(Mark.CIRCUMSTANCE, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
+_RUNTIME_KEYS = {*marked(Mark.RUNTIME_ONLY, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
 #: A command inherits a run's data and metrics, but not its device or precision.
 _INHERITED = (_KEYS - _RUNTIME_KEYS) | {
     *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images")
@@ -54,7 +54,9 @@ class StoredCode(NamedTuple):
     names: Mapping[str, list[str]] = {}
 
     @classmethod
-    def of(cls, folder: str, settings: Mapping[str, Any], given: Collection[str]) -> "StoredCode":
+    def from_settings(
+        cls, folder: str, settings: Mapping[str, Any], given: Collection[str]
+    ) -> "StoredCode":
         """Find the code in stored settings, except under the keys that the user has `given`."""
         names = {}
         for key in (key for key in _CODE_KEYS if key not in given):
@@ -117,7 +119,11 @@ def resolve_model(
     folder = name
     name, trained_with = _find_weights(folder)
     keys = given_keys(file, overrides)
-    code = StoredCode() if allows_code else StoredCode.of(folder, trained_with, keys | typed)
+    code = (
+        StoredCode()
+        if allows_code
+        else StoredCode.from_settings(folder, trained_with, keys | typed)
+    )
     wanted = _INHERITED - keys - code.names.keys()
     inherited = {key: value for key, value in trained_with.items() if key in wanted}
     if keys & {"eval_split", "eval_dataset_path"}:
@@ -149,7 +155,7 @@ def get_plan_version(target: ResolvedModel) -> int:
     run_dir = RunDir(weights.parent)
     if provenance.is_checkpoint(weights):
         return state_version(provenance.CheckpointState.read(weights).reader)
-    if run_dir.holds_a_run and run_dir.reader_file.is_file():
+    if run_dir.has_run and run_dir.reader_file.is_file():
         return state_version(read_json(run_dir.reader_file))
     return VERSION
 
@@ -159,7 +165,7 @@ def result_or_base(config: Config, typed: Collection[str] = ()) -> ResolvedModel
     folder, base = RunDir(config.finetuning.output_dir), config.model.base
     model = folder.result_or_base(base, config.model.adapter)
     origin = base if folder.result else None
-    if folder.result and folder.holds_a_run and base_name(folder.settings()) == base:
+    if folder.result and folder.has_run and base_name(folder.settings()) == base:
         origin = with_tuned_commit(base, folder.result)
     return _with_prompt_settings(model, config, origin, typed)
 
@@ -168,21 +174,21 @@ def _find_weights(name: str) -> tuple[str, Mapping[str, Any]]:
     """Return where the weights are, and the settings of the run that made them."""
     folder = RunDir(name)
     has_checkpoint_name = (
-        re.fullmatch(r"checkpoint-\d+", folder.path.name) and RunDir(folder.path.parent).holds_a_run
+        re.fullmatch(r"checkpoint-\d+", folder.path.name) and RunDir(folder.path.parent).has_run
     )
     if has_checkpoint_name or provenance.is_checkpoint(folder.path):
         if state := verified_state(folder.path):
             return name, state.settings
         problem = "is incomplete or damaged" if folder.path.exists() else "does not exist"
         raise ConfigError(f"{folder.path} {problem}.{_checkpoints_in(RunDir(folder.path.parent))}")
-    if folder.holds_a_run and folder.result is None:
+    if folder.has_run and folder.result is None:
         raise ConfigError(
             f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
             + _checkpoints_in(folder)
         )
     result = folder.verified_result()
     run_dir = folder if result else RunDir(os.path.dirname(os.path.abspath(folder.path)))
-    if run_dir.holds_a_run and (result or run_dir.path / folder.path.name in run_dir.progress()):
+    if run_dir.has_run and (result or run_dir.path / folder.path.name in run_dir.progress()):
         # A result carries its template, and the file that the run named may be gone.
         return str(result or name), run_dir.settings() | {"chat_template": None}
     return str(result or name), {}

@@ -76,7 +76,7 @@ class RunDir:
         self.model, self.adapter = self.path / "model", self.path / "adapter"
 
     @property
-    def holds_a_run(self) -> bool:
+    def has_run(self) -> bool:
         """Whether a run has begun here and has its settings."""
         return os.path.isfile(self.settings_file) and self.is_ours
 
@@ -87,7 +87,7 @@ class RunDir:
             return True
         with contextlib.suppress(ConfigError, OSError):
             # A copy of settings.yaml is a config, so that file alone does not make a run.
-            names = (hub.NOTE, hub.CHECKPOINT_STATE)
+            names = (hub.METADATA_FILE, hub.CHECKPOINT_STATE)
             outputs = (path / name for path in self.progress() for name in names)
             has_output = any(map(os.path.isfile, (self.reader_file, *outputs)))
             return has_output and self.settings().keys() >= _ALWAYS_STORED
@@ -137,7 +137,7 @@ class RunDir:
     def owned_tracker_dirs(self) -> list[Path]:
         """Return the tracker folders that the run made. A user may keep others of these names."""
         names = self.marker().get("charts", [])
-        if self.holds_a_run and not self.marker_file.exists():
+        if self.has_run and not self.marker_file.exists():
             settings = self.settings()
             names = [] if settings.get("logging_dir") else settings.get("report_to", ["visualdl"])
         return [path for name, path in self.tracker_dirs.items() if name in names]
@@ -173,7 +173,7 @@ class RunDir:
 
     def verified_result(self) -> Path | None:
         """Return `result` for a command that is about to use it. Raises if it is damaged."""
-        if self.holds_a_run and self.result and (damaged := self.damaged_result_file()):
+        if self.has_run and self.result and (damaged := self.damaged_result_file()):
             raise ConfigError(
                 f"{damaged} is missing or damaged. Restore it, or run the same `erniekit train` "
                 "again, which saves it from the last checkpoint."
@@ -186,7 +186,7 @@ class RunDir:
         if result is None:
             return ModelPaths(base, hub.adapter_folder(adapter)) if adapter else locate(base)
         # The adapter knows its base by a full path, which holds from any working directory.
-        settings = self.settings() if self.holds_a_run else {"model_name_or_path": base}
+        settings = self.settings() if self.has_run else {"model_name_or_path": base}
         is_as_trained = base_name(settings) == base
         return locate(result, None if is_as_trained else base, if_moved=base)
 

@@ -16,7 +16,7 @@ from erniekit.checkpoint.side_files import SIDE_FILES, code_files, copy_side_fil
 from erniekit.data.images.processor import ImageProcessor, has_vision_encoder
 from erniekit.data.tokenization.chat_template import ChatTemplate
 from erniekit.data.tokenization.renderer import ChatRenderer
-from erniekit.data.tokenization.tokenizer import USERS_TOKENS, Tokenizer
+from erniekit.data.tokenization.tokenizer import USER_ADDED_TOKENS_KEY, Tokenizer
 from erniekit.data.tokenization.vocabulary import Place
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays, TensorSpec, stream_arrays
@@ -55,7 +55,7 @@ def save_model(
     # The base may lack a correction bias that counts as 0.
     in_base = [path for path, _ in model.named_parameters() if path in base.stored]
     refs = base.layout(in_base)
-    float32_names = {refs[path].name for path in model.exact_parameters() if path in refs}
+    float32_names = {refs[path].name for path in model.float32_parameters() if path in refs}
     specs = {
         name: TensorSpec(shape, "float32" if name in float32_names else dtype)
         for name, shape in file_shapes([*refs.values(), *base.unused_tensors]).items()
@@ -159,7 +159,7 @@ def _add_new_tokens(folder: Path, tokenizer: Tokenizer, settings: dict[str, Any]
         write_json(file, definition)
     decoder = {str(n): entry for n, entry in entries.items()}
     decoder |= settings.get("added_tokens_decoder", {}) | {str(n): new[n] for n in new}
-    return {"added_tokens_decoder": decoder, USERS_TOKENS: tokenizer.users_tokens}
+    return {"added_tokens_decoder": decoder, USER_ADDED_TOKENS_KEY: tokenizer.user_added_tokens}
 
 
 def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | None) -> None:
@@ -174,12 +174,12 @@ def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | Non
         names = [*hub.PROCESSOR_FILES]
     elif template and template.sources != Tokenizer(base.name).chat_templates():
         ours |= {"chat_template.jinja", "chat_template.json", "tokenizer_config.json"}
-    if read_json(folder / "tokenizer_config.json").get(USERS_TOKENS):
+    if read_json(folder / "tokenizer_config.json").get(USER_ADDED_TOKENS_KEY):
         ours |= {*hub.VOCABULARY_FILES, *hub.TOKENIZER_SIDE_FILES}
     copy_side_files(source, folder, (name for name in names if name not in ours))
 
 
-def publish(
+def prepare_for_serving(
     folder: Path,
     tokenizer: Tokenizer,
     renderer: ChatRenderer | None,

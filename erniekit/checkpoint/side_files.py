@@ -42,7 +42,7 @@ _OTHER_EXPECTED_FILES = re.compile(
 )
 _METADATA_FILES = (
     *("config.json", hub.BASE_CONFIG, hub.ADAPTER_CONFIG),
-    *(hub.SHARD_INDEX, hub.NOTE, hub.CHECKPOINT_STATE),
+    *(hub.SHARD_INDEX, hub.METADATA_FILE, hub.CHECKPOINT_STATE),
 )
 
 
@@ -101,9 +101,9 @@ def is_genuine_file(file: Path) -> bool:
     return file.name in SIDE_FILES and bool(re.search(SIDE_FILES[file.name], real.read_bytes()))
 
 
-def is_a_model_file(file: Path) -> bool:
+def is_model_file(file: Path) -> bool:
     """Whether a model, a tokenizer or an adapter is loaded from this file."""
-    if file.name in (hub.ADAPTER_CONFIG, hub.NOTE) or file.suffix == ".safetensors":
+    if file.name in (hub.ADAPTER_CONFIG, hub.METADATA_FILE) or file.suffix == ".safetensors":
         return True
     has_known_name = file.name in (*SIDE_FILES, *_METADATA_FILES)
     has_tokenizer = any(map(os.path.isfile, file.parent.glob("tokenizer*")))

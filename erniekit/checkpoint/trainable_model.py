@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.loading import WeightLoader, empty_model
-from erniekit.checkpoint.model_files import ModelFiles, with_tables
-from erniekit.checkpoint.provenance import lasting
+from erniekit.checkpoint.model_files import ModelFiles, with_embeddings
+from erniekit.checkpoint.provenance import absolute_model_name
 from erniekit.checkpoint.tuned_model import check_base, read_tuned_weights
 from erniekit.checkpoint.tuned_weights import assign_tuned_weights
 from erniekit.config import ModelArguments
@@ -72,10 +72,16 @@ class TrainableModel:
                     "with `erniekit export`, and name that in model_name_or_path."
                 )
         new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]
-        size, is_tied = self.start.tuning.tables if self.start else EmbeddingSpec.of(base.shape)
-        self.files = with_tables(base, EmbeddingSpec(max(size, tokenizer.rows_needed), is_tied))
+        size, is_tied = (
+            self.start.tuning.embeddings if self.start else EmbeddingSpec.from_config(base.shape)
+        )
+        self.files = with_embeddings(
+            base, EmbeddingSpec(max(size, tokenizer.required_vocab_size), is_tied)
+        )
         self.model = empty_model(self.files, runtime)
-        self.tuning = TrainableSpec.chosen(self.model, settings, self.start and self.start.tuning)
+        self.tuning = TrainableSpec.from_args(
+            self.model, settings, self.start and self.start.tuning
+        )
         trainable = self.model.trained_parameters()
         self._unfrozen_embeddings = [
             path for path in self.model.tables() if f"{path}.weight" in trainable
@@ -90,13 +96,13 @@ class TrainableModel:
     @property
     def trains_routers(self) -> bool:
         routers = (path for path, sub in self.model.named_sublayers() if isinstance(sub, Router))
-        return any(f"{path}.weight" in self.tuning.whole for path in routers)
+        return any(f"{path}.weight" in self.tuning.full_parameters for path in routers)
 
     @cached_property
     def initial_adapter_identity(self) -> dict[str, str] | None:
         if not (self.start and self._start_name):
             return None
-        return provenance.adapter_identity(lasting(self._start_name), self.start.folder)
+        return provenance.adapter_identity(absolute_model_name(self._start_name), self.start.folder)
 
     def check_initial_adapter(self) -> None:
         if self.start:
@@ -108,11 +114,11 @@ class TrainableModel:
         Returns a warning for the user, if there are any.
         """
         head = self.model.tables()[-1]
-        ids = sorted({*ids} - {*self.tuning.rows.get(head, ())})
-        if not ids or f"{head}.weight" in self.tuning.whole:
+        ids = sorted({*ids} - {*self.tuning.trainable_tokens.get(head, ())})
+        if not ids or f"{head}.weight" in self.tuning.full_parameters:
             return None
         WeightLoader(self.files, self.model)  # Refuses files that do not fit, before they are read.
-        ids = find_untrained_tokens(self.files.stored[f"{head}.weight"].upright(), ids)
+        ids = find_untrained_tokens(self.files.stored[f"{head}.weight"].read_hf(), ids)
         if not ids:
             return None
         tokens = some_of(self._tokenizer.decode([token]) for token in ids)
@@ -128,7 +134,11 @@ class TrainableModel:
         """Have a resumed run train the embedding rows that it began with."""
         if state.trainable:
             saved = TrainableSpec.from_state(state.trainable)
-            self.tuning = dataclasses.replace(self.tuning, rows=saved.rows, whole=saved.whole)
+            self.tuning = dataclasses.replace(
+                self.tuning,
+                trainable_tokens=saved.trainable_tokens,
+                full_parameters=saved.full_parameters,
+            )
 
     def add_adapters(self, seed: int) -> WeightLoader:
         """Add the adapters and trained rows to the model. Returns the loader for the rest."""
@@ -143,6 +153,10 @@ class TrainableModel:
             self._base.shape.tie_word_embeddings and not self.files.shape.tie_word_embeddings
         )
         if ids and is_untied:  # `peft` would tie their rows again.
-            whole = self.tuning.whole | {f"{path}.weight" for path in self._unfrozen_embeddings}
-            self.tuning = dataclasses.replace(self.tuning, whole=whole, rows={})
-        self.tuning = self.tuning.with_rows(self._unfrozen_embeddings, ids)
+            whole = self.tuning.full_parameters | {
+                f"{path}.weight" for path in self._unfrozen_embeddings
+            }
+            self.tuning = dataclasses.replace(
+                self.tuning, full_parameters=whole, trainable_tokens={}
+            )
+        self.tuning = self.tuning.with_trainable_tokens(self._unfrozen_embeddings, ids)

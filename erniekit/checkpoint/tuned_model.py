@@ -14,20 +14,20 @@ from numpy.typing import NDArray
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.loading import WeightLoader, empty_model, to_array
-from erniekit.checkpoint.model_files import ModelFiles, with_tables
+from erniekit.checkpoint.model_files import ModelFiles, with_embeddings
 from erniekit.checkpoint.peft import PeftAdapter
-from erniekit.checkpoint.provenance import lasting
+from erniekit.checkpoint.provenance import absolute_model_name
 from erniekit.checkpoint.tuned_weights import TunedWeights, assign_tuned_weights, read_checkpoint
 from erniekit.config.runtime import Runtime
 from erniekit.errors import ConfigError
 from erniekit.hub import ADAPTER_CONFIG, HubName
-from erniekit.models.layers import packed_of
-from erniekit.models.lora import adapters_of, merge
+from erniekit.models.layers import get_quantized
+from erniekit.models.lora import get_adapters, merge
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays
 from erniekit.models.trainable import EmbeddingSpec, TrainableTokens
 from erniekit.utils.files import read_json
-from erniekit.utils.process import host_capacity
+from erniekit.utils.process import host_memory_limit
 from erniekit.utils.text import printable, some_of
 
 
@@ -46,7 +46,7 @@ def check_base(result: Path, base: ModelFiles) -> None:
             f"({some_of(changed)}). Name the original with model_name_or_path=..., or train again. "
         )
         if not provenance.is_checkpoint(result):
-            message += f"To use this one all the same, delete {result / hub.NOTE}."
+            message += f"To use this one all the same, delete {result / hub.METADATA_FILE}."
         raise ConfigError(message)
 
 
@@ -63,7 +63,9 @@ def _check_named_base(adapter: Path, base: ModelFiles) -> None:
     theirs, ours = HubName.parse(named), HubName.parse(base.name)
     if theirs and ours:  # Mirrors, and copies that `bitsandbytes` quantised, have the same model.
         is_another = _model_name(theirs) != _model_name(ours)
-    elif lasting(named) != lasting(base.name) and (identity := _local_identity(named)):
+    elif absolute_model_name(named) != absolute_model_name(base.name) and (
+        identity := _local_identity(named)
+    ):
         is_another = bool(provenance.differences(identity, base.identity))
     else:
         is_another = False
@@ -85,7 +87,7 @@ def _check_named_base(adapter: Path, base: ModelFiles) -> None:
 def _local_identity(name: str) -> Mapping[str, Any] | None:
     """Return the identity of a model in a folder or in a hub's cache. Downloads nothing."""
     on_hub = HubName.parse(name)
-    folder = hub.hub_of(on_hub).cached() if on_hub else name
+    folder = hub.get_hub_client(on_hub).cached() if on_hub else name
     if folder and os.path.isdir(folder):
         with contextlib.suppress(ConfigError):
             return ModelFiles(str(folder)).identity
@@ -103,11 +105,11 @@ def read_tuned_weights(folder: Path, base: ModelFiles) -> TunedWeights:
     if provenance.is_checkpoint(folder):
         return read_checkpoint(folder, empty_model(base, runtime))
     adapter = PeftAdapter(folder)
-    files = with_tables(base, adapter.tables(EmbeddingSpec.of(base.shape)))
+    files = with_embeddings(base, adapter.tables(EmbeddingSpec.from_config(base.shape)))
     return adapter.saved(files, empty_model(files, runtime))
 
 
-def tuned_files(base: ModelFiles, adapter: Path | None, vocab_size: int = 0) -> ModelFiles:
+def tuned_model_files(base: ModelFiles, adapter: Path | None, vocab_size: int = 0) -> ModelFiles:
     """Return the base's files, with the vocabulary and head that `load_tuned` gives the model."""
     return _resized_files(base, read_tuned_weights(adapter, base) if adapter else None, vocab_size)
 
@@ -119,17 +121,17 @@ def load_tuned(
     model, loader = _model_with_adapter(base, adapter, runtime, vocab_size)
     # Matmuls in float32 are faster on float32 weights, where there is room for those.
     float32_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
-    is_tight = float32_bytes > host_capacity(runtime.dims.local_size) / 2
+    is_tight = float32_bytes > host_memory_limit(runtime.dims.local_size) / 2
     keeps_bf16 = runtime.device == "cpu" and (is_tight or runtime.compute_dtype == "bfloat16")
     if keeps_bf16 or runtime.quantisation:
         for parameter in model.parameters():
             parameter.stop_gradient = True
     if keeps_bf16:
-        loader.keep_narrow(runtime.compute_dtype)
+        loader.keep_frozen_in_bf16(runtime.compute_dtype)
     loader.quantise(runtime.quantisation)
     loader.fill_all()
     if model.head.weight.stop_gradient:
-        model.ops.keep_head(model.head.weight)
+        model.ops.freeze_head(model.head.weight)
     return model
 
 
@@ -142,8 +144,8 @@ def load_merged(
     """
     model = load_tuned(base, adapter, runtime, vocab_size)
     if runtime.compute_dtype == "float32":
-        for layer in adapters_of(model).values():
-            if layer.weight.dtype == paddle.float32 and not packed_of(layer.weight):
+        for layer in get_adapters(model).values():
+            if layer.weight.dtype == paddle.float32 and not get_quantized(layer.weight):
                 merge(layer)
     return model
 
@@ -154,7 +156,7 @@ def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> 
     `runtime` must be in float32.
     """
     model, loader = _model_with_adapter(base, adapter, runtime, 0)
-    layers, adapters = dict(model.named_sublayers()), adapters_of(model)
+    layers, adapters = dict(model.named_sublayers()), get_adapters(model)
     tuning_suffixes = (".lora_A", ".lora_B", ".rows")
     parameters = {
         path: p for path, p in model.named_parameters() if not path.endswith(tuning_suffixes)
@@ -193,5 +195,5 @@ def _model_with_adapter(
 
 def _resized_files(base: ModelFiles, saved: TunedWeights | None, vocab_size: int) -> ModelFiles:
     """Resize and untie the base's embeddings as the tuned weights and `vocab_size` need."""
-    size, is_tied = saved.tuning.tables if saved else EmbeddingSpec.of(base.shape)
-    return with_tables(base, EmbeddingSpec(max(size, vocab_size), is_tied))
+    size, is_tied = saved.tuning.embeddings if saved else EmbeddingSpec.from_config(base.shape)
+    return with_embeddings(base, EmbeddingSpec(max(size, vocab_size), is_tied))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.loading import assign
 from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.checkpoint.training_state import CHECKPOINT_WEIGHTS
 from erniekit.config import ModelArguments
 from erniekit.config.validators import Mark, marked
 from erniekit.errors import ConfigError
@@ -38,11 +39,11 @@ def read_checkpoint(folder: Path, base: Model) -> TunedWeights:
         settings = state.settings
         if not settings["moe_use_aux_free"]:
             base.drop_corrections()
-        fixed = marked(Mark.FIXED, ModelArguments).keys() & settings.keys()
-        tuning = TrainableSpec.chosen(
+        fixed = marked(Mark.FIXED_ON_RESUME, ModelArguments).keys() & settings.keys()
+        tuning = TrainableSpec.from_args(
             base, ModelArguments(**{key: settings[key] for key in fixed}), None
         )
-    file = folder / provenance.CHECKPOINT_WEIGHTS
+    file = folder / CHECKPOINT_WEIGHTS
     values = {path: partial(read_array, file, path) for path in stored_shapes(file)}
     return TunedWeights(folder, tuning, values)
 
@@ -77,12 +78,14 @@ def _read_embedding(
 ) -> NDArray[Any]:
     """Read an embedding or the LM head with its tuned rows: all rows, or those of `ids`."""
     values = saved.values if saved else {}
-    read = values.get(f"{path}.weight") or files.stored[f"{path}.weight"].upright
+    read = values.get(f"{path}.weight") or files.stored[f"{path}.weight"].read_hf
     table = resized(read(), files.shape.vocab_size)
     wanted = range(len(table)) if ids is None else ids
     if ids is not None:
         table = table[list(ids)]
-    if saved and path in saved.tuning.rows:
+    if saved and path in saved.tuning.trainable_tokens:
         table = table.astype(np.float32)
-        table[np.searchsorted(wanted, saved.tuning.rows[path])] = values[f"{path}.rows"]()
+        table[np.searchsorted(wanted, saved.tuning.trainable_tokens[path])] = values[
+            f"{path}.rows"
+        ]()
     return table

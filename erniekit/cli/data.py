@@ -88,7 +88,7 @@ def run_check(options: Namespace) -> int:
 
 
 def _html_file(options: Namespace, config: Config) -> OutputFile | None:
-    return options.html and shared.destination_of(options, "--html", options.html, config.data)
+    return options.html and shared.get_destination(options, "--html", options.html, config.data)
 
 
 def _check_lines(report: CheckReport) -> Iterator[str]:
@@ -221,7 +221,7 @@ def add_cache_arguments(parser: ArgumentParser) -> None:
 
 
 def run_cache(options: Namespace) -> None:
-    file, names, overrides = shared.sorted_words(options)
+    file, names, overrides = shared.split_words(options)
     if names:
         raise ConfigError(f"'{names[0]}' is not understood. Use --clear, or cache_dir=DIR.")
     config = load_config(file, [("model_name_or_path", "unused"), *overrides])

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from erniekit.cli import options as shared
-from erniekit.config.validators import WrongSettings
+from erniekit.config.validators import InvalidSettings
 from erniekit.errors import ConfigError
 from erniekit.inference.engine import BATCH_SIZE, SAMPLING_OPTIONS, Target
 from erniekit.inference.request import SamplingParams
@@ -34,12 +34,12 @@ def add_batch_size(parser: argparse.ArgumentParser) -> None:
 
 def get_target(options: argparse.Namespace) -> Target:
     """Resolve the model on the command line, with its settings and the sampling flags."""
-    resolved = shared.target_of(options)
-    config_file, names, overrides = shared.sorted_words(options)
+    resolved = shared.get_target(options)
+    config_file, names, overrides = shared.split_words(options)
     flags = {k: v for k, v in vars(options).items() if k in SAMPLING_OPTIONS and v is not None}
     try:
         SamplingParams(**flags)
-    except WrongSettings as error:
+    except InvalidSettings as error:
         name, problem = error.faults[0]
         raise ConfigError(f"--{name.replace('_', '-')}: {problem}") from None
     system = options.system and valid_text(options.system)

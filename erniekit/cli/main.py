@@ -17,7 +17,7 @@ from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.utils.files import final_name
 from erniekit.utils.text import did_you_mean, misspelling_of, printable
 
-VERBS = {
+COMMANDS = {
     "init": "write a config for your data file, or starter configs with example data",
     "check": "list the faults, duplicates and overlap in the data",
     "preview": "show samples with their trained tokens marked",
@@ -47,8 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"erniekit {__version__}" if command == "--version" else _usage())
         return 0
-    if command not in VERBS:
-        hint = did_you_mean(command, VERBS)
+    if command not in COMMANDS:
+        hint = did_you_mean(command, COMMANDS)
         print(f"error: '{command}' is not a command.{hint}\n{_usage()}", file=sys.stderr)
         return 2
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -81,9 +81,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
 
 
-def parser_of(command: str) -> argparse.ArgumentParser:
+def build_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        f"erniekit {command}", description=VERBS[command], allow_abbrev=False
+        f"erniekit {command}", description=COMMANDS[command], allow_abbrev=False
     )
     _get_function(command, "add_{}_arguments", "add_arguments")(parser)
     return parser
@@ -96,7 +96,7 @@ def _get_function(command: str, name_in_group: str, name_alone: str) -> Callable
 
 
 def _parse(command: str, words: list[str]) -> argparse.Namespace:
-    parser = parser_of(command)
+    parser = build_parser(command)
     options, unknown = parser.parse_known_intermixed_args(words)
     if unknown:
         flag = unknown[0].partition("=")[0]
@@ -109,5 +109,5 @@ def _parse(command: str, words: list[str]) -> argparse.Namespace:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {command:9}{summary}" for command, summary in VERBS.items())
+    commands = "\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items())
     return f"usage: erniekit COMMAND [-c] CONFIG [--device D] [key=value ...]\n\n{commands}"

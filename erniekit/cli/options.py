@@ -61,11 +61,11 @@ def add_overwrite(parser: argparse.ArgumentParser, flag: str) -> None:
     )
 
 
-def destination_of(
+def get_destination(
     options: argparse.Namespace, flag: str, path: Path, data: DataArguments, *inputs: str
 ) -> OutputFile:
     """Check that the file given with `flag` may be written: it is not the config, or an input."""
-    read = [sorted_words(options)[0], *inputs]
+    read = [split_words(options)[0], *inputs]
     return OutputFile(flag, path, data, read, overwrite=options.overwrite)
 
 
@@ -108,7 +108,7 @@ def get_data_config(options: argparse.Namespace) -> Config:
 
 def get_model_words(options: argparse.Namespace) -> tuple[str | None, str | None, list[str]]:
     """Return the model's name, the YAML file and the overrides. The first two may be None."""
-    file, names, overrides = sorted_words(options)
+    file, names, overrides = split_words(options)
     if names[1:] or (file and names and not os.path.isdir(names[0])):
         raise ConfigError(
             f"'{names[-1]}' is one name too many. Name one config, run folder, checkpoint, adapter "
@@ -120,7 +120,7 @@ def get_model_words(options: argparse.Namespace) -> tuple[str | None, str | None
     return names[0] if names else None, file, overrides
 
 
-def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> ResolvedModel:
+def get_target(options: argparse.Namespace, *, reads_its_data: bool = False) -> ResolvedModel:
     """Find the model that the words name. A folder beside a config gets that config's settings."""
     name, file, overrides = get_model_words(options)
     return resolve_model(
@@ -130,11 +130,11 @@ def target_of(options: argparse.Namespace, *, reads_its_data: bool = False) -> R
 
 def is_given(options: argparse.Namespace, key: str) -> bool:
     """Return whether the user set this key, in the YAML file or on the command line."""
-    file, _, overrides = sorted_words(options)
+    file, _, overrides = split_words(options)
     return key in given_keys(file, overrides)
 
 
-def sorted_words(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
+def split_words(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
     """Split the positional words into the YAML file, other names, and overrides."""
     file, others, overrides = options.config, [], []
     for word in options.words:
@@ -155,15 +155,15 @@ def _expand_run_dir(
     options: argparse.Namespace, *, uses_metrics: bool
 ) -> tuple[str | None, list[str], list[str]]:
     """Split the words, and replace a run's folder by its stored settings and `output_dir`."""
-    file, names, overrides = sorted_words(options)
-    if file or not names or not RunDir(names[0]).holds_a_run:
+    file, names, overrides = split_words(options)
+    if file or not names or not RunDir(names[0]).has_run:
         return file, names, overrides
     folder, *others = names
     file = str(RunDir(folder).settings_file)
     if not options.allow_code:
         # The file may spell a key in any way, so look at the loaded config and not at its text.
         stored = load_config(file, overrides).flat()
-        code = StoredCode.of(folder, stored, overridden_keys(overrides))
+        code = StoredCode.from_settings(folder, stored, overridden_keys(overrides))
         code.check_not_needed(*(() if uses_metrics else ["reader"]))
         overrides = [*(f"{key}=null" for key in code.names), *overrides]
     return file, others, [f"output_dir={json.dumps(folder, ensure_ascii=False)}", *overrides]

@@ -9,7 +9,7 @@ from erniekit.cli import generating
 from erniekit.cli import options as shared
 from erniekit.commands.predict_file import predict
 from erniekit.errors import ConfigError, Interrupted
-from erniekit.evaluation.verdict import aligned, figures_in, tables_in
+from erniekit.evaluation.verdict import format_table, get_metrics, metric_tables
 from erniekit.utils.text import counted, printable
 
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config, names, _ = shared.sorted_words(options)
+    config, names, _ = shared.split_words(options)
     has_model_setting = names and shared.is_given(options, "model_name_or_path")
     if len(names) < (1 if config else 2) and not has_model_setting:
         raise ConfigError(
@@ -63,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
         return
     rows = counted(result.rows, "row")
     print(printable(f"Wrote {rows} to {options.output} in {result.seconds:,.1f} s."))
-    summary = [list(metric) for metric in figures_in(result.metrics).items()]
-    for table in (summary, *tables_in(result.metrics)):
+    summary = [list(metric) for metric in get_metrics(result.metrics).items()]
+    for table in (summary, *metric_tables(result.metrics)):
         if table:
-            print(aligned(table))
+            print(format_table(table))

@@ -14,10 +14,10 @@ from erniekit import commands
 from erniekit.cli import options as shared
 from erniekit.commands.export_model import DTYPES
 from erniekit.device import import_paddle
-from erniekit.hub import NOTE
+from erniekit.hub import METADATA_FILE
 from erniekit.training.api import train
 from erniekit.training.events import LOGGER, Event
-from erniekit.utils.process import unlogged
+from erniekit.utils.process import mute_logger
 
 _BAR = "{percentage:3.0f}% {bar:16} step {n}/{total}{postfix}, {remaining} left"
 #: Without a terminal, the bar is printed at each tenth of the run, and at least this often.
@@ -32,7 +32,7 @@ def run_train(options: Namespace) -> None:
     config = shared.get_config(options, uses_metrics=True)
     import_paddle()  # The process is ours, so Paddle may keep the handlers that explain a crash.
     printer = ProgressPrinter(has_bar=not config.finetuning.disable_tqdm)
-    with contextlib.closing(printer), unlogged(LOGGER):
+    with contextlib.closing(printer), mute_logger(LOGGER):
         train(config, [printer])
 
 
@@ -127,7 +127,7 @@ def run_export(options: Namespace) -> None:
     print(f"Exported {result.model} to {result.folder}.")
     if result.has_system_prompt:
         print(
-            f"Its {NOTE} has the system prompt, which erniekit gives it by default. To leave that "
+            f"Its {METADATA_FILE} has the system prompt, which erniekit gives it by default. To leave that "
             "out, add system=null."
         )
     if result.omits_tools:

@@ -13,7 +13,12 @@ from erniekit.data import inspection
 from erniekit.data.batching.loader import BatchLayout, BatchLoader
 from erniekit.data.batching.plan import Plan
 from erniekit.data.batching.step_counter import StepCounter
-from erniekit.data.index.cache import cache_list, cached_images, cached_indices, cached_notes
+from erniekit.data.index.cache import (
+    cache_skipped_rows,
+    cached_images,
+    cached_indices,
+    cached_small_files,
+)
 from erniekit.data.index.dataset import Dataset, data_warnings
 from erniekit.data.index.format import MANIFEST, Reject, is_whole
 from erniekit.data.sources.discovery import configured_sources
@@ -23,7 +28,7 @@ from erniekit.evaluation.examples import class_warnings
 from erniekit.readers.base import build_preprocessor, reader_class
 from erniekit.readers.options import tokenizer_name
 from erniekit.training import defaults
-from erniekit.training.run_dir_writer import list_before_a_run, skipped_rows
+from erniekit.training.run_dir_writer import skipped_rows, write_skipped_rows
 from erniekit.utils.files import cache_folder, read_json, remove_folder
 
 _PREVIEWED_SAMPLES = 3
@@ -69,7 +74,7 @@ def check(
     fatal = {"faulty", *training.stopping_reasons}
     faults = [reject for reject in rejects if reject.reason in fatal]
     empty = [dataset for dataset in datasets.values() if inspection.is_empty(dataset)]
-    notes = [] if faults else [dataset.why_empty() for dataset in empty]
+    notes = [] if faults else [dataset.explain_empty() for dataset in empty]
     notes += [f"{name} adds no rows." for name in indices if not indices[name].manifest["records"]]
     notes += [*data_warnings(datasets.values()), *class_warnings(training, evaluation)]
     report = CheckReport(
@@ -129,7 +134,7 @@ def preview(
     page = html_pages.get_output_file(html, config, overwrite) if html else None
     dataset = open_datasets(config)["train"]
     if inspection.is_empty(dataset):
-        raise DataError(dataset.why_empty())
+        raise DataError(dataset.explain_empty())
     limit = samples or _PREVIEWED_SAMPLES
     if step is None:
         step_preview = None
@@ -137,7 +142,7 @@ def preview(
     else:
         step_preview, sample_ids = _preview_step(config, dataset, step)
         sample_ids = sample_ids[:limit] if samples or page else []
-    texts = [text for n in sample_ids for text in inspection.shown_branches(dataset, n)]
+    texts = [text for n in sample_ids for text in inspection.decode_sample(dataset, n)]
     notes = [note for _, note in dataset.notes() if "faulty" not in note] + data_warnings([dataset])
     if page:
         html_pages.write_page(page, "preview", samples=texts)
@@ -149,7 +154,7 @@ def preview(
 def _preview_step(config: Config, dataset: Dataset, number: int) -> tuple[StepPreview, list[int]]:
     """Find a step of the planned run. Return it, and the ids of its samples."""
     config, loader, _ = _plan_run(config, dataset)
-    counter = StepCounter.of(loader, config.finetuning)
+    counter = StepCounter.from_args(loader, config.finetuning)
     if not 1 <= number <= counter.total:
         raise ConfigError(f"--step {number}: this run has {counter}.")
     steps = itertools.chain.from_iterable(map(loader.steps, itertools.count()))
@@ -199,7 +204,7 @@ def prepare(config: Config) -> PrepareReport:
     resolved = _plan_run(config, datasets["train"])
     args, loader = resolved.config.finetuning, resolved.stream
     training = inspection.summarise(loader.plan)  # It packs the first epoch, so counting is free.
-    counter = StepCounter.of(loader, args)
+    counter = StepCounter.from_args(loader, args)
     is_one_epoch = args.max_steps < 0 and args.num_train_epochs == 1
     steps = loader.step_count(0) if is_one_epoch else counter.total
     evaluation = None
@@ -226,9 +231,9 @@ def _write_skipped_rows(config: Config, datasets: dict[str, Dataset]) -> Path | 
     if not any(dataset.count("faulty") for dataset in datasets.values()):
         return None
     run_dir, skipped = RunDir(config.finetuning.output_dir), skipped_rows(datasets.values())
-    if list_before_a_run(run_dir, skipped):
+    if write_skipped_rows(run_dir, skipped):
         return run_dir.skipped_file
-    return cache_list(cache_folder(config.data.cache_dir), skipped)
+    return cache_skipped_rows(cache_folder(config.data.cache_dir), skipped)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,7 +279,7 @@ def cache(cache_dir: str | None = None, *, clear: bool = False) -> CacheReport:
             indices.append(CachedIndex(size_bytes=size, max_seq_len=max_seq_len, **facts))
     if clear:
         remove_abandoned_builds(folder)
-        for path in (*cached_notes(folder), *images):
+        for path in (*cached_small_files(folder), *images):
             path.unlink(missing_ok=True)
     return CacheReport(
         folder=folder,
@@ -297,18 +302,18 @@ def build_training_loader(args: FinetuningArguments, dataset: Dataset) -> BatchL
     """Build rank 0's loader. `nproc_per_node: auto` counts as 1: only Paddle can count devices."""
     ranks = args.nnodes * (args.nproc_per_node if isinstance(args.nproc_per_node, int) else 1)
     plan = Plan(dataset, seed=args.seed, split="train", samples_per_step=args.samples_per_step)
-    return BatchLoader(plan, BatchLayout.of(args, 0, ranks))
+    return BatchLoader(plan, BatchLayout.from_args(args, 0, ranks))
 
 
 def defaults_to_resume_with(config: Config) -> defaults.Settings:
     """Return the defaults that the run in `output_dir` chose, if `train` would resume that run."""
     run_dir = RunDir(config.finetuning.output_dir)
-    if config.finetuning.overwrite_output_dir or not (run_dir.holds_a_run and run_dir.progress()):
+    if config.finetuning.overwrite_output_dir or not (run_dir.has_run and run_dir.progress()):
         return {}
     # `output_dir` may be the default, and hold a run on other data.
     if run_dir.settings().get("train_dataset_path") != list(config.data.train_dataset_path):
         return {}
-    return defaults.still_unset(config, defaults.chosen_earlier(run_dir))
+    return defaults.defaults_to_keep(config, defaults.stored_defaults(run_dir))
 
 
 def _plan_run(config: Config, dataset: Dataset) -> defaults.ResolvedConfig:

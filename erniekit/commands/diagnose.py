@@ -14,14 +14,14 @@ from erniekit.device import (
     accelerator_counts,
     available_devices,
     import_paddle,
+    prepare_device,
     select_device,
-    take_device,
 )
 from erniekit.device_memory import Suggestion, parse_bytes
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ErnieKitError
 from erniekit.training import defaults
-from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
+from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
 if TYPE_CHECKING:
     from erniekit.diagnostics.doctor import Comparison
@@ -76,7 +76,7 @@ def estimate(config: Config, *, memory: str | None = None) -> MemoryEstimate:
     kept = defaults_to_resume_with(config)
     config, loader, _ = defaults.resolve(config, loader, files.shape.hidden_size, kept)
     has_bf16 = None if has_device else True
-    runtime = Runtime.of(args, args.device, ParallelDims(), trains=True, has_bf16=has_bf16)
+    runtime = Runtime.from_args(args, args.device, ParallelDims(), trains=True, has_bf16=has_bf16)
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
     spec = DeviceSpec()
     if has_device:
@@ -102,13 +102,13 @@ def estimate(config: Config, *, memory: str | None = None) -> MemoryEstimate:
 
 def _resolve_device(args: FinetuningArguments) -> tuple[FinetuningArguments, bool]:
     """Return the settings with each `auto` decided, and whether this machine has their device."""
-    with handlers_kept(CRASH_SIGNALS):
+    with preserve_signal_handlers(CRASH_SIGNALS):
         paddle = import_paddle()
     device = paddle.get_device() if args.device == "auto" else args.device
     accelerators = accelerator_counts().get(device.partition(":")[0], 0)
     has_device = device == "cpu" or accelerators > 0
     processes = max(1, accelerators) if args.nproc_per_node == "auto" else args.nproc_per_node
-    device = take_device(device) if has_device else device
+    device = prepare_device(device) if has_device else device
     return replace(args, device=device, nproc_per_node=processes), has_device
 
 
@@ -166,7 +166,7 @@ def doctor(
     `on_finding` gets the Installation, the Accelerator and each DtypeCheck as soon as it is
     known, since a broken driver may abort the process before this returns.
     """
-    with handlers_kept(CRASH_SIGNALS):
+    with preserve_signal_handlers(CRASH_SIGNALS):
         paddle = import_paddle()
     installation = Installation(
         versions={
@@ -179,7 +179,7 @@ def doctor(
         devices=available_devices(),
     )
     on_finding(installation)
-    device = take_device(device)
+    device = prepare_device(device)
     accelerator = None
     if device != "cpu":
         environment = {k: v for k, v in os.environ.items() if k.startswith(_VARIABLES)}

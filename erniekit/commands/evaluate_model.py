@@ -10,7 +10,7 @@ from erniekit.checkpoint.resolve import Overrides, ResolvedModel, resolve_model
 from erniekit.device import import_paddle
 from erniekit.distributed import ParallelDims
 from erniekit.training.events import Callback, Event, EventEmitter
-from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
+from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +41,7 @@ def evaluate(
     all_overrides: Overrides = [*overrides, *settings.items()]
     target = resolve_target(model, config, all_overrides, allow_code, reads_its_data=True)
     target.stored_code.check_not_needed()
-    with handlers_kept(CRASH_SIGNALS):
+    with preserve_signal_handlers(CRASH_SIGNALS):
         import_paddle()
 
     from erniekit.training.evaluate_only import evaluate_only

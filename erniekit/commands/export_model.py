@@ -17,7 +17,7 @@ from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
 from erniekit.utils.files import atomic_folder, remove_partials, write_text
-from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
+from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -72,7 +72,7 @@ def export(
         raise ConfigError(f"{folder} already exists. Remove it, or choose another --output.")
     prompt_defaults = target.prompting.get("usual", {})
     omitted_tools = None if include_prompts else prompt_defaults.pop("tools", None)
-    with handlers_kept(CRASH_SIGNALS):
+    with preserve_signal_handlers(CRASH_SIGNALS):
         select_device("cpu")
     _write_export(target, folder.resolve(), name, dtype, include_prompts)
     return ExportResult(
@@ -91,7 +91,7 @@ def _default_folder(target: ResolvedModel, *, is_named_by_config: bool) -> Path:
     run_dir = RunDir(weights.parent)
     # Until its run has finished, a config names the model that it starts from: another run's.
     is_initial_model = is_named_by_config and not RunDir(output_dir).result
-    if is_initial_model or not (model.adapter or run_dir.holds_a_run):
+    if is_initial_model or not (model.adapter or run_dir.has_run):
         raise ConfigError(
             f"There is no finished run in {output_dir}. Train first, or convert {model} itself by "
             "adding --output DIR."
@@ -108,7 +108,7 @@ def _write_export(
     from erniekit.checkpoint import saving
     from erniekit.checkpoint.loading import empty_model
     from erniekit.checkpoint.model_files import ModelFiles
-    from erniekit.checkpoint.tuned_model import merged_weights, tuned_files
+    from erniekit.checkpoint.tuned_model import merged_weights, tuned_model_files
     from erniekit.commands.model_card import CARD, build_model_card
 
     model, config, prompting = target.model, target.config, target.prompting
@@ -118,8 +118,8 @@ def _write_export(
     is_plain_text = config.finetuning.stage == "PT"
     renderer = ChatRenderer(tokenizer, template) if template and not is_plain_text else None
     base = ModelFiles(model.base)
-    files = tuned_files(base, model.adapter)
-    runtime = Runtime(device="cpu", corrects_routing=config.finetuning.moe_use_aux_free)
+    files = tuned_model_files(base, model.adapter)
+    runtime = Runtime(device="cpu", use_correction_bias=config.finetuning.moe_use_aux_free)
     layout = empty_model(files, runtime)
     weights = merged_weights(base, model.adapter, runtime)
     remove_partials(destination)
@@ -127,11 +127,13 @@ def _write_export(
         saving.save_model(folder, layout, weights, files, dtype)
         saving.save_tokenizer(folder, tokenizer, template, files)
         saving.save_side_files(folder, files, template)
-        saving.publish(folder, tokenizer, renderer, load_image_processor(tokenizer, config.data))
+        saving.prepare_for_serving(
+            folder, tokenizer, renderer, load_image_processor(tokenizer, config.data)
+        )
         model_card = build_model_card(model, name, dtype, prompting, quotes_prompt=include_prompts)
         write_text(folder / CARD, model_card)
-        initial_adapter = model.adapter and provenance.recorded_start(model.adapter)
+        initial_adapter = model.adapter and provenance.recorded_initial_adapter(model.adapter)
         if prompting or initial_adapter:
             # An export is for others, so it has the adapter's digest and not its local path.
             digest = {"digest": initial_adapter["digest"]} if initial_adapter else None
-            provenance.write_note(folder, None, prompting, start=digest)
+            provenance.write_metadata(folder, None, prompting, start=digest)

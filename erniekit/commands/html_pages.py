@@ -12,7 +12,7 @@ from erniekit.config import Config
 from erniekit.data.batching.plan import Plan
 from erniekit.data.images.files import thumbnail
 from erniekit.data.index.dataset import Dataset
-from erniekit.data.inspection import is_empty, shown_branches, summarise
+from erniekit.data.inspection import decode_sample, is_empty, summarise
 from erniekit.utils.files import remove_partials, write_text
 from erniekit.utils.text import printable
 
@@ -42,7 +42,7 @@ def describe_splits(datasets: dict[str, Dataset], seed: int) -> list[dict[str, A
                 text
                 for ids in dataset.members()
                 for sample_id in ids[:_SAMPLES_PER_SOURCE]
-                for text in list(shown_branches(dataset, sample_id))[:_BRANCHES_PER_SAMPLE]
+                for text in list(decode_sample(dataset, sample_id))[:_BRANCHES_PER_SAMPLE]
             ],
         }
         for split, dataset in datasets.items()

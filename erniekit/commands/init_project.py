@@ -12,7 +12,7 @@ from erniekit.config import load_config
 from erniekit.config.loader import given_keys
 from erniekit.data.survey import Survey, survey
 from erniekit.errors import ConfigError
-from erniekit.evaluation.scoring import metrics_for
+from erniekit.evaluation.scoring import default_metrics
 from erniekit.utils.files import write_text
 from erniekit.utils.text import some_of
 
@@ -105,7 +105,7 @@ def _evaluation_settings(found: Survey, given: dict[str, Any]) -> dict[str, Any]
     if rows > 1 and "eval_dataset_path" not in given:
         settings["eval_split"] = float(f"{min(_HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS / rows):.1g}")
     if found.answers and found.stage not in ("DPO", "KTO"):
-        metrics = metrics_for(found.answers, has_images=found.has_images)
+        metrics = default_metrics(found.answers, has_images=found.has_images)
         settings["eval_metrics"] = ", ".join(metrics)
         # A token is at least a byte, so no answer of the file is cut off.
         longest = max(len(answer.text.encode()) for answer in found.answers)

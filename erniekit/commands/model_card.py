@@ -11,11 +11,11 @@ from huggingface_hub import ModelCardData
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.provenance import ModelPaths
 from erniekit.checkpoint.run_dir import RunDir
-from erniekit.checkpoint.training_state import base_name
+from erniekit.checkpoint.training_state import base_name, upgrade_settings
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.config import default_settings, public_settings
 from erniekit.config.validators import Mark, marked
-from erniekit.evaluation.verdict import cell_text, compared
+from erniekit.evaluation.verdict import comparison_table, format_cell
 from erniekit.hub import HubName
 from erniekit.utils.files import read_json
 from erniekit.utils.text import counted, printable
@@ -43,7 +43,7 @@ def build_model_card(
     result = Path(os.path.abspath(model.adapter or os.path.expanduser(model.base)))
     run_dir = RunDir(result.parent)
     state = provenance.CheckpointState.read(result) if provenance.is_checkpoint(result) else None
-    is_in_run_dir = run_dir.holds_a_run and bool(state or result in run_dir.progress())
+    is_in_run_dir = run_dir.has_run and bool(state or result in run_dir.progress())
     settings: Mapping[str, Any] = {}
     reader: Mapping[str, Any] = {}
     if state:
@@ -88,12 +88,12 @@ def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
 
 def _settings(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
     """Yield a table row for each setting that the card shows."""
-    defaults = default_settings()
-    hidden = {*marked(Mark.CIRCUMSTANCE, *SECTIONS), *_LEFT_OUT}
+    defaults, upgraded = default_settings(), public_settings(upgrade_settings(settings))
+    hidden = {*marked(Mark.RUNTIME_ONLY, *SECTIONS), *_LEFT_OUT}
     if settings.get("adapter_name_or_path"):
         hidden.update(_NEW_ADAPTER_KEYS)
     for key, value in public_settings(settings).items():
-        if key not in hidden and (key in _ALWAYS_SHOWN or value != defaults.get(key)):
+        if key not in hidden and (key in _ALWAYS_SHOWN or upgraded[key] != defaults.get(key)):
             items = map(str, value if isinstance(value, list) else [value])
             yield [key, ", ".join(map(_file_name, items) if key in _PATHS else items)]
 
@@ -120,12 +120,12 @@ def _metrics(run_dir: RunDir, step: int) -> Iterator[str]:
         return
     yield f"On held-out rows with {after['trained_tokens']:,} trained tokens, as the run computed:"
     # The lines of a metric's table are named after classes and fields of the data.
-    yield _table(compared({"before": before, "after": after | {"tables": {}}}))
+    yield _table(comparison_table({"before": before, "after": after | {"tables": {}}}))
 
 
 def _table(rows: Sequence[Iterable[Any]]) -> str:
     head, *body = ([*row] for row in rows)
-    cells = [[_code(cell_text(cell).strip()).replace("|", "\\|") for cell in row] for row in body]
+    cells = [[_code(format_cell(cell).strip()).replace("|", "\\|") for cell in row] for row in body]
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *cells))
 
 

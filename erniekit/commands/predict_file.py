@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from erniekit.checkpoint.output_files import OutputFile
 from erniekit.commands.predict_output import PredictProgress, check_output, write_rows
-from erniekit.data.formats.detection import fields_of
+from erniekit.data.formats.detection import to_fields
 from erniekit.data.index.builder import MAX_FAULTS
 from erniekit.data.index.format import RowErrorGroups
 from erniekit.data.samples.prompts import Prompt, build_prompt
@@ -20,7 +20,7 @@ from erniekit.data.sources.records import DataWarning, Record
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import DataError
 from erniekit.evaluation.metrics import Pair
-from erniekit.evaluation.scoring import AnsweredRow, Scoring, metrics_for
+from erniekit.evaluation.scoring import AnsweredRow, Scoring, default_metrics
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.inference.engine import (
     BATCH_SIZE,
@@ -193,16 +193,16 @@ class _PredictJob:
             return Scoring(())
         self._stored_code.check_not_needed("eval_metrics")
         if self._args.eval_metrics:
-            scoring = Scoring.of_run(self._args)
+            scoring = Scoring.from_args(self._args)
         else:
             has_images = any(prompt.images for prompt in prompts)
-            scoring = Scoring([*metrics_for(references, has_images=has_images), "exact_match"])
+            scoring = Scoring([*default_metrics(references, has_images=has_images), "exact_match"])
             can_read = self._reply_parser.reads_calls or not scoring.reads_calls
             if not (can_read and scoring.can_score(references)):
                 scoring = Scoring(["exact_match"])
         scoring.check(references)
         if scoring.reads_calls:
-            self._reply_parser.check_reads_calls()
+            self._reply_parser.check_parses_tool_calls()
         return scoring
 
     def _skip_long_prompts(self, rows: list[_Row]) -> list[_Row]:
@@ -238,8 +238,8 @@ class _PredictJob:
         digests = sorted(file_digest(file) for file in adapter_files if file.name in names)
         weights: list[Any] = [self._loader.files.identity, digests]
         # Only where they are set, so that the progress of other jobs keeps its fingerprint.
-        if runtime.quantisation or not runtime.corrects_routing:
-            weights += [runtime.quantisation, runtime.corrects_routing]
+        if runtime.quantisation or not runtime.use_correction_bias:
+            weights += [runtime.quantisation, runtime.use_correction_bias]
         sampling = dataclasses.asdict(self._sampling)
         return json_digest([tokens.hexdigest(), sampling, weights, runtime.compute_dtype])
 
@@ -327,4 +327,4 @@ def _as_fields(value: Any) -> dict[str, Any]:
     """Return a record's value as the fields that the output repeats."""
     if isinstance(value, dict):
         return value
-    return dict(fields_of(value)) if isinstance(value, list) else {"text": value}
+    return dict(to_fields(value)) if isinstance(value, list) else {"text": value}

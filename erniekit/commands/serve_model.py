@@ -13,7 +13,7 @@ from erniekit.config.loader import overridden_keys
 from erniekit.data.formats.conversation import Conversation, Message
 from erniekit.data.formats.fields import Fields
 from erniekit.data.formats.images import listed_images, with_images
-from erniekit.data.formats.tools import tool_names, tools_of
+from erniekit.data.formats.tools import read_tools, tool_names
 from erniekit.data.samples.prompts import build_prompt
 from erniekit.data.sources.records import parse_json
 from erniekit.errors import ConfigError, DataError
@@ -219,11 +219,11 @@ class ChatSession:
                 is_json = given.lstrip()[:1] in ("", "[", "{")
                 text = given if is_json else Path(given).expanduser().read_text("utf-8-sig")
                 given = parse_json(text.strip() or "[]", "It")
-            tools = tools_of(Fields({"tools": given}))
+            tools = read_tools(Fields({"tools": given}))
         except (DataError, UnicodeError) as error:
             raise ConfigError(f"--tools: {error}") from None
         if tools:
-            loader.processor.reply_parser.check_reads_calls()
+            loader.processor.reply_parser.check_parses_tool_calls()
         return tools
 
     def _add_images(self, images: Sequence[Any], loader: ModelLoader) -> str:
@@ -233,6 +233,7 @@ class ChatSession:
         notes = self._conversation.notes
         marks = listed_images(Fields({"images": images}, notes))
         self._conversation.images = [
-            image_inputs.image_loader.anchored(image, Path()) for image in notes.images or ()
+            image_inputs.image_loader.resolve_reference(image, Path())
+            for image in notes.images or ()
         ]
         return "".join(marks)

@@ -120,7 +120,7 @@ class DataArguments(Section):
     new_special_tokens: Tokens = setting(
         (),
         "Tokens to add to the vocabulary, as in `<plan>,</plan>`. Their embeddings are trained.",
-        Mark.FIXED,
+        Mark.FIXED_ON_RESUME,
     )
     train_turns: Annotated[str, one_of("all", "last")] = setting(
         "all", "Train `all` assistant turns, or the `last` only.", Mark.SAMPLES
@@ -150,10 +150,10 @@ class DataArguments(Section):
     image_root: Name | None = setting(
         None,
         "Where relative image paths start. By default, at their data file's folder.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     download_images: bool = setting(
-        False, "Download images that are URLs, once, into the cache.", Mark.CIRCUMSTANCE
+        False, "Download images that are URLs, once, into the cache.", Mark.RUNTIME_ONLY
     )
     min_pixels: Pixels | None = setting(
         None, "Smaller images are scaled up to this area. By default, the model's.", Mark.SAMPLES
@@ -164,7 +164,7 @@ class DataArguments(Section):
     cache_dir: Name | None = setting(
         None,
         "The cache of tokenised data. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
 
     @property
@@ -185,26 +185,26 @@ class ModelArguments(Section):
     download_hub: Annotated[str, one_of(*registry.HUBS)] | None = setting(
         None,
         f"The hub to download from: {_choices(*registry.HUBS)}. By default the first.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     revision: Annotated[str, Field(pattern=f"^{REVISION}$")] | None = setting(
         None, "The branch, tag or commit of a hub name. A folder is used as it is."
     )
     fine_tuning: Annotated[str, one_of("Full", "LoRA")] = setting(
-        "LoRA", "`Full` for full fine-tuning, or `LoRA`.", Mark.FIXED
+        "LoRA", "`Full` for full fine-tuning, or `LoRA`.", Mark.FIXED_ON_RESUME
     )
     lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] | None = setting(
-        None, f"LoRA's rank. {_BY_METHOD}", Mark.FIXED
+        None, f"LoRA's rank. {_BY_METHOD}", Mark.FIXED_ON_RESUME
     )
     lora_target_modules: Layers = setting(
         (),
         "The linear layers that get LoRA adapters, as in `q_proj,v_proj`. By default all but the "
         "LM head. A name that the decoder has matches only there; `*q_proj` matches in the "
         "vision encoder too.",
-        Mark.FIXED,
+        Mark.FIXED_ON_RESUME,
     )
     lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(
-        -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED
+        -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED_ON_RESUME
     )
     lora_dropout: Share = setting(0.0, "Dropout on the input of the LoRA adapters.")
     attention_dropout: Annotated[float, Field(ge=0, le=0)] | None = setting(
@@ -213,24 +213,24 @@ class ModelArguments(Section):
         "whose `config.json` asks for it, as Granite's does.",
     )
     rslora: bool = setting(
-        False, "rsLoRA: scale by alpha / sqrt(rank), not alpha / rank.", Mark.FIXED
+        False, "rsLoRA: scale by alpha / sqrt(rank), not alpha / rank.", Mark.FIXED_ON_RESUME
     )
     lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
     modules_to_save: Modules = setting(
         (),
         "Modules that are fully trained beside the LoRA adapters, as in `embed_tokens,lm_head`. "
         "They are trained even if `freeze_modules` names them.",
-        Mark.FIXED,
+        Mark.FIXED_ON_RESUME,
     )
     freeze_modules: Modules = setting(
         (),
         "Modules that are not trained and get no adapters, as in `embed_tokens,layers.0-11`.",
-        Mark.FIXED,
+        Mark.FIXED_ON_RESUME,
     )
     freeze_config: Frozen = setting(
         (),
         f"Freezes the vision encoder, projector or language model: {_choices(*FREEZABLE)}.",
-        Mark.FIXED,
+        Mark.FIXED_ON_RESUME,
     )
 
     @property
@@ -253,28 +253,28 @@ class FinetuningArguments(Section):
         "SFT",
         "`SFT` for conversations, `DPO` for preferences, `KTO` for good and bad answers, `PT` for "
         "plain text. `VL-SFT` and `OCR-VL-SFT` are `SFT` for a vision model.",
-        Mark.FIXED,
+        Mark.FIXED_ON_RESUME,
     )
     device: Device = setting(
         "auto",
         "The device: `auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as "
         "`npu`.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     output_dir: Name = setting(
-        "output", "The folder for metrics, checkpoints and the final model.", Mark.CIRCUMSTANCE
+        "output", "The folder for metrics, checkpoints and the final model.", Mark.RUNTIME_ONLY
     )
     overwrite_output_dir: bool = setting(
         False,
         "Replace the run in `output_dir`, unless this same command left it unfinished.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     seed: Annotated[int, Field(ge=0, lt=1 << 31)] = setting(
         0, "The seed for the data's order and LoRA's initialisation."
     )
     do_train: bool = setting(True, "With false, `train` only evaluates.")
     do_eval: bool = setting(
-        True, "Evaluate before and after training, if there is evaluation data.", Mark.CIRCUMSTANCE
+        True, "Evaluate before and after training, if there is evaluation data.", Mark.RUNTIME_ONLY
     )
 
     num_train_epochs: Positive | None = setting(
@@ -371,48 +371,48 @@ class FinetuningArguments(Section):
         0.0, "MoE: the weight of the routers' orthogonal loss."
     )
     moe_use_aux_free: bool = setting(
-        True, "MoE: with false, ERNIE's routers ignore their correction bias.", Mark.FIXED
+        True, "MoE: with false, ERNIE's routers ignore their correction bias.", Mark.FIXED_ON_RESUME
     )
 
-    logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.CIRCUMSTANCE)
+    logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.RUNTIME_ONLY)
     logging_strategy: Strategy = setting(
-        "steps", "Log by `steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
+        "steps", "Log by `steps`, `epoch` or `no`.", Mark.RUNTIME_ONLY
     )
     report_to: Trackers = setting(
         ("visualdl",),
         f"Trackers besides `metrics.jsonl`: any of {_choices(*registry.TRACKERS, 'none')}.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     logging_dir: Name | None = setting(
         None,
         "The trackers' folder. By default `output_dir/visualdl`, and so on.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     disable_tqdm: bool = setting(
-        False, "Print a line per logged step instead of a progress bar.", Mark.CIRCUMSTANCE
+        False, "Print a line per logged step instead of a progress bar.", Mark.RUNTIME_ONLY
     )
     eval_steps: Count | None = setting(
-        None, "Steps between evaluations during training.", Mark.CIRCUMSTANCE
+        None, "Steps between evaluations during training.", Mark.RUNTIME_ONLY
     )
     evaluation_strategy: Strategy = setting(
-        "steps", "Evaluate by `steps`, `epoch` or `no`. Alias: `eval_strategy`.", Mark.CIRCUMSTANCE
+        "steps", "Evaluate by `steps`, `epoch` or `no`. Alias: `eval_strategy`.", Mark.RUNTIME_ONLY
     )
     max_evaluate_steps: Annotated[int, Field(ge=-1)] = setting(
-        -1, "The most batches per device in an evaluation. -1 means all.", Mark.CIRCUMSTANCE
+        -1, "The most batches per device in an evaluation. -1 means all.", Mark.RUNTIME_ONLY
     )
     eval_metrics: Metrics = setting(
         (),
         "Metrics on the answers that the model generates for the evaluation rows: "
         f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are [chosen from "
         "the references](evaluation.md#the-default-metric). `none` turns that off.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
         Mark.CODE,
     )
     max_new_tokens: Count | None = setting(
         None,
         "The most tokens to generate, for `eval_metrics` and `predict`. By default 512, or twice "
         "the longest reference if the metric is the default one.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     metric_for_best_model: Name | None = setting(
         None,
@@ -428,34 +428,34 @@ class FinetuningArguments(Section):
     early_stopping_patience: Count | None = setting(
         None, "End the run after this many evaluations in a row that are no better than the best."
     )
-    save_steps: Count = setting(200, "Steps between checkpoints.", Mark.CIRCUMSTANCE)
+    save_steps: Count = setting(200, "Steps between checkpoints.", Mark.RUNTIME_ONLY)
     save_strategy: Strategy = setting(
-        "steps", "Save by `steps`, `epoch` or `no`.", Mark.CIRCUMSTANCE
+        "steps", "Save by `steps`, `epoch` or `no`.", Mark.RUNTIME_ONLY
     )
     save_total_limit: Count = setting(
-        2, "How many checkpoints are kept. The newest and the best always are.", Mark.CIRCUMSTANCE
+        2, "How many checkpoints are kept. The newest and the best always are.", Mark.RUNTIME_ONLY
     )
 
     nproc_per_node: Processes = setting(
         1,
         "Ranks on this node. `auto` is one per visible GPU or other accelerator, and one on CPU.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
-    nnodes: Count = setting(1, "The number of nodes (machines) in the job.", Mark.CIRCUMSTANCE)
-    node_rank: Whole = setting(0, "This node's index, from 0.", Mark.CIRCUMSTANCE)
+    nnodes: Count = setting(1, "The number of nodes (machines) in the job.", Mark.RUNTIME_ONLY)
+    node_rank: Whole = setting(0, "This node's index, from 0.", Mark.RUNTIME_ONLY)
     master: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = setting(
-        None, "The `host:port` of node 0.", Mark.CIRCUMSTANCE
+        None, "The `host:port` of node 0.", Mark.RUNTIME_ONLY
     )
 
     recompute: bool = setting(
         False,
         "Gradient checkpointing: recompute each layer in the backward pass, to save memory.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     image_cache_gb: Amount = setting(
         2.0,
         "Host memory per rank, in GiB, for caching a frozen vision encoder's outputs.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     compute_type: Annotated[
         str,
@@ -494,25 +494,25 @@ class FinetuningArguments(Section):
     reference_ops: Operations = setting(
         (),
         f"Accelerators: operations that skip their fused kernel, of {_choices(*OPERATIONS)}.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
         Mark.ACCELERATOR,
     )
     sharding: Annotated[str, one_of("none", "stage1", "stage2", "stage3", false="none")] = setting(
         "none",
         "Accelerators: the ZeRO stage across GPUs. `stage1` shards the optimizer state, "
         "`stage2` the gradients too, and `stage3` the weights too, as FSDP does.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
         Mark.ACCELERATOR,
     )
     sharding_parallel_degree: Annotated[int, Field(ge=-1)] = setting(
         -1,
         "Accelerators: ranks in a ZeRO sharding group. -1 means all, and 1 turns sharding off.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
     )
     offload_optim: bool = setting(
         False,
         "Accelerators: offload the optimizer state to host memory.",
-        Mark.CIRCUMSTANCE,
+        Mark.RUNTIME_ONLY,
         Mark.ACCELERATOR,
     )
 

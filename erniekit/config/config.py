@@ -6,7 +6,7 @@ from typing import Any
 
 from erniekit import registry
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
-from erniekit.config.validators import FREEZABLE, Mark, SettingError, WrongSettings, marked
+from erniekit.config.validators import FREEZABLE, InvalidSettings, Mark, SettingError, marked
 
 MAX_EPOCHS = 1_000_000
 
@@ -33,7 +33,7 @@ class Config:
         if not errors:
             errors = list(_conflicts(self.data, self.model, self.finetuning))
         if errors:
-            raise WrongSettings(errors)
+            raise InvalidSettings(errors)
 
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         """Return a copy with these settings, given by their YAML keys, replaced."""

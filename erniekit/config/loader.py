@@ -11,7 +11,7 @@ import yaml
 from erniekit.config import foreign
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.config import Config, check_depends_on
-from erniekit.config.validators import SettingError, WrongSettings, unknown
+from erniekit.config.validators import InvalidSettings, SettingError, unknown
 from erniekit.errors import ConfigError
 from erniekit.utils.text import excerpt
 
@@ -69,7 +69,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
             finetuning=_build_section(FinetuningArguments, given, errors),
             inert_keys=tuple(inert),
         )
-    except WrongSettings as conflicts:
+    except InvalidSettings as conflicts:
         invalid = dict(errors)
         errors += [
             conflict
@@ -77,7 +77,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
             if invalid.keys().isdisjoint((conflict.key, *check_depends_on(conflict.key)))
         ]
     if errors:
-        raise WrongSettings(errors, {key: entry.origin for key, entry in entries.items()})
+        raise InvalidSettings(errors, {key: entry.origin for key, entry in entries.items()})
     return config
 
 
@@ -100,7 +100,7 @@ def _build_section(
     values = {key: value for key, value in given.items() if _KEYS[key] is section}
     try:
         return section(**values)
-    except WrongSettings as error:
+    except InvalidSettings as error:
         errors += error.faults
         return section(**{key: values[key] for key in values.keys() - dict(error.faults).keys()})
 

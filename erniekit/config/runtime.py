@@ -10,7 +10,7 @@ from typing import Any
 from erniekit import distributed
 from erniekit.config import FinetuningArguments
 from erniekit.config.validators import QUANTISED, Mark, marked
-from erniekit.device import import_paddle, take_device
+from erniekit.device import import_paddle, prepare_device
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.utils.cpu import AVX512_BF16, freed_memory_kept, has_instructions
@@ -31,7 +31,7 @@ def on_device(name: str, dims: ParallelDims) -> Iterator[None]:
             f"device: {name} would put every rank on one device. Write {name.partition(':')[0]}, "
             "and choose the devices with CUDA_VISIBLE_DEVICES or XPU_VISIBLE_DEVICES."
         )
-    on_cpu = take_device(name) == "cpu"
+    on_cpu = prepare_device(name) == "cpu"
     if on_cpu and dims.world_size > 1:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     with (
@@ -68,12 +68,12 @@ class Runtime:
     sharding_degree: int = -1
     offload: bool = False
     #: Whether ERNIE's MoE routers add their correction bias.
-    corrects_routing: bool = True
+    use_correction_bias: bool = True
     #: Keys that were set, and do not apply on this device.
-    idle_keys: tuple[str, ...] = ()
+    ignored_keys: tuple[str, ...] = ()
 
     @classmethod
-    def of(
+    def from_args(
         cls,
         args: FinetuningArguments,
         device: str,
@@ -122,8 +122,8 @@ class Runtime:
             sharding=args.sharding,
             sharding_degree=-1 if args.sharding == "none" else args.sharding_parallel_degree,
             offload=args.offload_optim,
-            corrects_routing=args.moe_use_aux_free,
-            idle_keys=ignored,
+            use_correction_bias=args.moe_use_aux_free,
+            ignored_keys=ignored,
         )
         if args.compute_type == "bf16" and runtime.uses_autocast and runtime.kind not in _AMP_BF16:
             raise ConfigError(

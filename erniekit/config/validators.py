@@ -39,9 +39,9 @@ class Mark(enum.Enum):
     #: It changes samples, so it is part of an index's key.
     SAMPLES = enum.auto()
     #: A run cannot be resumed with another value.
-    FIXED = enum.auto()
+    FIXED_ON_RESUME = enum.auto()
     #: It affects where and how a run executes or reports, not what it learns. It may change freely.
-    CIRCUMSTANCE = enum.auto()
+    RUNTIME_ONLY = enum.auto()
     #: It matters to a resumed run only through the packs in a step.
     STEP_SIZE = enum.auto()
     #: The CPU leaves it at its default, except for some values of `compute_type`.
@@ -75,7 +75,7 @@ def unknown(key: str, keys: Collection[str]) -> SettingError:
     return SettingError(key, f"There is no such setting.{hint}")
 
 
-class WrongSettings(ConfigError):
+class InvalidSettings(ConfigError):
     """All errors in a config, each with the place where its key was set, if that is known."""
 
     def __init__(
@@ -94,7 +94,7 @@ class WrongSettings(ConfigError):
 
 
 class _Validated(type):
-    """Metaclass that turns pydantic's errors into `WrongSettings`, however a section is built."""
+    """Metaclass that turns pydantic's errors into `InvalidSettings`, however a section is built."""
 
     def __call__(cls: Any, **given: Any) -> Any:
         try:
@@ -109,7 +109,7 @@ class _Validated(type):
                 faults.setdefault(
                     key, SettingError(key, problem) if key in keys else unknown(key, keys)
                 )
-            raise WrongSettings(list(faults.values())) from None
+            raise InvalidSettings(list(faults.values())) from None
 
 
 def _paths_as_text(value: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from erniekit.data.batching.batch import branch_arrays
-from erniekit.data.batching.forest import IGNORE
+from erniekit.data.batching.forest import IGNORE_INDEX
 from erniekit.data.batching.plan import Plan, count_entries
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.processor import ResizedImage
@@ -168,7 +168,7 @@ class TokenDecoder:
         )
 
 
-def pack_texts(
+def decode_packs(
     batch: Mapping[str, NDArray[Any]], decode: TokenDecoder, pad_id: int
 ) -> Iterator[str]:
     """Yield a heading and the text of each sequence in a batch, without the prefix it shares."""
@@ -176,26 +176,26 @@ def pack_texts(
     for number, (ids, depths, labels) in enumerate(packs):
         bounds = [0, *(np.flatnonzero(np.diff(depths) != 1) + 1).tolist(), len(ids)]
         for start, end in itertools.pairwise(bounds):
-            if (labels[start:end] == IGNORE).all() and (ids[start:end] == pad_id).all():
+            if (labels[start:end] == IGNORE_INDEX).all() and (ids[start:end] == pad_id).all():
                 continue
             shared = f", after {depths[start]:,} tokens of the one above" if depths[start] else ""
             yield f"--- pack {number}, position {start:,}{shared}"
             # A label stands one place before its token.
             tokens = [(int(ids[start]), False)]
-            nexts = [*ids[start + 1 : end].tolist(), IGNORE]
+            nexts = [*ids[start + 1 : end].tolist(), IGNORE_INDEX]
             for label, following in zip(labels[start:end].tolist(), nexts):
-                if label != IGNORE:
+                if label != IGNORE_INDEX:
                     tokens.append((label, True))
-                if following not in (label, IGNORE):
+                if following not in (label, IGNORE_INDEX):
                     tokens.append((following, False))
             runs = itertools.groupby(tokens, lambda token: token[1])
             texts = ((decode([token for token, _ in run]), trained) for trained, run in runs)
             yield "".join(f"⟦{text}⟧" if trained else text for text, trained in texts)
 
 
-def shown_branches(dataset: Dataset, sample_id: int) -> Iterator[SampleText]:
+def decode_sample(dataset: Dataset, sample_id: int) -> Iterator[SampleText]:
     """Decode each token sequence of a sample, such as the two sides of a preference pair."""
-    source = dataset.source_of(sample_id)
+    source = dataset.source_numbers(sample_id)
     index = dataset.sources[source].index
     id_in_index = sample_id - dataset.first_ids[source]
     sample = index.samples[id_in_index]

@@ -93,7 +93,7 @@ class Processor:
         """The special tokens that users' text may write. Any other is encoded as plain text."""
         # Rows write the tokens that were added for them, but never those that separate the turns.
         source = "".join(self.template.sources.values()) if self.template else ""
-        tokens = [text for text in self.tokenizer.users_tokens if text not in source]
+        tokens = [text for text in self.tokenizer.user_added_tokens if text not in source]
         if self.image_processor:
             pattern = re.compile(self.image_processor.answer_tokens)
             tokens += filter(pattern.fullmatch, self.tokenizer.added_tokens)

@@ -10,9 +10,9 @@ from erniekit.config import DataArguments
 from erniekit.data.formats import parsers
 from erniekit.data.formats.columns import Columns
 from erniekit.data.formats.conversation import Conversation, conversations_in
-from erniekit.data.formats.detection import fields_of
-from erniekit.data.formats.fields import Guess, UnknownFields, Unwanted, as_override
-from erniekit.data.samples.preprocessor import reading_of
+from erniekit.data.formats.detection import to_fields
+from erniekit.data.formats.fields import Guess, UnknownFields, UnwantedField, as_override
+from erniekit.data.samples.preprocessor import build_reading
 from erniekit.data.sources.discovery import Source, find
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.replies import Reply
@@ -22,7 +22,7 @@ from erniekit.utils.text import excerpt
 _SURVEYED_ROWS = 5000
 #: In the order in which they are tried. Any row with a `text` would do for the last.
 _PARSERS: dict[str, Callable[[Any], Any]] = {
-    "KTO": parsers.parse_judged,
+    "KTO": parsers.parse_kto,
     "SFT": parsers.parse_conversation,
     "DPO": parsers.parse_preference,
     "PT": parsers.parse_document,
@@ -89,7 +89,7 @@ def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
         raise DataError(f"{place}: {error}")
     parsed, errors = attempts[found]
     for place, error in errors:
-        if isinstance(error, Unwanted):  # Leaving the field out may change the stage.
+        if isinstance(error, UnwantedField):  # Leaving the field out may change the stage.
             raise DataError(f"{place}: {error}")
     conversations = [first for row in parsed for first in conversations_in(row)[:1]]
     return Survey(
@@ -103,7 +103,7 @@ def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
 
 
 def _read_rows(path: str, settings: DataArguments, columns: Columns) -> Iterator[_Row]:
-    reading = reading_of(settings.encoding, columns, has_custom_parser=False, reads_images=True)
+    reading = build_reading(settings.encoding, columns, has_custom_parser=False, reads_images=True)
     for origin in find(Source(path), path, "train").origins:
         for record in origin.records(reading):
             if isinstance(record, Record) and not record.repeats_header:
@@ -117,15 +117,15 @@ def _try_parsing(rows: Iterable[_Row], stage: str, columns: Columns) -> _Attempt
         try:
             value = record.load()
             if columns and not isinstance(value, str):
-                columns.check(fields_of(value))
-                value = columns.apply(fields_of(value))
+                columns.check(to_fields(value))
+                value = columns.apply(to_fields(value))
             parsed = parse(value) if stage == "PT" else parsers.parse_with_images(parse, value)
             attempt.parsed.append(parsed)
-        except Unwanted as error:
-            message = f"{error} {columns.remedy_without(error.name)}"
-            attempt.errors.append((place, Unwanted(message, error.name)))
+        except UnwantedField as error:
+            message = f"{error} {columns.drop_fields_hint(error.name)}"
+            attempt.errors.append((place, UnwantedField(message, error.name)))
         except UnknownFields as error:
-            attempt.errors.append((place, columns.reworded(error)))
+            attempt.errors.append((place, columns.with_mapping_merged(error)))
         except DataError as error:
             attempt.errors.append((place, error))
     return attempt
@@ -147,7 +147,7 @@ def _checked_by_values(guess: Guess, rows: Iterable[_Row], path: str) -> Guess:
     cells = []
     for row in rows:
         try:
-            fields = fields_of(row.record.load())
+            fields = to_fields(row.record.load())
         except DataError:
             continue
         cells.append([str(fields.peek(name.lower())) for name in (guess.prompt, guess.completion)])

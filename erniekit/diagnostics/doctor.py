@@ -10,7 +10,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from erniekit.checkpoint.loading import assign, choose_ops, unfilled
+from erniekit.checkpoint.loading import assign, choose_ops, empty_init
 from erniekit.config.runtime import Runtime
 from erniekit.config.validators import OPERATIONS
 from erniekit.data.batching.forest import FlatBatch
@@ -130,7 +130,7 @@ class ProbeModel:
 
     def __init__(self, runtime: Runtime, ops: Ops | None = None) -> None:
         select_device(runtime.device)
-        with unfilled(runtime.weight_dtype):
+        with empty_init(runtime.weight_dtype):
             self.model = Decoder(_CONFIG, ops or choose_ops(runtime, _CONFIG.head_dim))
         random = np.random.default_rng(0)
         for parameter in self.model.parameters():
@@ -150,7 +150,7 @@ class ProbeModel:
     @paddle.no_grad()
     def plain_logits(self) -> NDArray[Any]:
         """Return the logits of a few tokens after a prompt, from one pass without a KV cache."""
-        flat = FlatBatch.of_sequence(self._flat.ids[: _PROMPT + _ANSWER])
+        flat = FlatBatch.from_sequence(self._flat.ids[: _PROMPT + _ANSWER])
         return _on_host(self.model.logits(self.model.upload(self.model.prepare(flat))))[_PROMPT:]
 
     @paddle.no_grad()
@@ -165,7 +165,7 @@ class ProbeModel:
             attention = cached_attention(
                 self.model.ops, cache, [SequenceSlice(slots[:end], end - start)]
             )
-            flat = FlatBatch.of_sequence(self._flat.ids[start:end], start)
+            flat = FlatBatch.from_sequence(self._flat.ids[start:end], start)
             compute = decode if start else self.model.logits
             logits.append(_on_host(compute(self.model.upload(HostInput(flat, attention)))))
         return np.concatenate(logits)[_PROMPT:]

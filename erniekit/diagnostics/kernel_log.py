@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from erniekit.config.runtime import Runtime
-from erniekit.device import take_device, users_environment
+from erniekit.device import original_environment, prepare_device
 from erniekit.errors import ErnieKitError
 
 #: The environment in which Paddle logs each call to stderr.
@@ -35,7 +35,7 @@ class KernelCall(NamedTuple):
     fell_back: bool
 
 
-def calls_in(log: str) -> set[KernelCall]:
+def parse_kernel_calls(log: str) -> set[KernelCall]:
     """Parse Paddle's log for the calls that were meant for an accelerator."""
     calls, key, fell_back = set(), None, False
     for line in _LINE.finditer(log):
@@ -52,7 +52,7 @@ def find_fallbacks(device: str, dtype: str) -> dict[str, list[str]]:
     """Train and generate with a small model. Return, by dtype, the kernels left to the CPU."""
     child = subprocess.run(
         [sys.executable, "-m", __spec__.name, device, dtype],
-        env=users_environment() | LOGGING,
+        env=original_environment() | LOGGING,
         cwd=Path(__file__).parents[2],  # Python imports from there, so it must not be the user's.
         capture_output=True,
         text=True,
@@ -60,7 +60,7 @@ def find_fallbacks(device: str, dtype: str) -> dict[str, list[str]]:
     )
     if child.returncode:
         raise ErnieKitError(f"A logged step ended with exit code {child.returncode}.")
-    calls = calls_in(child.stderr)
+    calls = parse_kernel_calls(child.stderr)
     if not calls:
         raise ErnieKitError("This Paddle build does not log its kernels.")
     fallbacks = sorted(call for call in calls if call.fell_back)
@@ -69,7 +69,7 @@ def find_fallbacks(device: str, dtype: str) -> dict[str, list[str]]:
 
 
 if __name__ == "__main__":
-    runtime = Runtime(device=take_device(sys.argv[1]), compute_dtype=sys.argv[2])
+    runtime = Runtime(device=prepare_device(sys.argv[1]), compute_dtype=sys.argv[2])
     from erniekit.diagnostics.doctor import ProbeModel
 
     probe = ProbeModel(runtime)

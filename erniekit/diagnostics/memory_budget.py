@@ -110,7 +110,7 @@ class MemoryBudget:
             return None
         return f"Warning: {self._need()}. {self._advice(self.capacity)}"
 
-    def after_running_out(self) -> str:
+    def out_of_memory_advice(self) -> str:
         """Return the advice to give once memory has run out."""
         if self.capacity and not self.fits:
             return f"By estimate, {self._need()}. {self._advice(self.capacity)}"

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from erniekit.checkpoint.loading import narrowable
+from erniekit.checkpoint.loading import bf16_candidates
 from erniekit.config.runtime import STAGE_2_BUCKET, Runtime
 from erniekit.data.batching.batch import read_batch
 from erniekit.data.batching.forest import FlatBatch, flatten
@@ -27,7 +27,7 @@ from erniekit.ops.attention import BLOCK_SCORES
 from erniekit.ops.cpu.attention import attention_blocks
 from erniekit.ops.cpu.layers import KEPT_CHUNKS
 from erniekit.ops.fused import FusedOps
-from erniekit.ops.quantization import PACKINGS
+from erniekit.ops.quantization import QUANTIZED_TYPES
 from erniekit.ops.reference import Ops
 
 #: By device: the bytes of a process before any tensor, and the share of a step's temporary tensors
@@ -81,7 +81,7 @@ class ParamCounts:
         self.adapter_inputs = sum(shape[0 if len(shape) == 2 else 2] for shape in adapted)
         self.adapter_widths = sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in adapted)
         self.widest_adapter = max((math.prod(s[:-2]) * max(s[-2:]) for s in adapted), default=0)
-        whole = [p for path, p in model.named_parameters() if path in spec.whole]
+        whole = [p for path, p in model.named_parameters() if path in spec.full_parameters]
         saved = {p.name: int(p.size) for p in whole} if spec.adapters else {}
         self.saved, self.largest_saved = sum(saved.values()), max(saved.values(), default=0)
 
@@ -90,13 +90,13 @@ class ParamCounts:
         self.largest_quantised = max((math.prod(s[-2:]) for s in frozen.values()), default=0)
         bf16 = []
         if stored_in_bf16 or compute_dtype == "bfloat16":
-            bf16 = [p for p in narrowable(model, compute_dtype) if p.name not in saved]
+            bf16 = [p for p in bf16_candidates(model, compute_dtype) if p.name not in saved]
         self.bf16 = _ByMethod(_size(p for p in bf16 if p.stop_gradient), _size(bf16))
         self.bf16_unquantised = _size(p for p in bf16 if p.name not in frozen)
 
         head = model.head.weight
         self.trains_head = _ByMethod(not head.stop_gradient, head.name in saved)
-        encoder = model.sight.tower.parameters() if isinstance(model, VisionModel) else ()
+        encoder = model.vision_encoder.tower.parameters() if isinstance(model, VisionModel) else ()
         unfrozen = {parameter.name for parameter in encoder if not parameter.stop_gradient}
         under_lora = {*saved, *(weight.name for weight in targets)}
         self.trains_vision_encoder = _ByMethod(bool(unfrozen), bool(unfrozen & under_lora))
@@ -155,7 +155,7 @@ class Workload:
         self._is_cut = not loader.plan.packing_size
         if self._has_more:
             longest = max(s.index.branches["length"].max(initial=1) for s in dataset.sources)
-            stats = BatchStats.from_flat(FlatBatch.of_sequence(np.zeros(longest, np.int64)))
+            stats = BatchStats.from_flat(FlatBatch.from_sequence(np.zeros(longest, np.int64)))
             self._packs.append(stats._replace(labels=min(longest, self._packs[0].labels)))
 
     def largest_batches(self, batch_size: int, max_seq_len: int) -> list[BatchStats]:
@@ -255,10 +255,14 @@ class _StepMemory:
             "head": self._counts.head * self._grad_bytes if self._trains_head else 0,
             **self._experts(),
         }
-        lasting = {"weights": self._weights(), "optimizer": self._optimizer()}
+        absolute_model_name = {"weights": self._weights(), "optimizer": self._optimizer()}
         process, wasted = _OVERHEADS.get(self._runtime.kind, (0, 0.1))
         return [
-            {**lasting, **temporary, "overhead": process + wasted * sum(temporary.values())}
+            {
+                **absolute_model_name,
+                **temporary,
+                "overhead": process + wasted * sum(temporary.values()),
+            }
             for temporary in (at_start, at_end)
         ]
 
@@ -274,7 +278,7 @@ class _StepMemory:
         if kind := self._runtime.quantisation:
             count -= counts.quantised
             bf16 = counts.bf16_unquantised
-            quantised = counts.quantised * PACKINGS[kind].bytes_per_value
+            quantised = counts.quantised * QUANTIZED_TYPES[kind].bytes_per_value
             quantised += counts.largest_quantised * _BYTES_TO_DEQUANTISE
         return count * self._weight_bytes + quantised - (2 * bf16 if self._on_cpu else 0)
 
@@ -310,7 +314,7 @@ class _StepMemory:
         # In float32, the CPU recomputes a norm's result.
         operands += 0 if self._on_cpu and self._operand_bytes == 4 else 2 * hidden
         width = 2 * hidden + operands * self._operand_bytes / self._value_bytes + self._mlp_width()
-        if config.normalises_heads:
+        if config.qk_norm:
             width += queries + keys
         if lora:
             width += counts.adapters / layers * lora.rank
@@ -328,10 +332,10 @@ class _StepMemory:
         experts = config.experts
         # The router computes in float32, and each pair of token and expert has four indices.
         upcast = 0 if self._value_bytes == 4 else config.hidden_size
-        routing_bytes = 4 * (2 * experts.count + upcast) + 48 * experts.chosen
-        routed = 2 * experts.chosen * experts.width + routing_bytes / self._value_bytes
-        moe = kept * experts.shared_width + routed
-        share = len(experts.layers) / config.num_hidden_layers
+        routing_bytes = 4 * (2 * experts.num_experts + upcast) + 48 * experts.top_k
+        routed = 2 * experts.top_k * experts.intermediate_size + routing_bytes / self._value_bytes
+        moe = kept * experts.shared_expert_intermediate_size + routed
+        share = len(experts.layer_indices) / config.num_hidden_layers
         return share * moe + (1 - share) * kept * config.intermediate_size
 
     def _experts(self) -> dict[str, float]:
@@ -340,12 +344,12 @@ class _StepMemory:
             return {}
         experts, hidden = self._config.experts, self._config.hidden_size
         # The CPU computes one expert at a time, and an accelerator all at once.
-        pairs = self._batch.positions * (1 if self._on_cpu else experts.chosen)
+        pairs = self._batch.positions * (1 if self._on_cpu else experts.top_k)
         if self._setup.lora:
             copies, gradients = 6 if self._counts.adapts_experts else 3, 0
         else:  # The experts' gradients are made one by one, and then stacked.
-            copies, gradients = 4, 2 * experts.count * experts.width * hidden
-        values = pairs * (copies * hidden + 8 * experts.width) + gradients
+            copies, gradients = 4, 2 * experts.num_experts * experts.intermediate_size * hidden
+        values = pairs * (copies * hidden + 8 * experts.intermediate_size) + gradients
         return {"experts": values * self._value_bytes}
 
     def _attention(self) -> float:
@@ -364,16 +368,24 @@ class _StepMemory:
     def _vision_encoder(self) -> dict[str, float]:
         if not isinstance(self._config, VisionModelConfig):
             return {}
-        encoder, patches, grid = self._config.tower, self._batch.patches, self._batch.grid_patches
+        encoder, patches, grid = (
+            self._config.vision_config,
+            self._batch.patches,
+            self._batch.grid_patches,
+        )
         # The inputs of norms, matmuls, RoPE, attention and GELU.
-        layer = (14 if encoder.rope_theta else 10) * encoder.width + 3 * encoder.inner_width
-        pixels = 3 * encoder.patch**2 * (3 + (encoder.frames or 1)) * patches
-        projector = 5 * encoder.width * (1 + len(encoder.taps)) * patches
+        layer = (
+            14 if encoder.rope_theta else 10
+        ) * encoder.hidden_size + 3 * encoder.intermediate_size
+        pixels = 3 * encoder.patch_size**2 * (3 + (encoder.temporal_patch_size or 1)) * patches
+        projector = 5 * encoder.hidden_size * (1 + len(encoder.deepstack_layers)) * patches
         if self._for_method(self._counts.trains_vision_encoder):
-            kept = encoder.layers * layer
+            kept = encoder.num_hidden_layers * layer
             if self._runtime.recompute:
-                kept = encoder.layers * encoder.width + 2 * layer
-            activations = kept * patches + 4 * min(BLOCK_SCORES, encoder.heads * grid**2)
+                kept = encoder.num_hidden_layers * encoder.hidden_size + 2 * layer
+            activations = kept * patches + 4 * min(
+                BLOCK_SCORES, encoder.num_attention_heads * grid**2
+            )
         else:  # It computes a few grids at a time, and keeps nothing for the backward pass.
             activations = layer * min(patches, 2 * grid)
         return {"tower": (pixels + projector + activations) * self._value_bytes}
@@ -381,7 +393,7 @@ class _StepMemory:
     def _head(self) -> float:
         """The logits, which are computed in chunks, and the head's copies and gradient."""
         vocab_size, labels, head = self._config.vocab_size, self._batch.labels, self._counts.head
-        chunk = (Ops if self._on_cpu else FusedOps).labels_at_once(vocab_size)
+        chunk = (Ops if self._on_cpu else FusedOps).labels_per_chunk(vocab_size)
         if not self._on_cpu:
             copies = min(2, math.ceil(labels / chunk)) if self._trains_head else 0
             return min(labels, chunk) * 3 * vocab_size * 4 + copies * head * self._value_bytes

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from erniekit.config import FinetuningArguments
 from erniekit.config.runtime import Runtime
-from erniekit.data.batching.forest import IGNORE
+from erniekit.data.batching.forest import IGNORE_INDEX
 from erniekit.data.batching.loader import BatchLoader, PlannedBatch, Position
 from erniekit.data.batching.plan import Plan
 from erniekit.data.index.dataset import Dataset, IndexedSource
@@ -31,8 +31,8 @@ from erniekit.evaluation.examples import (
     subsample,
 )
 from erniekit.evaluation.metrics import CustomMetric, Pair
-from erniekit.evaluation.scoring import AnsweredRow, Scores, Scoring, class_labels, metrics_for
-from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, figures_in
+from erniekit.evaluation.scoring import AnsweredRow, Scores, Scoring, class_labels, default_metrics
+from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, get_metrics
 from erniekit.inference.engine import Engine, EngineConfig
 from erniekit.inference.request import SamplingParams
 from erniekit.losses.base import Loss
@@ -149,7 +149,7 @@ class HeldOutLoss:
         """Return the loss's sums followed by the number of right tokens, and their divisors."""
         sums: Any = 0
         counts: Counter[str] = Counter()
-        self._loss.survey(model, self._batches(name))
+        self._loss.prepass(model, self._batches(name))
         prepare = partial(self._loss.prepare, model)
         for batch, prepared in self._loaders[name].consume(self._batches(name), prepare):
             counts += batch.step.counts  # Without accumulation, each is a step of its own.
@@ -157,7 +157,7 @@ class HeldOutLoss:
             results = model.results(inputs)
             loss_sums = self._loss.sums(results[0], batch, inputs.targets).numpy()
             # A rejected answer is not what the model should say.
-            is_wanted = batch.forest.sides[batch.forest.labels != IGNORE] == 0
+            is_wanted = batch.forest.sides[batch.forest.labels != IGNORE_INDEX] == 0
             hits = results.numpy()[1, : len(is_wanted)][is_wanted].sum()
             sums += np.append(loss_sums, hits).astype(np.float64)
         return np.sum(self._runtime.dims.all_gather(sums.tolist()), axis=0), counts
@@ -227,7 +227,7 @@ class Evaluator:
 
     def _use_named_metrics(self) -> None:
         if self.scoring.reads_calls:
-            self._processor.reply_parser.check_reads_calls()
+            self._processor.reply_parser.check_parses_tool_calls()
         self._examples = self._build_examples(self._samples, with_calls=self.scoring.reads_calls)
         if not self._examples:
             raise ConfigError(
@@ -248,10 +248,12 @@ class Evaluator:
             self._build_examples(subsample(self._samples, count), with_calls=True) or examples
         )
         references = [example.reference for example in self._examples]
-        names = metrics_for(references + self._trained_answers, has_images=self._dataset.has_images)
+        names = default_metrics(
+            references + self._trained_answers, has_images=self._dataset.has_images
+        )
         # The training rows may be of a kind that no held-out row is.
         if not Scoring(names).can_score(references):
-            names = metrics_for(references, has_images=self._dataset.has_images)
+            names = default_metrics(references, has_images=self._dataset.has_images)
         self.scoring = Scoring(names)
         self.choices = f"eval_metrics={','.join(names)}"
         if max_new_tokens is None:
@@ -295,7 +297,7 @@ class Evaluator:
             )
         return EvalResult(metrics, answers, scores.warnings)
 
-    def with_a_sample(self, model: Model, result: EvalResult) -> EvalResult:
+    def with_sample_answer(self, model: Model, result: EvalResult) -> EvalResult:
         """Give a result without answers the start of one, for the user to see."""
         if result.answers or not self._examples:
             return result
@@ -379,9 +381,9 @@ class Evaluator:
         }
 
 
-def describe(result: dict[str, Any]) -> str:
+def format_evaluation(result: dict[str, Any]) -> str:
     """Format an evaluation's metrics as a line, with one more for each of several sources."""
-    metrics = figures_in(result)
+    metrics = get_metrics(result)
     text = f"{metrics.pop('loss'):.4f} over {result['trained_tokens']:,} tokens"
     if "reward_accuracy" in metrics:
         text += f", reward accuracy {metrics.pop('reward_accuracy'):.0%}"
@@ -394,5 +396,5 @@ def describe(result: dict[str, Any]) -> str:
         text += f" ({cut:,} of {counted(result['answers'], 'answer')} cut off at max_new_tokens)"
     sources = result.get("sources", {})
     if len(sources) > 1:
-        text += "".join(f"\n  {name}: {describe(part)}" for name, part in sources.items())
+        text += "".join(f"\n  {name}: {format_evaluation(part)}" for name, part in sources.items())
     return text

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.images.placeholders import OPENS, ImageSpan
+from erniekit.data.images.placeholders import FIRST_HASH_TOKEN, ImageSpan
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.processor import Processor
 from erniekit.data.samples.prompts import Prompt
@@ -67,7 +67,7 @@ def build_examples(
         for turn in turns if with_calls else turns[-1:]:
             tokens, start, branch = turn
             is_last = turn is turns[-1]
-            reference = processor.reply_parser.of_tokens(
+            reference = processor.reply_parser.parse_tokens(
                 tokens[:start].tolist(), tokens[start:].tolist()
             )
             if is_last or reference.tool_calls:
@@ -100,7 +100,7 @@ def all_samples(dataset: Dataset) -> Samples:
 
 def last_message(prompt: NDArray[Any], processor: Processor) -> str:
     """Recover the text of a prompt's last message, closely enough to show it."""
-    prompt = prompt[prompt < OPENS]
+    prompt = prompt[prompt < FIRST_HASH_TOKEN]
     text = processor.tokenizer.decode(prompt[-_SHOWN_TOKENS:].tolist())
     text = text.removesuffix(processor.renderer.traits.opening if processor.template else "")
     for control in set(processor.encoder.controls_in(text)):

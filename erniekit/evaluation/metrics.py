@@ -16,7 +16,7 @@ from erniekit.data.sources.records import parse_json
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import ConfigError, DataError
 from erniekit.utils.text import excerpt
-from erniekit.utils.user_code import member_of
+from erniekit.utils.user_code import load_user_object
 
 #: A class or a field -> its statistics, among them `rows` and `accuracy`.
 Table = dict[str, dict[str, Any]]
@@ -218,7 +218,10 @@ class CustomMetric(Metric):
     needs = "anything for which the function returns a number"
 
     def __init__(self, setting: str) -> None:
-        self._setting, self._function = setting, member_of("eval_metrics", setting, "function")
+        self._setting, self._function = (
+            setting,
+            load_user_object("eval_metrics", setting, "function"),
+        )
         if not callable(self._function):
             raise ConfigError(f"eval_metrics: There is no function {setting}. Check its name.")
 

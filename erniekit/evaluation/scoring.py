@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from erniekit import registry
 from erniekit.config import FinetuningArguments
 from erniekit.config.validators import NO_METRICS, metric_name
-from erniekit.data.formats.values import structure_of
+from erniekit.data.formats.values import decode_json_cell
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import ConfigError, DataError
 from erniekit.evaluation.metrics import MAX_LABEL_LENGTH, CustomMetric, Metric, Pair
@@ -25,7 +25,7 @@ _RESULT = re.compile(
 )
 
 
-def metrics_for(references: Sequence[Reply], *, has_images: bool) -> list[str]:
+def default_metrics(references: Sequence[Reply], *, has_images: bool) -> list[str]:
     """Choose the default metrics for these references. The first decides the verdict."""
     texts = [reference.text.strip() for reference in references]
 
@@ -54,7 +54,7 @@ def class_labels(references: Sequence[Reply]) -> set[str]:
 
 def _is_json(text: str) -> bool:
     fenced = re.fullmatch(r"```\w*(.*)```", text, re.DOTALL)
-    return isinstance(structure_of(fenced[1] if fenced else text), dict | list)
+    return isinstance(decode_json_cell(fenced[1] if fenced else text), dict | list)
 
 
 def _is_a_value(text: str) -> bool:
@@ -98,7 +98,7 @@ class Scoring:
         self.reads_calls = any(metric.reads_calls for metric in self.metrics.values())
 
     @classmethod
-    def of_run(cls, args: FinetuningArguments) -> "Scoring":
+    def from_args(cls, args: FinetuningArguments) -> "Scoring":
         """Make a run's metrics. `greater_is_better=false` marks a user's one that counts errors."""
         scoring = cls(args.eval_metrics)
         chosen = metric_name(args.metric_for_best_model or "")

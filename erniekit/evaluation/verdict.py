@@ -118,7 +118,7 @@ class Evidence:
         return (self.after["eval_loss"] - before) / (abs(before) or 1)
 
 
-def verdict_of(evidence: Evidence) -> Verdict:
+def build_verdict(evidence: Evidence) -> Verdict:
     """Decide the outcome by the rows' scores, or without those by the loss, and explain it."""
     scored = evidence.scored
     outcome, sentences = _by_scores(scored) if scored else _by_loss(evidence)
@@ -249,40 +249,40 @@ def _training_advice(evidence: Evidence, outcome: str) -> Iterator[str]:
         yield "Raise num_train_epochs, add rows, or use a larger model."
 
 
-def figures_in(result: Mapping[str, Any]) -> dict[str, float]:
+def get_metrics(result: Mapping[str, Any]) -> dict[str, float]:
     """Return a result's metrics, by their names without `eval_`."""
     return {key[len("eval_") :]: v for key, v in result.items() if key.startswith("eval_")}
 
 
-def compared(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:
+def comparison_table(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:
     """Put results side by side: a row for each metric of the last, and each line of its table."""
     *_, last = results = list(columns.values())
     rows: list[list[Any]] = [["", *columns]]
-    for name in figures_in(last):
-        rows.append([name, *(figures_in(result).get(name) for result in results)])
+    for name in get_metrics(last):
+        rows.append([name, *(get_metrics(result).get(name) for result in results)])
         tables = [result.get("tables", {}).get(name, {}) for result in results]
         for label in tables[-1]:
             rows.append([f"  {label}", *(t.get(label, {}).get("accuracy") for t in tables)])
     return rows
 
 
-def tables_in(result: Mapping[str, Any]) -> Iterator[list[list[Any]]]:
+def metric_tables(result: Mapping[str, Any]) -> Iterator[list[list[Any]]]:
     """Yield each metric's table by class or field, with a header row."""
     for name, table in result.get("tables", {}).items():
         rows = [[f"  {label}", *stats.values()] for label, stats in table.items()]
         yield [[name, *next(iter(table.values()))], *rows]
 
 
-def cell_text(value: Any) -> str:
+def format_cell(value: Any) -> str:
     """Format a table's cell on one line."""
     if isinstance(value, float):
         return f"{value:.4f}"
     return "-" if value is None else printable(str(value)).replace("\n", "\\n").replace("\t", " ")
 
 
-def aligned(rows: Sequence[Sequence[Any]]) -> str:
+def format_table(rows: Sequence[Sequence[Any]]) -> str:
     """Format a table for a terminal, with its first column to the left and the others right."""
-    texts = [list(map(cell_text, row)) for row in rows]
+    texts = [list(map(format_cell, row)) for row in rows]
     first, *widths = (max(map(wcswidth, column)) for column in zip(*texts))
     return "\n".join(
         label

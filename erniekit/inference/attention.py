@@ -9,7 +9,7 @@ from paddle import Tensor
 from paddle.nn import functional
 
 from erniekit.inference.kv_cache import KVCache, SequenceSlice
-from erniekit.ops.attention import HIDDEN, Attend, Attention, AttentionGroup, KVLayout, Slots
+from erniekit.ops.attention import MASKED_SCORE, Attend, Attention, AttentionGroup, KVLayout, Slots
 from erniekit.ops.reference import Ops
 
 # A mask below this is repeated for each KV head, since the CPU is slow to broadcast it.
@@ -108,7 +108,7 @@ class _GatheredAttention:
         for number, group in enumerate(self._groups):
             keys = paddle.arange(len(group.common) + group.private.shape[1])
             seen = tensors[f"seen {number}"].reshape([-1, len(group.queries) * self._per_head, 1])
-            masks.append((keys >= seen).astype("float32") * HIDDEN)
+            masks.append((keys >= seen).astype("float32") * MASKED_SCORE)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             self._cache.write(layer, tensors["written"], key, value)

@@ -20,21 +20,21 @@ from erniekit.config.loader import given_keys, overridden_keys
 from erniekit.config.runtime import Runtime
 from erniekit.data.formats.conversation import Conversation
 from erniekit.data.formats.parsers import parse_conversation, parse_document
-from erniekit.data.images.placeholders import OPENS
+from erniekit.data.images.placeholders import FIRST_HASH_TOKEN
 from erniekit.data.processor import Processor
 from erniekit.data.samples.preprocessor import Preprocessor, Task
 from erniekit.data.samples.prompts import Prompt, PromptParser, build_prompt
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.replies import Reply
 from erniekit.data.tokenization.vocabulary import ID_BYTES, as_list
-from erniekit.device import import_paddle, take_device
-from erniekit.device_memory import of_a_whole_model
+from erniekit.device import import_paddle, prepare_device
+from erniekit.device_memory import explain_whole_model_oom
 from erniekit.distributed import ParallelDims, under_launcher
 from erniekit.errors import ConfigError, DataError
 from erniekit.inference.request import GenerationRequest, SamplingParams
 from erniekit.readers.base import build_preprocessor, reader_class
 from erniekit.utils.cpu import freed_memory_kept
-from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
+from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 from erniekit.utils.text import excerpt
 
 if TYPE_CHECKING:
@@ -125,10 +125,10 @@ class ModelLoader:
         self._on_note = on_note
         #: What all training rows had in common: `system`, `tools` and template `switches`.
         self.prompt_defaults = target.resolved.prompting.get("usual", {})
-        with handlers_kept(CRASH_SIGNALS):
+        with preserve_signal_handlers(CRASH_SIGNALS):
             import_paddle()
-        self.device = take_device(args.device)  # A wrong one fails before anything is fetched.
-        self.runtime = Runtime.of(args, self.device, ParallelDims.from_env())
+        self.device = prepare_device(args.device)  # A wrong one fails before anything is fetched.
+        self.runtime = Runtime.from_args(args, self.device, ParallelDims.from_env())
         data = self._with_prompt_defaults(config.data, target.system)
         if reads_files:
             reader = reader_class(args.stage, data.reader, config.model.base)
@@ -147,10 +147,10 @@ class ModelLoader:
     @cached_property
     def files(self) -> "ModelFiles":
         """The base model's files, with the vocabulary and head that tuning gave it."""
-        from erniekit.checkpoint.tuned_model import tuned_files
+        from erniekit.checkpoint.tuned_model import tuned_model_files
 
-        vocab_size = self.processor.tokenizer.rows_needed
-        return tuned_files(self._base_files, self.paths.adapter, vocab_size)
+        vocab_size = self.processor.tokenizer.required_vocab_size
+        return tuned_model_files(self._base_files, self.paths.adapter, vocab_size)
 
     def load(self, *, merge_adapter: bool) -> "Model":
         """Load the weights onto the device."""
@@ -158,7 +158,7 @@ class ModelLoader:
 
         self._on_note(f"Model: {self.paths}, on {self.device}. Loading the weights ...")
         load, vocab_size = load_merged if merge_adapter else load_tuned, self.files.shape.vocab_size
-        with of_a_whole_model(take_device(self.device)):
+        with explain_whole_model_oom(prepare_device(self.device)):
             return load(self._base_files, self.paths.adapter, self.runtime, vocab_size)
 
     def _with_prompt_defaults(self, data: DataArguments, system: str | None) -> DataArguments:
@@ -348,7 +348,7 @@ class Engine:
         """Make the request for a prompt, once the weights are loaded. Call `check_length` first."""
         ids = as_list(prompt.prompt)
         # Ids from OPENS upwards are images' hash tokens, which the model never sees.
-        largest = max((token for token in ids if token < OPENS), default=0)
+        largest = max((token for token in ids if token < FIRST_HASH_TOKEN), default=0)
         if largest >= self._vocab_size:
             raise ConfigError(
                 f"A prompt has the token id {largest}, and the model has only {self._vocab_size} "
@@ -407,9 +407,11 @@ class Engine:
         with contextlib.ExitStack() as stack:
             if self._loader:
                 device = self._loader.device
-                if take_device(device) == "cpu":
+                if prepare_device(device) == "cpu":
                     stack.enter_context(freed_memory_kept(for_long=for_long))
-                stack.enter_context(of_a_whole_model(device, "--batch-size or --max-new-tokens"))
+                stack.enter_context(
+                    explain_whole_model_oom(device, "--batch-size or --max-new-tokens")
+                )
             with self._runtime.autocast():
                 yield
 
@@ -429,7 +431,7 @@ class Engine:
             max_seq_len = loader.preprocessor.settings.max_seq_len
             self.max_model_len = max(loader.context_length, max_seq_len)
         if processor.image_inputs and not config.allow_local_images:
-            processor.image_inputs.image_loader.reads_outside = False
+            processor.image_inputs.image_loader.allows_paths_and_urls = False
 
     def _start(self, model: "Model") -> None:
         from erniekit.inference.scheduler import Scheduler

@@ -10,7 +10,7 @@ from paddle.nn import functional
 
 from erniekit.models.config import ModelConfig
 from erniekit.ops.attention import Slots
-from erniekit.ops.fused import dtype_of, has_kernels
+from erniekit.ops.fused import dtype_name, has_kernels
 
 
 class SequenceSlice(NamedTuple):
@@ -77,7 +77,7 @@ class KVCache:
         return self._tables[layer]
 
     def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
-        for table, new in zip(self.tables(layer, dtype_of(value)), (key, value)):
+        for table, new in zip(self.tables(layer, dtype_name(value)), (key, value)):
             paddle.scatter_(table, rows, new.reshape([-1, new.shape[-1]]).astype(table.dtype))
 
     def read(self, layer: int, rows: Tensor) -> list[Tensor]:

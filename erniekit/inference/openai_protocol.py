@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from erniekit.config.validators import WrongSettings
+from erniekit.config.validators import InvalidSettings
 from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS
 from erniekit.data.sources.records import parse_json
 from erniekit.data.tokenization.replies import Reply
@@ -109,7 +109,7 @@ def read_request(
     try:
         request = _parse_body(body)
         return request, _build_request(request, engine, defaults, total_tokens)
-    except WrongSettings as error:
+    except InvalidSettings as error:
         raise APIError(400, str(error), param=error.faults[0].key) from None
     except ErnieKitError as error:
         raise APIError(400, str(error), param="messages") from None
@@ -148,7 +148,7 @@ def _build_request(
     context = int(engine.max_model_len)
     row: dict[str, Any] = {"messages": request.messages}
     if request.tools and request.tool_choice != "none":
-        engine.processor.reply_parser.check_reads_calls()
+        engine.processor.reply_parser.check_parses_tool_calls()
         row["tools"] = request.tools
     if request.chat_template_kwargs:
         row["chat_template_kwargs"] = request.chat_template_kwargs

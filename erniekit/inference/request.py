@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from erniekit.config.validators import Amount, Count, Section, Whole
-from erniekit.data.images.placeholders import ImageSpan, revealed, whole_part
-from erniekit.data.tokenization.replies import Reply, ReplyParser, before_a_start_of
+from erniekit.data.images.placeholders import ImageSpan, to_model_tokens, trim_to_whole_images
+from erniekit.data.tokenization.replies import Reply, ReplyParser, without_partial_marker
 from erniekit.errors import NotFinite
 
 _StopString = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -85,7 +85,7 @@ class GenerationRequest:
         self.drawn = 0
         self._sampling, self._random = sampling, sampling.generator(number)
         self._reply_parser = reply_parser
-        self._starts_in_reasoning = reply_parser.opens_thought(prompt)
+        self._starts_in_reasoning = reply_parser.opens_reasoning(prompt)
         self._text = ""
         #: Where the answer begins in `_text`, after any reasoning. Stop strings count from there.
         self._answer_start: int | None = None
@@ -94,22 +94,22 @@ class GenerationRequest:
         self._prefix_offset = self._read_offset = 0
 
     @property
-    def to_come(self) -> int:
+    def max_new_slots(self) -> int:
         """The most KV cache slots that it may still need."""
         return self.prompt_length + self._sampling.max_new_tokens - 1 - len(self.slots)
 
-    def slots_of(self, ids: NDArray[Any]) -> NDArray[np.int64]:
+    def shared_prefix_slots(self, ids: NDArray[Any]) -> NDArray[np.int64]:
         """Return its slots for the prefix that it shares with `ids`, for prefix caching."""
         length = min(len(ids), len(self.slots))
         common = int(np.append(self.ids[:length] == ids[:length], False).argmin())
-        return self.slots[: whole_part(ids, common) if common < length else common]
+        return self.slots[: trim_to_whole_images(ids, common) if common < length else common]
 
     def given(self, part: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the model's input for a part of it: ids, and one or three rows of positions."""
         if not self.images:
             return self.ids[part], np.arange(part.start, part.stop)[None]
-        ids, positions = revealed(self.ids, self.images)
-        axes = 3 if self.images[0].view.processor.has_three_positions else 1
+        ids, positions = to_model_tokens(self.ids, self.images)
+        axes = 3 if self.images[0].view.processor.uses_mrope else 1
         return ids[part], positions[:axes, part]
 
     def draw(self, logits: NDArray[Any]) -> None:
@@ -146,13 +146,13 @@ class GenerationRequest:
             return self._reply_parser.read(
                 self._stable_text(), self._starts_in_reasoning, self.tools, is_cut=is_cut
             )
-        return self._reply_parser.read_so_far(self._stable_text(), self._starts_in_reasoning)
+        return self._reply_parser.read_partial(self._stable_text(), self._starts_in_reasoning)
 
     def _stable_text(self) -> str:
         """Return the text that no stop string can cut off any more."""
         if self.finish_reason == "error":
             raise NotFinite
-        return before_a_start_of(() if self.finish_reason else self._sampling.stop, self._text)
+        return without_partial_marker(() if self.finish_reason else self._sampling.stop, self._text)
 
     def _end_at_a_stop(self, checked: int) -> None:
         """End the answer at its first stop string. The first `checked` characters have none."""

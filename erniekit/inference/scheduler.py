@@ -24,7 +24,7 @@ from erniekit.models.model import Model
 from erniekit.ops.attention import Slots
 
 #: Chunked prefill: prompts are read this many tokens a pass, beside the requests that decode.
-PASS_TOKENS = 512
+PREFILL_CHUNK_TOKENS = 512
 #: An answer gets this many slots at a time, so that its keys lie together.
 _SPARE_SLOTS = 64
 #: With `preempts`, a request is admitted if there is room for this much of its answer.
@@ -80,24 +80,26 @@ class Scheduler:
             self._waiting.remove(request)
 
     def answer(
-        self, requests: Iterable[GenerationRequest], busiest: Callable[[int], int] | None = None
+        self,
+        requests: Iterable[GenerationRequest],
+        max_over_ranks: Callable[[int], int] | None = None,
     ) -> Iterator[GenerationRequest]:
         """Run the requests, and yield each as it finishes.
 
         Ranks that shard the weights cannot compute without each other. Where each has its own
-        requests, `busiest` returns the largest of their counts, and all make the same passes.
+        requests, `max_over_ranks` returns the largest of their counts, and all make the same passes.
         """
         requests = iter(requests)
         while True:
             for request in islice(requests, max(0, self._max_requests - len(self._waiting))):
                 self.add(request)
-            if not (busiest(len(self)) if busiest else len(self)):
+            if not (max_over_ranks(len(self)) if max_over_ranks else len(self)):
                 return
             if self:
                 yield from (request for request in self.step() if request.finish_reason)
             else:
                 with paddle.no_grad():
-                    idle = self._model.prepare(FlatBatch.of_sequence(np.zeros(2, np.int64)))
+                    idle = self._model.prepare(FlatBatch.from_sequence(np.zeros(2, np.int64)))
                     self._model.logits(self._model.upload(idle))
 
     def step(self) -> list[GenerationRequest]:
@@ -138,7 +140,7 @@ class Scheduler:
     def _schedule(self) -> dict[GenerationRequest, slice]:
         """Choose the positions that this pass computes of each running request."""
         parts = {}
-        budget = PASS_TOKENS
+        budget = PREFILL_CHUNK_TOKENS
         by_length = sorted(self._running, key=lambda request: len(request.ids))
         for request in by_length if self._preempts else self._running:
             if len(request.ids) > len(request.slots):
@@ -157,7 +159,7 @@ class Scheduler:
         """Give the next waiting request its slots, or return False if there is no room for it."""
         request, cache = self._waiting[0], self._cache
         known = (*self._running, *self._prefix_cache)
-        prefixes = (other.slots_of(request.ids[:-1]) for other in known)
+        prefixes = (other.shared_prefix_slots(request.ids[:-1]) for other in known)
         shared = max(prefixes, key=len, default=request.slots)
         held = np.unique(np.concatenate([shared, *(other.slots for other in self._running)]))
         needed = len(held) - len(shared) + sum(map(self._reserved, (*self._running, request)))
@@ -175,8 +177,8 @@ class Scheduler:
     def _reserved(self, request: GenerationRequest) -> int:
         """Return how many more slots are set aside for a request."""
         if not self._preempts:
-            return request.to_come
-        return min(request.to_come, len(request.ids) - len(request.slots) + _RESERVED_TOKENS)
+            return request.max_new_slots
+        return min(request.max_new_slots, len(request.ids) - len(request.slots) + _RESERVED_TOKENS)
 
     def _token_limit(self, requests: list[GenerationRequest]) -> int:
         longest = max(len(request.ids) for request in requests) if self._preempts else 0
@@ -190,7 +192,7 @@ class Scheduler:
 
     def _allocate_next_slot(self, request: GenerationRequest) -> None:
         if not len(request.spare):
-            request.spare = self._take(min(request.to_come, _SPARE_SLOTS))
+            request.spare = self._take(min(request.max_new_slots, _SPARE_SLOTS))
         request.slots, request.spare = np.append(request.slots, request.spare[0]), request.spare[1:]
 
     def _take(self, count: int) -> Slots:
@@ -221,7 +223,7 @@ class Scheduler:
         ]
         lasts = np.cumsum([sequence.new for sequence in sequences]) - 1
         scored = lasts[[request in ready for request in parts]] if ready else lasts[:1]
-        flat = FlatBatch.of_sequence(ids)._replace(
+        flat = FlatBatch.from_sequence(ids)._replace(
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
         attention = cached_attention(self._model.ops, self._cache, sequences)

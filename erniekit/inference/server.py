@@ -32,7 +32,7 @@ from erniekit.errors import ConfigError, ErnieKitError, NotFinite
 from erniekit.inference.engine import Engine, NoteCallback
 from erniekit.inference.openai_protocol import APIError, ChatRequest, Completion
 from erniekit.inference.request import GenerationRequest
-from erniekit.utils.process import handlers_kept, stop_signals
+from erniekit.utils.process import preserve_signal_handlers, stop_signals
 from erniekit.utils.text import excerpt
 
 MAX_REQUEST_BYTES, MAX_BYTES_WITH_IMAGES = 4 << 20, 32 << 20
@@ -408,7 +408,7 @@ def run_server(app: FastAPI, engine_loop: EngineLoop, listener: socket.socket) -
         server.should_exit = engine_loop.is_closing = True
 
     numbers = stop_signals()
-    with handlers_kept(numbers):
+    with preserve_signal_handlers(numbers):
         for number in numbers:
             signal.signal(number, close)
         thread.start()

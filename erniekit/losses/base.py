@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from erniekit import registry
 from erniekit.config import FinetuningArguments
-from erniekit.config.validators import Mark, SettingError, WrongSettings, marked
+from erniekit.config.validators import InvalidSettings, Mark, SettingError, marked
 from erniekit.data.batching.batch import Batch
 from erniekit.data.batching.forest import flatten
 from erniekit.data.batching.loader import PlannedBatch
@@ -30,28 +30,28 @@ class Loss:
 
     #: Whether it compares answers with their logprobs under the reference model.
     needs_reference = False
-    #: Whether a row's loss depends on the other rows of its step: see `survey`.
-    needs_survey = False
+    #: Whether a row's loss depends on the other rows of its step: see `prepass`.
+    needs_prepass = False
     #: Those of its `metrics` of which higher is better, and which can choose the best step.
     figures: tuple[str, ...] = ()
     #: The settings of losses that it reads. A new run refuses the others.
     reads: tuple[str, ...] = ()
 
     def __init__(self, args: FinetuningArguments, dims: ParallelDims) -> None:
-        self.settings, self.dims = args, dims
+        self.args, self.dims = args, dims
         self.references = ReferenceLogprobs(dims)
 
     def check_settings(self) -> None:
         """Refuse the settings of other losses, unless they have their default values."""
-        name = f"stage: {self.settings.stage}"
+        name = f"stage: {self.args.stage}"
         if "loss_type" in self.reads:
-            name = f"loss_type: {self.settings.loss_type}"
+            name = f"loss_type: {self.args.loss_type}"
         message = f"The loss of {name} does not use it. Remove it, or choose a loss that does."
         defaults = marked(Mark.LOSS, FinetuningArguments)
-        values = marked(Mark.LOSS, self.settings)
+        values = marked(Mark.LOSS, self.args)
         unused = [key for key in values if values[key] != defaults[key] and key not in self.reads]
         if unused:
-            raise WrongSettings([SettingError(key, message) for key in unused])
+            raise InvalidSettings([SettingError(key, message) for key in unused])
 
     def notes(self) -> list[str]:
         """Return what to tell the user about these settings as a run starts."""
@@ -81,7 +81,7 @@ class Loss:
         """Compute, without gradients, the two logprobs of each row that have a reference."""
         raise NotImplementedError
 
-    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+    def prepass(self, model: Model, batches: Iterable[Batch]) -> None:
         """Make a prepass without gradients, for statistics that `sums` needs of the whole step.
 
         Every rank calls this, with its batches of a step or of an evaluation source.

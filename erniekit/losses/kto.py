@@ -15,14 +15,14 @@ from paddle import Tensor
 from paddle.nn.functional import sigmoid
 
 from erniekit.data.batching.batch import Batch
-from erniekit.data.batching.forest import IGNORE, Forest, PlacedSequence, build_forest
+from erniekit.data.batching.forest import IGNORE_INDEX, Forest, PlacedSequence, build_forest
 from erniekit.losses.base import Loss, gather_rows
 from erniekit.losses.reference_logprobs import answer_lengths, compute_logprobs, sum_by_answer
 from erniekit.models.model import Model
 
 
 class _Sums(NamedTuple):
-    """The entries of the vector that `KTO.sums` returns. Each is a sum over rows."""
+    """The entries of the vector that `KTOLoss.sums` returns. Each is a sum over rows."""
 
     loss: Any
     desirable_nll: Any
@@ -31,10 +31,10 @@ class _Sums(NamedTuple):
     reward_rejected: Any
 
 
-class KTO(Loss):
+class KTOLoss(Loss):
     """KTO. A row has two reference logprobs: of its own answer, and of the mismatched one."""
 
-    needs_reference = needs_survey = True
+    needs_reference = needs_prepass = True
     figures = ("reward_margin", "reward_chosen")
     reads = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
 
@@ -42,7 +42,7 @@ class KTO(Loss):
         forests = batch.forest, mismatched_forest(batch)
         return np.stack([_logprobs(model, forest) for forest in forests], 1)
 
-    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+    def prepass(self, model: Model, batches: Iterable[Batch]) -> None:
         """Estimate the KL baseline over the whole step."""
         log_ratios = (
             _logprobs(model, mismatched_forest(batch)) - self.references.get(batch)[:, 1]
@@ -55,9 +55,7 @@ class KTO(Loss):
         if not batch.rows:
             return None
         is_desirable = np.array([row.is_desirable for row in batch.rows])
-        weights = np.where(
-            is_desirable, self.settings.desirable_weight, self.settings.undesirable_weight
-        )
+        weights = np.where(is_desirable, self.args.desirable_weight, self.args.undesirable_weight)
         reference = self.references.get(batch)[:, 0]
         return np.stack([reference, weights, is_desirable], dtype=np.float32)
 
@@ -67,8 +65,8 @@ class KTO(Loss):
         with paddle.amp.auto_cast(False):
             reference, weights, is_desirable = targets[0], targets[1], targets[2]
             policy = sum_by_answer(logprobs, answer_lengths(batch.forest))
-            rewards = self.settings.beta * (policy - reference)
-            above_baseline = rewards - self.settings.beta * self._kl
+            rewards = self.args.beta * (policy - reference)
+            above_baseline = rewards - self.args.beta * self._kl
             desirable_rewards = rewards.detach() * is_desirable
             by_row = _Sums(
                 loss=weights * sigmoid(above_baseline * (1 - 2 * is_desirable)),
@@ -82,7 +80,7 @@ class KTO(Loss):
     def metrics(self, sums: Any, counts: Counter[str]) -> dict[str, Any]:
         total = _Sums(*(sums[n] for n in range(len(_Sums._fields))))
         rows, desirable = counts["samples"], counts["chosen_samples"]
-        sft_weight = self.settings.sft_loss_ratio / max(1, counts["chosen_tokens"])
+        sft_weight = self.args.sft_loss_ratio / max(1, counts["chosen_tokens"])
         loss = total.loss * (1 / rows) + total.desirable_nll * sft_weight
         metrics = {"loss": loss, "reward_kl": total.kl * (1 / rows)}
         if desirable:
@@ -107,9 +105,9 @@ def mismatched_forest(batch: Batch) -> Forest:
 
 def _with_answer(sequence: PlacedSequence, answer: Any, max_seq_len: int) -> PlacedSequence:
     """Replace a sequence's answer with the tokens `answer`, cut to fit."""
-    prompt_length = int(np.argmax(sequence.labels != IGNORE)) + 1
+    prompt_length = int(np.argmax(sequence.labels != IGNORE_INDEX)) + 1
     answer = answer[: max_seq_len - prompt_length]
-    labels = np.concatenate([np.full(prompt_length - 1, IGNORE), answer, [IGNORE]])
+    labels = np.concatenate([np.full(prompt_length - 1, IGNORE_INDEX), answer, [IGNORE_INDEX]])
     return sequence._replace(
         tokens=np.concatenate([sequence.tokens[:prompt_length], answer]),
         labels=labels.astype(np.int64),

@@ -25,7 +25,7 @@ from erniekit.models.inputs import HostInput, RouterScores, RouterStats
 _DEFAULT_BALANCE_LAMBDA = 1e-5
 
 #: The batches of one step on this rank, each with its input to the model.
-Passes = Iterable[tuple[PlannedBatch, HostInput]]
+StepBatches = Iterable[tuple[PlannedBatch, HostInput]]
 #: Runs the layers on a batch as training will, but without gradients.
 ForwardNoGrad = Callable[[PlannedBatch, HostInput, RouterStats], None]
 
@@ -36,7 +36,7 @@ class AuxLoss:
     Every rank calls its methods together, in this order.
     """
 
-    def surveyed(self, passes: Passes, forward_no_grad: ForwardNoGrad) -> Passes:
+    def prepass(self, passes: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
         """Make any prepass that the step needs, and return its batches again."""
         return passes
 
@@ -64,7 +64,7 @@ def build_aux_loss(
     config: ModelConfig, args: FinetuningArguments, dims: ParallelDims, *, trains_routers: bool
 ) -> Callable[[], AuxLoss]:
     """Return the function that makes each step's `AuxLoss`."""
-    if not (isinstance(config, MoEModelConfig) and config.experts.layers):
+    if not (isinstance(config, MoEModelConfig) and config.experts.layer_indices):
         return AuxLoss
     balance = args.moe_aux_loss_lambda
     if balance is None:  # It can cost a forward pass, which is too much for a frozen router.
@@ -82,10 +82,10 @@ class RouterLosses(AuxLoss):
         #: The step's positions on this rank.
         self._positions = 0
         #: How often each expert is among the likeliest, in this rank's batches after the first.
-        self._later_counts = np.zeros((len(experts.layers), experts.count))
+        self._later_counts = np.zeros((len(experts.layer_indices), experts.num_experts))
         self._term_grads: Tensor | None = None
 
-    def surveyed(self, passes: Passes, forward_no_grad: ForwardNoGrad) -> Passes:
+    def prepass(self, passes: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
         """Count the later batches' routing now, since the first backward pass needs it."""
         if not any(self._lambdas):
             return passes
@@ -107,7 +107,7 @@ class RouterLosses(AuxLoss):
             local = np.append(self._later_counts + self._batch_stats[0].likeliest, self._positions)
             *counts, positions = _all_reduce(paddle.to_tensor(local.astype(np.float32)), self._dims)
             factors = self._factors(np.reshape(counts, self._later_counts.shape), positions)
-            lambdas = [*[self._lambdas.balance] * self._experts.count, *self._lambdas[1:]]
+            lambdas = [*[self._lambdas.balance] * self._experts.num_experts, *self._lambdas[1:]]
             self._term_grads = paddle.to_tensor((factors * lambdas * scale).astype(np.float32))
         self._batch_stats[-1].term_grads = self._term_grads
 
@@ -116,9 +116,9 @@ class RouterLosses(AuxLoss):
         counts = np.sum([np.hstack([s.routed, s.likeliest]) for s in self._batch_stats], 0)
         on_device = paddle.to_tensor(counts.astype(np.float32))
         totals = _all_reduce(paddle.concat([on_device, terms], 1), self._dims)
-        experts = self._experts.count
+        experts = self._experts.num_experts
         routed, likeliest, sums = np.split(totals, [experts, 2 * experts], axis=1)
-        losses = (self._factors(likeliest, routed[0].sum() / self._experts.chosen) * sums).sum(0)
+        losses = (self._factors(likeliest, routed[0].sum() / self._experts.top_k) * sums).sum(0)
         load = routed / routed.mean()
         metrics = {"moe_aux_loss": losses[:experts].sum()}
         if self._lambdas.z:
@@ -132,7 +132,7 @@ class RouterLosses(AuxLoss):
 
     def _factors(self, likeliest: NDArray[Any], positions: float) -> NDArray[Any]:
         """Return the factors, [layers, terms], that turn the summed terms into the losses."""
-        frequencies = likeliest * (self._experts.count / positions)
+        frequencies = likeliest * (self._experts.num_experts / positions)
         return np.hstack([frequencies, np.ones((len(likeliest), 2))]) / positions
 
 
@@ -146,7 +146,7 @@ class _BatchRouterStats:
         self._multiplicities, self._lambdas = prepared.flat.multiplicities(), lambdas
         self._weights = paddle.to_tensor(self._multiplicities.astype(np.float32)[None])
         #: [layers, experts]: how often each was chosen, with and without the correction bias.
-        self.routed, self.likeliest = np.zeros((2, len(experts.layers), experts.count))
+        self.routed, self.likeliest = np.zeros((2, len(experts.layer_indices), experts.num_experts))
         #: By layer: each expert's probability, and then the z loss and the orthogonal loss.
         self.terms: dict[int, Tensor] = {}
         #: [layers, terms]: the step's gradient by each. It is known before the backward pass.

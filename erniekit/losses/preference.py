@@ -74,18 +74,18 @@ class PreferenceLoss(Loss):
 
     def sft_weight(self) -> float:
         """Return the weight of the SFT loss on the chosen answers."""
-        return self.settings.sft_loss_ratio
+        return self.args.sft_loss_ratio
 
     def logistic_loss(self, logit: Tensor) -> Tensor:
         """Return -log(sigmoid(logit)), where a share `label_smoothing` of preferences is wrong."""
-        smoothing = self.settings.label_smoothing
+        smoothing = self.args.label_smoothing
         return (1 - smoothing) * softplus(-logit) + smoothing * softplus(logit)
 
     def length_weights(self, lengths: NDArray[Any]) -> NDArray[Any]:
         """Return the factor on each answer's logprob, [pairs, 2], from its length in tokens."""
         if self.length_normalized:
             return 1 / lengths
-        if self.settings.normalize_logps:
+        if self.args.normalize_logps:
             return lengths.mean(1, keepdims=True) / lengths
         return np.ones(lengths.shape)
 
@@ -109,7 +109,7 @@ class PreferenceLoss(Loss):
             policy = sum_by_answer(logprobs, pair_lengths(batch.forest))
             rewards = (policy - reference) * weights
             shifted = rewards - offsets
-            chosen, rejected = (self.settings.beta * rewards.detach()[:, side] for side in (0, 1))
+            chosen, rejected = (self.args.beta * rewards.detach()[:, side] for side in (0, 1))
             by_pair = _Sums(
                 loss=self.losses(shifted[:, 0], shifted[:, 1]),
                 chosen_nll=-policy[:, 0],
@@ -125,7 +125,7 @@ class PreferenceLoss(Loss):
         per_pair = 1 / counts["samples"]
         sft_term = total.chosen_nll * (self.sft_weight() / counts["chosen_tokens"])
         return {
-            "loss": total.loss * per_pair * self.settings.pref_loss_ratio + sft_term,
+            "loss": total.loss * per_pair * self.args.pref_loss_ratio + sft_term,
             "reward_margin": total.reward_margin * per_pair,
             "reward_accuracy": total.correct * per_pair,
             "reward_chosen": total.reward_chosen * per_pair,
@@ -133,22 +133,22 @@ class PreferenceLoss(Loss):
         }
 
 
-class DPO(PreferenceLoss):
+class DPOLoss(PreferenceLoss):
     """`sigmoid`: the original DPO loss, and with `offset_alpha` its form with an offset (ODPO)."""
 
     def pair_losses(self, margin: Tensor) -> Tensor:
-        return self.logistic_loss(self.settings.beta * margin)
+        return self.logistic_loss(self.args.beta * margin)
 
     def offsets(self, batch: Batch) -> NDArray[Any]:
-        if not self.settings.offset_alpha:
+        if not self.args.offset_alpha:
             return super().offsets(batch)
         gaps = [row.score_gap for row in batch.rows]
-        factor = self.settings.offset_alpha / self.settings.beta
+        factor = self.args.offset_alpha / self.args.beta
         return factor * np.log(np.add(gaps, _SCORE_GAP_EPSILON))
 
     def check(self, dataset: Dataset) -> None:
         """With an offset, raise unless every pair has a gap in scores that is not negative."""
-        if not self.settings.offset_alpha:
+        if not self.args.offset_alpha:
             return
         for source in dataset.sources:
             values, samples = source.index.values, source.samples
@@ -164,28 +164,28 @@ class DPO(PreferenceLoss):
                 )
 
     def scores_digest(self, dataset: Dataset) -> str | None:
-        if not self.settings.offset_alpha:
+        if not self.args.offset_alpha:
             return None
         return xxh3_128_hexdigest(b"".join(s.index.values.tobytes() for s in dataset.sources))
 
 
-class IPO(PreferenceLoss):
+class IPOLoss(PreferenceLoss):
     """`ipo`: the margin per token is drawn to a fixed value, and not pushed without end."""
 
     length_normalized = True
 
     def pair_losses(self, margin: Tensor) -> Tensor:
-        return (margin - 1 / (2 * self.settings.beta)).square()
+        return (margin - 1 / (2 * self.args.beta)).square()
 
 
-class Hinge(PreferenceLoss):
+class HingeLoss(PreferenceLoss):
     """`hinge`: the loss of SLiC, which leaves a pair alone once its margin is large enough."""
 
     def pair_losses(self, margin: Tensor) -> Tensor:
-        return relu(1 - self.settings.beta * margin)
+        return relu(1 - self.args.beta * margin)
 
 
-class SimPO(PreferenceLoss):
+class SimPOLoss(PreferenceLoss):
     """`simpo`: logprobs per token, with a target margin and no reference model."""
 
     needs_reference = False
@@ -193,36 +193,36 @@ class SimPO(PreferenceLoss):
     reads = (*PreferenceLoss.reads, "simpo_gamma")
 
     def pair_losses(self, margin: Tensor) -> Tensor:
-        return self.logistic_loss(self.settings.beta * margin - self.settings.simpo_gamma)
+        return self.logistic_loss(self.args.beta * margin - self.args.simpo_gamma)
 
 
-class DPOP(PreferenceLoss):
+class DPOPLoss(PreferenceLoss):
     """`dpop`: DPO-Positive in ERNIEKit's form, with a penalty on a negative chosen reward."""
 
     reads = (*PreferenceLoss.reads, "dpop_lambda")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        penalty = self.settings.dpop_lambda * relu(-chosen)
-        return softplus(self.settings.beta * (rejected - chosen)) + penalty
+        penalty = self.args.dpop_lambda * relu(-chosen)
+        return softplus(self.args.beta * (rejected - chosen)) + penalty
 
 
-class SPPOHard(PreferenceLoss):
+class SPPOHardLoss(PreferenceLoss):
     """`sppo_hard`: SPPO with hard labels, which draws each reward to its own fixed value."""
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        target = 0.5 / self.settings.beta
+        target = 0.5 / self.args.beta
         return (chosen - target).square() + (rejected + target).square()
 
 
-class NCAPair(PreferenceLoss):
+class NCAPairLoss(PreferenceLoss):
     """`nca_pair`: noise-contrastive alignment, which anchors each reward, not only their margin."""
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        chosen, rejected = self.settings.beta * chosen, self.settings.beta * rejected
+        chosen, rejected = self.args.beta * chosen, self.args.beta * rejected
         return softplus(-chosen) + 0.5 * (softplus(chosen) + softplus(rejected))
 
 
-class OddsRatio(PreferenceLoss):
+class OddsRatioLoss(PreferenceLoss):
     """`or`: the odds ratio of the two answers' logprobs per token, with no reference model."""
 
     needs_reference = False
@@ -233,47 +233,47 @@ class OddsRatio(PreferenceLoss):
         return softplus(_log_odds(rejected) - _log_odds(chosen))
 
 
-class ORPO(OddsRatio):
+class ORPOLoss(OddsRatioLoss):
     """`orpo`: the SFT loss on the chosen answer, plus `beta` times the odds ratio loss."""
 
-    reads = (*OddsRatio.reads, "beta")
+    reads = (*OddsRatioLoss.reads, "beta")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        return self.settings.beta * super().losses(chosen, rejected)
+        return self.args.beta * super().losses(chosen, rejected)
 
     def sft_weight(self) -> float:
-        return self.settings.sft_loss_ratio or 1.0
+        return self.args.sft_loss_ratio or 1.0
 
     def notes(self) -> list[str]:
-        if self.settings.beta == 1:
+        if self.args.beta == 1:
             return []
         return ["orpo weighs the odds ratio by beta, as in TRL. For ERNIEKit's, set beta to 1."]
 
 
-class KTOPair(PreferenceLoss):
+class KTOPairLoss(PreferenceLoss):
     """`kto_pair`: KTO on pairs. Each answer's baseline is the mean reward of the other side.
 
     ERNIEKit takes those means over a batch. Here they are over the step, whatever its layout.
     """
 
-    needs_survey = True
+    needs_prepass = True
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
-        beta = self.settings.beta
+        beta = self.args.beta
         chosen_kl, rejected_kl = self._kl
         loss = sigmoid(beta * (rejected_kl - chosen)) + sigmoid(beta * (rejected - chosen_kl))
         # A term whose value is 0 adds the gradient that flows through the two baselines.
         surrogate = self._kl_grads[0] * chosen + self._kl_grads[1] * rejected
         return 0.5 * (loss + (surrogate - surrogate.detach()))
 
-    def survey(self, model: Model, batches: Iterable[Batch]) -> None:
+    def prepass(self, model: Model, batches: Iterable[Batch]) -> None:
         """Compute each side's baseline over the step, and the loss's gradient by it."""
 
         def compute_rewards(batch: Batch) -> np.ndarray:
             log_ratios = self.row_logprobs(model, batch) - self.references.get(batch)
             return log_ratios * self.length_weights(pair_lengths(batch.forest))
 
-        beta = self.settings.beta
+        beta = self.args.beta
         rewards = gather_rows(map(compute_rewards, batches), self.dims)
         means = rewards.mean(0)
         self._kl: list[float] = means.clip(min=0).tolist()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from erniekit.data.batching.batch import Batch, reference_keys
-from erniekit.data.batching.forest import IGNORE, Forest, flatten
+from erniekit.data.batching.forest import IGNORE_INDEX, Forest, flatten
 from erniekit.data.batching.loader import PlannedBatch
 from erniekit.data.index.dataset import Dataset
 from erniekit.distributed import ParallelDims
@@ -26,13 +26,13 @@ _FILE = "reference.safetensors"
 
 def pair_lengths(forest: Forest) -> NDArray[np.int64]:
     """Count the trained tokens of each chosen and rejected answer, as [pairs, 2]."""
-    trained = forest.labels != IGNORE
+    trained = forest.labels != IGNORE_INDEX
     return np.bincount(2 * forest.piece_ids[trained] + forest.sides[trained]).reshape(-1, 2)
 
 
 def answer_lengths(forest: Forest) -> NDArray[np.int64]:
     """Count the trained tokens of each row's one answer."""
-    return np.bincount(forest.piece_ids[forest.labels != IGNORE])
+    return np.bincount(forest.piece_ids[forest.labels != IGNORE_INDEX])
 
 
 def sum_by_answer(logprobs: Tensor, lengths: NDArray[np.int64]) -> Tensor:

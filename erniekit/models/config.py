@@ -47,16 +47,16 @@ class ModelConfig:
     rope: Rope = _stored_as("")
     tie_word_embeddings: bool = _stored_as("tie_word_embeddings")
     qkv_bias: bool = _stored_as("qkv_bias", False)
-    output_bias: bool = _stored_as("output_bias", False)
+    o_proj_bias: bool = _stored_as("output_bias", False)
     mlp_bias: bool = _stored_as("mlp_bias", False)
     #: Whether each head's queries and keys go through an RMSNorm, as in Qwen3.
-    normalises_heads: bool = _stored_as("normalises_heads", False)
+    qk_norm: bool = _stored_as("normalises_heads", False)
     #: Granite's multipliers: on the embeddings, on the attention scores besides 1/sqrt(head_dim),
     #: on each residual branch, and on the logits.
-    embedding_factor: float = _stored_as("embedding_factor", 1.0)
-    score_factor: float = _stored_as("score_factor", 1.0)
-    residual_factor: float = _stored_as("residual_factor", 1.0)
-    logit_factor: float = _stored_as("logit_factor", 1.0)
+    embedding_multiplier: float = _stored_as("embedding_factor", 1.0)
+    attention_score_multiplier: float = _stored_as("score_factor", 1.0)
+    residual_multiplier: float = _stored_as("residual_factor", 1.0)
+    logit_multiplier: float = _stored_as("logit_factor", 1.0)
 
     @classmethod
     def from_hf(
@@ -88,31 +88,31 @@ class MoEConfig:
     """The hyperparameters that a model's MoE layers share."""
 
     #: The number of routed experts in a layer.
-    count: int = _stored_as("count")
+    num_experts: int = _stored_as("count")
     #: How many of them each token is routed to (top-k).
-    chosen: int = _stored_as("chosen")
+    top_k: int = _stored_as("chosen")
     #: The intermediate size of one expert.
-    width: int = _stored_as("width")
+    intermediate_size: int = _stored_as("width")
     #: The indices of the decoder layers that are MoE. The others are dense.
-    layers: tuple[int, ...] = _stored_as("layers")
+    layer_indices: tuple[int, ...] = _stored_as("layers")
     #: The intermediate size of the shared expert, which every token passes through. 0 for none.
-    shared_width: int = _stored_as("shared_width", 0)
+    shared_expert_intermediate_size: int = _stored_as("shared_width", 0)
     #: Whether a token's routing weights are divided by their sum, and the floor of that sum.
-    normalises: bool = _stored_as("normalises", True)
-    least_sum: float = _stored_as("least_sum", 0.0)
+    norm_topk_prob: bool = _stored_as("normalises", True)
+    norm_min: float = _stored_as("least_sum", 0.0)
     #: Whether a frozen correction bias is added to the probabilities to choose the top k.
-    has_correction: bool = _stored_as("has_correction", False)
+    has_correction_bias: bool = _stored_as("has_correction", False)
     #: Whether that bias counts as 0, so that the files need not have it.
-    ignores_correction: bool = _stored_as("ignores_correction", False)
+    ignores_correction_bias: bool = _stored_as("ignores_correction", False)
     #: Whether the router stays in float32 in a half-precision model.
-    has_exact_router: bool = _stored_as("has_exact_router", False)
+    has_float32_router: bool = _stored_as("has_exact_router", False)
 
     def __post_init__(self) -> None:
-        sizes = self.chosen, self.count, self.width
-        if not all(isinstance(size, int) for size in sizes) or self.width < 1:
+        sizes = self.top_k, self.num_experts, self.intermediate_size
+        if not all(isinstance(size, int) for size in sizes) or self.intermediate_size < 1:
             raise ValueError(f"its experts' sizes are {sizes}")
-        if not 1 <= self.chosen <= self.count <= MAX_EXPERTS:
-            raise ValueError(f"it chooses {self.chosen} of {self.count} experts")
+        if not 1 <= self.top_k <= self.num_experts <= MAX_EXPERTS:
+            raise ValueError(f"it chooses {self.top_k} of {self.num_experts} experts")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -126,50 +126,50 @@ class MoEModelConfig(ModelConfig):
 class VisionEncoderConfig:
     """The hyperparameters of a vision transformer."""
 
-    width: int = _stored_as("width")
-    inner_width: int = _stored_as("inner_width")
-    layers: int = _stored_as("layers")
-    heads: int = _stored_as("heads")
-    epsilon: float = _stored_as("epsilon")
-    patch: int = _stored_as("patch")
+    hidden_size: int = _stored_as("width")
+    intermediate_size: int = _stored_as("inner_width")
+    num_hidden_layers: int = _stored_as("layers")
+    num_attention_heads: int = _stored_as("heads")
+    layer_norm_eps: float = _stored_as("epsilon")
+    patch_size: int = _stored_as("patch")
     #: The side of the square table of position embeddings, in patches.
-    table_side: int = _stored_as("table_side")
+    position_table_side: int = _stored_as("table_side")
     #: This many patches along each side are merged into one token.
-    merge: int = _stored_as("merge")
+    spatial_merge_size: int = _stored_as("merge")
     #: How that table is interpolated to an image's grid: not at all, or with the `centres` or the
     #: `corners` of both aligned.
-    fitting: str | None = _stored_as("fitting", None)
+    interpolation: str | None = _stored_as("fitting", None)
     #: The base of the 2D RoPE over rows and columns, if there is one.
     rope_theta: float | None = _stored_as("rope_theta", None)
     #: If the patch kernel has a time axis, an image is repeated as this many frames.
-    frames: int | None = _stored_as("frames", None)
+    temporal_patch_size: int | None = _stored_as("frames", None)
     #: DeepStack: the layers whose outputs go to the decoder too, after each of its first layers.
-    taps: tuple[int, ...] = _stored_as("taps", ())
+    deepstack_layers: tuple[int, ...] = _stored_as("taps", ())
 
     @classmethod
     def from_hf(cls, hf_vision: Mapping[str, Any], **fields: Any) -> "VisionEncoderConfig":
         """Read a `vision_config` with SigLIP's keys. `fields` are those that vary by family."""
         return cls(
-            width=hf_vision["hidden_size"],
-            inner_width=hf_vision["intermediate_size"],
-            layers=hf_vision["num_hidden_layers"],
-            heads=hf_vision["num_attention_heads"],
-            epsilon=hf_vision.get("layer_norm_eps", 1e-6),
-            patch=hf_vision["patch_size"],
+            hidden_size=hf_vision["hidden_size"],
+            intermediate_size=hf_vision["intermediate_size"],
+            num_hidden_layers=hf_vision["num_hidden_layers"],
+            num_attention_heads=hf_vision["num_attention_heads"],
+            layer_norm_eps=hf_vision.get("layer_norm_eps", 1e-6),
+            patch_size=hf_vision["patch_size"],
             **fields,
         )
 
     @property
     def merged_size(self) -> int:
         """The size of one token's merged patches, which is the projector's input."""
-        return self.width * self.merge**2
+        return self.hidden_size * self.spatial_merge_size**2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionModelConfig(ModelConfig):
     """The hyperparameters of a vision-language model: its decoder's and its vision encoder's."""
 
-    tower: VisionEncoderConfig = _stored_as("tower ")
+    vision_config: VisionEncoderConfig = _stored_as("tower ")
     #: M-RoPE: for each frequency, 0 for time, 1 for the row or 2 for the column.
     mrope_axes: tuple[int, ...] = _stored_as("frequency_axes", ())
 
@@ -177,7 +177,7 @@ class VisionModelConfig(ModelConfig):
     def from_parts(
         cls, decoder: ModelConfig, vision: VisionEncoderConfig, mrope_axes: tuple[int, ...] = ()
     ) -> "VisionModelConfig":
-        return cls(**vars(decoder), tower=vision, mrope_axes=mrope_axes)
+        return cls(**vars(decoder), vision_config=vision, mrope_axes=mrope_axes)
 
     def rope_axes(self) -> tuple[int, ...]:
         return self.mrope_axes * 2

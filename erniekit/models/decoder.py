@@ -59,8 +59,8 @@ class Decoder(Model):
         if inputs.captured_layers and not additions:
             return self._final(inputs.captured_layers(hidden, cos, sin, inputs.attend))
         rotate = self.ops.rope(cos, sin, interleaved=self.shape.rope.rope_interleaved)
-        recomputes = self.recomputes and self.training
-        context = ForwardContext(rotate, inputs.attend, {}, inputs.watch, recomputes)
+        gradient_checkpointing = self.gradient_checkpointing and self.training
+        context = ForwardContext(rotate, inputs.attend, {}, inputs.watch, gradient_checkpointing)
         for number, layer in enumerate(self.stack.layers, 1):
             # No later layer looks at the last one's other positions.
             output_rows = inputs.scored if number == self.shape.num_hidden_layers else None
@@ -93,7 +93,7 @@ class Decoder(Model):
         return [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
 
     def _final(self, hidden: Tensor) -> Tensor:
-        return scale(self.stack.norm(hidden), self.shape.logit_factor)
+        return scale(self.stack.norm(hidden), self.shape.logit_multiplier)
 
     def _layer(self, number: int) -> DecoderLayer:
         return DecoderLayer(self.shape, self.ops, number)
@@ -101,7 +101,7 @@ class Decoder(Model):
     def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
         """Return the first layer's input, then what is added after each of the first layers."""
         embedded = self.stack.embed_tokens(functional.embedding, inputs.ids)
-        return [scale(embedded, self.shape.embedding_factor)]
+        return [scale(embedded, self.shape.embedding_multiplier)]
 
 
 def _run_layer(layer: DecoderLayer, hidden: Tensor, rotate: Rotate, attend: Attend) -> Tensor:

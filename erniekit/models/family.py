@@ -82,7 +82,7 @@ class Family:
 
     def saved_as(self, path: str, ref: WeightRef) -> WeightRef:
         """Return where a tuned model's files hold a parameter that was loaded from `ref`."""
-        return TensorRef(ref.parts[0].file, path, ref.upright_shape)
+        return TensorRef(ref.parts[0].file, path, ref.hf_shape)
 
     def unsupported_options(self, hf_config: Mapping[str, Any]) -> Iterator[str]:
         """Describe each thing that config.json asks for and the model would not compute."""
@@ -127,10 +127,10 @@ class MoEFamily(Family):
         for path, ref in self.dense.map_weights(config, tensors).items():
             # `transformers` can also save its experts already stacked, without ".weight".
             refs[f"{path}.weight" if path.endswith("_proj") else path] = ref
-        experts = range(config.experts.count)
+        experts = range(config.experts.num_experts)
         matrix_shapes = {
-            ("gate", "up"): (config.experts.width, config.hidden_size),
-            ("down",): (config.hidden_size, config.experts.width),
+            ("gate", "up"): (config.experts.intermediate_size, config.hidden_size),
+            ("down",): (config.hidden_size, config.experts.intermediate_size),
         }
         for block in sorted({match[1] for match in map(_EXPERT_WEIGHT.fullmatch, refs) if match}):
             for kinds, (outputs, inputs) in matrix_shapes.items():
@@ -184,6 +184,6 @@ def _pop_tensors(refs: dict[str, WeightRef], paths: list[str], shape: list[int])
     """Remove `paths` from `refs`, and return their tensors. Each must be there, with `shape`."""
     if missing := [path for path in paths if path not in refs]:
         raise ValueError(f"lacks {some_of(missing)}")
-    if mismatched := [path for path in paths if refs[path].upright_shape != shape]:
+    if mismatched := [path for path in paths if refs[path].hf_shape != shape]:
         raise ValueError(f"has the wrong shape for {some_of(mismatched)}")
     return [part for path in paths for part in refs.pop(path).parts]

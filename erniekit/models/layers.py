@@ -23,7 +23,7 @@ class ForwardContext(NamedTuple):
     dispatches: dict[int, TokenDispatch]
     router_stats: RouterStats | None = None
     #: Gradient checkpointing: a layer saves only its input, and runs again in the backward pass.
-    recomputes: bool = False
+    gradient_checkpointing: bool = False
 
 
 class Embedding(nn.Layer):
@@ -51,7 +51,7 @@ class Linear(nn.Linear):
         self.ops = ops
 
     def forward(self, hidden: Tensor) -> Tensor:
-        packed = packed_of(self.weight)
+        packed = get_quantized(self.weight)
         if not packed:
             return self.ops.linear(hidden, self.weight, self.bias)
         result = quantization.QuantizedMatmul.apply(hidden, packed, self.ops.matmul)
@@ -66,7 +66,7 @@ class GroupedLinear(nn.Layer):
         self.weight = self.create_parameter([experts, outputs, inputs], unset())
 
     def forward(self, tokens: int) -> Projection:
-        return Projection((self.weight,), packed=packed_of(self.weight))
+        return Projection((self.weight,), packed=get_quantized(self.weight))
 
 
 class RMSNorm(nn.Layer):
@@ -92,8 +92,8 @@ class SelfAttention(nn.Layer):
         self.q_proj = Linear(shape.hidden_size, query_width, shape.qkv_bias, ops)
         self.k_proj = Linear(shape.hidden_size, key_width, shape.qkv_bias, ops)
         self.v_proj = Linear(shape.hidden_size, key_width, shape.qkv_bias, ops)
-        self.o_proj = Linear(query_width, shape.hidden_size, shape.output_bias, ops)
-        if shape.normalises_heads:
+        self.o_proj = Linear(query_width, shape.hidden_size, shape.o_proj_bias, ops)
+        if shape.qk_norm:
             self.q_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
             self.k_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
 
@@ -103,9 +103,11 @@ class SelfAttention(nn.Layer):
             projection(hidden).reshape([length, -1, self._shape.head_dim])
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        if self._shape.normalises_heads:
+        if self._shape.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
-        key = scale(key, self._shape.score_factor)  # Of the two, the keys are smaller.
+        key = scale(
+            key, self._shape.attention_score_multiplier
+        )  # Of the two, the keys are smaller.
         attended = context.attend(self._number, *context.rotate(query, key), value)
         return self.o_proj(attended.reshape([length, -1]))
 
@@ -139,7 +141,7 @@ class DecoderLayer(nn.Layer):
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
         self.self_attn = SelfAttention(shape, ops, number)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
-        self._factor = shape.residual_factor
+        self._factor = shape.residual_multiplier
         for name, layer in (
             feed_forward or {"mlp": MLP(shape, ops, shape.intermediate_size)}
         ).items():
@@ -149,7 +151,7 @@ class DecoderLayer(nn.Layer):
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
     ) -> Tensor:
         """Return the states of `output_rows`, or of all positions if that is None."""
-        if not context.recomputes:
+        if not context.gradient_checkpointing:
             return self._compute(hidden, context, output_rows)
         return gradient_checkpoint(self._compute, hidden, context, output_rows)
 
@@ -176,16 +178,16 @@ def scale(values: Tensor, factor: float) -> Tensor:
     return values if factor == 1 else values * factor
 
 
-def set_packed(weight: Tensor, packed: quantization.QuantizedWeight) -> None:
+def set_quantized(weight: Tensor, packed: quantization.QuantizedWeight) -> None:
     """Give an empty parameter quantised values. It keeps its shape, and never gets memory.
 
     They are an attribute of the parameter, so that they follow it into a LoRA layer. Read them
-    with `packed_of`.
+    with `get_quantized`.
     """
     weight.packed = packed
 
 
-def packed_of(weight: Tensor) -> quantization.QuantizedWeight | None:
+def get_quantized(weight: Tensor) -> quantization.QuantizedWeight | None:
     """Return the values of a quantised weight, or None for any other."""
     return getattr(weight, "packed", None)
 

@@ -9,9 +9,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.config import ModelArguments
-from erniekit.models.layers import GroupedLinear, Linear, packed_of
+from erniekit.models.layers import GroupedLinear, Linear, get_quantized
 from erniekit.models.model import Model
-from erniekit.ops.fused import dtype_of
+from erniekit.ops.fused import dtype_name
 from erniekit.ops.moe import Projection
 
 
@@ -29,7 +29,7 @@ class LoRA:
     targets: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, args: ModelArguments) -> "LoRA | None":
+    def from_args(cls, args: ModelArguments) -> "LoRA | None":
         """Read the settings, or return None for full fine-tuning."""
         if args.fine_tuning != "LoRA":
             return None
@@ -58,7 +58,7 @@ class LoRALinear(Linear):
         self.name = None
         self.lora, self.is_on = lora, True
         inputs, outputs = base.weight.shape
-        dtype = dtype_of(base.weight)
+        dtype = dtype_name(base.weight)
         # A seed's first values are those of PaddleNLP's LoRA, which draws a whole weight first.
         paddle.uniform([inputs, outputs], dtype)
         initializer = nn.initializer.KaimingUniform(
@@ -89,7 +89,7 @@ class LoRAGroupedLinear(GroupedLinear):
         nn.Layer.__init__(self)
         self.weight, self.lora, self.is_on = base.weight, lora, True
         experts, outputs, inputs = base.weight.shape
-        dtype = dtype_of(base.weight)
+        dtype = dtype_name(base.weight)
         initializer = nn.initializer.Uniform(-(inputs**-0.5), inputs**-0.5)  # As a linear layer's.
         self.lora_A = self.create_parameter([experts, lora.rank, inputs], initializer, dtype)
         self.lora_B = self.create_parameter([experts, outputs, lora.rank], _zeros(lora), dtype)
@@ -102,7 +102,7 @@ class LoRAGroupedLinear(GroupedLinear):
             ones = paddle.ones([tokens, self.lora_A.shape[2]], self.lora_A.dtype)
             dropout_mask = functional.dropout(ones, self.lora.dropout)
         stacks = self.weight, self.lora_A, self.lora_B
-        return Projection(stacks, self.lora.scale, dropout_mask, packed_of(self.weight))
+        return Projection(stacks, self.lora.scale, dropout_mask, get_quantized(self.weight))
 
     def update(self) -> Tensor:
         return self.lora_B @ self.lora_A
@@ -114,7 +114,7 @@ Adapter = LoRALinear | LoRAGroupedLinear
 @paddle.no_grad()
 def merge(layer: Adapter) -> None:
     """Fold the update into the weight for good. Half precision would round most of it away."""
-    assert not packed_of(layer.weight)
+    assert not get_quantized(layer.weight)
     assert not (layer.weight.dtype == paddle.bfloat16 and layer.weight.place.is_cpu_place())
     layer.weight.set_value(layer.weight + layer.update() * layer.lora.scale)
     del layer.lora_A, layer.lora_B
@@ -134,7 +134,7 @@ def add_adapters(model: Model, by_path: Mapping[str, LoRA]) -> None:
         setattr(layers[parent], name, kind(layers[path], lora))
 
 
-def adapters_of(model: Model) -> dict[str, Adapter]:
+def get_adapters(model: Model) -> dict[str, Adapter]:
     """Return the adapters that are not merged, by their layer's path."""
     layers = model.named_sublayers()
     return {path: layer for path, layer in layers if isinstance(layer, Adapter) and layer.is_on}

@@ -28,7 +28,7 @@ class Model(nn.Layer):
         self.shape, self.ops = shape, ops
         self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim), shape.rope_axes())
         #: Gradient checkpointing (`recompute`): each layer runs again in the backward pass.
-        self.recomputes = False
+        self.gradient_checkpointing = False
         #: The paths of frozen parameters that are 0, whatever the base's files hold.
         self.zeroed: set[str] = set()
 
@@ -95,21 +95,23 @@ class Model(nn.Layer):
     def freeze(self, parts: Collection[str]) -> None:
         """Freeze the `parts` that `freeze_config` names. Call this before adapters are added."""
         if parts:
-            raise ConfigError("freeze_config: This model has no tower, and so no parts. Remove it.")
+            raise ConfigError(
+                "freeze_config: This model has no vision encoder, and so no parts. Remove it."
+            )
 
     def drop_corrections(self) -> None:
         """Have routers choose experts without a correction bias. Call this before loading."""
 
-    def exact_parameters(self) -> list[str]:
+    def float32_parameters(self) -> list[str]:
         """Return the paths of the parameters that stay float32 in any precision."""
         return []
 
-    def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
+    def cache_image_features(self, most_bytes: int, *, of_training: bool) -> None:
         """Cache what frozen layers compute from an image, for the next time it is seen."""
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
         """Return the paths that a name from the settings matches."""
-        return [path for path in paths if is_meant(name, path)]
+        return [path for path in paths if matches_module(name, path)]
 
     def prepare(self, flat: FlatBatch, targets: NDArray[Any] | None = None) -> HostInput:
         """Do a batch's work on the host, such as laying out its attention."""
@@ -152,7 +154,7 @@ class Model(nn.Layer):
         return {path: p for path, p in self.named_parameters() if not p.stop_gradient}
 
 
-def is_meant(name: str, path: str) -> bool:
+def matches_module(name: str, path: str) -> bool:
     """Whether `name` matches the end of `path`. It may have wildcards, and a range such as 0-11."""
     names = [name]
     if span := re.search(r"(\d{1,6})-(\d{1,6})(?![^\[]*\])", name):

@@ -21,7 +21,7 @@ from erniekit.models.layers import (
     select_rows,
     unset,
 )
-from erniekit.models.model import is_meant
+from erniekit.models.model import matches_module
 from erniekit.ops.moe import TokenDispatch
 from erniekit.ops.reference import Ops
 
@@ -40,13 +40,13 @@ class Router(nn.Layer):
 
     def __init__(self, shape: MoEModelConfig) -> None:
         super().__init__()
-        dtype = "float32" if shape.experts.has_exact_router else None
+        dtype = "float32" if shape.experts.has_float32_router else None
         self.weight = self.create_parameter(
-            [shape.experts.count, shape.hidden_size], unset(), dtype
+            [shape.experts.num_experts, shape.hidden_size], unset(), dtype
         )
-        if shape.experts.has_correction:
+        if shape.experts.has_correction_bias:
             self.moe_statics = nn.Layer()
-            bias = self.create_parameter([1, shape.experts.count], unset(), "float32")
+            bias = self.create_parameter([1, shape.experts.num_experts], unset(), "float32")
             bias.stop_gradient = True
             self.moe_statics.e_score_correction_bias = bias
 
@@ -62,13 +62,17 @@ class MoELayer(nn.Layer):
     def __init__(self, shape: MoEModelConfig, ops: Ops, number: int, router: str) -> None:
         super().__init__()
         self._config = moe = shape.experts
-        self._ops, self._router, self._number = ops, router, moe.layers.index(number)
+        self._ops, self._router, self._number = ops, router, moe.layer_indices.index(number)
         self.add_sublayer(router, Router(shape))
-        gate_up = GroupedLinear(moe.count, shape.hidden_size, 2 * moe.width)
+        gate_up = GroupedLinear(moe.num_experts, shape.hidden_size, 2 * moe.intermediate_size)
         place(self, "experts.gate_up_proj", gate_up)
-        place(self, "experts.down_proj", GroupedLinear(moe.count, moe.width, shape.hidden_size))
-        if moe.shared_width:
-            self.shared_experts = MLP(shape, ops, moe.shared_width)
+        place(
+            self,
+            "experts.down_proj",
+            GroupedLinear(moe.num_experts, moe.intermediate_size, shape.hidden_size),
+        )
+        if moe.shared_expert_intermediate_size:
+            self.shared_experts = MLP(shape, ops, moe.shared_expert_intermediate_size)
 
     def forward(
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
@@ -85,7 +89,11 @@ class MoELayer(nn.Layer):
         hidden = select_rows(output_rows, hidden)
         first, last = (stack(hidden.shape[0]) for stack in self.experts.children())
         result = self._ops.experts(hidden, weights, dispatch, first, last)
-        return result + self.shared_experts(hidden) if self._config.shared_width else result
+        return (
+            result + self.shared_experts(hidden)
+            if self._config.shared_expert_intermediate_size
+            else result
+        )
 
     @paddle.no_grad()
     def _choose(
@@ -93,27 +101,27 @@ class MoELayer(nn.Layer):
     ) -> TokenDispatch:
         """Pick each token's experts. This is the layer's only wait for the device."""
         rankings = [probabilities]
-        if self._config.has_correction:
+        if self._config.has_correction_bias:
             bias = getattr(self, self._router).moe_statics.e_score_correction_bias
             corrected = probabilities + bias
             rankings = [corrected, probabilities] if stats else [corrected]
-        vectors = [ranking.topk(self._config.chosen)[1].flatten() for ranking in rankings]
+        vectors = [ranking.topk(self._config.top_k)[1].flatten() for ranking in rankings]
         on_host = paddle.concat(vectors if output_rows is None else [*vectors, output_rows]).numpy()
         picks, rows = np.split(on_host, [len(vectors) * vectors[0].shape[0]])
-        picks = picks.reshape(len(vectors), -1, self._config.chosen)
+        picks = picks.reshape(len(vectors), -1, self._config.top_k)
         if stats:
             stats.count(self._number, picks[0], picks[-1])
         return TokenDispatch(
-            picks[0] if output_rows is None else picks[0][rows], self._config.count
+            picks[0] if output_rows is None else picks[0][rows], self._config.num_experts
         )
 
     def _routing_weights(self, probabilities: Tensor, dispatch: TokenDispatch) -> Tensor:
         weights = paddle.gather(probabilities.flatten(), dispatch.places).reshape(
             [dispatch.length, -1]
         )
-        if not self._config.normalises:
+        if not self._config.norm_topk_prob:
             return weights
-        return weights / weights.sum(1, keepdim=True).clip(min=self._config.least_sum)
+        return weights / weights.sum(1, keepdim=True).clip(min=self._config.norm_min)
 
 
 class MoEDecoderLayer(DecoderLayer):
@@ -141,15 +149,15 @@ class MoEModel(Decoder):
     def __init__(self, shape: MoEModelConfig, ops: Ops, names: MoENames) -> None:
         self.__dict__["_names"] = names
         super().__init__(shape, ops)
-        if shape.experts.ignores_correction:
+        if shape.experts.ignores_correction_bias:
             self.drop_corrections()
 
     def drop_corrections(self) -> None:
         self.zeroed |= {path for path, _ in self.named_parameters() if ".moe_statics." in path}
 
-    def exact_parameters(self) -> list[str]:
+    def float32_parameters(self) -> list[str]:
         layers = ["moe_statics"]
-        if self.shape.experts.has_exact_router:
+        if self.shape.experts.has_float32_router:
             layers.append(self._names.router)
         return [path for path, _ in self.named_parameters() if path.split(".")[-2] in layers]
 
@@ -158,7 +166,7 @@ class MoEModel(Decoder):
         targets = super().lora_targets(names)
         for path in (path for path in targets if names and path.endswith(_FUSED)):
             whole, *halves = (
-                any(is_meant(name, alias) for name in names) for alias in _aliases(path)
+                any(matches_module(name, alias) for name in names) for alias in _aliases(path)
             )
             if not (whole or all(halves)):
                 named = "gate_proj" if halves[0] else "up_proj"
@@ -179,10 +187,12 @@ class MoEModel(Decoder):
         return found
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
-        return [path for path in paths if any(is_meant(name, alias) for alias in _aliases(path))]
+        return [
+            path for path in paths if any(matches_module(name, alias) for alias in _aliases(path))
+        ]
 
     def _layer(self, number: int) -> DecoderLayer:
-        if number not in self.shape.experts.layers:
+        if number not in self.shape.experts.layer_indices:
             return super()._layer(number)
         return MoEDecoderLayer(self.shape, self.ops, number, self._names)
 

@@ -40,7 +40,7 @@ def stored_shapes(path: Path) -> dict[str, list[int]]:
 def read_array(path: Path, name: str) -> NDArray[Any]:
     """Read one tensor. The file is opened anew, so that mapped pages do not pile up in memory."""
     with _open_file(path) as file:
-        return with_bfloat16(file.get_tensor(name))
+        return view_as_bfloat16(file.get_tensor(name))
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> None:
@@ -87,7 +87,7 @@ def stream_arrays(
     assert not locations, list(locations)
 
 
-def with_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
+def view_as_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
     """View uint16 as bfloat16, which Paddle represents so in NumPy and in its files."""
     return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
 

@@ -30,14 +30,14 @@ class TensorRef(NamedTuple):
         return [self]
 
     @property
-    def upright_shape(self) -> list[int]:
+    def hf_shape(self) -> list[int]:
         return self.shape[::-1] if self.transposed else self.shape
 
     def read(self) -> NDArray[Any]:
         """Read the values in the file's layout."""
         return read_array(self.file, self.name)[..., self.columns]
 
-    def upright(self) -> NDArray[Any]:
+    def read_hf(self) -> NDArray[Any]:
         """Read the values in the HF layout."""
         return self.read().T if self.transposed else self.read()
 
@@ -46,21 +46,21 @@ class StackedTensorRef(NamedTuple):
     """The stacked weights of a layer's experts, which the files hold as separate matrices."""
 
     parts: list[TensorRef]
-    upright_shape: list[int]
+    hf_shape: list[int]
 
     @property
     def name(self) -> str:
         return self.parts[0].name
 
-    def upright(self) -> NDArray[Any]:
-        return np.concatenate([part.upright() for part in self.parts]).reshape(self.upright_shape)
+    def read_hf(self) -> NDArray[Any]:
+        return np.concatenate([part.read_hf() for part in self.parts]).reshape(self.hf_shape)
 
 
 class ResizedTensorRef(NamedTuple):
     """An embedding table or LM head with more tokens than the files have, or fewer."""
 
     table: Any
-    upright_shape: list[int]
+    hf_shape: list[int]
 
     @property
     def parts(self) -> list[TensorRef]:
@@ -70,8 +70,8 @@ class ResizedTensorRef(NamedTuple):
     def name(self) -> str:
         return self.table.name
 
-    def upright(self) -> NDArray[Any]:
-        return resized(self.table.upright(), self.upright_shape[0])
+    def read_hf(self) -> NDArray[Any]:
+        return resized(self.table.read_hf(), self.hf_shape[0])
 
 
 WeightRef = TensorRef | StackedTensorRef | ResizedTensorRef

@@ -16,8 +16,8 @@ from erniekit.models.config import ModelConfig
 from erniekit.models.layers import Embedding, place, unset
 from erniekit.models.lora import LoRA, add_adapters
 from erniekit.models.model import Model
-from erniekit.ops.fused import dtype_of
-from erniekit.ops.quantization import rows_of
+from erniekit.ops.fused import dtype_name
+from erniekit.ops.quantization import view_rows
 
 
 class EmbeddingSpec(NamedTuple):
@@ -27,7 +27,7 @@ class EmbeddingSpec(NamedTuple):
     tie_word_embeddings: bool
 
     @classmethod
-    def of(cls, config: ModelConfig) -> "EmbeddingSpec":
+    def from_config(cls, config: ModelConfig) -> "EmbeddingSpec":
         return cls(config.vocab_size, config.tie_word_embeddings)
 
     def to_json(self) -> dict[str, Any]:
@@ -39,18 +39,18 @@ class EmbeddingSpec(NamedTuple):
 class TrainableSpec:
     """What a run trains. A checkpoint records this, and a `peft` adapter implies it."""
 
-    tables: EmbeddingSpec
+    embeddings: EmbeddingSpec
     #: The LoRA adapters, by the path of their layer. None under full fine-tuning.
     adapters: Mapping[str, LoRA] | None
     #: The paths of the base model's parameters that are trained.
-    whole: frozenset[str] = frozenset()
+    full_parameters: frozenset[str] = frozenset()
     #: The ids of the trainable tokens, by the path of a frozen embedding table or LM head.
-    rows: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    trainable_tokens: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     #: Whether the MoE routers' correction bias counts as 0.
     drops_correction_bias: bool = False
 
     @classmethod
-    def chosen(
+    def from_args(
         cls, model: Model, args: ModelArguments, initial: "TrainableSpec | None"
     ) -> "TrainableSpec":
         """Choose what to train in a model without values, and freeze what `args` ask for.
@@ -63,8 +63,12 @@ class TrainableSpec:
         model.freeze(args.freeze_config)
         for path in model.parameters_in(args.freeze_modules, "freeze_modules") - to_save:
             parameters[path].stop_gradient = True
-        spec = cls(tables=EmbeddingSpec.of(model.shape), adapters=None, whole=frozenset(to_save))
-        if lora := LoRA.of(args):
+        spec = cls(
+            embeddings=EmbeddingSpec.from_config(model.shape),
+            adapters=None,
+            full_parameters=frozenset(to_save),
+        )
+        if lora := LoRA.from_args(args):
             spec = spec._with_adapters(model, lora, initial or spec)
             if not spec.adapters:
                 raise ConfigError(
@@ -72,22 +76,24 @@ class TrainableSpec:
                     "or set fine_tuning: Full."
                 )
         else:
-            spec = dataclasses.replace(spec, whole=spec.whole.union(model.trained_parameters()))
-            if not spec.whole:
+            spec = dataclasses.replace(
+                spec, full_parameters=spec.full_parameters.union(model.trained_parameters())
+            )
+            if not spec.full_parameters:
                 raise ConfigError("No layer is left to train. Name less in freeze_modules.")
         drops_bias = bool(model.zeroed or (initial and initial.drops_correction_bias))
         return dataclasses.replace(spec, drops_correction_bias=drops_bias)
 
     def _with_adapters(self, model: Model, lora: LoRA, initial: "TrainableSpec") -> "TrainableSpec":
         """Add the adapters of `initial`, or new ones on the target layers if it has none."""
-        full = self.whole | initial.whole
+        full = self.full_parameters | initial.full_parameters
         layers = dict(model.named_sublayers())
         adapters = {
             path: dataclasses.replace(adapter, dropout=lora.dropout, plus_scale=lora.plus_scale)
             for path, adapter in (initial.adapters or {}).items()
         }
         for path in adapters:
-            if layers[path].weight.stop_gradient or f"{path}.weight" in self.whole:
+            if layers[path].weight.stop_gradient or f"{path}.weight" in self.full_parameters:
                 raise ConfigError(
                     f"The initial adapter adapts {path}, and all of an adapter is trained. "
                     "Take that layer out of freeze_config, freeze_modules and modules_to_save."
@@ -95,14 +101,24 @@ class TrainableSpec:
         if not adapters:
             targets = model.lora_targets(lora.targets)
             adapters = {path: lora for path in targets if f"{path}.weight" not in full}
-        tokens = {path: ids for path, ids in initial.rows.items() if f"{path}.weight" not in full}
-        return dataclasses.replace(self, adapters=adapters, whole=full, rows=tokens)
+        tokens = {
+            path: ids
+            for path, ids in initial.trainable_tokens.items()
+            if f"{path}.weight" not in full
+        }
+        return dataclasses.replace(
+            self, adapters=adapters, full_parameters=full, trainable_tokens=tokens
+        )
 
-    def with_rows(self, paths: Collection[str], ids: Collection[int]) -> "TrainableSpec":
+    def with_trainable_tokens(
+        self, paths: Collection[str], ids: Collection[int]
+    ) -> "TrainableSpec":
         """Also train the tokens `ids` in the embedding tables `paths`, where those are frozen."""
-        frozen = [path for path in paths if ids and f"{path}.weight" not in self.whole]
-        tokens = {path: tuple(sorted({*self.rows.get(path, ()), *ids})) for path in frozen}
-        return dataclasses.replace(self, rows={**self.rows, **tokens})
+        frozen = [path for path in paths if ids and f"{path}.weight" not in self.full_parameters]
+        tokens = {
+            path: tuple(sorted({*self.trainable_tokens.get(path, ()), *ids})) for path in frozen
+        }
+        return dataclasses.replace(self, trainable_tokens={**self.trainable_tokens, **tokens})
 
     def apply(self, model: Model) -> None:
         """Freeze and adapt a model that has no values yet, and has this spec's embedding sizes.
@@ -112,9 +128,9 @@ class TrainableSpec:
         if self.drops_correction_bias:
             model.drop_corrections()
         for path, parameter in model.named_parameters():
-            parameter.stop_gradient = path not in self.whole
+            parameter.stop_gradient = path not in self.full_parameters
         add_adapters(model, self.adapters or {})
-        for path, ids in self.rows.items():
+        for path, ids in self.trainable_tokens.items():
             place(model, path, TrainableTokens(attrgetter(path)(model), ids))
         model.eval()
 
@@ -125,10 +141,10 @@ class TrainableSpec:
             for path, lora in (self.adapters or {}).items()
         }
         return {
-            "tables": self.tables.to_json(),
+            "tables": self.embeddings.to_json(),
             "adapters": adapters or None,
-            "whole": sorted(self.whole),
-            "rows": dict(self.rows),
+            "whole": sorted(self.full_parameters),
+            "rows": dict(self.trainable_tokens),
             "drops_corrections": self.drops_correction_bias,
         }
 
@@ -141,10 +157,10 @@ class TrainableSpec:
             for path, (rank, alpha, is_rslora) in (state["adapters"] or {}).items()
         }
         return cls(
-            tables=EmbeddingSpec(embeddings["vocab_size"], embeddings["tie_word_embeddings"]),
+            embeddings=EmbeddingSpec(embeddings["vocab_size"], embeddings["tie_word_embeddings"]),
             adapters=adapters or None,
-            whole=frozenset(state["whole"]),
-            rows={path: tuple(ids) for path, ids in state["rows"].items()},
+            full_parameters=frozenset(state["whole"]),
+            trainable_tokens={path: tuple(ids) for path, ids in state["rows"].items()},
             drops_correction_bias=state["drops_corrections"],
         )
 
@@ -161,7 +177,7 @@ class TrainableTokens(Embedding):
         self.weight, self.ids = base.weight, tuple(ids)
         shape = [len(ids), base.weight.shape[1]]
         # Checkpoints store this parameter under its attribute's name, so never rename it.
-        self.rows = self.create_parameter(shape, unset(), dtype_of(base.weight))
+        self.rows = self.create_parameter(shape, unset(), dtype_name(base.weight))
         self.__dict__["_ids"] = paddle.to_tensor([ids], "int64")  # A buffer would be broadcast.
         consecutive = itertools.groupby(enumerate(ids), lambda pair: pair[1] - pair[0])
         #: The (row, token id) pairs of each range of consecutive ids, which one copy writes.
@@ -189,8 +205,8 @@ class TrainableTokens(Embedding):
         """Copy the trained rows into the table."""
         for pairs in self._ranges:
             first_row, first_id = pairs[0]
-            trained = rows_of(self.rows.detach(), first_row, len(pairs))
-            rows_of(self.weight.detach(), first_id, len(pairs)).copy_(trained, False)
+            trained = view_rows(self.rows.detach(), first_row, len(pairs))
+            view_rows(self.weight.detach(), first_id, len(pairs)).copy_(trained, False)
 
     def _logprob_surrogate(
         self, logprobs: Tensor, hidden: Tensor, labels: Tensor, rows: Tensor

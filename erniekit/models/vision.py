@@ -59,22 +59,24 @@ class VisionEncoder(nn.Layer):
         encode: Callable[[Patches, bool], Tensor],
         tower: Sequence[nn.Layer],
         align: Callable[[Tensor], Tensor],
-        aligner: Sequence[nn.Layer],
+        projector: Sequence[nn.Layer],
     ) -> None:
-        """`encode` runs the encoder's layers, `tower`, and `align` the projector's, `aligner`.
+        """`encode` runs the encoder's layers, `tower`, and `align` the projector's, `projector`.
 
         The first returns a row for each patch, and the second one for each token. Where the encoder
         has taps (DeepStack), their results follow the main one in each row.
         """
         super().__init__()
         self._shape, self._ops, self._functions = shape, ops, (encode, align)
-        self.tower, self.aligner = nn.LayerList(tower), nn.LayerList(aligner)
+        self.tower, self.projector = nn.LayerList(tower), nn.LayerList(projector)
         self.feature_cache = ImageFeatureCache()
 
     def needs_grad(self) -> bool:
         return paddle.is_grad_enabled() and _is_trained(self)
 
-    def forward(self, images: ImageBatch, recomputes: bool, is_training: bool) -> Tensor:
+    def forward(
+        self, images: ImageBatch, gradient_checkpointing: bool, is_training: bool
+    ) -> Tensor:
         """Return the features of all images, one after the other."""
         encode, align = self._functions
         if not (images.views or self.needs_grad()):
@@ -82,9 +84,9 @@ class VisionEncoder(nn.Layer):
         if paddle.is_grad_enabled() and _is_trained(self.tower):
             frames = [frame for view in images.views for frame in _frames(view, images)]
             patches = Patches(frames or [self._blank_frame()], self._shape, self._ops)
-            return align(encode(patches, recomputes))
+            return align(encode(patches, gradient_checkpointing))
         new = [view for view in images.views if view.key not in images.held]
-        is_finished = not _is_trained(self.aligner)
+        is_finished = not _is_trained(self.projector)
         fixed = self._without_gradients(new, images, is_finished, is_training)
         if self.needs_grad():
             return align(paddle.concat(fixed or self._encoded([self._blank_frame()], False)))
@@ -115,11 +117,13 @@ class VisionEncoder(nn.Layer):
 
         sizes = [len(pixels) for _, pixels in frames]
         # After a resume the cache is empty, so an image is computed beside other images.
-        return self._ops.side_by_side(compute, frames, sizes, steady=self.feature_cache.is_in_use)
+        return self._ops.map_images(
+            compute, frames, sizes, batch_invariant=self.feature_cache.is_in_use
+        )
 
     def _blank_frame(self) -> Frame:
         """Return a blank image: every trained weight needs a gradient, also from text alone."""
-        merge, patch = self._shape.merge, self._shape.patch
+        merge, patch = self._shape.spatial_merge_size, self._shape.patch_size
         return (merge, merge), np.zeros((merge**2, 3 * patch**2), np.float32)
 
 
@@ -141,34 +145,36 @@ class VisionModel(Decoder):
         ops: Ops,
         path: str,
         layers: dict[str, nn.Layer],
-        sight: VisionEncoder,
+        vision_encoder: VisionEncoder,
     ) -> None:
-        """`layers` are those that `sight` computes with, by their paths."""
+        """`layers` are those that `vision_encoder` computes with, by their paths."""
         super().__init__(shape, ops, path)
         for layer_path, layer in layers.items():
             place(self, layer_path, layer)
-        self.encoder_config = shape.tower
-        self.sight: VisionEncoder
-        self.__dict__["sight"] = sight  # As a sublayer, it would give its weights a second path.
+        self.encoder_config = shape.vision_config
+        self.vision_encoder: VisionEncoder
+        self.__dict__["vision_encoder"] = (
+            vision_encoder  # As a sublayer, it would give its weights a second path.
+        )
 
     def blocks(self) -> list[nn.Layer]:
-        return [self.sight, *super().blocks()]
+        return [self.vision_encoder, *super().blocks()]
 
     def freeze(self, parts: Collection[str]) -> None:
         by_part = {
-            "freeze_vision": [self.sight.tower],
-            "freeze_aligner": [self.sight.aligner],
+            "freeze_vision": [self.vision_encoder.tower],
+            "freeze_aligner": [self.vision_encoder.projector],
             "freeze_lm": [self.stack, self.head],
         }
         roots = [root for part in parts for root in by_part[part]]
         for parameter in (parameter for root in roots for parameter in root.parameters()):
             parameter.stop_gradient = True
 
-    def keep_features(self, most_bytes: int, *, of_training: bool) -> None:
-        self.sight.feature_cache = ImageFeatureCache(most_bytes, of_training=of_training)
+    def cache_image_features(self, most_bytes: int, *, of_training: bool) -> None:
+        self.vision_encoder.feature_cache = ImageFeatureCache(most_bytes, of_training=of_training)
 
     def images_of(self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None) -> ImageBatch:
-        return ImageBatch(flat, self.sight.feature_cache, held)
+        return ImageBatch(flat, self.vision_encoder.feature_cache, held)
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
         """Prefer the decoder's layers: q_proj means those, though the encoder has one too."""
@@ -179,11 +185,13 @@ class VisionModel(Decoder):
     def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
         assert inputs.images
         images, rows = inputs.images
-        features = self.sight(images, self.recomputes and self.training, self.training)
+        features = self.vision_encoder(
+            images, self.gradient_checkpointing and self.training, self.training
+        )
         [text] = super()._embedded(inputs)
-        if not (images.views or self.sight.needs_grad()):
+        if not (images.views or self.vision_encoder.needs_grad()):
             return [text]
-        widths = [self.shape.hidden_size] * (1 + len(self.encoder_config.taps))
+        widths = [self.shape.hidden_size] * (1 + len(self.encoder_config.deepstack_layers))
         main, *tapped = features.astype(text.dtype).split(widths, 1)
         tables = [(text, main), *((paddle.zeros_like(text), tap) for tap in tapped)]
         return [paddle.gather(paddle.concat(table), rows) for table in tables]

@@ -33,7 +33,7 @@ class Patches:
         self._shape, self._ops = shape, ops
         grids = [grid for grid, _ in frames]
         self.sizes = [rows * columns for rows, columns in grids]
-        orders = [cell_order(grid, shape.merge) for grid in grids]
+        orders = [cell_order(grid, shape.spatial_merge_size) for grid in grids]
         starts = np.cumsum([0, *self.sizes])
         order = np.concatenate([cells + start for cells, start in zip(orders, starts)])
         pixels = paddle.concat([paddle.to_tensor(pixels) for _, pixels in frames])
@@ -45,10 +45,10 @@ class Patches:
 
     def positions_from(self, table: Tensor) -> Tensor:
         """Return each patch's position embedding, interpolated bilinearly over its grid."""
-        side = self._shape.table_side
-        if self._shape.fitting is None:
+        side = self._shape.position_table_side
+        if self._shape.interpolation is None:
             return functional.embedding(paddle.to_tensor(np.dot((side, 1), self._places)), table)
-        if self._shape.fitting == "corners":
+        if self._shape.interpolation == "corners":
             exact = self._places * (side - 1) / np.maximum(1, self._extents - 1)
         else:
             exact = ((self._places + 0.5) * side / self._extents - 0.5).clip(0, side - 1)
@@ -64,7 +64,7 @@ class Patches:
     def _rope(self) -> Rotate:
         if self._shape.rope_theta is None:
             return lambda query, key: (query, key)
-        half = self._shape.width // self._shape.heads // 2
+        half = self._shape.hidden_size // self._shape.num_attention_heads // 2
         frequencies = (self._shape.rope_theta ** -(np.arange(0, half, 2) / half)).astype(np.float32)
         angles = np.hstack(
             [np.outer(axis.astype(np.float32), frequencies) for axis in self._places]
@@ -101,11 +101,11 @@ class PatchEmbedding(nn.Layer):
 
     def __init__(self, shape: VisionEncoderConfig) -> None:
         super().__init__()
-        self._frames = shape.frames or 1
-        channels = [3, shape.frames] if shape.frames else [3]
-        size = [shape.width, *channels, shape.patch, shape.patch]
+        self._frames = shape.temporal_patch_size or 1
+        channels = [3, shape.temporal_patch_size] if shape.temporal_patch_size else [3]
+        size = [shape.hidden_size, *channels, shape.patch_size, shape.patch_size]
         self.weight = self.create_parameter(size, unset())
-        self.bias = self.create_parameter([shape.width], unset())
+        self.bias = self.create_parameter([shape.hidden_size], unset())
 
     def forward(self, patches: Patches) -> Tensor:
         count = patches.pixels.shape[0]
@@ -120,7 +120,9 @@ class PositionTable(nn.Layer):
 
     def __init__(self, shape: VisionEncoderConfig) -> None:
         super().__init__()
-        self.weight = self.create_parameter([shape.table_side**2, shape.width], unset())
+        self.weight = self.create_parameter(
+            [shape.position_table_side**2, shape.hidden_size], unset()
+        )
 
     def forward(self, patches: Patches) -> Tensor:
         return patches.positions_from(self.weight)
@@ -131,17 +133,17 @@ class VisionEncoderLayer(nn.Layer):
 
     def __init__(self, shape: VisionEncoderConfig, ops: Ops, names: LayerNames) -> None:
         super().__init__()
-        self._shape, self._ops, self._names, width = shape, ops, names, shape.width
+        self._shape, self._ops, self._names, width = shape, ops, names, shape.hidden_size
         for name in names.norms:
-            place(self, name, LayerNorm(width, shape.epsilon))
+            place(self, name, LayerNorm(width, shape.layer_norm_eps))
         for name in names.inputs:
             place(self, name, Linear(width, 3 * width // len(names.inputs), True, ops))
         place(self, names.output, Linear(width, width, True, ops))
-        place(self, names.mlp[0], Linear(width, shape.inner_width, True, ops))
-        place(self, names.mlp[1], Linear(shape.inner_width, width, True, ops))
+        place(self, names.mlp[0], Linear(width, shape.intermediate_size, True, ops))
+        place(self, names.mlp[1], Linear(shape.intermediate_size, width, True, ops))
 
-    def forward(self, hidden: Tensor, patches: Patches, recomputes: bool) -> Tensor:
-        if recomputes and paddle.is_grad_enabled():
+    def forward(self, hidden: Tensor, patches: Patches, gradient_checkpointing: bool) -> Tensor:
+        if gradient_checkpointing and paddle.is_grad_enabled():
             return gradient_checkpoint(partial(self._compute, patches), hidden)
         return self._compute(patches, hidden)
 
@@ -151,7 +153,7 @@ class VisionEncoderLayer(nn.Layer):
         normed = self._call(names.norms[0], hidden)
         parts = [self._call(name, normed) for name in names.inputs]
         query, key, value = (
-            part.reshape([count, self._shape.heads, -1])
+            part.reshape([count, self._shape.num_attention_heads, -1])
             for part in (parts if len(parts) > 1 else parts[0].split([width] * 3, 1))
         )
         attended = self._attend([*patches.rotate(query, key), value], patches.sizes)
@@ -177,13 +179,15 @@ class SiglipEncoder(nn.Layer):
         super().__init__()
         place(self, "embeddings.patch_embedding", PatchEmbedding(shape))
         place(self, "embeddings.position_embedding", PositionTable(shape))
-        layers = [VisionEncoderLayer(shape, ops, LayerNames()) for _ in range(shape.layers)]
+        layers = [
+            VisionEncoderLayer(shape, ops, LayerNames()) for _ in range(shape.num_hidden_layers)
+        ]
         place(self, "encoder.layers", nn.LayerList(layers))
-        self.post_layernorm = LayerNorm(shape.width, shape.epsilon)
+        self.post_layernorm = LayerNorm(shape.hidden_size, shape.layer_norm_eps)
 
-    def forward(self, patches: Patches, recomputes: bool) -> Tensor:
+    def forward(self, patches: Patches, gradient_checkpointing: bool) -> Tensor:
         embeddings = self.embeddings
         hidden = embeddings.position_embedding(patches) + embeddings.patch_embedding(patches)
         for layer in self.encoder.layers:
-            hidden = layer(hidden, patches, recomputes)
+            hidden = layer(hidden, patches, gradient_checkpointing)
         return self.post_layernorm(hidden)

@@ -18,7 +18,7 @@ from paddle.nn import functional
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 #: Added to the score of a key that a query must not see.
-HIDDEN = -1e30
+MASKED_SCORE = -1e30
 #: The scores in one block of bidirectional attention, over all heads.
 BLOCK_SCORES = 1 << 24
 
@@ -87,7 +87,9 @@ class KVLayout(NamedTuple):
 def additive_mask(queries: Tensor, keys: Tensor, visible_until: Tensor) -> Tensor:
     """Return the [queries, keys] mask to add to scores. `visible_until` is that of `keys`."""
     queries = queries.unsqueeze(1)
-    return paddle.logical_or(queries < keys, queries >= visible_until).astype("float32") * HIDDEN
+    return (
+        paddle.logical_or(queries < keys, queries >= visible_until).astype("float32") * MASKED_SCORE
+    )
 
 
 def attend_by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:

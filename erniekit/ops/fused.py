@@ -15,7 +15,7 @@ from erniekit.ops.reference import Ops, Rotate
 _core = paddle.base.core
 
 
-def dtype_of(tensor: Tensor) -> str:
+def dtype_name(tensor: Tensor) -> str:
     """Return the name of a tensor's dtype, such as "float32"."""
     return str(tensor.dtype).removeprefix("paddle.")
 
@@ -46,7 +46,7 @@ class FusedOps(Ops):
     """The back end for accelerators. An operation without a fused kernel uses the reference."""
 
     # Each chunk makes a gradient as large as the head, so a large vocabulary needs tall chunks.
-    fewest_labels = 1024
+    min_chunk_labels = 1024
 
     def __init__(self, kernels: Mapping[str, str], dtype: str) -> None:
         """`kernels` is from `fused_kernels`. Inputs are cast here, since autocast skips them."""

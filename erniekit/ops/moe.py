@@ -17,7 +17,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from erniekit.ops.attention import only_needed
-from erniekit.ops.quantization import QuantizedWeight, rows_of
+from erniekit.ops.quantization import QuantizedWeight, view_rows
 
 
 class ExpertSpan(NamedTuple):
@@ -32,13 +32,13 @@ class ExpertSpan(NamedTuple):
 
     def select(self, pairs: Tensor) -> Tensor:
         """Return this span's rows of a matrix that has a row for every pair."""
-        return rows_of(pairs, self.start, self.size)
+        return view_rows(pairs, self.start, self.size)
 
     def parts(self, rows: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Yield each expert with its rows."""
         starts = accumulate(self.counts.values(), initial=0)
         for start, (expert, count) in zip(starts, self.counts.items()):
-            yield expert, rows_of(rows, start, count)
+            yield expert, view_rows(rows, start, count)
 
 
 class TokenDispatch:
@@ -88,7 +88,7 @@ class ExpertOps(Protocol):
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor: ...
 
-    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]: ...
+    def swiglu_derivatives(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]: ...
 
     def sum_by_token(
         self, dispatch: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
@@ -169,7 +169,7 @@ class _Experts(PyLayer):
 
         def compute(span: ExpertSpan, tokens: Tensor) -> Tensor:
             (gate, up), scale = _halves(span.select(saved)), span.select(weights)
-            derivatives = job.ops.swiglu_slopes(gate, up)
+            derivatives = job.ops.swiglu_derivatives(gate, up)
             inner = derivatives[1] * up
             grad = paddle.gather(gradient, tokens)
             inner_grad = last.backward(span, tokens, lambda: inner * scale, grad)
@@ -235,7 +235,7 @@ class _ProjectionPass:
             if isinstance(table, QuantizedWeight):
                 matrix = table.dequantize(rows.dtype, expert * height, height)
             else:
-                matrix = self._ops.cast(rows_of(table, expert * height, height), rows.dtype)
+                matrix = self._ops.cast(view_rows(table, expert * height, height), rows.dtype)
             results[expert] = self._ops.matmul(expert_rows, matrix, transpose_y=not is_backward)
         return _joined(results)
 

@@ -16,7 +16,7 @@ _AT_ONCE = 1 << 17
 _NF4_BLOCK = 64
 
 
-def rows_of(matrix: Tensor, start: int, count: int) -> Tensor:
+def view_rows(matrix: Tensor, start: int, count: int) -> Tensor:
     """View rows of a matrix, without a gradient. A slice would copy where strides are off (XPU)."""
     return matrix._slice(start, start + count)
 
@@ -41,7 +41,7 @@ class QuantizedWeight:
     def dequantize(self, dtype: paddle.dtype, start: int = 0, count: int | None = None) -> Tensor:
         """Return `count` rows from `start`, or all rows, in `dtype`."""
         codes, scales = (
-            rows_of(t, start, count or self._height) for t in (self.codes, self.scales)
+            view_rows(t, start, count or self._height) for t in (self.codes, self.scales)
         )
         with paddle.amp.auto_cast(False):
             matrix = self._decode(codes, scales)
@@ -91,7 +91,7 @@ class NF4(QuantizedWeight):
 
 
 #: By the value of `compute_type`.
-PACKINGS: dict[str, type[QuantizedWeight]] = {"wint8": Int8, "nf4": NF4}
+QUANTIZED_TYPES: dict[str, type[QuantizedWeight]] = {"wint8": Int8, "nf4": NF4}
 
 
 class QuantizedMatmul(PyLayer):

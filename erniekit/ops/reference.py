@@ -21,7 +21,7 @@ from erniekit.ops.attention import (
     by_head,
 )
 from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
-from erniekit.utils.process import unlogged
+from erniekit.utils.process import mute_logger
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
@@ -39,7 +39,7 @@ def gradient_checkpoint(
 ) -> Tensor:
     """Call `compute` with gradient checkpointing: it runs again in the backward pass."""
     # Paddle warns in each pass whose input has no gradient, as a first layer's under LoRA.
-    with unlogged(log_util.logger.name):
+    with mute_logger(log_util.logger.name):
         # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
         return recompute(compute, *inputs, use_reentrant=False, preserve_rng_state=is_random)
 
@@ -60,7 +60,7 @@ class Ops:
         "label_scores": "reference",
     }
     #: A chunk of the head has at least this many labels, whatever the vocabulary.
-    fewest_labels = 1
+    min_chunk_labels = 1
 
     def inference_mode(self) -> AbstractContextManager[None]:
         """Mark generation's passes. No other must match them, so kernels may be chosen by size."""
@@ -76,7 +76,7 @@ class Ops:
         """
         return None
 
-    def keep_head(self, head: Tensor) -> None:
+    def freeze_head(self, head: Tensor) -> None:
         """Declare that the LM head never changes again, so `logits` may cache a copy of it."""
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -101,7 +101,7 @@ class Ops:
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
 
-    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    def swiglu_derivatives(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         """Return the derivatives of `swiglu` with respect to `gate` and to `up`."""
         activated = functional.silu(gate)
         return _C_ops.silu_grad(gate, activated, up), activated
@@ -141,12 +141,17 @@ class Ops:
         """Apply GELU in its tanh approximation."""
         return functional.gelu(hidden, approximate=True)
 
-    def side_by_side(
-        self, compute: Callable[[Any], Tensor], jobs: list[Any], sizes: list[int], *, steady: bool
+    def map_images(
+        self,
+        compute: Callable[[Any], Tensor],
+        jobs: list[Any],
+        sizes: list[int],
+        *,
+        batch_invariant: bool,
     ) -> list[Tensor]:
         """Encode images of `sizes` patches without gradients, in parallel if that is faster.
 
-        With `steady`, no bit of a result may depend on what the other jobs are.
+        With `batch_invariant`, no bit of a result may depend on what the other jobs are.
         """
         with paddle.no_grad():
             return list(map(compute, jobs))
@@ -204,12 +209,12 @@ class Ops:
 
     def chunks(self, labels: int, vocabulary: int) -> list[slice]:
         """Divide the labels into the chunks that the head takes at a time."""
-        rows = self.labels_at_once(vocabulary)
+        rows = self.labels_per_chunk(vocabulary)
         return [slice(start, start + rows) for start in range(0, labels, rows)]
 
     @classmethod
-    def labels_at_once(cls, vocabulary: int) -> int:
-        return max(cls.fewest_labels, CHUNK_LOGITS // vocabulary)
+    def labels_per_chunk(cls, vocabulary: int) -> int:
+        return max(cls.min_chunk_labels, CHUNK_LOGITS // vocabulary)
 
 
 def _chunk_logprobs(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:

@@ -23,9 +23,9 @@ from erniekit.data.formats import parsers
 from erniekit.data.images.processor import Decoding, has_vision_encoder, start_decoding
 from erniekit.data.index.dataset import Dataset, data_warnings
 from erniekit.data.index.format import REJECTS
-from erniekit.data.inspection import TokenDecoder, pack_texts
+from erniekit.data.inspection import TokenDecoder, decode_packs
 from erniekit.data.samples.preprocessor import CustomParser, Preprocessor, Task
-from erniekit.data.sources.discovery import configured_sources, given_sources, is_named
+from erniekit.data.sources.discovery import configured_sources, is_named, parse_sources
 from erniekit.device import import_paddle, select_device
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
@@ -41,7 +41,7 @@ from erniekit.readers.options import (
     tokenizer_name,
 )
 from erniekit.utils.text import counted, printable, some_of
-from erniekit.utils.user_code import member_of
+from erniekit.utils.user_code import load_user_object
 
 Reader = TypeVar("Reader", bound="BaseReader")
 
@@ -76,7 +76,7 @@ class BaseReader(dataloader.Loadable):
         self._creator_pid = os.getpid()
         settings = ReaderSettings.from_options(options)
         preprocessor = build_preprocessor(type(self), tokenizer, settings.data)
-        dataset = Dataset.open(given_sources(sources), preprocessor, settings.split)
+        dataset = Dataset.open(parse_sources(sources), preprocessor, settings.split)
         dataset.enforce_policies()
         plan = Plan(
             dataset,
@@ -119,7 +119,9 @@ class BaseReader(dataloader.Loadable):
         if split == "train" and "gradient_accumulation_steps" not in options:
             args = dataclasses.replace(args, batch_size=arguments["batch_size"])
             ranks = options.get("world_size") or ParallelDims.from_env().dp_size
-            arguments["gradient_accumulation_steps"] = BatchLayout.of(args, 0, ranks).accumulation
+            arguments["gradient_accumulation_steps"] = BatchLayout.from_args(
+                args, 0, ranks
+            ).accumulation
         return _apply_reader_setting(cls, config.data.reader)(arguments.pop("sources"), **arguments)
 
     @classmethod
@@ -172,7 +174,7 @@ class BaseReader(dataloader.Loadable):
         """
         if (in_dataloader or self._shared.is_read_ahead) and not self._was_moved_by_wrapper:
             self._loader.position, version = self._shared.start(worker)
-            self._loader.plan = self._loader.plan.in_version(version)
+            self._loader.plan = self._loader.plan.with_version(version)
             self._step = None
         elif self._exhausted:
             self._loader.position = Position(self._loader.position.epoch)
@@ -224,7 +226,7 @@ class BaseReader(dataloader.Loadable):
             mask = batch["attention_mask" if self._dense_mask else "attn_mask_startend_row_indices"]
             arrays["position_ids"] = depths_from_mask(mask.numpy())
         pad_id = dataset.sources[0].index.manifest["pad_id"]
-        return printable("\n".join(pack_texts(arrays, TokenDecoder(dataset.processor), pad_id)))
+        return printable("\n".join(decode_packs(arrays, TokenDecoder(dataset.processor), pad_id)))
 
     @property
     def step_tokens(self) -> int:
@@ -351,7 +353,7 @@ def _apply_reader_setting(requested: type[Reader], setting: str | None) -> type[
     """Return the class that the `reader` setting names, unless a user's class is requested."""
     if setting is None or not _is_built_in(requested):
         return requested
-    reader = member_of("reader", setting, "Class")
+    reader = load_user_object("reader", setting, "Class")
     if not (isinstance(reader, type) and issubclass(reader, BaseReader)):
         file, _, name = setting.rpartition(":")
         raise ConfigError(f"reader: {file} has no subclass of an erniekit reader named '{name}'.")

@@ -96,7 +96,7 @@ def reader_options_in(section: Any) -> dict[str, Any]:
 
 def tokenizer_name(model: ModelArguments) -> str:
     """Return the name or folder of the tokenizer for a model and its adapter."""
-    return hub.tokenizer_of(
+    return hub.resolve_tokenizer(
         model.base, hub.adapter_folder(model.adapter) if model.adapter else None
     )
 
@@ -159,7 +159,7 @@ class ReaderSettings:
             seed=args.seed,
             split=given["split"],
             samples_per_step=args.samples_per_step,
-            batch_layout=BatchLayout.of(args, rank, world_size),
+            batch_layout=BatchLayout.from_args(args, rank, world_size),
             dims=dims,
             on_every_rank=given["rank"] is None and given["world_size"] is None,
             step_info=bool(given["step_info"]),

@@ -90,7 +90,7 @@ class KTOReader(BaseReader):
 
     _row_task = Task(
         name="parse_judged",
-        parse=parsers.parse_judged,
+        parse=parsers.parse_kto,
         reads_images=True,
         verdicts=("good", "bad"),
         needs_mismatched_answers=True,

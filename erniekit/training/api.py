@@ -9,7 +9,7 @@ from erniekit.device import import_paddle
 from erniekit.distributed import ParallelDims
 from erniekit.errors import Interrupted
 from erniekit.training.events import Callback, Callbacks, EventEmitter, RunResult, StopRequest
-from erniekit.utils.process import CRASH_SIGNALS, handlers_kept
+from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
 # Paddle's device, seed and default type belong to the whole process.
 _ONE_AT_A_TIME = threading.RLock()
@@ -46,7 +46,7 @@ def _train(config: Config, callbacks: Callback, stop: StopRequest) -> RunResult:
         dims = ParallelDims.from_env()
         # Under the user's own launcher, each node reports once.
         listener = callbacks if dims.local_rank == 0 else lambda _: None
-        with handlers_kept(CRASH_SIGNALS):
+        with preserve_signal_handlers(CRASH_SIGNALS):
             import_paddle()
         if not config.finetuning.do_train:
             from erniekit.training.evaluate_only import evaluate_only

@@ -23,7 +23,7 @@ from erniekit.checkpoint.loading import assign, to_array
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.peft import save_adapter
 from erniekit.checkpoint.run_dir import RunDir
-from erniekit.checkpoint.training_state import CheckpointState
+from erniekit.checkpoint.training_state import CHECKPOINT_WEIGHTS, CheckpointState
 from erniekit.data.processor import Processor
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
@@ -36,7 +36,7 @@ from erniekit.models.safetensors_io import (
     stream_arrays,
 )
 from erniekit.models.trainable import TrainableSpec
-from erniekit.ops.fused import dtype_of
+from erniekit.ops.fused import dtype_name
 from erniekit.training.optimizer import BETA_POWERS
 from erniekit.training.parallel.data_parallel import DataParallel
 from erniekit.training.resume import RunIdentity
@@ -197,7 +197,7 @@ class CheckpointManager:
                 saving.save_model(folder, model, weights, self.base, dtype, trained)
             self._write_tokenizer(folder)
             prompting = provenance.prompting(identity.settings, {"usual": identity.prompt_defaults})
-            provenance.write_note(
+            provenance.write_metadata(
                 folder, identity.model_identity, prompting, self.base.name, identity.initial_adapter
             )
 
@@ -211,7 +211,7 @@ def gather_tensors(parallel: DataParallel) -> Arrays:
     yield from parallel.full_weights()
     for kind in parallel.adamw.state_kinds:
         for path, shape in _shapes(parallel, kind).items():
-            if kind == "master_weights" and dtype_of(parallel.parameters[path]) == "float32":
+            if kind == "master_weights" and dtype_name(parallel.parameters[path]) == "float32":
                 yield path, parallel.full_weight(path)  # It is its own master.
             else:
                 yield path, parallel.full_state(path, kind, shape)
@@ -222,7 +222,7 @@ def write_tensors(folder: Path, parallel: DataParallel, tensors: Arrays) -> None
     for kind in ("weights", *parallel.adamw.state_kinds):
         specs = {}
         for path, shape in _shapes(parallel, kind).items():
-            dtype = dtype_of(parallel.parameters[path]) if kind == "weights" else "float32"
+            dtype = dtype_name(parallel.parameters[path]) if kind == "weights" else "float32"
             specs[path] = TensorSpec(shape, dtype)
         stream_arrays({folder / f"{kind}.safetensors": specs}, islice(tensors, len(specs)))
 
@@ -232,7 +232,7 @@ def load_tensors(folder: Path, parallel: DataParallel) -> None:
     dims = parallel.runtime.dims
     # Master weights are the same values before rounding. A run in float32 has none.
     masters = folder / "master_weights.safetensors"
-    exact = masters if masters.exists() else folder / provenance.CHECKPOINT_WEIGHTS
+    exact = masters if masters.exists() else folder / CHECKPOINT_WEIGHTS
     files = {
         kind: exact if kind.endswith("weights") else folder / f"{kind}.safetensors"
         for kind in ("weights", *parallel.adamw.state_kinds)

@@ -11,7 +11,7 @@ from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.index.dataset import Dataset, data_warnings
 from erniekit.errors import ConfigError
 from erniekit.readers.base import get_loader, reader_class, sharing_preprocessors
-from erniekit.utils.process import unlogged
+from erniekit.utils.process import mute_logger
 
 _SAMPLED_BRANCHES = 2000
 
@@ -19,7 +19,7 @@ _SAMPLED_BRANCHES = 2000
 def open_loaders(config: Config, *splits: str) -> list[BatchLoader]:
     """Open a loader for each split, through the reader class, which may be a user's subclass."""
     reader = reader_class(config.finetuning.stage, config.data.reader, config.model.base)
-    with unlogged("erniekit.readers"), sharing_preprocessors():
+    with mute_logger("erniekit.readers"), sharing_preprocessors():
         return [get_loader(reader.from_config(config, split)) for split in splits]
 
 

@@ -90,7 +90,7 @@ def resolve_size(config: Config, loader: BatchLoader, kept: Mapping[str, Any]) -
     args, plan, batch_layout = config.finetuning, loader.plan, loader.batch_layout
     # The loader was opened without the kept settings.
     if "global_batch_size" in kept or kept.get("batch_size", 1) > 1:
-        batch_layout = BatchLayout.of(args, batch_layout.rank, batch_layout.world_size)
+        batch_layout = BatchLayout.from_args(args, batch_layout.rank, batch_layout.world_size)
     samples = args.samples_per_step or plan.samples_per_step
     if not samples and not _is_set_in_packs(args, loader):
         if packs := _packs_per_step(plan):
@@ -101,7 +101,9 @@ def resolve_size(config: Config, loader: BatchLoader, kept: Mapping[str, Any]) -
     if args.num_train_epochs is None:
         chosen["num_train_epochs"] = float(_epochs(config, plan, samples) if samples else 1)
     return ResolvedConfig(
-        config.with_settings(chosen), BatchLoader(plan.in_steps_of(samples), batch_layout), chosen
+        config.with_settings(chosen),
+        BatchLoader(plan.with_samples_per_step(samples), batch_layout),
+        chosen,
     )
 
 
@@ -113,7 +115,7 @@ def resolve(
     args, method = config.finetuning, _method(config)
     warmup = 0
     if (args.lr_scheduler_type, args.warmup_steps, args.warmup_ratio) == (None, None, None):
-        steps = StepCounter.of(loader, args).total
+        steps = StepCounter.from_args(loader, args).total
         if steps >= _FEWEST_STEPS_FOR_A_WARMUP:
             warmup = min(_LONGEST_WARMUP, math.ceil(steps / 10))
     defaults = {
@@ -269,7 +271,7 @@ def _as_overrides(settings: Mapping[str, Any]) -> str:
     )
 
 
-def chosen_earlier(folder: RunDir) -> Settings:
+def stored_defaults(folder: RunDir) -> Settings:
     """Return the defaults of the run that is in a folder, whichever release began it."""
     # Damaged files are reported by whatever needs them. Defaults can be chosen again.
     with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
@@ -282,7 +284,7 @@ def chosen_earlier(folder: RunDir) -> Settings:
     return {}
 
 
-def still_unset(config: Config, earlier: Mapping[str, Any]) -> Settings:
+def defaults_to_keep(config: Config, earlier: Mapping[str, Any]) -> Settings:
     """Return those of a run's defaults that still hold if this config resumes it."""
     args, settings = config.finetuning, config.flat()
     kept = {key: value for key, value in earlier.items() if settings.get(key, 0) is None}

@@ -12,16 +12,16 @@ from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.provenance import adapter_identity, is_same_adapter, locate
 from erniekit.checkpoint.resolve import ResolvedModel, get_plan_version
 from erniekit.checkpoint.run_dir import RunDir
-from erniekit.checkpoint.tuned_model import check_base, load_merged, tuned_files
+from erniekit.checkpoint.tuned_model import check_base, load_merged, tuned_model_files
 from erniekit.config.runtime import Runtime, on_device
 from erniekit.config.validators import QUANTISED
 from erniekit.device import import_paddle
-from erniekit.device_memory import of_a_whole_model
+from erniekit.device_memory import explain_whole_model_oom
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, NotFinite
-from erniekit.evaluation.evaluator import Evaluator, describe
+from erniekit.evaluation.evaluator import Evaluator, format_evaluation
 from erniekit.evaluation.scoring import Scoring
-from erniekit.evaluation.verdict import aligned, tables_in
+from erniekit.evaluation.verdict import format_table, metric_tables
 from erniekit.losses.base import build_loss
 from erniekit.models.model import Model
 from erniekit.training.data_setup import check_fit, data_notes, open_loaders
@@ -33,10 +33,10 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
     scored, config, args = target.model, target.config, target.config.finetuning
     if not config.data.has_eval_data:
         raise ConfigError("There is no evaluation data. Set eval_dataset_path or eval_split.")
-    scoring, dims = Scoring.of_run(args), ParallelDims.from_env()
+    scoring, dims = Scoring.from_args(args), ParallelDims.from_env()
     with (
         on_device(args.device, dims),
-        of_a_whole_model(import_paddle().get_device(), "max_seq_len or batch_size"),
+        explain_whole_model_oom(import_paddle().get_device(), "max_seq_len or batch_size"),
     ):
         # `output_dir` may be local to the first node, and all ranks must score the same model.
         if len(set(dims.all_gather(str(scored)))) > 1:
@@ -44,16 +44,18 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
                 f"Not every node has {scored}. Copy it there, or evaluate on one node."
             )
         [loader] = open_loaders(config, "eval")
-        loader.plan = loader.plan.in_version(get_plan_version(target))
+        loader.plan = loader.plan.with_version(get_plan_version(target))
         files = ModelFiles(scored.base)
-        tuned = tuned_files(files, scored.adapter, loader.dataset.processor.tokenizer.rows_needed)
+        tuned = tuned_model_files(
+            files, scored.adapter, loader.dataset.processor.tokenizer.required_vocab_size
+        )
         size = tuned.shape.vocab_size
         context_warnings = check_fit(tuned, [loader.dataset])
         for warning in data_notes([loader.dataset]):
             emitter.warn(warning, code="data_warning")
         for warning in context_warnings:
             emitter.warn(warning, code="context_exceeded")
-        runtime = Runtime.of(args, import_paddle().get_device(), dims)
+        runtime = Runtime.from_args(args, import_paddle().get_device(), dims)
         loss = build_loss(args, dims)
         evaluator = Evaluator(loader, loss, scoring, runtime, args)
         if evaluator.choices:
@@ -70,8 +72,8 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
     for warning in warnings:
         emitter.warn(warning, code="eval_warning")
     metrics = {"model": str(scored), **result}
-    lines = [f"Model: {scored}", f"Evaluation loss: {describe(result)}"]
-    lines += map(aligned, tables_in(result))
+    lines = [f"Model: {scored}", f"Evaluation loss: {format_evaluation(result)}"]
+    lines += map(format_table, metric_tables(result))
     emitter.emit("evaluation", "\n".join(lines), metrics=metrics)
     return RunResult(folder=RunDir(args.output_dir).path, steps=0, metrics=metrics)
 
@@ -92,7 +94,7 @@ def _caveats(target: ResolvedModel, needs_reference: bool) -> Iterator[str]:
             "The model is its own reference here, so all rewards are 0. If it was tuned, add "
             "model_name_or_path= with the model that it was tuned from."
         )
-    elif provenance.recorded_start(Path(base).expanduser()) and not target.start:
+    elif provenance.recorded_initial_adapter(Path(base).expanduser()) and not target.start:
         yield (
             f"This model's run started from an adapter, which was its reference. Unless "
             f"{target.origin} has that merged in, add it as adapter_name_or_path=."
@@ -117,7 +119,7 @@ def _load_reference(
 
 def _find_initial_adapter(tuned: Path, given: str | None) -> Path | None:
     """Find the adapter that a run started from. `given` says where that is now."""
-    recorded = provenance.recorded_start(tuned)
+    recorded = provenance.recorded_initial_adapter(tuned)
     if not recorded:
         return hub.adapter_folder(given) if given else None
     name = given or recorded["name"]

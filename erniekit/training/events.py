@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.errors import Interrupted
-from erniekit.utils.process import handlers_kept, stop_signals
+from erniekit.utils.process import preserve_signal_handlers, stop_signals
 from erniekit.utils.text import printable
 
 LOGGER = "erniekit.train"
@@ -235,7 +235,7 @@ class StopRequest:
                     os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
 
         numbers = stop_signals()
-        with handlers_kept(numbers):
+        with preserve_signal_handlers(numbers):
             earlier = {number: signal.signal(number, receive) for number in numbers}
             try:
                 yield

@@ -6,7 +6,7 @@ from typing import Any
 from erniekit.checkpoint.run_dir import MetricsFile
 from erniekit.checkpoint.training_state import CheckpointState
 from erniekit.data.batching.step_counter import StepCounter
-from erniekit.evaluation.evaluator import describe
+from erniekit.evaluation.evaluator import format_evaluation
 from erniekit.training.events import EventEmitter
 from erniekit.training.trackers import Trackers
 from erniekit.utils.text import counted
@@ -83,7 +83,9 @@ class MetricsLogger:
         if self._trackers and len(result["sources"]) > 1:
             sources = result["sources"].items()
             self._trackers.add(step, {f"eval_loss/{name}": m["eval_loss"] for name, m in sources})
-        self.emit("evaluation", step, f"Evaluation loss {moment}: {describe(result)}", result)
+        self.emit(
+            "evaluation", step, f"Evaluation loss {moment}: {format_evaluation(result)}", result
+        )
 
     def log_best(self, step: int, best_step: int) -> None:
         self._write(step, {"best_step": best_step})

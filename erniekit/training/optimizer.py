@@ -41,7 +41,7 @@ class LRSchedule:
         ratio = args.warmup_ratio or 0
         return cls(
             step_counter=step_counter,
-            warmup_steps=args.warmup_steps or math.ceil(ratio * step_counter.as_planned()),
+            warmup_steps=args.warmup_steps or math.ceil(ratio * step_counter.planned_total()),
             decay=args.lr_scheduler_type,
             max_lr=args.learning_rate,
             min_lr=min(args.min_lr, args.learning_rate),

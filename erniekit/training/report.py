@@ -23,14 +23,14 @@ from erniekit.evaluation.verdict import (
     NOT_EVALUATED,
     NOT_EVALUATED_BEFORE,
     Verdict,
-    aligned,
-    cell_text,
-    compared,
-    figures_in,
-    tables_in,
-    verdict_of,
+    build_verdict,
+    comparison_table,
+    format_cell,
+    format_table,
+    get_metrics,
+    metric_tables,
 )
-from erniekit.training.defaults import chosen_earlier
+from erniekit.training.defaults import stored_defaults
 from erniekit.training.events import EventEmitter
 from erniekit.training.run_dir_writer import RunDirWriter
 from erniekit.utils.files import json_lines
@@ -86,7 +86,7 @@ class Reporter:
         verdict = NOT_EVALUATED
         if evaluator and after:
             before = self.run_dir.metrics.evaluation_at(0)
-            table = aligned(compared({"before": before, "after": after.figures}))
+            table = format_table(comparison_table({"before": before, "after": after.figures}))
             self.emitter.note(table, code="eval_comparison")
             verdict = NOT_EVALUATED_BEFORE
             if before:
@@ -96,7 +96,7 @@ class Reporter:
                     training_loss=self._final_training_loss(step),
                     likely_causes=self.likely_causes,
                 )
-                verdict = verdict_of(evidence)
+                verdict = build_verdict(evidence)
         with self._optional_output("the report"):
             self.writer.write_report(build_report(self.run_dir, step, verdict))
         return verdict
@@ -126,7 +126,7 @@ def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
     entries, settings = folder.metrics.entries(), folder.settings()
     before, after = (folder.metrics.evaluation_at(number) for number in (0, step))
     last = max((entry["step"] for entry in entries), default=step)
-    series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in figures_in(after)}
+    series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in get_metrics(after)}
     for name in ("loss", *series, *_LATER_CHARTS):
         series[name] = {"training": _points(entries, name), **series.get(name, {})}
     earlier = {(a["row"], a["question"]): a for a in json_lines(folder.answers["before"])}
@@ -139,10 +139,10 @@ def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
         step=step,
         last=last,
         settings=_shown_settings(settings),
-        chosen=chosen_earlier(folder),
+        chosen=stored_defaults(folder),
         after=after,
-        comparison=compared({"before": before, "after": after}),
-        tables=list(tables_in(after)),
+        comparison=comparison_table({"before": before, "after": after}),
+        tables=list(metric_tables(after)),
         charts={name: chart for name, chart in charts.items() if chart},
         is_scored=any(answer["scores"] for answer in answers),
         counts=(len(imperfect), len(answers)),
@@ -157,7 +157,7 @@ def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"cell": cell_text, "thumbnail": thumbnail}
+    environment.filters |= {"cell": format_cell, "thumbnail": thumbnail}
     return environment.from_string(Path(__file__).with_name("report.jinja").read_text("utf-8"))
 
 

@@ -29,8 +29,8 @@ from erniekit.training.run_dir_writer import RunDirLock, RunDirWriter, skipped_r
 from erniekit.utils.files import read_json
 from erniekit.utils.text import counted, some_of
 
-_RUNTIME_KEYS = marked(Mark.CIRCUMSTANCE, *SECTIONS)
-_FIXED_KEYS = marked(Mark.FIXED, *SECTIONS)
+_RUNTIME_KEYS = marked(Mark.RUNTIME_ONLY, *SECTIONS)
+_FIXED_KEYS = marked(Mark.FIXED_ON_RESUME, *SECTIONS)
 _STEP_SIZE_KEYS = marked(Mark.STEP_SIZE, *SECTIONS)
 _LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _START_ANEW = "start anew with another output_dir or with overwrite_output_dir=true."
@@ -205,7 +205,7 @@ class ResumeManager:
             changed = _changed_model(provenance.differences(recorded, current))
         if name := self._model.adapter:
             adapter = provenance.adapter_identity(name, hub.adapter_folder(name))
-            changed += _changed_adapter(provenance.recorded_start(result), adapter)
+            changed += _changed_adapter(provenance.recorded_initial_adapter(result), adapter)
         if changed:
             raise self._another_run_error(f"from before this changed: {some_of(changed)}")
 
@@ -294,15 +294,15 @@ def choose_base_commit(run_dir: RunDir, model: ModelArguments, *, overwrites: bo
     new run takes the newest.
     """
     with contextlib.suppress(ConfigError):  # What is damaged or missing is reported later.
-        resumes = run_dir.holds_a_run and run_dir.progress() and not (overwrites and run_dir.result)
+        resumes = run_dir.has_run and run_dir.progress() and not (overwrites and run_dir.result)
         if resumes and base_name(run_dir.settings()) == model.base:
             return run_dir.marker().get("base_commit") or hub.earliest_commit(model.base)
         if model.adapter:
             recorded = HubName.parse(recorded_base_name(hub.adapter_folder(model.adapter)))
             name = HubName.parse(model.base)
             if recorded and name and not name.revision and name[:2] == recorded[:2]:
-                return hub.commit_of(str(recorded))
-    return hub.commit_of(model.base)
+                return hub.resolve_commit(str(recorded))
+    return hub.resolve_commit(model.base)
 
 
 def _changes_since(state: CheckpointState, identity: RunIdentity) -> dict[str, tuple[Any, Any]]:

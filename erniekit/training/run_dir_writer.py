@@ -189,7 +189,7 @@ def skipped_rows(datasets: Iterable[Dataset]) -> str:
     return "".join(json.dumps(reject._asdict(), ensure_ascii=False) + "\n" for reject in rejects)
 
 
-def list_before_a_run(run_dir: RunDir, skipped: str) -> bool:
+def write_skipped_rows(run_dir: RunDir, skipped: str) -> bool:
     """Write the list of skipped rows, unless the folder is some run's or the name is taken."""
     with suppress(RunDirBusy), _locked(run_dir.path):
         file = run_dir.skipped_file

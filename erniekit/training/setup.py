@@ -27,7 +27,7 @@ from erniekit.evaluation.examples import class_warnings
 from erniekit.evaluation.scoring import Scoring
 from erniekit.losses.base import Loss, build_loss
 from erniekit.losses.moe_aux import build_aux_loss
-from erniekit.models.lora import adapters_of
+from erniekit.models.lora import get_adapters
 from erniekit.training import defaults
 from erniekit.training.checkpoint_manager import CheckpointManager
 from erniekit.training.data_setup import check_fit, data_notes, open_loaders, trained_specials
@@ -105,8 +105,8 @@ def build_trainer(
     emitter = EventEmitter(context.event_log)
 
     # 1. What `output_dir` holds. A run in it keeps the defaults that it began with.
-    earlier_defaults = dims.from_first_rank(lambda: defaults.chosen_earlier(run_dir))
-    kept_defaults = defaults.still_unset(config, earlier_defaults)
+    earlier_defaults = dims.from_first_rank(lambda: defaults.stored_defaults(run_dir))
+    kept_defaults = defaults.defaults_to_keep(config, earlier_defaults)
     settings = config.flat() | kept_defaults
     resume = ResumeManager(run_dir, context.lock, emitter, dims, config.model, args, settings)
     if context.lock:
@@ -122,7 +122,7 @@ def build_trainer(
     # 2. The data, the precision, and the model without its weights.
     dims.from_first_rank(lambda: check_installed(args.report_to))
     _note_settings(config, loss, emitter, dims)
-    scoring = Scoring.of_run(args)
+    scoring = Scoring.from_args(args)
     if scoring.metrics and not config.data.has_eval_data:
         text = "Warning: eval_metrics has no rows to score. Set eval_dataset_path or eval_split."
         emitter.warn(text, code="no_eval_data")
@@ -149,10 +149,10 @@ def build_trainer(
     if resumed and _resumes_in_float32(resumed, runtime, args, loss, emitter):
         runtime = dataclasses.replace(runtime, compute_dtype="float32")
         trainable = TrainableModel(base, resolved.config.model, processor.tokenizer, runtime)
-    if runtime.idle_keys:
+    if runtime.ignored_keys:
         emitter.note(
             f"This CPU computes in {runtime.compute_dtype}, unsharded, so these do not apply: "
-            f"{', '.join(runtime.idle_keys)}.",
+            f"{', '.join(runtime.ignored_keys)}.",
             code="settings_unused",
         )
     loader, steps_done = resolved.stream, resumed.step if resumed else 0
@@ -161,7 +161,7 @@ def build_trainer(
     evaluator = None
     for eval_loader in eval_loaders:
         # A resumed run holds out the rows that it began with.
-        eval_loader.plan = eval_loader.plan.in_version(loader.plan.version)
+        eval_loader.plan = eval_loader.plan.with_version(loader.plan.version)
         evaluator = Evaluator(eval_loader, loss, scoring, runtime, args, loader.dataset)
     best = _build_best_tracker(
         args, evaluator.scoring if evaluator else scoring, loss, eval_loaders
@@ -171,17 +171,17 @@ def build_trainer(
     if memory_warning := budget.warning():
         emitter.warn(memory_warning, code="low_memory")
     _choose_trained_rows(trainable, resumed, loader, emitter, dims)
-    cleanup.enter_context(explain_out_of_memory(runtime.device, budget.after_running_out))
+    cleanup.enter_context(explain_out_of_memory(runtime.device, budget.out_of_memory_advice))
 
     # 5. The schedule, the weights and the optimizer. From here on, `args` has the chosen defaults.
     args = resolved.config.finetuning
-    step_counter = StepCounter.of(loader, args, steps_done)
+    step_counter = StepCounter.from_args(loader, args, steps_done)
     resume.check_length(step_counter.total)
     schedule = LRSchedule.from_args(args, step_counter)
     _note_defaults(resolved, evaluator, step_counter.total, emitter)
     if processor.image_inputs and (step_counter.repeats() or evaluator or loss.needs_reference):
         cache_bytes = int(args.image_cache_gb * (1 << 30))
-        trainable.model.keep_features(cache_bytes, of_training=step_counter.repeats())
+        trainable.model.cache_image_features(cache_bytes, of_training=step_counter.repeats())
     emitter.note("Loading the weights ...", code="loading_weights")
     parallel = _load_and_parallelize(trainable, args, runtime, schedule)
     new_aux_loss = build_aux_loss(
@@ -257,7 +257,7 @@ def _build_runtime(config: Config, dims: ParallelDims) -> Runtime:
     """Choose the precision and sharding. bf16 is used only if every rank has it."""
     device = paddle.get_device()
     has_bf16 = all(dims.all_gather(has_bfloat16(device)))
-    runtime = Runtime.of(config.finetuning, device, dims, trains=True, has_bf16=has_bf16)
+    runtime = Runtime.from_args(config.finetuning, device, dims, trains=True, has_bf16=has_bf16)
     runtime.check_trainable(dims.dp_size, is_lora=config.model.fine_tuning == "LoRA")
     return runtime
 
@@ -285,7 +285,7 @@ def _build_identity(
         settings=resolved.config.flat(),
         packs_per_step=resolved.stream.batch_layout.packs_per_step,
         base=base,
-        base_commit=hub.commit_of(base.name),
+        base_commit=hub.resolve_commit(base.name),
         model_identity=model,
         initial_adapter=adapter,
         scores=loss.scores_digest(resolved.stream.dataset),
@@ -330,12 +330,12 @@ def _resumes_in_float32(
     if was_bf16 == (runtime.compute_dtype == "bfloat16"):
         return False
     if was_bf16:
-        text = "This CPU has no bfloat16, so the run goes on in float32."
+        text = "This CPU has no bfloat16, so the run resumes in float32."
         if loss.needs_reference:
             text += " Its references keep their rounding."
         emitter.warn(text, code="bf16_unavailable")
     else:
-        text = "The run did not begin in bfloat16, and goes on in float32."
+        text = "The run did not begin in bfloat16, and resumes in float32."
         emitter.note(text, code="stays_float32")
     return True
 
@@ -374,11 +374,11 @@ def _load_and_parallelize(
     model, dp_size = trainable.model, runtime.dims.dp_size
     weight_loader = trainable.add_adapters(args.seed)
     if dp_size > 1:  # One seed gives other numbers on another kind of accelerator.
-        for adapter in adapters_of(model).values():
+        for adapter in get_adapters(model).values():
             paddle.distributed.broadcast(adapter.lora_A, 0)
             paddle.distributed.broadcast(adapter.lora_B, 0)
     if runtime.device == "cpu":
-        weight_loader.keep_narrow(runtime.compute_dtype)
+        weight_loader.keep_frozen_in_bf16(runtime.compute_dtype)
     weight_loader.quantise(runtime.quantisation)
     groups = ShardingGroups.create(dp_size, runtime.sharding_group(dp_size))
     scaler = GradClipAndScaler(args.max_grad_norm, runtime, groups.shards, groups.replicas)

@@ -16,7 +16,7 @@ import paddle
 from paddle import Tensor
 from tqdm import tqdm
 
-from erniekit.checkpoint.provenance import lasting
+from erniekit.checkpoint.provenance import absolute_model_name
 from erniekit.checkpoint.training_state import BestStep, CheckpointState
 from erniekit.config import FinetuningArguments
 from erniekit.config.validators import metric_name
@@ -28,7 +28,7 @@ from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.evaluation.evaluator import EvalInterrupted, EvalResult, Evaluator
 from erniekit.evaluation.verdict import Verdict
 from erniekit.losses.base import Loss
-from erniekit.losses.moe_aux import AuxLoss, Passes
+from erniekit.losses.moe_aux import AuxLoss, StepBatches
 from erniekit.models.inputs import HostInput, ModelInput, RouterStats
 from erniekit.models.trainable import TrainableSpec
 from erniekit.training.checkpoint_manager import CheckpointManager
@@ -126,15 +126,15 @@ class Trainer:
                     break
                 began = time.perf_counter()
 
-    def train_step(self, step: Step, micro_batches: Passes) -> StepResult:
+    def train_step(self, step: Step, micro_batches: StepBatches) -> StepResult:
         """Accumulate gradients over this rank's micro-batches of a step, clip, and update."""
         # KTO's KL term and the MoE balance loss need a look at the whole step first.
         aux_loss = self.new_aux_loss()
-        if self.loss.needs_survey:
+        if self.loss.needs_prepass:
             micro_batches = list(micro_batches)
             with self.runtime.autocast():
-                self.loss.survey(self.model, (batch for batch, _ in micro_batches))
-        micro_batches = aux_loss.surveyed(micro_batches, self._forward_no_grad)
+                self.loss.prepass(self.model, (batch for batch, _ in micro_batches))
+        micro_batches = aux_loss.prepass(micro_batches, self._forward_no_grad)
 
         # Gradient accumulation.
         local_sums: Any = 0
@@ -198,7 +198,9 @@ class Trainer:
         kept = {step: old for step, old in self._eval_results.items() if step == self.best.step}
         self._eval_results = kept | {self.step: result}
 
-    def _micro_batches(self, first: tuple[PlannedBatch, HostInput], later: Passes) -> Passes:
+    def _micro_batches(
+        self, first: tuple[PlannedBatch, HostInput], later: StepBatches
+    ) -> StepBatches:
         """Yield `first` and the batches that follow it, to the end of its step."""
         for batch, prepared in itertools.chain([first], later):
             # Padding has to be run only where other ranks wait for its gradients.
@@ -292,7 +294,7 @@ class Trainer:
             return
         result = self.evaluator.run(self.model)
         self._log_evaluation("before", result)
-        result = self.evaluator.with_a_sample(self.model, result)
+        result = self.evaluator.with_sample_answer(self.model, result)
         if self.best.keeps_checkpoint and f"eval_{self.best.metric}" not in result.figures:
             raise ConfigError(
                 f"metric_for_best_model: The evaluation rows give no {self.best.metric}. Choose "
@@ -314,7 +316,7 @@ class Trainer:
             eval_is_pending=self._eval_is_pending or self.step >= self.step_counter.total,
             settings=self.identity.settings,
             packs_per_step=self.identity.packs_per_step,
-            base=lasting(self.identity.base.name),
+            base=absolute_model_name(self.identity.base.name),
             base_commit=self.identity.base_commit,
             model_identity=self.identity.model_identity,
             initial_adapter=self.identity.initial_adapter,
@@ -411,7 +413,9 @@ class Trainer:
         result = None
         if self.evaluator:
             result = self._eval_results.get(result_step) or self.evaluator.run(self.model)
-            self.reporter.add_answers("after", self.evaluator.with_a_sample(self.model, result))
+            self.reporter.add_answers(
+                "after", self.evaluator.with_sample_answer(self.model, result)
+            )
         if self.dims.rank != 0:
             return None
         best = self.best

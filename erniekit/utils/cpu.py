@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from erniekit.utils.process import host_capacity, usable_cores
+from erniekit.utils.process import host_memory_limit, usable_cores
 
 #: oneDNN's numbers for sets of instructions, each of which includes those before it.
 AVX2, AVX512, AVX512_BF16 = 0x7, 0x27, 0xE7
@@ -88,7 +88,7 @@ def _addresses_are_free() -> bool:
 
 def _ask_for_huge_pages(library: Any) -> None:
     """Grow the heap by addresses marked for huge pages, which take no memory until used."""
-    size, library.malloc.restype = host_capacity(1) // 2, ctypes.c_void_p
+    size, library.malloc.restype = host_memory_limit(1) // 2, ctypes.c_void_p
     if block := library.malloc(ctypes.c_size_t(size)):
         first = ctypes.c_void_p(block - block % mmap.PAGESIZE)
         library.madvise(first, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

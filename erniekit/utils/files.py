@@ -189,7 +189,7 @@ def json_lines(path: Path) -> list[Any]:
     return entries
 
 
-def settled_stamp(path: Path) -> list[int] | None:
+def stat_fingerprint(path: Path) -> list[int] | None:
     """Return `stat` values that change with the file's content, or None if it was just written."""
     status = path.stat()
     # No write leaves the change time as it was, unless it falls into the same tick of the clock.

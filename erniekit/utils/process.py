@@ -43,7 +43,7 @@ def leave(exit_code: int) -> NoReturn:
     os._exit(exit_code)
 
 
-def exit_with(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
+def exit_with_process(pid: int, clean_up: Callable[[], None] = lambda: None) -> None:
     """Exit when process `pid` ends, so that a `kill -9` leaves no orphan holding a lock."""
 
     def watch() -> None:
@@ -74,7 +74,7 @@ def kill_descendants(pid: int) -> None:
                 time.sleep(0.01)
 
 
-def host_capacity(local_ranks: int) -> int:
+def host_memory_limit(local_ranks: int) -> int:
     """Return one rank's share of host memory in bytes, within the cgroup's limit and RLIMIT_AS."""
     container = Path("/sys/fs/cgroup/memory.max")
     words = container.read_text().split() if container.exists() else []
@@ -92,7 +92,7 @@ def stop_signals() -> list[signal.Signals]:
 
 
 @contextmanager
-def handlers_kept(numbers: Iterable[int]) -> Iterator[None]:
+def preserve_signal_handlers(numbers: Iterable[int]) -> Iterator[None]:
     """Restore these signals' handlers after the block, in case a library replaces them.
 
     Python's `signal` module neither sees a handler that C++ set, nor works outside the main thread.
@@ -162,7 +162,7 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def unlogged(name: str) -> Iterator[None]:
+def mute_logger(name: str) -> Iterator[None]:
     """Drop this thread's records of one logger, for a caller that reports the same itself."""
     logger, thread = logging.getLogger(name), threading.get_ident()
 

@@ -12,7 +12,7 @@ from erniekit.errors import ConfigError
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
-def member_of(key: str, setting: str, kind: str) -> Any:
+def load_user_object(key: str, setting: str, kind: str) -> Any:
     """Run the file in `setting` and return its member, or None if it has none of that name.
 
     `key` is the setting's name and `kind` what it should name. Both are for error messages.

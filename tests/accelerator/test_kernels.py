@@ -14,7 +14,7 @@ from support.rows import random_judged, random_pairs
 from support.running import ROOT, run_all
 
 from erniekit import registry
-from erniekit.diagnostics.kernel_log import LOGGING, calls_in
+from erniekit.diagnostics.kernel_log import LOGGING, parse_kernel_calls
 
 TABLE = ROOT / "tests/fixtures/xpu_kernels.yaml"
 #: What XPU leaves to the CPU: two numbers for each preference pair, and the routers' z loss.
@@ -90,7 +90,9 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
         common += [f"output_dir=out-{len(commands)}", f"compute_type={kind}", "fine_tuning=LoRA"]
         commands.append(["train", *common, "do_eval=false"])
     without = ",".join(["rms_norm", *lacking])
-    calls = calls_in(run_all(commands, cwd=tmp_path, SIM_WITHOUT=without, **sim, **LOGGING))
+    calls = parse_kernel_calls(
+        run_all(commands, cwd=tmp_path, SIM_WITHOUT=without, **sim, **LOGGING)
+    )
     called = {(call.kernel, call.dtype) for call in calls}
     assert called >= {(name, "float16") for name in FUSED if name not in lacking}
     assert called >= {(name, "float16") for name in ("adamw", "matmul_grad", "embedding_grad")}
@@ -116,6 +118,6 @@ def test_sharding_and_mixed_precision_call_only_kernels_that_xpu3_lists(config, 
     logging = "import paddle; paddle.base.core.set_vlog_level({'*api*': 6})"
     card = {"SIM_BFLOAT16": "1", "SIM_WITHOUT": "rms_norm", "GLOG_minloglevel": "0", **sim}
     run_all(commands, 2, cwd=tmp_path, before=logging, **card)
-    calls = calls_in((tmp_path / "log/workerlog.0").read_text(errors="replace"))
+    calls = parse_kernel_calls((tmp_path / "log/workerlog.0").read_text(errors="replace"))
     called = {(call.kernel, call.dtype) for call in calls}
     assert ("adamw", "bfloat16") in called and unlisted(called, "xpu3") == set()

@@ -13,7 +13,7 @@ from support.running import metrics, result_bytes
 
 from erniekit import ConfigError
 from erniekit.checkpoint import loading, tuned_model
-from erniekit.models.safetensors_io import with_bfloat16
+from erniekit.models.safetensors_io import view_as_bfloat16
 from erniekit.training.trainer import Trainer
 
 IDS = mixture_cases.IDS
@@ -21,7 +21,7 @@ IDS = mixture_cases.IDS
 
 def stored(folder):
     files = map(safetensors.numpy.load_file, folder.glob("model*.safetensors"))
-    return {name: with_bfloat16(array) for file in files for name, array in file.items()}
+    return {name: view_as_bfloat16(array) for file in files for name, array in file.items()}
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def float32_copy(source, target):
 
 @pytest.mark.parametrize("family", ["granitemoe", "ernie4_5"])
 def test_frozen_layers_stay_in_bfloat16_and_no_bit_changes(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(loading, "FEWEST_NARROW", 1000 if family == "ernie4_5" else 1 << 27)
+    monkeypatch.setattr(loading, "MIN_BF16_WEIGHTS", 1000 if family == "ernie4_5" else 1 << 27)
     bf16_paths, start = [], Trainer.__init__
 
     def spying(trainer, **parts):
@@ -195,7 +195,7 @@ def test_inference_keeps_bfloat16_weights_only_if_memory_is_short(
 ):
     run = cases.tune(tmp_path / "job", ernie, "eval_split=0.2")
     roomy = load(ernie, run / "adapter")
-    monkeypatch.setattr(tuned_model, "host_capacity", lambda _: 50_000)
+    monkeypatch.setattr(tuned_model, "host_memory_limit", lambda _: 50_000)
     tight = load(ernie, run / "adapter")
     assert {weight.dtype for weight in roomy.parameters()} == {paddle.float32}
     assert tight.model.layers[1].mlp.experts.down_proj.weight.dtype == paddle.bfloat16

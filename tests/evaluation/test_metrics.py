@@ -136,7 +136,7 @@ def test_a_function_that_counts_errors_fails_with_the_worst_score(tmp_path):
         "import numpy\ndef error(said, meant):\n    return 0.25 if said else numpy.zeros(2)\n"
     )
     best = {"metric_for_best_model": "eval_error", "greater_is_better": False}
-    scoring = Scoring.of_run(FinetuningArguments(eval_metrics=f"{file}:error", **best))
+    scoring = Scoring.from_args(FinetuningArguments(eval_metrics=f"{file}:error", **best))
     pairs = [Pair(Reply.plain(said), Reply.plain("a")) for said in ("b", "")]
     rows = scoring.score([AnsweredRow("f:1", pair) for pair in pairs]).rows
     assert [(row["error"], scoring.quality(row)) for row in rows] == [(0.25, 0.75), (1, 0)]

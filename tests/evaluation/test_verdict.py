@@ -11,8 +11,8 @@ from support.running import metrics
 
 from erniekit.data.tokenization.replies import Reply
 from erniekit.evaluation import evaluator
-from erniekit.evaluation.scoring import metrics_for
-from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, verdict_of
+from erniekit.evaluation.scoring import default_metrics
+from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, build_verdict
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, verdict_o
     ],
 )
 def test_the_metric_suits_the_references(texts, metric):
-    assert metrics_for(list(map(Reply.plain, texts)), has_images=False)[0] == metric
+    assert default_metrics(list(map(Reply.plain, texts)), has_images=False)[0] == metric
 
 
 def classified(references, before, after, **more):
@@ -50,7 +50,7 @@ def classified(references, before, after, **more):
         ),
     )
     figures = {"before": {"eval_loss": 9}, "after": {"eval_loss": 1}, "rows": len(references)}
-    return verdict_of(
+    return build_verdict(
         Evidence(scored=scored, predictions=after, classes={*references}, **figures | more)
     )
 
@@ -96,7 +96,7 @@ def test_a_lower_distance_is_better():
         metric="edit_distance", lower_is_better=True, before=[1] * 9, after=[0.2] * 9
     )
     losses = {"before": {"eval_loss": 2}, "after": {"eval_loss": 3}}
-    verdict = verdict_of(Evidence(scored=scored, rows=9, **losses))
+    verdict = build_verdict(Evidence(scored=scored, rows=9, **losses))
     assert verdict.outcome == "better" and "loss rose from 2.000 to 3.000" in str(verdict)
 
 
@@ -106,7 +106,7 @@ def test_a_lower_distance_is_better():
 )
 def test_without_answers_the_loss_decides(after, rows, outcome):
     evidence = Evidence(before={"eval_loss": 2}, after={"eval_loss": after}, rows=rows)
-    assert verdict_of(evidence).outcome == outcome
+    assert build_verdict(evidence).outcome == outcome
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
     if is_gathered:
         monkeypatch.setattr(loaded.ops, "kv_attention", lambda layout: None)
     monkeypatch.setattr(scheduler, "_SPARE_SLOTS", 1 + seed)
-    monkeypatch.setattr(scheduler, "PASS_TOKENS", draw.choice([5, 17, 512]))
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK_TOKENS", draw.choice([5, 17, 512]))
     monkeypatch.setattr(attention, "_WORTH_A_GROUP", draw.choice([2, 30]))
     monkeypatch.setattr(attention, "_MAX_QUERIES", 7)
     monkeypatch.setattr(attention, "_SMALL_MASK", 100)
@@ -158,7 +158,7 @@ def test_a_kv_cache_that_did_not_fit_is_not_kept(model, monkeypatch, earlier_pas
 
 def test_a_long_request_holds_up_no_other(model, monkeypatch):
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 4)
-    monkeypatch.setattr(scheduler, "PASS_TOKENS", 8)
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK_TOKENS", 8)
     engine = Scheduler(load(model), 4, 40, preempts=True)
     [long], [short] = (
         rows_for(model, [prompt], max_new_tokens=limit)

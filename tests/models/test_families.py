@@ -17,10 +17,10 @@ from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.ops import reference
 from erniekit.ops.cpu import layers as head
 from erniekit.ops.cpu.backend import OneDnnOps
-from erniekit.ops.cpu.portable import CpuOps
+from erniekit.ops.cpu.portable import PortableCpuOps
 
 
-@pytest.mark.parametrize("ops", [OneDnnOps("float32"), CpuOps(), reference.Ops()], ids=type)
+@pytest.mark.parametrize("ops", [OneDnnOps("float32"), PortableCpuOps(), reference.Ops()], ids=type)
 @pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
 def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_LOGITS", 96 * 32)  # Some are kept, and some recomputed.
@@ -63,7 +63,7 @@ def test_a_tuned_model_has_the_files_that_transformers_accepted(model, tmp_path)
 
 def test_half_precision_weights_load_and_save(tmp_path):
     source = cases.family_folder("ernie4_5")
-    with loading.unfilled("bfloat16"):
+    with loading.empty_init("bfloat16"):
         files = ModelFiles(str(source))
         loaded = files.family.build(files.shape, reference.Ops())
     loading.WeightLoader(files, loaded).fill_all()

@@ -14,7 +14,7 @@ from erniekit.ops import fused
 from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.attention import attention_blocks
 from erniekit.ops.cpu.backend import OneDnnOps
-from erniekit.ops.cpu.portable import CpuOps
+from erniekit.ops.cpu.portable import PortableCpuOps
 from erniekit.ops.reference import Ops
 
 
@@ -65,7 +65,7 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, 
 
     def check(ops, recompute=False, **options):
         loaded = load_with(ops)
-        loaded.recomputes = recompute
+        loaded.gradient_checkpointing = recompute
         loaded.train()
         loss, gradient = loss_and_gradient(
             loaded, SFTReader(rows, model, max_seq_len=400, **options)
@@ -73,7 +73,7 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, 
         assert loss == pytest.approx(expected[0], rel=1e-5)
         np.testing.assert_allclose(gradient, expected[1], rtol=1e-3, atol=1e-3)
 
-    for ops in (CpuOps(), OneDnnOps("float32")):
+    for ops in (PortableCpuOps(), OneDnnOps("float32")):
         check(ops)
         check(ops, share_prefixes=False, batch_size=3)
         check(ops, gradient_accumulation_steps=8)
@@ -102,7 +102,7 @@ def test_the_cpus_blocks_hold_every_key_that_is_seen(model, data, seed):
             assert block.keys.tolist() == np.flatnonzero(sees[block.queries].any(axis=0)).tolist()
 
 
-@pytest.mark.parametrize("ops", [CpuOps, Ops])
+@pytest.mark.parametrize("ops", [PortableCpuOps, Ops])
 def test_a_batch_is_uploaded_once_and_nothing_comes_back(model, data, load_with, monkeypatch, ops):
     loaded = load_with(ops())
     reader = SFTReader(data(random_chats(12)), model, max_seq_len=200, batch_size=2)

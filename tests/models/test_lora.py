@@ -12,7 +12,7 @@ from erniekit.checkpoint.loading import to_array
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.tuned_model import load_merged
 from erniekit.config.runtime import Runtime
-from erniekit.models.lora import adapters_of
+from erniekit.models.lora import get_adapters
 
 IDS = cases.IDS[:20]
 
@@ -24,7 +24,7 @@ def test_unmerged_merged_and_peft_agree(model, name):
     assert np.abs(base - expected).max() > 0.1
     unmerged = load(model, adapter)
     merged = load_merged(ModelFiles(str(model)), adapter, Runtime(device="cpu"))
-    assert adapters_of(unmerged) and not adapters_of(merged)
+    assert get_adapters(unmerged) and not get_adapters(merged)
     for tuned in (unmerged, merged):
         np.testing.assert_allclose(logits(tuned, IDS), expected, rtol=0, atol=1e-4)
 

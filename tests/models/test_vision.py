@@ -60,7 +60,7 @@ def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_pa
     reader = VisionSFTReader(conversation[0], folder, max_seq_len=400)
     with paddle.no_grad():
         assert loss_of(model, reader).item() == pytest.approx(theirs["loss"][0], abs=1e-5)
-    model.recomputes = way == "recomputed"
+    model.gradient_checkpointing = way == "recomputed"
     model.train()
     loss = loss_of(model, reader)
     loss.backward()
@@ -77,7 +77,7 @@ def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_pa
 def test_greedy_answers_equal_transformers(
     family, pass_tokens, conversation, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(scheduler, "PASS_TOKENS", pass_tokens)
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK_TOKENS", pass_tokens)
     engine, row = Engine(images.write_model(tmp_path / "model", family)), conversation[1]
     rival = row | {"images": [images.drawn(9, size) for size in vision_cases.SIZES]}
     prompts = [rival, "the cat", row, row]

@@ -11,7 +11,7 @@ from erniekit import SFTReader
 from erniekit.checkpoint import loading
 from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.backend import OneDnnOps
-from erniekit.ops.cpu.portable import CpuOps
+from erniekit.ops.cpu.portable import PortableCpuOps
 from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops
 
@@ -30,7 +30,7 @@ def every_expert_on_every_token(hidden, routing_weights, chosen, first, last):
     return paddle.einsum("tk,tke,eth->th", routing_weights, picked, results)
 
 
-@pytest.mark.parametrize("ops", [Ops(), CpuOps(), OneDnnOps("float32")], ids=type)
+@pytest.mark.parametrize("ops", [Ops(), PortableCpuOps(), OneDnnOps("float32")], ids=type)
 @pytest.mark.parametrize("seed", range(8))
 def test_results_and_gradients_equal_a_dense_calculation(ops, seed, monkeypatch):
     random = np.random.default_rng(seed)
@@ -64,7 +64,7 @@ def test_results_and_gradients_equal_a_dense_calculation(ops, seed, monkeypatch)
 def test_a_gate_far_below_zero_has_a_gradient_of_zero():
     hidden, weight = paddle.to_tensor([[-200.0]], stop_gradient=False), paddle.ones([1, 1])
     first, last = (Projection((paddle.ones([1, height, 1]),)) for height in (2, 1))
-    CpuOps().experts(
+    PortableCpuOps().experts(
         hidden, weight, TokenDispatch(np.array([[0]]), 1), first, last
     ).sum().backward()
     assert hidden.grad.item() == 0
@@ -80,7 +80,7 @@ def test_a_routers_switches_equal_transformers(name, tmp_path):
     assert np.abs(plain - expected).max() > 1e-3
 
 
-@pytest.mark.parametrize("ops", [Ops(), CpuOps()], ids=["reference", "tuned"])
+@pytest.mark.parametrize("ops", [Ops(), PortableCpuOps()], ids=["reference", "tuned"])
 def test_experts_get_their_own_tokens_and_no_padding(ernie, data, ops, monkeypatch):
     monkeypatch.setattr(loading, "choose_ops", lambda *_: ops)
     model, rows, matmul = load(ernie), [], paddle.matmul
@@ -98,11 +98,11 @@ def test_experts_get_their_own_tokens_and_no_padding(ernie, data, ops, monkeypat
     assert sum(rows) == 2 * (len(batch.ids) + len(batch.scored)) < 2000
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
-def test_a_layer_waits_for_the_host_once(ernie, recomputes, monkeypatch):
+@pytest.mark.parametrize("gradient_checkpointing", [False, True])
+def test_a_layer_waits_for_the_host_once(ernie, gradient_checkpointing, monkeypatch):
     monkeypatch.setattr(loading, "choose_ops", lambda *_: Ops())
     model, waits, download = load(ernie), [], paddle.Tensor.numpy
-    model.recomputes = recomputes
+    model.gradient_checkpointing = gradient_checkpointing
     model.train()
     batch = sequence(model, cases.IDS)
     monkeypatch.setattr(paddle.Tensor, "numpy", lambda tensor: waits.append(1) or download(tensor))

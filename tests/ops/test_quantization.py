@@ -11,7 +11,7 @@ from support import images, tiny
 from support.rows import random_pairs
 from support.running import assert_same_run, metrics, result_bytes, rewind
 
-from erniekit.ops.quantization import PACKINGS
+from erniekit.ops.quantization import QUANTIZED_TYPES
 
 #: From appendix E of the QLoRA paper (Dettmers et al., 2023).
 NF4 = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0]
@@ -29,27 +29,27 @@ def rounded(matrix, kind):
     return np.concatenate(blocks, -1).astype(np.float32)
 
 
-@pytest.mark.parametrize("kind", PACKINGS)
+@pytest.mark.parametrize("kind", QUANTIZED_TYPES)
 @pytest.mark.parametrize("shape", [(5, 128), (3, 77), (1, 1), (700, 200)])
 def test_each_value_goes_to_its_nearest_level(kind, shape):
     matrix = np.random.RandomState(0).standard_t(3, shape).astype(np.float32)
     matrix[-1, :64] = 0
-    packed, expected = PACKINGS[kind](matrix), rounded(matrix, kind)
+    packed, expected = QUANTIZED_TYPES[kind](matrix), rounded(matrix, kind)
     assert (np.abs(packed.dequantize(paddle.float32).numpy() - expected) > 1e-4).mean() < 1e-4
     np.testing.assert_allclose(
         packed.dequantize(paddle.float32, shape[0] - 1, 1), expected[-1:], 1e-5
     )
 
 
-@pytest.mark.parametrize("kind", PACKINGS)
+@pytest.mark.parametrize("kind", QUANTIZED_TYPES)
 def test_the_bytes_are_those_of_the_estimate(kind):
-    packed = PACKINGS[kind](np.ones((8, 960), np.float32))
+    packed = QUANTIZED_TYPES[kind](np.ones((8, 960), np.float32))
     held = sum(tensor.numpy().nbytes for tensor in (packed.codes, packed.scales)) / (8 * 960)
     assert held == pytest.approx(packed.bytes_per_value, rel=0.01)
 
 
 @pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("kind", PACKINGS)
+@pytest.mark.parametrize("kind", QUANTIZED_TYPES)
 @pytest.mark.parametrize("experts", [0, 6])
 def test_a_run_is_that_on_a_rounded_base_and_resumes(cli, config, tmp_path, kind, experts):
     base, out = tiny.write_model(tmp_path / "base", hidden=48, experts=experts), tmp_path / "out"

@@ -29,7 +29,7 @@ from erniekit import (
     load_config,
     train,
 )
-from erniekit.cli.main import VERBS, parser_of
+from erniekit.cli.main import COMMANDS, build_parser
 from erniekit.inference.engine import Answer
 from erniekit.inference.request import SamplingParams
 from erniekit.utils.files import json_digest
@@ -52,8 +52,8 @@ def interface(readers):
     for reader in readers:
         entries += [f"reader.{name}" for name in dir(reader) if name[0] != "_"]
         entries += [f"{type(reader).__name__} batch: {key}" for key in next(iter(reader))]
-    for verb in VERBS:
-        entries += [f"erniekit {verb} {flag}" for flag in parser_of(verb)._option_string_actions]
+    for verb in COMMANDS:
+        entries += [f"erniekit {verb} {flag}" for flag in build_parser(verb)._option_string_actions]
     defaults = load_config(None, {"model_name_or_path": "model"}).flat()
     return entries + [f"{key}: {json.dumps(value)}" for key, value in defaults.items()]
 

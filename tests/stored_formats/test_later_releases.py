@@ -37,7 +37,7 @@ def test_a_checkpoint_resumes_to_the_same_adapter(cli, stored, name):
     printed = cli("train", f"{name}/settings.yaml", "max_new_tokens=2")
     assert f"Resuming from {name}/checkpoint-2" in printed
     # The suite has no bfloat16 unless it asks for it.
-    assert ("goes on in float32" in printed) == (name == "experts")
+    assert ("resumes in float32" in printed) == (name == "experts")
     ours = result_arrays(Path(name))
     expected = safetensors.numpy.load_file(f"results/{name}/adapter_model.safetensors")
     assert ours.keys() == expected.keys()

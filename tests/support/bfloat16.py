@@ -12,13 +12,13 @@ def emulate(replace=setattr):
     replace(runtime, "AVX512_BF16", cpu.AVX2)
     if cpu.has_instructions(cpu.AVX512):
         return
-    to_multiply = onednn.to_multiply
+    bind_matmul = onednn.bind_matmul
 
     def upcasting(left, right, result, **options):
         assert left.dtype == right.dtype
         if left.dtype == FLOAT32:
-            return to_multiply(left, right, result, **options)
-        return lambda: to_multiply(left.astype(FLOAT32), right.astype(FLOAT32), result, **options)()
+            return bind_matmul(left, right, result, **options)
+        return lambda: bind_matmul(left.astype(FLOAT32), right.astype(FLOAT32), result, **options)()
 
     def rounding(scores, result):
         if result.dtype != BFLOAT16:
@@ -27,6 +27,6 @@ def emulate(replace=setattr):
         softmax = onednn.bind_softmax(scores, in_float32)
         return lambda: softmax() or np.copyto(result, in_float32, "unsafe")
 
-    replace(onednn, "to_multiply", upcasting)
-    replace(attention, "to_multiply", upcasting)
+    replace(onednn, "bind_matmul", upcasting)
+    replace(attention, "bind_matmul", upcasting)
     replace(attention, "bind_softmax", rounding)

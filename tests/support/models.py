@@ -26,7 +26,7 @@ def rows_for(folder, prompts, **sampling):
 
 
 def sequence(model, ids):
-    return model.upload(model.prepare(FlatBatch.of_sequence(np.array(ids))))
+    return model.upload(model.prepare(FlatBatch.from_sequence(np.array(ids))))
 
 
 def logits(model, ids):

@@ -27,13 +27,13 @@ emulate()
 @pytest.fixture
 def operands(monkeypatch):
     """The types of the products that are made in this process."""
-    seen, right = set(), onednn.to_multiply
+    seen, right = set(), onednn.bind_matmul
 
     def spying(left, *others, **options):
         seen.add(left.dtype.name)
         return right(left, *others, **options)
 
-    monkeypatch.setattr(onednn, "to_multiply", spying)
+    monkeypatch.setattr(onednn, "bind_matmul", spying)
     return seen
 
 
@@ -129,7 +129,7 @@ def test_a_run_resumes_on_a_cpu_without_bf16(cli, bfloat16, config, tmp_path, mo
     whole = metrics(tmp_path / "out")
     rewind(tmp_path / "out", 3)
     monkeypatch.setattr(runtime, "AVX512_BF16", cpu.AVX512_BF16)
-    assert "has no bfloat16, so the run goes on in float32" in cli(*words)
+    assert "has no bfloat16, so the run resumes in float32" in cli(*words)
     np.testing.assert_allclose(metrics(tmp_path / "out"), whole, rtol=0.01)
 
 

@@ -40,7 +40,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
     loader = stream()
     length = StepCounter(loader, -1, epochs)
     assert not length.is_exact
-    totals, planned, samples = [length.total], length.as_planned(), 0
+    totals, planned, samples = [length.total], length.planned_total(), 0
     for batch in length.batches():
         loader.position = batch.position
         if not batch.position.packs_into_step:
@@ -51,7 +51,7 @@ def test_the_total_is_near_at_first_and_true_at_the_end(model, rows, epochs, pac
             if len(totals) % 7 == 2:
                 (resumed := stream()).restore(json.loads(json.dumps(loader.state())))
                 again = StepCounter(resumed, -1, epochs, len(totals) - 1)
-                assert (again.total, again.as_planned()) == (length.total, planned)
+                assert (again.total, again.planned_total()) == (length.total, planned)
     assert totals[-1] == len(totals) - 1 == pytest.approx(totals[0], rel=0.25, abs=1)
     assert samples == (rows * epochs if epochs % 1 == 0 else pytest.approx(rows * epochs, rel=0.3))
 

@@ -71,7 +71,9 @@ def test_rows_get_the_gradient_of_the_whole_table(tmp_path, has_head):
     base, ids = tiny.write_model(tmp_path, has_head=has_head), (3, 4, 9, 200)
     whole, apart, text = load(base), load(base), [3, 9, 9, 17, 4, 3, 50]
     rows = dict.fromkeys(whole.tables(), ids)
-    TrainableSpec(tables=EmbeddingSpec.of(whole.shape), adapters={}, rows=rows).apply(apart)
+    TrainableSpec(
+        embeddings=EmbeddingSpec.from_config(whole.shape), adapters={}, trainable_tokens=rows
+    ).apply(apart)
     weights, trained = dict(whole.named_parameters()), apart.trained_parameters()
     for path in rows:
         table = weights[f"{path}.weight"].numpy()

@@ -126,7 +126,7 @@ def test_erniekit_keys_are_honoured_or_listed(cli, config):
 
 def test_a_group_of_shards_must_divide_the_ranks():
     run = FinetuningArguments(sharding="stage1", sharding_parallel_degree=2, compute_type="fp32")
-    runtime = Runtime.of(run, "xpu:0", ParallelDims())
+    runtime = Runtime.from_args(run, "xpu:0", ParallelDims())
     runtime.check_trainable(4, is_lora=False)
     with pytest.raises(ConfigError, match="2 does not divide 3 ranks"):
         runtime.check_trainable(3, is_lora=False)

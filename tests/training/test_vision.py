@@ -65,7 +65,9 @@ def test_settings_that_mean_nothing_are_refused(run_config, config, cli):
     assert "that freeze_config or freeze_modules freezes" in cli(
         "train", run_config, *frozen, exit_code=2
     )
-    assert "has no tower" in cli("train", config, "freeze_config=freeze_vision", exit_code=2)
+    assert "has no vision encoder" in cli(
+        "train", config, "freeze_config=freeze_vision", exit_code=2
+    )
     assert "not known to take images" in cli("train", config, "stage=VL-SFT", exit_code=2)
     for wrong, cause in {
         "freeze_config=freeze_lm freeze_vision freeze_aligner": "nothing to train",

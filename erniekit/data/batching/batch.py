@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from erniekit.data.batching.forest import (
-    IGNORE,
+    IGNORE_INDEX,
     Forest,
     Pack,
     PackFormat,
@@ -70,9 +70,7 @@ def read_batch(dataset: Dataset, packs: Sequence[Entries], batch_size: int) -> B
     pack_format = PackFormat(
         max_seq_len=dataset.preprocessor.settings.max_seq_len,
         pad_id=dataset.sources[0].index.manifest["pad_id"],
-        has_three_positions=bool(
-            image_processor and image_processor.has_three_positions and dataset.has_images
-        ),
+        uses_mrope=bool(image_processor and image_processor.uses_mrope and dataset.has_images),
     )
     sequences = [[_read_piece(dataset, entry) for entry in pack] for pack in packs]
     rows = []
@@ -95,7 +93,7 @@ def reference_keys(dataset: Dataset) -> NDArray[np.uint64]:
 def branch_arrays(index: Index, branch: Any) -> tuple[NDArray[Any], NDArray[np.int64]]:
     """Return a branch's tokens and labels."""
     tokens = index.tokens[branch["first_token"] :][: branch["length"]]
-    labels = np.full(len(tokens), IGNORE, np.int64)
+    labels = np.full(len(tokens), IGNORE_INDEX, np.int64)
     for start, end, stop in index.spans[branch["first_span"] :][: branch["span_count"]].tolist():
         labels[start - 1 : end - 1] = tokens[start:end]
         labels[end - 1] = stop

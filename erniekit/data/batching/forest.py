@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.images.placeholders import ImageSpan, PlacedImage, place_images, revealed
+from erniekit.data.images.placeholders import ImageSpan, PlacedImage, place_images, to_model_tokens
 
 #: The label of a position that is not trained.
-IGNORE = -100
+IGNORE_INDEX = -100
 
 
 class Forest(NamedTuple):
@@ -59,7 +59,7 @@ class PackFormat(NamedTuple):
     max_seq_len: int
     pad_id: int
     #: Whether a position is a time, a row and a column (M-RoPE), as some vision models have it.
-    has_three_positions: bool = False
+    uses_mrope: bool = False
 
 
 def build_forest(packs: Sequence[Pack], pack_format: PackFormat, batch_size: int) -> Forest:
@@ -71,12 +71,12 @@ def build_forest(packs: Sequence[Pack], pack_format: PackFormat, batch_size: int
     forest = Forest(
         input_ids=np.full(shape, pack_format.pad_id, np.int64),
         position_ids=np.zeros(shape, np.int64),
-        labels=np.full(shape, IGNORE, np.int64),
+        labels=np.full(shape, IGNORE_INDEX, np.int64),
         visible_until=np.tile(np.arange(1, shape[1] + 1, dtype=np.int32), (batch_size, 1)),
         piece_ids=np.full(shape, -1, np.int64),
         sides=np.full(shape, -1, np.int64),
         images=images,
-        spatial_ids=np.zeros((3, *shape), np.int64) if pack_format.has_three_positions else None,
+        spatial_ids=np.zeros((3, *shape), np.int64) if pack_format.uses_mrope else None,
     )
     piece_number = 0
     for row, pieces in enumerate(packs):
@@ -85,8 +85,8 @@ def build_forest(packs: Sequence[Pack], pack_format: PackFormat, batch_size: int
         for piece in pieces:
             for tokens, labels, shared, side, image_spans in piece:
                 places = np.arange(cursor, cursor + len(tokens) - shared)
-                if image_spans or pack_format.has_three_positions:
-                    tokens, positions = revealed(tokens, image_spans)
+                if image_spans or pack_format.uses_mrope:
+                    tokens, positions = to_model_tokens(tokens, image_spans)
                     images += place_images(
                         image_spans, slice(shared, len(tokens)), row * shape[1] + cursor
                     )
@@ -97,7 +97,7 @@ def build_forest(packs: Sequence[Pack], pack_format: PackFormat, batch_size: int
                 forest.input_ids[row, places] = tokens[shared:]
                 forest.position_ids[row, places] = np.arange(shared, len(tokens))
                 forest.labels[row, places] = labels[shared:]
-                trained = places[labels[shared:] != IGNORE]
+                trained = places[labels[shared:] != IGNORE_INDEX]
                 forest.piece_ids[row, trained] = piece_number
                 forest.sides[row, trained] = side
                 cursor += len(places)
@@ -140,7 +140,7 @@ class FlatBatch(NamedTuple):
     images: Sequence[PlacedImage] = ()
 
     @classmethod
-    def of_sequence(cls, ids: NDArray[np.int64], depth: int = 0) -> "FlatBatch":
+    def from_sequence(cls, ids: NDArray[np.int64], depth: int = 0) -> "FlatBatch":
         """Score all of one sequence. Each label is the next token, and the last is the first."""
         places = np.arange(len(ids))
         until = np.full(len(ids), len(ids))
@@ -160,7 +160,7 @@ class FlatBatch(NamedTuple):
 
 def flatten(forest: Forest) -> FlatBatch:
     """Join a forest's packs into one run of positions, each cut after its last label."""
-    trained = forest.labels != IGNORE
+    trained = forest.labels != IGNORE_INDEX
     is_padding = not trained.any()
     # Other ranks wait for this one's gradients, so even padding must touch each weight. It gets
     # two positions, because flash attention libraries take a single one for decoding.

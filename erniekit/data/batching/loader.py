@@ -41,7 +41,7 @@ class BatchLayout:
     world_size: int
 
     @classmethod
-    def of(cls, args: FinetuningArguments, rank: int, world_size: int) -> "BatchLayout":
+    def from_args(cls, args: FinetuningArguments, rank: int, world_size: int) -> "BatchLayout":
         """Build the layout from the settings of batch size and gradient accumulation."""
         if not 0 <= rank < world_size:
             raise ConfigError(f"rank is {rank} and world_size {world_size}. Ranks count from 0.")
@@ -187,13 +187,13 @@ class BatchLoader:
     def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
         """List the changes that keep this loader from resuming from a stored state."""
         stored = upgrade_state(stored)
-        return resume_obstacles(stored, self.plan.in_version(stored["format_version"]))
+        return resume_obstacles(stored, self.plan.with_version(stored["format_version"]))
 
     def restore(self, state: Mapping[str, Any]) -> str | None:
         """Resume from a state. Returns a warning if this release reads its rows differently."""
         check_resumable(self.changes_since(state))
         state = upgrade_state(state)
-        self.plan = self.plan.in_version(state["format_version"])
+        self.plan = self.plan.with_version(state["format_version"])
         self.position = Position(*(int(state[key]) for key in _POSITION_KEYS))
         mark = Landmark(*state["landmark"])
         if state["fingerprint"] == state_identity(self.plan)["fingerprint"]:

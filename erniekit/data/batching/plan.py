@@ -128,11 +128,11 @@ class Plan:
             "the mix": [*self.quotas, self._interleaves and not self.shuffle],
         }
 
-    def in_version(self, version: int) -> "Plan":
+    def with_version(self, version: int) -> "Plan":
         """Return this plan as another version of the algorithm makes it."""
         return self._variant(self.samples_per_step, version)
 
-    def in_steps_of(self, samples: int | None) -> "Plan":
+    def with_samples_per_step(self, samples: int | None) -> "Plan":
         """Return this plan with another `samples_per_step`."""
         return self._variant(samples, self.version)
 
@@ -248,7 +248,7 @@ class Plan:
     def _entries(self, sample_ids: NDArray[np.int64]) -> Entries:
         """Return an entry for each piece of each sample, in order."""
         dataset = self.dataset
-        sources = dataset.source_of(sample_ids)
+        sources = dataset.source_numbers(sample_ids)
         samples = np.empty(len(sample_ids), TABLES["samples"])
         for source in np.unique(sources):
             local_ids = sample_ids[sources == source] - dataset.first_ids[source]

@@ -33,7 +33,9 @@ class StepCounter:
         self.advance(done)
 
     @classmethod
-    def of(cls, loader: BatchLoader, args: FinetuningArguments, done: int = 0) -> "StepCounter":
+    def from_args(
+        cls, loader: BatchLoader, args: FinetuningArguments, done: int = 0
+    ) -> "StepCounter":
         assert args.num_train_epochs is not None, "The defaults are chosen first."
         return cls(loader, args.max_steps, args.num_train_epochs, done)
 
@@ -48,7 +50,7 @@ class StepCounter:
             self.is_exact = self._can_count(self._loader.position)
             self.total = done + self._steps_from(self._loader.position)
 
-    def as_planned(self) -> int:
+    def planned_total(self) -> int:
         """Return a total that is the same wherever the run stands, for a warm-up ratio."""
         is_counted = self._is_fixed or self._can_count(Position())
         return self.total if is_counted else self._steps_from(Position())

@@ -3,11 +3,11 @@
 import itertools
 from typing import Any
 
-from erniekit.data.formats.conversation import Document, Message, alternating, said
-from erniekit.data.formats.fields import Fields, Unwanted
+from erniekit.data.formats.conversation import Document, Message, alternating, make_message
+from erniekit.data.formats.fields import Fields, UnwantedField
 from erniekit.data.formats.messages import are_messages, holds_messages, read_messages
-from erniekit.data.formats.tools import tools_of
-from erniekit.data.formats.values import as_flag, structure_of, text_of, to_list
+from erniekit.data.formats.tools import read_tools
+from erniekit.data.formats.values import as_flag, decode_json_cell, to_list, to_text
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
@@ -20,14 +20,14 @@ LOOSE_LABELS = ("weight", "loss")
 
 def to_texts(value: Any, key: str) -> list[str]:
     """Convert a text, or a list of texts, to a list of texts."""
-    return [text_of(turn, key) for turn in (value if isinstance(value, list) else [value])]
+    return [to_text(turn, key) for turn in (value if isinstance(value, list) else [value])]
 
 
 def read_answer(fields: Fields, key: str) -> list[Message]:
     """Read a field that holds an answer, as text or as messages."""
     if holds_messages(fields, key):
         return read_messages(fields, key)
-    return [said("assistant", text_of(fields.get(key), key))]
+    return [make_message("assistant", to_text(fields.get(key), key))]
 
 
 def read_candidate(fields: Fields, key: str) -> list[Message]:
@@ -54,7 +54,7 @@ def read_history(fields: Fields) -> list[Message]:
         return read_messages(fields, "history")
     if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in exchanges):
         raise DataError("'history' is not a list of pairs. Give [question, answer], oldest first.")
-    return alternating(text_of(turn, "history") for exchange in exchanges for turn in exchange)
+    return alternating(to_text(turn, "history") for exchange in exchanges for turn in exchange)
 
 
 def read_labels(fields: Fields, answers: int) -> list[bool]:
@@ -63,13 +63,13 @@ def read_labels(fields: Fields, answers: int) -> list[bool]:
     for name in (*LABELS, *LOOSE_LABELS):
         if name not in fields or not fields.has(name):
             continue
-        value = structure_of(fields.peek(name))
+        value = decode_json_cell(fields.peek(name))
         flags = list(map(as_flag, value if isinstance(value, list) else [value] * answers))
         if None in flags and name in LOOSE_LABELS:
             continue
         if None in flags:
             problem = f"'{name}' is {excerpt(value)}. Give 1 for yes or 0 for no: is it trained?"
-            raise Unwanted(problem, name)
+            raise UnwantedField(problem, name)
         if len(flags) != answers:
             raise DataError(
                 f"'{name}' has {len(flags)} items for {answers} answers. Give one each."
@@ -118,7 +118,7 @@ class RowFormat:
         raise NotImplementedError
 
     def tools(self, fields: Fields) -> list[dict[str, Any]]:
-        return tools_of(fields)
+        return read_tools(fields)
 
     def document(self, fields: Fields) -> Document:
         """Read the row as plain text, to be trained without a chat template."""

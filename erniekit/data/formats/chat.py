@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from erniekit.data.formats.base import RowFormat, read_labels
-from erniekit.data.formats.conversation import Message, alternating, check_length, said
+from erniekit.data.formats.conversation import Message, alternating, check_length, make_message
 from erniekit.data.formats.detection import known_fields
 from erniekit.data.formats.fields import Fields
 from erniekit.data.formats.messages import are_messages, read_messages
-from erniekit.data.formats.values import structure_of, text_of
+from erniekit.data.formats.values import decode_json_cell, to_text
 from erniekit.errors import DataError
 
 _QUESTIONS = ("prompt", "human", "user", "input")
@@ -38,7 +38,7 @@ class Gemini(RowFormat):
     loose = ("contents",)
 
     def recognises(self, fields: Fields) -> bool:
-        return are_messages(structure_of(fields.peek("contents")))
+        return are_messages(decode_json_cell(fields.peek("contents")))
 
     def conversation(self, fields: Fields) -> list[Message]:
         return read_messages(fields, "contents")
@@ -53,11 +53,11 @@ class Exchanges(RowFormat):
     loose = sufficient = ("conversation",)
 
     def recognises(self, fields: Fields) -> bool:
-        given = structure_of(fields.peek("conversation"))
+        given = decode_json_cell(fields.peek("conversation"))
         return isinstance(given, list) and bool(given) and isinstance(given[0], dict)
 
     def conversation(self, fields: Fields) -> list[Message]:
-        if are_messages(structure_of(fields["conversation"])):
+        if are_messages(decode_json_cell(fields["conversation"])):
             return read_messages(fields, "conversation")
         return [message for item in _exchanges(fields) for message in _read_exchange(item)]
 
@@ -82,11 +82,13 @@ class Exchanges(RowFormat):
                 f"'response' ranks {len(answers)} answers. Give the better and the worse."
             )
         last.check_unread(known_fields(), "an exchange")
-        return [[*prompt, said("assistant", text_of(answer, "response"))] for answer in answers]
+        return [
+            [*prompt, make_message("assistant", to_text(answer, "response"))] for answer in answers
+        ]
 
 
 def _exchanges(fields: Fields) -> list[Fields]:
-    given = structure_of(fields["conversation"])
+    given = decode_json_cell(fields["conversation"])
     check_length(given)
     return [fields.inner(item, f"Exchange {number}") for number, item in enumerate(given, 1)]
 
@@ -110,9 +112,9 @@ def _question(exchange: Fields) -> list[Message]:
             f"An item of the list has {exchange.names()}. Give it 'role' and 'content', or "
             "'prompt' and 'response'."
         )
-    system = text_of(exchange.get("system", ""), "system")
-    question = said("user", text_of(exchange.first(_QUESTIONS), "prompt"))
-    return [said("system", system), question] if system.strip() else [question]
+    system = to_text(exchange.get("system", ""), "system")
+    question = make_message("user", to_text(exchange.first(_QUESTIONS), "prompt"))
+    return [make_message("system", system), question] if system.strip() else [question]
 
 
 def _read_exchange(exchange: Fields) -> list[Message]:
@@ -120,7 +122,7 @@ def _read_exchange(exchange: Fields) -> list[Message]:
     answers = _responses(exchange.first(_ANSWERS))
     if len(answers) != 1:
         raise DataError(f"An exchange has {len(answers)} responses. Give one.")
-    answer = said("assistant", text_of(answers[0], "response"), *read_labels(exchange, 1))
+    answer = make_message("assistant", to_text(answers[0], "response"), *read_labels(exchange, 1))
     exchange.check_unread(known_fields().union(_QUESTIONS, _ANSWERS), "an exchange")
     return [*question, answer]
 
@@ -131,13 +133,13 @@ class Moss(RowFormat):
     loose = ("chat", "meta_instruction")
 
     def recognises(self, fields: Fields) -> bool:
-        chat = structure_of(fields.peek("chat"))
+        chat = decode_json_cell(fields.peek("chat"))
         return isinstance(chat, dict) and "turn_1" in chat
 
     def conversation(self, fields: Fields) -> list[Message]:
-        system = text_of(fields.get("meta_instruction", ""), "meta_instruction").strip()
-        messages = [said("system", system)] if system else []
-        turns = structure_of(fields["chat"])
+        system = to_text(fields.get("meta_instruction", ""), "meta_instruction").strip()
+        messages = [make_message("system", system)] if system else []
+        turns = decode_json_cell(fields["chat"])
         for name in sorted(turns, key=lambda name: (len(name), name)):
             turn = fields.inner(turns[name], f"'{name}'")
             if _untagged(turn, "commands", "None") or _untagged(turn, "tool responses", "None"):
@@ -145,16 +147,16 @@ class Moss(RowFormat):
                     f"'{name}' uses MOSS's plug-ins, which are not read. Convert the row with "
                     "reader=my_reader.py:MyReader, or remove it."
                 )
-            answer = said("assistant", _untagged(turn, "moss"))
+            answer = make_message("assistant", _untagged(turn, "moss"))
             answer.reasoning = _untagged(turn, "inner thoughts", "None") or answer.reasoning
-            messages += [said("user", _untagged(turn, "human")), answer]
+            messages += [make_message("user", _untagged(turn, "human")), answer]
             turn.check_unread((), "a turn")
         return messages
 
 
 def _untagged(turn: Fields, key: str, nothing: str | None = None) -> str:
     """Read a text of MOSS without its speaker's tags. The text `nothing` means that it is empty."""
-    text = _MOSS_TAGS.sub("", text_of(turn.get(key, nothing), key)).strip()
+    text = _MOSS_TAGS.sub("", to_text(turn.get(key, nothing), key)).strip()
     return "" if text == nothing else text
 
 
@@ -164,8 +166,8 @@ class UltraChat(RowFormat):
     loose = ("data",)
 
     def recognises(self, fields: Fields) -> bool:
-        turns = structure_of(fields.peek("data"))
+        turns = decode_json_cell(fields.peek("data"))
         return isinstance(turns, list) and bool(turns) and all(isinstance(t, str) for t in turns)
 
     def conversation(self, fields: Fields) -> list[Message]:
-        return alternating(structure_of(fields["data"]))
+        return alternating(decode_json_cell(fields["data"]))

@@ -8,7 +8,7 @@ from erniekit.data.formats import detection
 from erniekit.data.formats.base import LABELS, LOOSE_LABELS, PAIR_FIELDS
 from erniekit.data.formats.fields import WITHIN_MESSAGES, Fields, Notes, UnknownFields, as_override
 from erniekit.data.formats.images import IMAGE_FIELDS
-from erniekit.data.formats.values import text_of
+from erniekit.data.formats.values import to_text
 from erniekit.data.sources.records import Cells
 from erniekit.errors import ConfigError, DataError
 from erniekit.utils.text import did_you_mean, excerpt
@@ -84,7 +84,7 @@ class Columns:
             if name.lower() not in fields.spelled:
                 raise _missing_column(name, fields, " Map one of those.")
 
-    def remedy_without(self, *names: str) -> str:
+    def drop_fields_hint(self, *names: str) -> str:
         """Build a hint with the override that keeps the present mapping and drops these fields."""
         what = "these fields" if names[1:] else "the field"
         return f"To leave {what} out, add {as_override(self._pairs | dict.fromkeys(names, ''))}"
@@ -102,9 +102,9 @@ class Columns:
         fault = notes.refused[names[0]]
         if mapping := notes.suggested.get(names[0]):
             fault += f" To read it, add {as_override(self._pairs | mapping)}."
-        raise DataError(f"{fault} {self.remedy_without(*map(_short_name, names[:20]))}")
+        raise DataError(f"{fault} {self.drop_fields_hint(*map(_short_name, names[:20]))}")
 
-    def reworded(self, error: UnknownFields) -> UnknownFields:
+    def with_mapping_merged(self, error: UnknownFields) -> UnknownFields:
         """Merge the present mapping into the one that `error` suggests, which would replace it."""
         if not (error.guess and self):
             return error
@@ -130,7 +130,7 @@ class Columns:
             return None
         if missing := [name for name in names if name.lower() not in fields.spelled]:
             raise _missing_column(missing[0], fields, " Add it, even if empty.")
-        cells = {name: text_of(fields.get(name.lower(), ""), name) for name in names}
+        cells = {name: to_text(fields.get(name.lower(), ""), name) for name in names}
         if not any(map(str.strip, cells.values())):
             return ""  # The pattern's own words must not hide that the row is empty.
         # Braces are doubled throughout, or else two in a row close two objects of JSON.
@@ -138,7 +138,7 @@ class Columns:
         return _PLACEHOLDER.sub(lambda m: cells[m[1].strip()] if m[1] else m[0][:width], pattern)
 
 
-def close_column(name: str, columns: Iterable[str]) -> str:
+def suggest_column(name: str, columns: Iterable[str]) -> str:
     """Return a "Did you mean" hint with the closest column, in the user's spelling, or ""."""
     spelled = {str(column).lower(): column for column in columns}
     close = did_you_mean(name, spelled, cutoff=0.5)
@@ -146,7 +146,7 @@ def close_column(name: str, columns: Iterable[str]) -> str:
 
 
 def _missing_column(name: str, fields: Fields, default_hint: str) -> DataError:
-    hint = close_column(name, fields.spelled.values()) or default_hint
+    hint = suggest_column(name, fields.spelled.values()) or default_hint
     return DataError(f"columns names {name!r}, and the row has {fields.names()}.{hint}")
 
 

@@ -127,7 +127,7 @@ class Document:
     notes: Notes = field(default_factory=Notes, compare=False)
 
 
-def said(role: str, content: str, trained: bool = True, *, reasoning: str = "") -> Message:
+def make_message(role: str, content: str, trained: bool = True, *, reasoning: str = "") -> Message:
     """Build a message from plain text. An answer's leading think block becomes its reasoning."""
     if role != "assistant":
         return Message(role, content)
@@ -141,7 +141,7 @@ def said(role: str, content: str, trained: bool = True, *, reasoning: str = "") 
 def alternating(turns: Iterable[str], first: str = "user") -> list[Message]:
     """Build messages from texts in which the user and the assistant take turns."""
     roles = ("user", "assistant") if first == "user" else ("assistant", "user")
-    return [said(roles[number % 2], turn) for number, turn in enumerate(turns)]
+    return [make_message(roles[number % 2], turn) for number, turn in enumerate(turns)]
 
 
 def check_length(messages: list[Any]) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 from erniekit import registry
 from erniekit.data.formats.base import LABELS, LOOSE_LABELS, RowFormat
 from erniekit.data.formats.conversation import Message
-from erniekit.data.formats.fields import MEDIA, Fields, Unwanted, no_media
+from erniekit.data.formats.fields import MEDIA, Fields, UnwantedField, media_error_message
 from erniekit.data.formats.messages import ROLE_FIELDS, are_messages
 from erniekit.data.formats.tools import TOOL_FIELDS
 from erniekit.data.formats.unsupported import describe_effect
-from erniekit.data.formats.values import structure_of
+from erniekit.data.formats.values import decode_json_cell
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
@@ -49,7 +49,7 @@ def readable_fields() -> frozenset[str]:
     return known_fields().union(LOOSE_LABELS, *(fmt.loose for fmt in formats().values()))
 
 
-def fields_of(record: Any) -> Fields:
+def to_fields(record: Any) -> Fields:
     """Wrap a record in `Fields`. A bare list is a list of messages, or of Qianfan's exchanges."""
     if isinstance(record, Fields):
         return record
@@ -61,7 +61,7 @@ def fields_of(record: Any) -> Fields:
     return Fields({"conversation" if has_exchanges else "messages": record})
 
 
-def format_of(fields: Fields) -> RowFormat | None:
+def detect_format(fields: Fields) -> RowFormat | None:
     """Return the first format that recognises the row, or None.
 
     A table has every column in every row, so a marker that is filled in wins over a blank one.
@@ -84,9 +84,9 @@ def header_strength(names: Iterable[str]) -> int:
     return 0 if sufficient.isdisjoint(known) else 1
 
 
-def only_format(record: Any, name: str) -> Fields:
+def force_format(record: Any, name: str) -> Fields:
     """Hide the fields of other formats, so that the row can be read as `name` alone."""
-    fields = fields_of(record)
+    fields = to_fields(record)
     fmt = formats()[name]
     relatives = (formats()[other] for other in fmt.relatives)
     fmt = next((other for other in relatives if any(map(fields.has, other.markers))), fmt)
@@ -113,7 +113,9 @@ def note_unread_fields(fields: Fields, messages: list[Message]) -> None:
     """Record each unread field in the row's notes, as refused, left over or merely unused."""
     for name in fields.unread():
         if name in MEDIA:
-            raise Unwanted(f"{no_media(fields.spelled[name])} Remove the row.", name)
+            raise UnwantedField(
+                f"{media_error_message(fields.spelled[name])} Remove the row.", name
+            )
         if effect := describe_effect(name, fields, (message.content for message in messages)):
             fields.refuse(name, f"{effect}.")
             continue
@@ -136,7 +138,7 @@ def _repeats(name: str, value: Any, messages: list[Message]) -> bool:
     ]
     whole = "\0".join(texts)
     return all(
-        isinstance(leaf, str) and leaf.strip() in whole for leaf in _leaves(structure_of(value))
+        isinstance(leaf, str) and leaf.strip() in whole for leaf in _leaves(decode_json_cell(value))
     )
 
 

@@ -3,12 +3,18 @@
 import re
 
 from erniekit.data.formats.base import LABELS, RowFormat, read_labels, to_texts
-from erniekit.data.formats.conversation import Document, Message, alternating, check_length, said
+from erniekit.data.formats.conversation import (
+    Document,
+    Message,
+    alternating,
+    check_length,
+    make_message,
+)
 from erniekit.data.formats.detection import known_fields
 from erniekit.data.formats.fields import Fields
 from erniekit.data.formats.images import add_image
 from erniekit.data.formats.instruction import NO_CONVERSATION
-from erniekit.data.formats.values import structure_of, text_of, to_flag, to_list
+from erniekit.data.formats.values import decode_json_cell, to_flag, to_list, to_text
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
@@ -42,7 +48,7 @@ class ErnieKit(RowFormat):
         return super().document(fields)
 
     def is_preference(self, fields: Fields) -> bool:
-        return "src" in fields and isinstance(structure_of(fields.peek("response")), list)
+        return "src" in fields and isinstance(decode_json_cell(fields.peek("response")), list)
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
         responses, ranks = (to_list(fields.get(key), key) for key in ("response", "sort"))
@@ -65,7 +71,7 @@ class ErnieKit(RowFormat):
 def _turns(fields: Fields) -> list[list[str]]:
     """Read `src` and `tgt` as lists. In a table, both are JSON text of lists, or neither is."""
     given = [fields.get(key, []) for key in ("src", "tgt")]
-    lists = list(map(structure_of, given))
+    lists = list(map(decode_json_cell, given))
     are_turns = (isinstance(item, list) and all(isinstance(t, str) for t in item) for item in lists)
     if fields.are_cells and all(are_turns):
         given = lists
@@ -91,15 +97,15 @@ def _messages(fields: Fields, *, answered: bool) -> list[Message]:
             fields.pop(name, None)
         fields.hide(name)
     for question, answer, trained in zip(questions, answers, labels):
-        messages += [said("user", question), said("assistant", answer, trained)]
+        messages += [make_message("user", question), make_message("assistant", answer, trained)]
     if not answered:
-        messages.append(said("user", questions[-1]))
+        messages.append(make_message("user", questions[-1]))
     if messages and to_flag(fields.get("is_system") or 0, "is_system"):
         messages[:2] = [Message("system", questions[0])]
-    if isinstance(given := structure_of(fields.peek("context")), dict):
+    if isinstance(given := decode_json_cell(fields.peek("context")), dict):
         context = fields.inner(given, "'context'")
-        if (system := text_of(context.get("system", ""), "system")).strip():
-            messages.insert(0, said("system", system))
+        if (system := to_text(context.get("system", ""), "system")).strip():
+            messages.insert(0, make_message("system", system))
         context.check_unread(known_fields(), "'context'")
         fields.get("context")
     return messages
@@ -148,6 +154,6 @@ def _read_text_info(item: Fields) -> Message:
             f"A 'tag' is {excerpt(tag)}. Give mask for a question, no_mask for an answer."
         )
     is_trained = to_flag(item.get("label", 1), "label")
-    turn = said(_TAG_ROLES[tag], text_of(item.get("text"), "text").strip(), is_trained)
+    turn = make_message(_TAG_ROLES[tag], to_text(item.get("text"), "text").strip(), is_trained)
     item.check_unread(_TEXT_INFO_KEYS, "'text_info'")
     return turn

@@ -110,7 +110,7 @@ class UnknownFields(DataError):
         self.guess = guess
 
 
-class Unwanted(DataError):
+class UnwantedField(DataError):
     """An error in a row that goes away if its field `name` is left out."""
 
     def __init__(self, message: str, name: str) -> None:
@@ -201,7 +201,9 @@ class Fields(dict[str, Any]):
         """Read a field that must be a list or an object. A user's text column may have its name."""
         value = self[name]
         if isinstance(value, str) and value.lstrip()[:1] not in ("", "[", "{") and value != "null":
-            raise Unwanted(f"'{self.spelled[name]}' is {excerpt(value)}. Give a JSON list.", name)
+            raise UnwantedField(
+                f"'{self.spelled[name]}' is {excerpt(value)}. Give a JSON list.", name
+            )
         return value
 
     def inner(self, value: Any, what: str) -> "Fields":
@@ -247,7 +249,7 @@ class Fields(dict[str, Any]):
                     "'images', and mark their places with <image>."
                 )
             if name in MEDIA:
-                raise DataError(f"{no_media(spelled)} Remove the row.")
+                raise DataError(f"{media_error_message(spelled)} Remove the row.")
             if name in known:
                 raise DataError(
                     f"{excerpt(spelled)} in {where} has no place beside its other fields, so it "
@@ -271,7 +273,7 @@ class Fields(dict[str, Any]):
         return some_of(excerpt(self.spelled[name], 30) for name in self) or "no fields"
 
 
-def no_media(name: str) -> str:
+def media_error_message(name: str) -> str:
     """Build the message for a row whose field `name` holds media that is not read."""
     return f"The row has {excerpt(name)}. {why_not_read(name)}"
 

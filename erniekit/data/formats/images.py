@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from erniekit.data.formats.conversation import Conversation, Message
-from erniekit.data.formats.fields import Fields, Unwanted, no_media
+from erniekit.data.formats.fields import Fields, UnwantedField, media_error_message
 from erniekit.data.formats.unsupported import IMAGE_SIZES
-from erniekit.data.formats.values import is_blank, structure_of
+from erniekit.data.formats.values import decode_json_cell, is_blank
 from erniekit.data.sources.excel import PASTED_IMAGES
 from erniekit.data.sources.label_files import IMAGE_SUFFIXES
 from erniekit.data.sources.memory import encode_image, is_a
@@ -39,7 +39,7 @@ _FIRST_MARK = 0xD802
 MARKS = re.compile(f"([{chr(_FIRST_MARK)}-{chr(_FIRST_MARK + MAX_IMAGES)}])")
 
 
-def numbers_in(text: str) -> list[int]:
+def image_indices(text: str) -> list[int]:
     """Return the indices of the row's images that a text marks, in the text's order."""
     return [ord(mark) - _FIRST_MARK for mark in MARKS.findall(text)]
 
@@ -47,7 +47,7 @@ def numbers_in(text: str) -> list[int]:
 def add_image(given: Any, fields: Fields, name: str) -> str:
     """Add an image to the row's images, and return the character that marks it."""
     if (images := fields.notes.images) is None:
-        raise Unwanted(f"{no_media(name)} Remove the row.", name)
+        raise UnwantedField(f"{media_error_message(name)} Remove the row.", name)
     if isinstance(given, dict):
         options = fields.inner(given, name)
         for key in filter(options.has, (*IMAGE_SIZES, "detail")):
@@ -77,9 +77,9 @@ def listed_images(fields: Fields) -> list[str]:
     for other in names[1:]:
         is_location = other.endswith(("_url", "_urls", "_path", "_paths"))
         if not is_location and not _have_same_images(fields, other, names[0]):
-            raise Unwanted(f"The row has both '{names[0]}' and '{other}'. Keep one.", other)
+            raise UnwantedField(f"The row has both '{names[0]}' and '{other}'. Keep one.", other)
         fields.hide(other)
-    given = structure_of(fields[names[0]])
+    given = decode_json_cell(fields[names[0]])
     given = given if isinstance(given, list | tuple) else [given]
     _check_count(len(given))
     return [add_image(image, fields, names[0]) for image in given]
@@ -116,7 +116,7 @@ def with_images(conversation: Conversation, listed: list[str]) -> Conversation:
     # The list may only repeat what parts have named.
     if unplaced := [mark for mark in listed if not any(mark in m.content for m in messages)]:
         messages = _with_images_first(messages, "".join(unplaced))
-    _check_count(sum(len(numbers_in(message.content)) for message in messages))
+    _check_count(sum(len(image_indices(message.content)) for message in messages))
     return replace(conversation, messages=messages, images=conversation.notes.images or [])
 
 
@@ -155,7 +155,7 @@ def _reference(given: Any, name: str) -> str | bytes:
 
 
 def _have_same_images(fields: Fields, *names: str) -> bool:
-    first, second = (structure_of(fields.peek(name)) for name in names)
+    first, second = (decode_json_cell(fields.peek(name)) for name in names)
     return first == second or [first] == second
 
 

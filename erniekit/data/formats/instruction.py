@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from erniekit.data.formats.base import PAIR_FIELDS, RowFormat, read_answer, read_history
-from erniekit.data.formats.conversation import Document, Message, said
+from erniekit.data.formats.conversation import Document, Message, make_message
 from erniekit.data.formats.fields import Fields, likely_columns, unknown_fields
 from erniekit.data.formats.messages import holds_messages, read_messages
-from erniekit.data.formats.tools import listed_calls, read_call, tools_of, with_json_schema
-from erniekit.data.formats.values import structure_of, text_of
+from erniekit.data.formats.tools import listed_calls, read_call, read_tools, with_json_schema
+from erniekit.data.formats.values import decode_json_cell, to_text
 from erniekit.errors import DataError
 
 _ALPACA_ANSWERS = ("output", "response")
@@ -34,15 +34,15 @@ class Alpaca(RowFormat):
 
     def prompt(self, fields: Fields) -> list[Message]:
         keys = ("instruction", fields.first_name(("input", "context")) or "input")
-        parts = (text_of(fields.get(key, ""), key) for key in keys)
+        parts = (to_text(fields.get(key, ""), key) for key in keys)
         question = "\n".join(part for part in parts if part.strip())
-        return [*read_history(fields), said("user", question)]
+        return [*read_history(fields), make_message("user", question)]
 
     def conversation(self, fields: Fields) -> list[Message]:
         answer = fields.first_name(_ALPACA_ANSWERS)
         if answer is None or fields.keys().isdisjoint(("instruction", "input")):
             raise unknown_fields(fields)
-        return [*self.prompt(fields), said("assistant", text_of(fields[answer], answer))]
+        return [*self.prompt(fields), make_message("assistant", to_text(fields[answer], answer))]
 
 
 class Pairs(RowFormat):
@@ -63,12 +63,12 @@ class Pairs(RowFormat):
         return _prompt(fields, prompt) + read_answer(fields, completion)
 
     def tools(self, fields: Fields) -> list[dict[str, Any]]:
-        tools = tools_of(fields)
+        tools = read_tools(fields)
         return list(map(with_json_schema, tools)) if tools and _completion_calls(fields) else tools
 
     def document(self, fields: Fields) -> Document:
         prompt, completion = _pair_keys(fields)
-        return Document(text_of(fields[completion], completion), text_of(fields[prompt], prompt))
+        return Document(to_text(fields[completion], completion), to_text(fields[prompt], prompt))
 
 
 def _pair_keys(fields: Fields) -> tuple[str, str]:
@@ -85,11 +85,11 @@ def _pair_keys(fields: Fields) -> tuple[str, str]:
 def _completion_calls(fields: Fields) -> list[Any]:
     """Return the completion as a list of calls to the row's tools, or [] if it is not one."""
     key = fields.first_name((*_COMPLETIONS, "answers"))
-    if key is None or not (tools := tools_of(fields)):
+    if key is None or not (tools := read_tools(fields)):
         return []
     if calls := listed_calls(fields.peek(key), tools):
         fields.get(key)  # Only then has it been read.
-    if key == "answers" and not calls and isinstance(structure_of(fields[key]), list):
+    if key == "answers" and not calls and isinstance(decode_json_cell(fields[key]), list):
         raise DataError("'answers' is not a list of calls to the row's tools. Fix or remove it.")
     return calls
 
@@ -97,7 +97,7 @@ def _completion_calls(fields: Fields) -> list[Any]:
 def _prompt(fields: Fields, key: str) -> list[Message]:
     if holds_messages(fields, key):  # TRL's form, which trains the completion alone.
         return [replace(message, trained=False) for message in read_messages(fields, key)]
-    return [*read_history(fields), said("user", text_of(fields[key], key))]
+    return [*read_history(fields), make_message("user", to_text(fields[key], key))]
 
 
 class Inputs(RowFormat):
@@ -109,7 +109,7 @@ class Inputs(RowFormat):
         return "input" in fields and not fields.keys().isdisjoint((*_INPUT_ANSWERS, "chosen"))
 
     def prompt(self, fields: Fields) -> list[Message]:
-        return [*read_history(fields), said("user", text_of(fields["input"], "input"))]
+        return [*read_history(fields), make_message("user", to_text(fields["input"], "input"))]
 
     def conversation(self, fields: Fields) -> list[Message]:
         key = fields.first_name(_INPUT_ANSWERS) or "target"
@@ -126,7 +126,7 @@ class Text(RowFormat):
 
     def unanswered(self, fields: Fields) -> list[Message]:
         """Read the text as the prompt, as in a classifier's rows that have no label yet."""
-        return [said("user", text_of(fields["text"], "text"))]
+        return [make_message("user", to_text(fields["text"], "text"))]
 
     def conversation(self, fields: Fields) -> list[Message]:
         # Another column may be the answer, which pre-training would leave out.
@@ -135,7 +135,7 @@ class Text(RowFormat):
         raise DataError(NO_CONVERSATION)
 
     def document(self, fields: Fields) -> Document:
-        return Document(text_of(fields["text"], "text"))
+        return Document(to_text(fields["text"], "text"))
 
 
 class Classification(Text):
@@ -151,10 +151,10 @@ class Classification(Text):
     def conversation(self, fields: Fields) -> list[Message]:
         if (label := fields.peek("label")) is None:
             label = ""
-        text = str(label).lower() if isinstance(label, bool) else text_of(label, "label").strip()
+        text = str(label).lower() if isinstance(label, bool) else to_text(label, "label").strip()
         if not text:
             raise DataError("'label' is empty. Give the row's class, or remove the row.")
         fields.get("label")
         fields.unread()  # Two spellings of the name that disagree are a fault.
         del fields["label"]  # In other formats, it says whether the row is trained.
-        return [*self.unanswered(fields), said("assistant", text)]
+        return [*self.unanswered(fields), make_message("assistant", text)]

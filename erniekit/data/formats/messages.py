@@ -5,12 +5,12 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from erniekit.data.formats.conversation import Message, check_length, said, without_tags
+from erniekit.data.formats.conversation import Message, check_length, make_message, without_tags
 from erniekit.data.formats.fields import MEDIA, Fields, why_not_read
 from erniekit.data.formats.images import IMAGE_PARTS, read_image_part
 from erniekit.data.formats.tools import TOOL_FIELDS, parse_call, read_call, tagged_calls
 from erniekit.data.formats.unsupported import is_harmless
-from erniekit.data.formats.values import as_flag, structure_of, text_of, to_list
+from erniekit.data.formats.values import as_flag, decode_json_cell, to_list, to_text
 from erniekit.data.sources.records import parse_json
 from erniekit.errors import DataError
 from erniekit.utils.text import did_you_mean, excerpt
@@ -102,7 +102,7 @@ def plain_text(value: Any, name: str, parent: Fields) -> str:
         inner.check_unread(_KNOWN_IN_PARTS, f"'{name}'")
         return text
     if not isinstance(value, list):
-        return text_of(value, name)
+        return to_text(value, name)
     parts = read_parts(value, parent)
     if parts.reasoning or parts.calls or parts.replies:
         raise DataError(f"'{name}' has parts that are not text. Give text.")
@@ -118,7 +118,7 @@ def reply_text(value: Any, parent: Fields) -> str:
             return plain_text(value, "content", parent)
         if len(value) == 1 and [*value[0]] == ["json"]:
             value = value[0]["json"]
-    return json.dumps(value, ensure_ascii=False, default=lambda item: text_of(item, "content"))
+    return json.dumps(value, ensure_ascii=False, default=lambda item: to_text(item, "content"))
 
 
 def _is_a_text_part(item: dict[str, Any]) -> bool:
@@ -180,7 +180,7 @@ def _read_part(part: Fields, parts: Parts) -> None:
             value = value.get("reasoningText", value)
         parts.reasoning.append(plain_text(value, kind, part))
     else:
-        parts.texts.append(text_of(value, "text"))
+        parts.texts.append(to_text(value, "text"))
     part.check_unread(_KNOWN_IN_PARTS, "a part")
 
 
@@ -190,12 +190,12 @@ def _read_reply(reply: Fields) -> Message:
         "tool_call_id": reply.first(("tool_use_id", "tooluseid", "tool_call_id", "id")),
     }
     content = reply_text(reply.first(("content", "response", "output"), ""), reply)
-    return Message("tool", content, labels={k: text_of(v, k) for k, v in labels.items() if v})
+    return Message("tool", content, labels={k: to_text(v, k) for k, v in labels.items() if v})
 
 
 def read_messages(fields: Fields, key: str) -> list[Message]:
     """Read the field `key` as a list of messages, or as a single one."""
-    value = structure_of(fields[key])
+    value = decode_json_cell(fields[key])
     given = [value] if isinstance(value, dict) else to_list(value, key)
     check_length(given)
     messages = []
@@ -232,7 +232,7 @@ def holds_messages(fields: Fields, key: str) -> bool:
         isinstance(raw, dict)
         and str(raw.get("role", raw.get("from"))) in _ROLES
         and not raw.keys().isdisjoint((*_CONTENT, *_CALLS))
-        for raw in _as_list(structure_of(value))
+        for raw in _as_list(decode_json_cell(value))
     )
     if fields.are_cells and _MESSAGES_REPR.match(value):
         raise DataError(f"'{key}' has messages as Python prints them. Write them with json.dumps.")
@@ -246,14 +246,14 @@ def _plain_message(raw: dict[str, Any]) -> Message | None:
     """Fast path for a message of only a role and text, as nearly all are. None for any other."""
     role, content = raw.get("role") or raw.get("from"), raw.get("content") or raw.get("value")
     if len(raw) == 2 and type(content) is str and type(role) is str and role in _PLAIN_ROLES:
-        return said(_PLAIN_ROLES[role], content)
+        return make_message(_PLAIN_ROLES[role], content)
     return None
 
 
 def _read_message(raw: Fields) -> list[Message]:
     """Read one message. It becomes several if it carries tools' replies as parts."""
     # LangChain, and OpenAI's Responses, have a `type` in the role's place.
-    spelled = text_of(raw.first(ROLE_FIELDS) or raw.get("type"), "role").strip().lower()
+    spelled = to_text(raw.first(ROLE_FIELDS) or raw.get("type"), "role").strip().lower()
     if spelled not in _ROLES:
         hint = did_you_mean(spelled, _ROLES) or " Use system, user, assistant or tool."
         raise DataError(f"The role {excerpt(spelled)} is unknown.{hint}")
@@ -262,10 +262,10 @@ def _read_message(raw: Fields) -> list[Message]:
         return [Message(role, "", _is_trained(raw, role), tool_calls=(parse_call(raw),))]
 
     parts = _read_content(raw, spelled)
-    reasoning = text_of(raw.first(_REASONING, ""), "reasoning") + "".join(parts.reasoning)
+    reasoning = to_text(raw.first(_REASONING, ""), "reasoning") + "".join(parts.reasoning)
     reasoning = without_tags(reasoning)
     trained = _is_trained(raw, role)
-    message = said(role, "".join(parts.texts), trained, reasoning=reasoning.strip())
+    message = make_message(role, "".join(parts.texts), trained, reasoning=reasoning.strip())
     if spelled in _CALL_ROLES and message.content.strip():
         message.content, called = tagged_calls(message.content)
         if not called:
@@ -287,7 +287,7 @@ def _read_message(raw: Fields) -> list[Message]:
         message.reasoning, message.typed_reasoning = reasoning.strip("\n"), ""
     message.tool_calls = tuple(parts.calls)
     labels = {"name": raw.get("name"), "tool_call_id": raw.first(("tool_call_id", "call_id"))}
-    message.labels = {key: text_of(text, key) for key, text in labels.items() if text is not None}
+    message.labels = {key: to_text(text, key) for key, text in labels.items() if text is not None}
     _read_torchtune_flags(raw, message)
     raw.check_unread(_MESSAGE_KEYS, "a message")
     if parts.replies and not message.content:
@@ -307,7 +307,7 @@ def _read_content(raw: Fields, spelled: str) -> Parts:
             return Parts(calls=[read_call(call, raw) for call in calls])
     if isinstance(content, list):
         return read_parts(content, raw, is_answer=role == "assistant")
-    return Parts([] if content is None and role == "assistant" else [text_of(content, "content")])
+    return Parts([] if content is None and role == "assistant" else [to_text(content, "content")])
 
 
 def _is_trained(raw: Fields, role: str) -> bool:

@@ -26,12 +26,12 @@ from erniekit.data.formats.detection import (
     CANDIDATES,
     SYSTEM_FIELDS,
     VARIABLES,
-    fields_of,
-    format_of,
+    detect_format,
     formats,
     note_unread_fields,
+    to_fields,
 )
-from erniekit.data.formats.fields import Fields, UnknownFields, Unwanted, unknown_fields
+from erniekit.data.formats.fields import Fields, UnknownFields, UnwantedField, unknown_fields
 from erniekit.data.formats.images import listed_images, refuse_unread_images, with_images
 from erniekit.data.formats.messages import plain_text, read_messages
 from erniekit.data.formats.tools import (
@@ -40,7 +40,7 @@ from erniekit.data.formats.tools import (
     with_replies_in_order,
     with_tagged_calls_read,
 )
-from erniekit.data.formats.values import as_flag, structure_of, to_dict
+from erniekit.data.formats.values import as_flag, decode_json_cell, to_dict
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
 
@@ -64,10 +64,10 @@ def _pop_kto_label(fields: Fields) -> bool:
     """Read KTO's label and remove it, since a false label would otherwise mean "not trained"."""
     labels = set()
     for name in filter(fields.has, LABELS):
-        value = structure_of(fields[name])
+        value = decode_json_cell(fields[name])
         lone = value[0] if isinstance(value, list) and len(value) == 1 else value
         if (label := _KTO_LABEL_WORDS.get(str(lone).strip().lower(), as_flag(lone))) is None:
-            raise Unwanted(
+            raise UnwantedField(
                 f"'{fields.spelled[name]}' is {excerpt(value)}. Give true if the last answer is "
                 "good, and false if it is bad.",
                 name,
@@ -96,7 +96,7 @@ def _read_score_gap(fields: Fields) -> float | None:
             if any(map(_THOUSANDS.fullmatch, typed)):
                 return None
             return first - sum(others)
-    ranks = structure_of(fields.peek("sort"))
+    ranks = decode_json_cell(fields.peek("sort"))
     if isinstance(ranks, list) and len(ranks) == 2:
         gap = abs(_parse_score(ranks[0]) - _parse_score(ranks[1]))
         return gap if math.isfinite(gap) else None
@@ -113,8 +113,8 @@ def _parse_score(value: Any) -> float:
 
 def parse_conversation(record: Any) -> Conversation:
     """Parse an SFT row."""
-    fields = fields_of(record)
-    fmt = format_of(fields)
+    fields = to_fields(record)
+    fmt = detect_format(fields)
     _refuse_preference(fields, fmt)
     if fmt is None:
         raise unknown_fields(fields)
@@ -127,10 +127,10 @@ def parse_conversation(record: Any) -> Conversation:
     return conversation
 
 
-def parse_judged(record: Any) -> Conversation:
+def parse_kto(record: Any) -> Conversation:
     """Parse a KTO row. Its label covers all that the assistant says after the last question."""
-    fields = fields_of(record)
-    fmt = format_of(fields)
+    fields = to_fields(record)
+    fmt = detect_format(fields)
     _refuse_preference(fields, fmt)
     if fmt is formats()["classification"]:
         raise DataError(
@@ -149,8 +149,8 @@ def parse_judged(record: Any) -> Conversation:
 
 def parse_prompt(record: Any) -> Conversation:
     """Parse a row for prediction, which has no answer yet."""
-    fields = fields_of(record)
-    fmt = format_of(fields) or (formats()["input"] if "input" in fields else None)
+    fields = to_fields(record)
+    fmt = detect_format(fields) or (formats()["input"] if "input" in fields else None)
     if fmt is None:
         raise unknown_fields(fields, wanted=("prompt",))
     conversation = _build_conversation(fields, fmt.tools(fields), fmt.unanswered(fields))
@@ -160,8 +160,8 @@ def parse_prompt(record: Any) -> Conversation:
 
 def parse_preference(record: Any) -> Preference:
     """Parse a DPO row into two conversations with the same prompt."""
-    fields = fields_of(record)
-    fmt = format_of(fields)
+    fields = to_fields(record)
+    fmt = detect_format(fields)
     prompt, candidates = _prompt_and_candidates(fields, fmt)
     if not prompt:
         raise DataError(
@@ -182,8 +182,8 @@ def parse_preference(record: Any) -> Preference:
 
 def parse_document(record: Any) -> Document:
     """Parse a pre-training row."""
-    fields = fields_of({"text": record} if isinstance(record, str) else record)
-    fmt = formats()["text"] if fields.has("text") else format_of(fields)
+    fields = to_fields({"text": record} if isinstance(record, str) else record)
+    fmt = formats()["text"] if fields.has("text") else detect_format(fields)
     if fmt is None:
         raise unknown_fields(fields, wanted=("text",))
     document = fmt.document(fields)
@@ -200,7 +200,7 @@ def parse_document(record: Any) -> Document:
 
 def parse_with_images(parse: Callable[[Any], Any], record: Any) -> Any:
     """Parse a row that may have images. `parse` is any parser here but `parse_document`."""
-    fields = fields_of(record)
+    fields = to_fields(record)
     listed = listed_images(fields)
     parsed = parse(fields)
     sides = [with_images(side, listed) for side in conversations_in(parsed)]
@@ -285,7 +285,7 @@ def _read_system(fields: Fields) -> str:
     value = fields.first(SYSTEM_FIELDS)
     # Gemini's and Bedrock's have parts, which a table holds as JSON text.
     if fields.are_cells and isinstance(value, str) and _PARTS_AS_JSON.match(value):
-        value = structure_of(value)
+        value = decode_json_cell(value)
     return plain_text(value, "system", fields)
 
 

@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from erniekit.data.formats.base import RowFormat, read_candidate
-from erniekit.data.formats.conversation import Message, said
+from erniekit.data.formats.conversation import Message, make_message
 from erniekit.data.formats.detection import known_fields
 from erniekit.data.formats.fields import Fields
 from erniekit.data.formats.messages import read_messages
-from erniekit.data.formats.tools import tools_of
-from erniekit.data.formats.values import text_of, to_dict, to_list
+from erniekit.data.formats.tools import read_tools
+from erniekit.data.formats.values import to_dict, to_list, to_text
 from erniekit.errors import DataError
 
 _SPEAKER = re.compile(r"\n\n(Human|Assistant):")
@@ -41,7 +41,7 @@ class Transcripts(RowFormat):
 
     def candidates(self, fields: Fields) -> list[list[Message]]:
         start = "" if _is_transcript(fields.peek("chosen")) else fields["prompt"]
-        return [_parse_transcript(start + text_of(fields.get(key), key)) for key in self.loose]
+        return [_parse_transcript(start + to_text(fields.get(key), key)) for key in self.loose]
 
 
 def _is_transcript(value: Any) -> bool:
@@ -59,7 +59,10 @@ def _has_open_prompt(fields: Fields) -> bool:
 def _parse_transcript(transcript: str) -> list[Message]:
     _, *pieces = _SPEAKER.split("\n\n" + transcript.lstrip())
     roles = {"Human": "user", "Assistant": "assistant"}
-    return [said(roles[speaker], text.strip()) for speaker, text in zip(pieces[::2], pieces[1::2])]
+    return [
+        make_message(roles[speaker], text.strip())
+        for speaker, text in zip(pieces[::2], pieces[1::2])
+    ]
 
 
 class OpenAIPreference(RowFormat):
@@ -81,12 +84,12 @@ class OpenAIPreference(RowFormat):
         if "messages" not in request:
             raise DataError("'input' has no 'messages'. Put the prompt there.")
         messages = read_messages(request, "messages")
-        tools_of(request)
+        read_tools(request)
         request.check_unread(known_fields(), "'input'")
         return messages
 
     def tools(self, fields: Fields) -> list[dict[str, Any]]:
-        return tools_of(_request(fields)) or tools_of(fields)
+        return read_tools(_request(fields)) or read_tools(fields)
 
 
 def _request(fields: Fields) -> Fields:

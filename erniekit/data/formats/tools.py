@@ -11,7 +11,7 @@ from typing import Any
 
 from erniekit.data.formats.conversation import Message
 from erniekit.data.formats.fields import Fields
-from erniekit.data.formats.values import structure_of, to_dict, to_list
+from erniekit.data.formats.values import decode_json_cell, to_dict, to_list
 from erniekit.data.sources.records import parse_json
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt, some_of
@@ -63,7 +63,7 @@ def _nameless_call_error(raw: Any) -> DataError:
 def tagged_calls(text: str) -> tuple[str, list[Any]]:
     """Split `text <tool_call>{...}</tool_call> ...` into the text and the calls, if it has any."""
     words, *blocks = text.split(_OPEN)
-    calls = [structure_of(block.rstrip().removesuffix(_CLOSE)) for block in blocks]
+    calls = [decode_json_cell(block.rstrip().removesuffix(_CLOSE)) for block in blocks]
     if calls and all(isinstance(call, dict) and "name" in call for call in calls):
         return words.rstrip(), calls
     return text, []
@@ -71,7 +71,7 @@ def tagged_calls(text: str) -> tuple[str, list[Any]]:
 
 def listed_calls(value: Any, tools: list[dict[str, Any]]) -> list[Any]:
     """Return the value if it is a JSON list of nothing but calls to these tools, and else []."""
-    calls, names = structure_of(value), tool_names(tools)
+    calls, names = decode_json_cell(value), tool_names(tools)
     is_list = isinstance(calls, list) and all(isinstance(call, dict) for call in calls)
     fits = is_list and all(
         c.get("name") in names and not c.keys().isdisjoint(_ARGUMENTS) for c in calls
@@ -83,13 +83,13 @@ def tool_names(tools: list[dict[str, Any]]) -> list[Any]:
     return [tool["function"].get("name") for tool in tools]
 
 
-def tools_of(fields: Fields) -> list[dict[str, Any]]:
+def read_tools(fields: Fields) -> list[dict[str, Any]]:
     """Read the row's tool schemas in OpenAI's form, which chat templates expect."""
     if fields.keys().isdisjoint(TOOL_FIELDS):
         return []
     name = fields.first_name(TOOL_FIELDS) or ""
     fields.structured(name)
-    value = structure_of(fields.first(TOOL_FIELDS))
+    value = decode_json_cell(fields.first(TOOL_FIELDS))
     for other in TOOL_FIELDS[2:]:  # Beside `tools`, Gemini's only says when to call them.
         if other != name:
             fields.hide(other)

@@ -7,7 +7,7 @@ OpenAI's, Anthropic's and Gemini's protocols.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from erniekit.data.formats.values import as_flag, is_blank, structure_of
+from erniekit.data.formats.values import as_flag, decode_json_cell, is_blank
 from erniekit.data.sources.label_files import BOXES
 
 #: Keys that size an image. Here, min_pixels and max_pixels do that for all rows.
@@ -86,9 +86,9 @@ def describe_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> 
 
 def _has_an_effect(name: str, row: Mapping[str, Any], texts: Iterable[str]) -> bool:
     """Whether this value would change training. Several names are also common in users' tables."""
-    value = structure_of(row[name])
+    value = decode_json_cell(row[name])
     if name.startswith("rejected_"):
-        return value != structure_of(row.get(name.removeprefix("rejected_")))
+        return value != decode_json_cell(row.get(name.removeprefix("rejected_")))
     if name == "weight":
         is_a_conversation = not row.keys().isdisjoint(("messages", "conversations", "conversation"))
         return is_a_conversation and as_flag(value) is None

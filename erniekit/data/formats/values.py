@@ -14,7 +14,7 @@ _FLAGS = {
 }
 
 
-def text_of(value: Any, name: str) -> str:
+def to_text(value: Any, name: str) -> str:
     """Convert text, a number or a date to text. `name` is the field's, for the error."""
     if isinstance(value, str):
         return value
@@ -47,7 +47,7 @@ def to_dict(value: Any, name: str) -> dict[str, Any]:
     return value or {}
 
 
-def structure_of(value: Any) -> Any:
+def decode_json_cell(value: Any) -> Any:
     """Parse the value if it is the JSON text of a list or an object, and else return it."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:

@@ -28,7 +28,7 @@ class _GridProcessor(ImageProcessor):
         "patch_size": 14,
         "merge_size": 2,
     }
-    has_three_positions = True
+    uses_mrope = True
 
     def batch_arrays(
         self, resized_images: list[ResizedImage], patches: list[Any]
@@ -99,7 +99,7 @@ class _GridProcessor(ImageProcessor):
         return nearest
 
 
-class PaddleOCRGrid(_GridProcessor):
+class PaddleOCRImageProcessor(_GridProcessor):
     """PaddleOCR-VL's image processor, which first enlarges an image thinner than one token."""
 
     token_defaults = {
@@ -122,7 +122,7 @@ class PaddleOCRGrid(_GridProcessor):
         return super()._cells(width, height)
 
 
-class QwenGrid(_GridProcessor):
+class QwenImageProcessor(_GridProcessor):
     """Qwen3-VL's image processor."""
 
     token_defaults = {
@@ -143,7 +143,7 @@ def cell_order(grid: Grid, merge: int) -> NDArray[np.int64]:
     return places.transpose(0, 2, 1, 3).ravel()
 
 
-class Tiles(ImageProcessor):
+class TileImageProcessor(ImageProcessor):
     """SmolVLM's and Idefics3's image processor: square tiles, and then the whole image."""
 
     defaults = {

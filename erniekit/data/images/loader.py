@@ -19,7 +19,7 @@ from xxhash import xxh3_128_digest
 from erniekit.config import DataArguments
 from erniekit.data.images.files import ImageFile, UnusableImage, check_size, pixel_count, read_file
 from erniekit.errors import DataError
-from erniekit.utils.files import atomic_file, cache_folder, json_digest, settled_stamp
+from erniekit.utils.files import atomic_file, cache_folder, json_digest, stat_fingerprint
 from erniekit.utils.process import usable_cores
 
 _READ_TIMEOUT_SECONDS, _DOWNLOAD_TIMEOUT_SECONDS = 20, 300
@@ -84,7 +84,7 @@ class WatchedFile(NamedTuple):
 
     #: A path, or a URL that could not be reached.
     name: str
-    #: The file's `settled_stamp`. While this stays the same, the file need not be read.
+    #: The file's `stat_fingerprint`. While this stays the same, the file need not be read.
     stamp: list[int] | None
     #: None where it could not be read.
     digest: str | None
@@ -118,7 +118,7 @@ def watched_changes(listed: Path, store: Path) -> str | None:
 
 def _stamp(name: str) -> list[int] | None:
     with contextlib.suppress(OSError, ValueError):
-        return settled_stamp(Path(name))
+        return stat_fingerprint(Path(name))
     return None
 
 
@@ -143,7 +143,7 @@ class ImageLoader:
         self.downloads = settings.download_images
         self.store = cache_folder(settings.cache_dir).absolute() / STORE
         #: False where rows come from untrusted clients, who must not name local files.
-        self.reads_outside = True
+        self.allows_paths_and_urls = True
         #: While an index is built, the files that it depends on and does not list yet.
         self.watched: list[WatchedFile] | None = None
         self._known: dict[ImageReference, ImageFile | str] = {}
@@ -153,7 +153,7 @@ class ImageLoader:
         """Return the folder from which a data file in `folder` resolves relative image paths."""
         return Path(self._root or folder).expanduser().absolute()
 
-    def anchored(self, given: ImageReference, folder: Path) -> ImageReference:
+    def resolve_reference(self, given: ImageReference, folder: Path) -> ImageReference:
         """Make a path or file URL absolute. Any other reference is returned as it is."""
         if not isinstance(given, str) or is_url(given) or _is_data_uri(given):
             return given
@@ -185,7 +185,7 @@ class ImageLoader:
         if isinstance(reference, str) and _is_data_uri(reference):
             reference = _decode_data_uri(reference)
         is_inline = isinstance(reference, bytes)
-        if not (is_inline or self.reads_outside):
+        if not (is_inline or self.allows_paths_and_urls):
             raise DataError("Give each image as a data URI: data:image/png;base64,...")
         key = xxh3_128_digest(reference) if isinstance(reference, bytes) else reference
         if (known := self._known.get(key)) is None:

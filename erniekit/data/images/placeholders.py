@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from erniekit.data.formats.conversation import Conversation
-from erniekit.data.formats.images import numbers_in
+from erniekit.data.formats.images import image_indices
 from erniekit.data.images.files import UnusableImage
 from erniekit.data.images.loader import ImageLoader, describe_image
 from erniekit.data.images.processor import ImageProcessor, ResizedImage
@@ -25,7 +25,7 @@ from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids
 from erniekit.errors import DataError
 
 #: The lowest value of an image's first hash token, and of each of its others.
-OPENS, HASH_CONTINUATION = 2 << 30, 3 << 30
+FIRST_HASH_TOKEN, HASH_CONTINUATION = 2 << 30, 3 << 30
 _DIGEST_WORDS = 3
 
 
@@ -48,13 +48,13 @@ class ModelTokens(NamedTuple):
 def hash_tokens(resized: ResizedImage) -> Ids:
     """Return the hash tokens of an image: as many as it has tokens for the model."""
     tokens = np.full(len(resized.layout.ids), HASH_CONTINUATION, np.uint32)
-    tokens[0] = OPENS
+    tokens[0] = FIRST_HASH_TOKEN
     digest = np.frombuffer(xxh3_128_digest(resized.key), "<u4")
     tokens[:_DIGEST_WORDS] += digest[:_DIGEST_WORDS] >> 2
     return tokens.tobytes()
 
 
-def whole_part(ids: Any, common: int) -> int:
+def trim_to_whole_images(ids: Any, common: int) -> int:
     """Shorten a common prefix of length `common` so that it does not end inside an image.
 
     The hash tokens of two different images may begin alike by chance.
@@ -83,7 +83,7 @@ def _find_tags(ids: Ids, tag: Sequence[int]) -> list[int]:
     return [start for start in starts if tokens[start : start + len(tag)].tolist() == [*tag]]
 
 
-def revealed(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> ModelTokens:
+def to_model_tokens(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> ModelTokens:
     """Replace hash tokens with the model's image tokens, and compute the M-RoPE positions."""
     ids = tokens.astype(np.int64)
     positions = np.tile(np.arange(len(tokens)), (3, 1))
@@ -110,7 +110,7 @@ class ImageInputs(NamedTuple):
         """Return the images of the messages before number `end`."""
         texts = (message.content for message in conversation.messages[:end])
         images = []
-        for reference in (conversation.images[n] for text in texts for n in numbers_in(text)):
+        for reference in (conversation.images[n] for text in texts for n in image_indices(text)):
             try:
                 images.append(self.image_processor.view(self.image_loader.find(reference)))
             except UnusableImage as problem:

@@ -74,7 +74,7 @@ class ImageProcessor:
     #: A pattern of the special tokens that are part of its answers, and so always kept.
     answer_tokens = ""
     #: Whether a token has three positions (M-RoPE): time, row and column.
-    has_three_positions = False
+    uses_mrope = False
     #: The side of a patch, in pixels.
     patch: int
     #: The tokens that a template writes for an image.

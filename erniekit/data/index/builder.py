@@ -24,7 +24,7 @@ from xxhash import xxh3_64_intdigest
 from erniekit.data.formats.conversation import Document, Preference, conversations_in
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.loader import WatchedFile
-from erniekit.data.images.placeholders import OPENS
+from erniekit.data.images.placeholders import FIRST_HASH_TOKEN
 from erniekit.data.index.format import (
     INDEX_VERSION,
     MANIFEST,
@@ -45,7 +45,7 @@ from erniekit.data.tokenization.encoder import FastEncoderMismatch
 from erniekit.data.tokenization.vocabulary import ID_BYTES
 from erniekit.errors import DataError, ErnieKitError
 from erniekit.utils.files import write_json
-from erniekit.utils.process import exit_with, usable_cores
+from erniekit.utils.process import exit_with_process, usable_cores
 
 #: What all rows have in their prompts, which the tuned model then expects: `system`, `tools` and
 #: the template's `switches`. A value is None where the rows differ. erniekit.json stores the keys.
@@ -192,7 +192,7 @@ def _in_workers(
 def _start_worker(preprocessor: Preprocessor, use_fast_encoder: bool, parent: int) -> None:
     global _worker_preprocessor
     _worker_preprocessor = preprocessor
-    exit_with(parent)
+    exit_with_process(parent)
     gc.freeze()  # Or each collection would walk, and so copy, all of the parent's objects.
     gc.set_threshold(_GC_THRESHOLD)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -239,7 +239,7 @@ def _write_index(
                 rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
             report.add(chunk, file_number)
             tokens = chunk.tables["tokens"]
-            is_text = tokens < OPENS if len(chunk.tables["images"]) else True
+            is_text = tokens < FIRST_HASH_TOKEN if len(chunk.tables["images"]) else True
             largest_id = int(tokens.max(initial=largest_id, where=is_text))
 
     tokenizer = preprocessor.processor.tokenizer

@@ -21,7 +21,7 @@ from erniekit.data.index.format import (
     is_whole,
 )
 from erniekit.data.samples.preprocessor import Preprocessor
-from erniekit.data.sources.discovery import Found
+from erniekit.data.sources.discovery import ResolvedSource
 from erniekit.errors import ConfigError, DataError, ErnieKitError
 from erniekit.utils.files import (
     cache_folder,
@@ -29,7 +29,7 @@ from erniekit.utils.files import (
     json_digest,
     read_json,
     remove_folder,
-    settled_stamp,
+    stat_fingerprint,
     write_json,
     write_text,
 )
@@ -50,14 +50,14 @@ def cached_indices(cache: Path) -> list[Path]:
     )
 
 
-def cache_list(cache: Path, skipped_rows: str) -> Path:
+def cache_skipped_rows(cache: Path, skipped_rows: str) -> Path:
     """Write a list of skipped rows that belongs to no run's folder, and return its path."""
     path = cache / f"skipped-rows-{json_digest(skipped_rows)}.jsonl"
     write_text(path, skipped_rows)
     return path
 
 
-def cached_notes(cache: Path) -> list[Path]:
+def cached_small_files(cache: Path) -> list[Path]:
     """List the cache's small files: lists of skipped rows, and digests of files and outputs."""
     pattern = r"skipped-rows-[0-9a-f]{32}\.jsonl|(digest|output)-[0-9a-f]{32}\.json"
     return [path for path in cache.glob("*") if re.fullmatch(pattern, path.name)]
@@ -73,7 +73,7 @@ def cached_images(cache: Path) -> list[Path]:
     ]
 
 
-def open_index(found: Found, row_format: str, preprocessor: Preprocessor) -> Index:
+def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocessor) -> Index:
     """Open the source's index, building it first if this node has none."""
     cache = cache_folder(preprocessor.settings.cache_dir)
     origins = found.origins
@@ -142,7 +142,7 @@ def _find_index_folder(cache: Path, key: list[Any]) -> Path:
 
 def _remembered_digest(cache: Path, file: Path) -> str:
     """Digest a file. A large file's digest is cached, so that later runs start at once."""
-    if file.stat().st_size < REMEMBERED_FROM_BYTES or not (stamp := settled_stamp(file)):
+    if file.stat().st_size < REMEMBERED_FROM_BYTES or not (stamp := stat_fingerprint(file)):
         return file_digest(file)
     note = cache / f"digest-{json_digest(str(file.resolve()))}.json"
     with suppress(OSError, ValueError, KeyError):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.formats.columns import close_column
+from erniekit.data.formats.columns import suggest_column
 from erniekit.data.index import eval_split
 from erniekit.data.index.builder import PromptDefaults, common_prompt_defaults
 from erniekit.data.index.cache import open_index
@@ -119,13 +119,13 @@ class Dataset:
             for source, first in zip(self.sources, self.first_ids)
         ]
 
-    def source_of(self, sample_ids: Any) -> Any:
+    def source_numbers(self, sample_ids: Any) -> Any:
         """Return the number of the source of each sample."""
         return np.searchsorted(self.first_ids, sample_ids, side="right") - 1
 
     def place(self, sample_id: int) -> str:
         """Return a sample's `file:line`."""
-        source = self.source_of(sample_id)
+        source = self.source_numbers(sample_id)
         return self.sources[source].index.place(sample_id - self.first_ids[source])
 
     @property
@@ -165,9 +165,9 @@ class Dataset:
                 f"{counted(total, 'row')} cannot be used:\n  " + "\n  ".join(lines) + hint
             )
         if not any(map(len, self.sources)):
-            raise DataError(self.why_empty())
+            raise DataError(self.explain_empty())
 
-    def why_empty(self) -> str:
+    def explain_empty(self) -> str:
         names = some_of(source.name for source in self.sources)
         if any(len(source.index.samples) for source in self.sources):
             return (
@@ -230,7 +230,7 @@ def _check_columns(sources: list[IndexedSource], preprocessor: Preprocessor) -> 
     unused = list(dict.fromkeys(name for entry in manifests for name in entry["unused_fields"]))
     for name in preprocessor.columns.needed():
         if name not in found and unused and any(manifest["samples"] for manifest in manifests):
-            hint = close_column(name, unused) or f" These are unused: {some_of(unused)}."
+            hint = suggest_column(name, unused) or f" These are unused: {some_of(unused)}."
             names = some_of(source.name for source in sources)
             raise DataError(f"columns: There is no column {name!r} in {names}.{hint}")
 

@@ -16,9 +16,9 @@ from erniekit.data.formats.conversation import (
     check_conversation,
     conversations_in,
 )
-from erniekit.data.formats.fields import no_media
-from erniekit.data.formats.images import TAG, numbers_in
-from erniekit.data.images.placeholders import HASH_CONTINUATION, whole_part
+from erniekit.data.formats.fields import media_error_message
+from erniekit.data.formats.images import TAG, image_indices
+from erniekit.data.images.placeholders import HASH_CONTINUATION, trim_to_whole_images
 from erniekit.data.processor import Processor
 from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS, Branch, Span, build_branches
 from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids, Place, as_ids, as_list
@@ -89,7 +89,7 @@ class SampleBuilder:
     def _checked(self, conversation: Conversation) -> Conversation:
         """Check a conversation, and add the default system prompt."""
         if conversation.images and not self._processor.image_inputs:
-            raise DataError(f"{no_media('images')} Remove the row.")
+            raise DataError(f"{media_error_message('images')} Remove the row.")
         if self._settings.system and conversation.messages:
             check_conversation(conversation)  # An opening greeting is known by its being first.
         return self._processor.with_system(conversation)
@@ -173,7 +173,7 @@ class SampleBuilder:
 
         if self._settings.too_long == "trim_oldest":
             # Later turns are about the image, so a turn that has one is never left out.
-            with_images = (n for n, message in enumerate(history) if numbers_in(message.content))
+            with_images = (n for n, message in enumerate(history) if image_indices(message.content))
             end = next(with_images, len(history))
             starts = [n for n, message in enumerate(history[: end + 1]) if message.role == "user"]
             first = bisect.bisect_left(starts, True, key=fits)
@@ -221,5 +221,5 @@ def common_length(first: Ids, second: Ids) -> int:
     difference = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
     common = (size - (difference.bit_length() + 7) // 8) // ID_BYTES
     if difference and first[common * ID_BYTES + 3] >= HASH_CONTINUATION >> 24:
-        return whole_part(memoryview(first).cast("I"), common)
+        return trim_to_whole_images(memoryview(first).cast("I"), common)
     return common

@@ -20,7 +20,7 @@ from erniekit.config.validators import Mark, marked
 from erniekit.data.formats import detection
 from erniekit.data.formats.columns import Columns
 from erniekit.data.formats.conversation import conversations_in
-from erniekit.data.formats.fields import Fields, UnknownFields, Unwanted
+from erniekit.data.formats.fields import Fields, UnknownFields, UnwantedField
 from erniekit.data.formats.messages import are_messages
 from erniekit.data.formats.parsers import parse_with_images
 from erniekit.data.images.loader import WatchedFile, rewatch_file
@@ -138,7 +138,7 @@ class Preprocessor:
     @property
     def reading(self) -> Reading:
         """The options with which files are read into records."""
-        return reading_of(
+        return build_reading(
             self.settings.encoding,
             self.columns,
             has_custom_parser=self.custom_parser is not None,
@@ -157,37 +157,39 @@ class Preprocessor:
             if row.notes.refused and self.refuses_unread_fields:
                 self.columns.check_left_out(row.notes)
         if image_inputs := self.processor.image_inputs:
-            anchored = image_inputs.image_loader.anchored
+            resolve_reference = image_inputs.image_loader.resolve_reference
             for row in rows:
                 for conversation in conversations_in(row):
-                    conversation.images = [anchored(image, folder) for image in conversation.images]
+                    conversation.images = [
+                        resolve_reference(image, folder) for image in conversation.images
+                    ]
         return rows
 
     def _parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:
         value = given = record.load()
         try:
             if self.columns and not isinstance(value, str):
-                given = detection.fields_of(value)
+                given = detection.to_fields(value)
                 columns.update(self.columns.found_in(given))
-                value = self.columns.apply(detection.fields_of(value))
+                value = self.columns.apply(detection.to_fields(value))
             if self.custom_parser:
                 return self._parse_with_custom_parser(self.custom_parser, value)
             if row_format != "auto":
-                value = detection.only_format(value, row_format)
+                value = detection.force_format(value, row_format)
             parsed = self.task.read(value)
             if parsed.notes.left_over:
                 name = next(iter(parsed.notes.left_over))
-                raise Unwanted(
+                raise UnwantedField(
                     f"The row has '{name}', which has no place beside its other fields and would "
                     "be lost. Remove it, or put it into a pattern of columns.",
                     name,
                 )
-        except Unwanted as error:
-            raise DataError(f"{error} {self.columns.remedy_without(error.name)}") from None
+        except UnwantedField as error:
+            raise DataError(f"{error} {self.columns.drop_fields_hint(error.name)}") from None
         except UnknownFields as error:
             if isinstance(given, Fields):
                 self.columns.check(given)
-            raise self.columns.reworded(error) from None
+            raise self.columns.with_mapping_merged(error) from None
         return [parsed]
 
     def _parse_with_custom_parser(self, parser: CustomParser, value: Any) -> list[Parsed]:
@@ -213,7 +215,7 @@ class Preprocessor:
             ) from None
 
 
-def reading_of(
+def build_reading(
     encoding: str, columns: Columns, *, has_custom_parser: bool, reads_images: bool
 ) -> Reading:
     """Build the options with which files are read into records."""

@@ -77,7 +77,7 @@ def _next_turn(conversation: Conversation, processor: Processor) -> Prompt:
         prompt, images = image_inputs.insert_hash_tokens(prompt, shown)
     if last is None or not last.trained or conversation.is_good is False:
         return Prompt(prompt, None, conversation.tools, images)
-    in_reasoning = processor.reply_parser.opens_thought(as_list(prompt))
+    in_reasoning = processor.reply_parser.opens_reasoning(as_list(prompt))
     text = processor.reply_parser.read(written, in_reasoning).text if written else last.content
     calls = [{"name": call["name"], "arguments": call["arguments"]} for call in last.tool_calls]
     content = processor.renderer.without_wrapper(last.content)

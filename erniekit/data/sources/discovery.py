@@ -54,7 +54,7 @@ def is_named(data: object) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def given_sources(given: Any) -> list[Source]:
+def parse_sources(given: Any) -> list[Source]:
     """Convert a reader's first argument to a validated list of sources."""
     sources = []
     for item in _split_sources(given):
@@ -187,7 +187,7 @@ class RecordSource(Protocol):
         """Return how far `records` has read, for progress reports."""
 
 
-class Found(NamedTuple):
+class ResolvedSource(NamedTuple):
     """A source, resolved to the files or tables that it consists of."""
 
     name: str
@@ -196,17 +196,17 @@ class Found(NamedTuple):
     remarks: list[str]
 
 
-def find(source: Source, name_for_rows: str, split: str) -> Found:
+def find(source: Source, name_for_rows: str, split: str) -> ResolvedSource:
     """Resolve a source. `split` chooses among the splits of a hub's data set."""
     if not is_named(source.path):
-        return Found(name_for_rows, [MemoryRecords(name_for_rows, source.path)], [])
+        return ResolvedSource(name_for_rows, [MemoryRecords(name_for_rows, source.path)], [])
     name = os.fspath(source.path)
     if name.startswith(PREFIX) and not os.path.exists(name):
         name, rows = load_rows(name, split)
-        return Found(name, [HubRecords(name, rows)], [])
+        return ResolvedSource(name, [HubRecords(name, rows)], [])
     path, sheet = _path_and_sheet(name)
     files, ignored = list_data_files(path)
-    found = Found(name, [FileRecords(file, sheet) for file in files], [])
+    found = ResolvedSource(name, [FileRecords(file, sheet) for file in files], [])
     if ignored:
         listed = some_of(str(file.relative_to(Path(path).expanduser())) for file in ignored)
         found.remarks.append(
@@ -216,7 +216,7 @@ def find(source: Source, name_for_rows: str, split: str) -> Found:
     return found
 
 
-def files_named(names: Iterable[str | None]) -> list[Path]:
+def matching_files(names: Iterable[str | None]) -> list[Path]:
     """List the files that these paths, folders and globs match now. A wrong name is skipped."""
     files = []
     for name in filter(None, names):

@@ -68,22 +68,22 @@ class ReplyParser:
         """Whether tool calls can be parsed from the way in which the template writes them."""
         return self._calls is not None
 
-    def check_reads_calls(self) -> None:
+    def check_parses_tool_calls(self) -> None:
         if not self.reads_calls:
             raise ConfigError(
                 "The chat template writes tool calls in a way that cannot be read back. "
                 "Set chat_template to chatml, or to a file that writes them as JSON."
             )
 
-    def opens_thought(self, prompt: Sequence[int]) -> bool:
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
         """Whether the prompt ends in <think>, so that the answer begins inside its reasoning."""
         ending = self.tokenizer.decode([*prompt[-_PROMPT_TAIL_TOKENS:]])
         return bool(self._renderer) and ending.rstrip().endswith(THINK_OPEN)
 
-    def of_tokens(self, prompt: Sequence[int], answer: Iterable[int]) -> Reply:
+    def parse_tokens(self, prompt: Sequence[int], answer: Iterable[int]) -> Reply:
         """Decode and parse the tokens that were generated for a prompt."""
         text = self.tokenizer.decode([token for token in answer if token not in self.hidden_ids])
-        return self.read(text, self.opens_thought(prompt))
+        return self.read(text, self.opens_reasoning(prompt))
 
     def read(
         self, text: str, in_reasoning: bool, tools: Sequence[Any] = (), *, is_cut: bool = False
@@ -96,15 +96,17 @@ class ReplyParser:
         content, calls = self._calls.split(rest, tools)
         return Reply(text=rest, reasoning=reasoning.strip(), content=content, tool_calls=calls)
 
-    def read_so_far(self, text: str, in_reasoning: bool) -> Reply:
+    def read_partial(self, text: str, in_reasoning: bool) -> Reply:
         """Parse a streaming answer. Each part is a prefix of what `read` will finally give."""
         if not in_reasoning and THINK_OPEN.startswith(text.lstrip()):
             return Reply(text="")
         reasoning, rest = self._split_reasoning(text, in_reasoning)
         rest = self._unwrapped_so_far(rest)
         markers = [self._calls.marker] if self._calls else []
-        content = before_a_start_of(markers, rest.partition(markers[0])[0] if markers else rest)
-        reasoning = before_a_start_of([THINK_CLOSE], reasoning).strip()
+        content = without_partial_marker(
+            markers, rest.partition(markers[0])[0] if markers else rest
+        )
+        reasoning = without_partial_marker([THINK_CLOSE], reasoning).strip()
         return Reply(text=rest, reasoning=reasoning, content=content.rstrip())
 
     def with_reasoning(self, text: str, in_reasoning: bool, *, is_whole: bool) -> str:
@@ -161,10 +163,10 @@ class ReplyParser:
         rest, tag = self._after_opening(rest), self._closing.strip()
         if tag and tag in rest:
             rest = rest[: rest.index(tag) + len(tag)]
-        return before_a_start_of([*filter(None, (self._closing, tag, self._ending))], rest)
+        return without_partial_marker([*filter(None, (self._closing, tag, self._ending))], rest)
 
 
-def before_a_start_of(markers: Collection[str], text: str) -> str:
+def without_partial_marker(markers: Collection[str], text: str) -> str:
     """Cut off an ending of the text that might grow into one of the markers."""
     end = len(text)
     for marker in markers:

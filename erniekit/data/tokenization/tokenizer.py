@@ -26,7 +26,7 @@ from erniekit.utils.files import file_digest, json_digest, read_json, write_json
 _EOS_GUESSES = ("<|im_end|>", "<|eot_id|>", "</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>")
 
 #: In tokenizer_config.json: the tokens that `new_special_tokens` has ever added.
-USERS_TOKENS = "erniekit_added"
+USER_ADDED_TOKENS_KEY = "erniekit_added"
 
 
 class Tokenizer:
@@ -57,7 +57,7 @@ class Tokenizer:
         switches = [self.settings.get(key) for key in ("legacy", "add_bos_token")]
         if self._disables_bos:
             switches.append("no start")
-        switches += self.users_tokens
+        switches += self.user_added_tokens
         declared = sorted(self._declared_tokens().items(), key=str)
         stop = None if "eos_token" in self._named_in_settings() else self._configured_stop_ids()
         return json_digest(
@@ -115,14 +115,16 @@ class Tokenizer:
         }
 
     @property
-    def rows_needed(self) -> int:
+    def required_vocab_size(self) -> int:
         """How many rows the model's embedding and head need to hold the new tokens."""
         return max((self.added_tokens[text].id + 1 for text in self.new_tokens), default=0)
 
     @property
-    def users_tokens(self) -> list[str]:
+    def user_added_tokens(self) -> list[str]:
         """The tokens that `new_special_tokens` adds now, or added in earlier runs."""
-        return list(dict.fromkeys([*self.settings.get(USERS_TOKENS, ()), *self.new_tokens]))
+        return list(
+            dict.fromkeys([*self.settings.get(USER_ADDED_TOKENS_KEY, ()), *self.new_tokens])
+        )
 
     def named_id(self, name: str) -> int | None:
         """Return the id of a named token such as `eos_token`, or None if there is none."""

@@ -22,7 +22,7 @@ class Ernie45(Family):
     def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
         bias = hf_config.get("use_bias", False)
         return ModelConfig.from_hf(
-            hf_config, rope_interleaved=True, qkv_bias=bias, output_bias=bias, mlp_bias=bias
+            hf_config, rope_interleaved=True, qkv_bias=bias, o_proj_bias=bias, mlp_bias=bias
         )
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:
@@ -87,15 +87,18 @@ class Ernie45Moe(MoEFamily):
         first, last = hf_config["moe_layer_start_index"], hf_config["moe_layer_end_index"]
         indices = range(hf_config["num_hidden_layers"])[first : None if last == -1 else last + 1]
         return MoEConfig(
-            count=hf_config["moe_num_experts"],
-            chosen=hf_config["moe_k"],
-            width=hf_config["moe_intermediate_size"],
-            layers=tuple(n for n in indices if (n + 1) % hf_config["moe_layer_interval"] == 0),
-            shared_width=hf_config["moe_intermediate_size"] * hf_config["moe_num_shared_experts"],
-            least_sum=hf_config["moe_norm_min"],
-            has_correction=True,
-            ignores_correction=not hf_config["moe_use_aux_free"],
-            has_exact_router=True,
+            num_experts=hf_config["moe_num_experts"],
+            top_k=hf_config["moe_k"],
+            intermediate_size=hf_config["moe_intermediate_size"],
+            layer_indices=tuple(
+                n for n in indices if (n + 1) % hf_config["moe_layer_interval"] == 0
+            ),
+            shared_expert_intermediate_size=hf_config["moe_intermediate_size"]
+            * hf_config["moe_num_shared_experts"],
+            norm_min=hf_config["moe_norm_min"],
+            has_correction_bias=True,
+            ignores_correction_bias=not hf_config["moe_use_aux_free"],
+            has_float32_router=True,
         )
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:

@@ -29,11 +29,12 @@ class Granite(Llama):
         llama = super().read_config(hf_config)
         return dataclasses.replace(
             llama,
-            embedding_factor=hf_config.get("embedding_multiplier", 1.0),
+            embedding_multiplier=hf_config.get("embedding_multiplier", 1.0),
             # `attention_multiplier` replaces 1/sqrt(head_dim).
-            score_factor=hf_config.get("attention_multiplier", 1.0) * math.sqrt(llama.head_dim),
-            residual_factor=hf_config.get("residual_multiplier", 1.0),
-            logit_factor=1 / hf_config.get("logits_scaling", 1.0),
+            attention_score_multiplier=hf_config.get("attention_multiplier", 1.0)
+            * math.sqrt(llama.head_dim),
+            residual_multiplier=hf_config.get("residual_multiplier", 1.0),
+            logit_multiplier=1 / hf_config.get("logits_scaling", 1.0),
         )
 
 
@@ -48,10 +49,10 @@ class GraniteMoe(MoEFamily):
 
     def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
         return MoEConfig(
-            count=hf_config["num_local_experts"],
-            chosen=hf_config["num_experts_per_tok"],
-            width=hf_config["intermediate_size"],
-            layers=tuple(range(hf_config["num_hidden_layers"])),
+            num_experts=hf_config["num_local_experts"],
+            top_k=hf_config["num_experts_per_tok"],
+            intermediate_size=hf_config["intermediate_size"],
+            layer_indices=tuple(range(hf_config["num_hidden_layers"])),
         )
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:

@@ -16,4 +16,4 @@ class Llama(Family):
     def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
         bias = hf_config.get("attention_bias", False)
         mlp_bias = hf_config.get("mlp_bias", False)
-        return ModelConfig.from_hf(hf_config, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
+        return ModelConfig.from_hf(hf_config, qkv_bias=bias, o_proj_bias=bias, mlp_bias=mlp_bias)

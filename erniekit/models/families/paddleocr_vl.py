@@ -44,24 +44,29 @@ class PaddleOCRVL(VisionFamily):
         hf_vision = hf_config["vision_config"]
         vision = VisionEncoderConfig.from_hf(
             hf_vision,
-            table_side=hf_vision["image_size"] // hf_vision["patch_size"],
-            merge=hf_vision["spatial_merge_size"],
-            fitting="centres",
+            position_table_side=hf_vision["image_size"] // hf_vision["patch_size"],
+            spatial_merge_size=hf_vision["spatial_merge_size"],
+            interpolation="centres",
             rope_theta=float(rope_options(hf_vision)["rope_theta"]),
         )
         bias = hf_config.get("use_bias", False)
         # Unlike in ERNIE 4.5, RoPE is not interleaved.
-        decoder = ModelConfig.from_hf(hf_config, qkv_bias=bias, output_bias=bias, mlp_bias=bias)
+        decoder = ModelConfig.from_hf(hf_config, qkv_bias=bias, o_proj_bias=bias, mlp_bias=bias)
         sections = rope_options(hf_config).get("mrope_section", (16, 24, 24))
         axes = tuple(axis for axis, count in enumerate(sections) for _ in range(count))
         return VisionModelConfig.from_parts(decoder, vision, axes)
 
     def build(self, config: ModelConfig, ops: Ops) -> Model:
         assert isinstance(config, VisionModelConfig)
-        siglip, projector = SiglipEncoder(config.tower, ops), _Projector(config, ops)
+        siglip, projector = SiglipEncoder(config.vision_config, ops), _Projector(config, ops)
         layers = {"model.visual.vision_model": siglip, "model.projector": projector}
         encoder = VisionEncoder(
-            config.tower, ops, encode=siglip, tower=[siglip], align=projector, aligner=[projector]
+            config.vision_config,
+            ops,
+            encode=siglip,
+            tower=[siglip],
+            align=projector,
+            projector=[projector],
         )
         return VisionModel(config, ops, "model.language_model", layers, encoder)
 
@@ -77,8 +82,8 @@ class _Projector(nn.Layer):
 
     def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
-        self._width = config.tower.merged_size
-        self.pre_norm = LayerNorm(config.tower.width, 1e-5)
+        self._width = config.vision_config.merged_size
+        self.pre_norm = LayerNorm(config.vision_config.hidden_size, 1e-5)
         self.linear_1 = Linear(self._width, self._width, True, ops)
         self.linear_2 = Linear(self._width, config.hidden_size, True, ops)
 

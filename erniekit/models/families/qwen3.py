@@ -16,7 +16,7 @@ class Qwen3(Family):
     defaults = {"head_dim": 128}
 
     def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
-        return dataclasses.replace(Llama().read_config(hf_config), normalises_heads=True)
+        return dataclasses.replace(Llama().read_config(hf_config), qk_norm=True)
 
 
 class Qwen3Moe(MoEFamily):
@@ -38,9 +38,9 @@ class Qwen3Moe(MoEFamily):
         indices = range(hf_config["num_hidden_layers"])
         return MoEConfig(
             # `transformers` saves it under another name than the published files have.
-            count=hf_config.get("num_local_experts", hf_config["num_experts"]),
-            chosen=hf_config["num_experts_per_tok"],
-            width=hf_config["moe_intermediate_size"],
-            layers=tuple(n for n in indices if n not in dense and (n + 1) % step == 0),
-            normalises=hf_config["norm_topk_prob"],
+            num_experts=hf_config.get("num_local_experts", hf_config["num_experts"]),
+            top_k=hf_config["num_experts_per_tok"],
+            intermediate_size=hf_config["moe_intermediate_size"],
+            layer_indices=tuple(n for n in indices if n not in dense and (n + 1) % step == 0),
+            norm_topk_prob=hf_config["norm_topk_prob"],
         )

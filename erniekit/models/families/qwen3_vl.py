@@ -43,12 +43,12 @@ class Qwen3VL(VisionFamily):
         depth, heads = hf_vision["depth"], hf_vision["num_heads"]
         vision = VisionEncoderConfig.from_hf(
             hf_vision | {"num_hidden_layers": depth, "num_attention_heads": heads},
-            table_side=math.isqrt(hf_vision["num_position_embeddings"]),
-            merge=hf_vision["spatial_merge_size"],
-            fitting="corners",
+            position_table_side=math.isqrt(hf_vision["num_position_embeddings"]),
+            spatial_merge_size=hf_vision["spatial_merge_size"],
+            interpolation="corners",
             rope_theta=float(rope_options(hf_vision)["rope_theta"]),
-            frames=hf_vision["temporal_patch_size"],
-            taps=tuple(hf_vision["deepstack_visual_indexes"]),
+            temporal_patch_size=hf_vision["temporal_patch_size"],
+            deepstack_layers=tuple(hf_vision["deepstack_visual_indexes"]),
         )
         # Frequencies cycle through time, row and column. Past its section, an axis yields to time.
         sections = rope_options(hf_config).get("mrope_section", (24, 20, 20))
@@ -62,12 +62,12 @@ class Qwen3VL(VisionFamily):
         assert isinstance(config, VisionModelConfig)
         visual = _Visual(config, ops)
         encoder = VisionEncoder(
-            config.tower,
+            config.vision_config,
             ops,
             encode=visual.encode,
             tower=[visual.patch_embed, visual.pos_embed, visual.blocks],
             align=visual.project,
-            aligner=[visual.merger, visual.deepstack_merger_list],
+            projector=[visual.merger, visual.deepstack_merger_list],
         )
         return VisionModel(config, ops, "model.language_model", {"model.visual": visual}, encoder)
 
@@ -77,31 +77,31 @@ class _Visual(nn.Layer):
 
     def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
-        self._config = vision = config.tower
+        self._config = vision = config.vision_config
         place(self, "patch_embed.proj", PatchEmbedding(vision))
         self.pos_embed = PositionTable(vision)
         self.blocks = nn.LayerList(
-            [VisionEncoderLayer(vision, ops, _NAMES) for _ in range(vision.layers)]
+            [VisionEncoderLayer(vision, ops, _NAMES) for _ in range(vision.num_hidden_layers)]
         )
-        self.merger = _Merger(config, vision.width, ops)
+        self.merger = _Merger(config, vision.hidden_size, ops)
         self.deepstack_merger_list = nn.LayerList(
-            [_Merger(config, vision.merged_size, ops) for _ in vision.taps]
+            [_Merger(config, vision.merged_size, ops) for _ in vision.deepstack_layers]
         )
 
-    def encode(self, patches: Patches, recomputes: bool) -> Tensor:
+    def encode(self, patches: Patches, gradient_checkpointing: bool) -> Tensor:
         """Return each patch's last hidden state, followed in its row by the DeepStack layers'."""
         hidden = self.pos_embed(patches) + self.patch_embed.proj(patches)
         deepstack = []
         for index, block in enumerate(self.blocks):
-            hidden = block(hidden, patches, recomputes)
-            if index in self._config.taps:
+            hidden = block(hidden, patches, gradient_checkpointing)
+            if index in self._config.deepstack_layers:
                 deepstack.append(hidden)
         return paddle.concat([hidden, *deepstack], 1)
 
     def project(self, states: Tensor) -> Tensor:
         """Put each part of the output of `encode` through its own merger."""
         mergers = [self.merger, *self.deepstack_merger_list]
-        parts = states.split([self._config.width] * len(mergers), 1)
+        parts = states.split([self._config.hidden_size] * len(mergers), 1)
         return paddle.concat([merger(part) for merger, part in zip(mergers, parts)], 1)
 
 
@@ -110,7 +110,7 @@ class _Merger(nn.Layer):
 
     def __init__(self, config: VisionModelConfig, norm_size: int, ops: Ops) -> None:
         super().__init__()
-        self._width = config.tower.merged_size
+        self._width = config.vision_config.merged_size
         self.norm = LayerNorm(norm_size, 1e-6)
         self.linear_fc1 = Linear(self._width, self._width, True, ops)
         self.linear_fc2 = Linear(self._width, config.hidden_size, True, ops)

@@ -36,7 +36,9 @@ class Idefics3(VisionFamily):
         hf_vision = hf_config["vision_config"]
         side = hf_vision["image_size"] // hf_vision["patch_size"]
         merge_size = hf_config["scale_factor"]
-        vision = VisionEncoderConfig.from_hf(hf_vision, table_side=side, merge=merge_size)
+        vision = VisionEncoderConfig.from_hf(
+            hf_vision, position_table_side=side, spatial_merge_size=merge_size
+        )
         return VisionModelConfig.from_parts(Llama().read_config(hf_config), vision)
 
     def unsupported_options(self, hf_config: Mapping[str, Any]) -> Iterator[str]:
@@ -46,10 +48,15 @@ class Idefics3(VisionFamily):
 
     def build(self, config: ModelConfig, ops: Ops) -> Model:
         assert isinstance(config, VisionModelConfig)
-        siglip, connector = SiglipEncoder(config.tower, ops), _Connector(config, ops)
+        siglip, connector = SiglipEncoder(config.vision_config, ops), _Connector(config, ops)
         layers = {"model.vision_model": siglip, "model.connector": connector}
         encoder = VisionEncoder(
-            config.tower, ops, encode=siglip, tower=[siglip], align=connector, aligner=[connector]
+            config.vision_config,
+            ops,
+            encode=siglip,
+            tower=[siglip],
+            align=connector,
+            projector=[connector],
         )
         return VisionModel(config, ops, "model.text_model", layers, encoder)
 
@@ -65,7 +72,7 @@ class _Connector(nn.Layer):
 
     def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
-        self._width = config.tower.merged_size
+        self._width = config.vision_config.merged_size
         place(self, "modality_projection.proj", Linear(self._width, config.hidden_size, False, ops))
 
     def forward(self, states: Tensor) -> Tensor:

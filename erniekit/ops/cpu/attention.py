@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from erniekit.ops.attention import HIDDEN, Attend, AttentionLayout, bidirectional_attention
+from erniekit.ops.attention import MASKED_SCORE, Attend, AttentionLayout, bidirectional_attention
 from erniekit.ops.cpu import mkl, onednn
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, empty, empty_tensor
-from erniekit.ops.cpu.onednn import bind_softmax, to_multiply
+from erniekit.ops.cpu.onednn import bind_matmul, bind_softmax
 from erniekit.ops.cpu.threads import partition, run_on_threads
 
 # Below this many queries, a block costs more in calls than it saves in arithmetic.
@@ -87,7 +87,7 @@ class OneDnnAttention:
             first, last = queries[[0, -1]]
             later = keys[np.append((keys > first) | (until[keys] <= last), True).argmax() :]
             query_rows = queries.repeat(group)[:, None]
-            mask = ((query_rows < later) | (query_rows >= until[later])) * np.float32(HIDDEN)
+            mask = ((query_rows < later) | (query_rows >= until[later])) * np.float32(MASKED_SCORE)
             self._blocks.append(_MaskedBlock(slice(first * group, (last + 1) * group), keys, mask))
 
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
@@ -220,7 +220,7 @@ class _Worker:
         for head, (keys, values) in enumerate(zip(*seen)):
             yield from self._score(self._arrays.queries[head, block.rows], keys, block, scores)
             yield bind_softmax(scores, weights)
-            yield to_multiply(weights, values, self._arrays.results[head, block.rows])
+            yield bind_matmul(weights, values, self._arrays.results[head, block.rows])
 
     def _attend_backward(self, block: _MaskedBlock) -> _Calls:
         seen = self._shaped_as_keys(self._seen, block)
@@ -234,20 +234,20 @@ class _Worker:
             yield bind_softmax(weights, weights)
             operand = self._as_operand(weights, block)
             yield from _rounding(weights, operand)
-            yield to_multiply(operand.T, result_grads, value_grads)
-            yield to_multiply(result_grads, values.T, score_grads)
+            yield bind_matmul(operand.T, result_grads, value_grads)
+            yield bind_matmul(result_grads, values.T, score_grads)
             yield onednn.bind_softmax_backward(weights, score_grads)
             operand = self._as_operand(score_grads, block)
             yield from _rounding(score_grads, operand)
-            yield to_multiply(operand, keys, query_grads, scale=scale)
-            yield to_multiply(operand.T, queries, key_grads, scale=scale)
+            yield bind_matmul(operand, keys, query_grads, scale=scale)
+            yield bind_matmul(operand.T, queries, key_grads, scale=scale)
         breaks = np.flatnonzero(np.diff(block.keys) > 1) + 1
         for run, buffer in zip(np.split(block.keys, breaks), np.split(kv_grads, breaks, 2)):
             total = self.totals[:, :, run[0] : run[-1] + 1]
             yield partial(np.add, total, buffer, total)
 
     def _score(self, queries: Array, keys: Array, block: _MaskedBlock, scores: Array) -> _Calls:
-        yield to_multiply(queries, keys.T, scores, scale=self._dim**-0.5)
+        yield bind_matmul(queries, keys.T, scores, scale=self._dim**-0.5)
         masked = scores[:, len(keys) - block.mask.shape[1] :]
         yield partial(np.add, masked, block.mask, masked)
 

@@ -28,7 +28,7 @@ class OneDnnOps(Ops):
 
     ways = dict.fromkeys(Ops.ways, "oneDNN") | {"attention": "blocks", "tower_attention": "tuned"}
     tower_attention = staticmethod(vision_attention)
-    side_by_side = staticmethod(threads.map_images)
+    map_images = staticmethod(threads.map_images)
     sum_by_token = staticmethod(threads.sum_by_token)
     capture_layers = staticmethod(decode_graph.capture)
 
@@ -37,7 +37,7 @@ class OneDnnOps(Ops):
         self._is_generating = False
         self._rounded_head: Callable[[], Array] | None = None
         #: For empty and small inputs, and wherever oneDNN has nothing faster.
-        self._paddle_ops = portable.CpuOps()
+        self._paddle_ops = portable.PortableCpuOps()
 
     @contextlib.contextmanager
     def inference_mode(self) -> Iterator[None]:
@@ -47,7 +47,7 @@ class OneDnnOps(Ops):
         finally:
             self._is_generating = False
 
-    def keep_head(self, head: Tensor) -> None:
+    def freeze_head(self, head: Tensor) -> None:
         if self._dtype != FLOAT32:  # It is rounded at its first use, which writes any trained rows.
             self._rounded_head = cache(partial(layers.weight_operand, head, self._dtype))
 
@@ -105,8 +105,8 @@ class OneDnnOps(Ops):
         layers.set_recompute(result, layers.swiglu, gate, up)
         return result
 
-    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        return self._paddle_ops.swiglu_slopes(gate, up)
+    def swiglu_derivatives(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return self._paddle_ops.swiglu_derivatives(gate, up)
 
     def gelu(self, hidden: Tensor) -> Tensor:
         if paddle.is_grad_enabled():

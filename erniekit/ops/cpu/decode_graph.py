@@ -18,7 +18,7 @@ from paddle import Tensor
 from erniekit.ops.attention import Attend
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, as_tensor, empty
 from erniekit.ops.cpu.layers import swap_matrix
-from erniekit.ops.cpu.onednn import bind_copy, bind_rms_norm, bind_swiglu, to_multiply
+from erniekit.ops.cpu.onednn import bind_copy, bind_matmul, bind_rms_norm, bind_swiglu
 from erniekit.ops.reference import CapturedLayers, LayerFn
 
 
@@ -68,7 +68,7 @@ class TracedTensor:
                 graph.record(bind_copy(left.ravel(), self._operands[dtype].ravel()))
             left = self._operands[dtype]
         result = graph.buffer((self.shape[0], right.shape[1]))
-        graph.record(to_multiply(left, right, result))
+        graph.record(bind_matmul(left, right, result))
         if bias is not None:
             graph.record(partial(np.add, result, as_array(bias), result))
         return TracedTensor(graph, result)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from paddle import Tensor
 
-from erniekit.ops.attention import HIDDEN, Attend, AttentionGroup, KVLayout, KVTables, Slots
+from erniekit.ops.attention import MASKED_SCORE, Attend, AttentionGroup, KVLayout, KVTables, Slots
 from erniekit.ops.cpu import mkl
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, empty, empty_tensor
 from erniekit.ops.cpu.onednn import bind_softmax
@@ -94,7 +94,7 @@ class _Block:
     def attend(self, keys: Array, values: Array) -> None:
         self._score(keys)
         # The mask is written and not added, since the padding holds whatever was there before.
-        np.copyto(self._last_scores, np.float32(HIDDEN), where=self._is_masked)
+        np.copyto(self._last_scores, np.float32(MASKED_SCORE), where=self._is_masked)
         self._softmax()
         for weighted_sum in self._weighted_sums:
             weighted_sum(values)

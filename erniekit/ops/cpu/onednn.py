@@ -203,11 +203,11 @@ def _check(function: Any, status: int) -> None:
 
 
 def multiply(left: Array, right: Array, result: Array, **options: Any) -> None:
-    """Run the matmul of `to_multiply` once."""
-    to_multiply(left, right, result, **options)()
+    """Run the matmul of `bind_matmul` once."""
+    bind_matmul(left, right, result, **options)()
 
 
-def to_multiply(
+def bind_matmul(
     left: Array, right: Array, result: Array, *, scale: float = 1, adds: bool = False
 ) -> Call:
     """Bind a matmul of two matrices of one dtype, perhaps transposed. It sums in float32.

@@ -25,12 +25,12 @@ from erniekit.ops.cpu.threads import partition, run_on_threads
 from erniekit.ops.reference import Ops, Rotate
 
 
-class CpuOps(Ops):
+class PortableCpuOps(Ops):
     """The operations of a CPU that cannot use oneDNN."""
 
     ways = dict.fromkeys(Ops.ways, "tuned") | {"attention": "blocks"}
     tower_attention = staticmethod(vision_attention)
-    side_by_side = staticmethod(threads.map_images)
+    map_images = staticmethod(threads.map_images)
     sum_by_token = staticmethod(threads.sum_by_token)
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -53,7 +53,7 @@ class CpuOps(Ops):
         half = gate * 0.5  # Paddle's tanh is twice as fast as its sigmoid.
         return paddle.tanh(half).multiply_(half).add_(half).multiply_(up)
 
-    def swiglu_slopes(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    def swiglu_derivatives(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         # Paddle's own gradient of SiLU is NaN below -88, which a real model's experts reach.
         sigmoid = paddle.tanh(gate * 0.5).scale_(0.5, 0.5)
         activated = gate * sigmoid

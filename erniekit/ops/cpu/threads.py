@@ -95,19 +95,23 @@ def sum_by_token(
 
 
 def map_images(
-    compute: Callable[[Any], Tensor], jobs: Sequence[Any], sizes: Sequence[int], *, steady: bool
+    compute: Callable[[Any], Tensor],
+    jobs: Sequence[Any],
+    sizes: Sequence[int],
+    *,
+    batch_invariant: bool,
 ) -> list[Tensor]:
     """Encode images of `sizes` patches in parallel, without gradients.
 
-    How many cores an image gets changes its rounding. With `steady`, only its size decides that.
+    How many cores an image gets changes its rounding. With `batch_invariant`, only its size decides that.
     """
     by_workers: dict[int, list[int]] = defaultdict(list)
     for number, size in enumerate(sizes):
         by_workers[max(1, min(max_workers(), _PATCHES_AT_ONCE // size))].append(number)
     results: dict[int, Tensor] = {}
     for round_size, numbers in by_workers.items():
-        # Unless `steady`, the jobs that fill no round come last, with more cores each.
-        end = len(numbers) if steady else len(numbers) - len(numbers) % round_size
+        # Unless `batch_invariant`, the jobs that fill no round come last, with more cores each.
+        end = len(numbers) if batch_invariant else len(numbers) - len(numbers) % round_size
         for subset, workers in ((numbers[:end], round_size), (numbers[end:], len(numbers) - end)):
             if subset:
                 encoded = run_on_threads(compute, [jobs[n] for n in subset], workers)

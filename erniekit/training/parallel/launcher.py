@@ -18,7 +18,7 @@ import psutil
 from erniekit import distributed
 from erniekit.config import Config, FinetuningArguments
 from erniekit.data.batching.loader import BatchLayout
-from erniekit.device import accelerator_counts, take_device, users_environment
+from erniekit.device import accelerator_counts, original_environment, prepare_device
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.training.events import Callback, EventEmitter, RunResult, StopRequest
@@ -156,7 +156,7 @@ def ranks_to_start(args: FinetuningArguments) -> Ranks | None:
     rendezvous = (
         find_rendezvous(str(args.master), args.node_rank) if args.nnodes > 1 else Rendezvous()
     )
-    kind = take_device(args.device).partition(":")[0]
+    kind = prepare_device(args.device).partition(":")[0]
     visible = accelerator_counts().get(kind)
     count = args.nproc_per_node if isinstance(args.nproc_per_node, int) else visible or 1
     if visible is not None and count > visible:
@@ -164,7 +164,7 @@ def ranks_to_start(args: FinetuningArguments) -> Ranks | None:
             f"nproc_per_node is {count}, and {visible} {kind} devices are visible. "
             "Each rank needs its own: lower it, or use auto."
         )
-    BatchLayout.of(args, 0, count * args.nnodes)
+    BatchLayout.from_args(args, 0, count * args.nnodes)
     ranks = Ranks(count, kind == "cpu", args.nnodes, args.node_rank, rendezvous)
     return ranks if count * args.nnodes > 1 else None
 
@@ -212,7 +212,7 @@ def _start_launcher(ranks: Ranks, job: JobDir) -> subprocess.Popen[bytes]:
 
 
 def _environment(ranks: Ranks) -> dict[str, str]:
-    users = {k: v for k, v in users_environment().items() if not _JOB_VARIABLE.fullmatch(k)}
+    users = {k: v for k, v in original_environment().items() if not _JOB_VARIABLE.fullmatch(k)}
     environment = cpu_environment(ranks.per_node) | {"GLOG_minloglevel": "2"} | users
     # The ranks must run this copy of the package, even where it is not installed.
     paths = [str(Path(__file__).parents[3]), environment.get("PYTHONPATH")]

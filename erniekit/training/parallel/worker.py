@@ -19,7 +19,7 @@ from erniekit.device import import_paddle
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ErnieKitError, Interrupted
 from erniekit.training.events import Event, StopRequest
-from erniekit.utils.process import STOP_SIGNALS, exit_with, kill_descendants, leave
+from erniekit.utils.process import STOP_SIGNALS, exit_with_process, kill_descendants, leave
 
 # Python looks for modules in the working directory first, which may be a folder from anyone.
 COMMAND = [
@@ -80,7 +80,7 @@ def _launcher(job: JobDir, caller: int, *flags: str) -> None:
         kill_descendants(os.getpid())
         shutil.rmtree(job.folder, ignore_errors=True)
 
-    exit_with(caller, clear_up)
+    exit_with_process(caller, clear_up)
     import_paddle()
     from paddle.distributed.launch.main import launch
 
@@ -90,7 +90,7 @@ def _launcher(job: JobDir, caller: int, *flags: str) -> None:
 
 def _rank(job: JobDir, launcher: int) -> None:
     """Train as one rank, and leave the result or the exception in the job's folder."""
-    exit_with(launcher)
+    exit_with_process(launcher)
     dims = ParallelDims.from_env()
     outcome: object
     try:

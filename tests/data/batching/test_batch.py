@@ -9,7 +9,7 @@ from support.models import load, logits
 
 from erniekit import FinetuningArguments
 from erniekit.data.batching.batch import Batch
-from erniekit.data.batching.forest import IGNORE, PackFormat, PlacedSequence
+from erniekit.data.batching.forest import IGNORE_INDEX, PackFormat, PlacedSequence
 from erniekit.distributed import ParallelDims
 from erniekit.losses.base import build_loss
 
@@ -19,7 +19,7 @@ def test_the_loss_of_answers_behind_one_prompt_is_that_of_each_alone():
     sequences, expected = [], []
     for number, answer in enumerate(answers):
         tokens = np.array([*prompt, *answer])
-        labels = np.array([IGNORE, IGNORE, *answer, IGNORE])
+        labels = np.array([IGNORE_INDEX, IGNORE_INDEX, *answer, IGNORE_INDEX])
         sequences.append([PlacedSequence(tokens, labels, shared=2 if number else 0)])
         scores = logits(model, tokens)[2:-1]
         expected += list(np.log(np.exp(scores).sum(1)) - scores[range(len(answer)), answer])

@@ -18,7 +18,7 @@ from erniekit.models.vision import ImageFeatureCache, VisionEncoder
 from erniekit.ops import attention, reference
 from erniekit.ops.cpu import attention as towers
 from erniekit.ops.cpu import mkl
-from erniekit.ops.cpu.portable import CpuOps
+from erniekit.ops.cpu.portable import PortableCpuOps
 
 
 def random_rows(seed, folder):
@@ -85,7 +85,7 @@ def test_two_images_are_no_duplicates_and_no_overlap(qwen, data, tmp_path, cli):
 
 
 def test_hash_tokens_that_begin_alike_by_chance_share_nothing():
-    start = [5, 6, placeholders.OPENS + 1, placeholders.HASH_CONTINUATION + 2]
+    start = [5, 6, placeholders.FIRST_HASH_TOKEN + 1, placeholders.HASH_CONTINUATION + 2]
     first, other = (
         np.array([*start, placeholders.HASH_CONTINUATION + n, 7], np.uint32).tobytes()
         for n in (3, 4)
@@ -131,7 +131,7 @@ def test_the_vision_encoders_blockwise_attention_is_plain_attention(monkeypatch,
     scores = np.einsum("qhd,khd->hqk", query.astype(float), key * spread) / 8**0.5
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), value)
-    for ops in (reference.Ops(), CpuOps()):
+    for ops in (reference.Ops(), PortableCpuOps()):
         with paddle.no_grad():
             attended = ops.tower_attention(*map(paddle.to_tensor, (query, key * spread, value)))
         np.testing.assert_allclose(attended.numpy(), expected, atol=1e-4)
@@ -152,11 +152,11 @@ def test_encoding_images_in_parallel_gives_the_same_run(run_config, tmp_path):
 
 @pytest.mark.skipif(not mkl.library(), reason="This build of Paddle has no MKL.")
 def test_a_cached_image_is_encoded_on_the_same_cores_in_any_batch():
-    def cores_of(sizes, steady):
+    def cores_of(sizes, batch_invariant):
         def count(job):
             return job, mkl.library().MKL_Get_Max_Threads()
 
-        return CpuOps().side_by_side(count, sizes, sizes, steady=steady)
+        return PortableCpuOps().map_images(count, sizes, sizes, batch_invariant=batch_invariant)
 
     before = mkl.library().MKL_Set_Num_Threads_Local(2)
     try:

@@ -282,7 +282,7 @@ def test_paddleocr_vls_coordinates_and_table_tags_stay_tokens(tmp_path, data):
     labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
     assert labels[-5:-1] == tokenizer.encode(answer).ids
     replies = reader._loader.dataset.processor.reply_parser
-    assert replies.of_tokens([], [*labels, tokenizer.token_to_id("<other>")]).text == answer
+    assert replies.parse_tokens([], [*labels, tokenizer.token_to_id("<other>")]).text == answer
 
 
 def test_a_config_without_the_token_that_ends_an_image_takes_its_default(seeing, tmp_path):

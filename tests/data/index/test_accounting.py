@@ -14,8 +14,8 @@ from support.running import ROOT
 from erniekit import DataArguments, DPOReader, SFTReader, Source, TextReader, registry
 from erniekit.data.formats import detection
 from erniekit.data.index.dataset import Dataset, data_warnings
-from erniekit.data.inspection import shown_branches
-from erniekit.data.sources.discovery import given_sources
+from erniekit.data.inspection import decode_sample
+from erniekit.data.sources.discovery import parse_sources
 from erniekit.readers.base import build_preprocessor
 
 STOCK = ROOT / ".venv/templates/trl/chat_templates"
@@ -75,7 +75,7 @@ def random_rows(kind, shape, generator):
 def check_accounts(preprocessor, container, rows, stem):
     """Returns whether the clean row was trained."""
     source, first_line = container([row for row, _ in rows], stem)
-    dataset = Dataset.open(given_sources(Source(source)), preprocessor, "train")
+    dataset = Dataset.open(parse_sources(Source(source)), preprocessor, "train")
     index, remarks = dataset.sources[0].index, "\n".join(data_warnings([dataset]))
     rejected = [reject.line for reject in index.rejects()]
     trained = index.samples["line"].tolist()
@@ -84,7 +84,7 @@ def check_accounts(preprocessor, container, rows, stem):
     assert len(set(lines)) == len(lines) == len(rows) == index.manifest["records"]
     assert lines[0] == first_line
     for sample, line in enumerate(trained):
-        (row, stray), branches = rows[lines.index(line)], list(shown_branches(dataset, sample))
+        (row, stray), branches = rows[lines.index(line)], list(decode_sample(dataset, sample))
         texts = ["".join(text for text, *_ in branch.runs) for branch in branches]
         learned = WORD.findall("".join(text for b in branches for text, on, _ in b.runs if on))
         assert len(learned) == len(set(learned))
@@ -141,6 +141,6 @@ def test_no_stock_template_loses_text_silently(tmp_path, name):
 
 def test_the_shapes_cover_every_format_and_the_templates_are_there():
     rows = [row for kind in KINDS for row in kind(shapes.Talk(*"abcdefg")).values()]
-    met = {type(detection.format_of(detection.fields_of(row))) for row in rows}
+    met = {type(detection.detect_format(detection.to_fields(row))) for row in rows}
     assert met >= set(map(registry.load, registry.ROW_FORMATS.values()))
     assert len(TEMPLATES) > 100, "`make test` fetches them."

@@ -234,7 +234,7 @@ def test_calls_that_cannot_be_read_back_are_refused(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="cannot be read back"):
         load_processor(
             cases.write_real_template(tmp_path, "olmo3_instruct")
-        ).reply_parser.check_reads_calls()
+        ).reply_parser.check_parses_tool_calls()
 
 
 def test_streamed_text_is_the_whole_text_up_to_a_stop_string(model, tokenizer):

@@ -132,7 +132,7 @@ def test_a_sentencepiece_file_alone_serves_as_a_tokenizer(tmp_path, data):
     labels = [label for label in next(iter(reader))["labels"][0].tolist() if label != -100]
     assert labels[:-1] == [320, *reference.encode("the"), 321, *reference.encode("<|x|>")]
     replies = reader._loader.dataset.processor.reply_parser
-    assert replies.of_tokens([], [*labels, 322]).text == "<fcel>the<nl><|x|>"
+    assert replies.parse_tokens([], [*labels, 322]).text == "<fcel>the<nl><|x|>"
 
 
 def test_other_stop_ids_make_another_index(tmp_path, data):

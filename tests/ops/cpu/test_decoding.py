@@ -19,10 +19,10 @@ from erniekit.inference.request import SamplingParams
 from erniekit.inference.scheduler import Scheduler
 from erniekit.models.decoder import Decoder
 from erniekit.models.layers import DecoderLayer, select_rows
-from erniekit.models.lora import LoRA, adapters_of, add_adapters
+from erniekit.models.lora import LoRA, add_adapters, get_adapters
 from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kv_attention import InPlaceAttention
-from erniekit.ops.fused import dtype_of
+from erniekit.ops.fused import dtype_name
 from erniekit.ops.reference import Ops
 
 
@@ -48,11 +48,11 @@ def adapted(folder, stored, computed):
     paddle.seed(0)
     paths = [path for path, _ in model.named_sublayers() if path.endswith("_proj")]
     add_adapters(model, dict.fromkeys(paths, LoRA(rank=2, alpha=3)))
-    for layer in adapters_of(model).values():
+    for layer in get_adapters(model).values():
         layer.lora_B.set_value(paddle.randn(layer.lora_B.shape) / 10)
-    loader.keep_narrow(stored)
+    loader.keep_frozen_in_bf16(stored)
     loader.fill_all()
-    assert dtype_of(model.projections()[0]) == stored
+    assert dtype_name(model.projections()[0]) == stored
     return model
 
 

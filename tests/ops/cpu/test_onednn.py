@@ -162,7 +162,7 @@ import erniekit.device
 erniekit.device.import_paddle()
 from erniekit.checkpoint import loading
 from erniekit.ops.cpu import onednn
-loading.FEWEST_NARROW = onednn._MIN_CAST_VALUES = 0
+loading.MIN_BF16_WEIGHTS = onednn._MIN_CAST_VALUES = 0
 """
     folder = tiny.write_model(tmp_path / "narrow")
     file = folder / "model.safetensors"
