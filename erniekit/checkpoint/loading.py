@@ -57,7 +57,7 @@ def choose_ops(runtime: Runtime, head_dim: int) -> Ops:
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
     """Build a model whose parameters have their shapes and dtypes, and no memory."""
     with empty_init(runtime.weight_dtype):
-        model = files.family.build(files.shape, choose_ops(runtime, files.shape.head_dim))
+        model = files.family.build(files.config, choose_ops(runtime, files.config.head_dim))
     model.gradient_checkpointing = runtime.recompute
     if not runtime.use_correction_bias:
         model.drop_corrections()
@@ -129,7 +129,7 @@ class WeightLoader:
 
     def _check_fit(self) -> None:
         """Raise if the files' tensors are not exactly the model's parameters."""
-        parameters, stored = self._parameters, self._files.stored
+        parameters, stored = self._parameters, self._files.weights
         known = stored.keys() | self._model.zeroed
         problems = {
             "lacks": [path for path in parameters if path not in known],
@@ -142,14 +142,14 @@ class WeightLoader:
             ],
         }
         if found := [f"{problem} {some_of(names)}" for problem, names in problems.items() if names]:
-            raise self._files.misfit(*found)
+            raise self._files.mismatch_error(*found)
 
 
 def initial_values(files: ModelFiles, model: Model, path: str) -> NDArray[Any]:
     """Return a parameter's values in the base model, in the layout of `transformers`."""
     if path in model.zeroed:
         return np.zeros(attrgetter(path)(model).shape, np.float32)
-    return files.stored[path].read_hf()
+    return files.weights[path].read_hf()
 
 
 def bf16_candidates(model: Model, compute_dtype: str) -> list[Tensor]:

@@ -43,7 +43,7 @@ class ModelFiles:
                     f"{path} asks for {', '.join(unknown)}, which is not implemented. "
                     "Use another model, or turn the option off in a copy of the model's folder."
                 )
-            self.shape = self.family.read_config(hf_config)
+            self.config = self.family.read_config(hf_config)
             positions = float(hf_config.get("max_position_embeddings", "inf"))
         except ConfigError:
             raise
@@ -54,11 +54,11 @@ class ModelFiles:
         #: The content of config.json, to be saved with the tuned weights.
         self.config_json: dict[str, Any] = config_json | {"architectures": [self.family.class_name]}
         self.attention_dropout: float = hf_config.get("attention_dropout", 0)
-        self.has_experts = isinstance(self.shape, MoEModelConfig)
+        self.has_experts = isinstance(self.config, MoEModelConfig)
         #: Whether config.json says that the weights are stored in bfloat16.
-        self.is_narrow = "bfloat16" in (config_json.get("dtype"), config_json.get("torch_dtype"))
+        self.is_bf16 = "bfloat16" in (config_json.get("dtype"), config_json.get("torch_dtype"))
         #: The longest sequence that the model was made for.
-        self.context = positions * self.shape.rope.context_scale
+        self.max_context = positions * self.config.rope.context_scale
 
     @cached_property
     def folder(self) -> Path:
@@ -66,14 +66,14 @@ class ModelFiles:
         return hub.model_folder(self.name)
 
     @cached_property
-    def stored(self) -> dict[str, WeightRef]:
+    def weights(self) -> dict[str, WeightRef]:
         """References to the stored weights, by the path of the parameter that each fills."""
         tensors = [tensor for tensor in self._tensors if not self.family.is_unused(tensor.name)]
         try:
-            stored = dict(self.family.map_weights(self.shape, tensors))
+            stored = dict(self.family.map_weights(self.config, tensors))
         except ValueError as error:
-            raise self.misfit(str(error)) from None
-        if self.shape.tie_word_embeddings:
+            raise self.mismatch_error(str(error)) from None
+        if self.config.tie_word_embeddings:
             stored.pop(_HEAD, None)
         return stored
 
@@ -84,7 +84,7 @@ class ModelFiles:
 
     def layout(self, paths: Iterable[str]) -> dict[str, WeightRef]:
         """Return where a tuned model's files hold these parameters."""
-        return {path: self.family.saved_as(path, self.stored[path]) for path in paths}
+        return {path: self.family.saved_as(path, self.weights[path]) for path in paths}
 
     @property
     def unused_tensors(self) -> list[TensorRef]:
@@ -103,14 +103,14 @@ class ModelFiles:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """A digest of the weights, and the hyperparameters. Its folder and shards do not count."""
-        return {"weights": self._digest(sorted(self.stored)), **stored_values(self.shape)}
+        return {"weights": self._digest(sorted(self.weights)), **stored_values(self.config)}
 
     def short_digest(self) -> str:
         """Hash two tensors, which is all that the earliest checkpoints record of their model."""
         paths = ("model.layers.0.self_attn.o_proj.weight", "model.norm.weight")
-        return self._digest([path for path in paths if path in self.stored])
+        return self._digest([path for path in paths if path in self.weights])
 
-    def misfit(self, *problems: str) -> ConfigError:
+    def mismatch_error(self, *problems: str) -> ConfigError:
         """Return the error for weights that do not match config.json."""
         return ConfigError(
             f"The weights in {self.folder} do not fit its config.json: it "
@@ -120,7 +120,7 @@ class ModelFiles:
 
     def _digest(self, paths: list[str]) -> str:
         digest = xxhash.xxh3_128()
-        for part in (part for path in paths for part in self.stored[path].parts):
+        for part in (part for path in paths for part in self.weights[path].parts):
             digest.update(part.read().tobytes())
         return digest.hexdigest()
 
@@ -128,7 +128,9 @@ class ModelFiles:
 def with_embeddings(files: ModelFiles, spec: EmbeddingSpec) -> ModelFiles:
     """Return a view of a model's files with the vocabulary size and the tying of `spec`."""
     return (
-        files if spec == EmbeddingSpec.from_config(files.shape) else _ResizedModelFiles(files, spec)
+        files
+        if spec == EmbeddingSpec.from_config(files.config)
+        else _ResizedModelFiles(files, spec)
     )
 
 
@@ -139,25 +141,25 @@ class _ResizedModelFiles(ModelFiles):
         # Take over what `base` has read from config.json, but not its cached properties.
         vars(self).update({k: v for k, v in vars(base).items() if not hasattr(ModelFiles, k)})
         self._base = base
-        self.shape = dataclasses.replace(
-            base.shape, vocab_size=spec.vocab_size, tie_word_embeddings=spec.tie_word_embeddings
+        self.config = dataclasses.replace(
+            base.config, vocab_size=spec.vocab_size, tie_word_embeddings=spec.tie_word_embeddings
         )
-        before = EmbeddingSpec.from_config(base.shape).to_json()
+        before = EmbeddingSpec.from_config(base.config).to_json()
         changes = {key: value for key, value in spec.to_json().items() if value != before[key]}
         self.config_json = base.config_json | changes
         if decoder := base.config_json.get("text_config"):
             self.config_json["text_config"] = decoder | changes
 
     @cached_property
-    def stored(self) -> dict[str, WeightRef]:
-        stored = dict(self._base.stored)
+    def weights(self) -> dict[str, WeightRef]:
+        stored = dict(self._base.weights)
         tables = [path for path in stored if path.endswith("embed_tokens.weight")]
-        if not self.shape.tie_word_embeddings:
-            if self._base.shape.tie_word_embeddings:
+        if not self.config.tie_word_embeddings:
+            if self._base.config.tie_word_embeddings:
                 stored.update((_HEAD, stored[path]) for path in tables)
             if _HEAD in stored:
                 tables.append(_HEAD)
-        size = [self.shape.vocab_size, self.shape.hidden_size]
+        size = [self.config.vocab_size, self.config.hidden_size]
         return stored | {path: ResizedTensorRef(stored[path], size) for path in tables}
 
     @cached_property
@@ -166,10 +168,10 @@ class _ResizedModelFiles(ModelFiles):
 
     def layout(self, paths: Iterable[str]) -> dict[str, WeightRef]:
         paths = list(paths)
-        layout = self._base.layout(path for path in paths if path in self._base.stored)
+        layout = self._base.layout(path for path in paths if path in self._base.weights)
         is_transposed = any(part.transposed for ref in layout.values() for part in ref.parts)
         for path in paths:
-            if isinstance(table := self.stored[path], ResizedTensorRef):
+            if isinstance(table := self.weights[path], ResizedTensorRef):
                 new_head = TensorRef(table.parts[0].file, _HEAD, [], is_transposed)
                 tensor, shape = layout.get(path, new_head).parts[0], table.hf_shape
                 layout[path] = tensor._replace(shape=shape[::-1] if tensor.transposed else shape)

@@ -143,7 +143,7 @@ class PeftAdapter:
         self._shapes = {name: stored[key] for name, key in self._keys.items()}
         self._unused = set(self._keys)
 
-    def tables(self, base: EmbeddingSpec) -> EmbeddingSpec:
+    def embedding_spec(self, base: EmbeddingSpec) -> EmbeddingSpec:
         """Return the vocabulary size and the tying that the model has with this adapter.
 
         `peft` unties a table that it wraps, unless it is told not to.
@@ -159,7 +159,7 @@ class PeftAdapter:
         size = min(max(base.vocab_size - 1, *ids, 0) + 1, base.vocab_size + len(ids))
         return EmbeddingSpec(max(sizes, default=size), base.tie_word_embeddings and not unties)
 
-    def saved(self, files: ModelFiles, model: Model) -> TunedWeights:
+    def tuned_weights(self, files: ModelFiles, model: Model) -> TunedWeights:
         """Return what the adapter trains, with its values to be read on demand.
 
         `files` and `model` have this adapter's embedding sizes, and `model` has no values yet.
@@ -172,12 +172,12 @@ class PeftAdapter:
                 tokens[path] = tuple(sorted(self._config.token_ids_for(path)))
                 values[f"{path}.rows"] = read
         drops = self._drops_correction_bias(files, model)
-        if model.shape.tie_word_embeddings and f"{model.tables()[0]}.weight" in full:
+        if model.config.tie_word_embeddings and f"{model.tables()[0]}.weight" in full:
             # A tied head's tensors repeat the embeddings'.
             self._unused -= {key for key in self._keys if key.startswith("lm_head.")}
         self._check_all_used()
         spec = TrainableSpec(
-            embeddings=EmbeddingSpec.from_config(model.shape),
+            embeddings=EmbeddingSpec.from_config(model.config),
             adapters=adapters,
             full_parameters=frozenset(full),
             trainable_tokens=tokens,
@@ -243,7 +243,7 @@ class PeftAdapter:
 
         def read() -> NDArray[Any]:
             update = read_b().astype(np.float32) @ read_a().astype(np.float32) * lora.scale
-            weight = saved_weight() if saved_weight else files.stored[path].read_hf()
+            weight = saved_weight() if saved_weight else files.weights[path].read_hf()
             return weight + (update.T if is_lookup else update)
 
         return read
@@ -253,9 +253,9 @@ class PeftAdapter:
         if (key := f"{table}.{_TOKENS_KEY}") not in self._keys:
             return None
         ids = self._config.token_ids_for(table)
-        if len({token for token in ids if 0 <= token < model.shape.vocab_size}) != len(ids):
+        if len({token for token in ids if 0 <= token < model.config.vocab_size}) != len(ids):
             raise self._mismatch_error(["trainable_token_indices"])
-        read = self._take(key, [len(ids), model.shape.hidden_size])
+        read = self._take(key, [len(ids), model.config.hidden_size])
         return _map_read(read, lambda rows: rows[np.argsort(ids)])
 
     def _drops_correction_bias(self, files: ModelFiles, model: Model) -> bool:
@@ -268,7 +268,7 @@ class PeftAdapter:
         if biases and len(biases) == len(frozen) and not any(b.any() for b in biases.values()):
             return True
         for path, bias in biases.items():
-            base_bias = files.stored[path].read_hf().astype(np.float32)
+            base_bias = files.weights[path].read_hf().astype(np.float32)
             if not np.allclose(bias.astype(np.float32), base_bias, rtol=0.01):  # `peft` may round.
                 raise self._mismatch_error([path])
         return False
@@ -321,7 +321,7 @@ def save_adapter(
         "rank_pattern": _overrides(adapters, default, lambda lora: lora.rank),
         "alpha_pattern": _overrides(adapters, default, lambda lora: lora.alpha),
         "modules_to_save": modules,
-        "ensure_weight_tying": model.shape.tie_word_embeddings and model.tables()[0] in modules,
+        "ensure_weight_tying": model.config.tie_word_embeddings and model.tables()[0] in modules,
         "trainable_token_indices": {path: list(ids) for path, ids in spec.trainable_tokens.items()},
     }
     adapter_config = {
@@ -370,7 +370,7 @@ def _peft_tensors(
             arrays[key] = trained[path].T if path in linear else trained[path]
         elif path in model.zeroed or path.startswith(starts):  # `peft` wants a module whole.
             arrays[path] = initial_values(base, model, path)
-    if model.shape.tie_word_embeddings and (table := model.tables()[0]) in modules:
+    if model.config.tie_word_embeddings and (table := model.tables()[0]) in modules:
         arrays["lm_head.weight"] = arrays[f"{table}.weight"]
     return arrays
 

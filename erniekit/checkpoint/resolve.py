@@ -188,14 +188,14 @@ def _find_weights(name: str) -> tuple[str, Mapping[str, Any]]:
         )
     result = folder.verified_result()
     run_dir = folder if result else RunDir(os.path.dirname(os.path.abspath(folder.path)))
-    if run_dir.has_run and (result or run_dir.path / folder.path.name in run_dir.progress()):
+    if run_dir.has_run and (result or run_dir.path / folder.path.name in run_dir.weight_folders()):
         # A result carries its template, and the file that the run named may be gone.
         return str(result or name), run_dir.settings() | {"chat_template": None}
     return str(result or name), {}
 
 
 def _checkpoints_in(folder: RunDir) -> str:
-    names = sorted((str(p) for p in folder.progress() if p.name[-1].isdigit()), key=len)
+    names = sorted((str(p) for p in folder.weight_folders() if p.name[-1].isdigit()), key=len)
     return f" These checkpoints can be named: {', '.join(names[-8:])}." if names else ""
 
 

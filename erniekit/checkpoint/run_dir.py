@@ -88,7 +88,7 @@ class RunDir:
         with contextlib.suppress(ConfigError, OSError):
             # A copy of settings.yaml is a config, so that file alone does not make a run.
             names = (hub.METADATA_FILE, hub.CHECKPOINT_STATE)
-            outputs = (path / name for path in self.progress() for name in names)
+            outputs = (path / name for path in self.weight_folders() for name in names)
             has_output = any(map(os.path.isfile, (self.reader_file, *outputs)))
             return has_output and self.settings().keys() >= _ALWAYS_STORED
         return False
@@ -104,9 +104,9 @@ class RunDir:
 
     def writes(self, name: str) -> bool:
         """Whether a run writes a file or folder of this name. It never touches any other."""
-        return bool(_WEIGHT_FOLDER.fullmatch(name)) or self.path / name in self.records()
+        return bool(_WEIGHT_FOLDER.fullmatch(name)) or self.path / name in self.output_files()
 
-    def records(self) -> list[Path]:
+    def output_files(self) -> list[Path]:
         """Return the files that a run writes beside its folders, whether they exist or not."""
         files = [self.marker_file, self.settings_file, self.reader_file, self.defaults_file]
         files += [self.skipped_file, self.metrics.path, self.tracking_file, *self.report_files()]
@@ -129,7 +129,7 @@ class RunDir:
         """The tuned model or adapter. It appears atomically, as the last thing a run saves."""
         return next((path for path in (self.model, self.adapter) if path.is_dir()), None)
 
-    def progress(self) -> list[Path]:
+    def weight_folders(self) -> list[Path]:
         """Return the folders with weights: checkpoints, earlier results, and last the result."""
         paths = [path for path in self.path.glob("*") if _WEIGHT_FOLDER.fullmatch(path.name)]
         return sorted(paths, key=lambda path: (path in (self.model, self.adapter), path))

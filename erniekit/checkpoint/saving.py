@@ -53,7 +53,7 @@ def save_model(
     """
     linear = linear_weights(model)
     # The base may lack a correction bias that counts as 0.
-    in_base = [path for path, _ in model.named_parameters() if path in base.stored]
+    in_base = [path for path, _ in model.named_parameters() if path in base.weights]
     refs = base.layout(in_base)
     float32_names = {refs[path].name for path in model.float32_parameters() if path in refs}
     specs = {

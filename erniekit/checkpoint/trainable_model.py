@@ -63,24 +63,26 @@ class TrainableModel:
         self, base: ModelFiles, settings: ModelArguments, tokenizer: Tokenizer, runtime: Runtime
     ) -> None:
         self._base, self._start_name, self._tokenizer = base, settings.adapter, tokenizer
-        self.start = None
+        self.initial_adapter = None
         if settings.adapter:
-            self.start = read_tuned_weights(hub.adapter_folder(settings.adapter), base)
-            if self.start.tuning.adapters is None:
+            self.initial_adapter = read_tuned_weights(hub.adapter_folder(settings.adapter), base)
+            if self.initial_adapter.tuning.adapters is None:
                 raise ConfigError(
-                    f"adapter_name_or_path: {self.start.folder} is of full tuning. Make it a model "
+                    f"adapter_name_or_path: {self.initial_adapter.folder} is of full tuning. Make it a model "
                     "with `erniekit export`, and name that in model_name_or_path."
                 )
         new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]
         size, is_tied = (
-            self.start.tuning.embeddings if self.start else EmbeddingSpec.from_config(base.shape)
+            self.initial_adapter.tuning.embeddings
+            if self.initial_adapter
+            else EmbeddingSpec.from_config(base.config)
         )
         self.files = with_embeddings(
             base, EmbeddingSpec(max(size, tokenizer.required_vocab_size), is_tied)
         )
         self.model = empty_model(self.files, runtime)
         self.tuning = TrainableSpec.from_args(
-            self.model, settings, self.start and self.start.tuning
+            self.model, settings, self.initial_adapter and self.initial_adapter.tuning
         )
         trainable = self.model.trained_parameters()
         self._unfrozen_embeddings = [
@@ -100,13 +102,15 @@ class TrainableModel:
 
     @cached_property
     def initial_adapter_identity(self) -> dict[str, str] | None:
-        if not (self.start and self._start_name):
+        if not (self.initial_adapter and self._start_name):
             return None
-        return provenance.adapter_identity(absolute_model_name(self._start_name), self.start.folder)
+        return provenance.adapter_identity(
+            absolute_model_name(self._start_name), self.initial_adapter.folder
+        )
 
     def check_initial_adapter(self) -> None:
-        if self.start:
-            check_base(self.start.folder, self._base)
+        if self.initial_adapter:
+            check_base(self.initial_adapter.folder, self._base)
 
     def train_untrained_tokens(self, ids: Collection[int]) -> str | None:
         """Also train the embedding rows of those tokens that the frozen head cannot tell apart.
@@ -118,7 +122,7 @@ class TrainableModel:
         if not ids or f"{head}.weight" in self.tuning.full_parameters:
             return None
         WeightLoader(self.files, self.model)  # Refuses files that do not fit, before they are read.
-        ids = find_untrained_tokens(self.files.stored[f"{head}.weight"].read_hf(), ids)
+        ids = find_untrained_tokens(self.files.weights[f"{head}.weight"].read_hf(), ids)
         if not ids:
             return None
         tokens = some_of(self._tokenizer.decode([token]) for token in ids)
@@ -145,12 +149,12 @@ class TrainableModel:
         loader = WeightLoader(self.files, self.model)
         paddle.seed(seed)
         self.tuning.apply(self.model)
-        loader.skip(assign_tuned_weights(self.model, self.files, self.start))
+        loader.skip(assign_tuned_weights(self.model, self.files, self.initial_adapter))
         return loader
 
     def _add_rows(self, ids: Collection[int]) -> None:
         is_untied = (
-            self._base.shape.tie_word_embeddings and not self.files.shape.tie_word_embeddings
+            self._base.config.tie_word_embeddings and not self.files.config.tie_word_embeddings
         )
         if ids and is_untied:  # `peft` would tie their rows again.
             whole = self.tuning.full_parameters | {

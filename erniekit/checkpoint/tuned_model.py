@@ -105,8 +105,8 @@ def read_tuned_weights(folder: Path, base: ModelFiles) -> TunedWeights:
     if provenance.is_checkpoint(folder):
         return read_checkpoint(folder, empty_model(base, runtime))
     adapter = PeftAdapter(folder)
-    files = with_embeddings(base, adapter.tables(EmbeddingSpec.from_config(base.shape)))
-    return adapter.saved(files, empty_model(files, runtime))
+    files = with_embeddings(base, adapter.embedding_spec(EmbeddingSpec.from_config(base.config)))
+    return adapter.tuned_weights(files, empty_model(files, runtime))
 
 
 def tuned_model_files(base: ModelFiles, adapter: Path | None, vocab_size: int = 0) -> ModelFiles:
@@ -195,5 +195,5 @@ def _model_with_adapter(
 
 def _resized_files(base: ModelFiles, saved: TunedWeights | None, vocab_size: int) -> ModelFiles:
     """Resize and untie the base's embeddings as the tuned weights and `vocab_size` need."""
-    size, is_tied = saved.tuning.embeddings if saved else EmbeddingSpec.from_config(base.shape)
+    size, is_tied = saved.tuning.embeddings if saved else EmbeddingSpec.from_config(base.config)
     return with_embeddings(base, EmbeddingSpec(max(size, vocab_size), is_tied))

@@ -78,8 +78,8 @@ def _read_embedding(
 ) -> NDArray[Any]:
     """Read an embedding or the LM head with its tuned rows: all rows, or those of `ids`."""
     values = saved.values if saved else {}
-    read = values.get(f"{path}.weight") or files.stored[f"{path}.weight"].read_hf
-    table = resized(read(), files.shape.vocab_size)
+    read = values.get(f"{path}.weight") or files.weights[f"{path}.weight"].read_hf
+    table = resized(read(), files.config.vocab_size)
     wanted = range(len(table)) if ids is None else ids
     if ids is not None:
         table = table[list(ids)]

@@ -40,7 +40,7 @@ def get_target(options: argparse.Namespace) -> Target:
     try:
         SamplingParams(**flags)
     except InvalidSettings as error:
-        name, problem = error.faults[0]
+        name, problem = error.errors[0]
         raise ConfigError(f"--{name.replace('_', '-')}: {problem}") from None
     system = options.system and valid_text(options.system)
     return Target(resolved, names[0] if names else None, config_file, overrides, system, flags)

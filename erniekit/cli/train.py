@@ -127,7 +127,8 @@ def run_export(options: Namespace) -> None:
     print(f"Exported {result.model} to {result.folder}.")
     if result.has_system_prompt:
         print(
-            f"Its {METADATA_FILE} has the system prompt, which erniekit gives it by default. To leave that "
+            f"Its {METADATA_FILE} has the system prompt, which erniekit gives it by default. "
+            "To leave that "
             "out, add system=null."
         )
     if result.omits_tools:

@@ -202,7 +202,7 @@ def prepare(config: Config) -> PrepareReport:
     for dataset in datasets.values():
         dataset.enforce_policies()
     resolved = _plan_run(config, datasets["train"])
-    args, loader = resolved.config.finetuning, resolved.stream
+    args, loader = resolved.config.finetuning, resolved.loader
     training = inspection.summarise(loader.plan)  # It packs the first epoch, so counting is free.
     counter = StepCounter.from_args(loader, args)
     is_one_epoch = args.max_steps < 0 and args.num_train_epochs == 1
@@ -308,7 +308,7 @@ def build_training_loader(args: FinetuningArguments, dataset: Dataset) -> BatchL
 def defaults_to_resume_with(config: Config) -> defaults.Settings:
     """Return the defaults that the run in `output_dir` chose, if `train` would resume that run."""
     run_dir = RunDir(config.finetuning.output_dir)
-    if config.finetuning.overwrite_output_dir or not (run_dir.has_run and run_dir.progress()):
+    if config.finetuning.overwrite_output_dir or not (run_dir.has_run and run_dir.weight_folders()):
         return {}
     # `output_dir` may be the default, and hold a run on other data.
     if run_dir.settings().get("train_dataset_path") != list(config.data.train_dataset_path):

@@ -74,13 +74,13 @@ def estimate(config: Config, *, memory: str | None = None) -> MemoryEstimate:
     files = ModelFiles(config.model.base)
     ranks = loader.batch_layout.world_size
     kept = defaults_to_resume_with(config)
-    config, loader, _ = defaults.resolve(config, loader, files.shape.hidden_size, kept)
+    config, loader, _ = defaults.resolve(config, loader, files.config.hidden_size, kept)
     has_bf16 = None if has_device else True
     runtime = Runtime.from_args(args, args.device, ParallelDims(), trains=True, has_bf16=has_bf16)
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
     spec = DeviceSpec()
     if has_device:
-        spec = DeviceSpec.here(runtime, files.shape.head_dim, ranks // args.nnodes)
+        spec = DeviceSpec.query(runtime, files.config.head_dim, ranks // args.nnodes)
     capacity = capacity or spec.capacity
     select_device("cpu")
     model = TrainableModel(files, config.model, dataset.processor.tokenizer, Runtime(device="cpu"))

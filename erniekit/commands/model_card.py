@@ -43,7 +43,7 @@ def build_model_card(
     result = Path(os.path.abspath(model.adapter or os.path.expanduser(model.base)))
     run_dir = RunDir(result.parent)
     state = provenance.CheckpointState.read(result) if provenance.is_checkpoint(result) else None
-    is_in_run_dir = run_dir.has_run and bool(state or result in run_dir.progress())
+    is_in_run_dir = run_dir.has_run and bool(state or result in run_dir.weight_folders())
     settings: Mapping[str, Any] = {}
     reader: Mapping[str, Any] = {}
     if state:

@@ -231,7 +231,7 @@ class _PredictJob:
         """
         tokens = xxhash.xxh3_128()
         for number, prompt in prompts.items():
-            tokens.update(f"{number} {len(prompt.prompt)} ".encode() + prompt.prompt)
+            tokens.update(f"{number} {len(prompt.token_ids)} ".encode() + prompt.token_ids)
         adapter, runtime = self._loader.paths.adapter, self._loader.runtime
         adapter_files = adapter.iterdir() if adapter else ()
         names = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
@@ -247,7 +247,9 @@ class _PredictJob:
         """Add the missing answers to `progress`. Return the seconds, without loading the model."""
         engine, done = self._engine, len(progress.answers)
         # Sorted, prompts with a common prefix are in the batch together and share its KV cache.
-        missing = sorted(prompts.keys() - progress.answers.keys(), key=lambda n: prompts[n].prompt)
+        missing = sorted(
+            prompts.keys() - progress.answers.keys(), key=lambda n: prompts[n].token_ids
+        )
         if done:
             self._on_note(
                 f"Resuming from {progress.path}: {done:,} of {len(prompts):,} rows are done."

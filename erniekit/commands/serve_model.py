@@ -177,7 +177,7 @@ class ChatSession:
             while not request.finish_reason:
                 engine.step()
                 if on_text:
-                    text = request.written()
+                    text = request.text_with_reasoning()
                     on_text(text[shown:])
                     shown = len(text)
         answer = Answer.from_request(request)

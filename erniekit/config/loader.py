@@ -73,7 +73,7 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
         invalid = dict(errors)
         errors += [
             conflict
-            for conflict in conflicts.faults
+            for conflict in conflicts.errors
             if invalid.keys().isdisjoint((conflict.key, *check_depends_on(conflict.key)))
         ]
     if errors:
@@ -101,8 +101,8 @@ def _build_section(
     try:
         return section(**values)
     except InvalidSettings as error:
-        errors += error.faults
-        return section(**{key: values[key] for key in values.keys() - dict(error.faults).keys()})
+        errors += error.errors
+        return section(**{key: values[key] for key in values.keys() - dict(error.errors).keys()})
 
 
 def _file_entries(name: str | os.PathLike[str] | None) -> Iterator[tuple[str, _Entry]]:

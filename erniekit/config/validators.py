@@ -82,12 +82,12 @@ class InvalidSettings(ConfigError):
         self, faults: list[SettingError], origins: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(faults, origins)
-        self.faults, self._origins = faults, origins or {}
+        self.errors, self._origins = faults, origins or {}
 
     def __str__(self) -> str:
         lines = [
             f"{self._origins[key] + ': ' if key in self._origins else ''}{key}: {problem}"
-            for key, problem in self.faults
+            for key, problem in self.errors
         ]
         heading = [f"{len(lines)} settings are wrong:"] if len(lines) > 1 else []
         return "\n  ".join(heading + lines)

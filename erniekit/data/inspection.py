@@ -219,7 +219,7 @@ def decode_sample(dataset: Dataset, sample_id: int) -> Iterator[SampleText]:
             trained += end - start + 1
         runs.append(TextRun(decode(tokens[cursor:])))
         title = dataset.place(sample_id)
-        if verdicts := dataset.preprocessor.task.verdicts:
+        if verdicts := dataset.preprocessor.task.side_names:
             title += f", {verdicts[branch['side']]}"
         elif len(branches) > 1:
             title += f", part {number} of {len(branches)}"

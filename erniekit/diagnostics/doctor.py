@@ -230,4 +230,4 @@ def compare_with_reference(device: str, dtype: str) -> Comparison:
     speed = probe.tokens_per_second()
     errors |= operation_errors(ops, device, runtime.weight_dtype)
     tolerance = _CPU_TOLERANCE if (device, dtype) == ("cpu", "float32") else TOLERANCES[dtype]
-    return Comparison(ops.ways, errors, tolerance, speed)
+    return Comparison(ops.implementations, errors, tolerance, speed)

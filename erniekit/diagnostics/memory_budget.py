@@ -33,7 +33,7 @@ class DeviceSpec:
     has_flashmask: bool = True
 
     @classmethod
-    def here(cls, runtime: Runtime, head_dim: int, local_ranks: int) -> "DeviceSpec":
+    def query(cls, runtime: Runtime, head_dim: int, local_ranks: int) -> "DeviceSpec":
         """Query the runtime's device, which must be Paddle's current one."""
         has_bf16 = has_bfloat16(runtime.device)
         half = replace(runtime, compute_dtype="bfloat16" if has_bf16 else "float16")
@@ -61,7 +61,7 @@ class MemoryBudget:
         self.capacity, self._has_bf16 = device.capacity, device.has_bf16
         workload = Workload(loader, args.max_steps)
         counts = ParamCounts(
-            model.model, model.tuning, runtime.compute_dtype, stored_in_bf16=model.files.is_narrow
+            model.model, model.tuning, runtime.compute_dtype, stored_in_bf16=model.files.is_bf16
         )
         self._estimator = Estimator(counts, workload, device.has_flashmask)
         adapters = (model.tuning.adapters or {}).values()
@@ -70,7 +70,7 @@ class MemoryBudget:
         self._setup = Setup(
             runtime=runtime,
             lora=max(adapters, key=lambda lora: lora.rank, default=None),
-            keeps_rank=model.start is not None,
+            keeps_rank=model.initial_adapter is not None,
             ranks=layout.world_size,
             nodes=args.nnodes,
             batch_size=layout.batch_size,

@@ -64,7 +64,7 @@ class ParamCounts:
     def __init__(
         self, model: Model, spec: TrainableSpec, compute_dtype: str, *, stored_in_bf16: bool
     ) -> None:
-        self.config = model.shape
+        self.config = model.config
         self.unfrozen = _size(model.trained_parameters().values())
         self.weights = _size(model.parameters())
         self.largest_weight = max(int(p.size) for p in model.parameters())
@@ -121,7 +121,7 @@ class BatchStats(NamedTuple):
     @classmethod
     def from_flat(cls, flat: FlatBatch) -> "BatchStats":
         blocks = [len(b.queries) * len(b.keys) for b in attention_blocks(flat.visible_until)]
-        images = {span.view.key: span.view for span in flat.images}.values()
+        images = {span.resized.key: span.resized for span in flat.images}.values()
         grids = [rows * columns for image in images for rows, columns in image.layout.grids]
         text = len(flat.ids), len(flat.labels), len(flat.ids) ** 2, max(blocks)
         return cls(*text, sum(grids), max(grids, default=0))

@@ -180,7 +180,7 @@ def _divide_batches(loaders: dict[str, BatchLoader], batches: int) -> dict[str, 
 class EvalResult(NamedTuple):
     """One evaluation's metrics, the answers behind them, and its warnings."""
 
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     #: For each row: `row`, `question`, `reference`, `prediction`, `scores` and `quality`.
     answers: list[dict[str, Any]]
     warnings: list[str]
@@ -213,10 +213,12 @@ class Evaluator:
         self._samples = list(self._loss.samples())
         self._examples: list[Example] = []
         #: What was chosen for a config without `eval_metrics`, as `key=value`.
-        self.choices = ""
+        self.chosen_defaults = ""
         if scoring.metrics:
             self._use_named_metrics()
-        elif not args.eval_metrics and not loss.figures:  # A preference loss has its own metrics.
+        elif (
+            not args.eval_metrics and not loss.best_model_metrics
+        ):  # A preference loss has its own metrics.
             self._choose_metrics(args.max_new_tokens)
         if not self.scoring.metrics:  # Only the sample answer is wanted.
             source = next(source for source in loader.dataset.sources if len(source))
@@ -255,11 +257,11 @@ class Evaluator:
         if not Scoring(names).can_score(references):
             names = default_metrics(references, has_images=self._dataset.has_images)
         self.scoring = Scoring(names)
-        self.choices = f"eval_metrics={','.join(names)}"
+        self.chosen_defaults = f"eval_metrics={','.join(names)}"
         if max_new_tokens is None:
             longest = max(example.answer_length for example in self._examples)
             self._max_new_tokens = max(_MIN_NEW_TOKENS, 2 * longest)
-            self.choices += f" max_new_tokens={self._max_new_tokens}"
+            self.chosen_defaults += f" max_new_tokens={self._max_new_tokens}"
 
     def _build_examples(self, samples: Samples, *, with_calls: bool) -> list[Example]:
         return list(build_examples(samples, self._processor, with_calls=with_calls))
@@ -317,7 +319,7 @@ class Evaluator:
         overlap = find_overlap(self._training, self._dataset) if self._training else ()
         evidence = Evidence(
             before=before,
-            after=after.figures,
+            after=after.metrics,
             rows=sum(len(numbers) for _, numbers in self._samples),
             seen_rows=sum(1 for _ in overlap),
         )
@@ -368,7 +370,7 @@ class Evaluator:
         self, example: Example, reply: Reply, scores: dict[str, float]
     ) -> dict[str, Any]:
         """Return an example and its answer as a row of `EvalResult.answers`."""
-        images = [str(span.view.image.source) for span in example.images]
+        images = [str(span.resized.image.source) for span in example.images]
         return {
             "row": example.place,
             "question": last_message(example.prompt, self._processor),

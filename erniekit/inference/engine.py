@@ -142,7 +142,7 @@ class ModelLoader:
 
         self._base_files = ModelFiles(self.paths.base)
         #: The most tokens that the model was made for. Infinite if its config does not say.
-        self.context_length = self._base_files.context
+        self.context_length = self._base_files.max_context
 
     @cached_property
     def files(self) -> "ModelFiles":
@@ -157,7 +157,10 @@ class ModelLoader:
         from erniekit.checkpoint.tuned_model import load_merged, load_tuned
 
         self._on_note(f"Model: {self.paths}, on {self.device}. Loading the weights ...")
-        load, vocab_size = load_merged if merge_adapter else load_tuned, self.files.shape.vocab_size
+        load, vocab_size = (
+            load_merged if merge_adapter else load_tuned,
+            self.files.config.vocab_size,
+        )
         with explain_whole_model_oom(prepare_device(self.device)):
             return load(self._base_files, self.paths.adapter, self.runtime, vocab_size)
 
@@ -337,7 +340,7 @@ class Engine:
 
     def check_length(self, prompt: Prompt, new_tokens: int = 1) -> int:
         """Return the prompt's length. Raise PromptTooLong if `new_tokens` do not fit after it."""
-        length = len(prompt.prompt) // ID_BYTES
+        length = len(prompt.token_ids) // ID_BYTES
         if length + new_tokens > self.max_model_len:
             raise PromptTooLong(length, self.max_model_len)
         return length
@@ -346,7 +349,7 @@ class Engine:
         self, prompt: Prompt, sampling: SamplingParams, number: int = 0
     ) -> GenerationRequest:
         """Make the request for a prompt, once the weights are loaded. Call `check_length` first."""
-        ids = as_list(prompt.prompt)
+        ids = as_list(prompt.token_ids)
         # Ids from OPENS upwards are images' hash tokens, which the model never sees.
         largest = max((token for token in ids if token < FIRST_HASH_TOKEN), default=0)
         if largest >= self._vocab_size:
@@ -438,7 +441,7 @@ class Engine:
 
         batch_size, preempts = self.config.batch_size, self.config.preempts
         cache_tokens = self.config.cache_tokens or batch_size * CACHE_TOKENS_PER_REQUEST
-        self._vocab_size = model.shape.vocab_size
+        self._vocab_size = model.config.vocab_size
         self._scheduler = Scheduler(model, batch_size, cache_tokens, preempts=preempts)
 
     @cached_property

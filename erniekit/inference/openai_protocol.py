@@ -110,7 +110,7 @@ def read_request(
         request = _parse_body(body)
         return request, _build_request(request, engine, defaults, total_tokens)
     except InvalidSettings as error:
-        raise APIError(400, str(error), param=error.faults[0].key) from None
+        raise APIError(400, str(error), param=error.errors[0].key) from None
     except ErnieKitError as error:
         raise APIError(400, str(error), param="messages") from None
 
@@ -257,7 +257,7 @@ class Completion:
         return "tool_calls" if calls else self._generation.finish_reason
 
     def _usage(self) -> dict[str, int]:
-        prompt, new = self._generation.prompt_length, self._generation.drawn
+        prompt, new = self._generation.prompt_length, self._generation.num_sampled
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
     def _chunk(self, delta: dict[str, Any], reason: str | None = None) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class SamplingParams(Section):
         """Make the random generator of one request, so that no token depends on the batch."""
         return np.random.default_rng(None if self.seed is None else [self.seed % (1 << 64), number])
 
-    def draw(self, logits: NDArray[Any], random: np.random.Generator) -> int:
+    def sample(self, logits: NDArray[Any], random: np.random.Generator) -> int:
         """Sample a token id from one position's logits."""
         if not self.temperature:
             return int(logits.argmax())
@@ -78,11 +78,11 @@ class GenerationRequest:
         #: The KV cache slots of the leading `ids`.
         self.slots = np.empty(0, np.int64)
         #: Slots that are set aside for its next tokens.
-        self.spare = self.slots
+        self.spare_slots = self.slots
         #: Once it has ended: `stop`, `length`, or `error` for logits that are not finite.
         self.finish_reason: str | None = None
         #: How many tokens were sampled, with the stop token.
-        self.drawn = 0
+        self.num_sampled = 0
         self._sampling, self._random = sampling, sampling.generator(number)
         self._reply_parser = reply_parser
         self._starts_in_reasoning = reply_parser.opens_reasoning(prompt)
@@ -104,35 +104,35 @@ class GenerationRequest:
         common = int(np.append(self.ids[:length] == ids[:length], False).argmin())
         return self.slots[: trim_to_whole_images(ids, common) if common < length else common]
 
-    def given(self, part: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def model_inputs(self, part: slice) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return the model's input for a part of it: ids, and one or three rows of positions."""
         if not self.images:
             return self.ids[part], np.arange(part.start, part.stop)[None]
         ids, positions = to_model_tokens(self.ids, self.images)
-        axes = 3 if self.images[0].view.processor.uses_mrope else 1
+        axes = 3 if self.images[0].resized.processor.uses_mrope else 1
         return ids[part], positions[:axes, part]
 
-    def draw(self, logits: NDArray[Any]) -> None:
+    def sample_next(self, logits: NDArray[Any]) -> None:
         """Sample the next token, and set `finish_reason` if the answer ends with it."""
         if not np.isfinite(logits).all():
             self.finish_reason = "error"
             return
         checked = len(self._text)
-        token = self._sampling.draw(logits, self._random)
-        self.drawn += 1
+        token = self._sampling.sample(logits, self._random)
+        self.num_sampled += 1
         if token in self._reply_parser.stop_ids:
             self.finish_reason = "stop"
         else:
             self.ids = np.append(self.ids, token)
             if token not in self._reply_parser.hidden_ids:
                 self._visible_ids.append(token)
-            if self.drawn == self._sampling.max_new_tokens:
+            if self.num_sampled == self._sampling.max_new_tokens:
                 self.finish_reason = "length"
         self._decode()
         if self._sampling.stop:
             self._end_at_a_stop(checked)
 
-    def written(self) -> str:
+    def text_with_reasoning(self) -> str:
         """Return the text so far with its reasoning, without what may begin a stop string."""
         is_whole = bool(self.finish_reason)
         return self._reply_parser.with_reasoning(

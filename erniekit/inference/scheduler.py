@@ -48,7 +48,7 @@ class Scheduler:
         """
         self._preempts = preempts
         self._model = model
-        self._cache = KVCache(model.shape)
+        self._cache = KVCache(model.config)
         self._max_requests, self._max_tokens = max_requests, max_tokens
         self._waiting: deque[GenerationRequest] = deque()
         self._running: list[GenerationRequest] = []
@@ -71,8 +71,8 @@ class Scheduler:
         """Take a request out of the batch or the queue. Its slots stay in the prefix cache."""
         if request in self._running:
             self._running.remove(request)
-            self._cache.release(request.spare)
-            request.spare = request.spare[:0]
+            self._cache.release(request.spare_slots)
+            request.spare_slots = request.spare_slots[:0]
             self._prefix_cache.append(request)
             if len(self._prefix_cache) > self._max_requests:
                 self._cache.release(self._prefix_cache.popleft().slots)
@@ -87,7 +87,7 @@ class Scheduler:
         """Run the requests, and yield each as it finishes.
 
         Ranks that shard the weights cannot compute without each other. Where each has its own
-        requests, `max_over_ranks` returns the largest of their counts, and all make the same passes.
+        requests, `max_over_ranks` returns their largest count, and all make the same passes.
         """
         requests = iter(requests)
         while True:
@@ -111,8 +111,8 @@ class Scheduler:
             unfinished = [request for request in self._running if not request.finish_reason]
             self._waiting.extendleft(reversed(unfinished))
             for request in self._waiting:
-                request.slots = request.spare = request.slots[:0]
-            self._cache = KVCache(self._model.shape)
+                request.slots = request.spare_slots = request.slots[:0]
+            self._cache = KVCache(self._model.config)
             self._running = []
             self._prefix_cache.clear()
             raise
@@ -121,8 +121,8 @@ class Scheduler:
         while self._preempts and self._is_overfull():
             request = self._running.pop()
             self._waiting.appendleft(request)
-            self._cache.release(np.append(request.slots, request.spare))
-            request.slots = request.spare = request.slots[:0]
+            self._cache.release(np.append(request.slots, request.spare_slots))
+            request.slots = request.spare_slots = request.slots[:0]
         while self._waiting and len(self._running) < self._max_requests and self._admit():
             self._running.append(self._waiting.popleft())
         if not self._running:
@@ -130,7 +130,7 @@ class Scheduler:
         parts = self._schedule()
         ready = [request for request, part in parts.items() if part.stop == len(request.ids)]
         for request, logits in zip(ready, self._logits(parts, ready)):
-            request.draw(logits)
+            request.sample_next(logits)
             if request.finish_reason == "error":  # NaN spreads through a mask, to earlier keys too.
                 self._cache.is_filled[request.slots] = False
             if request.finish_reason:
@@ -191,9 +191,12 @@ class Scheduler:
         return len(np.unique(np.concatenate(slots))) > self._token_limit(self._running)
 
     def _allocate_next_slot(self, request: GenerationRequest) -> None:
-        if not len(request.spare):
-            request.spare = self._take(min(request.max_new_slots, _SPARE_SLOTS))
-        request.slots, request.spare = np.append(request.slots, request.spare[0]), request.spare[1:]
+        if not len(request.spare_slots):
+            request.spare_slots = self._take(min(request.max_new_slots, _SPARE_SLOTS))
+        request.slots, request.spare_slots = (
+            np.append(request.slots, request.spare_slots[0]),
+            request.spare_slots[1:],
+        )
 
     def _take(self, count: int) -> Slots:
         """Allocate slots. Evict from the prefix cache first, and then grow the KV cache."""
@@ -208,7 +211,9 @@ class Scheduler:
         self, parts: dict[GenerationRequest, slice], ready: Collection[GenerationRequest]
     ) -> Iterable[np.ndarray]:
         """Run the model on `parts`, and return the last position's logits of each in `ready`."""
-        part_ids, part_positions = zip(*(request.given(part) for request, part in parts.items()))
+        part_ids, part_positions = zip(
+            *(request.model_inputs(part) for request, part in parts.items())
+        )
         ids = np.concatenate(part_ids)
         axes = max(map(len, part_positions))
         positions = np.hstack([part.repeat(axes // len(part), 0) for part in part_positions])
@@ -227,13 +232,18 @@ class Scheduler:
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
         attention = cached_attention(self._model.ops, self._cache, sequences)
-        prepared = HostInput(flat, attention, None, self._model.images_of(flat, self._features))
+        prepared = HostInput(
+            flat, attention, None, self._model.prepare_images(flat, self._features)
+        )
         with paddle.no_grad(), self._model.ops.inference_mode():
             is_decoding = len(ids) == len(ready) and not images
             compute = self._decoding(len(ids)) if is_decoding else self._model.logits
             logits = compute(self._model.upload(prepared)).astype("float32").numpy()
         unread = {
-            image.view.key for request in parts if request not in ready for image in request.images
+            image.resized.key
+            for request in parts
+            if request not in ready
+            for image in request.images
         }
         self._features = {key: value for key, value in self._features.items() if key in unread}
         self.computed += len(ids)

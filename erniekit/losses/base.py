@@ -33,9 +33,9 @@ class Loss:
     #: Whether a row's loss depends on the other rows of its step: see `prepass`.
     needs_prepass = False
     #: Those of its `metrics` of which higher is better, and which can choose the best step.
-    figures: tuple[str, ...] = ()
+    best_model_metrics: tuple[str, ...] = ()
     #: The settings of losses that it reads. A new run refuses the others.
-    reads: tuple[str, ...] = ()
+    used_settings: tuple[str, ...] = ()
 
     def __init__(self, args: FinetuningArguments, dims: ParallelDims) -> None:
         self.args, self.dims = args, dims
@@ -44,12 +44,14 @@ class Loss:
     def check_settings(self) -> None:
         """Refuse the settings of other losses, unless they have their default values."""
         name = f"stage: {self.args.stage}"
-        if "loss_type" in self.reads:
+        if "loss_type" in self.used_settings:
             name = f"loss_type: {self.args.loss_type}"
         message = f"The loss of {name} does not use it. Remove it, or choose a loss that does."
         defaults = marked(Mark.LOSS, FinetuningArguments)
         values = marked(Mark.LOSS, self.args)
-        unused = [key for key in values if values[key] != defaults[key] and key not in self.reads]
+        unused = [
+            key for key in values if values[key] != defaults[key] and key not in self.used_settings
+        ]
         if unused:
             raise InvalidSettings([SettingError(key, message) for key in unused])
 

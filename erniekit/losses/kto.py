@@ -35,8 +35,8 @@ class KTOLoss(Loss):
     """KTO. A row has two reference logprobs: of its own answer, and of the mismatched one."""
 
     needs_reference = needs_prepass = True
-    figures = ("reward_margin", "reward_chosen")
-    reads = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
+    best_model_metrics = ("reward_margin", "reward_chosen")
+    used_settings = ("beta", "desirable_weight", "undesirable_weight", "sft_loss_ratio")
 
     def row_logprobs(self, model: Model, batch: Batch) -> NDArray[Any]:
         forests = batch.forest, mismatched_forest(batch)

@@ -40,11 +40,11 @@ class AuxLoss:
         """Make any prepass that the step needs, and return its batches again."""
         return passes
 
-    def watch(self, prepared: HostInput) -> RouterStats | None:
+    def before_forward(self, prepared: HostInput) -> RouterStats | None:
         """Return what collects the routers' statistics in the forward pass that comes next."""
         return None
 
-    def settle(self, scale: float) -> None:
+    def before_backward(self, scale: float) -> None:
         """Prepare the backward pass that comes next. `scale` is the factor on the loss."""
 
     def metrics(self) -> dict[str, float]:
@@ -98,11 +98,11 @@ class RouterLosses(AuxLoss):
                 self._later_counts += stats.likeliest
         return passes
 
-    def watch(self, prepared: HostInput) -> RouterStats:
+    def before_forward(self, prepared: HostInput) -> RouterStats:
         self._batch_stats.append(_BatchRouterStats(prepared, self._experts, self._lambdas))
         return self._batch_stats[-1]
 
-    def settle(self, scale: float) -> None:
+    def before_backward(self, scale: float) -> None:
         if any(self._lambdas) and self._term_grads is None:
             local = np.append(self._later_counts + self._batch_stats[0].likeliest, self._positions)
             *counts, positions = _all_reduce(paddle.to_tensor(local.astype(np.float32)), self._dims)

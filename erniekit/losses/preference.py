@@ -49,8 +49,8 @@ class PreferenceLoss(Loss):
     """
 
     needs_reference = True
-    figures = ("reward_margin", "reward_accuracy", "reward_chosen")
-    reads: tuple[str, ...] = (
+    best_model_metrics = ("reward_margin", "reward_accuracy", "reward_chosen")
+    used_settings: tuple[str, ...] = (
         "loss_type",
         "beta",
         "pref_loss_ratio",
@@ -190,7 +190,7 @@ class SimPOLoss(PreferenceLoss):
 
     needs_reference = False
     length_normalized = True
-    reads = (*PreferenceLoss.reads, "simpo_gamma")
+    used_settings = (*PreferenceLoss.used_settings, "simpo_gamma")
 
     def pair_losses(self, margin: Tensor) -> Tensor:
         return self.logistic_loss(self.args.beta * margin - self.args.simpo_gamma)
@@ -199,7 +199,7 @@ class SimPOLoss(PreferenceLoss):
 class DPOPLoss(PreferenceLoss):
     """`dpop`: DPO-Positive in ERNIEKit's form, with a penalty on a negative chosen reward."""
 
-    reads = (*PreferenceLoss.reads, "dpop_lambda")
+    used_settings = (*PreferenceLoss.used_settings, "dpop_lambda")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         penalty = self.args.dpop_lambda * relu(-chosen)
@@ -227,7 +227,7 @@ class OddsRatioLoss(PreferenceLoss):
 
     needs_reference = False
     length_normalized = True
-    reads = tuple(key for key in PreferenceLoss.reads if key != "beta")
+    used_settings = tuple(key for key in PreferenceLoss.used_settings if key != "beta")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         return softplus(_log_odds(rejected) - _log_odds(chosen))
@@ -236,7 +236,7 @@ class OddsRatioLoss(PreferenceLoss):
 class ORPOLoss(OddsRatioLoss):
     """`orpo`: the SFT loss on the chosen answer, plus `beta` times the odds ratio loss."""
 
-    reads = (*OddsRatioLoss.reads, "beta")
+    used_settings = (*OddsRatioLoss.used_settings, "beta")
 
     def losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         return self.args.beta * super().losses(chosen, rejected)

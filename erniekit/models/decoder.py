@@ -48,22 +48,24 @@ class Decoder(Model):
 
     @property
     def head(self) -> Embedding:
-        return self.stack.embed_tokens if self.shape.tie_word_embeddings else self.lm_head
+        return self.stack.embed_tokens if self.config.tie_word_embeddings else self.lm_head
 
     def blocks(self) -> list[nn.Layer]:
         return list(dict.fromkeys([self.stack.embed_tokens, *self.stack.layers, self.head]))
 
     def hidden_states(self, inputs: ModelInput) -> Tensor:
-        cos, sin = self.rotary.at(inputs.positions)
+        cos, sin = self.rotary.cos_sin(inputs.positions)
         hidden, *additions = self._embedded(inputs)
         if inputs.captured_layers and not additions:
             return self._final(inputs.captured_layers(hidden, cos, sin, inputs.attend))
-        rotate = self.ops.rope(cos, sin, interleaved=self.shape.rope.rope_interleaved)
+        rotate = self.ops.rope(cos, sin, interleaved=self.config.rope.rope_interleaved)
         gradient_checkpointing = self.gradient_checkpointing and self.training
-        context = ForwardContext(rotate, inputs.attend, {}, inputs.watch, gradient_checkpointing)
+        context = ForwardContext(
+            rotate, inputs.attend, {}, inputs.router_stats, gradient_checkpointing
+        )
         for number, layer in enumerate(self.stack.layers, 1):
             # No later layer looks at the last one's other positions.
-            output_rows = inputs.scored if number == self.shape.num_hidden_layers else None
+            output_rows = inputs.scored if number == self.config.num_hidden_layers else None
             hidden = layer(hidden, context, output_rows)
             if additions:
                 hidden = hidden + select_rows(output_rows, additions.pop(0))
@@ -74,15 +76,15 @@ class Decoder(Model):
         if type(self).hidden_states is not Decoder.hidden_states:
             return self.logits  # It may run the layers in a way that a capture would miss.
         layers = [partial(_run_layer, layer) for layer in self.stack.layers]
-        sizes = rows, self.shape.hidden_size, self.shape.head_dim
-        interleaved = self.shape.rope.rope_interleaved
+        sizes = rows, self.config.hidden_size, self.config.head_dim
+        interleaved = self.config.rope.rope_interleaved
         with paddle.no_grad():
             captured = self.ops.capture_layers(layers, *sizes, interleaved=interleaved)
         return lambda inputs: self.logits(inputs._replace(captured_layers=captured))
 
     def depths(self) -> dict[str, float]:
         """Count as ERNIEKit does: the embeddings with the first layer, and the rest at the top."""
-        top = self.shape.num_hidden_layers + 2
+        top = self.config.num_hidden_layers + 2
         below = self.blocks()[: self.blocks().index(self.stack.layers[0])]
         stack = [*((0, block) for block in below), *enumerate(self.stack.layers)]
         levels = {p.name: level for level, layer in stack for p in layer.parameters()}
@@ -93,15 +95,15 @@ class Decoder(Model):
         return [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
 
     def _final(self, hidden: Tensor) -> Tensor:
-        return scale(self.stack.norm(hidden), self.shape.logit_multiplier)
+        return scale(self.stack.norm(hidden), self.config.logit_multiplier)
 
     def _layer(self, number: int) -> DecoderLayer:
-        return DecoderLayer(self.shape, self.ops, number)
+        return DecoderLayer(self.config, self.ops, number)
 
     def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
         """Return the first layer's input, then what is added after each of the first layers."""
         embedded = self.stack.embed_tokens(functional.embedding, inputs.ids)
-        return [scale(embedded, self.shape.embedding_multiplier)]
+        return [scale(embedded, self.config.embedding_multiplier)]
 
 
 def _run_layer(layer: DecoderLayer, hidden: Tensor, rotate: Rotate, attend: Attend) -> Tensor:

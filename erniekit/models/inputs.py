@@ -41,7 +41,7 @@ class ImageBatch:
         self, flat: FlatBatch, cached: Container[bytes], held: dict[bytes, Tensor] | None
     ) -> None:
         """`held` has finished features, and gets the new ones. `cached` ones need no pixels."""
-        self.views = list({image.view.key: image.view for image in flat.images}.values())
+        self.views = list({image.resized.key: image.resized for image in flat.images}.values())
         self.held = {} if held is None else held
         sizes = (len(view.layout.slots) for view in self.views)
         firsts = dict(
@@ -69,7 +69,7 @@ class ModelInput(NamedTuple):
     #: For a vision model: the images, and their `rows`.
     images: tuple[ImageBatch, Tensor] | None = None
     #: For an MoE model in training: what its routers report to.
-    watch: RouterStats | None = None
+    router_stats: RouterStats | None = None
     #: For decoding: what runs in place of the decoder's layers. See `Decoder.decoding`.
     captured_layers: CapturedLayers | None = None
 

@@ -25,7 +25,7 @@ class Model(nn.Layer):
 
     def __init__(self, shape: ModelConfig, ops: Ops) -> None:
         super().__init__()
-        self.shape, self.ops = shape, ops
+        self.config, self.ops = shape, ops
         self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim), shape.rope_axes())
         #: Gradient checkpointing (`recompute`): each layer runs again in the backward pass.
         self.gradient_checkpointing = False
@@ -115,11 +115,11 @@ class Model(nn.Layer):
 
     def prepare(self, flat: FlatBatch, targets: NDArray[Any] | None = None) -> HostInput:
         """Do a batch's work on the host, such as laying out its attention."""
-        heads = self.shape.num_attention_heads, self.shape.num_key_value_heads
+        heads = self.config.num_attention_heads, self.config.num_key_value_heads
         attention = self.ops.attention(AttentionLayout(flat.visible_until, flat.sizes, *heads))
-        return HostInput(flat, attention, targets, self.images_of(flat))
+        return HostInput(flat, attention, targets, self.prepare_images(flat))
 
-    def images_of(
+    def prepare_images(
         self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None
     ) -> ImageBatch | None:
         """Start decoding a batch's images. A text model has none."""
@@ -127,7 +127,7 @@ class Model(nn.Layer):
 
     def upload(self, prepared: HostInput) -> ModelInput:
         """Send a prepared batch to the device."""
-        self.rotary.reach(prepared.depth)
+        self.rotary.extend_to(prepared.depth)
         return prepared.upload()
 
     def forward(self, inputs: ModelInput) -> Tensor:

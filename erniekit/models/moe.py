@@ -144,7 +144,7 @@ class MoEDecoderLayer(DecoderLayer):
 class MoEModel(Decoder):
     """A decoder in which some layers have experts in the place of their MLP."""
 
-    shape: MoEModelConfig
+    config: MoEModelConfig
 
     def __init__(self, shape: MoEModelConfig, ops: Ops, names: MoENames) -> None:
         self.__dict__["_names"] = names
@@ -157,7 +157,7 @@ class MoEModel(Decoder):
 
     def float32_parameters(self) -> list[str]:
         layers = ["moe_statics"]
-        if self.shape.experts.has_float32_router:
+        if self.config.experts.has_float32_router:
             layers.append(self._names.router)
         return [path for path, _ in self.named_parameters() if path.split(".")[-2] in layers]
 
@@ -192,9 +192,9 @@ class MoEModel(Decoder):
         ]
 
     def _layer(self, number: int) -> DecoderLayer:
-        if number not in self.shape.experts.layer_indices:
+        if number not in self.config.experts.layer_indices:
             return super()._layer(number)
-        return MoEDecoderLayer(self.shape, self.ops, number, self._names)
+        return MoEDecoderLayer(self.config, self.ops, number, self._names)
 
 
 def _aliases(path: str) -> list[str]:

@@ -77,12 +77,12 @@ class RotaryTable:
             self._masks = [paddle.to_tensor(np.equal(axes, axis), "float32") for axis in range(3)]
         self._fill(_MIN_TABLE_LENGTH)
 
-    def reach(self, length: int) -> None:
+    def extend_to(self, length: int) -> None:
         """Grow the tables, if need be, to hold the positions below `length`."""
         if length > self._cos.shape[0]:
             self._fill(1 << (length - 1).bit_length())
 
-    def at(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return cos and sin, [tokens, dim], for positions that are [tokens] or [3, tokens]."""
         with paddle.amp.auto_cast(False):
             return self._lookup(self._cos, positions), self._lookup(self._sin, positions)

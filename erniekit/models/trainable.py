@@ -64,7 +64,7 @@ class TrainableSpec:
         for path in model.parameters_in(args.freeze_modules, "freeze_modules") - to_save:
             parameters[path].stop_gradient = True
         spec = cls(
-            embeddings=EmbeddingSpec.from_config(model.shape),
+            embeddings=EmbeddingSpec.from_config(model.config),
             adapters=None,
             full_parameters=frozenset(to_save),
         )

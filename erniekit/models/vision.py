@@ -173,7 +173,9 @@ class VisionModel(Decoder):
     def cache_image_features(self, most_bytes: int, *, of_training: bool) -> None:
         self.vision_encoder.feature_cache = ImageFeatureCache(most_bytes, of_training=of_training)
 
-    def images_of(self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None) -> ImageBatch:
+    def prepare_images(
+        self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None
+    ) -> ImageBatch:
         return ImageBatch(flat, self.vision_encoder.feature_cache, held)
 
     def _meant(self, name: str, paths: list[str]) -> list[str]:
@@ -191,7 +193,7 @@ class VisionModel(Decoder):
         [text] = super()._embedded(inputs)
         if not (images.views or self.vision_encoder.needs_grad()):
             return [text]
-        widths = [self.shape.hidden_size] * (1 + len(self.encoder_config.deepstack_layers))
+        widths = [self.config.hidden_size] * (1 + len(self.encoder_config.deepstack_layers))
         main, *tapped = features.astype(text.dtype).split(widths, 1)
         tables = [(text, main), *((paddle.zeros_like(text), tap) for tap in tapped)]
         return [paddle.gather(paddle.concat(table), rows) for table in tables]

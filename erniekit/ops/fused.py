@@ -50,7 +50,7 @@ class FusedOps(Ops):
 
     def __init__(self, kernels: Mapping[str, str], dtype: str) -> None:
         """`kernels` is from `fused_kernels`. Inputs are cast here, since autocast skips them."""
-        self.ways = {**Ops.ways, **kernels}
+        self.implementations = {**Ops.implementations, **kernels}
         self._kernels, self._dtype = kernels, dtype
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:

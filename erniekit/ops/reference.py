@@ -52,7 +52,7 @@ class Ops:
     """
 
     #: Operation -> how this back end implements it, for reports.
-    ways: Mapping[str, str] = {
+    implementations: Mapping[str, str] = {
         **dict.fromkeys(("rms_norm", "swiglu", "rope"), "reference"),
         "attention": "dense",
         "tower_attention": "blocks",

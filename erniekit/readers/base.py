@@ -150,7 +150,7 @@ class BaseReader(dataloader.Loadable):
             if os.getpid() != self._creator_pid:
                 batches = itertools.islice(batches, worker.id, None, worker.num_workers)
         for batch, (arrays, decoding) in self._loader.consume(batches, self._prepare):
-            if resized_images := [placed.view for placed in batch.forest.images]:
+            if resized_images := [placed.resized for placed in batch.forest.images]:
                 patches = [decoding[resized.key].result() for resized in resized_images]
                 arrays |= resized_images[0].processor.batch_arrays(resized_images, patches)
             self._step = batch.step
@@ -277,7 +277,7 @@ class BaseReader(dataloader.Loadable):
         self._share_position()
 
     def _prepare(self, batch: PlannedBatch) -> tuple[dict[str, Any], Decoding]:
-        return self._arrays(batch), start_decoding(placed.view for placed in batch.forest.images)
+        return self._arrays(batch), start_decoding(placed.resized for placed in batch.forest.images)
 
     def _arrays(self, batch: PlannedBatch) -> dict[str, Any]:
         forest = batch.forest

@@ -65,7 +65,7 @@ class DPOReader(BaseReader):
         name="parse_preference",
         parse=parsers.parse_preference,
         reads_images=True,
-        verdicts=("chosen", "rejected"),
+        side_names=("chosen", "rejected"),
         batch_keys={"pair_ids": "piece_ids", "side_ids": "sides"},
     )
 
@@ -92,7 +92,7 @@ class KTOReader(BaseReader):
         name="parse_judged",
         parse=parsers.parse_kto,
         reads_images=True,
-        verdicts=("good", "bad"),
+        side_names=("good", "bad"),
         needs_mismatched_answers=True,
         batch_keys={"row_ids": "piece_ids", "side_ids": "sides"},
     )

@@ -47,18 +47,18 @@ def check_fit(files: ModelFiles, datasets: Iterable[Dataset]) -> list[str]:
 def _check_dataset(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
     for source in dataset.sources:
         largest = source.index.manifest["largest_id"]
-        if largest >= files.shape.vocab_size:
+        if largest >= files.config.vocab_size:
             raise ConfigError(
                 f"{source.name} has the token id {largest}, and {files.name} has only "
-                f"{files.shape.vocab_size} embeddings. Its tokenizer and weights do not match."
+                f"{files.config.vocab_size} embeddings. Its tokenizer and weights do not match."
             )
         # Packs may be longer than the context, since each sample's positions start at 0.
-        if dataset.preprocessor.settings.max_seq_len <= files.context:
+        if dataset.preprocessor.settings.max_seq_len <= files.max_context:
             continue
         longest = source.index.branches["length"].max(initial=0)
-        if longest > files.context:
+        if longest > files.max_context:
             yield (
                 f"Warning: {source.name} has samples of up to {longest:,} tokens, and "
-                f"{files.name} was made for {files.context:,.0f} (max_position_embeddings). It "
+                f"{files.name} was made for {files.max_context:,.0f} (max_position_embeddings). It "
                 "reads later positions badly. Lower max_seq_len, unless you mean to teach it them."
             )

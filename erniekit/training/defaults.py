@@ -78,7 +78,7 @@ class ResolvedConfig(NamedTuple):
     #: With a value for each setting that the run needs.
     config: Config
     #: The training data, in steps of that size.
-    stream: BatchLoader
+    loader: BatchLoader
     #: Those of the settings that the user left out.
     chosen: Settings
 
@@ -221,11 +221,11 @@ def size_warnings(resolved: ResolvedConfig, steps: int) -> list[str]:
     if fix:
         warnings.append(
             f"Warning: this run has only {counted(steps, 'step')}, of "
-            f"{describe_step(resolved.stream)} each. That is too few updates to learn from. "
+            f"{describe_step(resolved.loader)} each. That is too few updates to learn from. "
             f"Set {fix}."
         )
-    layout = resolved.stream.batch_layout
-    if not resolved.stream.plan.samples_per_step and layout.packs_per_step < layout.world_size:
+    layout = resolved.loader.batch_layout
+    if not resolved.loader.plan.samples_per_step and layout.packs_per_step < layout.world_size:
         warnings.append(
             f"Warning: a step has {counted(layout.packs_per_step, 'pack')}, so some of the "
             f"{layout.world_size} ranks have no work. global_batch_size={layout.world_size} "
@@ -251,7 +251,7 @@ def likely_causes(resolved: ResolvedConfig, steps: int, hidden_size: int) -> lis
 
 def _more_steps(resolved: ResolvedConfig, steps: int) -> str | None:
     """Suggest the default size, if the run is short and that gives clearly more steps."""
-    args, plan = resolved.config.finetuning, resolved.stream.plan
+    args, plan = resolved.config.finetuning, resolved.loader.plan
     samples = _samples_per_step(plan)
     epochs = _epochs(resolved.config, plan, samples)
     more = epochs * math.ceil(sum(plan.quotas) / samples)

@@ -49,7 +49,7 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
         tuned = tuned_model_files(
             files, scored.adapter, loader.dataset.processor.tokenizer.required_vocab_size
         )
-        size = tuned.shape.vocab_size
+        size = tuned.config.vocab_size
         context_warnings = check_fit(tuned, [loader.dataset])
         for warning in data_notes([loader.dataset]):
             emitter.warn(warning, code="data_warning")
@@ -58,8 +58,8 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
         runtime = Runtime.from_args(args, import_paddle().get_device(), dims)
         loss = build_loss(args, dims)
         evaluator = Evaluator(loader, loss, scoring, runtime, args)
-        if evaluator.choices:
-            emitter.note(f"Chosen by default: {evaluator.choices}", code="defaults_chosen")
+        if evaluator.chosen_defaults:
+            emitter.note(f"Chosen by default: {evaluator.chosen_defaults}", code="defaults_chosen")
         emitter.note("Loading the weights ...", code="loading_weights")
         for caveat in _caveats(target, loss.needs_reference):
             emitter.warn(caveat, code="eval_caveat")

@@ -86,7 +86,7 @@ class Reporter:
         verdict = NOT_EVALUATED
         if evaluator and after:
             before = self.run_dir.metrics.evaluation_at(0)
-            table = format_table(comparison_table({"before": before, "after": after.figures}))
+            table = format_table(comparison_table({"before": before, "after": after.metrics}))
             self.emitter.note(table, code="eval_comparison")
             verdict = NOT_EVALUATED_BEFORE
             if before:

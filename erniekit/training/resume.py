@@ -294,7 +294,9 @@ def choose_base_commit(run_dir: RunDir, model: ModelArguments, *, overwrites: bo
     new run takes the newest.
     """
     with contextlib.suppress(ConfigError):  # What is damaged or missing is reported later.
-        resumes = run_dir.has_run and run_dir.progress() and not (overwrites and run_dir.result)
+        resumes = (
+            run_dir.has_run and run_dir.weight_folders() and not (overwrites and run_dir.result)
+        )
         if resumes and base_name(run_dir.settings()) == model.base:
             return run_dir.marker().get("base_commit") or hub.earliest_commit(model.base)
         if model.adapter:

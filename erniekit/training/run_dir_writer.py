@@ -83,7 +83,7 @@ class RunDirLock:
     def check_inputs(self, files: Iterable[Path]) -> None:
         """Refuse data that the run itself would replace or delete."""
         run_dir = self._run_dir
-        outputs = [path.resolve() for path in (*run_dir.records(), *run_dir.progress())]
+        outputs = [path.resolve() for path in (*run_dir.output_files(), *run_dir.weight_folders())]
         for file in files:
             if any(map(file.resolve().is_relative_to, outputs)):
                 raise ConfigError(
@@ -93,14 +93,16 @@ class RunDirLock:
 
     def check_replaceable(self, base: str, adapter: str | None) -> None:
         """Raise if `overwrite_output_dir` would delete a user's file or the model to be tuned."""
-        if foreign := [file for path in self._run_dir.progress() for file in foreign_files(path)]:
+        if foreign := [
+            file for path in self._run_dir.weight_folders() for file in foreign_files(path)
+        ]:
             raise ConfigError(
                 f"overwrite_output_dir would delete {some_of(map(str, foreign))}, which erniekit "
                 "did not write. Move that away, or choose another output_dir."
             )
         for needed in filter(None, (Path(base), adapter and hub.adapter_folder(adapter))):
             model = Path(needed).expanduser().resolve()
-            if any(model.is_relative_to(path.resolve()) for path in self._run_dir.progress()):
+            if any(model.is_relative_to(path.resolve()) for path in self._run_dir.weight_folders()):
                 raise ConfigError(
                     f"overwrite_output_dir would delete {model}, which is the model to be tuned. "
                     "Choose another output_dir."
@@ -136,7 +138,7 @@ class RunDirLock:
                 remove_partials(run_dir.path / name)
         if overwrites:
             # The result goes last: after a kill midway, no old checkpoint may look like ours.
-            for path in run_dir.progress():
+            for path in run_dir.weight_folders():
                 remove_folder(path)
             for path in tracker_dirs:
                 _remove_tracker_logs(path)
@@ -171,8 +173,8 @@ def lock_run_dir(run_dir: RunDir) -> Iterator[RunDirLock]:
     """Lock the folder. Raises if it has another program's files under the names of a run's."""
     with _locked(run_dir.path):
         existing = [
-            path for path in run_dir.records() if os.path.lexists(path)
-        ] + run_dir.progress()
+            path for path in run_dir.output_files() if os.path.lexists(path)
+        ] + run_dir.weight_folders()
         if _is_a_list_of_skipped_rows(run_dir.skipped_file):  # `prepare` has left it.
             existing.remove(run_dir.skipped_file)
         if existing and not run_dir.is_ours:

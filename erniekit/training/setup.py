@@ -129,7 +129,7 @@ def build_trainer(
     train_data, *eval_loaders = _open_data(config, loss, emitter)
     base = ModelFiles(config.model.base)
     runtime = _build_runtime(config, dims)
-    processor, hidden_size = train_data.dataset.processor, base.shape.hidden_size
+    processor, hidden_size = train_data.dataset.processor, base.config.hidden_size
     resolved = defaults.resolve(config, train_data, hidden_size, kept_defaults)
     trainable = TrainableModel(base, resolved.config.model, processor.tokenizer, runtime)
     datasets = [loader.dataset for loader in (train_data, *eval_loaders)]
@@ -138,7 +138,7 @@ def build_trainer(
 
     # 3. The checkpoint to resume from. A run that has begun ends as it began.
     identity = _build_identity(resolved, base, trainable, loss, dims)
-    resumed = resume.resume(identity, resolved.stream)
+    resumed = resume.resume(identity, resolved.loader)
     if not (resumed or resume.is_extending):
         if earlier_defaults:  # The folder's run is replaced, so its defaults do not hold.
             earlier_defaults = {}
@@ -155,7 +155,7 @@ def build_trainer(
             f"{', '.join(runtime.ignored_keys)}.",
             code="settings_unused",
         )
-    loader, steps_done = resolved.stream, resumed.step if resumed else 0
+    loader, steps_done = resolved.loader, resumed.step if resumed else 0
 
     # 4. Evaluation, and the memory estimate, which warns before the weights are downloaded.
     evaluator = None
@@ -166,7 +166,7 @@ def build_trainer(
     best = _build_best_tracker(
         args, evaluator.scoring if evaluator else scoring, loss, eval_loaders
     )
-    device = DeviceSpec.here(runtime, trainable.files.shape.head_dim, dims.local_size)
+    device = DeviceSpec.query(runtime, trainable.files.config.head_dim, dims.local_size)
     budget = MemoryBudget(trainable, loader, args, runtime, device)
     if memory_warning := budget.warning():
         emitter.warn(memory_warning, code="low_memory")
@@ -185,7 +185,7 @@ def build_trainer(
     emitter.note("Loading the weights ...", code="loading_weights")
     parallel = _load_and_parallelize(trainable, args, runtime, schedule)
     new_aux_loss = build_aux_loss(
-        trainable.model.shape, args, dims, trains_routers=trainable.trains_routers
+        trainable.model.config, args, dims, trains_routers=trainable.trains_routers
     )
     if any(dims.all_gather(context.stop.is_requested)):
         raise context.stop.error("Stopped before the first step. Nothing has changed.")
@@ -283,13 +283,13 @@ def _build_identity(
         raise ConfigError("The nodes' copies of adapter_name_or_path differ. Give each the same.")
     return RunIdentity(
         settings=resolved.config.flat(),
-        packs_per_step=resolved.stream.batch_layout.packs_per_step,
+        packs_per_step=resolved.loader.batch_layout.packs_per_step,
         base=base,
         base_commit=hub.resolve_commit(base.name),
         model_identity=model,
         initial_adapter=adapter,
-        scores=loss.scores_digest(resolved.stream.dataset),
-        prompt_defaults=resolved.stream.dataset.usual(),
+        scores=loss.scores_digest(resolved.loader.dataset),
+        prompt_defaults=resolved.loader.dataset.prompt_defaults(),
     )
 
 
@@ -343,7 +343,10 @@ def _resumes_in_float32(
 def _build_best_tracker(
     args: FinetuningArguments, scoring: Scoring, loss: Loss, eval_loaders: list[BatchLoader]
 ) -> BestMetricTracker:
-    lower_is_better = {"loss": True, **dict.fromkeys(("token_accuracy", *loss.figures), False)}
+    lower_is_better = {
+        "loss": True,
+        **dict.fromkeys(("token_accuracy", *loss.best_model_metrics), False),
+    }
     lower_is_better |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
     digests = [source["content"] for loader in eval_loaders for source in loader.dataset.identity()]
     return BestMetricTracker(args, lower_is_better, digests)
@@ -357,9 +360,9 @@ def _choose_trained_rows(
     dims: ParallelDims,
 ) -> None:
     """Check the initial adapter and choose the embedding rows to train, by the base's weights."""
-    if trainable.start:
+    if trainable.initial_adapter:
         dims.from_first_rank(trainable.check_initial_adapter)
-        text = f"Starting from {trainable.start.folder}, with its own layers, ranks and alphas."
+        text = f"Starting from {trainable.initial_adapter.folder}, with its own layers, ranks and alphas."
         emitter.note(text, code="initial_adapter")
     if resumed:
         trainable.restore_trained_rows(resumed)
@@ -405,7 +408,7 @@ def _note_defaults(
     steps: int,
     emitter: EventEmitter,
 ) -> None:
-    choices = [defaults.describe_choices(resolved), evaluator.choices if evaluator else ""]
+    choices = [defaults.describe_choices(resolved), evaluator.chosen_defaults if evaluator else ""]
     if any(choices):
         text = f"Chosen by default: {' '.join(filter(None, choices))}"
         emitter.note(text, code="defaults_chosen")

@@ -169,14 +169,14 @@ class Trainer:
         The loss is divided by the counts of the whole step, so the gradient is the same however
         the step is split into micro-batches and ranks.
         """
-        inputs = self._model_inputs(batch, prepared, aux_loss.watch(prepared))
+        inputs = self._model_inputs(batch, prepared, aux_loss.before_forward(prepared))
         with self.parallel.accumulating(is_last=not batch.position.packs_into_step):
             with self.runtime.autocast():
                 sums = self.loss.sums(self.parallel.wrapped(inputs), batch, inputs.targets)
             loss = self.loss.metrics(sums, batch.step.counts)["loss"]
             # The ranks' gradients get averaged, and their sum is wanted.
             scale = self.dims.dp_size * self.scaler.loss_scale
-            aux_loss.settle(scale)
+            aux_loss.before_backward(scale)
             (loss * scale).backward()
         return sums.detach()
 
@@ -194,7 +194,7 @@ class Trainer:
             self._eval_is_pending = True
             return
         self._log_evaluation(moment, result)
-        self.best.update(self.step, result.figures)
+        self.best.update(self.step, result.metrics)
         kept = {step: old for step, old in self._eval_results.items() if step == self.best.step}
         self._eval_results = kept | {self.step: result}
 
@@ -218,7 +218,7 @@ class Trainer:
         paddle.seed(int(random_state(*key).randint(1 << 31)))
         if not self.model.training:
             self.parallel.wrapped.train()
-        return self.model.upload(prepared)._replace(watch=router_stats)
+        return self.model.upload(prepared)._replace(router_stats=router_stats)
 
     def _forward_no_grad(
         self, batch: PlannedBatch, prepared: HostInput, router_stats: RouterStats
@@ -269,7 +269,7 @@ class Trainer:
         self.metrics_logger.log_step(self.step, values)
 
     def _log_evaluation(self, moment: str, result: EvalResult) -> None:
-        self.metrics_logger.log_evaluation(self.step, moment, result.figures)
+        self.metrics_logger.log_evaluation(self.step, moment, result.metrics)
         for warning in result.warnings:
             self.emitter.warn(warning, code="eval_warning")
 
@@ -295,7 +295,7 @@ class Trainer:
         result = self.evaluator.run(self.model)
         self._log_evaluation("before", result)
         result = self.evaluator.with_sample_answer(self.model, result)
-        if self.best.keeps_checkpoint and f"eval_{self.best.metric}" not in result.figures:
+        if self.best.keeps_checkpoint and f"eval_{self.best.metric}" not in result.metrics:
             raise ConfigError(
                 f"metric_for_best_model: The evaluation rows give no {self.best.metric}. Choose "
                 "another, or add rows of the label that they lack."

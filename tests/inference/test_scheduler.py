@@ -128,7 +128,7 @@ def test_draws_follow_their_distribution(settings, shares):
         np.log([0.1, 0.5, 0.15, 0.25], dtype=np.float32),
     )
     generator = sampling.generator()
-    counts = Counter(sampling.draw(scores, generator) for _ in range(4000))
+    counts = Counter(sampling.sample(scores, generator) for _ in range(4000))
     np.testing.assert_allclose([counts[n] / 4000 for n in range(4)], shares, atol=0.025)
 
 
@@ -168,7 +168,7 @@ def test_a_long_request_holds_up_no_other(model, monkeypatch):
     engine.step()
     engine.add(short)
     engine.step(), engine.step()
-    assert short.finish_reason and not long.drawn
+    assert short.finish_reason and not long.num_sampled
 
 
 def test_a_preempted_request_gets_the_same_answer(model, monkeypatch):

@@ -65,7 +65,7 @@ def test_half_precision_weights_load_and_save(tmp_path):
     source = cases.family_folder("ernie4_5")
     with loading.empty_init("bfloat16"):
         files = ModelFiles(str(source))
-        loaded = files.family.build(files.shape, reference.Ops())
+        loaded = files.family.build(files.config, reference.Ops())
     loading.WeightLoader(files, loaded).fill_all()
     weights = ((path, to_array(parameter)) for path, parameter in loaded.named_parameters())
     saving.save_model(tmp_path, loaded, weights, files, "bfloat16")

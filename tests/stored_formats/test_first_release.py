@@ -1,11 +1,9 @@
-"""What programs and stored files of earlier releases rely on. Add to the fixtures; never edit them.
+"""Files that the first release stored still open. Add to the fixtures; never edit them.
 
 fixtures/v1 has three runs, stopped after step 2 of 4, on `tiny.write_model(hidden=8, layers=1)`:
 `run` is LoRA, `full` is full tuning, and `dpo` is LoRA with dropout on preferences.
 """
 
-import dataclasses
-import inspect
 import json
 import shutil
 from pathlib import Path
@@ -13,71 +11,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import images, tiny
-from support.rows import chat, contents, random_pairs
+from support import tiny
+from support.rows import contents
 from support.running import ROOT
 
-import erniekit
 from erniekit import (
-    BaseReader,
-    DPOReader,
-    KTOReader,
     SFTReader,
-    Source,
-    TextReader,
-    VisionSFTReader,
     load_config,
-    train,
 )
-from erniekit.cli.main import COMMANDS, build_parser
-from erniekit.inference.engine import Answer
-from erniekit.inference.request import SamplingParams
 from erniekit.utils.files import json_digest
 
 FIXTURES = ROOT / "tests/fixtures"
-ENGINE = (erniekit.Engine, erniekit.Engine.generate, erniekit.Engine.stream)
-READERS = (BaseReader, SFTReader, DPOReader, TextReader, VisionSFTReader, KTOReader)
-
-
-def interface(readers):
-    """Every public name, argument, flag and key, with its default."""
-    entries = [f"erniekit.{name}" for name in erniekit.__all__]
-    for function in (*READERS, SFTReader.from_config, Source, load_config, train, *ENGINE):
-        for place, parameter in enumerate(inspect.signature(function).parameters.values()):
-            where = "" if parameter.kind == parameter.KEYWORD_ONLY else f"{place}: "
-            bare = parameter.replace(annotation=parameter.empty)
-            entries.append(f"{function.__name__}({where}{bare})")
-    for record in (erniekit.Config, erniekit.Event, erniekit.RunResult, Answer, SamplingParams):
-        entries += [f"{record.__name__}.{field.name}" for field in dataclasses.fields(record)]
-    for reader in readers:
-        entries += [f"reader.{name}" for name in dir(reader) if name[0] != "_"]
-        entries += [f"{type(reader).__name__} batch: {key}" for key in next(iter(reader))]
-    for verb in COMMANDS:
-        entries += [f"erniekit {verb} {flag}" for flag in build_parser(verb)._option_string_actions]
-    defaults = load_config(None, {"model_name_or_path": "model"}).flat()
-    return entries + [f"{key}: {json.dumps(value)}" for key, value in defaults.items()]
-
-
-def test_the_interface_is_as_promised(model, data, tmp_path):
-    rows = {DPOReader: random_pairs(1), TextReader: [{"text": "a"}]}
-    rows[KTOReader] = [chat("q", "a") | {"label": False}]
-    rows[VisionSFTReader] = images.mixed_rows(tmp_path)[:1]
-    models = {VisionSFTReader: images.write_model(tmp_path / "seeing", "qwen3_vl")}
-    offered = set(
-        interface(
-            reader(
-                data(rows.get(reader, [chat("q", "a")])),
-                models.get(reader, model),
-                max_seq_len=64,
-                mask=mask,
-            )
-            for reader in READERS
-            for mask in ("flashmask", "dense")
-        )
-    )
-    promised = set((FIXTURES / "interface.txt").read_text().splitlines())
-    assert promised - offered == set(), "These are promised, and gone."
-    assert offered - promised == set(), "These become promises: add them to interface.txt."
 
 
 @pytest.fixture

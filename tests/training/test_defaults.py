@@ -227,7 +227,7 @@ def test_chosen_packs_need_not_divide_among_the_ranks(model):
         steps = [[] for _ in range(4)]
         for rank in range(ranks):
             stream = SFTReader(rows, model, max_seq_len=256, rank=rank, world_size=ranks)._loader
-            stream, done = defaults.resolve_size(config, stream, {}).stream, 0
+            stream, done = defaults.resolve_size(config, stream, {}).loader, 0
             for batch in stream.batches(stream.position):
                 steps[done] += [piece[0].tokens.tobytes() for pack in batch.packs for piece in pack]
                 if (done := done + (not batch.position.packs_into_step)) == len(steps):

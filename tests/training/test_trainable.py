@@ -143,7 +143,7 @@ def test_a_vision_model_takes_new_tokens(cli, config, data, tmp_path, family):
     ]
     cli("train", config, *words, "fine_tuning=LoRA", f"new_special_tokens={','.join(many)}")
     cli("export", out)
-    assert load(out / "export").shape.vocab_size > load(base).shape.vocab_size
+    assert load(out / "export").config.vocab_size > load(base).config.vocab_size
     for target in (out / "export", out / "last-step"):
         result = json.loads(cli("eval", target, words[-1], "--json"))
         assert result["eval_loss"] == pytest.approx(metrics(out, "eval_loss")[-1][1], abs=1e-4)

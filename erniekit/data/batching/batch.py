@@ -74,7 +74,7 @@ def read_batch(dataset: Dataset, packs: Sequence[Entries], batch_size: int) -> B
     )
     sequences = [[_read_piece(dataset, entry) for entry in pack] for pack in packs]
     rows = []
-    if dataset.preprocessor.task.verdicts:
+    if dataset.preprocessor.task.side_names:
         rows = [_read_row_values(dataset, entry) for pack in packs for entry in pack]
     return Batch.from_packs(sequences, pack_format, batch_size, rows)
 

@@ -47,7 +47,7 @@ class Columns:
         """List the user's columns that the mapping reads."""
         return list(dict.fromkeys(name for names in self._needs.values() for name in names))
 
-    def as_ours(self, name: str) -> str:
+    def to_known_field(self, name: str) -> str:
         """Return the known field that a column is mapped to, or else the name itself."""
         return self._targets.get(name.lower(), name)
 

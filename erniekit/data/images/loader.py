@@ -149,7 +149,7 @@ class ImageLoader:
         self._known: dict[ImageReference, ImageFile | str] = {}
         self._lock = threading.Lock()
 
-    def start_of(self, folder: Path) -> Path:
+    def base_folder(self, folder: Path) -> Path:
         """Return the folder from which a data file in `folder` resolves relative image paths."""
         return Path(self._root or folder).expanduser().absolute()
 
@@ -159,7 +159,7 @@ class ImageLoader:
             return given
         if scheme := re.match("file://(localhost(?=/))?", given):
             given = unquote(given[scheme.end() :])
-        return self.start_of(folder) / os.path.expanduser(given.replace("\\", "/"))
+        return self.base_folder(folder) / os.path.expanduser(given.replace("\\", "/"))
 
     def expect(self, references: Iterable[ImageReference]) -> None:
         """Check images ahead in threads, which Pillow lets run while it decodes."""

@@ -34,7 +34,7 @@ class ImageSpan(NamedTuple):
 
     #: The position of its first token.
     start: int
-    view: ResizedImage
+    resized: ResizedImage
 
 
 class ModelTokens(NamedTuple):
@@ -112,7 +112,7 @@ class ImageInputs(NamedTuple):
         images = []
         for reference in (conversation.images[n] for text in texts for n in image_indices(text)):
             try:
-                images.append(self.image_processor.view(self.image_loader.find(reference)))
+                images.append(self.image_processor.resize(self.image_loader.find(reference)))
             except UnusableImage as problem:
                 raise DataError(f"The image {describe_image(reference)} {problem}") from None
         return images
@@ -135,7 +135,7 @@ class ImageInputs(NamedTuple):
 class PlacedImage(NamedTuple):
     """An image, with where it lies among a batch's positions."""
 
-    view: ResizedImage
+    resized: ResizedImage
     #: The positions that are its placeholders.
     places: NDArray[np.int64]
     #: Which of its features each takes. Generation may read an image in several passes.

@@ -109,7 +109,7 @@ class ImageProcessor:
             )
         return [texts[number] for number in self.tag_ids]
 
-    def view(self, image: ImageFile, place: str = "") -> ResizedImage:
+    def resize(self, image: ImageFile, place: str = "") -> ResizedImage:
         """Return the image as this model is given it. May raise UnusableImage."""
         return ResizedImage(image, self.layout(image.width, image.height), self, place)
 

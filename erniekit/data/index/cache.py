@@ -80,7 +80,7 @@ def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocesso
     if blocker := next((path for path in (cache, *cache.parents) if path.is_file()), None):
         raise ConfigError(f"cache_dir: {blocker} is a file. Name a folder.")
     try:
-        stamps = [origin.stamp() for origin in origins]
+        stamps = [origin.change_marker() for origin in origins]
         content = [origin.identity(partial(_remembered_digest, cache)) for origin in origins]
     except OSError as error:
         raise ConfigError(
@@ -91,7 +91,7 @@ def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocesso
         image_loader = image_inputs.image_loader
         key += [
             image_loader.downloads,
-            *(str(image_loader.start_of(origin.folder)) for origin in origins),
+            *(str(image_loader.base_folder(origin.folder)) for origin in origins),
         ]
 
     def build(folder: Path) -> None:
@@ -111,7 +111,7 @@ def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocesso
         files_digest = json_digest([content, row_format])
         with bar:
             build_index(folder, origins, files_digest, row_format, preprocessor, progress)
-        if [origin.stamp() for origin in origins] != stamps:
+        if [origin.change_marker() for origin in origins] != stamps:
             raise DataError(f"{found.name} changed while it was read. Run again once it is whole.")
 
     try:

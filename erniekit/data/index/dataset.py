@@ -198,7 +198,7 @@ class Dataset:
             if parts:
                 yield source, f"{source.name}: {'; '.join(parts)}."
 
-    def usual(self) -> PromptDefaults:
+    def prompt_defaults(self) -> PromptDefaults:
         """Return what all rows have in their prompts, without the keys that no row has."""
         common = common_prompt_defaults(source.index.manifest["usual"] for source in self.sources)
         return {key: value for key, value in common.items() if value or value is None}

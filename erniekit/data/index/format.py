@@ -242,7 +242,7 @@ class Index:
             start, first_byte, digest, pixel_digest, byte_count, width, height = row
             path = Path(os.fsdecode(self.paths[first_byte:][:byte_count].tobytes()))
             image = ImageFile(digest, width, height, path, pixel_digest)
-            resized = image_inputs.image_processor.view(image, self.place(sample))
+            resized = image_inputs.image_processor.resize(image, self.place(sample))
             found.append(ImageSpan(start - first, resized))
         return found
 

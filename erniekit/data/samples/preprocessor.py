@@ -56,7 +56,7 @@ class Task:
     reads_images: bool = False
     needs_vision_encoder: bool = False
     #: The names of sides 0 and 1, where samples have sides.
-    verdicts: tuple[str, ...] = ()
+    side_names: tuple[str, ...] = ()
     #: Whether each row is paired with another row's answer, as KTO needs.
     needs_mismatched_answers: bool = False
     #: The extra keys of a batch -> the names of the forest's arrays that they hold.
@@ -221,7 +221,7 @@ def build_reading(
     """Build the options with which files are read into records."""
 
     def strength(names: Iterable[str]) -> int:
-        return detection.header_strength(map(columns.as_ours, names))
+        return detection.header_strength(map(columns.to_known_field, names))
 
     return Reading(encoding, Headers(strength, has_custom_parser), reads_images)
 

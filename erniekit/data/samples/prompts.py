@@ -28,7 +28,7 @@ _PROMPT_COLUMNS = {"prompt", "question", "query", "instruction", "input", "src"}
 class Prompt(NamedTuple):
     """A prompt's tokens, with the reference answer, tools and images of its row."""
 
-    prompt: Ids
+    token_ids: Ids
     reference: Reply | None = None
     tools: Sequence[Any] = ()
     #: The images, for which `prompt` has hash tokens.
@@ -111,7 +111,9 @@ class PromptParser:
 
         def strength(names: Iterable[str]) -> int:
             names = list(names)
-            has_prompt = any(columns.as_ours(name).lower() in _PROMPT_COLUMNS for name in names)
+            has_prompt = any(
+                columns.to_known_field(name).lower() in _PROMPT_COLUMNS for name in names
+            )
             return max(reading.headers.strength(names), 1 if has_prompt else 0)
 
         return reading._replace(headers=reading.headers._replace(strength=strength))

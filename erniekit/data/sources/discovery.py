@@ -178,7 +178,7 @@ class RecordSource(Protocol):
     def identity(self, digest: Digest) -> Any:
         """Return a JSON value that identifies the content, for the index's cache key."""
 
-    def stamp(self) -> Any:
+    def change_marker(self) -> Any:
         """Return a cheap value by which a change during indexing is noticed."""
 
     def records(self, reading: Reading) -> Iterator[Record | DataWarning]: ...
@@ -247,7 +247,7 @@ class FileRecords:
     def identity(self, digest: Digest) -> Any:
         return [digest(self._path), data_suffix(self._path), self._sheet]
 
-    def stamp(self) -> Any:
+    def change_marker(self) -> Any:
         status = self._path.stat()
         return status.st_size, status.st_mtime_ns
 
@@ -289,7 +289,7 @@ class MemoryRecords:
     def identity(self, digest: Digest) -> Any:
         return self._digest_and_size[0]
 
-    def stamp(self) -> Any:
+    def change_marker(self) -> Any:
         return len(self._rows)
 
     def records(self, reading: Reading) -> Iterator[Record]:

@@ -26,7 +26,10 @@ _MIN_ROWS_TO_ROUND = 64
 class OneDnnOps(Ops):
     """The CPU's fast path. Matmuls' operands are in `dtype`; results and gradients are float32."""
 
-    ways = dict.fromkeys(Ops.ways, "oneDNN") | {"attention": "blocks", "tower_attention": "tuned"}
+    implementations = dict.fromkeys(Ops.implementations, "oneDNN") | {
+        "attention": "blocks",
+        "tower_attention": "tuned",
+    }
     tower_attention = staticmethod(vision_attention)
     map_images = staticmethod(threads.map_images)
     sum_by_token = staticmethod(threads.sum_by_token)

@@ -28,7 +28,7 @@ from erniekit.ops.reference import Ops, Rotate
 class PortableCpuOps(Ops):
     """The operations of a CPU that cannot use oneDNN."""
 
-    ways = dict.fromkeys(Ops.ways, "tuned") | {"attention": "blocks"}
+    implementations = dict.fromkeys(Ops.implementations, "tuned") | {"attention": "blocks"}
     tower_attention = staticmethod(vision_attention)
     map_images = staticmethod(threads.map_images)
     sum_by_token = staticmethod(threads.sum_by_token)

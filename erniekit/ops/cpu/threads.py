@@ -103,7 +103,8 @@ def map_images(
 ) -> list[Tensor]:
     """Encode images of `sizes` patches in parallel, without gradients.
 
-    How many cores an image gets changes its rounding. With `batch_invariant`, only its size decides that.
+    The number of cores that an image gets changes its rounding. With `batch_invariant`, that number
+    depends only on its size.
     """
     by_workers: dict[int, list[int]] = defaultdict(list)
     for number, size in enumerate(sizes):

@@ -44,7 +44,7 @@ def spoken(processor, prompt, tokens, tools=(), **sampling):
     """The row after each token of a model that says these."""
     row = GenerationRequest(prompt, SamplingParams(**sampling), processor.reply_parser, tools=tools)
     for token in tokens:
-        row.draw(np.arange(500) == token)
+        row.sample_next(np.arange(500) == token)
         yield row
         if row.finish_reason:
             return
@@ -247,7 +247,7 @@ def test_streamed_text_is_the_whole_text_up_to_a_stop_string(model, tokenizer):
             for _ in range(draw.randint(0, 1))
         ]
         tokens = [*tokenizer.encode(text).ids, tokenizer.token_to_id("<|im_end|>")]
-        shown = [row.written() for row in spoken(processor, [1], tokens, stop=stops)]
+        shown = [row.text_with_reasoning() for row in spoken(processor, [1], tokens, stop=stops)]
         expected = text.replace("<|im_start|>", "")
         assert shown[-1] == (expected.partition(stops[0])[0] if stops else expected)
         assert all(later.startswith(partial) for partial, later in zip(shown, shown[1:]))
