@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train train-vision test test-all test-slow test-accelerator test-defaults test-real test-mixture test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
+.PHONY: train train-vision test test-all test-slow test-accelerator test-defaults test-real test-moe test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -34,8 +34,8 @@ test-real: .venv/.ready
 	$(BIN)/python -m pytest -q tests/real_model.py tests/real_vision.py tests/real_loading.py
 
 # Tunes the real Granite, which is 2.7 GB, and needs 10 GB of memory.
-test-mixture: .venv/.ready peer-venv
-	$(BIN)/python -m pytest -q -rP tests/real_mixture.py
+test-moe: .venv/.ready peer-venv
+	$(BIN)/python -m pytest -q -rP tests/real_moe.py
 
 test-base: .venv/.ready
 	$(BIN)/python -m pytest -q -rP tests/real_base.py

@@ -31,7 +31,7 @@ PARTS = {
     },
     "vision": "benchmarks/vision.py {data}/extract.jsonl {data}/fields.jsonl --rounds {rounds} "
     "--precisions {precision} --batch-sizes 2",
-    "mixture": "benchmarks/mixture.py {data}/tutor.jsonl --rounds {rounds} "
+    "moe": "benchmarks/moe.py {data}/tutor.jsonl --rounds {rounds} "
     "--precisions {precision} --batch-sizes 1",
     "quantised": "benchmarks/quantised.py {data}/math.jsonl {data}/math-eval.jsonl {data}/360M",
     "memory": "-m pytest -q -rP tests/real_estimates.py tests/real_loading.py",

@@ -1,6 +1,6 @@
-"""LoRA on the attention of a mixture of experts beside TRL, on one-answer chat rows.
+"""LoRA on the attention of an MoE model beside TRL, on one-answer chat rows.
 
-python benchmarks/mixture.py tutor.jsonl
+python benchmarks/moe.py tutor.jsonl
 """
 
 import tempfile

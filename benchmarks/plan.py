@@ -54,7 +54,7 @@ def plan(folder):
     source = IndexedSource("made up", None, Index.open(folder, []))
     processor = SimpleNamespace(image_inputs=None, image_processor=None)
     dataset = Dataset(
-        [source], Preprocessor(DataArguments(), SimpleNamespace(verdicts=()), processor)
+        [source], Preprocessor(DataArguments(), SimpleNamespace(side_names=()), processor)
     )
     batch_layout = BatchLayout(batch_size=1, packs_per_step=1024, rank=517, world_size=1024)
     feed = BatchLoader(Plan(dataset, seed=0, split="train"), batch_layout)

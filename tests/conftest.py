@@ -127,9 +127,9 @@ def run_config(tmp_path, qwen):
 
 @pytest.fixture(scope="session")
 def ernie(tmp_path_factory):
-    from peer import mixture_cases
+    from peer import moe_cases
 
-    return mixture_cases.write_ernie(tmp_path_factory.mktemp("mixtures") / "ernie")
+    return moe_cases.write_ernie(tmp_path_factory.mktemp("mixtures") / "ernie")
 
 
 @pytest.fixture

@@ -24,10 +24,10 @@ SIZES = {
 }
 LOAD = """
 import sys
-from erniekit.device import take_device
+from erniekit.device import prepare_device
 
 folder, device, dtype = sys.argv[1:]
-device = take_device(device)
+device = prepare_device(device)
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.tuned_model import load_tuned
 from erniekit.config.runtime import Runtime

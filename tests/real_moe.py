@@ -1,4 +1,4 @@
-"""The real Granite against `transformers` and `peft`, which needs 10 GB: make test-mixture
+"""The real Granite against `transformers` and `peft`, which needs 10 GB: make test-moe
 
 ERNIEKIT_TEST_ROWS names other rows. Each needs one answer, and a system prompt, since Granite's
 default prints the date.

@@ -129,7 +129,7 @@ def test_both_readmes_have_the_same_commands_numbers_and_links():
 
 
 def test_the_settings_page_is_current():
-    page = runpy.run_path(f"{ROOT}/tools/settings_reference.py")["page"]()
+    page = runpy.run_path(f"{ROOT}/tools/settings_reference.py")["render_page"]()
     assert (ROOT / "docs/settings.md").read_text() == page + "\n", "Run `make docs`."
 
 

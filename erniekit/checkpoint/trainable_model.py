@@ -68,7 +68,8 @@ class TrainableModel:
             self.initial_adapter = read_tuned_weights(hub.adapter_folder(settings.adapter), base)
             if self.initial_adapter.tuning.adapters is None:
                 raise ConfigError(
-                    f"adapter_name_or_path: {self.initial_adapter.folder} is of full tuning. Make it a model "
+                    f"adapter_name_or_path: {self.initial_adapter.folder} is of full tuning. "
+                    "Make it a model "
                     "with `erniekit export`, and name that in model_name_or_path."
                 )
         new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]

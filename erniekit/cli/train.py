@@ -128,8 +128,7 @@ def run_export(options: Namespace) -> None:
     if result.has_system_prompt:
         print(
             f"Its {METADATA_FILE} has the system prompt, which erniekit gives it by default. "
-            "To leave that "
-            "out, add system=null."
+            "To leave that out, add system=null."
         )
     if result.omits_tools:
         print("It leaves out the training rows' tools. --include-prompts keeps them.")

@@ -22,9 +22,9 @@ _MAX_QUERIES = 128
 def cached_attention(ops: Ops, cache: KVCache, sequences: Sequence[SequenceSlice]) -> Attention:
     """Prepare one pass's attention: the back end's own if it has one, else the portable one."""
     written = cache.table_rows(np.concatenate([slots[-new:] for slots, new in sequences])).T
-    heads = cache.shape.num_attention_heads, cache.shape.num_key_value_heads
+    heads = cache.config.num_attention_heads, cache.config.num_key_value_heads
     groups = list(_attention_groups(sequences))
-    layout = KVLayout(cache, written, groups, *heads, cache.shape.head_dim)
+    layout = KVLayout(cache, written, groups, *heads, cache.config.head_dim)
     return ops.kv_attention(layout) or _GatheredAttention(cache, layout)
 
 
@@ -128,7 +128,7 @@ class _GatheredAttention:
         self, layer: int, number: int, rows: Tensor, mask: Tensor, tensors: Mapping[str, Tensor]
     ) -> Tensor:
         query = functional.embedding(tensors[f"queries {number}"], rows)
-        heads, dim = self._cache.shape.num_key_value_heads, rows.shape[-1]
+        heads, dim = self._cache.config.num_key_value_heads, rows.shape[-1]
         # XPU's matmul does not broadcast, so both operands get the same number of matrices.
         matrices = {"common": heads, "private": heads * len(self._groups[number].queries)}
         scores, values = [], []

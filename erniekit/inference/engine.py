@@ -350,7 +350,7 @@ class Engine:
     ) -> GenerationRequest:
         """Make the request for a prompt, once the weights are loaded. Call `check_length` first."""
         ids = as_list(prompt.token_ids)
-        # Ids from OPENS upwards are images' hash tokens, which the model never sees.
+        # Ids from FIRST_HASH_TOKEN upwards are images' hash tokens, which the model never sees.
         largest = max((token for token in ids if token < FIRST_HASH_TOKEN), default=0)
         if largest >= self._vocab_size:
             raise ConfigError(

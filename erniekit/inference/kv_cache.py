@@ -23,8 +23,8 @@ class SequenceSlice(NamedTuple):
 class KVCache:
     """Reference-counted slots, so that sequences with a common prefix share it (prefix caching)."""
 
-    def __init__(self, shape: ModelConfig) -> None:
-        self.shape = shape
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
         self._ref_counts = np.zeros(0, np.int32)
         #: Whether a slot has its keys and values.
         self.is_filled = np.zeros(0, bool)
@@ -42,7 +42,7 @@ class KVCache:
 
     def grow(self, capacity: int) -> None:
         more = capacity - self.capacity
-        heads = self.shape.num_key_value_heads
+        heads = self.config.num_key_value_heads
         self._ref_counts, self.is_filled = (
             np.pad(flags, (0, more)) for flags in (self._ref_counts, self.is_filled)
         )
@@ -68,7 +68,7 @@ class KVCache:
 
     def table_rows(self, slots: Slots) -> Slots:
         """Return the rows of the tables that hold these slots, as [KV heads, ...]."""
-        return np.add.outer(np.arange(self.shape.num_key_value_heads) * self.capacity, slots)
+        return np.add.outer(np.arange(self.config.num_key_value_heads) * self.capacity, slots)
 
     def tables(self, layer: int, dtype: str) -> list[Tensor]:
         """Return a layer's keys and values, which are allocated at their first use."""
@@ -87,8 +87,8 @@ class KVCache:
     def _new_table(self, dtype: str) -> Tensor:
         # XPU2 scatters only float32. Paddle would move the whole table to the host to do it.
         dtype = dtype if _can_scatter(paddle.get_device(), dtype) else "float32"
-        rows = self.shape.num_key_value_heads * self.capacity
-        return paddle.empty([rows, self.shape.head_dim], dtype)
+        rows = self.config.num_key_value_heads * self.capacity
+        return paddle.empty([rows, self.config.head_dim], dtype)
 
 
 @functools.cache

@@ -29,17 +29,17 @@ from erniekit.ops.reference import Ops, Rotate
 class Decoder(Model):
     """Embeddings, a stack of decoder layers, a final norm and the LM head."""
 
-    def __init__(self, shape: ModelConfig, ops: Ops, path: str = "model") -> None:
+    def __init__(self, config: ModelConfig, ops: Ops, path: str = "model") -> None:
         """`path` is that of the embeddings, the layers and the last norm."""
-        super().__init__(shape, ops)
+        super().__init__(config, ops)
         self._path = path
         stack = nn.Layer()
-        stack.embed_tokens = Embedding(shape)
-        stack.layers = nn.LayerList(list(map(self._layer, range(shape.num_hidden_layers))))
-        stack.norm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
+        stack.embed_tokens = Embedding(config)
+        stack.layers = nn.LayerList(list(map(self._layer, range(config.num_hidden_layers))))
+        stack.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
         place(self, path, stack)
-        if not shape.tie_word_embeddings:
-            self.lm_head = Embedding(shape)
+        if not config.tie_word_embeddings:
+            self.lm_head = Embedding(config)
 
     @property
     def stack(self) -> nn.Layer:

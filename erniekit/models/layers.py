@@ -29,9 +29,9 @@ class ForwardContext(NamedTuple):
 class Embedding(nn.Layer):
     """A [vocabulary, hidden] table: the embeddings, the LM head, or both."""
 
-    def __init__(self, shape: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.weight = self.create_parameter([shape.vocab_size, shape.hidden_size], unset())
+        self.weight = self.create_parameter([config.vocab_size, config.hidden_size], unset())
 
     def forward(
         self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, labels: Tensor | None = None
@@ -84,29 +84,29 @@ class RMSNorm(nn.Layer):
 class SelfAttention(nn.Layer):
     """Grouped-query attention with RoPE, and optionally a norm on queries and keys."""
 
-    def __init__(self, shape: ModelConfig, ops: Ops, number: int) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops, number: int) -> None:
         super().__init__()
-        self._shape, self._number = shape, number
-        query_width = shape.num_attention_heads * shape.head_dim
-        key_width = shape.num_key_value_heads * shape.head_dim
-        self.q_proj = Linear(shape.hidden_size, query_width, shape.qkv_bias, ops)
-        self.k_proj = Linear(shape.hidden_size, key_width, shape.qkv_bias, ops)
-        self.v_proj = Linear(shape.hidden_size, key_width, shape.qkv_bias, ops)
-        self.o_proj = Linear(query_width, shape.hidden_size, shape.o_proj_bias, ops)
-        if shape.qk_norm:
-            self.q_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
-            self.k_norm = RMSNorm(shape.head_dim, shape.rms_norm_eps, ops)
+        self._config, self._number = config, number
+        query_width = config.num_attention_heads * config.head_dim
+        key_width = config.num_key_value_heads * config.head_dim
+        self.q_proj = Linear(config.hidden_size, query_width, config.qkv_bias, ops)
+        self.k_proj = Linear(config.hidden_size, key_width, config.qkv_bias, ops)
+        self.v_proj = Linear(config.hidden_size, key_width, config.qkv_bias, ops)
+        self.o_proj = Linear(query_width, config.hidden_size, config.o_proj_bias, ops)
+        if config.qk_norm:
+            self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps, ops)
+            self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps, ops)
 
     def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         length = hidden.shape[0]
         query, key, value = (
-            projection(hidden).reshape([length, -1, self._shape.head_dim])
+            projection(hidden).reshape([length, -1, self._config.head_dim])
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        if self._shape.qk_norm:
+        if self._config.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         key = scale(
-            key, self._shape.attention_score_multiplier
+            key, self._config.attention_score_multiplier
         )  # Of the two, the keys are smaller.
         attended = context.attend(self._number, *context.rotate(query, key), value)
         return self.o_proj(attended.reshape([length, -1]))
@@ -115,12 +115,12 @@ class SelfAttention(nn.Layer):
 class MLP(nn.Layer):
     """The SwiGLU feed-forward block."""
 
-    def __init__(self, shape: ModelConfig, ops: Ops, width: int) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops, width: int) -> None:
         super().__init__()
         self._ops = ops
-        self.gate_proj = Linear(shape.hidden_size, width, shape.mlp_bias, ops)
-        self.up_proj = Linear(shape.hidden_size, width, shape.mlp_bias, ops)
-        self.down_proj = Linear(width, shape.hidden_size, shape.mlp_bias, ops)
+        self.gate_proj = Linear(config.hidden_size, width, config.mlp_bias, ops)
+        self.up_proj = Linear(config.hidden_size, width, config.mlp_bias, ops)
+        self.down_proj = Linear(width, config.hidden_size, config.mlp_bias, ops)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.down_proj(self._ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
@@ -131,19 +131,19 @@ class DecoderLayer(nn.Layer):
 
     def __init__(
         self,
-        shape: ModelConfig,
+        config: ModelConfig,
         ops: Ops,
         number: int,
         feed_forward: Mapping[str, nn.Layer] | None = None,
     ) -> None:
         """`feed_forward` has layers, by name, that replace the MLP."""
         super().__init__()
-        self.input_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
-        self.self_attn = SelfAttention(shape, ops, number)
-        self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.rms_norm_eps, ops)
-        self._factor = shape.residual_multiplier
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
+        self.self_attn = SelfAttention(config, ops, number)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
+        self._factor = config.residual_multiplier
         for name, layer in (
-            feed_forward or {"mlp": MLP(shape, ops, shape.intermediate_size)}
+            feed_forward or {"mlp": MLP(config, ops, config.intermediate_size)}
         ).items():
             self.add_sublayer(name, layer)
 

@@ -23,10 +23,10 @@ from erniekit.utils.text import did_you_mean
 class Model(nn.Layer):
     """The base class of all models. Layers are named as in `transformers`, so weights map 1:1."""
 
-    def __init__(self, shape: ModelConfig, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
-        self.config, self.ops = shape, ops
-        self.rotary = RotaryTable(shape.rope.frequencies(shape.head_dim), shape.rope_axes())
+        self.config, self.ops = config, ops
+        self.rotary = RotaryTable(config.rope.frequencies(config.head_dim), config.rope_axes())
         #: Gradient checkpointing (`recompute`): each layer runs again in the backward pass.
         self.gradient_checkpointing = False
         #: The paths of frozen parameters that are 0, whatever the base's files hold.

@@ -38,15 +38,15 @@ class MoENames(NamedTuple):
 class Router(nn.Layer):
     """The linear layer and softmax that score the experts for each token, in float32."""
 
-    def __init__(self, shape: MoEModelConfig) -> None:
+    def __init__(self, config: MoEModelConfig) -> None:
         super().__init__()
-        dtype = "float32" if shape.experts.has_float32_router else None
+        dtype = "float32" if config.experts.has_float32_router else None
         self.weight = self.create_parameter(
-            [shape.experts.num_experts, shape.hidden_size], unset(), dtype
+            [config.experts.num_experts, config.hidden_size], unset(), dtype
         )
-        if shape.experts.has_correction_bias:
+        if config.experts.has_correction_bias:
             self.moe_statics = nn.Layer()
-            bias = self.create_parameter([1, shape.experts.num_experts], unset(), "float32")
+            bias = self.create_parameter([1, config.experts.num_experts], unset(), "float32")
             bias.stop_gradient = True
             self.moe_statics.e_score_correction_bias = bias
 
@@ -59,20 +59,20 @@ class Router(nn.Layer):
 class MoELayer(nn.Layer):
     """A router that gives each token to its top-k experts, and perhaps shared experts."""
 
-    def __init__(self, shape: MoEModelConfig, ops: Ops, number: int, router: str) -> None:
+    def __init__(self, config: MoEModelConfig, ops: Ops, number: int, router: str) -> None:
         super().__init__()
-        self._config = moe = shape.experts
+        self._config = moe = config.experts
         self._ops, self._router, self._number = ops, router, moe.layer_indices.index(number)
-        self.add_sublayer(router, Router(shape))
-        gate_up = GroupedLinear(moe.num_experts, shape.hidden_size, 2 * moe.intermediate_size)
+        self.add_sublayer(router, Router(config))
+        gate_up = GroupedLinear(moe.num_experts, config.hidden_size, 2 * moe.intermediate_size)
         place(self, "experts.gate_up_proj", gate_up)
         place(
             self,
             "experts.down_proj",
-            GroupedLinear(moe.num_experts, moe.intermediate_size, shape.hidden_size),
+            GroupedLinear(moe.num_experts, moe.intermediate_size, config.hidden_size),
         )
         if moe.shared_expert_intermediate_size:
-            self.shared_experts = MLP(shape, ops, moe.shared_expert_intermediate_size)
+            self.shared_experts = MLP(config, ops, moe.shared_expert_intermediate_size)
 
     def forward(
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
@@ -127,9 +127,9 @@ class MoELayer(nn.Layer):
 class MoEDecoderLayer(DecoderLayer):
     """A decoder layer whose feed-forward block is an `MoELayer`."""
 
-    def __init__(self, shape: MoEModelConfig, ops: Ops, number: int, names: MoENames) -> None:
-        block = MoELayer(shape, ops, number, names.router)
-        super().__init__(shape, ops, number, {names.block: block})
+    def __init__(self, config: MoEModelConfig, ops: Ops, number: int, names: MoENames) -> None:
+        block = MoELayer(config, ops, number, names.router)
+        super().__init__(config, ops, number, {names.block: block})
         self._block = names.block
 
     def _feed_forward(
@@ -146,10 +146,10 @@ class MoEModel(Decoder):
 
     config: MoEModelConfig
 
-    def __init__(self, shape: MoEModelConfig, ops: Ops, names: MoENames) -> None:
+    def __init__(self, config: MoEModelConfig, ops: Ops, names: MoENames) -> None:
         self.__dict__["_names"] = names
-        super().__init__(shape, ops)
-        if shape.experts.ignores_correction_bias:
+        super().__init__(config, ops)
+        if config.experts.ignores_correction_bias:
             self.drop_corrections()
 
     def drop_corrections(self) -> None:

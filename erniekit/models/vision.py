@@ -53,7 +53,7 @@ class VisionEncoder(nn.Layer):
 
     def __init__(
         self,
-        shape: VisionEncoderConfig,
+        config: VisionEncoderConfig,
         ops: Ops,
         *,
         encode: Callable[[Patches, bool], Tensor],
@@ -67,7 +67,7 @@ class VisionEncoder(nn.Layer):
         has taps (DeepStack), their results follow the main one in each row.
         """
         super().__init__()
-        self._shape, self._ops, self._functions = shape, ops, (encode, align)
+        self._config, self._ops, self._functions = config, ops, (encode, align)
         self.tower, self.projector = nn.LayerList(tower), nn.LayerList(projector)
         self.feature_cache = ImageFeatureCache()
 
@@ -83,7 +83,7 @@ class VisionEncoder(nn.Layer):
             return paddle.zeros([1])
         if paddle.is_grad_enabled() and _is_trained(self.tower):
             frames = [frame for view in images.views for frame in _frames(view, images)]
-            patches = Patches(frames or [self._blank_frame()], self._shape, self._ops)
+            patches = Patches(frames or [self._blank_frame()], self._config, self._ops)
             return align(encode(patches, gradient_checkpointing))
         new = [view for view in images.views if view.key not in images.held]
         is_finished = not _is_trained(self.projector)
@@ -112,7 +112,7 @@ class VisionEncoder(nn.Layer):
         encode, align = self._functions
 
         def compute(frame: Frame) -> Tensor:
-            states = encode(Patches([frame], self._shape, self._ops), False)
+            states = encode(Patches([frame], self._config, self._ops), False)
             return align(states) if projects else states
 
         sizes = [len(pixels) for _, pixels in frames]
@@ -123,7 +123,7 @@ class VisionEncoder(nn.Layer):
 
     def _blank_frame(self) -> Frame:
         """Return a blank image: every trained weight needs a gradient, also from text alone."""
-        merge, patch = self._shape.spatial_merge_size, self._shape.patch_size
+        merge, patch = self._config.spatial_merge_size, self._config.patch_size
         return (merge, merge), np.zeros((merge**2, 3 * patch**2), np.float32)
 
 
@@ -141,17 +141,17 @@ class VisionModel(Decoder):
 
     def __init__(
         self,
-        shape: VisionModelConfig,
+        config: VisionModelConfig,
         ops: Ops,
         path: str,
         layers: dict[str, nn.Layer],
         vision_encoder: VisionEncoder,
     ) -> None:
         """`layers` are those that `vision_encoder` computes with, by their paths."""
-        super().__init__(shape, ops, path)
+        super().__init__(config, ops, path)
         for layer_path, layer in layers.items():
             place(self, layer_path, layer)
-        self.encoder_config = shape.vision_config
+        self.encoder_config = config.vision_config
         self.vision_encoder: VisionEncoder
         self.__dict__["vision_encoder"] = (
             vision_encoder  # As a sublayer, it would give its weights a second path.

@@ -29,11 +29,11 @@ class Patches:
     start. Merging them is then a reshape.
     """
 
-    def __init__(self, frames: Sequence[Frame], shape: VisionEncoderConfig, ops: Ops) -> None:
-        self._shape, self._ops = shape, ops
+    def __init__(self, frames: Sequence[Frame], config: VisionEncoderConfig, ops: Ops) -> None:
+        self._config, self._ops = config, ops
         grids = [grid for grid, _ in frames]
         self.sizes = [rows * columns for rows, columns in grids]
-        orders = [cell_order(grid, shape.spatial_merge_size) for grid in grids]
+        orders = [cell_order(grid, config.spatial_merge_size) for grid in grids]
         starts = np.cumsum([0, *self.sizes])
         order = np.concatenate([cells + start for cells, start in zip(orders, starts)])
         pixels = paddle.concat([paddle.to_tensor(pixels) for _, pixels in frames])
@@ -45,10 +45,10 @@ class Patches:
 
     def positions_from(self, table: Tensor) -> Tensor:
         """Return each patch's position embedding, interpolated bilinearly over its grid."""
-        side = self._shape.position_table_side
-        if self._shape.interpolation is None:
+        side = self._config.position_table_side
+        if self._config.interpolation is None:
             return functional.embedding(paddle.to_tensor(np.dot((side, 1), self._places)), table)
-        if self._shape.interpolation == "corners":
+        if self._config.interpolation == "corners":
             exact = self._places * (side - 1) / np.maximum(1, self._extents - 1)
         else:
             exact = ((self._places + 0.5) * side / self._extents - 0.5).clip(0, side - 1)
@@ -62,10 +62,12 @@ class Patches:
         return total.astype(table.dtype)
 
     def _rope(self) -> Rotate:
-        if self._shape.rope_theta is None:
+        if self._config.rope_theta is None:
             return lambda query, key: (query, key)
-        half = self._shape.hidden_size // self._shape.num_attention_heads // 2
-        frequencies = (self._shape.rope_theta ** -(np.arange(0, half, 2) / half)).astype(np.float32)
+        half = self._config.hidden_size // self._config.num_attention_heads // 2
+        frequencies = (self._config.rope_theta ** -(np.arange(0, half, 2) / half)).astype(
+            np.float32
+        )
         angles = np.hstack(
             [np.outer(axis.astype(np.float32), frequencies) for axis in self._places]
         )
@@ -99,13 +101,13 @@ class LayerNorm(nn.Layer):
 class PatchEmbedding(nn.Layer):
     """A convolution whose stride is its size, computed as one matmul."""
 
-    def __init__(self, shape: VisionEncoderConfig) -> None:
+    def __init__(self, config: VisionEncoderConfig) -> None:
         super().__init__()
-        self._frames = shape.temporal_patch_size or 1
-        channels = [3, shape.temporal_patch_size] if shape.temporal_patch_size else [3]
-        size = [shape.hidden_size, *channels, shape.patch_size, shape.patch_size]
+        self._frames = config.temporal_patch_size or 1
+        channels = [3, config.temporal_patch_size] if config.temporal_patch_size else [3]
+        size = [config.hidden_size, *channels, config.patch_size, config.patch_size]
         self.weight = self.create_parameter(size, unset())
-        self.bias = self.create_parameter([shape.hidden_size], unset())
+        self.bias = self.create_parameter([config.hidden_size], unset())
 
     def forward(self, patches: Patches) -> Tensor:
         count = patches.pixels.shape[0]
@@ -118,10 +120,10 @@ class PatchEmbedding(nn.Layer):
 class PositionTable(nn.Layer):
     """Learned position embeddings for a square grid."""
 
-    def __init__(self, shape: VisionEncoderConfig) -> None:
+    def __init__(self, config: VisionEncoderConfig) -> None:
         super().__init__()
         self.weight = self.create_parameter(
-            [shape.position_table_side**2, shape.hidden_size], unset()
+            [config.position_table_side**2, config.hidden_size], unset()
         )
 
     def forward(self, patches: Patches) -> Tensor:
@@ -131,16 +133,16 @@ class PositionTable(nn.Layer):
 class VisionEncoderLayer(nn.Layer):
     """A pre-norm ViT layer, with attention within each grid."""
 
-    def __init__(self, shape: VisionEncoderConfig, ops: Ops, names: LayerNames) -> None:
+    def __init__(self, config: VisionEncoderConfig, ops: Ops, names: LayerNames) -> None:
         super().__init__()
-        self._shape, self._ops, self._names, width = shape, ops, names, shape.hidden_size
+        self._config, self._ops, self._names, width = config, ops, names, config.hidden_size
         for name in names.norms:
-            place(self, name, LayerNorm(width, shape.layer_norm_eps))
+            place(self, name, LayerNorm(width, config.layer_norm_eps))
         for name in names.inputs:
             place(self, name, Linear(width, 3 * width // len(names.inputs), True, ops))
         place(self, names.output, Linear(width, width, True, ops))
-        place(self, names.mlp[0], Linear(width, shape.intermediate_size, True, ops))
-        place(self, names.mlp[1], Linear(shape.intermediate_size, width, True, ops))
+        place(self, names.mlp[0], Linear(width, config.intermediate_size, True, ops))
+        place(self, names.mlp[1], Linear(config.intermediate_size, width, True, ops))
 
     def forward(self, hidden: Tensor, patches: Patches, gradient_checkpointing: bool) -> Tensor:
         if gradient_checkpointing and paddle.is_grad_enabled():
@@ -153,7 +155,7 @@ class VisionEncoderLayer(nn.Layer):
         normed = self._call(names.norms[0], hidden)
         parts = [self._call(name, normed) for name in names.inputs]
         query, key, value = (
-            part.reshape([count, self._shape.num_attention_heads, -1])
+            part.reshape([count, self._config.num_attention_heads, -1])
             for part in (parts if len(parts) > 1 else parts[0].split([width] * 3, 1))
         )
         attended = self._attend([*patches.rotate(query, key), value], patches.sizes)
@@ -175,15 +177,15 @@ class VisionEncoderLayer(nn.Layer):
 class SiglipEncoder(nn.Layer):
     """SigLIP's vision encoder, without its pooling head."""
 
-    def __init__(self, shape: VisionEncoderConfig, ops: Ops) -> None:
+    def __init__(self, config: VisionEncoderConfig, ops: Ops) -> None:
         super().__init__()
-        place(self, "embeddings.patch_embedding", PatchEmbedding(shape))
-        place(self, "embeddings.position_embedding", PositionTable(shape))
+        place(self, "embeddings.patch_embedding", PatchEmbedding(config))
+        place(self, "embeddings.position_embedding", PositionTable(config))
         layers = [
-            VisionEncoderLayer(shape, ops, LayerNames()) for _ in range(shape.num_hidden_layers)
+            VisionEncoderLayer(config, ops, LayerNames()) for _ in range(config.num_hidden_layers)
         ]
         place(self, "encoder.layers", nn.LayerList(layers))
-        self.post_layernorm = LayerNorm(shape.hidden_size, shape.layer_norm_eps)
+        self.post_layernorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
 
     def forward(self, patches: Patches, gradient_checkpointing: bool) -> Tensor:
         embeddings = self.embeddings

@@ -362,7 +362,8 @@ def _choose_trained_rows(
     """Check the initial adapter and choose the embedding rows to train, by the base's weights."""
     if trainable.initial_adapter:
         dims.from_first_rank(trainable.check_initial_adapter)
-        text = f"Starting from {trainable.initial_adapter.folder}, with its own layers, ranks and alphas."
+        folder = trainable.initial_adapter.folder
+        text = f"Starting from {folder}, with its own layers, ranks and alphas."
         emitter.note(text, code="initial_adapter")
     if resumed:
         trainable.restore_trained_rows(resumed)

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import safetensors.numpy
-from peer import mixture_cases
+from peer import moe_cases
 from support.jobs import assert_trains_alike, on_cards, write_job
 from support.running import (
     assert_same_curve,
@@ -17,12 +17,12 @@ from support.running import (
 )
 
 STAGES = ("none", "stage1", "stage2", "stage3")
-LAMBDAS = {f"{name}_lambda": value / 10 for name, value in mixture_cases.LAMBDAS.items()}
+LAMBDAS = {f"{name}_lambda": value / 10 for name, value in moe_cases.LAMBDAS.items()}
 
 
 @pytest.fixture
 def settings(tmp_path):
-    return {"model_name_or_path": mixture_cases.write_ernie(tmp_path / "ernie"), **LAMBDAS}
+    return {"model_name_or_path": moe_cases.write_ernie(tmp_path / "ernie"), **LAMBDAS}
 
 
 @pytest.mark.parametrize(("tuning", "stage"), [("Full", "SFT"), ("LoRA", "DPO")])

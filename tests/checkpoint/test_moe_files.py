@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import pytest
 import safetensors.numpy
-from peer import cases, mixture_cases
+from peer import cases, moe_cases
 from support.models import load, logits
 from support.running import metrics, result_bytes
 
@@ -16,7 +16,7 @@ from erniekit.checkpoint import loading, tuned_model
 from erniekit.models.safetensors_io import view_as_bfloat16
 from erniekit.training.trainer import Trainer
 
-IDS = mixture_cases.IDS
+IDS = moe_cases.IDS
 
 
 def stored(folder):
@@ -69,14 +69,14 @@ def test_either_layout_tunes_to_the_same_model(cli, ernie, paddle_layout, tmp_pa
 
 
 @pytest.mark.quick_cases(2)
-@pytest.mark.parametrize("name", mixture_cases.RUNS)
+@pytest.mark.parametrize("name", moe_cases.RUNS)
 def test_an_adapter_is_written_and_read_as_peft_does(cli, tmp_path, name):
-    family, settings = mixture_cases.RUNS[name]
+    family, settings = moe_cases.RUNS[name]
     base, accepted = (
-        mixture_cases.write_model(family, tmp_path / "base"),
-        mixture_cases.FOLDER / name,
+        moe_cases.write_model(family, tmp_path / "base"),
+        moe_cases.FOLDER / name,
     )
-    expected = cases.expected_arrays(mixture_cases.FOLDER)[name]
+    expected = cases.expected_arrays(moe_cases.FOLDER)[name]
     np.testing.assert_allclose(logits(load(base, accepted), IDS)[:, :96], expected, 0, 1e-4)
     assert np.abs(logits(load(base), IDS)[:, :96] - expected).max() > 0.01
 
@@ -91,13 +91,13 @@ def test_an_adapter_is_written_and_read_as_peft_does(cli, tmp_path, name):
 
 
 def test_an_adapter_that_peft_made_loads():
-    model = load(cases.family_folder("ernie4_5_moe"), mixture_cases.FOLDER / "pefts")
-    expected = cases.expected_arrays(mixture_cases.FOLDER)["pefts"]
+    model = load(cases.family_folder("ernie4_5_moe"), moe_cases.FOLDER / "pefts")
+    expected = cases.expected_arrays(moe_cases.FOLDER)["pefts"]
     np.testing.assert_allclose(logits(model, IDS), expected, 0, 1e-4)
 
 
 def test_experts_that_are_stored_stacked_load_too(tmp_path):
-    folder = mixture_cases.write_model("qwen3_moe", tmp_path / "model")
+    folder = moe_cases.write_model("qwen3_moe", tmp_path / "model")
     expected, weights = logits(load(folder), IDS), stored(folder)
     for layer, kinds in itertools.product((0, 2), (("gate", "up"), ("down",))):
         block = f"model.layers.{layer}.mlp.experts"
@@ -114,7 +114,7 @@ def test_a_setting_or_config_json_turns_the_correction_bias_off(cli, ernie, tmp_
     cli("export", ernie, "moe_use_aux_free=false", "--output", tmp_path / "set")
     expected = logits(load(tmp_path / "set"), IDS)
     assert np.abs(logits(load(ernie), IDS) - expected).max() > 0.01
-    folder = mixture_cases.write_ernie(tmp_path / "said", moe_use_aux_free=False)
+    folder = moe_cases.write_ernie(tmp_path / "said", moe_use_aux_free=False)
     weights = {name: w for name, w in stored(folder).items() if is_stored or "e_score" not in name}
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
     cli("export", folder, "--output", tmp_path / "again")
@@ -161,11 +161,11 @@ def test_lora_targets_that_experts_cannot_have_are_refused(cli, config, ernie, t
 )
 def test_an_unsupported_or_mismatched_config_is_refused_by_name(tmp_path, family, changes, named):
     with pytest.raises(ConfigError, match=named):
-        load(mixture_cases.write_model(family, tmp_path / "model", **changes))
+        load(moe_cases.write_model(family, tmp_path / "model", **changes))
 
 
 def float32_copy(source, target):
-    mixture_cases.write_model(source, target)
+    moe_cases.write_model(source, target)
     weights = {name: array.astype(np.float32) for name, array in stored(target).items()}
     safetensors.numpy.save_file(weights, target / "model.safetensors")
     return target
@@ -182,7 +182,7 @@ def test_frozen_layers_stay_in_bfloat16_and_no_bit_changes(tmp_path, family, mon
         start(trainer, **parts)
 
     monkeypatch.setattr(Trainer, "__init__", spying)
-    bases = mixture_cases.write_model(family, tmp_path / "a"), float32_copy(family, tmp_path / "b")
+    bases = moe_cases.write_model(family, tmp_path / "a"), float32_copy(family, tmp_path / "b")
     runs = [cases.tune(base / "job", base, "recompute=true") for base in bases]
     assert result_bytes(runs[0]) == result_bytes(runs[1])
     cases.tune(tmp_path / "full", bases[0], "fine_tuning=Full")

@@ -110,7 +110,7 @@ def test_submitted_requests_step_together_until_one_is_aborted(engine):
 
 
 def test_a_token_beyond_the_vocabulary_is_refused(engine):
-    prompt = engine.encode("red?")._replace(prompt=(1 << 20).to_bytes(4, sys.byteorder))
+    prompt = engine.encode("red?")._replace(token_ids=(1 << 20).to_bytes(4, sys.byteorder))
     with pytest.raises(ConfigError, match="token id 1048576"):
         engine.build_request(prompt, SamplingParams())
 

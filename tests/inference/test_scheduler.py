@@ -45,7 +45,9 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
     drawn_from = []
     monkeypatch.setattr(
-        SamplingParams, "draw", lambda _, scores, __: drawn_from.append(scores) or draw.randrange(3)
+        SamplingParams,
+        "sample",
+        lambda _, scores, __: drawn_from.append(scores) or draw.randrange(3),
     )
     engine, rows = (
         Scheduler(loaded, draw.randint(1, 6), draw.choice([10, 80, 999]), preempts=seed % 2),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import safetensors.numpy
-from peer import cases, mixture_cases
+from peer import cases, moe_cases
 from support.rows import random_chats, random_pairs, write_rows
 from support.running import assert_same_curve, metrics, run_all, write_config
 
@@ -12,7 +12,7 @@ from erniekit.data.batching.forest import flatten
 from erniekit.data.batching.loader import Position
 from erniekit.training.trainer import Trainer
 
-LAMBDAS = {f"{name}_lambda": value for name, value in mixture_cases.LAMBDAS.items()}
+LAMBDAS = {f"{name}_lambda": value for name, value in moe_cases.LAMBDAS.items()}
 #: Each has all rows in its one step.
 LAYOUTS = {
     "one pack": ["max_seq_len=2000"],
@@ -28,7 +28,7 @@ def job(ernie, tmp_path):
     return write_config(
         tmp_path / "job.yaml",
         model_name_or_path=ernie,
-        train_dataset_path=write_rows(tmp_path / "rows.jsonl", mixture_cases.ROWS),
+        train_dataset_path=write_rows(tmp_path / "rows.jsonl", moe_cases.ROWS),
         fine_tuning="Full",
         max_grad_norm=0,
         batch_size=1,
@@ -49,7 +49,7 @@ def assert_as_in_pytorch(out):
     ).items():
         assert metrics(out, name) == [(1, pytest.approx(value, rel=1e-4))], name
     moments = safetensors.numpy.load_file(out / "checkpoint-1/moment1.safetensors")
-    gradients = cases.expected_arrays(mixture_cases.FOLDER / "routers")
+    gradients = cases.expected_arrays(moe_cases.FOLDER / "routers")
     assert moments.keys() == gradients.keys()
     for name, moment in moments.items():
         ours = 10 * (moment.T if "_proj" in name and moment.ndim == 2 else moment)

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from peer import cases, mixture_cases
+from peer import cases, moe_cases
 from support.models import inputs, load, logits, sequence
 from support.rows import random_chats
 
@@ -70,13 +70,13 @@ def test_a_gate_far_below_zero_has_a_gradient_of_zero():
     assert hidden.grad.item() == 0
 
 
-@pytest.mark.parametrize("name", mixture_cases.SWITCHES)
+@pytest.mark.parametrize("name", moe_cases.SWITCHES)
 def test_a_routers_switches_equal_transformers(name, tmp_path):
-    family, changes = mixture_cases.SWITCHES[name]
-    expected = cases.expected_arrays(mixture_cases.FOLDER)[name]
-    switched = load(mixture_cases.write_model(family, tmp_path / name, **changes))
-    np.testing.assert_allclose(logits(switched, mixture_cases.IDS)[:, :96], expected, 0, 1e-4)
-    plain = logits(load(cases.family_folder(family)), mixture_cases.IDS)
+    family, changes = moe_cases.SWITCHES[name]
+    expected = cases.expected_arrays(moe_cases.FOLDER)[name]
+    switched = load(moe_cases.write_model(family, tmp_path / name, **changes))
+    np.testing.assert_allclose(logits(switched, moe_cases.IDS)[:, :96], expected, 0, 1e-4)
+    plain = logits(load(cases.family_folder(family)), moe_cases.IDS)
     assert np.abs(plain - expected).max() > 1e-3
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from peer import adapter_cases, cases, loss_cases, mixture_cases, vision_cases
+from peer import adapter_cases, cases, loss_cases, moe_cases, vision_cases
 from peer.cases import GOLDENS, IDS
 from support import images, tiny
 from support.models import load
@@ -93,13 +93,13 @@ def written(scratch):
 
 
 def mixtures(scratch):
-    shutil.rmtree(folder := mixture_cases.FOLDER, ignore_errors=True)
+    shutil.rmtree(folder := moe_cases.FOLDER, ignore_errors=True)
     models = {
-        name: [mixture_cases.write_model(family, scratch / name, **changes)]
-        for name, (family, changes) in mixture_cases.SWITCHES.items()
+        name: [moe_cases.write_model(family, scratch / name, **changes)]
+        for name, (family, changes) in moe_cases.SWITCHES.items()
     }
-    for name, (family, settings) in mixture_cases.RUNS.items():
-        base = mixture_cases.write_model(family, scratch / f"{name}-base")
+    for name, (family, settings) in moe_cases.RUNS.items():
+        base = moe_cases.write_model(family, scratch / f"{name}-base")
         run = cases.tune(scratch / name, base, "learning_rate=2e-2", *settings)
         assert main(["export", str(run)]) == 0
         models |= {name: [base, run / "adapter"], f"{name} merged": [run / "export"]}
@@ -119,16 +119,14 @@ def mixtures(scratch):
     )
     shutil.copytree(scratch / "pefts", folder / "pefts", ignore=shutil.ignore_patterns("*.md"))
     store("mixtures/pefts/adapter_config", cases.form(folder / "pefts")["adapter_config.json"])
-    logits = ask("logits", scratch, models=models, ids=mixture_cases.IDS)
-    for name in mixture_cases.RUNS:
+    logits = ask("logits", scratch, models=models, ids=moe_cases.IDS)
+    for name in moe_cases.RUNS:
         np.testing.assert_allclose(logits.pop(f"{name} merged"), logits[name], rtol=0, atol=1e-4)
     store_arrays(folder, {name: np.array(own)[:, :96] for name, own in logits.items()})
 
-    model = mixture_cases.write_ernie(scratch / "routed")
-    samples = list(mixture_cases.samples_of(model))
-    reply = ask(
-        "router_losses", scratch, model=model, samples=samples, lambdas=mixture_cases.LAMBDAS
-    )
+    model = moe_cases.write_ernie(scratch / "routed")
+    samples = list(moe_cases.samples_of(model))
+    reply = ask("router_losses", scratch, model=model, samples=samples, lambdas=moe_cases.LAMBDAS)
     (folder / "routers").mkdir()
     store_arrays(folder / "routers", reply.pop("gradients"))
     store("mixtures/routers/figures", reply)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
-from peer import mixture_cases
+from peer import moe_cases
 from support import images, tiny
 from support.rows import chat, contents, random_chats, write_rows
 from support.running import ROOT, metrics, result_arrays
@@ -27,7 +27,7 @@ RUNS = ("kto", "experts", "pictures")
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/v2", tmp_path / "v2"))
     tiny.write_model(Path("model"), hidden=8, layers=1)
-    mixture_cases.write_model("granitemoe", Path("mixture"))
+    moe_cases.write_model("granitemoe", Path("mixture"))
     images.write_model(Path("seeing"), "qwen3_vl")
     return json.loads(Path("expected.json").read_text())
 

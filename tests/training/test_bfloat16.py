@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from peer import mixture_cases
+from peer import moe_cases
 from support import images, tiny
 from support.jobs import assert_trains_alike, write_job
 from support.marks import slow
@@ -71,7 +71,7 @@ def test_bf16_trains_as_float32_does_and_resumes_to_the_bit(
 def test_other_models_stay_near_float32(cli, config, data, tmp_path, request, kind):
     words = ["fine_tuning=LoRA"] if kind in ("frozen experts", "nf4") else []
     if "experts" in kind:
-        words += [f"model_name_or_path={mixture_cases.write_model('granitemoe', tmp_path / 'm')}"]
+        words += [f"model_name_or_path={moe_cases.write_model('granitemoe', tmp_path / 'm')}"]
     if kind == "images":
         rows = data(images.mixed_rows(tmp_path))
         words += [f"model_name_or_path={images.write_model(tmp_path / 'm', 'qwen3_vl')}"]

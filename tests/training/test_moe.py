@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from peer import cases, mixture_cases
+from peer import cases, moe_cases
 from support.marks import slow
 from support.rows import random_chats, random_pairs
 from support.running import metrics, result_bytes, rewind
@@ -19,7 +19,7 @@ ROWS = {
 @pytest.mark.parametrize("tuning", [slow("Full"), "LoRA"])
 @pytest.mark.parametrize(("stage", "family"), zip(ROWS, cases.MIXTURES, strict=True))
 def test_a_run_learns_and_resumes_to_the_bit(cli, config, data, tmp_path, stage, family, tuning):
-    base, rows = mixture_cases.write_model(family, tmp_path / "base"), data(ROWS[stage])
+    base, rows = moe_cases.write_model(family, tmp_path / "base"), data(ROWS[stage])
     words = [config, f"model_name_or_path={base}", f"stage={stage}", f"fine_tuning={tuning}"]
     words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "save_steps=3"]
     words += ["gradient_accumulation_steps=2", "lora_dropout=0.1", "moe_aux_loss_lambda=0.01"]
@@ -36,7 +36,7 @@ def test_a_run_learns_and_resumes_to_the_bit(cli, config, data, tmp_path, stage,
 
 @pytest.mark.parametrize("family", ["granite", "granitemoe"])
 def test_granites_dropout_is_left_out_with_a_warning(cli, config, tmp_path, family):
-    base = mixture_cases.write_model(family, tmp_path / "base", attention_dropout=0.1)
+    base = moe_cases.write_model(family, tmp_path / "base", attention_dropout=0.1)
     words = [config, f"model_name_or_path={base}", "max_steps=1"]
     assert "add attention_dropout=0" in cli("train", *words, exit_code=2)
     cli("train", *words, "attention_dropout=0")

@@ -72,7 +72,7 @@ def test_rows_get_the_gradient_of_the_whole_table(tmp_path, has_head):
     whole, apart, text = load(base), load(base), [3, 9, 9, 17, 4, 3, 50]
     rows = dict.fromkeys(whole.tables(), ids)
     TrainableSpec(
-        embeddings=EmbeddingSpec.from_config(whole.shape), adapters={}, trainable_tokens=rows
+        embeddings=EmbeddingSpec.from_config(whole.config), adapters={}, trainable_tokens=rows
     ).apply(apart)
     weights, trained = dict(whole.named_parameters()), apart.trained_parameters()
     for path in rows:

@@ -1,5 +1,6 @@
 """A `Source`, and where its records come from: files, a folder, a glob, memory or the hub."""
 
+import contextlib
 import glob
 import os
 import re
@@ -17,7 +18,7 @@ from erniekit.data.sources.containers import Reading, data_suffix, read_records
 from erniekit.data.sources.memory import PREFIX, is_a, is_table, load_rows, memory_records
 from erniekit.data.sources.records import DataWarning, Record
 from erniekit.errors import ConfigError
-from erniekit.utils.files import RUN_MARK
+from erniekit.utils.files import RUN_MARK, read_json
 from erniekit.utils.text import did_you_mean, some_of
 
 _ROLE_FIELDS = {"role", "from"}
@@ -160,6 +161,9 @@ def _is_generated(path: Path) -> bool:
     """Whether erniekit wrote this path, or it is a lock file. Outputs may lie among the data."""
     if _RUN_OUTPUTS.fullmatch(path.name):
         return all((path.parent / name).exists() for name in ("settings.yaml", "reader.json"))
+    if path.name == "events.jsonl":  # In a run of an earlier release, this is the user's file.
+        with contextlib.suppress(ConfigError, OSError, AttributeError):
+            return bool(read_json(path.with_name(RUN_MARK)).get("event_log"))
     return bool(_NEVER_DATA.fullmatch(path.name))
 
 

@@ -170,3 +170,9 @@ def test_a_run_and_a_cache_among_the_data_are_no_data(cli, config, data, tmp_pat
     cli("train", config, *words)
     printed = cli("train", config, *words)
     assert "already finished" in printed and "also holds" not in cli("prepare", config, *words)
+
+
+def test_a_users_own_events_file_is_data(model, data, tmp_path):
+    (tmp_path / "rows").mkdir()
+    file = data([chat("q", "a")], "rows/events.jsonl")
+    assert contents(SFTReader(file.parent, model)) == contents(SFTReader(file, model))

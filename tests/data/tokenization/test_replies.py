@@ -61,9 +61,9 @@ def test_a_prompt_is_the_one_that_transformers_gives(tmp_path, name):
         )
         sample = sample_of(processor, {"messages": messages, "tools": tools})
         branch = sample.pieces[-1][-1]
-        assert as_list(question.prompt) == as_list(branch.ids)[: branch.spans[-1].start]
+        assert as_list(question.token_ids) == as_list(branch.ids)[: branch.spans[-1].start]
         if "reasoning_content" not in messages[-1]:  # With it, training may switch thinking on.
-            assert " ".join(map(str, as_list(question.prompt))) == theirs["prompt"]
+            assert " ".join(map(str, as_list(question.token_ids))) == theirs["prompt"]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_decode_graph_with_adapters_gives_the_logits_of_a_plain_pass(
     loaded = adapted(cases.family_folder(name), stored, computed)
     drawn = []
     monkeypatch.setattr(
-        SamplingParams, "draw", lambda _, scores, __: drawn.append(scores) or len(drawn) % 3
+        SamplingParams, "sample", lambda _, scores, __: drawn.append(scores) or len(drawn) % 3
     )
     scheduler, errors = Scheduler(loaded, 3, 999), []
     for number, length in enumerate((5, 30, 11)):
@@ -159,11 +159,11 @@ def test_a_decoder_with_its_own_hidden_states_generates_the_references_tokens(mo
 
 def test_a_sequence_with_nans_harms_no_other(model):
     loaded = load(model)
-    shape = loaded.shape
-    cache = KVCache(shape)
+    config = loaded.config
+    cache = KVCache(config)
     cache.grow(60)
-    heads = shape.num_attention_heads, *[shape.num_key_value_heads] * 2
-    given = [np.ones((49, count, shape.head_dim), np.float32) for count in heads]
+    heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+    given = [np.ones((49, count, config.head_dim), np.float32) for count in heads]
     for array in given:
         array[:40] = np.nan
     sequences = [SequenceSlice(cache.take(new), new) for new in (40, 8, 1)]
