@@ -72,7 +72,7 @@ docs: .venv/.ready
 
 # Needs uv. One set of pins serves Python 3.10 to 3.12.
 lock:
-	uv pip compile setup.cfg --extra cpu --extra dev --universal --python-version 3.10 \
+	uv pip compile setup.cfg --extra cpu --extra dev --extra paddlenlp --universal --python-version 3.10 \
 		--no-header --no-annotate --quiet --output-file requirements/pinned.txt
 
 .venv/.ready: requirements/pinned.txt setup.cfg
