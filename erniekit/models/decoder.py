@@ -8,19 +8,9 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from erniekit.models import layers
 from erniekit.models.config import ModelConfig
 from erniekit.models.inputs import ModelInput
-from erniekit.models.layers import (
-    DecoderLayer,
-    Embedding,
-    ForwardContext,
-    GroupedLinear,
-    Linear,
-    RMSNorm,
-    place,
-    scale,
-    select_rows,
-)
 from erniekit.models.model import Model
 from erniekit.ops.attention import Attend
 from erniekit.ops.reference import Ops, Rotate
@@ -34,12 +24,12 @@ class Decoder(Model):
         super().__init__(config, ops)
         self._path = path
         stack = nn.Layer()
-        stack.embed_tokens = Embedding(config)
-        stack.layers = nn.LayerList(list(map(self._layer, range(config.num_hidden_layers))))
-        stack.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
-        place(self, path, stack)
+        stack.embed_tokens = layers.Embedding(config)
+        stack.layers = nn.LayerList([self._build_layer(n) for n in range(config.num_hidden_layers)])
+        stack.norm = layers.RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
+        layers.place(self, path, stack)
         if not config.tie_word_embeddings:
-            self.lm_head = Embedding(config)
+            self.lm_head = layers.Embedding(config)
 
     @property
     def stack(self) -> nn.Layer:
@@ -47,7 +37,7 @@ class Decoder(Model):
         return attrgetter(self._path)(self)
 
     @property
-    def head(self) -> Embedding:
+    def head(self) -> layers.Embedding:
         return self.stack.embed_tokens if self.config.tie_word_embeddings else self.lm_head
 
     def blocks(self) -> list[nn.Layer]:
@@ -55,31 +45,29 @@ class Decoder(Model):
 
     def hidden_states(self, inputs: ModelInput) -> Tensor:
         cos, sin = self.rotary.cos_sin(inputs.positions)
-        hidden, *additions = self._embedded(inputs)
+        hidden, *additions = self._embed(inputs)
         if inputs.captured_layers and not additions:
-            return self._final(inputs.captured_layers(hidden, cos, sin, inputs.attend))
+            return self._final_norm(inputs.captured_layers(hidden, cos, sin, inputs.attend))
         rotate = self.ops.rope(cos, sin, interleaved=self.config.rope.rope_interleaved)
-        gradient_checkpointing = self.gradient_checkpointing and self.training
-        context = ForwardContext(
-            rotate, inputs.attend, {}, inputs.router_stats, gradient_checkpointing
-        )
+        recompute = self.gradient_checkpointing and self.training
+        context = layers.ForwardContext(rotate, inputs.attend, {}, inputs.router_stats, recompute)
         for number, layer in enumerate(self.stack.layers, 1):
             # No later layer looks at the last one's other positions.
             output_rows = inputs.scored if number == self.config.num_hidden_layers else None
             hidden = layer(hidden, context, output_rows)
             if additions:
-                hidden = hidden + select_rows(output_rows, additions.pop(0))
-        return self._final(hidden)
+                hidden = hidden + layers.select_rows(output_rows, additions.pop(0))
+        return self._final_norm(hidden)
 
     def decoding(self, rows: int) -> Callable[[ModelInput], Tensor]:
         """Return `logits`, with the layers captured by the back end where it can do that."""
         if type(self).hidden_states is not Decoder.hidden_states:
             return self.logits  # It may run the layers in a way that a capture would miss.
-        layers = [partial(_run_layer, layer) for layer in self.stack.layers]
+        functions = [partial(_run_layer, layer) for layer in self.stack.layers]
         sizes = rows, self.config.hidden_size, self.config.head_dim
         interleaved = self.config.rope.rope_interleaved
         with paddle.no_grad():
-            captured = self.ops.capture_layers(layers, *sizes, interleaved=interleaved)
+            captured = self.ops.capture_layers(functions, *sizes, interleaved=interleaved)
         return lambda inputs: self.logits(inputs._replace(captured_layers=captured))
 
     def depths(self) -> dict[str, float]:
@@ -91,20 +79,22 @@ class Decoder(Model):
         return {path: levels.get(p.name, top) / top for path, p in self.named_parameters()}
 
     def projections(self) -> list[Tensor]:
-        layers = self.stack.sublayers()
-        return [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
+        kinds = layers.Linear | layers.GroupedLinear
+        return [layer.weight for layer in self.stack.sublayers() if isinstance(layer, kinds)]
 
-    def _final(self, hidden: Tensor) -> Tensor:
-        return scale(self.stack.norm(hidden), self.config.logit_multiplier)
+    def _final_norm(self, hidden: Tensor) -> Tensor:
+        return layers.scale(self.stack.norm(hidden), self.config.logit_multiplier)
 
-    def _layer(self, number: int) -> DecoderLayer:
-        return DecoderLayer(self.config, self.ops, number)
+    def _build_layer(self, number: int) -> layers.DecoderLayer:
+        return layers.DecoderLayer(self.config, self.ops, number)
 
-    def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
+    def _embed(self, inputs: ModelInput) -> Sequence[Tensor]:
         """Return the first layer's input, then what is added after each of the first layers."""
         embedded = self.stack.embed_tokens(functional.embedding, inputs.ids)
-        return [scale(embedded, self.config.embedding_multiplier)]
+        return [layers.scale(embedded, self.config.embedding_multiplier)]
 
 
-def _run_layer(layer: DecoderLayer, hidden: Tensor, rotate: Rotate, attend: Attend) -> Tensor:
-    return layer(hidden, ForwardContext(rotate, attend, {}), None)
+def _run_layer(
+    layer: layers.DecoderLayer, hidden: Tensor, rotate: Rotate, attend: Attend
+) -> Tensor:
+    return layer(hidden, layers.ForwardContext(rotate, attend, {}), None)

@@ -44,13 +44,12 @@ class ImageBatch:
         self.views = list({image.resized.key: image.resized for image in flat.images}.values())
         self.held = {} if held is None else held
         sizes = (len(view.layout.slots) for view in self.views)
-        firsts = dict(
-            zip((view.key for view in self.views), accumulate(sizes, initial=len(flat.ids)))
-        )
+        starts = accumulate(sizes, initial=len(flat.ids))
+        first_rows = {view.key: start for view, start in zip(self.views, starts)}
         #: For each position, its row among the text's embeddings followed by the features.
         self.rows = np.arange(len(flat.ids))
         for view, places, features in flat.images:
-            self.rows[places] = firsts[view.key] + features
+            self.rows[places] = first_rows[view.key] + features
         new = (view for view in self.views if view.key not in cached and view.key not in self.held)
         self.decoding = start_decoding(new)
 
@@ -64,7 +63,7 @@ class ModelInput(NamedTuple):
     labels: Tensor
     attend: Attend
     is_padding: bool
-    #: The real numbers that the loss sent along, if any.
+    #: The floats that the loss needs on the device, such as DPO's reference logprobs.
     targets: Tensor | None
     #: For a vision model: the images, and their `rows`.
     images: tuple[ImageBatch, Tensor] | None = None

@@ -34,13 +34,13 @@ class Embedding(nn.Layer):
         self.weight = self.create_parameter([config.vocab_size, config.hidden_size], unset())
 
     def forward(
-        self, use: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, labels: Tensor | None = None
+        self, op: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, labels: Tensor | None = None
     ) -> Tensor:
-        """Call `use(inputs, table)`. Under ZeRO-3, the table is whole only within this call.
+        """Call `op(inputs, table)`. Under ZeRO-3, the table is whole only within this call.
 
-        `labels` are given where `use` computes their logprobs.
+        `labels` are given where `op` computes their logprobs.
         """
-        return use(inputs, self.weight)
+        return op(inputs, self.weight)
 
 
 class Linear(nn.Linear):
@@ -105,9 +105,8 @@ class SelfAttention(nn.Layer):
         )
         if self._config.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
-        key = scale(
-            key, self._config.attention_score_multiplier
-        )  # Of the two, the keys are smaller.
+        # The keys are scaled, since they are smaller than the queries.
+        key = scale(key, self._config.attention_score_multiplier)
         attended = context.attend(self._number, *context.rotate(query, key), value)
         return self.o_proj(attended.reshape([length, -1]))
 
@@ -142,9 +141,8 @@ class DecoderLayer(nn.Layer):
         self.self_attn = SelfAttention(config, ops, number)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
         self._factor = config.residual_multiplier
-        for name, layer in (
-            feed_forward or {"mlp": MLP(config, ops, config.intermediate_size)}
-        ).items():
+        feed_forward = feed_forward or {"mlp": MLP(config, ops, config.intermediate_size)}
+        for name, layer in feed_forward.items():
             self.add_sublayer(name, layer)
 
     def forward(

@@ -63,15 +63,14 @@ class Model(nn.Layer):
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
         """Return the paths of the linear layers that `names` match, or of all not frozen."""
         layers = dict(self.named_sublayers())
-        paths = [
-            path for path, layer in layers.items() if isinstance(layer, nn.Linear | GroupedLinear)
-        ]
+        linear = nn.Linear | GroupedLinear
+        paths = [path for path, layer in layers.items() if isinstance(layer, linear)]
         frozen = {path for path in paths if layers[path].weight.stop_gradient}
         chosen = set() if names else {*paths} - frozen
         for name in names:
-            matches = self._meant(name, paths)
+            matches = self._matching_paths(name, paths)
             if not matches:
-                raise _unknown("lora_target_modules", "layer that can be adapted", name, paths)
+                raise _name_error("lora_target_modules", "layer that can be adapted", name, paths)
             if frozen.issuperset(matches):
                 raise ConfigError(
                     f"lora_target_modules: {name!r} means layers that freeze_config or "
@@ -85,9 +84,10 @@ class Model(nn.Layer):
         modules = [path for path, _ in self.named_sublayers()]
         found = set()
         for name in names:
-            matches = self.tables()[-1:] if name == "lm_head" else self._meant(name, modules)
+            is_head = name == "lm_head"  # A tied head has the path of the embeddings.
+            matches = self.tables()[-1:] if is_head else self._matching_paths(name, modules)
             if not matches:
-                raise _unknown(key, "module", name, modules)
+                raise _name_error(key, "module", name, modules)
             starts = tuple(f"{path}." for path in matches)
             found |= {path for path, _ in self.named_parameters() if path.startswith(starts)}
         return found
@@ -106,10 +106,10 @@ class Model(nn.Layer):
         """Return the paths of the parameters that stay float32 in any precision."""
         return []
 
-    def cache_image_features(self, most_bytes: int, *, of_training: bool) -> None:
+    def cache_image_features(self, max_bytes: int, *, of_training: bool) -> None:
         """Cache what frozen layers compute from an image, for the next time it is seen."""
 
-    def _meant(self, name: str, paths: list[str]) -> list[str]:
+    def _matching_paths(self, name: str, paths: list[str]) -> list[str]:
         """Return the paths that a name from the settings matches."""
         return [path for path in paths if matches_module(name, path)]
 
@@ -163,7 +163,7 @@ def matches_module(name: str, path: str) -> bool:
     return any(fnmatchcase(f".{path}", f"*.{pattern}") for pattern in names)
 
 
-def _unknown(key: str, kind: str, name: str, paths: list[str]) -> ConfigError:
+def _name_error(key: str, kind: str, name: str, paths: list[str]) -> ConfigError:
     ends = (re.sub(r".*\.(?=\D)", "", path) for path in paths)
     known = dict.fromkeys(re.sub(r"\.\d+$", ".N", end) for end in ends)
     return ConfigError(

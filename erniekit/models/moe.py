@@ -9,18 +9,11 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.errors import ConfigError
+from erniekit.models import layers
 from erniekit.models.config import MoEModelConfig
 from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import RouterScores, RouterStats
-from erniekit.models.layers import (
-    MLP,
-    DecoderLayer,
-    ForwardContext,
-    GroupedLinear,
-    place,
-    select_rows,
-    unset,
-)
+from erniekit.models.layers import DecoderLayer, ForwardContext, select_rows, unset
 from erniekit.models.model import matches_module
 from erniekit.ops.moe import TokenDispatch
 from erniekit.ops.reference import Ops
@@ -40,13 +33,12 @@ class Router(nn.Layer):
 
     def __init__(self, config: MoEModelConfig) -> None:
         super().__init__()
-        dtype = "float32" if config.experts.has_float32_router else None
-        self.weight = self.create_parameter(
-            [config.experts.num_experts, config.hidden_size], unset(), dtype
-        )
-        if config.experts.has_correction_bias:
+        moe = config.experts
+        dtype = "float32" if moe.has_float32_router else None
+        self.weight = self.create_parameter([moe.num_experts, config.hidden_size], unset(), dtype)
+        if moe.has_correction_bias:
             self.moe_statics = nn.Layer()
-            bias = self.create_parameter([1, config.experts.num_experts], unset(), "float32")
+            bias = self.create_parameter([1, moe.num_experts], unset(), "float32")
             bias.stop_gradient = True
             self.moe_statics.e_score_correction_bias = bias
 
@@ -64,15 +56,12 @@ class MoELayer(nn.Layer):
         self._config = moe = config.experts
         self._ops, self._router, self._number = ops, router, moe.layer_indices.index(number)
         self.add_sublayer(router, Router(config))
-        gate_up = GroupedLinear(moe.num_experts, config.hidden_size, 2 * moe.intermediate_size)
-        place(self, "experts.gate_up_proj", gate_up)
-        place(
-            self,
-            "experts.down_proj",
-            GroupedLinear(moe.num_experts, moe.intermediate_size, config.hidden_size),
-        )
+        hidden, inner = config.hidden_size, moe.intermediate_size
+        self.experts = nn.Layer()
+        self.experts.gate_up_proj = layers.GroupedLinear(moe.num_experts, hidden, 2 * inner)
+        self.experts.down_proj = layers.GroupedLinear(moe.num_experts, inner, hidden)
         if moe.shared_expert_intermediate_size:
-            self.shared_experts = MLP(config, ops, moe.shared_expert_intermediate_size)
+            self.shared_experts = layers.MLP(config, ops, moe.shared_expert_intermediate_size)
 
     def forward(
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
@@ -87,13 +76,11 @@ class MoELayer(nn.Layer):
             probabilities = stats.measure(self._number, scores) if stats else scores.probabilities
             weights = self._routing_weights(select_rows(output_rows, probabilities), dispatch)
         hidden = select_rows(output_rows, hidden)
-        first, last = (stack(hidden.shape[0]) for stack in self.experts.children())
-        result = self._ops.experts(hidden, weights, dispatch, first, last)
-        return (
-            result + self.shared_experts(hidden)
-            if self._config.shared_expert_intermediate_size
-            else result
-        )
+        gate_up, down = (projection(hidden.shape[0]) for projection in self.experts.children())
+        result = self._ops.experts(hidden, weights, dispatch, gate_up, down)
+        if self._config.shared_expert_intermediate_size:
+            return result + self.shared_experts(hidden)
+        return result
 
     @paddle.no_grad()
     def _choose(
@@ -111,14 +98,12 @@ class MoELayer(nn.Layer):
         picks = picks.reshape(len(vectors), -1, self._config.top_k)
         if stats:
             stats.count(self._number, picks[0], picks[-1])
-        return TokenDispatch(
-            picks[0] if output_rows is None else picks[0][rows], self._config.num_experts
-        )
+        chosen = picks[0] if output_rows is None else picks[0][rows]
+        return TokenDispatch(chosen, self._config.num_experts)
 
     def _routing_weights(self, probabilities: Tensor, dispatch: TokenDispatch) -> Tensor:
-        weights = paddle.gather(probabilities.flatten(), dispatch.places).reshape(
-            [dispatch.length, -1]
-        )
+        weights = paddle.gather(probabilities.flatten(), dispatch.places)
+        weights = weights.reshape([dispatch.length, -1])
         if not self._config.norm_topk_prob:
             return weights
         return weights / weights.sum(1, keepdim=True).clip(min=self._config.norm_min)
@@ -136,9 +121,8 @@ class MoEDecoderLayer(DecoderLayer):
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         normed = self.post_attention_layernorm(hidden)
-        return select_rows(output_rows, hidden), getattr(self, self._block)(
-            normed, context, output_rows
-        )
+        residual = select_rows(output_rows, hidden)
+        return residual, getattr(self, self._block)(normed, context, output_rows)
 
 
 class MoEModel(Decoder):
@@ -147,7 +131,7 @@ class MoEModel(Decoder):
     config: MoEModelConfig
 
     def __init__(self, config: MoEModelConfig, ops: Ops, names: MoENames) -> None:
-        self.__dict__["_names"] = names
+        self.__dict__["_names"] = names  # `_build_layer` needs it within the base's `__init__`.
         super().__init__(config, ops)
         if config.experts.ignores_correction_bias:
             self.drop_corrections()
@@ -156,15 +140,16 @@ class MoEModel(Decoder):
         self.zeroed |= {path for path, _ in self.named_parameters() if ".moe_statics." in path}
 
     def float32_parameters(self) -> list[str]:
-        layers = ["moe_statics"]
+        names = ["moe_statics"]
         if self.config.experts.has_float32_router:
-            layers.append(self._names.router)
-        return [path for path, _ in self.named_parameters() if path.split(".")[-2] in layers]
+            names.append(self._names.router)
+        return [path for path, _ in self.named_parameters() if path.split(".")[-2] in names]
 
     def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
         """Also refuse half of the experts' fused gate and up projection, which has one adapter."""
         targets = super().lora_targets(names)
-        for path in (path for path in targets if names and path.endswith(_FUSED)):
+        fused = [path for path in targets if names and path.endswith(_FUSED)]
+        for path in fused:
             whole, *halves = (
                 any(matches_module(name, alias) for name in names) for alias in _aliases(path)
             )
@@ -186,14 +171,14 @@ class MoEModel(Decoder):
                 )
         return found
 
-    def _meant(self, name: str, paths: list[str]) -> list[str]:
+    def _matching_paths(self, name: str, paths: list[str]) -> list[str]:
         return [
             path for path in paths if any(matches_module(name, alias) for alias in _aliases(path))
         ]
 
-    def _layer(self, number: int) -> DecoderLayer:
+    def _build_layer(self, number: int) -> DecoderLayer:
         if number not in self.config.experts.layer_indices:
-            return super()._layer(number)
+            return super()._build_layer(number)
         return MoEDecoderLayer(self.config, self.ops, number, self._names)
 
 

@@ -63,11 +63,8 @@ class TrainableSpec:
         model.freeze(args.freeze_config)
         for path in model.parameters_in(args.freeze_modules, "freeze_modules") - to_save:
             parameters[path].stop_gradient = True
-        spec = cls(
-            embeddings=EmbeddingSpec.from_config(model.config),
-            adapters=None,
-            full_parameters=frozenset(to_save),
-        )
+        embeddings = EmbeddingSpec.from_config(model.config)
+        spec = cls(embeddings=embeddings, adapters=None, full_parameters=frozenset(to_save))
         if lora := LoRA.from_args(args):
             spec = spec._with_adapters(model, lora, initial or spec)
             if not spec.adapters:
@@ -76,9 +73,8 @@ class TrainableSpec:
                     "or set fine_tuning: Full."
                 )
         else:
-            spec = dataclasses.replace(
-                spec, full_parameters=spec.full_parameters.union(model.trained_parameters())
-            )
+            full = spec.full_parameters.union(model.trained_parameters())
+            spec = dataclasses.replace(spec, full_parameters=full)
             if not spec.full_parameters:
                 raise ConfigError("No layer is left to train. Name less in freeze_modules.")
         drops_bias = bool(model.zeroed or (initial and initial.drops_correction_bias))
@@ -114,11 +110,11 @@ class TrainableSpec:
         self, paths: Collection[str], ids: Collection[int]
     ) -> "TrainableSpec":
         """Also train the tokens `ids` in the embedding tables `paths`, where those are frozen."""
-        frozen = [path for path in paths if ids and f"{path}.weight" not in self.full_parameters]
-        tokens = {
-            path: tuple(sorted({*self.trainable_tokens.get(path, ()), *ids})) for path in frozen
-        }
-        return dataclasses.replace(self, trainable_tokens={**self.trainable_tokens, **tokens})
+        tokens = dict(self.trainable_tokens)
+        for path in paths:
+            if ids and f"{path}.weight" not in self.full_parameters:
+                tokens[path] = tuple(sorted({*tokens.get(path, ()), *ids}))
+        return dataclasses.replace(self, trainable_tokens=tokens)
 
     def apply(self, model: Model) -> None:
         """Freeze and adapt a model that has no values yet, and has this spec's embedding sizes.

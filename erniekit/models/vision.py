@@ -26,10 +26,10 @@ class ImageFeatureCache:
     one would only push out another that is still to come.
     """
 
-    def __init__(self, most_bytes: int = 0, *, of_training: bool = False) -> None:
+    def __init__(self, max_bytes: int = 0, *, of_training: bool = False) -> None:
         """Without `of_training`, it keeps only what evaluation and DPO's references see."""
-        self.is_in_use = most_bytes > 0
-        self._free_bytes, self._of_training = most_bytes, of_training
+        self.is_in_use = max_bytes > 0
+        self._free_bytes, self._of_training = max_bytes, of_training
         self._arrays: dict[bytes, NDArray[Any]] = {}
 
     def __contains__(self, key: object) -> bool:
@@ -58,18 +58,26 @@ class VisionEncoder(nn.Layer):
         *,
         encode: Callable[[Patches, bool], Tensor],
         tower: Sequence[nn.Layer],
-        align: Callable[[Tensor], Tensor],
+        project: Callable[[Tensor], Tensor],
         projector: Sequence[nn.Layer],
     ) -> None:
-        """`encode` runs the encoder's layers, `tower`, and `align` the projector's, `projector`.
+        """`encode` runs the encoder's layers, `tower`, and `project` those of `projector`.
 
-        The first returns a row for each patch, and the second one for each token. Where the encoder
-        has taps (DeepStack), their results follow the main one in each row.
+        The first returns a row for each patch, and the second one for each token. With DeepStack,
+        the inner layers' results follow the main one in each row.
         """
         super().__init__()
-        self._config, self._ops, self._functions = config, ops, (encode, align)
+        self._config, self._ops = config, ops
+        self._functions = encode, project  # In a tuple, a layer does not become a sublayer.
         self.tower, self.projector = nn.LayerList(tower), nn.LayerList(projector)
         self.feature_cache = ImageFeatureCache()
+
+    @classmethod
+    def from_layers(
+        cls, config: VisionEncoderConfig, ops: Ops, vit: nn.Layer, projector: nn.Layer
+    ) -> "VisionEncoder":
+        """Build it from an encoder and a projector that are each one callable layer."""
+        return cls(config, ops, encode=vit, tower=[vit], project=projector, projector=[projector])
 
     def needs_grad(self) -> bool:
         return paddle.is_grad_enabled() and _is_trained(self)
@@ -78,23 +86,23 @@ class VisionEncoder(nn.Layer):
         self, images: ImageBatch, gradient_checkpointing: bool, is_training: bool
     ) -> Tensor:
         """Return the features of all images, one after the other."""
-        encode, align = self._functions
+        encode, project = self._functions
         if not (images.views or self.needs_grad()):
             return paddle.zeros([1])
         if paddle.is_grad_enabled() and _is_trained(self.tower):
             frames = [frame for view in images.views for frame in _frames(view, images)]
             patches = Patches(frames or [self._blank_frame()], self._config, self._ops)
-            return align(encode(patches, gradient_checkpointing))
+            return project(encode(patches, gradient_checkpointing))
         new = [view for view in images.views if view.key not in images.held]
-        is_finished = not _is_trained(self.projector)
-        fixed = self._without_gradients(new, images, is_finished, is_training)
+        projects = not _is_trained(self.projector)  # A frozen projector's result is cached too.
+        frozen = self._encode_frozen(new, images, projects, is_training)
         if self.needs_grad():
-            return align(paddle.concat(fixed or self._encoded([self._blank_frame()], False)))
-        for view, values in zip(new, fixed):
-            images.held[view.key] = values if is_finished else align(values)
+            return project(paddle.concat(frozen or self._encoded([self._blank_frame()], False)))
+        for view, values in zip(new, frozen):
+            images.held[view.key] = values if projects else project(values)
         return paddle.concat([images.held[view.key] for view in images.views])
 
-    def _without_gradients(
+    def _encode_frozen(
         self, views: list[ResizedImage], images: ImageBatch, projects: bool, is_training: bool
     ) -> list[Tensor]:
         """Encode a grid at a time, so that a result is the same in any batch and after a resume."""
@@ -109,17 +117,16 @@ class VisionEncoder(nn.Layer):
         ]
 
     def _encoded(self, frames: list[Frame], projects: bool) -> list[Tensor]:
-        encode, align = self._functions
+        encode, project = self._functions
 
         def compute(frame: Frame) -> Tensor:
             states = encode(Patches([frame], self._config, self._ops), False)
-            return align(states) if projects else states
+            return project(states) if projects else states
 
         sizes = [len(pixels) for _, pixels in frames]
         # After a resume the cache is empty, so an image is computed beside other images.
-        return self._ops.map_images(
-            compute, frames, sizes, batch_invariant=self.feature_cache.is_in_use
-        )
+        is_cached = self.feature_cache.is_in_use
+        return self._ops.map_images(compute, frames, sizes, batch_invariant=is_cached)
 
     def _blank_frame(self) -> Frame:
         """Return a blank image: every trained weight needs a gradient, also from text alone."""
@@ -139,6 +146,9 @@ def _is_trained(layer: nn.Layer) -> bool:
 class VisionModel(Decoder):
     """A decoder whose placeholder tokens get their images' features in place of embeddings."""
 
+    config: VisionModelConfig
+    vision_encoder: VisionEncoder
+
     def __init__(
         self,
         config: VisionModelConfig,
@@ -151,11 +161,8 @@ class VisionModel(Decoder):
         super().__init__(config, ops, path)
         for layer_path, layer in layers.items():
             place(self, layer_path, layer)
-        self.encoder_config = config.vision_config
-        self.vision_encoder: VisionEncoder
-        self.__dict__["vision_encoder"] = (
-            vision_encoder  # As a sublayer, it would give its weights a second path.
-        )
+        # As a sublayer, it would give its weights a second path.
+        self.__dict__["vision_encoder"] = vision_encoder
 
     def blocks(self) -> list[nn.Layer]:
         return [self.vision_encoder, *super().blocks()]
@@ -166,34 +173,34 @@ class VisionModel(Decoder):
             "freeze_aligner": [self.vision_encoder.projector],
             "freeze_lm": [self.stack, self.head],
         }
-        roots = [root for part in parts for root in by_part[part]]
-        for parameter in (parameter for root in roots for parameter in root.parameters()):
-            parameter.stop_gradient = True
+        for part in parts:
+            for layer in by_part[part]:
+                for parameter in layer.parameters():
+                    parameter.stop_gradient = True
 
-    def cache_image_features(self, most_bytes: int, *, of_training: bool) -> None:
-        self.vision_encoder.feature_cache = ImageFeatureCache(most_bytes, of_training=of_training)
+    def cache_image_features(self, max_bytes: int, *, of_training: bool) -> None:
+        self.vision_encoder.feature_cache = ImageFeatureCache(max_bytes, of_training=of_training)
 
     def prepare_images(
         self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None
     ) -> ImageBatch:
         return ImageBatch(flat, self.vision_encoder.feature_cache, held)
 
-    def _meant(self, name: str, paths: list[str]) -> list[str]:
+    def _matching_paths(self, name: str, paths: list[str]) -> list[str]:
         """Prefer the decoder's layers: q_proj means those, though the encoder has one too."""
-        found = super()._meant(name, paths)
+        found = super()._matching_paths(name, paths)
         in_decoder = [path for path in found if path.startswith(f"{self._path}.")]
         return in_decoder if in_decoder and not name.startswith("*") else found
 
-    def _embedded(self, inputs: ModelInput) -> Sequence[Tensor]:
+    def _embed(self, inputs: ModelInput) -> Sequence[Tensor]:
         assert inputs.images
         images, rows = inputs.images
-        features = self.vision_encoder(
-            images, self.gradient_checkpointing and self.training, self.training
-        )
-        [text] = super()._embedded(inputs)
+        recompute = self.gradient_checkpointing and self.training
+        features = self.vision_encoder(images, recompute, self.training)
+        [text] = super()._embed(inputs)
         if not (images.views or self.vision_encoder.needs_grad()):
             return [text]
-        widths = [self.config.hidden_size] * (1 + len(self.encoder_config.deepstack_layers))
-        main, *tapped = features.astype(text.dtype).split(widths, 1)
-        tables = [(text, main), *((paddle.zeros_like(text), tap) for tap in tapped)]
+        widths = [self.config.hidden_size] * (1 + len(self.config.vision_config.deepstack_layers))
+        main, *deepstack = features.astype(text.dtype).split(widths, 1)
+        tables = [(text, main), *((paddle.zeros_like(text), inner) for inner in deepstack)]
         return [paddle.gather(paddle.concat(table), rows) for table in tables]

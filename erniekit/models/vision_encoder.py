@@ -65,12 +65,9 @@ class Patches:
         if self._config.rope_theta is None:
             return lambda query, key: (query, key)
         half = self._config.hidden_size // self._config.num_attention_heads // 2
-        frequencies = (self._config.rope_theta ** -(np.arange(0, half, 2) / half)).astype(
-            np.float32
-        )
-        angles = np.hstack(
-            [np.outer(axis.astype(np.float32), frequencies) for axis in self._places]
-        )
+        frequencies = self._config.rope_theta ** -(np.arange(0, half, 2) / half)
+        places = self._places.astype(np.float32)
+        angles = np.hstack([np.outer(axis, frequencies.astype(np.float32)) for axis in places])
         cos, sin = (paddle.to_tensor(np.tile(wave(angles), 2)) for wave in (np.cos, np.sin))
         return self._ops.rope(cos, sin, interleaved=False)
 
@@ -122,9 +119,8 @@ class PositionTable(nn.Layer):
 
     def __init__(self, config: VisionEncoderConfig) -> None:
         super().__init__()
-        self.weight = self.create_parameter(
-            [config.position_table_side**2, config.hidden_size], unset()
-        )
+        size = [config.position_table_side**2, config.hidden_size]
+        self.weight = self.create_parameter(size, unset())
 
     def forward(self, patches: Patches) -> Tensor:
         return patches.positions_from(self.weight)
@@ -135,7 +131,8 @@ class VisionEncoderLayer(nn.Layer):
 
     def __init__(self, config: VisionEncoderConfig, ops: Ops, names: LayerNames) -> None:
         super().__init__()
-        self._config, self._ops, self._names, width = config, ops, names, config.hidden_size
+        self._config, self._ops, self._names = config, ops, names
+        width = config.hidden_size
         for name in names.norms:
             place(self, name, LayerNorm(width, config.layer_norm_eps))
         for name in names.inputs:

@@ -87,9 +87,8 @@ class KVLayout(NamedTuple):
 def additive_mask(queries: Tensor, keys: Tensor, visible_until: Tensor) -> Tensor:
     """Return the [queries, keys] mask to add to scores. `visible_until` is that of `keys`."""
     queries = queries.unsqueeze(1)
-    return (
-        paddle.logical_or(queries < keys, queries >= visible_until).astype("float32") * MASKED_SCORE
-    )
+    is_masked = paddle.logical_or(queries < keys, queries >= visible_until)
+    return is_masked.astype("float32") * MASKED_SCORE
 
 
 def attend_by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
@@ -103,7 +102,7 @@ def attend_by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> 
     scores = paddle.matmul(rows, key, transpose_y=True).astype("float32")
     weights = functional.softmax(scores.reshape([heads, length, -1]) + mask)
     attended = paddle.matmul(weights.reshape(scores.shape).astype(value.dtype), value)
-    return attended.reshape([heads, length, dim]).transpose([1, 0, 2])
+    return by_head(attended.reshape([heads, length, dim]))
 
 
 def by_head(tensor: Tensor) -> Tensor:
@@ -148,19 +147,14 @@ class _BidirectionalAttention(PyLayer):
             queries, result_grad = query[:, rows], gradient[:, rows]
             weights = _weights(queries, key)
             value_grad += _sum_over_queries(weights.astype(value.dtype), result_grad)
-            score_grads = (
-                paddle.matmul(result_grad, value, transpose_y=True).astype("float32") * weights
-            )
-            score_grads = (score_grads - weights * score_grads.sum(-1, keepdim=True)).astype(
-                key.dtype
-            )
+            score_grads = paddle.matmul(result_grad, value, transpose_y=True)
+            score_grads = score_grads.astype("float32") * weights
+            score_grads = score_grads - weights * score_grads.sum(-1, keepdim=True)
+            score_grads = score_grads.astype(key.dtype)
             query_grads.append(paddle.matmul(score_grads, key))
             key_grad += _sum_over_queries(score_grads, queries)
-        grads = (
-            paddle.concat(query_grads, 1),
-            key_grad.astype(key.dtype),
-            value_grad.astype(value.dtype),
-        )
+        query_grad = paddle.concat(query_grads, 1)
+        grads = query_grad, key_grad.astype(key.dtype), value_grad.astype(value.dtype)
         return only_needed(grads, ctx.needs_grad)
 
 

@@ -58,11 +58,10 @@ class TokenDispatch:
         original[order] = np.arange(len(order))
         places = (chosen + experts * np.arange(self.length)[:, None]).ravel()
         vectors = np.concatenate([places, order, original, order // self.per_token])
+        uploaded = paddle.to_tensor(vectors).split([len(order)] * 4)
         #: Uploaded at once: each unsorted pair's index in a flat [tokens, experts]; the permutation
         #: that sorts the pairs, and its inverse; and each sorted pair's token.
-        self.places, self.order, self.original, self.tokens = paddle.to_tensor(vectors).split(
-            [len(order)] * 4
-        )
+        self.places, self.order, self.original, self.tokens = uploaded
         counts = np.bincount(chosen.ravel()).tolist()
         #: The number of tokens of each expert that has any.
         self.counts = {expert: count for expert, count in enumerate(counts) if count}
@@ -103,7 +102,7 @@ class Projection(NamedTuple):
     lora_scale: float = 1.0
     #: [tokens, in]: the scaled dropout mask of the adapter's input. A token's experts share it.
     dropout_mask: Tensor | None = None
-    #: The first stack's values, where that is quantised and has only its shape.
+    #: The first stack's values if it is quantised. That stack then holds only the shape.
     packed: QuantizedWeight | None = None
 
 
@@ -149,9 +148,8 @@ class _Experts(PyLayer):
             gate_up = first.forward(span, tokens, paddle.gather(hidden, tokens))
             if saved is not None:
                 span.select(saved).copy_(gate_up, False)
-            return last.forward(
-                span, tokens, job.ops.swiglu(*_halves(gate_up)) * span.select(weights)
-            )
+            inner = job.ops.swiglu(*_halves(gate_up)) * span.select(weights)
+            return last.forward(span, tokens, inner)
 
         result = job.ops.sum_by_token(job.dispatch, compute)
         ctx.job = job
@@ -168,17 +166,16 @@ class _Experts(PyLayer):
         routing_grads = {}
 
         def compute(span: ExpertSpan, tokens: Tensor) -> Tensor:
-            (gate, up), scale = _halves(span.select(saved)), span.select(weights)
+            gate, up = _halves(span.select(saved))
+            scale = span.select(weights)
             derivatives = job.ops.swiglu_derivatives(gate, up)
             inner = derivatives[1] * up
             grad = paddle.gather(gradient, tokens)
             inner_grad = last.backward(span, tokens, lambda: inner * scale, grad)
             routing_grads[span.start] = (inner_grad * inner).sum(1, keepdim=True)
             inner_grad = inner_grad * scale
-            halves = [inner_grad * derivative for derivative in derivatives]
-            return first.backward(
-                span, tokens, lambda: paddle.gather(hidden, tokens), paddle.concat(halves, 1)
-            )
+            gate_up_grad = paddle.concat([inner_grad * derivative for derivative in derivatives], 1)
+            return first.backward(span, tokens, lambda: paddle.gather(hidden, tokens), gate_up_grad)
 
         with paddle.amp.auto_cast(False):
             hidden_grad = job.ops.sum_by_token(job.dispatch, compute)

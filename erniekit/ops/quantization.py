@@ -40,9 +40,8 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: paddle.dtype, start: int = 0, count: int | None = None) -> Tensor:
         """Return `count` rows from `start`, or all rows, in `dtype`."""
-        codes, scales = (
-            view_rows(t, start, count or self._height) for t in (self.codes, self.scales)
-        )
+        count = count or self._height
+        codes, scales = view_rows(self.codes, start, count), view_rows(self.scales, start, count)
         with paddle.amp.auto_cast(False):
             matrix = self._decode(codes, scales)
         return matrix if matrix.dtype == dtype else matrix.astype(dtype)
@@ -82,9 +81,8 @@ class NF4(QuantizedWeight):
 
     def _decode(self, codes: Tensor, scales: Tensor) -> Tensor:
         height = codes.shape[0]
-        normalized = paddle.gather(
-            _pairs_of_levels(paddle.get_device()), codes.astype("int32").flatten()
-        )
+        levels = _pairs_of_levels(paddle.get_device())
+        normalized = paddle.gather(levels, codes.astype("int32").flatten())
         padded = (normalized.reshape([height, -1, _NF4_BLOCK]) * scales).reshape([height, -1])
         padding = padded.shape[1] - self._width
         return padded.split([self._width, padding], 1)[0] if padding else padded

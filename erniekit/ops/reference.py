@@ -10,16 +10,8 @@ from paddle import Tensor, _C_ops
 from paddle.distributed.fleet.utils import log_util, recompute
 from paddle.nn import functional
 
-from erniekit.ops.attention import (
-    Attend,
-    Attention,
-    AttentionLayout,
-    KVLayout,
-    additive_mask,
-    attend_by_group,
-    bidirectional_attention,
-    by_head,
-)
+from erniekit.ops import attention
+from erniekit.ops.attention import Attend, Attention, AttentionLayout, KVLayout
 from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
 from erniekit.utils.process import mute_logger
 
@@ -63,7 +55,7 @@ class Ops:
     min_chunk_labels = 1
 
     def inference_mode(self) -> AbstractContextManager[None]:
-        """Mark generation's passes. No other must match them, so kernels may be chosen by size."""
+        """Mark generation's passes, in which a kernel may be chosen by the batch's size."""
         return nullcontext()
 
     def capture_layers(
@@ -135,7 +127,7 @@ class Ops:
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Compute a vision encoder's attention within one grid, on [patches, heads, dim]."""
-        return bidirectional_attention(query, key, value)
+        return attention.bidirectional_attention(query, key, value)
 
     def gelu(self, hidden: Tensor) -> Tensor:
         """Apply GELU in its tanh approximation."""
@@ -237,11 +229,13 @@ class _DenseAttention:
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
         until = tensors["visible_until"]
         places = paddle.arange(until.shape[0]).split(self._sizes)
-        masks = list(map(additive_mask, places, places, until.split(self._sizes)))
+        masks = list(map(attention.additive_mask, places, places, until.split(self._sizes)))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = (by_head(part).split(self._sizes, axis=1) for part in (key, value))
-            packs = map(attend_by_group, query.split(self._sizes), keys, values, masks)
+            keys, values = (
+                attention.by_head(part).split(self._sizes, axis=1) for part in (key, value)
+            )
+            packs = map(attention.attend_by_group, query.split(self._sizes), keys, values, masks)
             return paddle.concat(list(packs))
 
         return attend

@@ -86,15 +86,13 @@ class Ernie45Moe(MoEFamily):
     def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
         first, last = hf_config["moe_layer_start_index"], hf_config["moe_layer_end_index"]
         indices = range(hf_config["num_hidden_layers"])[first : None if last == -1 else last + 1]
+        interval, width = hf_config["moe_layer_interval"], hf_config["moe_intermediate_size"]
         return MoEConfig(
             num_experts=hf_config["moe_num_experts"],
             top_k=hf_config["moe_k"],
-            intermediate_size=hf_config["moe_intermediate_size"],
-            layer_indices=tuple(
-                n for n in indices if (n + 1) % hf_config["moe_layer_interval"] == 0
-            ),
-            shared_expert_intermediate_size=hf_config["moe_intermediate_size"]
-            * hf_config["moe_num_shared_experts"],
+            intermediate_size=width,
+            layer_indices=tuple(n for n in indices if (n + 1) % interval == 0),
+            shared_expert_intermediate_size=width * hf_config["moe_num_shared_experts"],
             norm_min=hf_config["moe_norm_min"],
             has_correction_bias=True,
             ignores_correction_bias=not hf_config["moe_use_aux_free"],

@@ -27,12 +27,12 @@ class Granite(Llama):
 
     def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
         llama = super().read_config(hf_config)
+        # `attention_multiplier` replaces 1/sqrt(head_dim).
+        score_multiplier = hf_config.get("attention_multiplier", 1.0) * math.sqrt(llama.head_dim)
         return dataclasses.replace(
             llama,
             embedding_multiplier=hf_config.get("embedding_multiplier", 1.0),
-            # `attention_multiplier` replaces 1/sqrt(head_dim).
-            attention_score_multiplier=hf_config.get("attention_multiplier", 1.0)
-            * math.sqrt(llama.head_dim),
+            attention_score_multiplier=score_multiplier,
             residual_multiplier=hf_config.get("residual_multiplier", 1.0),
             logit_multiplier=1 / hf_config.get("logits_scaling", 1.0),
         )

@@ -60,14 +60,7 @@ class PaddleOCRVL(VisionFamily):
         assert isinstance(config, VisionModelConfig)
         siglip, projector = SiglipEncoder(config.vision_config, ops), _Projector(config, ops)
         layers = {"model.visual.vision_model": siglip, "model.projector": projector}
-        encoder = VisionEncoder(
-            config.vision_config,
-            ops,
-            encode=siglip,
-            tower=[siglip],
-            align=projector,
-            projector=[projector],
-        )
+        encoder = VisionEncoder.from_layers(config.vision_config, ops, siglip, projector)
         return VisionModel(config, ops, "model.language_model", layers, encoder)
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> dict[str, TensorRef]:

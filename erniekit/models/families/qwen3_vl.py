@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from erniekit.models import vision_encoder as vit
 from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
 from erniekit.models.families.qwen3 import Qwen3
 from erniekit.models.family import VisionFamily
@@ -15,17 +16,9 @@ from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
 from erniekit.models.rope import rope_options
 from erniekit.models.vision import VisionEncoder, VisionModel
-from erniekit.models.vision_encoder import (
-    LayerNames,
-    LayerNorm,
-    PatchEmbedding,
-    Patches,
-    PositionTable,
-    VisionEncoderLayer,
-)
 from erniekit.ops.reference import Ops
 
-_NAMES = LayerNames(
+_NAMES = vit.LayerNames(
     ("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2")
 )
 
@@ -66,7 +59,7 @@ class Qwen3VL(VisionFamily):
             ops,
             encode=visual.encode,
             tower=[visual.patch_embed, visual.pos_embed, visual.blocks],
-            align=visual.project,
+            project=visual.project,
             projector=[visual.merger, visual.deepstack_merger_list],
         )
         return VisionModel(config, ops, "model.language_model", {"model.visual": visual}, encoder)
@@ -78,17 +71,17 @@ class _Visual(nn.Layer):
     def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
         super().__init__()
         self._config = vision = config.vision_config
-        place(self, "patch_embed.proj", PatchEmbedding(vision))
-        self.pos_embed = PositionTable(vision)
+        place(self, "patch_embed.proj", vit.PatchEmbedding(vision))
+        self.pos_embed = vit.PositionTable(vision)
         self.blocks = nn.LayerList(
-            [VisionEncoderLayer(vision, ops, _NAMES) for _ in range(vision.num_hidden_layers)]
+            [vit.VisionEncoderLayer(vision, ops, _NAMES) for _ in range(vision.num_hidden_layers)]
         )
         self.merger = _Merger(config, vision.hidden_size, ops)
         self.deepstack_merger_list = nn.LayerList(
             [_Merger(config, vision.merged_size, ops) for _ in vision.deepstack_layers]
         )
 
-    def encode(self, patches: Patches, gradient_checkpointing: bool) -> Tensor:
+    def encode(self, patches: vit.Patches, gradient_checkpointing: bool) -> Tensor:
         """Return each patch's last hidden state, followed in its row by the DeepStack layers'."""
         hidden = self.pos_embed(patches) + self.patch_embed.proj(patches)
         deepstack = []
@@ -111,7 +104,7 @@ class _Merger(nn.Layer):
     def __init__(self, config: VisionModelConfig, norm_size: int, ops: Ops) -> None:
         super().__init__()
         self._width = config.vision_config.merged_size
-        self.norm = LayerNorm(norm_size, 1e-6)
+        self.norm = vit.LayerNorm(norm_size, 1e-6)
         self.linear_fc1 = Linear(self._width, self._width, True, ops)
         self.linear_fc2 = Linear(self._width, config.hidden_size, True, ops)
 

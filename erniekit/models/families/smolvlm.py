@@ -50,14 +50,7 @@ class Idefics3(VisionFamily):
         assert isinstance(config, VisionModelConfig)
         siglip, connector = SiglipEncoder(config.vision_config, ops), _Connector(config, ops)
         layers = {"model.vision_model": siglip, "model.connector": connector}
-        encoder = VisionEncoder(
-            config.vision_config,
-            ops,
-            encode=siglip,
-            tower=[siglip],
-            align=connector,
-            projector=[connector],
-        )
+        encoder = VisionEncoder.from_layers(config.vision_config, ops, siglip, connector)
         return VisionModel(config, ops, "model.text_model", layers, encoder)
 
 

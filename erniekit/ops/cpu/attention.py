@@ -124,10 +124,10 @@ class _Workspace:
         queues = partition(blocks, lambda block: block.size)
         self.workers = [_Worker(queue, self.arrays) for queue in queues]
 
-    def load(self, tensor: Tensor, place: Array) -> None:
+    def load(self, tensor: Tensor, buffer: Array) -> None:
         """Copy [positions, heads, dim] into a buffer."""
-        source = _by_kv_head(as_array(tensor), len(place))
-        onednn.copy(source, place.reshape(len(place), len(tensor), -1))
+        source = _by_kv_head(as_array(tensor), len(buffer))
+        onednn.copy(source, buffer.reshape(len(buffer), len(tensor), -1))
 
     def to_tensor(self, values: Array, length: int) -> Tensor:
         """Copy a buffer out, as [positions, heads, dim]."""
@@ -158,8 +158,8 @@ class _Attention(PyLayer):
         inputs, arrays = (query, key, value), workspace.arrays
         ctx.workspace = workspace
         ctx.needs_grad = [not tensor.stop_gradient for tensor in inputs]
-        for tensor, place in zip(inputs, (arrays.queries, *arrays.keys_and_values)):
-            workspace.load(tensor, place)
+        for tensor, buffer in zip(inputs, (arrays.queries, *arrays.keys_and_values)):
+            workspace.load(tensor, buffer)
         ctx.save_for_backward(_snapshot(arrays.queries), _snapshot(arrays.keys_and_values))
         workspace.run(lambda worker: worker.forward)
         return workspace.to_tensor(arrays.results, len(query))
@@ -191,12 +191,12 @@ class _Worker:
     def __init__(self, blocks: list[_MaskedBlock], arrays: _Buffers) -> None:
         self._blocks, self._arrays, self._dtype = blocks, arrays, arrays.queries.dtype
         _, self._kv_heads, _, self._dim = arrays.keys_and_values.shape
-        most_keys = 2 * self._kv_heads * self._dim * max(len(block.keys) for block in blocks)
-        most_scores = max(block.size for block in blocks)
-        self._seen = np.empty(most_keys, self._dtype)
-        self._kv_grads = np.empty(most_keys, FLOAT32)
-        self._scores, self._score_grads = np.empty((2, most_scores), FLOAT32)
-        self._rounded = np.empty(most_scores, self._dtype)
+        max_keys = 2 * self._kv_heads * self._dim * max(len(block.keys) for block in blocks)
+        max_scores = max(block.size for block in blocks)
+        self._seen = np.empty(max_keys, self._dtype)
+        self._kv_grads = np.empty(max_keys, FLOAT32)
+        self._scores, self._score_grads = np.empty((2, max_scores), FLOAT32)
+        self._rounded = np.empty(max_scores, self._dtype)
 
     @cached_property
     def totals(self) -> Array:

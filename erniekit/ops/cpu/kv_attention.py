@@ -16,7 +16,7 @@ from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, empty, empty_tenso
 from erniekit.ops.cpu.onednn import bind_softmax
 
 #: Rows of scores are padded to a multiple of this, since each width has a kernel of its own.
-_WIDTHS = 16
+_WIDTH_MULTIPLE = 16
 
 
 class _Run(NamedTuple):
@@ -121,7 +121,7 @@ def _runs(slots: Slots, column: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _padded_width(group: AttentionGroup) -> int:
-    return -(-int(group.seen.max()) // _WIDTHS) * _WIDTHS
+    return -(-int(group.seen.max()) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
 
 
 def _addresses(array: Array, rows: Array, columns: Array | int) -> Array:

@@ -76,10 +76,7 @@ class Linear(PyLayer):
     ) -> Tensor:
         inputs = shared_operand(hidden, dtype)
         ctx.needs_grad = [not t.stop_gradient for t in (hidden, weight, bias) if t is not None]
-        ctx.recompute, sources = _get_recompute(hidden) or (
-            lambda saved: saved,
-            (as_tensor(inputs),),
-        )
+        ctx.recompute, sources = _get_recompute(hidden) or (lambda x: x, (as_tensor(inputs),))
         ctx.weight, ctx.dtype = weight, dtype
         if not weight.stop_gradient:
             ctx.save_for_backward(*sources)
@@ -117,14 +114,14 @@ class RMSNorm(PyLayer):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, squares: Array, epsilon: float) -> Tensor:
         ctx.save_for_backward(hidden.contiguous())
-        ctx.given = weight, squares, epsilon
+        ctx.arguments = weight, squares, epsilon
         ctx.needs_grad = not hidden.stop_gradient, not weight.stop_gradient
         return rms_norm(hidden, weight=weight, squares=squares, epsilon=epsilon)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, grad = as_array(*ctx.saved_tensor()), as_array(gradient)
-        weight, squares, epsilon = ctx.given
+        weight, squares, epsilon = ctx.arguments
         results, values = zip(empty_tensor(rows.shape), empty_tensor(weight.shape))
         onednn.rms_norm_backward(rows, squares, as_array(weight), epsilon, grad, *values)
         return only_needed(results, ctx.needs_grad)
@@ -241,7 +238,8 @@ class LabelLogprobs(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        [hidden], (labels, chunks, dtype, _) = ctx.saved_tensor(), ctx.job
+        [hidden] = ctx.saved_tensor()
+        labels, chunks, dtype, _ = ctx.job
         table, trains_weight = weight_operand(ctx.weight, dtype), ctx.needs_grad[1]
         # The gradient scales the small side of each matmul, not the logits.
         scales = -as_array(gradient)[:, None]

@@ -15,9 +15,10 @@ _BY_ROWS, _AS_IS, _TRANSPOSED = 101, 111, 112
 @cache
 def library() -> Any:
     """Load MKL, or return None for a build of Paddle without it."""
-    loaded, number = bundled("libmklml_intel.so"), ctypes.c_float
+    loaded = bundled("libmklml_intel.so")
     if not loaded:
         return None
+    number = ctypes.c_float
     matrix: list[Any] = [ctypes.c_void_p, ctypes.c_int]
     loaded.cblas_sgemm.argtypes = [*[ctypes.c_int] * 6, number, *matrix * 2, number, *matrix]
     loaded.vsExp.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]

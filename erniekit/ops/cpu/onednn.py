@@ -24,7 +24,7 @@ _SCRATCH_QUERY, _POST_OP_ROLES = 136, 32768
 _STATUSES = {_OUT_OF_MEMORY: "out of memory", 2: "invalid arguments", 3: "unimplemented"}
 #: By an item's size: bfloat16 and float32.
 _TYPES = {2: 2, 4: 3}
-_MULTIPLY, _LARGER = 0x1FFF1, 0x1FFF2
+_MULTIPLY, _MAXIMUM = 0x1FFF1, 0x1FFF2
 _GELU, _SILU, _SOFTMAX = 0x2B, 0x2C, 0x30000
 _FORWARD, _BACKWARD, _GIVEN_STATISTICS, _SCALED = 96, 128, 1, 2
 #: Below this many values, NumPy is done before oneDNN has begun.
@@ -78,9 +78,8 @@ def primitive(
             given[_POST_OP_ROLES * number + Role.SECOND] = post_op.operand
     layouts = tuple((role, a.itemsize, a.shape, a.strides) for role, a in given.items())
     algorithms = tuple(post_op.algorithm for post_op in post_ops)
-    return _compiled(
-        name, arguments, layouts, algorithms, _library_with_gil().omp_get_max_threads()
-    ).bind(given)
+    threads = _library_with_gil().omp_get_max_threads()
+    return _compiled(name, arguments, layouts, algorithms, threads).bind(given)
 
 
 class _Handles:
@@ -112,6 +111,7 @@ class _Kernel:
     def __init__(
         self, name: str, arguments: tuple[Any, ...], layouts: Any, algorithms: Any, threads: int
     ) -> None:
+        """`threads` serves only as a part of the key in `_compiled`."""
         self._handles = _Handles()
         self._layouts = {role: self._memory_desc(*layout) for role, *layout in layouts}
         given = [self._layouts[a] if isinstance(a, Role) else _as_c(a) for a in arguments]
@@ -122,25 +122,22 @@ class _Kernel:
         given.append(self._attributes(algorithms))
         descriptor = self._handles.new("primitive_desc", *given, by=f"{name}_primitive_desc_create")
         self._primitive = self._handles.new("primitive", descriptor)
-        scratch = c_void_p(
-            _library_with_gil().dnnl_primitive_desc_query_md(descriptor, _SCRATCH_QUERY, 0)
-        )
+        library = _library_with_gil()
+        scratch = c_void_p(library.dnnl_primitive_desc_query_md(descriptor, _SCRATCH_QUERY, 0))
         self._layouts[Role.SCRATCH] = scratch
-        self._scratch_bytes = _library_with_gil().dnnl_memory_desc_get_size(scratch)
+        self._scratch_bytes = library.dnnl_memory_desc_get_size(scratch)
 
     def bind(self, arrays: dict[int, Array]) -> Call:
         if self._scratch_bytes:
             arrays[Role.SCRATCH] = np.empty(self._scratch_bytes, np.uint8)
         handles = _Handles()
-        memories = [
-            (
-                role,
-                handles.new("memory", self._layouts[role], _engine(), c_void_p(array.ctypes.data)),
-            )
-            for role, array in arrays.items()
-        ]
+        memories = []
+        for role, array in arrays.items():
+            address = c_void_p(array.ctypes.data)
+            memory = handles.new("memory", self._layouts[role], _engine(), address)
+            memories.append(_Argument(role, memory))
         stream = handles.new("stream", _engine(), _IN_ORDER)
-        given = (_Argument * len(arrays))(*(_Argument(*memory) for memory in memories))
+        given = (_Argument * len(memories))(*memories)
         arguments = self._primitive, stream, len(given), given
         return Call(onednn().dnnl_primitive_execute, arguments, holding=(self, handles, arrays))
 
@@ -272,7 +269,7 @@ def _bind_binary(
 
 def bind_swiglu(gate: Array, factor: Array, result: Array) -> Call:
     # Only the kernel for two operands has a fast path for post-ops.
-    return _bind_binary(_LARGER, gate, gate, result, [PostOp(_SILU), PostOp(_MULTIPLY, factor)])
+    return _bind_binary(_MAXIMUM, gate, gate, result, [PostOp(_SILU), PostOp(_MULTIPLY, factor)])
 
 
 def silu_backward(gate: Array, result_grad: Array, result: Array) -> None:
@@ -321,9 +318,9 @@ def rms_norm_backward(
     arrays |= {Role.SOURCE_GRAD: rows_grad, Role.SCALE_GRAD: weight_grad}
     arguments = _BACKWARD, *_BACKWARDS, Role.SOURCE, Role.MEAN, epsilon, _SCALED, None
     primitive("layer_normalization_backward", arguments, arrays)()
-    # LayerNorm takes off what would move the mean, which RMSNorm is free to move.
-    taken = np.einsum("ij,j->i", result_grad, weight / len(weight)) / np.sqrt(squares + epsilon)
-    rows_grad += taken[:, None]
+    # LayerNorm's gradient has its mean subtracted and RMSNorm's does not, so add that back.
+    means = np.einsum("ij,j->i", result_grad, weight / len(weight)) / np.sqrt(squares + epsilon)
+    rows_grad += means[:, None]
 
 
 def _statistics(rows: Array, squares: Array, weight: Array) -> dict[Role, Array]:
