@@ -138,20 +138,16 @@ def resolve_commit(text: str) -> str | None:
     if re.fullmatch("[0-9a-f]{40}", name.revision or ""):
         return name.revision
     if name not in _pinned_commits and name not in _newest_commits:
-        _newest_commits[name] = (
-            get_hub_client(name).newest_commit() or get_hub_client(name).cached_commit()
-        )
+        hub = get_hub_client(name)
+        _newest_commits[name] = hub.newest_commit() or hub.cached_commit()
     return _pinned_commits.get(name) or _newest_commits[name]
 
 
 def remember_commit(name: HubName, *, has_weights: bool) -> None:
     """Point the cache at the newest commit, once that has its weights or is the only one."""
     commit, hub = _newest_commits.get(name), get_hub_client(name)
-    if (
-        commit
-        and _pinned_commits.get(name, commit) == commit
-        and (has_weights or not hub.cached_commit())
-    ):
+    is_in_use = _pinned_commits.get(name, commit) == commit
+    if commit and is_in_use and (has_weights or not hub.cached_commit()):
         hub.remember(commit)
 
 
@@ -190,24 +186,18 @@ def tokenizer_folder(name: str | os.PathLike[str]) -> Path:
         # The vocabulary comes last, so that having it shows that the small files came too.
         return fetch([*VOCABULARY_FILES])
 
-    return _locate(str(name), download, _has_vocabulary, " or ".join(VOCABULARY_FILES))
+    return _locate(str(name), download, _has_any(*VOCABULARY_FILES), " or ".join(VOCABULARY_FILES))
 
 
 def config_folder(name: str) -> Path:
     """Return a local folder with config.json, without downloading weights."""
-
-    def has_config(folder: Path) -> bool:
-        return (folder / "config.json").is_file()
-
+    has_config = _has_any("config.json")
     return _locate(name, lambda fetch: fetch([*MODEL_SIDE_FILES]), has_config, "config.json")
 
 
 def processor_folder(name: str) -> Path:
     """Return a local folder with a vision model's processor config and all its side files."""
-
-    def has_processor(folder: Path) -> bool:
-        return any((folder / file).is_file() for file in PROCESSOR_FILES)
-
+    has_processor = _has_any(*PROCESSOR_FILES)
     path = Path(name).parent if os.path.isfile(name) else name
     patterns = [*PROCESSOR_FILES, *SIDE_FILE_PATTERNS]
     return _locate(str(path), lambda fetch: fetch(patterns), has_processor, PROCESSOR_FILES[0])
@@ -234,10 +224,8 @@ def adapter_folder(name: str) -> Path:
 
     def download(fetch: Callable[[list[str]], Path]) -> Path:
         # A hub that cannot list its files goes by the plain names.
-        vision_files = (*PROCESSOR_FILES, BASE_CONFIG)
-        fetch(
-            [ADAPTER_CONFIG, METADATA_FILE, *VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *vision_files]
-        )
+        side_files = (*VOCABULARY_FILES, *TOKENIZER_SIDE_FILES, *PROCESSOR_FILES, BASE_CONFIG)
+        fetch([ADAPTER_CONFIG, METADATA_FILE, *side_files])
         fetch(["generation_config.json", NAMED_TEMPLATES])
         return fetch([ADAPTER_WEIGHTS])
 
@@ -267,8 +255,9 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors"))
 
 
-def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES)
+def _has_any(*names: str) -> Callable[[Path], bool]:
+    """Return a test of whether a folder has any of these files."""
+    return lambda folder: any((folder / name).is_file() for name in names)
 
 
 def _has_weights(folder: Path) -> bool:
@@ -295,9 +284,8 @@ def _locate(
         hub = get_hub_client(on_hub._replace(revision=resolve_commit(name) or on_hub.revision))
         cached = hub.cached()
         folder = cached if cached and is_complete(cached) else _run_download(on_hub, hub, download)
-        remember_commit(
-            on_hub, has_weights=_has_weights(folder) or (folder / ADAPTER_WEIGHTS).is_file()
-        )
+        has_weights = _has_weights(folder) or (folder / ADAPTER_WEIGHTS).is_file()
+        remember_commit(on_hub, has_weights=has_weights)
     if not is_complete(folder):
         raise ConfigError(f"'{name}' holds no {needed}. {(advice or _model_hint)(folder)}")
     return folder

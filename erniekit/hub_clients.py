@@ -9,6 +9,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ class HuggingFace(HubClient):
 
     def cached_commit(self, *, earliest: bool = False) -> str | None:
         first, current = self._refs()
-        for ref in (first, current) if earliest else (current,):
+        refs = [first, current] if earliest else [current]
+        for ref in refs:
             with contextlib.suppress(OSError):
                 return ref.read_text().strip()
         return None
@@ -85,16 +87,11 @@ class HuggingFace(HubClient):
         _, repository, revision = self.name
         try:
             # Not `snapshot_download`: if its listing fails, it returns whatever the cache holds.
-            listed = model_info(repository, revision=revision).siblings or []
-            names = filter_repo_objects(
-                (file.rfilename for file in listed), allow_patterns=patterns
-            )
-            thread_map(
-                lambda file: hf_hub_download(repository, file, revision=revision),
-                list(names),
-                max_workers=8,
-                disable=True,
-            )
+            files = model_info(repository, revision=revision).siblings or []
+            listed = [file.rfilename for file in files]
+            names = filter_repo_objects(listed, allow_patterns=patterns)
+            download = partial(hf_hub_download, repository, revision=revision)
+            thread_map(download, list(names), max_workers=8, disable=True)
         except errors.HFValidationError as error:
             raise NotFetched(404, type(error).__name__) from None
         except (OSError, ValueError) as error:
@@ -151,9 +148,8 @@ class AIStudio(HubClient):
     def cached(self) -> Path:
         home = Path(os.getenv(_AISTUDIO_CACHE, "~")).expanduser()
         revision = (self.name.revision or "master").replace("/", "--")
-        return (
-            home / ".cache/aistudio/erniekit" / self.name.repository.replace("/", "--") / revision
-        )
+        repository = self.name.repository.replace("/", "--")
+        return home / ".cache/aistudio/erniekit" / repository / revision
 
     def fetch(self, patterns: list[str]) -> Path:
         from aistudio_sdk.hub import download  # Before its cache and stdout are redirected.
@@ -170,10 +166,9 @@ class AIStudio(HubClient):
     def _download(self, download: Callable[..., Any], file: str, folder: Path) -> None:
         """Move one file into `folder`. A file that the repository lacks is skipped."""
         given = {"revision": self.name.revision, "token": os.getenv(self.token_variable)}
+        options = {key: value for key, value in given.items() if value}
         try:
-            reply = download(
-                repo_id=self.name.repository, filename=file, **{k: v for k, v in given.items() if v}
-            )
+            reply = download(repo_id=self.name.repository, filename=file, **options)
         except (OSError, KeyError) as error:  # KeyError: an answer that the library cannot read.
             raise NotFetched(None, type(error).__name__) from None
         if "path" in reply:

@@ -8,6 +8,7 @@ import pkgutil
 from typing import Any, NamedTuple
 
 _VISION_READER = "readers.stages:VisionSFTReader"
+_CROSS_ENTROPY = "losses.cross_entropy:CrossEntropyLoss"
 
 METRICS = {
     "exact_match": "evaluation.metrics:ExactMatch",
@@ -94,14 +95,12 @@ class LossType(NamedTuple):
 
 
 STAGES = {
-    "SFT": Stage(
-        "readers.stages:SFTReader", "losses.cross_entropy:CrossEntropyLoss", _VISION_READER
-    ),
+    "SFT": Stage("readers.stages:SFTReader", _CROSS_ENTROPY, _VISION_READER),
     "DPO": Stage("readers.stages:DPOReader"),
     "KTO": Stage("readers.stages:KTOReader", "losses.kto:KTOLoss"),
-    "PT": Stage("readers.stages:TextReader", "losses.cross_entropy:CrossEntropyLoss"),
-    "VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
-    "OCR-VL-SFT": Stage(_VISION_READER, "losses.cross_entropy:CrossEntropyLoss"),
+    "PT": Stage("readers.stages:TextReader", _CROSS_ENTROPY),
+    "VL-SFT": Stage(_VISION_READER, _CROSS_ENTROPY),
+    "OCR-VL-SFT": Stage(_VISION_READER, _CROSS_ENTROPY),
 }
 
 LOSS_TYPES = {

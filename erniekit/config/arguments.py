@@ -6,42 +6,8 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
 from erniekit import registry
-from erniekit.config.validators import (
-    FREEZABLE,
-    OPERATIONS,
-    QUANTISED,
-    Amount,
-    Columns,
-    Count,
-    Device,
-    Encoding,
-    Frozen,
-    Layers,
-    Mark,
-    Metrics,
-    Modules,
-    Name,
-    NullIsFalse,
-    Operations,
-    Packs,
-    Paths,
-    Pixels,
-    Positive,
-    Processes,
-    RowFormats,
-    Scheduler,
-    Section,
-    Share,
-    Strategy,
-    Tokens,
-    Trackers,
-    Variables,
-    Weights,
-    Whole,
-    Words,
-    one_of,
-    setting,
-)
+from erniekit.config import validators as valid
+from erniekit.config.validators import Mark, Section, one_of, setting
 from erniekit.hub import REVISION, qualified
 
 _STRICT = ConfigDict(extra="forbid", protected_namespaces=(), defer_build=True)
@@ -56,30 +22,32 @@ def _choices(*names: str) -> str:
 class DataArguments(Section):
     """Which data is read, and how it is tokenised and packed."""
 
-    train_dataset_path: Paths = setting(
+    train_dataset_path: valid.Paths = setting(
         (),
         "Files, folders, globs, `file.xlsx#Sheet` or `hf:NAME`, as a list or separated by commas. "
         "Each is one source.",
     )
-    train_dataset_prob: Weights = setting(
+    train_dataset_prob: valid.Weights = setting(
         (), "A weight for each source; 0 drops it. Without weights, an epoch has every row once."
     )
-    train_dataset_type: RowFormats = setting(
+    train_dataset_type: valid.RowFormats = setting(
         (),
         "Forces a row format, for all sources or for each: "
         f"{_choices('auto', *registry.ROW_FORMATS)}. `chatml` means `messages`.",
     )
-    eval_dataset_path: Paths = setting((), "Evaluation sources, written like `train_dataset_path`.")
-    eval_dataset_prob: Weights = setting(
+    eval_dataset_path: valid.Paths = setting(
+        (), "Evaluation sources, written like `train_dataset_path`."
+    )
+    eval_dataset_prob: valid.Weights = setting(
         (), "0 drops an evaluation source. Every row of the others counts once."
     )
-    eval_dataset_type: RowFormats = setting(
+    eval_dataset_type: valid.RowFormats = setting(
         (), "Forces the evaluation sources' row format, like `train_dataset_type`."
     )
-    eval_split: Share = setting(
+    eval_split: valid.Share = setting(
         0.0, "The fraction of each training source held out, if there is no evaluation file."
     )
-    max_samples: Count | None = setting(
+    max_samples: valid.Count | None = setting(
         None,
         "For a trial run: read only the first N rows of each training and evaluation source.",
         Mark.SAMPLES,
@@ -87,23 +55,23 @@ class DataArguments(Section):
     mix_strategy: Annotated[
         str, one_of("random", "concat", "interleave_under", "interleave_over")
     ] = setting("random", "Mixing: `random`, `concat`, `interleave_under` or `interleave_over`.")
-    columns: Columns = setting(
+    columns: valid.Columns = setting(
         (),
         "Your names for known fields, as in `{prompt: Message, completion: Reply}`. A value may be "
         'a pattern, as in `"{Channel}: {Message}"`, or empty to leave that field out.',
         Mark.SAMPLES,
         Mark.PRIVATE,
     )
-    encoding: Encoding = setting(
+    encoding: valid.Encoding = setting(
         "utf-8", "The encoding of text files that have no byte-order mark.", Mark.SAMPLES
     )
-    reader: Name | None = setting(None, "Your own reader, as `file.py:Class`.", Mark.CODE)
-    chat_template: Name | None = setting(
+    reader: valid.Name | None = setting(None, "Your own reader, as `file.py:Class`.", Mark.CODE)
+    chat_template: valid.Name | None = setting(
         None,
         "The chat template: a Jinja file, `chatml` for the built-in one, or the name of one of "
         "the model's templates. By default, the model's.",
     )
-    chat_template_kwargs: Variables = setting(
+    chat_template_kwargs: valid.Variables = setting(
         (),
         "Chat template variables, as in `{enable_thinking: false}`. A row's own override them.",
         Mark.SAMPLES,
@@ -112,12 +80,12 @@ class DataArguments(Section):
     system: str | None = setting(
         None, "The system prompt of rows that have none.", Mark.SAMPLES, Mark.PRIVATE
     )
-    keep_special_tokens: Words = setting(
+    keep_special_tokens: valid.Words = setting(
         (),
         "Special tokens that the data's text may spell, or `all`. Others are read as plain text.",
         Mark.SAMPLES,
     )
-    new_special_tokens: Tokens = setting(
+    new_special_tokens: valid.Tokens = setting(
         (),
         "Tokens to add to the vocabulary, as in `<plan>,</plan>`. Their embeddings are trained.",
         Mark.FIXED_ON_RESUME,
@@ -147,7 +115,7 @@ class DataArguments(Section):
         "Rows in a pack, as in ERNIEKit. `max_seq_len` then bounds each row, and not the pack.",
     )
     shuffle: bool = setting(True, "Shuffle the training data anew for each epoch.")
-    image_root: Name | None = setting(
+    image_root: valid.Name | None = setting(
         None,
         "Where relative image paths start. By default, at their data file's folder.",
         Mark.RUNTIME_ONLY,
@@ -155,13 +123,13 @@ class DataArguments(Section):
     download_images: bool = setting(
         False, "Download images that are URLs, once, into the cache.", Mark.RUNTIME_ONLY
     )
-    min_pixels: Pixels | None = setting(
+    min_pixels: valid.Pixels | None = setting(
         None, "Smaller images are scaled up to this area. By default, the model's.", Mark.SAMPLES
     )
-    max_pixels: Pixels | None = setting(
+    max_pixels: valid.Pixels | None = setting(
         None, "Larger images are scaled down to this area. By default, the model's.", Mark.SAMPLES
     )
-    cache_dir: Name | None = setting(
+    cache_dir: valid.Name | None = setting(
         None,
         "The cache of tokenised data. By default `$ERNIEKIT_CACHE`, or `~/.cache/erniekit`.",
         Mark.RUNTIME_ONLY,
@@ -177,7 +145,7 @@ class ModelArguments(Section):
     """Which model is fine-tuned, and which of its weights are trained."""
 
     model_name_or_path: str = setting("", "The base model: a hub name, or a folder.")
-    adapter_name_or_path: Name | None = setting(
+    adapter_name_or_path: valid.Name | None = setting(
         None,
         "A LoRA adapter to continue training: a run's folder, an adapter's folder, a checkpoint "
         "or a hub name. It keeps its own layers, ranks and alphas.",
@@ -196,7 +164,7 @@ class ModelArguments(Section):
     lora_rank: Annotated[int, Field(ge=1, lt=1 << 31)] | None = setting(
         None, f"LoRA's rank. {_BY_METHOD}", Mark.FIXED_ON_RESUME
     )
-    lora_target_modules: Layers = setting(
+    lora_target_modules: valid.Layers = setting(
         (),
         "The linear layers that get LoRA adapters, as in `q_proj,v_proj`. By default all but the "
         "LM head. A name that the decoder has matches only there; `*q_proj` matches in the "
@@ -206,7 +174,7 @@ class ModelArguments(Section):
     lora_alpha: Annotated[float, Field(allow_inf_nan=False)] = setting(
         -1, "LoRA's alpha. -1 means twice the rank, or 4 with `rslora`.", Mark.FIXED_ON_RESUME
     )
-    lora_dropout: Share = setting(0.0, "Dropout on the input of the LoRA adapters.")
+    lora_dropout: valid.Share = setting(0.0, "Dropout on the input of the LoRA adapters.")
     attention_dropout: Annotated[float, Field(ge=0, le=0)] | None = setting(
         None,
         "Attention dropout is not implemented. Set 0, the only accepted value, to train a model "
@@ -215,21 +183,23 @@ class ModelArguments(Section):
     rslora: bool = setting(
         False, "rsLoRA: scale by alpha / sqrt(rank), not alpha / rank.", Mark.FIXED_ON_RESUME
     )
-    lora_plus_scale: Positive = setting(1.0, "LoRA+: multiplies the B matrices' learning rate.")
-    modules_to_save: Modules = setting(
+    lora_plus_scale: valid.Positive = setting(
+        1.0, "LoRA+: multiplies the B matrices' learning rate."
+    )
+    modules_to_save: valid.Modules = setting(
         (),
         "Modules that are fully trained beside the LoRA adapters, as in `embed_tokens,lm_head`. "
         "They are trained even if `freeze_modules` names them.",
         Mark.FIXED_ON_RESUME,
     )
-    freeze_modules: Modules = setting(
+    freeze_modules: valid.Modules = setting(
         (),
         "Modules that are not trained and get no adapters, as in `embed_tokens,layers.0-11`.",
         Mark.FIXED_ON_RESUME,
     )
-    freeze_config: Frozen = setting(
+    freeze_config: valid.Frozen = setting(
         (),
-        f"Freezes the vision encoder, projector or language model: {_choices(*FREEZABLE)}.",
+        f"Freezes the vision encoder, projector or language model: {_choices(*valid.FREEZABLE)}.",
         Mark.FIXED_ON_RESUME,
     )
 
@@ -255,13 +225,13 @@ class FinetuningArguments(Section):
         "plain text. `VL-SFT` and `OCR-VL-SFT` are `SFT` for a vision model.",
         Mark.FIXED_ON_RESUME,
     )
-    device: Device = setting(
+    device: valid.Device = setting(
         "auto",
         "The device: `auto`, `cpu`, `gpu`, `xpu`, `gpu:N`, `xpu:N`, or a plug-in type such as "
         "`npu`.",
         Mark.RUNTIME_ONLY,
     )
-    output_dir: Name = setting(
+    output_dir: valid.Name = setting(
         "output", "The folder for metrics, checkpoints and the final model.", Mark.RUNTIME_ONLY
     )
     overwrite_output_dir: bool = setting(
@@ -277,7 +247,7 @@ class FinetuningArguments(Section):
         True, "Evaluate before and after training, if there is evaluation data.", Mark.RUNTIME_ONLY
     )
 
-    num_train_epochs: Positive | None = setting(
+    num_train_epochs: valid.Positive | None = setting(
         None,
         "Epochs to train, up to 1,000,000. May be a fraction. By default it is [chosen from the "
         "data](defaults.md#steps-and-epochs), or 1 where a step is set in packs.",
@@ -296,94 +266,102 @@ class FinetuningArguments(Section):
         "setting it sizes a step in packs. Alias: `per_device_train_batch_size`.",
         Mark.STEP_SIZE,
     )
-    gradient_accumulation_steps: Packs | None = setting(
+    gradient_accumulation_steps: valid.Packs | None = setting(
         None,
         "Micro-batches per device in a step. By default 1, or what `global_batch_size` needs.",
         Mark.STEP_SIZE,
     )
-    global_batch_size: Packs | None = setting(
+    global_batch_size: valid.Packs | None = setting(
         None, "Packs in one optimizer step, over all ranks.", Mark.STEP_SIZE
     )
 
-    learning_rate: Amount | None = setting(None, f"AdamW's peak learning rate. {_BY_METHOD}")
-    lr_scheduler_type: Scheduler | None = setting(
+    learning_rate: valid.Amount | None = setting(None, f"AdamW's peak learning rate. {_BY_METHOD}")
+    lr_scheduler_type: valid.Scheduler | None = setting(
         None,
         f"The schedule: `linear`, `cosine`, `constant` or `constant_with_warmup`. {_BY_METHOD}",
     )
-    warmup_steps: Whole | None = setting(
+    warmup_steps: valid.Whole | None = setting(
         None, "Learning rate warm-up, in steps. If unset, only the default schedule has one."
     )
-    warmup_ratio: Share | None = setting(
+    warmup_ratio: valid.Share | None = setting(
         None, "The warm-up as a fraction of all steps, if `warmup_steps` is 0 or not set."
     )
-    min_lr: Amount = setting(0.0, "The final learning rate of `linear` and `cosine`.")
+    min_lr: valid.Amount = setting(0.0, "The final learning rate of `linear` and `cosine`.")
     layerwise_lr_decay_bound: Annotated[float, Field(gt=0, le=1)] = setting(
         1.0, "The embeddings' learning rate relative to the head's. Layers between rise evenly."
     )
-    weight_decay: Amount = setting(0.0, "AdamW's weight decay. Not applied to biases and norms.")
-    adam_beta1: Share = setting(0.9, "AdamW's decay rate for the first moment.")
-    adam_beta2: Share = setting(0.999, "AdamW's decay rate for the second moment.")
-    adam_epsilon: Positive = setting(1e-8, "AdamW's epsilon.")
-    max_grad_norm: Amount = setting(
+    weight_decay: valid.Amount = setting(
+        0.0, "AdamW's weight decay. Not applied to biases and norms."
+    )
+    adam_beta1: valid.Share = setting(0.9, "AdamW's decay rate for the first moment.")
+    adam_beta2: valid.Share = setting(0.999, "AdamW's decay rate for the second moment.")
+    adam_epsilon: valid.Positive = setting(1e-8, "AdamW's epsilon.")
+    max_grad_norm: valid.Amount = setting(
         1.0, "Gradient clipping: the largest global norm, or 0 for none."
     )
 
     loss_type: Annotated[str, one_of(*registry.LOSS_TYPES)] = setting(
         "sigmoid", f"DPO: the preference loss, one of {_choices(*registry.LOSS_TYPES)}.", Mark.LOSS
     )
-    beta: Positive = setting(
+    beta: valid.Positive = setting(
         0.1, "DPO and KTO: scales the rewards. For `orpo`, the weight of the odds ratio.", Mark.LOSS
     )
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = setting(
         0.0, "DPO: the fraction of preferences assumed wrong, for `sigmoid` and `simpo`."
     )
-    simpo_gamma: Amount = setting(0.5, "DPO: the reward margin that `simpo` aims for.", Mark.LOSS)
-    offset_alpha: Amount = setting(
+    simpo_gamma: valid.Amount = setting(
+        0.5, "DPO: the reward margin that `simpo` aims for.", Mark.LOSS
+    )
+    offset_alpha: valid.Amount = setting(
         0.0, "DPO: `sigmoid` aims for a margin of this times the log of a row's score gap."
     )
-    dpop_lambda: Amount = setting(
+    dpop_lambda: valid.Amount = setting(
         50.0, "DPO: `dpop`'s penalty when the chosen answer's logprob drops.", Mark.LOSS
     )
-    pref_loss_ratio: Amount = setting(1.0, "DPO: the weight of the preference loss.", Mark.LOSS)
-    desirable_weight: Amount = setting(
+    pref_loss_ratio: valid.Amount = setting(
+        1.0, "DPO: the weight of the preference loss.", Mark.LOSS
+    )
+    desirable_weight: valid.Amount = setting(
         1.0, "KTO: the weight of rows whose label is true.", Mark.LOSS
     )
-    undesirable_weight: Amount = setting(
+    undesirable_weight: valid.Amount = setting(
         1.0, "KTO: the weight of rows whose label is false.", Mark.LOSS
     )
-    sft_loss_ratio: Amount = setting(
+    sft_loss_ratio: valid.Amount = setting(
         0.0,
         "DPO and KTO: the weight of an SFT loss on the good answers. For `orpo`, 0 means 1.",
         Mark.LOSS,
     )
-    normalize_logps: NullIsFalse = setting(
+    normalize_logps: valid.NullIsFalse = setting(
         False,
         "DPO: rescale both answers' logprobs to their mean length. ERNIEKit's default is true. "
         "`ipo`, `simpo`, `orpo` and `or` always normalise by length.",
         Mark.LOSS,
     )
 
-    moe_aux_loss_lambda: Amount | None = setting(
+    moe_aux_loss_lambda: valid.Amount | None = setting(
         None, "MoE: the weight of the load-balancing loss. By default 1e-5, and 0 with LoRA."
     )
-    moe_z_loss_lambda: Amount = setting(0.0, "MoE: the weight of the router z-loss.")
-    moe_orthogonal_loss_lambda: Amount = setting(
+    moe_z_loss_lambda: valid.Amount = setting(0.0, "MoE: the weight of the router z-loss.")
+    moe_orthogonal_loss_lambda: valid.Amount = setting(
         0.0, "MoE: the weight of the routers' orthogonal loss."
     )
     moe_use_aux_free: bool = setting(
         True, "MoE: with false, ERNIE's routers ignore their correction bias.", Mark.FIXED_ON_RESUME
     )
 
-    logging_steps: Count = setting(1, "Steps between lines of `metrics.jsonl`.", Mark.RUNTIME_ONLY)
-    logging_strategy: Strategy = setting(
+    logging_steps: valid.Count = setting(
+        1, "Steps between lines of `metrics.jsonl`.", Mark.RUNTIME_ONLY
+    )
+    logging_strategy: valid.Strategy = setting(
         "steps", "Log by `steps`, `epoch` or `no`.", Mark.RUNTIME_ONLY
     )
-    report_to: Trackers = setting(
+    report_to: valid.Trackers = setting(
         ("visualdl",),
         f"Trackers besides `metrics.jsonl`: any of {_choices(*registry.TRACKERS, 'none')}.",
         Mark.RUNTIME_ONLY,
     )
-    logging_dir: Name | None = setting(
+    logging_dir: valid.Name | None = setting(
         None,
         "The trackers' folder. By default `output_dir/visualdl`, and so on.",
         Mark.RUNTIME_ONLY,
@@ -391,16 +369,16 @@ class FinetuningArguments(Section):
     disable_tqdm: bool = setting(
         False, "Print a line per logged step instead of a progress bar.", Mark.RUNTIME_ONLY
     )
-    eval_steps: Count | None = setting(
+    eval_steps: valid.Count | None = setting(
         None, "Steps between evaluations during training.", Mark.RUNTIME_ONLY
     )
-    evaluation_strategy: Strategy = setting(
+    evaluation_strategy: valid.Strategy = setting(
         "steps", "Evaluate by `steps`, `epoch` or `no`. Alias: `eval_strategy`.", Mark.RUNTIME_ONLY
     )
     max_evaluate_steps: Annotated[int, Field(ge=-1)] = setting(
         -1, "The most batches per device in an evaluation. -1 means all.", Mark.RUNTIME_ONLY
     )
-    eval_metrics: Metrics = setting(
+    eval_metrics: valid.Metrics = setting(
         (),
         "Metrics on the answers that the model generates for the evaluation rows: "
         f"{_choices(*registry.METRICS, 'file.py:function')}. By default they are [chosen from "
@@ -408,13 +386,13 @@ class FinetuningArguments(Section):
         Mark.RUNTIME_ONLY,
         Mark.CODE,
     )
-    max_new_tokens: Count | None = setting(
+    max_new_tokens: valid.Count | None = setting(
         None,
         "The most tokens to generate, for `eval_metrics` and `predict`. By default 512, or twice "
         "the longest reference if the metric is the default one.",
         Mark.RUNTIME_ONLY,
     )
-    metric_for_best_model: Name | None = setting(
+    metric_for_best_model: valid.Name | None = setting(
         None,
         "The metric that picks the best checkpoint, which is kept: `loss`, `token_accuracy`, one "
         "of `eval_metrics`, or a reward of DPO or KTO.",
@@ -425,24 +403,26 @@ class FinetuningArguments(Section):
     load_best_model_at_end: bool = setting(
         False, "Make the best checkpoint the final model. The metric is `loss` by default."
     )
-    early_stopping_patience: Count | None = setting(
+    early_stopping_patience: valid.Count | None = setting(
         None, "End the run after this many evaluations in a row that are no better than the best."
     )
-    save_steps: Count = setting(200, "Steps between checkpoints.", Mark.RUNTIME_ONLY)
-    save_strategy: Strategy = setting(
+    save_steps: valid.Count = setting(200, "Steps between checkpoints.", Mark.RUNTIME_ONLY)
+    save_strategy: valid.Strategy = setting(
         "steps", "Save by `steps`, `epoch` or `no`.", Mark.RUNTIME_ONLY
     )
-    save_total_limit: Count = setting(
+    save_total_limit: valid.Count = setting(
         2, "How many checkpoints are kept. The newest and the best always are.", Mark.RUNTIME_ONLY
     )
 
-    nproc_per_node: Processes = setting(
+    nproc_per_node: valid.Processes = setting(
         1,
         "Ranks on this node. `auto` is one per visible GPU or other accelerator, and one on CPU.",
         Mark.RUNTIME_ONLY,
     )
-    nnodes: Count = setting(1, "The number of nodes (machines) in the job.", Mark.RUNTIME_ONLY)
-    node_rank: Whole = setting(0, "This node's index, from 0.", Mark.RUNTIME_ONLY)
+    nnodes: valid.Count = setting(
+        1, "The number of nodes (machines) in the job.", Mark.RUNTIME_ONLY
+    )
+    node_rank: valid.Whole = setting(0, "This node's index, from 0.", Mark.RUNTIME_ONLY)
     master: Annotated[str, Field(pattern=r"^[\w.-]+:\d+$")] | None = setting(
         None, "The `host:port` of node 0.", Mark.RUNTIME_ONLY
     )
@@ -452,24 +432,12 @@ class FinetuningArguments(Section):
         "Gradient checkpointing: recompute each layer in the backward pass, to save memory.",
         Mark.RUNTIME_ONLY,
     )
-    image_cache_gb: Amount = setting(
+    image_cache_gb: valid.Amount = setting(
         2.0,
         "Host memory per rank, in GiB, for caching a frozen vision encoder's outputs.",
         Mark.RUNTIME_ONLY,
     )
-    compute_type: Annotated[
-        str,
-        one_of(
-            "auto",
-            "fp32",
-            "bf16",
-            "fp16",
-            *QUANTISED,
-            float32="fp32",
-            bfloat16="bf16",
-            float16="fp16",
-        ),
-    ] = setting(
+    compute_type: valid.ComputeType = setting(
         "auto",
         "Precision: `fp32`, `bf16` or `fp16`. `auto` is `bf16` where the device has it, else "
         "`fp32`. On the CPU, `auto` picks `bf16` only to train, and there is no `fp16`. `wint8` "
@@ -482,18 +450,18 @@ class FinetuningArguments(Section):
     amp_master_grad: bool = setting(
         False, "Accelerators: accumulate gradients in float32.", Mark.ACCELERATOR
     )
-    amp_custom_white_list: Words = setting(
+    amp_custom_white_list: valid.Words = setting(
         (), "Accelerators: more ops to autocast to half precision.", Mark.ACCELERATOR
     )
-    amp_custom_black_list: Words = setting(
+    amp_custom_black_list: valid.Words = setting(
         (), "Accelerators: more ops to keep in float32.", Mark.ACCELERATOR
     )
-    scale_loss: Positive = setting(
+    scale_loss: valid.Positive = setting(
         32768.0, "Accelerators: the initial loss scale for `fp16`.", Mark.ACCELERATOR
     )
-    reference_ops: Operations = setting(
+    reference_ops: valid.Operations = setting(
         (),
-        f"Accelerators: operations that skip their fused kernel, of {_choices(*OPERATIONS)}.",
+        f"Accelerators: operations that skip their fused kernel, of {_choices(*valid.OPERATIONS)}.",
         Mark.RUNTIME_ONLY,
         Mark.ACCELERATOR,
     )

@@ -112,19 +112,16 @@ def _conflicts(
             problem = f"{key} sizes a step too, in packs. Keep one of the two, as with {key}=null."
             yield SettingError("samples_per_step", problem)
     if args.max_steps < 0 and (args.num_train_epochs or 1) > MAX_EPOCHS:
-        yield SettingError(
-            "num_train_epochs", f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps."
-        )
+        problem = f"It is over the limit of {MAX_EPOCHS:,}. Set max_steps."
+        yield SettingError("num_train_epochs", problem)
     for key in dict.fromkeys(key for loss in registry.LOSS_TYPES.values() for key in loss.takes):
         accepted_by = [name for name, loss in registry.LOSS_TYPES.items() if key in loss.takes]
-        if getattr(args, key) and (
-            registry.STAGES[args.stage].loss or args.loss_type not in accepted_by
-        ):
+        is_used = not registry.STAGES[args.stage].loss and args.loss_type in accepted_by
+        if getattr(args, key) and not is_used:
             yield SettingError(key, f"Only DPO's {', '.join(accepted_by)} can use it. Remove it.")
     if args.lr_scheduler_type == "constant" and (args.warmup_steps or args.warmup_ratio):
-        yield SettingError(
-            "lr_scheduler_type", "constant has no warm-up. Use constant_with_warmup."
-        )
+        problem = "constant has no warm-up. Use constant_with_warmup."
+        yield SettingError("lr_scheduler_type", problem)
     if args.nnodes > 1 and not args.master:
         yield SettingError("master", "A job on several nodes needs node 0's address, as host:port.")
     if args.node_rank >= args.nnodes:

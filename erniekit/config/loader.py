@@ -18,12 +18,7 @@ from erniekit.utils.text import excerpt
 MAX_CONFIG_BYTES = 1 << 20
 _KEYS = {field.name: section for section in SECTIONS for field in dataclasses.fields(section)}
 #: Settings that take no list, so that brackets in their value are text.
-_TEXT_KEYS = {
-    field.name
-    for section in SECTIONS
-    for field in dataclasses.fields(section)
-    if not isinstance(field.default, tuple)
-}
+_TEXT_KEYS = {key for key, section in _KEYS.items() if not isinstance(getattr(section, key), tuple)}
 _NULL_SPELLINGS = ("", "~", "null", "Null", "NULL", "None")
 
 Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
@@ -71,11 +66,9 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
         )
     except InvalidSettings as conflicts:
         invalid = dict(errors)
-        errors += [
-            conflict
-            for conflict in conflicts.errors
-            if invalid.keys().isdisjoint((conflict.key, *check_depends_on(conflict.key)))
-        ]
+        for conflict in conflicts.errors:
+            if invalid.keys().isdisjoint((conflict.key, *check_depends_on(conflict.key))):
+                errors.append(conflict)
     if errors:
         raise InvalidSettings(errors, {key: entry.origin for key, entry in entries.items()})
     return config
@@ -141,9 +134,8 @@ def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
             raise ConfigError(f"'{override}' is not an override. Write key=value, without spaces.")
         value = None if text in _NULL_SPELLINGS else text
         wrapping = text[:1] + text[-1:]
-        if wrapping in ('""', "''") or (
-            wrapping in ("[]", "{}") and _canonical(key) not in _TEXT_KEYS
-        ):
+        is_collection = wrapping in ("[]", "{}") and _canonical(key) not in _TEXT_KEYS
+        if is_collection or wrapping in ('""', "''"):
             value = _value(_compose(text, key), key)
         entries[_canonical(key)] = _Entry(value, origin)
     return entries

@@ -34,10 +34,8 @@ def on_device(name: str, dims: ParallelDims) -> Iterator[None]:
     on_cpu = prepare_device(name) == "cpu"
     if on_cpu and dims.world_size > 1:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-    with (
-        freed_memory_kept(for_long=True) if on_cpu else contextlib.nullcontext(),
-        distributed.joined(dims),
-    ):
+    heap = freed_memory_kept(for_long=True) if on_cpu else contextlib.nullcontext()
+    with heap, distributed.joined(dims):
         try:
             yield
         finally:
@@ -96,15 +94,14 @@ class Runtime:
             args = dataclasses.replace(args, compute_type="bf16" if use_bf16 else "fp32")
         ignored: tuple[str, ...] = ()
         if device == "cpu":
-            use_bf16 = has_bf16 and args.compute_type == "bf16"
-            forced: dict[str, Any] = _CPU_DEFAULTS | {
-                "compute_type": "bf16" if use_bf16 else "fp32"
-            }
+            compute_type = "bf16" if has_bf16 and args.compute_type == "bf16" else "fp32"
+            forced: dict[str, Any] = _CPU_DEFAULTS | {"compute_type": compute_type}
             ignored = tuple(key for key, value in forced.items() if getattr(args, key) != value)
             args = dataclasses.replace(args, **forced)
         # Paddle would only warn, and then compute without mixed precision.
         if args.compute_type == "bf16" and not has_bf16 and device.startswith(("gpu", "xpu")):
             raise ConfigError(f"compute_type: {device} has no bfloat16. Use fp16 or fp32.")
+        has_half_weights = args.fp16_opt_level == "O2" and args.compute_type != "fp32"
         runtime = cls(
             device=device,
             dims=dims,
@@ -113,9 +110,7 @@ class Runtime:
             amp_level=args.fp16_opt_level,
             white_list=args.amp_custom_white_list,
             black_list=args.amp_custom_black_list,
-            master_grad=args.amp_master_grad
-            and args.fp16_opt_level == "O2"
-            and args.compute_type != "fp32",
+            master_grad=args.amp_master_grad and has_half_weights,
             loss_scale=args.scale_loss,
             recompute=args.recompute,
             reference_ops=args.reference_ops,

@@ -27,6 +27,7 @@ FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
 #: The value of `eval_metrics` that turns the default metric off.
 NO_METRICS = "none"
 _ALWAYS_REPORTED = ("loss", "token_accuracy")
+_DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)
 
 
@@ -79,10 +80,10 @@ class InvalidSettings(ConfigError):
     """All errors in a config, each with the place where its key was set, if that is known."""
 
     def __init__(
-        self, faults: list[SettingError], origins: Mapping[str, str] | None = None
+        self, errors: list[SettingError], origins: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__(faults, origins)
-        self.errors, self._origins = faults, origins or {}
+        super().__init__(errors, origins)
+        self.errors, self._origins = errors, origins or {}
 
     def __str__(self) -> str:
         lines = [
@@ -101,15 +102,14 @@ class _Validated(type):
             return super().__call__(**{key: _paths_as_text(value) for key, value in given.items()})
         except ValidationError as error:
             keys = [field.name for field in dataclasses.fields(cls)]
-            faults: dict[str, SettingError] = {}
+            errors: dict[str, SettingError] = {}
             for detail in error.errors():
                 key = str(detail["loc"][0])
                 cause = detail.get("ctx", {}).get("error")
                 problem = str(cause or f"{detail['msg']}, not {excerpt(given[key])}.")
-                faults.setdefault(
-                    key, SettingError(key, problem) if key in keys else unknown(key, keys)
-                )
-            raise InvalidSettings(list(faults.values())) from None
+                found = SettingError(key, problem) if key in keys else unknown(key, keys)
+                errors.setdefault(key, found)
+            raise InvalidSettings(list(errors.values())) from None
 
 
 def _paths_as_text(value: Any) -> Any:
@@ -122,12 +122,11 @@ class _FieldSignature:
     """A `__signature__` that shows `help` and editors the fields that the metaclass hides."""
 
     def __get__(self, _: object, section: Any) -> inspect.Signature:
-        return inspect.Signature(
-            [
-                inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
-                for field in dataclasses.fields(section)
-            ]
-        )
+        parameters = [
+            inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            for field in dataclasses.fields(section)
+        ]
+        return inspect.Signature(parameters)
 
 
 class Section(metaclass=_Validated):
@@ -195,13 +194,12 @@ def _paths(value: Any) -> Any:
         return value
     paths, parts = [], str(value).split(",")
     while parts:
-        joined = (",".join(parts[:n]).strip() for n in range(1, min(len(parts), 8) + 1))
-        existing = [
-            n for n, path in enumerate(joined, 1) if os.path.exists(os.path.expanduser(path))
-        ]
-        files = [n for n in existing if os.path.isfile(",".join(parts[:n]).strip())]
+        # A number of leading parts -> the path that they would make.
+        joined = {n: ",".join(parts[:n]).strip() for n in range(1, min(len(parts), 8) + 1)}
+        existing = [n for n, path in joined.items() if os.path.exists(os.path.expanduser(path))]
+        files = [n for n in existing if os.path.isfile(joined[n])]
         count = min(files or existing or [1])
-        paths.append(",".join(parts[:count]).strip())
+        paths.append(joined[count])
         del parts[:count]
     return list(filter(None, paths))
 
@@ -221,10 +219,8 @@ def _pairs(value: Any) -> list[Any]:
 
 
 def _columns(value: Any) -> Any:
-    return [
-        (str(known).lower(), "" if column is None else str(column))
-        for known, column in _pairs(value)
-    ]
+    pairs = _pairs(value)
+    return [(str(known).lower(), "" if column is None else str(column)) for known, column in pairs]
 
 
 def _variables(value: Any) -> Any:
@@ -294,6 +290,7 @@ Device = Annotated[str, BeforeValidator(device_name)]
 RowFormat = Annotated[str, one_of("auto", *registry.ROW_FORMATS, chatml="messages")]
 Strategy = Annotated[str, one_of("steps", "epoch", "no", false="no")]
 Scheduler = Annotated[str, one_of("linear", "cosine", "constant", "constant_with_warmup")]
+ComputeType = Annotated[str, one_of("auto", "fp32", "bf16", "fp16", *QUANTISED, **_DTYPE_ALIASES)]
 Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
 Weights = Annotated[tuple[Amount, ...], BeforeValidator(_items)]
 RowFormats = Annotated[tuple[RowFormat, ...], BeforeValidator(_items)]

@@ -74,7 +74,7 @@ class BaseReader(dataloader.Loadable):
         self.device: str = import_paddle().get_device()
         dataloader.make_iterable_dataset(BaseReader)
         self._creator_pid = os.getpid()
-        settings = ReaderSettings.from_options(options)
+        settings = ReaderSettings(options)
         preprocessor = build_preprocessor(type(self), tokenizer, settings.data)
         dataset = Dataset.open(parse_sources(sources), preprocessor, settings.split)
         dataset.enforce_policies()
@@ -119,9 +119,8 @@ class BaseReader(dataloader.Loadable):
         if split == "train" and "gradient_accumulation_steps" not in options:
             args = dataclasses.replace(args, batch_size=arguments["batch_size"])
             ranks = options.get("world_size") or ParallelDims.from_env().dp_size
-            arguments["gradient_accumulation_steps"] = BatchLayout.from_args(
-                args, 0, ranks
-            ).accumulation
+            layout = BatchLayout.from_args(args, 0, ranks)
+            arguments["gradient_accumulation_steps"] = layout.accumulation
         return _apply_reader_setting(cls, config.data.reader)(arguments.pop("sources"), **arguments)
 
     @classmethod
@@ -139,10 +138,11 @@ class BaseReader(dataloader.Loadable):
         return self._batches()
 
     def _batches(self) -> Iterator[dict[str, Any]]:
-        worker = dataloader.worker()
-        in_dataloader = dataloader.fetcher() is not None
-        self._begin_pass(worker.id if worker else 0, in_dataloader=in_dataloader)
         paddle = import_paddle()
+        worker = paddle.io.get_worker_info()  # None outside a DataLoader's worker process.
+        worker_id = worker.id if worker else 0
+        in_dataloader = dataloader.fetcher() is not None
+        self._begin_pass(worker_id, in_dataloader=in_dataloader)
         batches = self._loader.batches(self._loader.position)
         place = self.place
         if worker:
@@ -162,7 +162,7 @@ class BaseReader(dataloader.Loadable):
             yield dataloader.kept_until_sent(tensors) if worker else tensors
         self._exhausted = True
         if in_dataloader:
-            self._shared.finish_pass(worker.id if worker else 0)
+            self._shared.finish_pass(worker_id)
         else:
             self._share_position()
 
@@ -295,9 +295,9 @@ class BaseReader(dataloader.Loadable):
             arrays["step_tokens"] = np.array(batch.step.counts["tokens"], np.int64)
             arrays["ends_step"] = np.array(not batch.position.packs_into_step)
             arrays["reader_position"] = np.array(batch.position, np.int64)
-        return arrays | {
-            key: getattr(forest, name) for key, name in self._row_task.batch_keys.items()
-        }
+        for key, name in self._row_task.batch_keys.items():
+            arrays[key] = getattr(forest, name)
+        return arrays
 
 
 def build_preprocessor(
@@ -307,10 +307,8 @@ def build_preprocessor(
     preprocessors = _shared_preprocessors.get({})
     key = reader, str(tokenizer) if is_named(tokenizer) else id(tokenizer), settings
     if key not in preprocessors:
-        parser = _find_custom_parser(reader)
-        preprocessors[key] = Preprocessor.from_settings(
-            reader._row_task, tokenizer, settings, parser
-        )
+        task, parser = reader._row_task, _find_custom_parser(reader)
+        preprocessors[key] = Preprocessor.from_settings(task, tokenizer, settings, parser)
     return preprocessors[key]
 
 
@@ -357,10 +355,8 @@ def _apply_reader_setting(requested: type[Reader], setting: str | None) -> type[
     if not (isinstance(reader, type) and issubclass(reader, BaseReader)):
         file, _, name = setting.rpartition(":")
         raise ConfigError(f"reader: {file} has no subclass of an erniekit reader named '{name}'.")
-    if (
-        requested is not BaseReader
-        and reader._row_task.batch_keys != requested._row_task.batch_keys
-    ):
+    has_same_batches = reader._row_task.batch_keys == requested._row_task.batch_keys
+    if requested is not BaseReader and not has_same_batches:
         raise ConfigError(
             f"reader: {setting} gives other batches than {requested.__name__}, so it does not fit "
             "this stage. A subclass of DPOReader goes only with stage: DPO, and one of "

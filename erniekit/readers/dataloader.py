@@ -44,7 +44,7 @@ class SharedState:
         self._cells["start"], self._cells["plan_version"] = position, plan_version
         self._cells["is_read_ahead"] = self._cells["has_finished"] = False
 
-    def start(self, worker: int = 0) -> tuple[Position, int]:
+    def start(self, worker: int) -> tuple[Position, int]:
         """Return where a pass begins, and in which version of the plan."""
         position = Position(*self._cells["start"].tolist())
         if self._cells["has_finished"][worker]:
@@ -65,11 +65,6 @@ def make_iterable_dataset(reader: type) -> None:
     """
     if reader.__bases__ == (Loadable,):
         reader.__bases__ += (import_paddle().io.IterableDataset,)
-
-
-def worker() -> Any:
-    """Return this process's info if it is a DataLoader's worker, or None."""
-    return import_paddle().io.get_worker_info()
 
 
 def fetcher() -> Any:

@@ -1,9 +1,9 @@
 """A reader's keywords. Those that are settings take their defaults and checks from the settings."""
 
 import dataclasses
-import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import Parameter, Signature
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar
 
 import tokenizers
@@ -22,7 +22,7 @@ PathLike = str | os.PathLike[str]
 Sources = PathLike | Source | Iterable[Any]
 
 _SECTIONS: tuple[Any, Any] = (DataArguments, FinetuningArguments)
-#: The defaults of the keywords that are no settings, or that a reader spells otherwise.
+#: The defaults of the keywords that are not settings, or whose setting has another default.
 _READER_DEFAULTS = {
     "split": "train",
     "rank": None,
@@ -39,13 +39,13 @@ _PASSED_IF_SET = ("samples_per_step", "max_samples")
 Init = TypeVar("Init", bound=Callable[..., None])
 
 
-class SavesItself(Protocol):
+class PretrainedTokenizer(Protocol):
     """A tokenizer of `transformers` or PaddleNLP."""
 
     def save_pretrained(self, folder: str, /) -> object: ...
 
 
-TokenizerLike: TypeAlias = PathLike | SavesItself | tokenizers.Tokenizer
+TokenizerLike: TypeAlias = PathLike | PretrainedTokenizer | tokenizers.Tokenizer
 
 
 class ReaderOptions(TypedDict, total=False):
@@ -96,43 +96,27 @@ def reader_options_in(section: Any) -> dict[str, Any]:
 
 def tokenizer_name(model: ModelArguments) -> str:
     """Return the name or folder of the tokenizer for a model and its adapter."""
-    return hub.resolve_tokenizer(
-        model.base, hub.adapter_folder(model.adapter) if model.adapter else None
-    )
+    adapter = hub.adapter_folder(model.adapter) if model.adapter else None
+    return hub.resolve_tokenizer(model.base, adapter)
 
 
 def shows_options(init: Init) -> Init:
     """Spell `**options` out in the signature, for `help`, notebooks and `inspect`."""
-    signature = inspect.signature(init)
+    signature = Signature.from_callable(init)
     *named, _ = signature.parameters.values()
     defaults = _defaults(DataArguments) | _defaults(FinetuningArguments) | _READER_DEFAULTS
     keywords = [
-        inspect.Parameter(
-            key, inspect.Parameter.KEYWORD_ONLY, default=defaults[key], annotation=kind
-        )
+        Parameter(key, Parameter.KEYWORD_ONLY, default=defaults[key], annotation=kind)
         for key, kind in ReaderOptions.__annotations__.items()
     ]
     init.__signature__ = signature.replace(parameters=named + keywords)  # type: ignore[attr-defined]
     return init
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ReaderSettings:
     """A reader's keyword arguments, checked and resolved."""
 
-    data: DataArguments
-    seed: int
-    split: str
-    samples_per_step: int | None
-    batch_layout: BatchLayout
-    dims: ParallelDims
-    #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
-    on_every_rank: bool
-    dense_mask: bool
-    step_info: bool
-
-    @classmethod
-    def from_options(cls, options: ReaderOptions) -> "ReaderSettings":
+    def __init__(self, options: ReaderOptions) -> None:
         known = ReaderOptions.__annotations__
         if unknown := [key for key in options if key not in known]:
             meant = OTHER_NAMES.get(unknown[0], unknown[0])
@@ -151,20 +135,18 @@ class ReaderSettings:
                 "samples_per_step: gradient_accumulation_steps sizes a step too, in packs. Keep "
                 "one of the two."
             )
-        dims = ParallelDims.from_env()
-        rank = dims.dp_rank if given["rank"] is None else given["rank"]
-        world_size = dims.dp_size if given["world_size"] is None else given["world_size"]
-        return cls(
-            data=data,
-            seed=args.seed,
-            split=given["split"],
-            samples_per_step=args.samples_per_step,
-            batch_layout=BatchLayout.from_args(args, rank, world_size),
-            dims=dims,
-            on_every_rank=given["rank"] is None and given["world_size"] is None,
-            step_info=bool(given["step_info"]),
-            dense_mask=given["mask"] == "dense",
-        )
+        self.dims = ParallelDims.from_env()
+        rank = self.dims.dp_rank if given["rank"] is None else given["rank"]
+        world_size = self.dims.dp_size if given["world_size"] is None else given["world_size"]
+        self.data: DataArguments = data
+        self.seed: int = args.seed
+        self.split: str = given["split"]
+        self.samples_per_step: int | None = args.samples_per_step
+        self.batch_layout = BatchLayout.from_args(args, rank, world_size)
+        #: Whether the rank is the launcher's, so that all of its ranks construct this reader.
+        self.on_every_rank = given["rank"] is None and given["world_size"] is None
+        self.step_info = bool(given["step_info"])
+        self.dense_mask: bool = given["mask"] == "dense"
 
 
 def _defaults(section: Any) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def freed_memory_kept(*, for_long: bool) -> Iterator[None]:
     # With one arena, what a thread frees serves the others too.
     for option, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}.items():
         library.mallopt(option, value)
-    if for_long and _addresses_are_free():
+    if for_long and _can_reserve_addresses():
         _ask_for_huge_pages(library)
     try:
         yield
@@ -79,7 +79,7 @@ def freed_memory_kept(*, for_long: bool) -> Iterator[None]:
         library.malloc_trim(0)
 
 
-def _addresses_are_free() -> bool:
+def _can_reserve_addresses() -> bool:
     """Whether reserving address space is free: no limit counts addresses that are unused."""
     limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
     policy = Path("/proc/sys/vm/overcommit_memory")

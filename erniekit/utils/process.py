@@ -47,12 +47,10 @@ def exit_with_process(pid: int, clean_up: Callable[[], None] = lambda: None) -> 
     """Exit when process `pid` ends, so that a `kill -9` leaves no orphan holding a lock."""
 
     def watch() -> None:
-        try:
+        with suppress(psutil.NoSuchProcess):
             watched = psutil.Process(pid)
             while watched.status() != psutil.STATUS_ZOMBIE:
                 time.sleep(0.1)
-        except psutil.NoSuchProcess:
-            pass
         clean_up()
         os._exit(1)
 
