@@ -44,7 +44,7 @@ class HuggingFace(HubClient):
         from huggingface_hub import model_info
 
         _, repository, revision = self.name
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(Exception):  # Its releases use different HTTP libraries.
             return model_info(repository, revision=revision, timeout=_COMMIT_TIMEOUT_SECONDS).sha
         return None
 
@@ -94,7 +94,7 @@ class HuggingFace(HubClient):
             thread_map(download, list(names), max_workers=8, disable=True)
         except errors.HFValidationError as error:
             raise NotFetched(404, type(error).__name__) from None
-        except (OSError, ValueError) as error:
+        except Exception as error:  # Its releases use different HTTP libraries.
             raise NotFetched(_http_status(error), type(error.__cause__ or error).__name__) from None
         if (folder := self.cached()) is None:
             raise NotFetched(404, "no file of a model")
