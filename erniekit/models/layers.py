@@ -10,8 +10,9 @@ from erniekit.models.config import ModelConfig
 from erniekit.models.inputs import RouterStats
 from erniekit.ops import quantization
 from erniekit.ops.attention import Attend
+from erniekit.ops.gradient_checkpointing import gradient_checkpoint
 from erniekit.ops.moe import Projection, TokenDispatch
-from erniekit.ops.reference import Ops, Rotate, gradient_checkpoint
+from erniekit.ops.reference import Ops, Rotate
 
 
 class ForwardContext(NamedTuple):

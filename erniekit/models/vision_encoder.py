@@ -16,7 +16,8 @@ from erniekit.data.images.family_processors import cell_order
 from erniekit.data.images.processor import Grid
 from erniekit.models.config import VisionEncoderConfig
 from erniekit.models.layers import Linear, place, unset
-from erniekit.ops.reference import Ops, Rotate, gradient_checkpoint
+from erniekit.ops.gradient_checkpointing import gradient_checkpoint
+from erniekit.ops.reference import Ops, Rotate
 
 #: A grid, with its pixels row by row.
 Frame = tuple[Grid, NDArray[np.float32]]

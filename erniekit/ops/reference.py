@@ -7,13 +7,12 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, _C_ops
-from paddle.distributed.fleet.utils import log_util, recompute
 from paddle.nn import functional
 
 from erniekit.ops import attention
 from erniekit.ops.attention import Attend, Attention, AttentionLayout, KVLayout
+from erniekit.ops.gradient_checkpointing import gradient_checkpoint
 from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
-from erniekit.utils.process import mute_logger
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
@@ -24,16 +23,6 @@ Rotate = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 LayerFn = Callable[[Tensor, Rotate, Attend], Tensor]
 #: All decoder layers at once. Takes their input, RoPE's cos and sin, and the attention.
 CapturedLayers = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
-
-
-def gradient_checkpoint(
-    compute: Callable[..., Tensor], *inputs: Any, is_random: bool = True
-) -> Tensor:
-    """Call `compute` with gradient checkpointing: it runs again in the backward pass."""
-    # Paddle warns in each pass whose input has no gradient, as a first layer's under LoRA.
-    with mute_logger(log_util.logger.name):
-        # Re-entrant recompute gives LoRA no gradient, and breaks a tied head on two ranks.
-        return recompute(compute, *inputs, use_reentrant=False, preserve_rng_state=is_random)
 
 
 class Ops:
