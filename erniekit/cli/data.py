@@ -88,7 +88,13 @@ def run_check(options: Namespace) -> int:
 
 
 def _html_file(options: Namespace, config: Config) -> OutputFile | None:
-    return options.html and shared.get_destination(options, "--html", options.html, config.data)
+    """Check that `--html` may be written. Only here is the YAML file known, which is an input."""
+    if not options.html:
+        return None
+    config_file, _, _ = shared.split_words(options)
+    return OutputFile(
+        "--html", options.html, config.data, [config_file], overwrite=options.overwrite
+    )
 
 
 def _check_lines(report: CheckReport) -> Iterator[str]:

@@ -17,27 +17,21 @@ from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.utils.files import final_name
 from erniekit.utils.text import did_you_mean, misspelling_of, printable
 
+#: Command -> the module with its `add_NAME_arguments` and `run_NAME`, and its summary.
 COMMANDS = {
-    "init": "write a config for your data file, or starter configs with example data",
-    "check": "list the faults, duplicates and overlap in the data",
-    "preview": "show samples with their trained tokens marked",
-    "prepare": "build the index and print the plan",
-    "estimate": "say how much memory training needs, and which settings fit",
-    "train": "fine-tune a model, or resume doing so",
-    "eval": "score a model on the evaluation data",
-    "predict": "answer each row of a file, and score the answers",
-    "chat": "talk to a model, a run's result, a checkpoint or an adapter",
-    "serve": "answer OpenAI's clients over HTTP",
-    "export": "write a whole model, with its adapter merged",
-    "doctor": "report the devices, and test one against the CPU",
-    "cache": "list or clear the cached indices",
-}
-#: The module of `erniekit.cli` that has a command's `add_NAME_arguments` and `run_NAME`. Any other
-#: command has a module of its own name, with `add_arguments` and `run`.
-_MODULES = {
-    **dict.fromkeys(("init", "check", "preview", "prepare", "cache"), "data"),
-    **dict.fromkeys(("train", "eval", "export"), "train"),
-    **dict.fromkeys(("estimate", "doctor"), "diagnose"),
+    "init": ("data", "write a config for your data file, or starter configs with example data"),
+    "check": ("data", "list the faults, duplicates and overlap in the data"),
+    "preview": ("data", "show samples with their trained tokens marked"),
+    "prepare": ("data", "build the index and print the plan"),
+    "estimate": ("diagnose", "say how much memory training needs, and which settings fit"),
+    "train": ("train", "fine-tune a model, or resume doing so"),
+    "eval": ("train", "score a model on the evaluation data"),
+    "predict": ("generate", "answer each row of a file, and score the answers"),
+    "chat": ("generate", "talk to a model, a run's result, a checkpoint or an adapter"),
+    "serve": ("generate", "answer OpenAI's clients over HTTP"),
+    "export": ("train", "write a whole model, with its adapter merged"),
+    "doctor": ("diagnose", "report the devices, and test one against the CPU"),
+    "cache": ("data", "list or clear the cached indices"),
 }
 
 
@@ -57,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)  # A dump per retry.
     try:
-        return _get_function(command, "run_{}", "run")(_parse(command, rest)) or 0
+        return _get_function(command, f"run_{command}")(_parse(command, rest)) or 0
     except ErnieKitError as error:
         prefix = "" if isinstance(error, Interrupted) else "error: "
         with contextlib.suppress(OSError):  # After SIGHUP, the terminal is gone.
@@ -82,17 +76,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def build_parser(command: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        f"erniekit {command}", description=COMMANDS[command], allow_abbrev=False
-    )
-    _get_function(command, "add_{}_arguments", "add_arguments")(parser)
+    _, summary = COMMANDS[command]
+    parser = argparse.ArgumentParser(f"erniekit {command}", description=summary, allow_abbrev=False)
+    _get_function(command, f"add_{command}_arguments")(parser)
     return parser
 
 
-def _get_function(command: str, name_in_group: str, name_alone: str) -> Callable[..., Any]:
+def _get_function(command: str, name: str) -> Callable[..., Any]:
     """Import a command's module only when it is needed, so that `--help` is quick."""
-    module = importlib.import_module(f"erniekit.cli.{_MODULES.get(command, command)}")
-    return getattr(module, name_in_group.format(command) if command in _MODULES else name_alone)
+    module, _ = COMMANDS[command]
+    return getattr(importlib.import_module(f"erniekit.cli.{module}"), name)
 
 
 def _parse(command: str, words: list[str]) -> argparse.Namespace:
@@ -109,5 +102,5 @@ def _parse(command: str, words: list[str]) -> argparse.Namespace:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {command:9}{summary}" for command, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:9}{summary}" for name, (_, summary) in COMMANDS.items())
     return f"usage: erniekit COMMAND [-c] CONFIG [--device D] [key=value ...]\n\n{commands}"

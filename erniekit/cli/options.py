@@ -3,24 +3,23 @@
 A command's positional "words" are, in any order, a YAML file, other names and `key=value`.
 """
 
-import argparse
 import json
 import os
 import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterable
-from pathlib import Path
 
-from erniekit.checkpoint.output_files import OutputFile
-from erniekit.checkpoint.resolve import ResolvedModel, StoredCode, resolve_model
+from erniekit.checkpoint.resolve import StoredCode, resolve_model
 from erniekit.checkpoint.run_dir import RunDir
-from erniekit.config import Config, DataArguments, load_config
-from erniekit.config.loader import given_keys, overridden_keys
+from erniekit.config import Config, load_config
+from erniekit.config.loader import overridden_keys
 from erniekit.errors import ConfigError
+from erniekit.inference.targets import Target
 from erniekit.utils.text import printable
 
 
 def add_config(
-    parser: argparse.ArgumentParser, instead: str = " or a run's folder", name: str = "CONFIG"
+    parser: ArgumentParser, instead: str = " or a run's folder", name: str = "CONFIG"
 ) -> None:
     """Add the positional words. `instead` says in the help what may replace the YAML file."""
     parser.add_argument(
@@ -38,35 +37,27 @@ def add_config(
     )
 
 
-def add_data(parser: argparse.ArgumentParser) -> None:
+def add_data(parser: ArgumentParser) -> None:
     """Add the arguments of a command that takes a config or data files."""
     add_config(parser, ", a run's folder or data files")
     parser.add_argument("--tokenizer", help="a hub name or folder; needed without a config")
 
 
-def add_model(parser: argparse.ArgumentParser, name: str = "TARGET") -> None:
+def add_model(parser: ArgumentParser, name: str = "TARGET") -> None:
     """Add the arguments of a command that takes a config or any kind of trained model."""
     add_config(parser, ", a run's folder, a checkpoint, an adapter or a model", name)
 
 
-def add_json(parser: argparse.ArgumentParser) -> None:
+def add_json(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print one JSON object and nothing else"
     )
 
 
-def add_overwrite(parser: argparse.ArgumentParser, flag: str) -> None:
+def add_overwrite(parser: ArgumentParser, flag: str) -> None:
     parser.add_argument(
         "--overwrite", action="store_true", help=f"let {flag} replace a file that is not erniekit's"
     )
-
-
-def get_destination(
-    options: argparse.Namespace, flag: str, path: Path, data: DataArguments, *inputs: str
-) -> OutputFile:
-    """Check that the file given with `flag` may be written: it is not the config, or an input."""
-    read = [split_words(options)[0], *inputs]
-    return OutputFile(flag, path, data, read, overwrite=options.overwrite)
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -78,11 +69,11 @@ def print_lines(lines: Iterable[str]) -> None:
 def count(text: str) -> int:
     """Parse a positive integer, as an argparse type."""
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1")
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 1")
     return int(text)
 
 
-def get_config(options: argparse.Namespace, *, uses_metrics: bool = False) -> Config:
+def get_config(options: Namespace, *, uses_metrics: bool = False) -> Config:
     """Load the config that the words name. `uses_metrics` is whether `eval_metrics` will run."""
     file, others, overrides = _expand_run_dir(options, uses_metrics=uses_metrics)
     if others:
@@ -95,7 +86,7 @@ def get_config(options: argparse.Namespace, *, uses_metrics: bool = False) -> Co
     return load_config(file, overrides)
 
 
-def get_data_config(options: argparse.Namespace) -> Config:
+def get_data_config(options: Namespace) -> Config:
     """Load a config in which data files may replace the training data, or the whole YAML file."""
     file, data_files, overrides = _expand_run_dir(options, uses_metrics=False)
     if options.tokenizer:
@@ -106,8 +97,8 @@ def get_data_config(options: argparse.Namespace) -> Config:
     return load_config(file, [*settings, *overrides] if data_files else overrides)
 
 
-def get_model_words(options: argparse.Namespace) -> tuple[str | None, str | None, list[str]]:
-    """Return the model's name, the YAML file and the overrides. The first two may be None."""
+def get_target(options: Namespace, *, reads_its_data: bool = False) -> Target:
+    """Find the model that the words name. A folder beside a config gets that config's settings."""
     file, names, overrides = split_words(options)
     if names[1:] or (file and names and not os.path.isdir(names[0])):
         raise ConfigError(
@@ -117,24 +108,14 @@ def get_model_words(options: argparse.Namespace) -> tuple[str | None, str | None
         )
     if not (file or names or overrides):
         raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")
-    return names[0] if names else None, file, overrides
-
-
-def get_target(options: argparse.Namespace, *, reads_its_data: bool = False) -> ResolvedModel:
-    """Find the model that the words name. A folder beside a config gets that config's settings."""
-    name, file, overrides = get_model_words(options)
-    return resolve_model(
+    name = names[0] if names else None
+    resolved = resolve_model(
         name, file, overrides, reads_its_data=reads_its_data, allows_code=options.allow_code
     )
+    return Target(resolved, name, file, overrides)
 
 
-def is_given(options: argparse.Namespace, key: str) -> bool:
-    """Return whether the user set this key, in the YAML file or on the command line."""
-    file, _, overrides = split_words(options)
-    return key in given_keys(file, overrides)
-
-
-def split_words(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
+def split_words(options: Namespace) -> tuple[str | None, list[str], list[str]]:
     """Split the positional words into the YAML file, other names, and overrides."""
     file, others, overrides = options.config, [], []
     for word in options.words:
@@ -152,7 +133,7 @@ def split_words(options: argparse.Namespace) -> tuple[str | None, list[str], lis
 
 
 def _expand_run_dir(
-    options: argparse.Namespace, *, uses_metrics: bool
+    options: Namespace, *, uses_metrics: bool
 ) -> tuple[str | None, list[str], list[str]]:
     """Split the words, and replace a run's folder by its stored settings and `output_dir`."""
     file, names, overrides = split_words(options)

@@ -90,11 +90,9 @@ def run_eval(options: Namespace) -> None:
         else:
             print(event.text, file=sys.stderr)
 
-    name, file, overrides = shared.get_model_words(options)
+    target = shared.get_target(options, reads_its_data=True)
     import_paddle()  # As in `run_train`.
-    commands.evaluate(
-        name, *overrides, config=file, allow_code=options.allow_code, callbacks=[show]
-    )
+    commands.evaluate(target, callbacks=[show])
 
 
 def add_export_arguments(parser: ArgumentParser) -> None:
@@ -114,15 +112,11 @@ def add_export_arguments(parser: ArgumentParser) -> None:
 
 
 def run_export(options: Namespace) -> None:
-    name, file, overrides = shared.get_model_words(options)
     result = commands.export(
-        name,
-        *overrides,
-        config=file,
+        shared.get_target(options),
         output=options.output,
         dtype=options.dtype,
         include_prompts=options.include_prompts,
-        allow_code=options.allow_code,
     )
     print(f"Exported {result.model} to {result.folder}.")
     if result.has_system_prompt:

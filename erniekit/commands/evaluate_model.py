@@ -1,14 +1,12 @@
-"""The `evaluate` command, and how it and `export` find the model that their arguments name."""
+"""The `evaluate` command: a model's loss and metrics on the evaluation data."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from erniekit.checkpoint.resolve import Overrides, ResolvedModel, resolve_model
 from erniekit.device import import_paddle
 from erniekit.distributed import ParallelDims
+from erniekit.inference.targets import PathLike, Target
 from erniekit.training.events import Callback, Event, EventEmitter
 from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
@@ -22,9 +20,9 @@ class EvalReport:
 
 
 def evaluate(
-    model: str | Path | None = None,
-    *overrides: str,
-    config: str | Path | None = None,
+    target: PathLike | Target | None = None,
+    *,
+    config: PathLike | None = None,
     allow_code: bool = False,
     callbacks: Sequence[Callback] = (),
     **settings: Any,
@@ -32,15 +30,18 @@ def evaluate(
     """Score a model on the evaluation data, as `erniekit eval` does.
 
     Args:
-        model: A run's folder, a checkpoint, an adapter, or a model's folder or hub name.
-        overrides, settings: YAML settings, as `key=value` strings or as keywords.
-        config: A YAML file. Without `model`, it names its run's result, or else its base model.
+        target: A run's folder, a checkpoint, an adapter, a model's folder or hub name, or a YAML
+            config, which means its run's result, or else its base model.
+        config: A YAML file with the settings for `target`. Alone, it is the target.
         allow_code: Run the reader and the metrics that a run's folder names.
         callbacks: Each is called with every Event, on rank 0.
+        settings: YAML keys, which win over the file's.
     """
-    all_overrides: Overrides = [*overrides, *settings.items()]
-    target = resolve_target(model, config, all_overrides, allow_code, reads_its_data=True)
-    target.stored_code.check_not_needed()
+    if not isinstance(target, Target):
+        target = Target.from_path(
+            target, settings, config, allow_code=allow_code, reads_its_data=True
+        )
+    target.resolved.stored_code.check_not_needed()
     with preserve_signal_handlers(CRASH_SIGNALS):
         import_paddle()
 
@@ -56,21 +57,6 @@ def evaluate(
             for callback in callbacks:
                 callback(event)
 
-    with inherited_job_hidden(target.config.finetuning):
-        result = evaluate_only(target, EventEmitter(on_event))
+    with inherited_job_hidden(target.resolved.config.finetuning):
+        result = evaluate_only(target.resolved, EventEmitter(on_event))
     return EvalReport(metrics=result.metrics, warnings=warnings)
-
-
-def resolve_target(
-    model: str | Path | None,
-    config: str | Path | None,
-    overrides: Overrides,
-    allow_code: bool,
-    *,
-    reads_its_data: bool = False,
-) -> ResolvedModel:
-    """Find the weights and the settings that a command's `model` and `config` arguments name."""
-    name, file = (os.fspath(path) if path else None for path in (model, config))
-    return resolve_model(
-        name, file, overrides, reads_its_data=reads_its_data, allows_code=allow_code
-    )

@@ -8,7 +8,6 @@ from erniekit.checkpoint import provenance
 from erniekit.checkpoint.output_files import check_outside_runs
 from erniekit.checkpoint.resolve import ResolvedModel
 from erniekit.checkpoint.run_dir import RunDir
-from erniekit.commands.evaluate_model import resolve_target
 from erniekit.config.runtime import Runtime
 from erniekit.data.images.processor import load_image_processor
 from erniekit.data.tokenization.chat_template import ChatTemplate
@@ -16,6 +15,7 @@ from erniekit.data.tokenization.renderer import ChatRenderer
 from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.device import select_device
 from erniekit.errors import ConfigError
+from erniekit.inference.targets import PathLike, Target
 from erniekit.utils.files import atomic_folder, remove_partials, write_text
 from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
@@ -41,10 +41,10 @@ class ExportResult:
 
 
 def export(
-    model: str | Path | None = None,
-    *overrides: str,
-    config: str | Path | None = None,
-    output: str | Path | None = None,
+    target: PathLike | Target | None = None,
+    *,
+    config: PathLike | None = None,
+    output: PathLike | None = None,
     dtype: str = "float32",
     include_prompts: bool = False,
     allow_code: bool = False,
@@ -53,16 +53,18 @@ def export(
     """Write a whole model in the Hugging Face format, with its adapter merged and a model card.
 
     Args:
-        model, overrides, config, allow_code, settings: What to export, as in `evaluate`.
+        target, config, allow_code, settings: What to export, as in `evaluate`.
         output: A new or empty folder. The default is `export/` in the run's folder.
         dtype: One of `DTYPES`. float32 rounds nothing of the adapter away.
         include_prompts: Keep the training rows' tools, and quote the system prompt in the card.
     """
     if dtype not in DTYPES:
         raise ConfigError(f"dtype: {dtype!r} is not one of {', '.join(DTYPES)}.")
-    target = resolve_target(model, config, [*overrides, *settings.items()], allow_code)
+    if not isinstance(target, Target):
+        target = Target.from_path(target, settings, config, allow_code=allow_code)
+    resolved = target.resolved
     if output is None:
-        folder = _default_folder(target, is_named_by_config=bool(config and not model))
+        folder = _default_folder(target)
         name = folder.parent.resolve().name
     else:
         folder = Path(output)
@@ -70,27 +72,28 @@ def export(
     check_outside_runs("--output", folder)
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise ConfigError(f"{folder} already exists. Remove it, or choose another --output.")
-    prompt_defaults = target.prompting.get("usual", {})
+    prompt_defaults = resolved.prompting.get("usual", {})
     omitted_tools = None if include_prompts else prompt_defaults.pop("tools", None)
     with preserve_signal_handlers(CRASH_SIGNALS):
         select_device("cpu")
-    _write_export(target, folder.resolve(), name, dtype, include_prompts)
+    _write_export(resolved, folder.resolve(), name, dtype, include_prompts)
     return ExportResult(
         folder=folder,
-        model=target.model,
-        has_system_prompt=bool(target.prompting.get("system") or prompt_defaults.get("system")),
+        model=resolved.model,
+        has_system_prompt=bool(resolved.prompting.get("system") or prompt_defaults.get("system")),
         omits_tools=bool(omitted_tools),
-        rounds_adapter=bool(target.model.adapter) and dtype != "float32",
+        rounds_adapter=bool(resolved.model.adapter) and dtype != "float32",
     )
 
 
-def _default_folder(target: ResolvedModel, *, is_named_by_config: bool) -> Path:
+def _default_folder(target: Target) -> Path:
     """Return the export's place beside the weights. Raises if they are no run's result."""
-    model, output_dir = target.model, target.config.finetuning.output_dir
+    model = target.resolved.model
+    output_dir = target.resolved.config.finetuning.output_dir
     weights = model.adapter or Path(model.base)
     run_dir = RunDir(weights.parent)
     # Until its run has finished, a config names the model that it starts from: another run's.
-    is_initial_model = is_named_by_config and not RunDir(output_dir).result
+    is_initial_model = target.config_file and not target.name and not RunDir(output_dir).result
     if is_initial_model or not (model.adapter or run_dir.has_run):
         raise ConfigError(
             f"There is no finished run in {output_dir}. Train first, or convert {model} itself by "
@@ -109,7 +112,7 @@ def _write_export(
     from erniekit.checkpoint.loading import empty_model
     from erniekit.checkpoint.model_files import ModelFiles
     from erniekit.checkpoint.tuned_model import merged_weights, tuned_model_files
-    from erniekit.commands.model_card import CARD, build_model_card
+    from erniekit.commands.model_card import MODEL_CARD, build_model_card
 
     model, config, prompting = target.model, target.config, target.prompting
     tokenizer = Tokenizer(model.tokenizer)
@@ -131,7 +134,7 @@ def _write_export(
             folder, tokenizer, renderer, load_image_processor(tokenizer, config.data)
         )
         model_card = build_model_card(model, name, dtype, prompting, quotes_prompt=include_prompts)
-        write_text(folder / CARD, model_card)
+        write_text(folder / MODEL_CARD, model_card)
         initial_adapter = model.adapter and provenance.recorded_initial_adapter(model.adapter)
         if prompting or initial_adapter:
             # An export is for others, so it has the adapter's digest and not its local path.

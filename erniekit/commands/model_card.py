@@ -20,7 +20,7 @@ from erniekit.hub import HubName
 from erniekit.utils.files import read_json
 from erniekit.utils.text import counted, printable
 
-CARD = "README.md"
+MODEL_CARD = "README.md"
 _ALWAYS_SHOWN = ("stage", "fine_tuning", "learning_rate", "max_seq_len")
 #: The card is for others, so of these it gives no more than the files' names.
 _PATHS = (

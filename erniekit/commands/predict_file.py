@@ -22,18 +22,8 @@ from erniekit.errors import DataError
 from erniekit.evaluation.metrics import Pair
 from erniekit.evaluation.scoring import AnsweredRow, Scoring, default_metrics
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
-from erniekit.inference.engine import (
-    BATCH_SIZE,
-    Engine,
-    EngineConfig,
-    ModelLoader,
-    NoteCallback,
-    PathLike,
-    PromptTooLong,
-    Target,
-    command_target,
-    ignore_note,
-)
+from erniekit.inference.engine import BATCH_SIZE, Engine, EngineConfig, PromptTooLong
+from erniekit.inference.targets import ModelLoader, NoteCallback, PathLike, Target, ignore_note
 from erniekit.utils.files import file_digest, json_digest
 from erniekit.utils.text import counted, some_of
 
@@ -63,19 +53,21 @@ def predict(
     file: PathLike,
     output: PathLike,
     *,
+    config: PathLike | None = None,
     batch_size: int = BATCH_SIZE,
     overwrite: bool = False,
     allow_code: bool = False,
     on_note: NoteCallback = ignore_note,
     show_progress: bool = False,
-    **options: Any,
+    **settings: Any,
 ) -> PredictResult:
     """Do what `erniekit predict` does: write each row of `file` with its answer to `output`.
 
-    `options` are sampling options and YAML keys. `on_note` gets the notes and warnings. After an
-    interruption, the same call resumes.
+    `target`, `config` and `allow_code` are as in `evaluate`. `settings` are sampling options and
+    YAML keys. `on_note` gets the notes and warnings. After an interruption, the same call resumes.
     """
-    target = command_target("predict", target, options, allow_code=allow_code)
+    target = Target.for_generation(target, settings, config, allow_code=allow_code)
+    target.check_one_process("predict")
     target.resolved.stored_code.check_not_needed("reader")
     file, data = os.fspath(file), target.resolved.config.data
     inputs = [target.config_file, file]

@@ -24,14 +24,9 @@ from erniekit.inference.engine import (
     Answer,
     Engine,
     EngineConfig,
-    ModelLoader,
-    NoteCallback,
-    PathLike,
     PromptTooLong,
-    Target,
-    command_target,
-    ignore_note,
 )
+from erniekit.inference.targets import ModelLoader, NoteCallback, PathLike, Target, ignore_note
 from erniekit.utils.text import counted, some_of
 
 HOST, PORT, MAX_QUEUE = "127.0.0.1", 8188, 64
@@ -44,6 +39,7 @@ _MAX_PIXELS = 50_000_000
 def serve(
     target: PathLike | Target,
     *,
+    config: PathLike | None = None,
     host: str = HOST,
     port: int = PORT,
     api_key: str | None = None,
@@ -51,12 +47,12 @@ def serve(
     batch_size: int = BATCH_SIZE,
     max_queue: int = MAX_QUEUE,
     on_note: NoteCallback = ignore_note,
-    **options: Any,
+    **settings: Any,
 ) -> None:
     """Do what `erniekit serve` does, until Ctrl-C or SIGTERM. Call it in the main thread.
 
-    `options` are YAML keys, and the sampling options for requests that give none.
-    `on_note` gets the notes and warnings, among them the server's address.
+    `target` and `config` are as in `evaluate`. `settings` are YAML keys, and the sampling options
+    for requests that give none. `on_note` gets the notes and warnings, and the server's address.
     """
     from erniekit.inference import server
     from erniekit.inference.openai_protocol import read_request
@@ -71,18 +67,19 @@ def serve(
         )
     if isinstance(allow_hosts, str):
         raise TypeError("allow_hosts takes a list of names, as in allow_hosts=[name].")
-    target = command_target("serve", target, options)
+    target = Target.for_generation(target, settings, config)
+    target.check_one_process("serve")
     sampling = target.sampling_params()
     loader = ModelLoader(target, on_note)
     context = loader.context_length
-    config = EngineConfig(
+    engine_config = EngineConfig(
         batch_size=batch_size,
         preempts=True,
         max_model_len=_DEFAULT_CONTEXT_LENGTH if context == math.inf else int(context),
         max_pixels=_MAX_PIXELS,
         allow_local_images=False,
     )
-    engine = Engine.from_loader(loader, config)
+    engine = Engine.from_loader(loader, engine_config)
     # Unless the user has limited answers, a request may grow to half of the KV cache.
     total_tokens = max(1, batch_size // 2) * CACHE_TOKENS_PER_REQUEST
     if "max_new_tokens" in {*target.sampling, *overridden_keys(target.overrides)}:
@@ -122,23 +119,25 @@ class ChatSession:
     """A conversation with a model, as `erniekit chat` holds it. It never runs a tool.
 
     `tools` is a list of tools, its JSON or its file, and by default those of all training rows.
-    `images` go with the first message. `options` are sampling options and YAML keys.
+    `images` go with the first message. `settings` are sampling options and YAML keys.
     """
 
     def __init__(
         self,
         target: PathLike | Target,
         *,
+        config: PathLike | None = None,
         tools: list[Any] | str | None = None,
         images: Sequence[Any] = (),
         on_note: NoteCallback = ignore_note,
-        **options: Any,
+        **settings: Any,
     ) -> None:
-        target = command_target("chat", target, options)
+        target = Target.for_generation(target, settings, config)
+        target.check_one_process("chat")
         self._sampling, self._on_note = target.sampling_params(), on_note
         loader = ModelLoader(target, on_note)
-        config = EngineConfig(batch_size=1, max_model_len=loader.context_length)
-        self._engine = Engine.from_loader(loader, config)
+        engine_config = EngineConfig(batch_size=1, max_model_len=loader.context_length)
+        self._engine = Engine.from_loader(loader, engine_config)
         self._conversation = Conversation([], self._choose_tools(tools, loader))
         self._image_marks = self._add_images(images, loader) if images else ""
         # What the template cannot take is refused before the weights load.

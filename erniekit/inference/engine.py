@@ -1,22 +1,18 @@
 """`Engine`, which generates for `predict`, `chat`, `serve`, evaluation and users' own programs.
 
-A `Target` is the model that a user has named. A `ModelLoader` opens its tokenizer and config, and
-later its weights. The `Engine` turns prompts into requests, checks them against its limits, and
-drives the `Scheduler`. Importing this module does not import Paddle.
+It turns prompts into requests, checks them against its limits, and drives the `Scheduler`.
+Importing this module does not import Paddle.
 """
 
 import contextlib
 import dataclasses
 import math
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from erniekit.checkpoint.resolve import Overrides, ResolvedModel, resolve_model
 from erniekit.config import DataArguments
-from erniekit.config.loader import given_keys, overridden_keys
 from erniekit.config.runtime import Runtime
 from erniekit.data.formats.conversation import Conversation
 from erniekit.data.formats.parsers import parse_conversation, parse_document
@@ -27,156 +23,20 @@ from erniekit.data.samples.prompts import Prompt, PromptParser, build_prompt
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.replies import Reply
 from erniekit.data.tokenization.vocabulary import ID_BYTES, as_list
-from erniekit.device import import_paddle, prepare_device
+from erniekit.device import prepare_device
 from erniekit.device_memory import explain_whole_model_oom
-from erniekit.distributed import ParallelDims, under_launcher
 from erniekit.errors import ConfigError, DataError
 from erniekit.inference.request import GenerationRequest, SamplingParams
-from erniekit.readers.base import build_preprocessor, reader_class
+from erniekit.inference.targets import ModelLoader, PathLike, Target
 from erniekit.utils.cpu import freed_memory_kept
-from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
-from erniekit.utils.text import excerpt
 
 if TYPE_CHECKING:
-    from erniekit.checkpoint.model_files import ModelFiles
     from erniekit.inference.scheduler import Scheduler
     from erniekit.models.model import Model
 
 BATCH_SIZE = 32
 #: By default the KV cache has this many tokens for each request of a full batch.
 CACHE_TOKENS_PER_REQUEST = 2048
-SAMPLING_OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
-
-PathLike = str | os.PathLike[str]
-#: Gets each note and warning that a command would print.
-NoteCallback = Callable[[str], None]
-
-
-def ignore_note(note: str) -> None:
-    """Do nothing: the `on_note` of a caller that wants no notes."""
-
-
-class Target(NamedTuple):
-    """The model to generate with, and the name and settings that the user gave for it."""
-
-    resolved: ResolvedModel
-    name: str | None
-    config_file: str | None
-    overrides: Overrides
-    #: Wins over the model's default system prompt. An empty one means none.
-    system: str | None = None
-    #: The sampling options that the user gave.
-    sampling: Mapping[str, Any] = {}
-
-    @classmethod
-    def from_path(
-        cls, path: PathLike, settings: Mapping[str, Any], *, allow_code: bool = False
-    ) -> "Target":
-        """Resolve a run's folder, checkpoint, adapter, model or YAML config, with YAML keys."""
-        path, overrides = os.fspath(path), list(settings.items())
-        name, file = (None, path) if path.lower().endswith((".yaml", ".yml")) else (path, None)
-        resolved = resolve_model(name, file, overrides, allows_code=allow_code)
-        return cls(resolved, name, file, overrides, settings.get("system"))
-
-    def sampling_params(self, **defaults: Any) -> SamplingParams:
-        """Combine the sampling options, the settings of the same names, and these defaults."""
-        args = self.resolved.config.finetuning
-        if "seed" in given_keys(self.config_file, self.overrides):
-            defaults["seed"] = args.seed
-        if "max_new_tokens" in overridden_keys(self.overrides):
-            defaults["max_new_tokens"] = args.max_new_tokens
-        options = {**defaults, **self.sampling}
-        return SamplingParams(**{k: v for k, v in options.items() if v is not None})
-
-
-def command_target(
-    command: str, target: PathLike | Target, options: Mapping[str, Any], *, allow_code: bool = False
-) -> Target:
-    """Resolve the target of `predict`, `chat` or `serve`, and refuse several ranks.
-
-    `options` mixes sampling options and YAML keys. A `Target` has both already.
-    """
-    if not isinstance(target, Target):
-        settings = {k: v for k, v in options.items() if k not in SAMPLING_OPTIONS}
-        sampling = {k: v for k, v in options.items() if k in SAMPLING_OPTIONS and v is not None}
-        target = Target.from_path(target, settings, allow_code=allow_code)
-        target = target._replace(sampling=sampling)
-    # A config's ranks are meant for training, so only those asked for here are refused.
-    args = target.resolved.config.finetuning
-    sets_ranks = overridden_keys(target.overrides) & {"nproc_per_node", "nnodes"}
-    is_a_rank = under_launcher() and ParallelDims.from_env().world_size > 1
-    if is_a_rank or (sets_ranks and (args.nproc_per_node, args.nnodes) != (1, 1)):
-        raise ConfigError(
-            f"{command} runs in one process, so nproc_per_node and a launcher do not apply. Start "
-            "one for each accelerator, with --device gpu:0, gpu:1 and so on."
-        )
-    return target
-
-
-class ModelLoader:
-    """Opens a target's processor and config at once, and its weights only in `load`."""
-
-    def __init__(
-        self, target: Target, on_note: NoteCallback = ignore_note, *, reads_files: bool = False
-    ) -> None:
-        """With `reads_files`, prompts come from data files, read as the run read its own."""
-        config, args = target.resolved.config, target.resolved.config.finetuning
-        self.paths = target.resolved.model
-        self._on_note = on_note
-        #: What all training rows had in common: `system`, `tools` and template `switches`.
-        self.prompt_defaults = target.resolved.prompting.get("usual", {})
-        with preserve_signal_handlers(CRASH_SIGNALS):
-            import_paddle()
-        self.device = prepare_device(args.device)  # A wrong one fails before anything is fetched.
-        self.runtime = Runtime.from_args(args, self.device, ParallelDims.from_env())
-        data = self._with_prompt_defaults(config.data, target.system)
-        if reads_files:
-            reader = reader_class(args.stage, data.reader, config.model.base)
-        else:
-            reader = reader_class("SFT", None, config.model.base)
-            data = dataclasses.replace(data, columns=(), image_root=None)
-        self.preprocessor = build_preprocessor(reader, config.model.base, data)
-        self.processor = self.preprocessor.processor
-        self.prompt_parser = PromptParser(self.preprocessor, is_strict=reads_files)
-        from erniekit.checkpoint.model_files import ModelFiles
-
-        self._base_files = ModelFiles(self.paths.base)
-        #: The most tokens that the model was made for. Infinite if its config does not say.
-        self.context_length = self._base_files.max_context
-
-    @cached_property
-    def files(self) -> "ModelFiles":
-        """The base model's files, with the vocabulary and head that tuning gave it."""
-        from erniekit.checkpoint.tuned_model import tuned_model_files
-
-        vocab_size = self.processor.tokenizer.required_vocab_size
-        return tuned_model_files(self._base_files, self.paths.adapter, vocab_size)
-
-    def load(self, *, merge_adapter: bool) -> "Model":
-        """Load the weights onto the device."""
-        from erniekit.checkpoint.tuned_model import load_merged, load_tuned
-
-        self._on_note(f"Model: {self.paths}, on {self.device}. Loading the weights ...")
-        load, vocab_size = (
-            load_merged if merge_adapter else load_tuned,
-            self.files.config.vocab_size,
-        )
-        with explain_whole_model_oom(prepare_device(self.device)):
-            return load(self._base_files, self.paths.adapter, self.runtime, vocab_size)
-
-    def _with_prompt_defaults(self, data: DataArguments, system: str | None) -> DataArguments:
-        """Add the training rows' system prompt and template switches, unless others are given."""
-        if system is None and not data.system and "system" in self.prompt_defaults:
-            system = self.prompt_defaults["system"]
-            self._on_note(
-                f"The default system prompt is the training rows': {excerpt(system)}"
-                if system
-                else "The training rows differed in their system prompts. --system gives one."
-            )
-        if switches := self.prompt_defaults.get("switches"):
-            variables = switches | dict(data.chat_template_kwargs)
-            data = dataclasses.replace(data, chat_template_kwargs=tuple(variables.items()))
-        return data if system is None else dataclasses.replace(data, system=system or None)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -29,9 +29,10 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import ConfigError, ErnieKitError, NotFinite
-from erniekit.inference.engine import Engine, NoteCallback
+from erniekit.inference.engine import Engine
 from erniekit.inference.openai_protocol import APIError, ChatRequest, Completion
 from erniekit.inference.request import GenerationRequest
+from erniekit.inference.targets import NoteCallback
 from erniekit.utils.process import preserve_signal_handlers, stop_signals
 from erniekit.utils.text import excerpt
 
