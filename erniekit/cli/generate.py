@@ -68,9 +68,8 @@ def run_predict(options: Namespace) -> None:
         )
     if options.json:
         counts = {"answers": result.answers, "answers_cut_off": result.answers_cut_off}
-        print(
-            json.dumps({"rows": result.rows, "seconds": result.seconds} | result.metrics | counts)
-        )
+        totals = {"rows": result.rows, "seconds": result.seconds}
+        print(json.dumps(totals | result.metrics | counts))
         return
     rows = counted(result.rows, "row")
     print(printable(f"Wrote {rows} to {options.output} in {result.seconds:,.1f} s."))

@@ -58,9 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(prefix + printable(str(error)), file=sys.stderr)
         return error.exit_code
     except MemoryError:
-        print(
-            "error: Out of memory. Close other programs, or use a smaller model.", file=sys.stderr
-        )
+        hint = "Close other programs, or use a smaller model."
+        print(f"error: Out of memory. {hint}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)

@@ -13,12 +13,7 @@ from erniekit.data import inspection
 from erniekit.data.batching.loader import BatchLayout, BatchLoader
 from erniekit.data.batching.plan import Plan
 from erniekit.data.batching.step_counter import StepCounter
-from erniekit.data.index.cache import (
-    cache_skipped_rows,
-    cached_images,
-    cached_indices,
-    cached_small_files,
-)
+from erniekit.data.index import cache as index_cache
 from erniekit.data.index.dataset import Dataset, data_warnings
 from erniekit.data.index.format import MANIFEST, Reject, is_whole
 from erniekit.data.sources.discovery import configured_sources
@@ -65,7 +60,7 @@ def check(
     Faulty rows are reported. A file that cannot be read at all raises DataError. `html` names a
     page with charts to write, and `overwrite` lets it replace a file that erniekit did not write.
     """
-    page = html_pages.get_output_file(html, config, overwrite) if html else None
+    page = _html_file(html, config, overwrite)
     datasets = open_datasets(config)
     training, evaluation = datasets["train"], datasets.get("eval")
     # With eval_split, both splits read the same files, which are counted once.
@@ -77,15 +72,14 @@ def check(
     notes = [] if faults else [dataset.explain_empty() for dataset in empty]
     notes += [f"{name} adds no rows." for name in indices if not indices[name].manifest["records"]]
     notes += [*data_warnings(datasets.values()), *class_warnings(training, evaluation)]
+    duplicates = [row for split in datasets.values() for row in inspection.find_duplicates(split)]
     report = CheckReport(
         ok=not faults and not empty,
         rows=sum(index.manifest["records"] for index in indices.values()),
         images=sum(map(inspection.count_images, indices.values())),
         faults=faults,
         warnings=[reject for reject in rejects if reject.reason not in fatal],
-        duplicates=[
-            row for split in datasets.values() for row in inspection.find_duplicates(split)
-        ],
+        duplicates=duplicates,
         overlap=list(inspection.find_overlap(training, evaluation)) if evaluation else [],
         notes=notes,
     )
@@ -93,6 +87,15 @@ def check(
         splits = html_pages.describe_splits(datasets, config.finetuning.seed)
         html_pages.write_page(page, "check", config=config, report=report, splits=splits)
     return report
+
+
+def _html_file(
+    html: str | Path | OutputFile | None, config: Config, overwrite: bool
+) -> OutputFile | None:
+    """Check that a page may be written to `html`, unless the caller has done so."""
+    if isinstance(html, OutputFile):
+        return html
+    return OutputFile("--html", Path(html), config.data, overwrite=overwrite) if html else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +134,7 @@ def preview(
     samples come from that step, and by default there are none unless a page is written. `html`
     and `overwrite` are as in `check`.
     """
-    page = html_pages.get_output_file(html, config, overwrite) if html else None
+    page = _html_file(html, config, overwrite)
     dataset = open_datasets(config)["train"]
     if inspection.is_empty(dataset):
         raise DataError(dataset.explain_empty())
@@ -233,7 +236,7 @@ def _write_skipped_rows(config: Config, datasets: dict[str, Dataset]) -> Path | 
     run_dir, skipped = RunDir(config.finetuning.output_dir), skipped_rows(datasets.values())
     if write_skipped_rows(run_dir, skipped):
         return run_dir.skipped_file
-    return cache_skipped_rows(cache_folder(config.data.cache_dir), skipped)
+    return index_cache.cache_skipped_rows(cache_folder(config.data.cache_dir), skipped)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,7 +267,8 @@ class CacheReport:
 def cache(cache_dir: str | None = None, *, clear: bool = False) -> CacheReport:
     """List the cached indices and images. With `clear`, delete them: they are rebuilt on need."""
     folder = cache_folder(cache_dir)
-    index_folders, images = cached_indices(folder), cached_images(folder)
+    index_folders = index_cache.cached_indices(folder)
+    images = index_cache.cached_images(folder)
     total = sum(path.stat().st_size for path in images)
     indices = []
     for index_folder in index_folders:
@@ -279,7 +283,7 @@ def cache(cache_dir: str | None = None, *, clear: bool = False) -> CacheReport:
             indices.append(CachedIndex(size_bytes=size, max_seq_len=max_seq_len, **facts))
     if clear:
         remove_abandoned_builds(folder)
-        for path in (*cached_small_files(folder), *images):
+        for path in (*index_cache.cached_small_files(folder), *images):
             path.unlink(missing_ok=True)
     return CacheReport(
         folder=folder,

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from erniekit.checkpoint.output_files import OutputFile
-from erniekit.config import Config
 from erniekit.data.batching.plan import Plan
 from erniekit.data.images.files import thumbnail
 from erniekit.data.index.dataset import Dataset
@@ -19,13 +18,6 @@ from erniekit.utils.text import printable
 _BINS = 24
 _SAMPLES_PER_SOURCE = 3
 _BRANCHES_PER_SAMPLE = 4
-
-
-def get_output_file(path: str | Path | OutputFile, config: Config, overwrite: bool) -> OutputFile:
-    """Check that a page may be written to `path`, unless the caller has done so."""
-    if isinstance(path, OutputFile):
-        return path
-    return OutputFile("--html", Path(path), config.data, overwrite=overwrite)
 
 
 def describe_splits(datasets: dict[str, Dataset], seed: int) -> list[dict[str, Any]]:

@@ -20,7 +20,7 @@ from erniekit.utils.text import some_of
 _STARTER = Path(__file__).parents[1] / "starter"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.2, 200
+_HELD_OUT_SHARE, _MAX_HELD_OUT_ROWS = 0.2, 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +103,7 @@ def _evaluation_settings(found: Survey, given: dict[str, Any]) -> dict[str, Any]
     settings: dict[str, Any] = {}
     rows = min(found.rows, given.get("max_samples", found.rows))
     if rows > 1 and "eval_dataset_path" not in given:
-        settings["eval_split"] = float(f"{min(_HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS / rows):.1g}")
+        settings["eval_split"] = float(f"{min(_HELD_OUT_SHARE, _MAX_HELD_OUT_ROWS / rows):.1g}")
     if found.answers and found.stage not in ("DPO", "KTO"):
         metrics = default_metrics(found.answers, has_images=found.has_images)
         settings["eval_metrics"] = ", ".join(metrics)

@@ -61,22 +61,22 @@ def build_model_card(
         f"# {_code(name)}",
         f"{'Tuned' if model.adapter or settings else 'Converted'} from {_code(shown_base)}, and "
         f"exported by erniekit in {dtype}. The terms of the base and of the data apply.",
-        *_prompt(prompting, quotes_prompt),
+        *_prompt_section(prompting, quotes_prompt),
     ]
     if reader:
         sources = [[_file_name(source["name"]), source["rows"]] for source in reader["sources"]]
         lines += ["## Data", _table([["file", "rows"], *sources])]
     if settings:
-        shown = _table([["key", "value"], *_settings(settings)])
+        shown = _table([["key", "value"], *_setting_rows(settings)])
         lines += ["## Settings", "Those that differ from the defaults, and a few more:", shown]
     if is_in_run_dir:
-        lines += _metrics(run_dir, state.step if state else _result_step(result, run_dir))
+        lines += _metrics_section(run_dir, state.step if state else _result_step(result, run_dir))
     else:
         lines.append("The run's folder was not beside the weights, so there are no metrics.")
     return printable("\n\n".join(lines)) + "\n"
 
 
-def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
+def _prompt_section(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
     system = prompting.get("system") or prompting.get("usual", {}).get("system")
     if system and not is_quoted:
         yield "It was tuned with a system prompt, and may answer otherwise without it."
@@ -86,7 +86,7 @@ def _prompt(prompting: Mapping[str, Any], is_quoted: bool) -> Iterator[str]:
         yield f"{fence}text\n{system}\n{fence}"
 
 
-def _settings(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
+def _setting_rows(settings: Mapping[str, Any]) -> Iterator[list[Any]]:
     """Yield a table row for each setting that the card shows."""
     defaults, upgraded = default_settings(), public_settings(upgrade_settings(settings))
     hidden = {*marked(Mark.RUNTIME_ONLY, *SECTIONS), *_LEFT_OUT}
@@ -105,7 +105,7 @@ def _result_step(result: Path, run_dir: RunDir) -> int:
     return run_dir.metrics.result_step()
 
 
-def _metrics(run_dir: RunDir, step: int) -> Iterator[str]:
+def _metrics_section(run_dir: RunDir, step: int) -> Iterator[str]:
     yield "## Metrics"
     logged = [e for e in run_dir.metrics.entries() if "loss" in e and e["step"] <= step]
     if logged:

@@ -135,7 +135,8 @@ class _PredictJob:
 
     def _read_rows(self, file: str) -> list[_Row]:
         """Read all rows. Faulty ones raise DataError, unless `on_error` is `skip`."""
-        data, found = self._loader.preprocessor.settings, find(Source(file), file, "eval")
+        data = self._loader.preprocessor.settings
+        found = find(Source(file), file, "eval")
         types = {*data.eval_dataset_type} or {*data.train_dataset_type}
         row_format = types.pop() if len(types) == 1 else "auto"
         rows: list[_Row] = []
@@ -225,9 +226,10 @@ class _PredictJob:
         for number, prompt in prompts.items():
             tokens.update(f"{number} {len(prompt.token_ids)} ".encode() + prompt.token_ids)
         adapter, runtime = self._loader.paths.adapter, self._loader.runtime
-        adapter_files = adapter.iterdir() if adapter else ()
-        names = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
-        digests = sorted(file_digest(file) for file in adapter_files if file.name in names)
+        digests = []
+        if adapter:
+            names = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
+            digests = sorted(file_digest(file) for file in adapter.iterdir() if file.name in names)
         weights: list[Any] = [self._loader.files.identity, digests]
         # Only where they are set, so that the progress of other jobs keeps its fingerprint.
         if runtime.quantisation or not runtime.use_correction_bias:
@@ -239,9 +241,8 @@ class _PredictJob:
         """Add the missing answers to `progress`. Return the seconds, without loading the model."""
         engine, done = self._engine, len(progress.answers)
         # Sorted, prompts with a common prefix are in the batch together and share its KV cache.
-        missing = sorted(
-            prompts.keys() - progress.answers.keys(), key=lambda n: prompts[n].token_ids
-        )
+        unanswered = prompts.keys() - progress.answers.keys()
+        missing = sorted(unanswered, key=lambda number: prompts[number].token_ids)
         if done:
             self._on_note(
                 f"Resuming from {progress.path}: {done:,} of {len(prompts):,} rows are done."

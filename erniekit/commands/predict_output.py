@@ -18,14 +18,7 @@ from typing import Any
 
 from erniekit.data.sources.records import Unreadable
 from erniekit.errors import ConfigError
-from erniekit.utils.files import (
-    atomic_file,
-    json_lines,
-    naming,
-    remove_partials,
-    try_lock,
-    write_text,
-)
+from erniekit.utils import files
 
 Rows = list[dict[str, Any]]
 
@@ -50,8 +43,8 @@ def write_rows(path: Path, rows: Rows, last: list[str]) -> None:
     """Write the rows atomically, in the path's format. The columns `last` follow all others."""
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if name not in last] + [n for n in last if n in names]
-    remove_partials(path)
-    with atomic_file(path) as partial:
+    files.remove_partials(path)
+    with files.atomic_file(path) as partial:
         _WRITERS[path.suffix.lower()](partial, rows, columns)
 
 
@@ -100,10 +93,10 @@ def _fill_sheet(sheet: Any, rows: Rows, columns: list[str]) -> None:
     from openpyxl.cell import WriteOnlyCell
 
     def cell(value: Any) -> Any:
-        made = WriteOnlyCell(sheet, value)
+        result = WriteOnlyCell(sheet, value)
         if isinstance(value, str):
-            made.data_type, made.number_format = "s", "@"
-        return made
+            result.data_type, result.number_format = "s", "@"
+        return result
 
     table = [[list(_excel_cells(_cell_value(row.get(name)))) for name in columns] for row in rows]
     widths = [max(map(len, column)) for column in zip(*table)]
@@ -177,25 +170,25 @@ class PredictProgress:
     def locked(self) -> Iterator[None]:
         """Keep other processes from writing the same progress."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with try_lock(self.path.with_name(f".{self.path.name}.lock")) as is_held:
+        with files.try_lock(self.path.with_name(f".{self.path.name}.lock")) as is_held:
             if is_held is False:
                 raise ConfigError(
                     f"Another command is writing {self.path}. Wait, or choose another --output."
                 )
             yield
 
-    def begin(self, fingerprint: str, reading: str) -> None:
+    def begin(self, fingerprint: str, decoding: str) -> None:
         """Load the answers that the same job has left, and refuse those of another.
 
-        `fingerprint` covers the sampled tokens, and `reading` how they become an answer.
+        `fingerprint` covers the sampled tokens, and `decoding` how they become an answer.
         """
         header = {
             "format_version": PROGRESS_VERSION,
             "fingerprint": fingerprint,
-            "reading": reading,
+            "reading": decoding,
         }
         is_new = not (self.path.exists() and self.path.stat().st_size)
-        stored: list[Any] = [header] if is_new else json_lines(self.path) or [None]
+        stored: list[Any] = [header] if is_new else files.json_lines(self.path) or [None]
         first, *lines = stored
         if not (isinstance(first, dict) and first.keys() >= {"format_version", "fingerprint"}):
             raise ConfigError(
@@ -203,16 +196,16 @@ class PredictProgress:
                 "another --output."
             )
         if first["format_version"] == 1:
-            first |= {"format_version": PROGRESS_VERSION, "reading": reading}
+            first |= {"format_version": PROGRESS_VERSION, "reading": decoding}
         if first != header and lines:
             raise ConfigError(
                 f"{self.path} has answers for other rows, weights or settings. Put those back to "
                 "resume, delete the file to start again, or choose another --output."
             )
         self.answers = {line["row"]: line for line in lines}
-        write_text(self.path, "".join(json.dumps(line) + "\n" for line in (header, *lines)))
+        files.write_text(self.path, "".join(json.dumps(line) + "\n" for line in (header, *lines)))
 
     def add(self, row: int, answer: dict[str, Any]) -> None:
         self.answers[row] = answer | {"row": row}
-        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
+        with files.naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(self.answers[row]) + "\n")

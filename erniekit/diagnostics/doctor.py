@@ -90,15 +90,6 @@ _OPERATION_CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]]
 }
 
 
-def operation_errors(ops: Ops, device: str, dtype: str) -> dict[str, float]:
-    """Return, for each operation, the largest relative error of its result and its gradients."""
-    errors = {}
-    for name in _OPERATION_CASES:
-        actual = _result_and_gradients(name, ops, device, dtype)
-        errors[name] = worst_error(actual, _result_and_gradients(name, Ops(), "cpu", "float32"))
-    return errors
-
-
 def worst_error(actual: list[Any], expected: list[Any]) -> float:
     """Return the largest relative error, in the L2 norm, among pairs of arrays."""
     errors = [np.linalg.norm(a - e) / np.linalg.norm(e) for a, e in zip(actual, expected)]
@@ -119,11 +110,11 @@ def _result_and_gradients(name: str, ops: Ops, device: str, dtype: str) -> list[
         tensor.stop_gradient = False
     result = call(ops, *inputs).astype("float32")
     (result * draw(result.shape)).sum().backward()
-    return [t.astype("float32").numpy() for t in (result, *(tensor.grad for tensor in inputs))]
+    return [_on_host(t) for t in (result, *(tensor.grad for tensor in inputs))]
 
 
 class ProbeModel:
-    """A small model with fixed weights and data, which gives the same numbers on any sound device.
+    """A small model with fixed weights and data, which gives the same numbers on a correct device.
 
     It makes its device the current one, so only the newest instance can be used.
     """
@@ -162,9 +153,8 @@ class ProbeModel:
         decode = self.model.decoding(1)
         logits = []
         for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
-            attention = cached_attention(
-                self.model.ops, cache, [SequenceSlice(slots[:end], end - start)]
-            )
+            sequence = SequenceSlice(slots[:end], end - start)
+            attention = cached_attention(self.model.ops, cache, [sequence])
             flat = FlatBatch.from_sequence(self._flat.ids[start:end], start)
             compute = decode if start else self.model.logits
             logits.append(_on_host(compute(self.model.upload(HostInput(flat, attention)))))
@@ -228,6 +218,8 @@ def compare_with_reference(device: str, dtype: str) -> Comparison:
         "generation": worst_error([probe.cached_logits()], [logits]),
     }
     speed = probe.tokens_per_second()
-    errors |= operation_errors(ops, device, runtime.weight_dtype)
+    for name in _OPERATION_CASES:
+        actual = _result_and_gradients(name, ops, device, runtime.weight_dtype)
+        errors[name] = worst_error(actual, _result_and_gradients(name, Ops(), "cpu", "float32"))
     tolerance = _CPU_TOLERANCE if (device, dtype) == ("cpu", "float32") else TOLERANCES[dtype]
     return Comparison(ops.implementations, errors, tolerance, speed)

@@ -87,9 +87,8 @@ class MemoryBudget:
 
     def suggest(self, limit: int) -> list[Suggestion]:
         """Find the cheapest changes that fit in `limit` bytes. None includes all of another."""
-        options = [
-            [_Change(0, ""), *kind] for kind in _changes_by_kind(self._setup, self._has_bf16)
-        ]
+        kinds = _changes_by_kind(self._setup, self._has_bf16)
+        options = [[_Change(0, ""), *kind] for kind in kinds]
         choices = itertools.product(*map(enumerate, options))
         found: dict[tuple[int, ...], Suggestion] = {}
         for choice in sorted(choices, key=lambda choice: sum(change.cost for _, change in choice)):

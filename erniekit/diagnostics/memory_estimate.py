@@ -255,14 +255,10 @@ class _StepMemory:
             "head": self._counts.head * self._grad_bytes if self._trains_head else 0,
             **self._experts(),
         }
-        absolute_model_name = {"weights": self._weights(), "optimizer": self._optimizer()}
+        permanent = {"weights": self._weights(), "optimizer": self._optimizer()}
         process, wasted = _OVERHEADS.get(self._runtime.kind, (0, 0.1))
         return [
-            {
-                **absolute_model_name,
-                **temporary,
-                "overhead": process + wasted * sum(temporary.values()),
-            }
+            {**permanent, **temporary, "overhead": process + wasted * sum(temporary.values())}
             for temporary in (at_start, at_end)
         ]
 
@@ -312,13 +308,15 @@ class _StepMemory:
         keys = config.num_key_value_heads * config.head_dim
         operands = 2 * queries + 2 * keys
         # In float32, the CPU recomputes a norm's result.
-        operands += 0 if self._on_cpu and self._operand_bytes == 4 else 2 * hidden
+        if not (self._on_cpu and self._operand_bytes == 4):
+            operands += 2 * hidden
         width = 2 * hidden + operands * self._operand_bytes / self._value_bytes + self._mlp_width()
         if config.qk_norm:
             width += queries + keys
         if lora:
             width += counts.adapters / layers * lora.rank
-            width += counts.adapter_inputs / layers * 1.5 if lora.dropout else 0
+            if lora.dropout:
+                width += counts.adapter_inputs / layers * 1.5
         # Autocast keeps a copy of the weights, but for those of experts.
         copies = counts.dense_layer if self._weight_bytes != self._value_bytes else 0
         return (self._batch.positions * width + copies) * self._value_bytes
@@ -346,7 +344,8 @@ class _StepMemory:
         # The CPU computes one expert at a time, and an accelerator all at once.
         pairs = self._batch.positions * (1 if self._on_cpu else experts.top_k)
         if self._setup.lora:
-            copies, gradients = 6 if self._counts.adapts_experts else 3, 0
+            copies = 6 if self._counts.adapts_experts else 3
+            gradients = 0
         else:  # The experts' gradients are made one by one, and then stacked.
             copies, gradients = 4, 2 * experts.num_experts * experts.intermediate_size * hidden
         values = pairs * (copies * hidden + 8 * experts.intermediate_size) + gradients
@@ -368,24 +367,19 @@ class _StepMemory:
     def _vision_encoder(self) -> dict[str, float]:
         if not isinstance(self._config, VisionModelConfig):
             return {}
-        encoder, patches, grid = (
-            self._config.vision_config,
-            self._batch.patches,
-            self._batch.grid_patches,
-        )
+        encoder = self._config.vision_config
+        patches, grid = self._batch.patches, self._batch.grid_patches
         # The inputs of norms, matmuls, RoPE, attention and GELU.
-        layer = (
-            14 if encoder.rope_theta else 10
-        ) * encoder.hidden_size + 3 * encoder.intermediate_size
+        hidden_copies = 14 if encoder.rope_theta else 10
+        layer = hidden_copies * encoder.hidden_size + 3 * encoder.intermediate_size
         pixels = 3 * encoder.patch_size**2 * (3 + (encoder.temporal_patch_size or 1)) * patches
         projector = 5 * encoder.hidden_size * (1 + len(encoder.deepstack_layers)) * patches
         if self._for_method(self._counts.trains_vision_encoder):
             kept = encoder.num_hidden_layers * layer
             if self._runtime.recompute:
                 kept = encoder.num_hidden_layers * encoder.hidden_size + 2 * layer
-            activations = kept * patches + 4 * min(
-                BLOCK_SCORES, encoder.num_attention_heads * grid**2
-            )
+            scores = min(BLOCK_SCORES, encoder.num_attention_heads * grid**2)
+            activations = kept * patches + 4 * scores
         else:  # It computes a few grids at a time, and keeps nothing for the backward pass.
             activations = layer * min(patches, 2 * grid)
         return {"tower": (pixels + projector + activations) * self._value_bytes}

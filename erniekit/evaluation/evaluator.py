@@ -42,7 +42,7 @@ from erniekit.utils.text import counted
 #: The length of the one answer that is shown when there are no metrics.
 SAMPLE_TOKENS = 64
 #: That answer is for the first of this many rows that has a desirable reference.
-_SAMPLE_AMONG = 1000
+_SAMPLE_CANDIDATES = 1000
 #: Bounds on what is generated for a default metric.
 _MIN_ANSWERS, _MAX_ANSWERS, _MAX_ANSWER_TOKENS, _MIN_NEW_TOKENS = 32, 1000, 16384, 16
 #: This many training rows tell the kind of task, and its classes.
@@ -86,11 +86,11 @@ class EvalGenerator:
         engine = Engine.from_model(model, self._processor, self._runtime, self._config)
         sampling = SamplingParams(max_new_tokens=max_new_tokens)
         requests = (engine.build_request(examples[n].as_prompt(), sampling, n) for n in numbers)
-        finished, found = engine.run(requests, all_max), []
+        finished = engine.run(requests, all_max)
+        found = []
         with engine.computing():
-            for done in tqdm(
-                finished, "Answering", len(numbers), leave=False, disable=None, delay=1
-            ):
+            bar = tqdm(finished, "Answering", len(numbers), leave=False, disable=None, delay=1)
+            for done in bar:
                 # One row's overflow must not cost a run its result.
                 reply = Reply.plain("") if done.finish_reason == "error" else done.reply()
                 found.append((done.number, vars(reply), done.finish_reason))
@@ -113,11 +113,10 @@ class HeldOutLoss:
             for source in loader.dataset.sources
             if len(source)
         }
-        self._quotas = (
-            _divide_batches(self._loaders, max_batches)
-            if max_batches > 0
-            else dict.fromkeys(self._loaders)
-        )
+        #: By source, its number of batches, or None for all.
+        self._quotas: dict[str, Any] = dict.fromkeys(self._loaders)
+        if max_batches > 0:
+            self._quotas = _divide_batches(self._loaders, max_batches)
 
     def add_references(self, initial: Model) -> None:
         """Compute the reference logprobs that the loss needs, with the model before tuning."""
@@ -216,13 +215,11 @@ class Evaluator:
         self.chosen_defaults = ""
         if scoring.metrics:
             self._use_named_metrics()
-        elif (
-            not args.eval_metrics and not loss.best_model_metrics
-        ):  # A preference loss has its own metrics.
+        elif not args.eval_metrics and not loss.best_model_metrics:  # DPO and KTO have their own.
             self._choose_metrics(args.max_new_tokens)
         if not self.scoring.metrics:  # Only the sample answer is wanted.
             source = next(source for source in loader.dataset.sources if len(source))
-            pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_AMONG]]
+            pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_CANDIDATES]]
             first = int((pieces["trained_chosen"] > 0).argmax())
             sample = first if source.selection is None else source.selection[first]
             self._examples = self._build_examples([(source, [sample])], with_calls=False)
@@ -246,16 +243,14 @@ class Evaluator:
             return
         mean_length = statistics.fmean(example.answer_length for example in examples)
         count = max(_MIN_ANSWERS, min(_MAX_ANSWERS, int(_MAX_ANSWER_TOKENS / mean_length)))
-        self._examples = (
-            self._build_examples(subsample(self._samples, count), with_calls=True) or examples
-        )
+        fewer = self._build_examples(subsample(self._samples, count), with_calls=True)
+        self._examples = fewer or examples
         references = [example.reference for example in self._examples]
-        names = default_metrics(
-            references + self._trained_answers, has_images=self._dataset.has_images
-        )
+        has_images = self._dataset.has_images
+        names = default_metrics(references + self._trained_answers, has_images=has_images)
         # The training rows may be of a kind that no held-out row is.
         if not Scoring(names).can_score(references):
-            names = default_metrics(references, has_images=self._dataset.has_images)
+            names = default_metrics(references, has_images=has_images)
         self.scoring = Scoring(names)
         self.chosen_defaults = f"eval_metrics={','.join(names)}"
         if max_new_tokens is None:
@@ -280,11 +275,11 @@ class Evaluator:
         examples, limit = self._examples, self._max_new_tokens
         replies, reasons = zip(*self._generator.answers(model, examples, limit, should_stop))
         metrics = self._loss.run(model)
-        pairs = [
+        answered = [
             AnsweredRow(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
         ]
         # A user's function may cost money or vary, and ranks must agree on the best step.
-        scores = Scores(*self._dims.from_first_rank(lambda: self.scoring.score(pairs)))
+        scores = Scores(*self._dims.from_first_rank(lambda: self.scoring.score(answered)))
         for name, source_metrics in metrics["sources"].items():
             rows = [row for example, row in zip(examples, scores.rows) if example.source == name]
             source_metrics |= self.scoring.means(rows)

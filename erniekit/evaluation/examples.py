@@ -64,7 +64,9 @@ def build_examples(
             for span in index.spans[branch["first_span"] :][: branch["span_count"]]
             if span["start"] > 1
         ]
-        for turn in turns if with_calls else turns[-1:]:
+        if not with_calls:
+            turns = turns[-1:]
+        for turn in turns:
             tokens, start, branch = turn
             is_last = turn is turns[-1]
             reference = processor.reply_parser.parse_tokens(
@@ -118,7 +120,7 @@ def class_warnings(training: Dataset, held_out: Dataset | None = None) -> list[s
     if not class_labels([example.reference for example in trained]):
         return []
     others = _short_answers(held_out) if held_out else []
-    warnings = list(_spelled_in_two_ways(trained + others))
+    warnings = list(_spelling_warnings(trained + others))
     known = set(map(_normalized, map(_label, trained)))
     unknown = [example for example in others if _normalized(_label(example)) not in known]
     if unknown and len(trained) < _MAX_ROWS:
@@ -140,7 +142,7 @@ def _short_answers(dataset: Dataset) -> list[Example]:
     return examples
 
 
-def _spelled_in_two_ways(examples: list[Example]) -> Iterator[str]:
+def _spelling_warnings(examples: list[Example]) -> Iterator[str]:
     commonest: dict[str, str] = {}
     for label, _ in Counter(map(_label, examples)).most_common():
         commonest.setdefault(_normalized(label), label)

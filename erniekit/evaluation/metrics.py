@@ -60,10 +60,10 @@ class Metric:
         return {}
 
 
-def accuracies(marks: Iterable[tuple[str, bool]]) -> Table:
+def accuracies(results: Iterable[tuple[str, bool]]) -> Table:
     """Tabulate (label, is right) pairs by label, with the commonest first."""
     by_label = defaultdict(list)
-    for label, is_right in marks:
+    for label, is_right in results:
         by_label[label].append(is_right)
     ranked = sorted(by_label.items(), key=lambda item: (-len(item[1]), item[0]))
     return {
@@ -117,13 +117,12 @@ class JsonFields(Metric):
     needs = "a JSON object or list"
 
     def score(self, prediction: Reply, reference: Reply) -> float | None:
-        marks = [is_right for _, is_right in _field_results(prediction, reference)]
-        return sum(marks) / len(marks) if marks else None
+        hits = [is_right for _, is_right in _field_results(prediction, reference)]
+        return sum(hits) / len(hits) if hits else None
 
     def table(self, pairs: Sequence[Pair]) -> Table:
-        return accuracies(
-            (_field_name(path), mark) for pair in pairs for path, mark in _field_results(*pair)
-        )
+        results = (result for pair in pairs for result in _field_results(*pair))
+        return accuracies((_field_name(path), is_right) for path, is_right in results)
 
 
 def _field_results(prediction: Reply, reference: Reply) -> Iterator[tuple[_Path, bool]]:
@@ -148,7 +147,8 @@ def _find_json(text: str, brackets: str) -> Any:
 
 def _leaves(value: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
     if isinstance(value, dict | list) and value:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
             yield from _leaves(item, (*path, key))
     else:
         yield path, value
@@ -207,9 +207,8 @@ class RougeL(Metric):
         )
         if not (predicted or expected):
             return float(prediction.text.strip() == reference.text.strip())
-        return Indel.normalized_similarity(
-            predicted, expected
-        )  # Which is 2 x common / both lengths.
+        # This is 2 x the common length / the sum of both lengths.
+        return Indel.normalized_similarity(predicted, expected)
 
 
 class CustomMetric(Metric):
@@ -218,10 +217,8 @@ class CustomMetric(Metric):
     needs = "anything for which the function returns a number"
 
     def __init__(self, setting: str) -> None:
-        self._setting, self._function = (
-            setting,
-            load_user_object("eval_metrics", setting, "function"),
-        )
+        self._setting = setting
+        self._function = load_user_object("eval_metrics", setting, "function")
         if not callable(self._function):
             raise ConfigError(f"eval_metrics: There is no function {setting}. Check its name.")
 

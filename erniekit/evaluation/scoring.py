@@ -40,7 +40,7 @@ def default_metrics(references: Sequence[Reply], *, has_images: bool) -> list[st
         return ["exact_match"]
     if mostly(_RESULT.search):
         return ["number"]
-    if mostly(_is_a_value):
+    if mostly(_is_short_value):
         return ["exact_match", "edit_distance"]
     return ["edit_distance", "rouge_l"] if has_images else ["rouge_l"]
 
@@ -57,11 +57,10 @@ def _is_json(text: str) -> bool:
     return isinstance(decode_json_cell(fenced[1] if fenced else text), dict | list)
 
 
-def _is_a_value(text: str) -> bool:
+def _is_short_value(text: str) -> bool:
     """Whether text is a name, a date or a code, and no sentence that could be worded otherwise."""
-    return (
-        len(text.split()) <= 3 and len(text.encode()) <= 30 and not text.endswith((*".!?。！？",))
-    )
+    is_short = len(text.split()) <= 3 and len(text.encode()) <= 30
+    return is_short and not text.endswith(tuple(".!?。！？"))
 
 
 class AnsweredRow(NamedTuple):

@@ -198,11 +198,11 @@ def _by_loss(evidence: Evidence) -> tuple[str, list[str]]:
 
 def _details(evidence: Evidence) -> Iterator[str]:
     answers = [prediction.strip() for prediction in evidence.predictions]
-    strays = [answer for answer in answers if answer not in evidence.classes]
-    if evidence.classes and strays:
+    unknown = [answer for answer in answers if answer not in evidence.classes]
+    if evidence.classes and unknown:
         yield (
-            f"{len(strays):,} of its {counted(len(answers), 'answer')} "
-            f"{'are' if strays[1:] else 'is'} no class at all, such as {excerpt(strays[0])}."
+            f"{len(unknown):,} of its {counted(len(answers), 'answer')} "
+            f"{'are' if unknown[1:] else 'is'} no class at all, such as {excerpt(unknown[0])}."
         )
     if evidence.scored and evidence.loss_change > _MIN_CHANGE:
         before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
@@ -251,7 +251,7 @@ def _training_advice(evidence: Evidence, outcome: str) -> Iterator[str]:
 
 def get_metrics(result: Mapping[str, Any]) -> dict[str, float]:
     """Return a result's metrics, by their names without `eval_`."""
-    return {key[len("eval_") :]: v for key, v in result.items() if key.startswith("eval_")}
+    return {k.removeprefix("eval_"): v for k, v in result.items() if k.startswith("eval_")}
 
 
 def comparison_table(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]]:

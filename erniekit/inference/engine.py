@@ -54,7 +54,7 @@ class EngineConfig:
     max_model_len: float | None = None
     #: The most pixels in the data URIs of one prompt.
     max_pixels: float = math.inf
-    #: False where prompts come from strangers. The processor then reads no path and no URL.
+    #: False where prompts come from untrusted clients. The processor then reads no path and no URL.
     allow_local_images: bool = True
 
     def __post_init__(self) -> None:
@@ -137,7 +137,7 @@ class Engine:
     ) -> "Engine":
         """Generate with a loaded model, which this puts in eval mode.
 
-        The KV cache holds for the current weights only, so make a new engine after they change.
+        The KV cache is valid for the current weights only, so make a new engine after they change.
         """
         engine = cls.__new__(cls)
         engine._set_up(processor, runtime, config or EngineConfig(), None)
@@ -256,9 +256,7 @@ class Engine:
         Ranks that shard the weights must make the same forward passes. So `all_max` gets this
         rank's number of unfinished requests before each pass, and returns the largest of any rank.
         """
-        if all_max:
-            return self._scheduler.answer(requests, all_max)
-        return self._scheduler.answer(requests)
+        return self._scheduler.answer(requests, all_max)
 
     @contextlib.contextmanager
     def computing(self, *, for_long: bool = False) -> Iterator[None]:
@@ -272,9 +270,8 @@ class Engine:
                 device = self._loader.device
                 if prepare_device(device) == "cpu":
                     stack.enter_context(freed_memory_kept(for_long=for_long))
-                stack.enter_context(
-                    explain_whole_model_oom(device, "--batch-size or --max-new-tokens")
-                )
+                remedy = "--batch-size or --max-new-tokens"
+                stack.enter_context(explain_whole_model_oom(device, remedy))
             with self._runtime.autocast():
                 yield
 
@@ -299,10 +296,10 @@ class Engine:
     def _start(self, model: "Model") -> None:
         from erniekit.inference.scheduler import Scheduler
 
-        batch_size, preempts = self.config.batch_size, self.config.preempts
+        batch_size = self.config.batch_size
         cache_tokens = self.config.cache_tokens or batch_size * CACHE_TOKENS_PER_REQUEST
         self._vocab_size = model.config.vocab_size
-        self._scheduler = Scheduler(model, batch_size, cache_tokens, preempts=preempts)
+        self._scheduler = Scheduler(model, batch_size, cache_tokens, preempts=self.config.preempts)
 
     @cached_property
     def _parser(self) -> PromptParser:

@@ -43,9 +43,8 @@ class KVCache:
     def grow(self, capacity: int) -> None:
         more = capacity - self.capacity
         heads = self.config.num_key_value_heads
-        self._ref_counts, self.is_filled = (
-            np.pad(flags, (0, more)) for flags in (self._ref_counts, self.is_filled)
-        )
+        self._ref_counts = np.pad(self._ref_counts, (0, more))
+        self.is_filled = np.pad(self.is_filled, (0, more))
         for tables in self._tables.values():
             for number, table in enumerate(tables):
                 room = paddle.empty([heads, more, table.shape[1]], table.dtype)
@@ -73,7 +72,10 @@ class KVCache:
     def tables(self, layer: int, dtype: str) -> list[Tensor]:
         """Return a layer's keys and values, which are allocated at their first use."""
         if layer not in self._tables:
-            self._tables[layer] = [self._new_table(dtype) for _ in range(2)]
+            # XPU2 scatters only float32. Paddle would move the whole table to the host to do it.
+            dtype = dtype if _can_scatter(paddle.get_device(), dtype) else "float32"
+            shape = [self.config.num_key_value_heads * self.capacity, self.config.head_dim]
+            self._tables[layer] = [paddle.empty(shape, dtype) for _ in range(2)]
         return self._tables[layer]
 
     def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
@@ -83,12 +85,6 @@ class KVCache:
     def read(self, layer: int, rows: Tensor) -> list[Tensor]:
         """Gather keys and values, as [rows, dim]. On the CPU, `gather` would use one thread."""
         return [functional.embedding(rows, table) for table in self._tables[layer]]
-
-    def _new_table(self, dtype: str) -> Tensor:
-        # XPU2 scatters only float32. Paddle would move the whole table to the host to do it.
-        dtype = dtype if _can_scatter(paddle.get_device(), dtype) else "float32"
-        rows = self.config.num_key_value_heads * self.capacity
-        return paddle.empty([rows, self.config.head_dim], dtype)
 
 
 @functools.cache

@@ -62,11 +62,10 @@ class APIError(Exception):
 
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
-    ):
+    ) -> None:
         super().__init__(message)
-        kind = _ERROR_TYPES.get(
-            status, "server_error" if status >= 500 else "invalid_request_error"
-        )
+        default_kind = "server_error" if status >= 500 else "invalid_request_error"
+        kind = _ERROR_TYPES.get(status, default_kind)
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -123,7 +122,7 @@ def _parse_body(body: bytes) -> ChatRequest:
     if not isinstance(given, dict):
         raise APIError(400, "The request is no JSON object. Send one with 'messages'.")
     for name, value in given.items():
-        if value is not None and _changes_the_answer(name.lower(), value):
+        if value is not None and _is_unsupported(name.lower(), value):
             message = f"{name[:100]}: {excerpt(value)} is not supported. Leave it out."
             raise APIError(400, message, "unsupported_parameter", name[:100])
     try:
@@ -134,7 +133,7 @@ def _parse_body(body: bytes) -> ChatRequest:
         raise APIError(400, f"{place}: {first['msg']}.", param=str(first["loc"][0])) from None
 
 
-def _changes_the_answer(name: str, value: Any) -> bool:
+def _is_unsupported(name: str, value: Any) -> bool:
     """Whether a field asks for something that is not implemented."""
     if name in _NEUTRAL_VALUES:
         return value not in _NEUTRAL_VALUES[name]
@@ -185,7 +184,7 @@ class Completion:
 
     def __init__(self, request: ChatRequest, generation: GenerationRequest, model: str) -> None:
         self._request, self._generation = request, generation
-        self._common_fields = {
+        self._common_fields: dict[str, Any] = {
             "id": f"chatcmpl-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
@@ -195,27 +194,16 @@ class Completion:
 
     def response(self, reply: Reply) -> dict[str, Any]:
         """Return the body for a client that does not stream."""
-        calls, texts = self._calls(reply), self._texts(reply)
-        message: dict[str, Any] = {
-            "role": "assistant",
-            "content": texts["content"],
-            "refusal": None,
-        }
+        calls, content = self._calls(reply), self._texts(reply)["content"]
+        message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if calls:
-            message |= {"content": texts["content"] or None, "tool_calls": calls}
-        choice = {
-            "index": 0,
-            "message": message,
-            "logprobs": None,
-            "finish_reason": self._finish_reason(calls),
-        }
-        return self._common_fields | {
-            "object": "chat.completion",
-            "choices": [choice],
-            "usage": self._usage(),
-        }
+            message |= {"content": content or None, "tool_calls": calls}
+        reason = self._finish_reason(calls)
+        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
+        fields = {"object": "chat.completion", "choices": [choice], "usage": self._usage()}
+        return self._common_fields | fields
 
     def first_chunk(self) -> dict[str, Any]:
         return self._chunk({"role": "assistant", "content": ""})
@@ -241,6 +229,8 @@ class Completion:
 
     def _calls(self, reply: Reply) -> list[dict[str, Any]]:
         calls = reply.tool_calls if self._generation.tools else ()
+        if self._request.parallel_tool_calls is False:
+            calls = calls[:1]
         return [
             {
                 "id": uuid.uuid4().hex[:9],  # Mistral's templates take only nine characters.
@@ -250,7 +240,7 @@ class Completion:
                     "arguments": json.dumps(call["arguments"], ensure_ascii=False),
                 },
             }
-            for call in calls[: 1 if self._request.parallel_tool_calls is False else None]
+            for call in calls
         ]
 
     def _finish_reason(self, calls: list[Any]) -> str | None:
@@ -262,9 +252,7 @@ class Completion:
 
     def _chunk(self, delta: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
         choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
-        usage = {"usage": None} if self._gives_usage else {}
-        return self._common_fields | {
-            "object": "chat.completion.chunk",
-            "choices": [choice],
-            **usage,
-        }
+        chunk = self._common_fields | {"object": "chat.completion.chunk", "choices": [choice]}
+        if self._gives_usage:
+            chunk["usage"] = None
+        return chunk

@@ -35,9 +35,7 @@ class SamplingParams(Section):
     #: With None, each answer is sampled differently.
     seed: int | None = None
     stop: Annotated[
-        tuple[_StopString, ...],
-        Field(max_length=64),
-        BeforeValidator(_stop_strings),
+        tuple[_StopString, ...], Field(max_length=64), BeforeValidator(_stop_strings)
     ] = ()
 
     def generator(self, number: int = 0) -> np.random.Generator:
@@ -130,7 +128,7 @@ class GenerationRequest:
                 self.finish_reason = "length"
         self._decode()
         if self._sampling.stop:
-            self._end_at_a_stop(checked)
+            self._check_stop_strings(checked)
 
     def text_with_reasoning(self) -> str:
         """Return the text so far with its reasoning, without what may begin a stop string."""
@@ -154,7 +152,7 @@ class GenerationRequest:
             raise NotFinite
         return without_partial_marker(() if self.finish_reason else self._sampling.stop, self._text)
 
-    def _end_at_a_stop(self, checked: int) -> None:
+    def _check_stop_strings(self, checked: int) -> None:
         """End the answer at its first stop string. The first `checked` characters have none."""
         start = self._answer_start
         if start is None:

@@ -82,18 +82,18 @@ class Scheduler:
     def answer(
         self,
         requests: Iterable[GenerationRequest],
-        max_over_ranks: Callable[[int], int] | None = None,
+        all_max: Callable[[int], int] | None = None,
     ) -> Iterator[GenerationRequest]:
         """Run the requests, and yield each as it finishes.
 
         Ranks that shard the weights cannot compute without each other. Where each has its own
-        requests, `max_over_ranks` returns their largest count, and all make the same passes.
+        requests, `all_max` returns their largest count, and all make the same passes.
         """
         requests = iter(requests)
         while True:
             for request in islice(requests, max(0, self._max_requests - len(self._waiting))):
                 self.add(request)
-            if not (max_over_ranks(len(self)) if max_over_ranks else len(self)):
+            if not (all_max(len(self)) if all_max else len(self)):
                 return
             if self:
                 yield from (request for request in self.step() if request.finish_reason)
@@ -141,8 +141,10 @@ class Scheduler:
         """Choose the positions that this pass computes of each running request."""
         parts = {}
         budget = PREFILL_CHUNK_TOKENS
-        by_length = sorted(self._running, key=lambda request: len(request.ids))
-        for request in by_length if self._preempts else self._running:
+        requests = self._running
+        if self._preempts:
+            requests = sorted(requests, key=lambda request: len(request.ids))
+        for request in requests:
             if len(request.ids) > len(request.slots):
                 self._allocate_next_slot(request)
             # Skip the cached prefix, but for the last position, which is needed for its logits.
@@ -193,10 +195,8 @@ class Scheduler:
     def _allocate_next_slot(self, request: GenerationRequest) -> None:
         if not len(request.spare_slots):
             request.spare_slots = self._take(min(request.max_new_slots, _SPARE_SLOTS))
-        request.slots, request.spare_slots = (
-            np.append(request.slots, request.spare_slots[0]),
-            request.spare_slots[1:],
-        )
+        request.slots = np.append(request.slots, request.spare_slots[0])
+        request.spare_slots = request.spare_slots[1:]
 
     def _take(self, count: int) -> Slots:
         """Allocate slots. Evict from the prefix cache first, and then grow the KV cache."""
@@ -211,9 +211,8 @@ class Scheduler:
         self, parts: dict[GenerationRequest, slice], ready: Collection[GenerationRequest]
     ) -> Iterable[np.ndarray]:
         """Run the model on `parts`, and return the last position's logits of each in `ready`."""
-        part_ids, part_positions = zip(
-            *(request.model_inputs(part) for request, part in parts.items())
-        )
+        inputs = [request.model_inputs(part) for request, part in parts.items()]
+        part_ids, part_positions = zip(*inputs)
         ids = np.concatenate(part_ids)
         axes = max(map(len, part_positions))
         positions = np.hstack([part.repeat(axes // len(part), 0) for part in part_positions])
@@ -232,19 +231,14 @@ class Scheduler:
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
         attention = cached_attention(self._model.ops, self._cache, sequences)
-        prepared = HostInput(
-            flat, attention, None, self._model.prepare_images(flat, self._features)
-        )
+        image_inputs = self._model.prepare_images(flat, self._features)
+        prepared = HostInput(flat, attention, None, image_inputs)
         with paddle.no_grad(), self._model.ops.inference_mode():
             is_decoding = len(ids) == len(ready) and not images
             compute = self._decoding(len(ids)) if is_decoding else self._model.logits
             logits = compute(self._model.upload(prepared)).astype("float32").numpy()
-        unread = {
-            image.resized.key
-            for request in parts
-            if request not in ready
-            for image in request.images
-        }
+        prefilling = [request for request in parts if request not in ready]
+        unread = {image.resized.key for request in prefilling for image in request.images}
         self._features = {key: value for key, value in self._features.items() if key in unread}
         self.computed += len(ids)
         return logits

@@ -170,13 +170,13 @@ def _foreign_origin_error(header: str, value: str) -> APIError:
 
 def build_app(
     engine_loop: EngineLoop,
-    read: Callable[[bytes], tuple[ChatRequest, GenerationRequest]],
+    read_request: Callable[[bytes], tuple[ChatRequest, GenerationRequest]],
     *,
     name: str,
     api_key: str | None,
     origins: OriginPolicy,
     max_requests: int,
-    takes_images: bool = False,
+    takes_images: bool,
 ) -> FastAPI:
     """Make the routes. `max_requests` may be arriving, waiting or being answered at once."""
 
@@ -190,7 +190,7 @@ def build_app(
     app = FastAPI(openapi_url=None, dependencies=[Depends(check_client)])
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "erniekit"}
     parsing_threads = ThreadPoolExecutor(_PARSING_THREADS)
-    limiter = _RequestLimiter(max_requests)
+    free_slots = threading.Semaphore(max_requests)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -205,11 +205,14 @@ def build_app(
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         limit = MAX_BYTES_WITH_IMAGES if takes_images else MAX_REQUEST_BYTES
+        if not free_slots.acquire(blocking=False):
+            raise APIError(429, "The queue is full. Try again in a moment.", "rate_limit_exceeded")
         with contextlib.ExitStack() as stack:
-            stack.enter_context(limiter.slot())
+            stack.callback(free_slots.release)
             body = await _read_body(request, limit)
             loop = asyncio.get_running_loop()
-            chat_request, generation = await loop.run_in_executor(parsing_threads, read, body)
+            parsing = loop.run_in_executor(parsing_threads, read_request, body)
+            chat_request, generation = await parsing
             updates = stack.enter_context(_submitted(engine_loop, generation, request))
             completion = Completion(chat_request, generation, name)
             if chat_request.stream:
@@ -223,30 +226,12 @@ def build_app(
     return app
 
 
-class _RequestLimiter:
-    """Counts the requests in progress, and answers 429 beyond the limit."""
-
-    def __init__(self, count: int) -> None:
-        self._free = count
-
-    @contextlib.contextmanager
-    def slot(self) -> Iterator[None]:
-        if not self._free:
-            raise APIError(429, "The queue is full. Try again in a moment.", "rate_limit_exceeded")
-        self._free -= 1
-        try:
-            yield
-        finally:
-            self._free += 1
-
-
 class _EventStream(StreamingResponse):
     """A stream of server-sent events. It closes `held` however it ends, also before any event."""
 
     def __init__(self, events: AsyncIterator[str], held: contextlib.ExitStack) -> None:
-        super().__init__(
-            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-        )
+        headers = {"Cache-Control": "no-cache"}
+        super().__init__(events, media_type="text/event-stream", headers=headers)
         self._held = held
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -141,6 +141,8 @@ def test_the_exported_image_processor_scales_as_the_run_did(cli, data, tmp_path,
 def test_export_and_evaluate_return_their_results_and_print_nothing(cli, config, tmp_path, capsys):
     with pytest.raises(ConfigError, match="no finished run"):
         commands.export(config=config)
+    with pytest.raises(ConfigError, match="no finished run"):
+        commands.export(config)
     cli("train", config, "fine_tuning=LoRA", "system=Secret", "max_steps=1")
     out = tmp_path / "out"
     result = commands.export(out)

@@ -55,6 +55,8 @@ def test_the_function_returns_its_result_and_prints_nothing(pupil, data, tmp_pat
     assert [row["prediction"] for row in lines(output)] == ["yes", "=1+2"]
     result = predict_file(pupil, rows, output, max_new_tokens=1, on_note=notes.append)
     assert (result.answers_cut_off, result.max_new_tokens) == (2, 1) and "Loading" in notes[-1]
+    (config := tmp_path / "short.yaml").write_text("max_new_tokens: 2")
+    assert predict_file(pupil, rows, output, config=config).max_new_tokens == 2
     assert capsys.readouterr() == ("", "")
     with pytest.raises(ConfigError, match="would replace"):
         predict_file(pupil, rows, rows, overwrite=True)
