@@ -79,7 +79,7 @@ def read_labels(fields: Fields, answers: int) -> list[bool]:
                 f"The row is not trained, since its '{fields.spelled[name]}' says no. If that "
                 f"field means something else, give it no value in columns, as in columns={name}:"
             )
-        fields.get(name)
+        fields.mark_read(name)
         labels = [bool(label and flag) for label, flag in zip(labels, flags)]
     return labels
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from erniekit.data.formats.fields import Notes
 from erniekit.errors import DataError
@@ -16,60 +16,6 @@ _MORE_CLOSINGS = re.compile(r"(?:\s*</think>)*\n*")
 _LONE_CLOSING = re.compile(r"""(?:^|[\w)$\]}]|[\n.!?:。！？…][ \t]{0,8})(</think>)(?![`'"*).,])""")
 
 MAX_MESSAGES = 1000
-
-
-class Reasoning(NamedTuple):
-    """An answer, split into its leading `<think>` block and the rest."""
-
-    reasoning: str
-    #: The block as it was typed, if that was one block with one tag at each end.
-    typed: str
-    answer: str
-
-
-def split_reasoning(text: str, *, needs_opening: bool = False) -> Reasoning | None:
-    """Split leading reasoning off an answer, or return None if it has none.
-
-    Unless `needs_opening`, a lone `</think>` also ends reasoning.
-    """
-    if "think>" not in text:
-        return None
-    parts, position = [], 0
-    # A model whose prompt opens the tag writes only the closing one.
-    closing = None if needs_opening else _LONE_CLOSING.search(text)
-    before = text[: closing.start(1)] if closing else ""
-    if closing and THINK_OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
-        parts, position = [before], _after_closings(text, len(before))
-    while opening := _OPENINGS.match(text, position):
-        if (end := text.find(THINK_CLOSE, opening.end())) < 0:
-            break
-        parts.append(text[opening.end() : end])
-        position = _after_closings(text, end)
-    if not position:
-        return None
-    block = text[:position]
-    is_tidy = block.count(THINK_OPEN) == block.count(THINK_CLOSE) == len(parts) == 1
-    reasoning = "\n\n".join(part.strip("\n") for part in parts if part.strip())
-    is_tidy |= len(parts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
-    return Reasoning(reasoning, block if is_tidy else "", text[position:])
-
-
-def is_unclosed(answer: str) -> bool:
-    """Whether an answer, after `split_reasoning`, still opens a `<think>` that it never closes."""
-    return bool(_OPENINGS.match(answer)) and THINK_CLOSE not in answer
-
-
-def without_tags(reasoning: str) -> str:
-    """Strip the `<think>` tags around reasoning that was given in a field of its own."""
-    if opening := _OPENINGS.match(reasoning):
-        reasoning = reasoning[opening.end() :]
-    # Matched backwards, since a search for the text's end would start again at every tag.
-    closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if THINK_CLOSE in reasoning else None
-    return reasoning[: -closings.end()] if closings else reasoning
-
-
-def _after_closings(text: str, start: int) -> int:
-    return _MORE_CLOSINGS.match(text, start).end()  # type: ignore[union-attr]
 
 
 @dataclass(slots=True)
@@ -133,9 +79,53 @@ def make_message(role: str, content: str, trained: bool = True, *, reasoning: st
         return Message(role, content)
     # Where the reasoning is known, a lone closing tag can only end a copy of it.
     needs_opening = bool(reasoning) and not content.lstrip().startswith(reasoning)
-    if split := split_reasoning(content, needs_opening=needs_opening):
-        return Message(role, split.answer, trained, split.reasoning, split.typed)
-    return Message(role, content, trained)
+    return _parse_answer(content, trained, needs_opening=needs_opening)
+
+
+def _parse_answer(text: str, trained: bool, *, needs_opening: bool) -> Message:
+    """Build an assistant's message, with its leading reasoning split off.
+
+    Unless `needs_opening`, a lone `</think>` also ends reasoning.
+    """
+    if "think>" not in text:
+        return Message("assistant", text, trained)
+    parts, position = [], 0
+    # A model whose prompt opens the tag writes only the closing one.
+    closing = None if needs_opening else _LONE_CLOSING.search(text)
+    before = text[: closing.start(1)] if closing else ""
+    if closing and THINK_OPEN not in before and before.count("`") % 2 == 0:  # Or it is in code.
+        parts, position = [before], _after_closings(text, len(before))
+    while opening := _OPENINGS.match(text, position):
+        if (end := text.find(THINK_CLOSE, opening.end())) < 0:
+            break
+        parts.append(text[opening.end() : end])
+        position = _after_closings(text, end)
+    if not position:
+        return Message("assistant", text, trained)
+    block = text[:position]
+    # The block is kept as it was typed only if it is one block, with one tag at each end.
+    is_tidy = block.count(THINK_OPEN) == block.count(THINK_CLOSE) == len(parts) == 1
+    reasoning = "\n\n".join(part.strip("\n") for part in parts if part.strip())
+    is_tidy |= len(parts) == block.count(THINK_CLOSE) == 1 and THINK_OPEN in reasoning
+    return Message("assistant", text[position:], trained, reasoning, block if is_tidy else "")
+
+
+def is_unclosed(answer: str) -> bool:
+    """Whether an answer's content opens a `<think>` that it never closes."""
+    return bool(_OPENINGS.match(answer)) and THINK_CLOSE not in answer
+
+
+def without_tags(reasoning: str) -> str:
+    """Strip the `<think>` tags around reasoning that was given in a field of its own."""
+    if opening := _OPENINGS.match(reasoning):
+        reasoning = reasoning[opening.end() :]
+    # Matched backwards, since a search for the text's end would start again at every tag.
+    closings = _CLOSINGS_BACKWARDS.match(reasoning[::-1]) if THINK_CLOSE in reasoning else None
+    return reasoning[: -closings.end()] if closings else reasoning
+
+
+def _after_closings(text: str, start: int) -> int:
+    return _MORE_CLOSINGS.match(text, start).end()  # type: ignore[union-attr]
 
 
 def alternating(turns: Iterable[str], first: str = "user") -> list[Message]:
@@ -168,7 +158,8 @@ def check_conversation(conversation: Conversation) -> None:
             raise DataError("The prompt is empty. Fill it in or remove the row.")
         if message.trained and not (has_text or message.tool_calls):
             raise DataError("An answer is empty, which teaches silence. Fill it in or remove it.")
-        has_prompt = has_text if message.role == "user" else has_prompt or has_text
+        if has_text or message.role == "user":
+            has_prompt = has_text
 
 
 def conversations_in(row: Conversation | Preference | Document) -> list[Conversation]:

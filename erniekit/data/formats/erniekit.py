@@ -60,7 +60,9 @@ class ErnieKit(RowFormat):
                 "'sort' ranks both candidates the same. Give the better a higher number."
             )
         sides = []
-        for response in responses if ranks[0] > ranks[1] else reversed(responses):
+        if not ranks[0] > ranks[1]:
+            responses.reverse()
+        for response in responses:
             turns = [turn.strip() for turn in to_texts(response, "response")]
             if len(turns) % 2 == 0:
                 raise DataError("A candidate has an even number of turns. End it with an answer.")
@@ -107,7 +109,7 @@ def _messages(fields: Fields, *, answered: bool) -> list[Message]:
         if (system := to_text(context.get("system", ""), "system")).strip():
             messages.insert(0, make_message("system", system))
         context.check_unread(known_fields(), "'context'")
-        fields.get("context")
+        fields.mark_read("context")
     return messages
 
 

@@ -64,7 +64,7 @@ def read_image_part(part: Fields, kind: str) -> str:
     """Return the mark for an image part, or a slot if the part awaits one of the listed images."""
     given = part.first(("image", "image_url", "url", "path", "source", "value"))
     if part.peek("detail") != "low":
-        part.get("detail")
+        part.mark_read("detail")
     return _SLOT if is_blank(given) else add_image(given, part, kind)
 
 

@@ -88,7 +88,7 @@ def _completion_calls(fields: Fields) -> list[Any]:
     if key is None or not (tools := read_tools(fields)):
         return []
     if calls := listed_calls(fields.peek(key), tools):
-        fields.get(key)  # Only then has it been read.
+        fields.mark_read(key)
     if key == "answers" and not calls and isinstance(decode_json_cell(fields[key]), list):
         raise DataError("'answers' is not a list of calls to the row's tools. Fix or remove it.")
     return calls
@@ -154,7 +154,7 @@ class Classification(Text):
         text = str(label).lower() if isinstance(label, bool) else to_text(label, "label").strip()
         if not text:
             raise DataError("'label' is empty. Give the row's class, or remove the row.")
-        fields.get("label")
+        fields.mark_read("label")
         fields.unread()  # Two spellings of the name that disagree are a fault.
         del fields["label"]  # In other formats, it says whether the row is trained.
         return [*self.unanswered(fields), make_message("assistant", text)]

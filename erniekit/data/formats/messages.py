@@ -73,7 +73,7 @@ def read_parts(given: list[Any], parent: Fields, *, is_answer: bool = False) -> 
             # A part cannot be left out of the loss alone, so only a yes is read.
             for flag in FLAGS:
                 if as_flag(part.peek(flag)):
-                    part.get(flag)
+                    part.mark_read(flag)
         else:
             _read_prompt_flags(part)
         _read_part(part, parts)
@@ -88,7 +88,7 @@ def _read_prompt_flags(fields: Fields) -> None:
             continue
         asks_to_train = not flag if name == "masked" else flag
         if not asks_to_train or name in _ANSWER_ONLY_FLAGS:
-            fields.get(name)
+            fields.mark_read(name)
         else:
             fields.refuse(name, "asks to train a message that is no answer, which is never done.")
 
@@ -314,7 +314,7 @@ def _is_trained(raw: Fields, role: str) -> bool:
     """Read a message's flags, and return whether it is trained."""
     # A true `mask` means opposite things in different tools, so it stays unread, and is an error.
     if role != "assistant" or as_flag(raw.peek("mask")) is False:
-        raw.get("mask")
+        raw.mark_read("mask")
     if role != "assistant":
         _read_prompt_flags(raw)
         return False
@@ -327,8 +327,9 @@ def _is_trained(raw: Fields, role: str) -> bool:
             is_trained = is_trained and not flag
         else:
             is_trained = is_trained and flag
-    for name in (name for name in _SPANS if name in raw):  # In axolotl, an empty list trains none.
-        raw.refuse(name, "trains parts of an answer, where all or none of it is trained here.")
+    for name in _SPANS:
+        if name in raw:  # In axolotl, an empty list trains none.
+            raw.refuse(name, "trains parts of an answer, where all or none of it is trained here.")
     return is_trained
 
 
@@ -336,9 +337,9 @@ def _read_torchtune_flags(raw: Fields, message: Message) -> None:
     """Accept torchtune's `ipython` and `eot` where they only say what the message shows anyway."""
     involves_tool = bool(message.tool_calls) or message.role == "tool"
     if as_flag(raw.peek("ipython")) is False or involves_tool:
-        raw.get("ipython")
+        raw.mark_read("ipython")
     if as_flag(raw.peek("eot")) or involves_tool:
-        raw.get("eot")
+        raw.mark_read("eot")
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,13 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from erniekit.data.formats.base import (
-    LABELS,
-    RowFormat,
-    check_ends_in_one_answer,
-    read_candidate,
-    read_labels,
-)
+from erniekit.data.formats import base, detection
+from erniekit.data.formats import tools as tool_use
+from erniekit.data.formats.base import LABELS, RowFormat
 from erniekit.data.formats.conversation import (
     Conversation,
     Document,
@@ -21,25 +17,9 @@ from erniekit.data.formats.conversation import (
     check_length,
     conversations_in,
 )
-from erniekit.data.formats.detection import (
-    ALTERNATIVES,
-    CANDIDATES,
-    SYSTEM_FIELDS,
-    VARIABLES,
-    detect_format,
-    formats,
-    note_unread_fields,
-    to_fields,
-)
 from erniekit.data.formats.fields import Fields, UnknownFields, UnwantedField, unknown_fields
 from erniekit.data.formats.images import listed_images, refuse_unread_images, with_images
 from erniekit.data.formats.messages import plain_text, read_messages
-from erniekit.data.formats.tools import (
-    joined_turns,
-    lists_tools,
-    with_replies_in_order,
-    with_tagged_calls_read,
-)
 from erniekit.data.formats.values import as_flag, decode_json_cell, to_dict
 from erniekit.errors import DataError
 from erniekit.utils.text import excerpt
@@ -56,7 +36,9 @@ _SCORES = (
 )
 _GAPS = ("score_delta", "margin")
 
-_PREFERENCE_FIELDS = frozenset((*(chosen for chosen, _ in CANDIDATES), *ALTERNATIVES))
+_PREFERENCE_FIELDS = frozenset(
+    (*(chosen for chosen, _ in detection.CANDIDATES), *detection.ALTERNATIVES)
+)
 _PARTS_AS_JSON = re.compile(r'\[\s*\{\s*"(text|type)"|\{\s*("role":[^,]*,\s*)?"parts"')
 
 
@@ -113,26 +95,26 @@ def _parse_score(value: Any) -> float:
 
 def parse_conversation(record: Any) -> Conversation:
     """Parse an SFT row."""
-    fields = to_fields(record)
-    fmt = detect_format(fields)
+    fields = detection.to_fields(record)
+    fmt = detection.detect_format(fields)
     _refuse_preference(fields, fmt)
     if fmt is None:
         raise unknown_fields(fields)
     messages = fmt.conversation(fields)
     answers = [message for message in messages if message.role == "assistant"]
-    for answer, trained in zip(answers, read_labels(fields, len(answers))):
+    for answer, trained in zip(answers, base.read_labels(fields, len(answers))):
         answer.trained &= trained
     conversation = _build_conversation(fields, fmt.tools(fields), messages)
-    note_unread_fields(fields, conversation.messages)
+    detection.note_unread_fields(fields, conversation.messages)
     return conversation
 
 
 def parse_kto(record: Any) -> Conversation:
     """Parse a KTO row. Its label covers all that the assistant says after the last question."""
-    fields = to_fields(record)
-    fmt = detect_format(fields)
+    fields = detection.to_fields(record)
+    fmt = detection.detect_format(fields)
     _refuse_preference(fields, fmt)
-    if fmt is formats()["classification"]:
+    if fmt is detection.formats()["classification"]:
         raise DataError(
             "The row has a text and a label, and no answer to judge. For a classifier, set stage: "
             "SFT. For KTO, give it 'prompt' and 'completion', or map yours with columns."
@@ -149,19 +131,21 @@ def parse_kto(record: Any) -> Conversation:
 
 def parse_prompt(record: Any) -> Conversation:
     """Parse a row for prediction, which has no answer yet."""
-    fields = to_fields(record)
-    fmt = detect_format(fields) or (formats()["input"] if "input" in fields else None)
+    fields = detection.to_fields(record)
+    fmt = detection.detect_format(fields) or (
+        detection.formats()["input"] if "input" in fields else None
+    )
     if fmt is None:
         raise unknown_fields(fields, wanted=("prompt",))
     conversation = _build_conversation(fields, fmt.tools(fields), fmt.unanswered(fields))
-    note_unread_fields(fields, conversation.messages)
+    detection.note_unread_fields(fields, conversation.messages)
     return conversation
 
 
 def parse_preference(record: Any) -> Preference:
     """Parse a DPO row into two conversations with the same prompt."""
-    fields = to_fields(record)
-    fmt = detect_format(fields)
+    fields = detection.to_fields(record)
+    fmt = detection.detect_format(fields)
     prompt, candidates = _prompt_and_candidates(fields, fmt)
     if not prompt:
         raise DataError(
@@ -176,14 +160,14 @@ def parse_preference(record: Any) -> Preference:
     tools = (fmt or RowFormat()).tools(fields)
     chosen, rejected = (_build_conversation(fields, tools, context + side) for side in candidates)
     pair = Preference(chosen, rejected, _read_score_gap(fields))
-    note_unread_fields(fields, pair.chosen.messages + pair.rejected.messages)
+    detection.note_unread_fields(fields, pair.chosen.messages + pair.rejected.messages)
     return pair
 
 
 def parse_document(record: Any) -> Document:
     """Parse a pre-training row."""
-    fields = to_fields({"text": record} if isinstance(record, str) else record)
-    fmt = formats()["text"] if fields.has("text") else detect_format(fields)
+    fields = detection.to_fields({"text": record} if isinstance(record, str) else record)
+    fmt = detection.formats()["text"] if fields.has("text") else detection.detect_format(fields)
     if fmt is None:
         raise unknown_fields(fields, wanted=("text",))
     document = fmt.document(fields)
@@ -192,15 +176,15 @@ def parse_document(record: Any) -> Document:
     # Beside plain text, a label that is a number or a word is its class.
     if document.prompt is None and not isinstance(fields.peek("label"), bool):
         fields.hide("label")
-    document.trained = read_labels(fields, 1)[0]
+    document.trained = base.read_labels(fields, 1)[0]
     document.notes = fields.notes
-    note_unread_fields(fields, [Message("user", (document.prompt or "") + document.text)])
+    detection.note_unread_fields(fields, [Message("user", (document.prompt or "") + document.text)])
     return document
 
 
 def parse_with_images(parse: Callable[[Any], Any], record: Any) -> Any:
     """Parse a row that may have images. `parse` is any parser here but `parse_document`."""
-    fields = to_fields(record)
+    fields = detection.to_fields(record)
     listed = listed_images(fields)
     parsed = parse(fields)
     sides = [with_images(side, listed) for side in conversations_in(parsed)]
@@ -221,9 +205,9 @@ def _prompt_and_candidates(
     """Read a preference row's prompt, and its chosen and rejected continuations."""
     if fmt and fmt.is_preference(fields):
         candidates = fmt.candidates(fields)
-    elif keys := next((pair for pair in CANDIDATES if pair[0] in fields), None):
-        candidates = [read_candidate(fields, key) for key in keys]
-    elif fmt and (alternative := fields.first_name(ALTERNATIVES)):
+    elif keys := next((pair for pair in detection.CANDIDATES if pair[0] in fields), None):
+        candidates = [base.read_candidate(fields, key) for key in keys]
+    elif fmt and (alternative := fields.first_name(detection.ALTERNATIVES)):
         return _split_with_alternative(fields, fmt.conversation(fields), alternative)
     else:
         raise UnknownFields(
@@ -241,23 +225,23 @@ def _split_with_alternative(
     fields: Fields, whole: list[Message], key: str
 ) -> tuple[list[Message], list[list[Message]]]:
     """Split ms-swift's form: a conversation that ends with the chosen answer, beside `key`."""
-    check_ends_in_one_answer(whole, "The last turn")
+    base.check_ends_in_one_answer(whole, "The last turn")
     if key == "rejected_messages":
         rejected = read_messages(fields, key)
-        check_ends_in_one_answer(rejected, f"'{key}'")
+        base.check_ends_in_one_answer(rejected, f"'{key}'")
         return _split_at_difference(whole, rejected)
     # The worse answer takes the place of all that follows the last question, calls included.
     end = max((n + 1 for n, message in enumerate(whole) if message.role == "user"), default=0)
     if end == len(whole):
         raise DataError(f"The row has '{key}' and no better answer. Add 'chosen_response'.")
-    return whole[:end], [whole[end:], read_candidate(fields, key)]
+    return whole[:end], [whole[end:], base.read_candidate(fields, key)]
 
 
 def _split_at_difference(
     chosen: list[Message], rejected: list[Message]
 ) -> tuple[list[Message], list[list[Message]]]:
     """Split two whole conversations into their common prompt and their two continuations."""
-    chosen, rejected = joined_turns(chosen), joined_turns(rejected)
+    chosen, rejected = tool_use.joined_turns(chosen), tool_use.joined_turns(rejected)
     common = 0
     while common < min(len(chosen), len(rejected)) - 1 and chosen[common] == rejected[common]:
         common += 1
@@ -269,20 +253,27 @@ def _split_at_difference(
 def _build_conversation(fields: Fields, tools: list[Any], messages: list[Message]) -> Conversation:
     """Complete the messages with the row's system prompt, tools and template variables."""
     check_length(messages)
-    if not fields.keys().isdisjoint(SYSTEM_FIELDS):
+    if not fields.keys().isdisjoint(detection.SYSTEM_FIELDS):
         messages = _with_system(_read_system(fields), messages)
-    if tools and lists_tools(messages, tools):
+    if tools and tool_use.lists_tools(messages, tools):
         tools = []  # The system prompt also says how calls are written, so they stay as text.
     elif tools:
-        messages = [with_tagged_calls_read(message, fields) for message in messages]
-    variables = to_dict(fields[VARIABLES], VARIABLES) if VARIABLES in fields else {}
+        messages = [tool_use.with_tagged_calls_read(message, fields) for message in messages]
+    variables = (
+        to_dict(fields[detection.VARIABLES], detection.VARIABLES)
+        if detection.VARIABLES in fields
+        else {}
+    )
     return Conversation(
-        with_replies_in_order(joined_turns(messages)), tools, variables, fields.notes
+        tool_use.with_replies_in_order(tool_use.joined_turns(messages)),
+        tools,
+        variables,
+        fields.notes,
     )
 
 
 def _read_system(fields: Fields) -> str:
-    value = fields.first(SYSTEM_FIELDS)
+    value = fields.first(detection.SYSTEM_FIELDS)
     # Gemini's and Bedrock's have parts, which a table holds as JSON text.
     if fields.are_cells and isinstance(value, str) and _PARTS_AS_JSON.match(value):
         value = decode_json_cell(value)

@@ -26,9 +26,10 @@ class Transcripts(RowFormat):
     def recognises(self, fields: Fields) -> bool:
         if "chosen" not in fields:
             return False
-        return all(_is_transcript(fields.peek(key)) for key in self.loose) or _has_open_prompt(
-            fields
-        )
+        if all(_is_transcript(fields.peek(key)) for key in self.loose):
+            return True
+        prompt = fields.peek("prompt")
+        return _is_transcript(prompt) and prompt.rstrip().endswith("\n\nAssistant:")
 
     def is_preference(self, fields: Fields) -> bool:
         return True
@@ -48,12 +49,6 @@ def _is_transcript(value: Any) -> bool:
     return (
         isinstance(value, str) and value.lstrip().startswith("Human:") and "\n\nAssistant:" in value
     )
-
-
-def _has_open_prompt(fields: Fields) -> bool:
-    """Whether `prompt` is a transcript that ends where the assistant is to answer."""
-    prompt = fields.peek("prompt")
-    return _is_transcript(prompt) and prompt.rstrip().endswith("\n\nAssistant:")
 
 
 def _parse_transcript(transcript: str) -> list[Message]:

@@ -72,10 +72,9 @@ def tagged_calls(text: str) -> tuple[str, list[Any]]:
 def listed_calls(value: Any, tools: list[dict[str, Any]]) -> list[Any]:
     """Return the value if it is a JSON list of nothing but calls to these tools, and else []."""
     calls, names = decode_json_cell(value), tool_names(tools)
-    is_list = isinstance(calls, list) and all(isinstance(call, dict) for call in calls)
-    fits = is_list and all(
-        c.get("name") in names and not c.keys().isdisjoint(_ARGUMENTS) for c in calls
-    )
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        return []
+    fits = all(c.get("name") in names and not c.keys().isdisjoint(_ARGUMENTS) for c in calls)
     return calls if fits else []
 
 

@@ -10,17 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from erniekit.data.sources import label_files, records
 from erniekit.data.sources.excel import workbook_records
 from erniekit.data.sources.json_files import json_records
-from erniekit.data.sources.label_files import NO_TAB, has_labels, label_records, lacks_tabs
 from erniekit.data.sources.parquet import parquet_records
-from erniekit.data.sources.records import (
-    MAX_RECORD_CHARS,
-    TOO_LARGE,
-    DataWarning,
-    Record,
-    check_expansion,
-)
+from erniekit.data.sources.records import DataWarning, Record
 from erniekit.data.sources.tables import Headers, csv_records
 from erniekit.errors import ConfigError, DataError
 
@@ -66,13 +60,11 @@ def read_records(
         elif start == b"PAR1":
             yield from parquet_records(file, name)
         else:
-            bom_encoding = next(
-                (n for m, n in _BYTE_ORDER_MARKS.items() if start.startswith(m)), None
-            )
+            found = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
+            bom_encoding = next(found, None)
             # Undecodable bytes become surrogates, so that only their row is faulty.
-            text = io.TextIOWrapper(
-                file, bom_encoding or reading.encoding, errors="surrogateescape"
-            )
+            encoding = bom_encoding or reading.encoding
+            text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
             yield from _text_records(text, path, reading)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
         if isinstance(error, UnicodeError) and not bom_encoding:
@@ -96,7 +88,7 @@ def _unzipped(file: IO[bytes], name: str) -> Any:
     """
     unzipped, stored = gzip.GzipFile(fileobj=file), os.fstat(file.fileno()).st_size
     while unzipped.read(1 << 22):
-        check_expansion(name, stored, unzipped.tell())
+        records.check_expansion(name, stored, unzipped.tell())
     unzipped.seek(0)
     return unzipped
 
@@ -105,21 +97,26 @@ def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Recor
     """Read a text file as PaddleOCR labels, a table, one document or JSON."""
     start = _peek(text, _START_CHARS).lstrip()
     headers = reading.headers
+    suffix = data_suffix(path)
     looks_like_json = re.match(r'(\[\s*)*\{\s*"', start)
     first_cells = start.partition("\n")[0].split("\t")
     # Excel's "Unicode Text" is a table that is named .txt.
     is_table = len(first_cells) > 1 and headers.strength(first_cells)
-    if reading.has_images and has_labels(start) and not looks_like_json:
+    if reading.has_images and label_files.has_labels(start) and not looks_like_json:
         lines = (line.split("\t") for line in start.split("\n", 3)[:3])
-        if not any(headers.strength(cells) for cells in lines if not has_labels("\t".join(cells))):
-            return label_records(text)
-    if (is_table or data_suffix(path) in (".csv", ".tsv")) and not looks_like_json:
+        if not any(
+            headers.strength(cells)
+            for cells in lines
+            if not label_files.has_labels("\t".join(cells))
+        ):
+            return label_files.label_records(text)
+    if (is_table or suffix in (".csv", ".tsv")) and not looks_like_json:
         return csv_records(text, str(path), headers)
-    if data_suffix(path) in (".txt", ".md") and not looks_like_json:
-        if reading.has_images and lacks_tabs(start):
-            return iter([Record(1, fault=NO_TAB)])
-        document = text.read(MAX_RECORD_CHARS + 1)
-        if len(document) > MAX_RECORD_CHARS:
-            return iter([Record(1, fault=TOO_LARGE)])
+    if suffix in (".txt", ".md") and not looks_like_json:
+        if reading.has_images and label_files.lacks_tabs(start):
+            return iter([Record(1, fault=label_files.NO_TAB)])
+        document = text.read(records.MAX_RECORD_CHARS + 1)
+        if len(document) > records.MAX_RECORD_CHARS:
+            return iter([Record(1, fault=records.TOO_LARGE)])
         return iter([Record(1, {"text": document})])
-    return json_records(text, str(path), is_named_jsonl=data_suffix(path) in (".jsonl", ".ndjson"))
+    return json_records(text, str(path), is_named_jsonl=suffix in (".jsonl", ".ndjson"))

@@ -1,6 +1,5 @@
 """A `Source`, and where its records come from: files, a folder, a glob, memory or the hub."""
 
-import contextlib
 import glob
 import os
 import re
@@ -107,7 +106,7 @@ def configured_sources(data: DataArguments, split: str) -> list[Source]:
     paths, weights, formats = (
         getattr(data, f"{prefix}_dataset_{part}") for part in ("path", "prob", "type")
     )
-    formats = formats * len(paths) or ["auto"] * len(paths)
+    formats = (formats or ["auto"]) * len(paths)  # A single format applies to every path.
     return [Source(*source) for source in zip(paths, weights or [None] * len(paths), formats)]
 
 
@@ -153,8 +152,12 @@ def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Walk a folder, following links (which `rglob` does not) but no cycles (which `glob` does)."""
     if (real := folder.resolve()) not in above:
         for path in folder.iterdir():
-            if not path.name.startswith(".") and not _is_generated(path):
-                yield from _files_under(path, (*above, real)) if path.is_dir() else [path]
+            if path.name.startswith(".") or _is_generated(path):
+                continue
+            if path.is_dir():
+                yield from _files_under(path, (*above, real))
+            else:
+                yield path
 
 
 def _is_generated(path: Path) -> bool:
@@ -162,7 +165,7 @@ def _is_generated(path: Path) -> bool:
     if _RUN_OUTPUTS.fullmatch(path.name):
         return all((path.parent / name).exists() for name in ("settings.yaml", "reader.json"))
     if path.name == "events.jsonl":  # In a run of an earlier release, this is the user's file.
-        with contextlib.suppress(ConfigError, OSError, AttributeError):
+        with suppress(ConfigError, OSError, AttributeError):
             return bool(read_json(path.with_name(RUN_MARK)).get("event_log"))
     return bool(_NEVER_DATA.fullmatch(path.name))
 
@@ -210,14 +213,14 @@ def find(source: Source, name_for_rows: str, split: str) -> ResolvedSource:
         return ResolvedSource(name, [HubRecords(name, rows)], [])
     path, sheet = _path_and_sheet(name)
     files, ignored = list_data_files(path)
-    found = ResolvedSource(name, [FileRecords(file, sheet) for file in files], [])
+    remarks = []
     if ignored:
         listed = some_of(str(file.relative_to(Path(path).expanduser())) for file in ignored)
-        found.remarks.append(
+        remarks.append(
             f"{name} also holds {listed}, "
             "which a folder does not count as data. To read such a file, name it as a source."
         )
-    return found
+    return ResolvedSource(name, [FileRecords(file, sheet) for file in files], remarks)
 
 
 def matching_files(names: Iterable[str | None]) -> list[Path]:

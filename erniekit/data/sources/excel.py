@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from decimal import Decimal
-from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
@@ -148,16 +147,14 @@ def workbook_records(
         stored = sum(entry.compress_size for entry in entries)
         check_expansion(name, stored, sum(entry.file_size for entry in entries))
         with closing(_open_workbook(file, formulas=True)) as book:
-            chosen, others = (
-                _named_sheet(book, name, sheet) if sheet else _default_sheet(book, headers)
-            )
+            chosen, others = _choose_sheet(book, name, sheet, headers)
             if others:
                 yield DataWarning(
                     1,
                     f"Only the sheet {excerpt(chosen.title)} is read. The workbook also has "
                     f"{some_of(map(excerpt, others))}: add one as a source, as FILE.xlsx#SHEET.",
                 )
-            rows = _Sheet(file, chosen).rows()
+            rows = _sheet_rows(file, chosen)
             start = list(itertools.islice(rows, HEADER_SEARCH_ROWS))
             width = max((len(cells) for _, cells in start), default=0)
             header = find_header([c + [""] * (width - len(c)) for _, c in start], headers)
@@ -187,11 +184,19 @@ def _open_workbook(file: IO[bytes], *, formulas: bool) -> Any:
     return book
 
 
-def _default_sheet(book: Any, headers: Headers) -> tuple[Any, list[str]]:
-    """Pick the first sheet with data, and list the titles of the other non-empty ones.
+def _choose_sheet(
+    book: Any, name: str, wanted: str | None, headers: Headers
+) -> tuple[Any, list[str]]:
+    """Return the `wanted` sheet, or else the first with data and the titles of the others with any.
 
     Visible sheets win over hidden ones, and then a sheet with a known header over a cover sheet.
     """
+    if wanted:
+        for sheet in book.worksheets:
+            if sheet.title.strip().lower() == wanted.strip().lower():
+                return sheet, []
+        titles = some_of(excerpt(sheet.title) for sheet in book.worksheets)
+        raise DataError(f"{name} has no sheet {excerpt(wanted)}. Name one of {titles}.")
     ranks = {}
     for sheet in book.worksheets:
         rows = ([str(cell) for cell in row if cell is not None] for row in sheet.values)
@@ -202,69 +207,55 @@ def _default_sheet(book: Any, headers: Headers) -> tuple[Any, list[str]]:
     return first, [sheet.title for sheet in others]
 
 
-def _named_sheet(book: Any, name: str, wanted: str) -> tuple[Any, list[str]]:
-    for sheet in book.worksheets:
-        if sheet.title.strip().lower() == wanted.strip().lower():
-            return sheet, []
-    titles = some_of(excerpt(sheet.title) for sheet in book.worksheets)
-    raise DataError(f"{name} has no sheet {excerpt(wanted)}. Name one of {titles}.")
+def _sheet_rows(file: IO[bytes], sheet: Any) -> Iterator[tuple[int, list[Any]]]:
+    """Yield each row's number and cells, with formulas' results and merged cells filled in."""
+    merged = _merged_cells(sheet)
+    calculated = _calculated_rows(file, sheet.title)
+    spanning = {}
+    for line, cells in enumerate(sheet.iter_rows(), 1):
+        if any(cell.data_type == "f" for cell in cells):
+            results = next(row for number, row in calculated if number == line)
+            texts = [
+                _cell_text(result, is_formula=cell.data_type == "f")
+                for cell, result in zip(cells, results)
+            ]
+        else:
+            texts = [_cell_text(cell, is_formula=False) for cell in cells]
+        # A cell that is merged over several rows belongs to each of them.
+        for column, last in merged.get(line, ()):
+            spanning[column] = last, texts[column] if column < len(texts) else ""
+        spanning = {column: span for column, span in spanning.items() if span[0] >= line}
+        if any(texts):
+            for column, (_, text) in spanning.items():
+                texts += [""] * (column + 1 - len(texts))
+                texts[column] = text
+        yield line, texts
 
 
-class _Sheet:
-    """A worksheet's rows as text, with formulas' results and merged cells filled in."""
+def _calculated_rows(file: IO[bytes], title: str) -> Iterator[tuple[int, Any]]:
+    """Yield the rows with formulas' results. The workbook is opened again only when they are read.
 
-    def __init__(self, file: IO[bytes], sheet: Any) -> None:
-        self._file, self._sheet = file, sheet
+    openpyxl gives either formulas or their results, and a missing result as an empty cell.
+    """
+    yield from enumerate(_open_workbook(file, formulas=False)[title].iter_rows(), 1)
 
-    def rows(self) -> Iterator[tuple[int, list[Any]]]:
-        """Yield each row's number and its cells."""
-        merged = self._merged_cells()
-        spanning = {}
-        for line, cells in enumerate(self._sheet.iter_rows(), 1):
-            if any(cell.data_type == "f" for cell in cells):
-                results = next(row for number, row in self._calculated if number == line)
-                texts = [
-                    _cell_text(result, is_formula=c.data_type == "f")
-                    for c, result in zip(cells, results)
-                ]
-            else:
-                texts = [_cell_text(cell, is_formula=False) for cell in cells]
-            # A cell that is merged over several rows belongs to each of them.
-            for column, last in merged.get(line, ()):
-                spanning[column] = last, texts[column] if column < len(texts) else ""
-            spanning = {column: span for column, span in spanning.items() if span[0] >= line}
-            if any(texts):
-                for column, (_, text) in spanning.items():
-                    texts += [""] * (column + 1 - len(texts))
-                    texts[column] = text
-            yield line, texts
 
-    @cached_property
-    def _calculated(self) -> Iterator[tuple[int, Any]]:
-        """The rows with formulas' results.
+def _merged_cells(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """Map a row to the (column, last row) of each merged cell that starts in it.
 
-        openpyxl gives either formulas or their results, and a missing result as an empty cell.
-        """
-        return enumerate(
-            _open_workbook(self._file, formulas=False)[self._sheet.title].iter_rows(), 1
-        )
+    In read-only mode openpyxl reports no merged cells, so this searches the XML.
+    """
+    from openpyxl.utils import range_boundaries
 
-    def _merged_cells(self) -> dict[int, list[tuple[int, int]]]:
-        """Map a row to the (column, last row) of each merged cell that starts in it.
-
-        In read-only mode openpyxl reports no merged cells, so this searches the XML.
-        """
-        from openpyxl.utils import range_boundaries
-
-        ranges, tail = set(), b""
-        with self._sheet._get_source() as source:
-            while block := source.read(1 << 20):
-                ranges.update(_MERGED.findall(tail + block))
-                tail = block[-64:]
-        merged: dict[int, list[tuple[int, int]]] = {}
-        for left, top, _, bottom in (range_boundaries(cells.decode()) for cells in ranges):
-            merged.setdefault(top, []).append((left - 1, bottom))
-        return merged
+    ranges, tail = set(), b""
+    with sheet._get_source() as source:
+        while block := source.read(1 << 20):
+            ranges.update(_MERGED.findall(tail + block))
+            tail = block[-64:]
+    merged: dict[int, list[tuple[int, int]]] = {}
+    for left, top, _, bottom in (range_boundaries(cells.decode()) for cells in ranges):
+        merged.setdefault(top, []).append((left - 1, bottom))
+    return merged
 
 
 def _cell_text(cell: Any, *, is_formula: bool) -> Any:

@@ -11,16 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from erniekit.data.sources import records
 from erniekit.data.sources.parquet import without_nulls
-from erniekit.data.sources.records import (
-    MAX_NESTING,
-    MAX_RECORD_CHARS,
-    TOO_DEEP,
-    TOO_LARGE,
-    Cells,
-    Record,
-    Unreadable,
-)
+from erniekit.data.sources.records import Cells, Record, Unreadable
 from erniekit.errors import ConfigError, DataError
 
 _PLAIN_TYPES = (str, bool, int, bytes, Decimal, datetime.date, datetime.time)
@@ -83,8 +76,8 @@ class _RowCopier:
 
     def copy(self, value: Any, depth: int) -> Any:
         self._chars += len(value) if isinstance(value, str | bytes) else 8
-        if self._chars > MAX_RECORD_CHARS or depth > MAX_NESTING:
-            raise DataError(TOO_DEEP if depth > MAX_NESTING else TOO_LARGE)
+        if self._chars > records.MAX_RECORD_CHARS or depth > records.MAX_NESTING:
+            raise DataError(records.TOO_DEEP if depth > records.MAX_NESTING else records.TOO_LARGE)
         if type(value) is str:
             return value
         if isinstance(value, Mapping):

@@ -7,13 +7,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.data.sources.records import (
-    MAX_RECORD_CHARS,
-    TOO_LARGE,
-    Record,
-    Unreadable,
-    check_expansion,
-)
+from erniekit.data.sources import records
+from erniekit.data.sources.records import Record, Unreadable
 from erniekit.errors import DataError
 
 #: About this much is decoded at a time.
@@ -29,7 +24,7 @@ def parquet_records(file: IO[bytes], name: str) -> Iterator[Record]:
     try:
         rows = (row for batch in _batches(file, name) for row in _rows(batch))
         for number, row in enumerate(rows, 1):
-            yield Record(number, fault=TOO_LARGE) if row is None else Record(number, row)
+            yield Record(number, fault=records.TOO_LARGE) if row is None else Record(number, row)
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{name} is not readable Parquet ({error}). Write it again.") from None
 
@@ -46,14 +41,14 @@ def _batches(file: IO[bytes], name: str) -> Iterator[Any]:
     columns = [list(map(group.column, range(group.num_columns))) for group in groups]
     all_chunks = list(itertools.chain.from_iterable(columns))
     stored = sum(column.total_compressed_size for column in all_chunks)
-    check_expansion(name, stored, sum(column.total_uncompressed_size for column in all_chunks))
+    records.check_expansion(
+        name, stored, sum(column.total_uncompressed_size for column in all_chunks)
+    )
     for number, (group, chunks) in enumerate(zip(groups, columns)):
-        small = [
-            c.path_in_schema for c in chunks if c.total_uncompressed_size <= _SMALL_COLUMN_BYTES
-        ]
+        sizes = [chunk.total_uncompressed_size for chunk in chunks]
+        small = [c.path_in_schema for c, size in zip(chunks, sizes) if size <= _SMALL_COLUMN_BYTES]
         max_rows = _ROWS_OF_SMALL_COLUMNS if len(small) == len(chunks) else _ROWS_OF_LARGE_COLUMNS
-        size = sum(column.total_uncompressed_size for column in chunks)
-        count = max(1, min(max_rows, BATCH_BYTES * group.num_rows // max(1, size)))
+        count = max(1, min(max_rows, BATCH_BYTES * group.num_rows // max(1, sum(sizes))))
         reader = parquet.ParquetFile(file, metadata=metadata, read_dictionary=small)
         yield from reader.iter_batches(count, [number], use_threads=False)
 
@@ -62,7 +57,7 @@ def _rows(batch: Any) -> Iterator[dict[str, Any] | None]:
     """Yield a batch's rows, and None for one over the limit. Rows are measured before decoding."""
     sizes = sum(map(_sizes, batch.columns), np.zeros(batch.num_rows, np.int64))
     names = batch.schema.names
-    too_large = sizes > MAX_RECORD_CHARS
+    too_large = sizes > records.MAX_RECORD_CHARS
     parts = np.cumsum(np.where(too_large, BATCH_BYTES, sizes)) // (BATCH_BYTES // 8)
     cuts = np.flatnonzero((np.diff(parts) > 0) | too_large[:-1]) + 1
     for start, end in itertools.pairwise([0, *cuts.tolist(), batch.num_rows]):

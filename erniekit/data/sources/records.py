@@ -103,7 +103,8 @@ def _check(value: Any, depth: int) -> None:
     elif isinstance(value, dict | list):
         if depth >= MAX_NESTING:
             raise DataError(TOO_DEEP)
-        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        items = (*value, *value.values()) if isinstance(value, dict) else value
+        for item in items:
             if not (isinstance(item, str) and item.isascii()):
                 _check(item, depth + 1)
 

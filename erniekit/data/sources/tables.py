@@ -201,7 +201,8 @@ def _find_layout(start: str, headers: Headers) -> _CsvLayout:
     known = next((layout for layout in layouts if layout.header.is_known), None)
     if known and known.header.is_sure:
         return known
-    return layouts[0] if layouts else _CsvLayout(",", Header(0, 0, 1, False, False), False)
+    first_row = Header(number=0, rank=0, width=1, is_known=False, is_sure=False)
+    return layouts[0] if layouts else _CsvLayout(",", first_row, spaced=False)
 
 
 class _Oversized(Exception):
