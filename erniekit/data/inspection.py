@@ -34,8 +34,7 @@ def is_empty(dataset: Dataset) -> bool:
 
 def count_images(index: Index) -> int:
     """Count the images in an index's samples. One that a sample has twice counts once."""
-    sample_ids, pixel_digests = sample_images(index)
-    return len(set(zip(sample_ids.tolist(), pixel_digests.tolist())))
+    return len(sample_images(index)[0])
 
 
 def find_duplicates(dataset: Dataset) -> Iterator[RowMatch]:
@@ -209,9 +208,9 @@ def decode_sample(dataset: Dataset, sample_id: int) -> Iterator[SampleText]:
         cursor = trained = 0
         trained_spans = index.spans[branch["first_span"] :][: branch["span_count"]]
         for start, end, stop in trained_spans.tolist():
-            for place, view in (span for span in image_spans if cursor <= span.start < start):
-                runs += [TextRun(decode(tokens[cursor:place])), _image_run(view)]
-                cursor = place + len(view.layout.ids)
+            for place, resized in (span for span in image_spans if cursor <= span.start < start):
+                runs += [TextRun(decode(tokens[cursor:place])), _image_run(resized)]
+                cursor = place + len(resized.layout.ids)
             runs.append(TextRun(decode(tokens[cursor:start])))
             runs.append(TextRun(decode([*tokens[start:end], stop]), is_trained=True))
             # Where the trained stop token is not the input's next, both are shown.
@@ -219,15 +218,15 @@ def decode_sample(dataset: Dataset, sample_id: int) -> Iterator[SampleText]:
             trained += end - start + 1
         runs.append(TextRun(decode(tokens[cursor:])))
         title = dataset.place(sample_id)
-        if verdicts := dataset.preprocessor.task.side_names:
-            title += f", {verdicts[branch['side']]}"
+        if side_names := dataset.preprocessor.task.side_names:
+            title += f", {side_names[branch['side']]}"
         elif len(branches) > 1:
             title += f", part {number} of {len(branches)}"
         title += f" ({len(tokens):,} tokens, {trained:,} trained)"
         yield SampleText(title, [run for run in runs if run.text])
 
 
-def _image_run(view: ResizedImage) -> TextRun:
-    _, width, height, path, _ = view.image
-    text = f"«image {path!s}, {width} x {height}, as {len(view.layout.ids):,} tokens»"
-    return TextRun(text, image=view.image)
+def _image_run(resized: ResizedImage) -> TextRun:
+    _, width, height, path, _ = resized.image
+    text = f"«image {path!s}, {width} x {height}, as {len(resized.layout.ids):,} tokens»"
+    return TextRun(text, image=resized.image)

@@ -12,11 +12,7 @@ from erniekit.config import DataArguments
 from erniekit.data.formats.conversation import Conversation, Message
 from erniekit.data.images.loader import ImageLoader
 from erniekit.data.images.placeholders import ImageInputs
-from erniekit.data.images.processor import (
-    ImageProcessor,
-    has_vision_encoder,
-    load_image_processor,
-)
+from erniekit.data.images.processor import ImageProcessor, has_vision_encoder, load_image_processor
 from erniekit.data.tokenization.chat_template import ChatTemplate
 from erniekit.data.tokenization.encoder import TextEncoder
 from erniekit.data.tokenization.renderer import ChatRenderer
@@ -56,8 +52,7 @@ class Processor:
         if self.image_processor:
             self.image_inputs = ImageInputs(ImageLoader(settings), self.image_processor)
         for key in ("min_pixels", "max_pixels"):
-            takes_images = self.image_processor is not None
-            if getattr(settings, key) and not (takes_images or self._has_vision_encoder()):
+            if getattr(settings, key) and not has_vision_encoder(self.tokenizer.folder):
                 raise ConfigError(f"{key}: {self.tokenizer.name} takes no images. Remove it.")
 
     @cached_property
@@ -98,6 +93,3 @@ class Processor:
             pattern = re.compile(self.image_processor.answer_tokens)
             tokens += filter(pattern.fullmatch, self.tokenizer.added_tokens)
         return {*self._settings.keep_special_tokens, *tokens}
-
-    def _has_vision_encoder(self) -> bool:
-        return has_vision_encoder(self.tokenizer.folder)

@@ -95,9 +95,10 @@ class Plan:
         self.settings = dataset.preprocessor.settings
         self.seed = seed
         self.shuffle = self.settings.shuffle and split == "train"
-        self._weights = [source.weight if split == "train" else None for source in dataset.sources]
+        weights = [source.weight if split == "train" else None for source in dataset.sources]
         sizes = [len(source) for source in dataset.sources]
-        self.quotas = mixing.quotas(sizes, self._weights, self.settings.mix_strategy)
+        self.quotas = mixing.quotas(sizes, weights, self.settings.mix_strategy)
+        self._interleaves = self.settings.mix_strategy != "concat" and None not in weights
         #: Samples in a pack, where that is fixed.
         self.packing_size = self.settings.packing and self.settings.packing_size
         self.samples_per_step = samples_per_step if split == "train" else None
@@ -192,10 +193,6 @@ class Plan:
         following = Landmark(mark.window + 1, mark.first + self.packs_in(epoch, mark.window))
         self.add_landmark(epoch, following)
         return following
-
-    @property
-    def _interleaves(self) -> bool:
-        return self.settings.mix_strategy != "concat" and None not in self._weights
 
     def _locked_window(self, epoch: int, number: int) -> Window:
         with self._lock, _gc_paused():

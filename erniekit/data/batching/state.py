@@ -51,20 +51,20 @@ def state_identity(plan: Plan) -> dict[str, Any]:
 
 def state_version(stored: Mapping[str, Any]) -> int:
     """Return a state's version of the plan, or raise if this release cannot read it."""
-    version = stored.get("format_version")
+    version: Any = stored.get("format_version")
     if version not in range(1, VERSION + 1):
         raise ConfigError(
             f"The reader state has format version {version}, and this release reads up to "
             f"version {VERSION}. Use the release that wrote it, or a later."
         )
-    return stored["format_version"]
+    return version
 
 
 def upgrade_state(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the keys that a state of an earlier release lacks. No other function does that.
 
     `format_version` stays, because a position means something only in its own version of the plan:
-    the run resumes with `Plan.in_version`.
+    the run resumes with `Plan.with_version`.
     """
     state_version(stored)
     return {
@@ -114,13 +114,12 @@ def check_resumable(changed: list[str]) -> None:
 def check_ranks_agree(state: dict[str, Any], dims: ParallelDims) -> None:
     """Refuse ranks with different plans, which would train some rows twice and others never."""
     states = dims.all_gather(state)
-    others = [
-        n for n, other in enumerate(states) if other["fingerprint"] != states[0]["fingerprint"]
-    ]
+    first = states[0]
+    others = [n for n, other in enumerate(states) if other["fingerprint"] != first["fingerprint"]]
     if others:
         raise DataError(
             f"Rank 0 and rank {some_of(map(str, others))} differ in "
-            f"{', '.join(state_changes(states[0], states[others[0]]))}. "
+            f"{', '.join(state_changes(first, states[others[0]]))}. "
             "Give every node the same files and settings."
         )
 

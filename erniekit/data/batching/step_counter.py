@@ -44,7 +44,7 @@ class StepCounter:
         return steps if self.is_exact else f"about {steps}"
 
     def advance(self, done: int) -> None:
-        """Update the total after the loader has moved on."""
+        """Update the total after the loader has advanced."""
         self._done = done
         if not self.is_exact:
             self.is_exact = self._can_count(self._loader.position)

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-import xxhash
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from erniekit.config import DataArguments
 from erniekit.data.images.files import ImageFile, UnusableImage, check_size, pixel_count, read_file
@@ -85,53 +84,45 @@ class WatchedFile(NamedTuple):
     #: A path, or a URL that could not be reached.
     name: str
     #: The file's `stat_fingerprint`. While this stays the same, the file need not be read.
-    stamp: list[int] | None
+    fingerprint: list[int] | None
     #: None where it could not be read.
     digest: str | None
 
 
 def watched_file(path: Path, digest: bytes | None) -> WatchedFile:
-    return WatchedFile(str(path), _stamp(str(path)), digest.hex() if digest else None)
+    return WatchedFile(str(path), _fingerprint(str(path)), digest.hex() if digest else None)
 
 
 def rewatch_file(name: str, earlier: WatchedFile | None) -> WatchedFile:
     """Return a file's current entry. It is read only if it may have changed since `earlier`."""
-    if earlier and earlier.stamp and earlier.stamp == _stamp(name):
+    if earlier and earlier.fingerprint and earlier.fingerprint == _fingerprint(name):
         return earlier
-    return WatchedFile(name, _stamp(name), _file_digest(Path(name)))
+    return WatchedFile(name, _fingerprint(name), _digest(name))
 
 
 def watched_changes(listed: Path, store: Path) -> str | None:
     """Digest how the files differ from their entries in `listed`. None if they do not."""
-    changed = xxhash.xxh3_128()
-    is_same = True
+    changes = []
     with listed.open(encoding="utf-8") as lines:
-        for name, stamp, digest in map(json.loads, lines):
-            if stamp is not None and stamp == _stamp(name):
+        for name, fingerprint, digest in map(json.loads, lines):
+            if fingerprint is not None and fingerprint == _fingerprint(name):
                 continue
-            now = _digest(name, store)
-            if now != digest:
-                changed.update(json.dumps([name, now]).encode())
-                is_same = False
-    return None if is_same else changed.hexdigest()
+            if (now := _digest(name, store)) != digest:
+                changes.append(json.dumps([name, now]))
+    return xxh3_128_hexdigest("".join(changes).encode()) if changes else None
 
 
-def _stamp(name: str) -> list[int] | None:
+def _fingerprint(name: str) -> list[int] | None:
     with contextlib.suppress(OSError, ValueError):
         return stat_fingerprint(Path(name))
     return None
 
 
-def _digest(name: str, store: Path) -> str | None:
+def _digest(name: str, store: Path | None = None) -> str | None:
+    """Digest a file, or return None if it is unusable. With a `store`, a URL is fetched into it."""
     with contextlib.suppress(UnusableImage):
-        path = fetch_image(name, store) if is_url(name) else Path(name)
-        return _file_digest(path)
-    return None
-
-
-def _file_digest(path: Path) -> str | None:
-    with contextlib.suppress(UnusableImage):
-        return xxhash.xxh3_128_hexdigest(read_file(path))
+        path = fetch_image(name, store) if store and is_url(name) else Path(name)
+        return xxh3_128_hexdigest(read_file(path))
     return None
 
 
@@ -184,8 +175,7 @@ class ImageLoader:
         """Return the checked image, or raise DataError. Each is decoded once, until `forget`."""
         if isinstance(reference, str) and _is_data_uri(reference):
             reference = _decode_data_uri(reference)
-        is_inline = isinstance(reference, bytes)
-        if not (is_inline or self.allows_paths_and_urls):
+        if not (isinstance(reference, bytes) or self.allows_paths_and_urls):
             raise DataError("Give each image as a data URI: data:image/png;base64,...")
         key = xxh3_128_digest(reference) if isinstance(reference, bytes) else reference
         if (known := self._known.get(key)) is None:

@@ -37,14 +37,6 @@ class ImageSpan(NamedTuple):
     resized: ResizedImage
 
 
-class ModelTokens(NamedTuple):
-    """A sequence as a model takes it, with placeholder tokens instead of hash tokens."""
-
-    ids: NDArray[np.int64]
-    #: [3, tokens]
-    positions: NDArray[np.int64]
-
-
 def hash_tokens(resized: ResizedImage) -> Ids:
     """Return the hash tokens of an image: as many as it has tokens for the model."""
     tokens = np.full(len(resized.layout.ids), HASH_CONTINUATION, np.uint32)
@@ -64,27 +56,16 @@ def trim_to_whole_images(ids: Any, common: int) -> int:
     return common
 
 
-def insert_hash_tokens(
-    ids: Ids, tag: Sequence[int], images: Sequence[ResizedImage]
-) -> tuple[Ids, list[ImageSpan]]:
-    """Replace the template's tag for each image with its hash tokens, and say where they are."""
-    parts, image_spans, cursor, length = [], [], 0, 0
-    for place, resized in zip(_find_tags(ids, tag), images):
-        image_spans.append(ImageSpan(length + place - cursor, resized))
-        parts += [ids[cursor * ID_BYTES : place * ID_BYTES], hash_tokens(resized)]
-        cursor = place + len(tag)
-        length = image_spans[-1].start + len(resized.layout.ids)
-    return b"".join([*parts, ids[cursor * ID_BYTES :]]), image_spans
-
-
 def _find_tags(ids: Ids, tag: Sequence[int]) -> list[int]:
     tokens = np.frombuffer(ids, np.uint32)
     starts = np.flatnonzero(tokens == tag[0]).tolist()
     return [start for start in starts if tokens[start : start + len(tag)].tolist() == [*tag]]
 
 
-def to_model_tokens(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> ModelTokens:
-    """Replace hash tokens with the model's image tokens, and compute the M-RoPE positions."""
+def to_model_tokens(
+    tokens: NDArray[Any], image_spans: Sequence[ImageSpan]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return the ids with image tokens for hash tokens, and M-RoPE's positions [3, tokens]."""
     ids = tokens.astype(np.int64)
     positions = np.tile(np.arange(len(tokens)), (3, 1))
     for start, resized in image_spans:
@@ -93,7 +74,7 @@ def to_model_tokens(tokens: NDArray[Any], image_spans: Sequence[ImageSpan]) -> M
         if offsets is not None:
             positions[:, end:] += offsets.max() + 1 - (end - start)
             positions[:, start:end] = positions[0, start] + offsets
-    return ModelTokens(ids, positions)
+    return ids, positions
 
 
 class ImageInputs(NamedTuple):
@@ -101,10 +82,6 @@ class ImageInputs(NamedTuple):
 
     image_loader: ImageLoader
     image_processor: ImageProcessor
-
-    def expect(self, conversations: Iterable[Conversation]) -> None:
-        """Check these conversations' images ahead, in threads."""
-        self.image_loader.expect(image for row in conversations for image in row.images)
 
     def images_before(self, conversation: Conversation, end: int) -> list[ResizedImage]:
         """Return the images of the messages before number `end`."""
@@ -120,16 +97,23 @@ class ImageInputs(NamedTuple):
     def insert_hash_tokens(
         self, ids: Ids, images: Sequence[ResizedImage]
     ) -> tuple[Ids, list[ImageSpan]]:
-        """Replace the image tags with hash tokens, after checking that each image has one tag."""
+        """Replace each image's tag with its hash tokens, and say where they are."""
         tag = self.image_processor.tag_ids
         if len(_find_tags(ids, [self.image_processor.placeholder])) > len(images):
             raise DataError(
                 "The row's text or its template writes the model's token for an image where "
                 "there is none. Take that token out of keep_special_tokens, or fix the template."
             )
-        if len(_find_tags(ids, tag)) < len(images):
+        places = _find_tags(ids, tag)
+        if len(places) < len(images):
             raise NotRendered("an image")
-        return insert_hash_tokens(ids, tag, images)
+        parts, image_spans, cursor, length = [], [], 0, 0
+        for place, resized in zip(places, images):
+            image_spans.append(ImageSpan(length + place - cursor, resized))
+            parts += [ids[cursor * ID_BYTES : place * ID_BYTES], hash_tokens(resized)]
+            cursor = place + len(tag)
+            length = image_spans[-1].start + len(resized.layout.ids)
+        return b"".join([*parts, ids[cursor * ID_BYTES :]]), image_spans
 
 
 class PlacedImage(NamedTuple):

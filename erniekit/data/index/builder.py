@@ -1,4 +1,4 @@
-"""Build an index: records stream in chunks through worker processes into the tables."""
+"""Build an index: records go in chunks through worker processes into the tables."""
 
 import gc
 import json
@@ -25,14 +25,8 @@ from erniekit.data.formats.conversation import Document, Preference, conversatio
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.loader import WatchedFile
 from erniekit.data.images.placeholders import FIRST_HASH_TOKEN
-from erniekit.data.index.format import (
-    INDEX_VERSION,
-    MANIFEST,
-    REJECTS,
-    TABLES,
-    WATCHED,
-    RowErrorGroups,
-)
+from erniekit.data.index import format as index_format
+from erniekit.data.index.format import TABLES, RowErrorGroups
 from erniekit.data.samples.builder import Parsed, Sample, TooLong
 from erniekit.data.samples.preprocessor import (
     Preprocessor,
@@ -81,6 +75,7 @@ _worker_preprocessor: Preprocessor
 class Chunk:
     """Index tables for a run of records. Their `first_*` columns count from the chunk's start."""
 
+    file_number: int
     tables: dict[str, NDArray[Any]] = field(default_factory=dict)
     #: Line, reason and message.
     rejects: list[tuple[int, str, str]] = field(default_factory=list)
@@ -110,7 +105,7 @@ def build_index(
         relist_opened_files()
         tasks = _read_tasks(origins, row_format, preprocessor, progress)
         if sum(origin.size for origin in origins) < PARALLEL_FROM_BYTES:
-            chunks = ((task[1], build_chunk(preprocessor, *task)) for task in tasks)
+            chunks = (build_chunk(preprocessor, *task) for task in tasks)
         else:
             chunks = _in_workers(tasks, preprocessor, use_fast_encoder)
         try:
@@ -164,7 +159,7 @@ def _size(value: Any) -> int:
 
 def _in_workers(
     tasks: Iterator[_Task], preprocessor: Preprocessor, use_fast_encoder: bool
-) -> Generator[tuple[int, Chunk], None, None]:
+) -> Generator[Chunk, None, None]:
     """Process tasks in order, with few enough in flight that memory stays flat."""
     workers = min(usable_cores(), _MAX_WORKERS)
     # Forking needs no import guard in the user's script, and no pickling of their reader.
@@ -174,15 +169,14 @@ def _in_workers(
         _start_worker,
         (preprocessor, use_fast_encoder, os.getpid()),
     )
-    pending: deque[tuple[int, Future[Chunk]]] = deque()
+    pending: deque[Future[Chunk]] = deque()
     try:
         for task in tasks:
-            pending.append((task[1], pool.submit(_build_chunk_in_worker, task)))
+            pending.append(pool.submit(_build_chunk_in_worker, task))
             if len(pending) > 3 * workers:
-                file_number, result = pending.popleft()
-                yield file_number, result.result()
-        for file_number, result in pending:
-            yield file_number, result.result()
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
     except BrokenProcessPool:
         raise ErnieKitError("An indexing process was killed. Is memory short? Run again.") from None
     finally:
@@ -210,7 +204,7 @@ def _write_index(
     files: list[str],
     files_digest: str,
     preprocessor: Preprocessor,
-    chunks: Iterator[tuple[int, Chunk]],
+    chunks: Iterator[Chunk],
 ) -> None:
     """Append the chunks to the tables' files, and write the manifest last."""
     lengths = dict.fromkeys(TABLES, 0)
@@ -221,9 +215,9 @@ def _write_index(
         outputs = {
             name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in TABLES
         }
-        rejects = stack.enter_context((folder / REJECTS).open("w", encoding="utf-8"))
-        watched = stack.enter_context((folder / WATCHED).open("w", encoding="utf-8"))
-        for file_number, chunk in chunks:
+        rejects = stack.enter_context((folder / index_format.REJECTS).open("w", encoding="utf-8"))
+        watched = stack.enter_context((folder / index_format.WATCHED).open("w", encoding="utf-8"))
+        for chunk in chunks:
             watched.writelines(json.dumps(entry) + "\n" for entry in chunk.watched)
             for name, table in chunk.tables.items():
                 for column in _OFFSET_COLUMNS.keys() & set(table.dtype.names or ()):
@@ -234,10 +228,11 @@ def _write_index(
                     digests[name].update(content)
             for name, table in chunk.tables.items():
                 lengths[name] += len(table)
+            file = {"file": short_names[chunk.file_number], "file_number": chunk.file_number}
             for line, reason, message in chunk.rejects:
-                place = {"file": short_names[file_number], "file_number": file_number, "line": line}
-                rejects.write(json.dumps(place | {"reason": reason, "message": message}) + "\n")
-            report.add(chunk, file_number)
+                reject = file | {"line": line, "reason": reason, "message": message}
+                rejects.write(json.dumps(reject) + "\n")
+            report.add(chunk)
             tokens = chunk.tables["tokens"]
             is_text = tokens < FIRST_HASH_TOKEN if len(chunk.tables["images"]) else True
             largest_id = int(tokens.max(initial=largest_id, where=is_text))
@@ -245,7 +240,7 @@ def _write_index(
     tokenizer = preprocessor.processor.tokenizer
     pad_id = tokenizer.named_id("pad_token")
     manifest = {
-        "format_version": INDEX_VERSION,
+        "format_version": index_format.INDEX_VERSION,
         "files": short_names,
         "files_digest": files_digest,
         "tokenizer": tokenizer.name,
@@ -257,7 +252,7 @@ def _write_index(
         "pad_id": tokenizer.stop_ids[0] if pad_id is None else pad_id,
         "sizes": {path.name: path.stat().st_size for path in sorted(folder.iterdir())},
     }
-    write_json(folder / MANIFEST, manifest)
+    write_json(folder / index_format.MANIFEST, manifest)
 
 
 def build_chunk(
@@ -268,7 +263,7 @@ def build_chunk(
     folder: Path,
 ) -> Chunk:
     """Parse and tokenise a run of records into table rows: one task of a worker."""
-    chunk, tables = Chunk(), _Tables(file_number)
+    chunk, tables = Chunk(file_number), _Tables(file_number)
     if image_inputs := preprocessor.processor.image_inputs:
         image_inputs.image_loader.watched = chunk.watched
     # Each kind of work is done for all rows at once, which keeps its code in the CPU's cache.
@@ -412,7 +407,7 @@ class BuildReport:
         self._faults, self._remarks = RowErrorGroups(), RowErrorGroups()
         self._defaults: PromptDefaults = {}
 
-    def add(self, chunk: Chunk, file_number: int) -> None:
+    def add(self, chunk: Chunk) -> None:
         self._records += chunk.records
         self._columns |= chunk.columns
         self._defaults = common_prompt_defaults([self._defaults, chunk.prompt_defaults])
@@ -420,11 +415,11 @@ class BuildReport:
             self._unused_fields += chunk.unused_fields
         for line, text in chunk.remarks:
             # By number, since the same bytes may be moved or renamed after the build.
-            self._remarks.add(text, [(str(file_number), line)])
+            self._remarks.add(text, [(str(chunk.file_number), line)])
         for line, reason, message in chunk.rejects:
             self._reasons[reason] += 1
             if reason == "faulty":
-                self._faults.add(message, [(self._files[file_number], line)])
+                self._faults.add(message, [(self._files[chunk.file_number], line)])
         faults = self._reasons["faulty"]
         if faults > max(MAX_FAULTS, self._records // 2):
             raise DataError(

@@ -11,28 +11,12 @@ from tqdm import tqdm
 from erniekit import distributed
 from erniekit.data.images.loader import STORE, watched_changes
 from erniekit.data.index.builder import build_index
-from erniekit.data.index.format import (
-    INDEX_VERSION,
-    MANIFEST,
-    REJECTS,
-    TABLES,
-    WATCHED,
-    Index,
-    is_whole,
-)
+from erniekit.data.index.format import FILE_NAMES, INDEX_VERSION, WATCHED, Index, is_whole
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.discovery import ResolvedSource
 from erniekit.errors import ConfigError, DataError, ErnieKitError
-from erniekit.utils.files import (
-    cache_folder,
-    file_digest,
-    json_digest,
-    read_json,
-    remove_folder,
-    stat_fingerprint,
-    write_json,
-    write_text,
-)
+from erniekit.utils import files
+from erniekit.utils.files import file_digest
 
 #: The digest of a file of this size or more is cached.
 REMEMBERED_FROM_BYTES = 256 << 20
@@ -40,20 +24,19 @@ REMEMBERED_FROM_BYTES = 256 << 20
 
 def cached_indices(cache: Path) -> list[Path]:
     """List the index folders in the cache, and nothing that a user keeps beside them."""
-    index_files = {MANIFEST, REJECTS, WATCHED, *(f"{table}.bin" for table in TABLES)}
     return sorted(
         path
         for path in cache.glob("*")
         if re.fullmatch(r"index-[0-9a-f]{32}", path.name)
         and path.is_dir()
-        and all(file.name in index_files for file in path.glob("*"))
+        and all(file.name in FILE_NAMES for file in path.glob("*"))
     )
 
 
 def cache_skipped_rows(cache: Path, skipped_rows: str) -> Path:
     """Write a list of skipped rows that belongs to no run's folder, and return its path."""
-    path = cache / f"skipped-rows-{json_digest(skipped_rows)}.jsonl"
-    write_text(path, skipped_rows)
+    path = cache / f"skipped-rows-{files.json_digest(skipped_rows)}.jsonl"
+    files.write_text(path, skipped_rows)
     return path
 
 
@@ -75,12 +58,12 @@ def cached_images(cache: Path) -> list[Path]:
 
 def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocessor) -> Index:
     """Open the source's index, building it first if this node has none."""
-    cache = cache_folder(preprocessor.settings.cache_dir)
+    cache = files.cache_folder(preprocessor.settings.cache_dir)
     origins = found.origins
     if blocker := next((path for path in (cache, *cache.parents) if path.is_file()), None):
         raise ConfigError(f"cache_dir: {blocker} is a file. Name a folder.")
     try:
-        stamps = [origin.change_marker() for origin in origins]
+        markers = [origin.change_marker() for origin in origins]
         content = [origin.identity(partial(_remembered_digest, cache)) for origin in origins]
     except OSError as error:
         raise ConfigError(
@@ -88,11 +71,8 @@ def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocesso
         ) from None
     key = [INDEX_VERSION, content, row_format, preprocessor.ingredients()]
     if image_inputs := preprocessor.processor.image_inputs:
-        image_loader = image_inputs.image_loader
-        key += [
-            image_loader.downloads,
-            *(str(image_loader.base_folder(origin.folder)) for origin in origins),
-        ]
+        key.append(image_inputs.image_loader.downloads)
+        key += [str(image_inputs.image_loader.base_folder(origin.folder)) for origin in origins]
 
     def build(folder: Path) -> None:
         bar = tqdm(
@@ -108,10 +88,10 @@ def open_index(found: ResolvedSource, row_format: str, preprocessor: Preprocesso
             bar.update(done - bar.n)
             distributed.raise_if_another_rank_failed()
 
-        files_digest = json_digest([content, row_format])
+        files_digest = files.json_digest([content, row_format])
         with bar:
             build_index(folder, origins, files_digest, row_format, preprocessor, progress)
-        if [origin.change_marker() for origin in origins] != stamps:
+        if [origin.change_marker() for origin in origins] != markers:
             raise DataError(f"{found.name} changed while it was read. Run again once it is whole.")
 
     try:
@@ -131,9 +111,9 @@ def _find_index_folder(cache: Path, key: list[Any]) -> Path:
     Changed images lead to another key, since other ranks may be reading the old index.
     """
     while True:
-        target = cache / f"index-{json_digest(key)}"
+        target = cache / f"index-{files.json_digest(key)}"
         if target.exists() and not is_whole(target):
-            remove_folder(target)
+            files.remove_folder(target)
         changed = watched_changes(target / WATCHED, cache / STORE) if target.exists() else None
         if not changed:
             return target
@@ -142,15 +122,17 @@ def _find_index_folder(cache: Path, key: list[Any]) -> Path:
 
 def _remembered_digest(cache: Path, file: Path) -> str:
     """Digest a file. A large file's digest is cached, so that later runs start at once."""
-    if file.stat().st_size < REMEMBERED_FROM_BYTES or not (stamp := stat_fingerprint(file)):
+    if file.stat().st_size < REMEMBERED_FROM_BYTES or not (
+        fingerprint := files.stat_fingerprint(file)
+    ):
         return file_digest(file)
-    note = cache / f"digest-{json_digest(str(file.resolve()))}.json"
+    note = cache / f"digest-{files.json_digest(str(file.resolve()))}.json"
     with suppress(OSError, ValueError, KeyError):
-        known = read_json(note)
-        if known["stamp"] == stamp:
+        known = files.read_json(note)
+        if known["stamp"] == fingerprint:
             return known["digest"]
     digest = file_digest(file)
     with suppress(OSError):
         cache.mkdir(parents=True, exist_ok=True)
-        write_json(note, {"stamp": stamp, "digest": digest})
+        files.write_json(note, {"stamp": fingerprint, "digest": digest})
     return digest

@@ -13,7 +13,6 @@ from erniekit.data.formats.columns import suggest_column
 from erniekit.data.index import eval_split
 from erniekit.data.index.builder import PromptDefaults, common_prompt_defaults
 from erniekit.data.index.cache import open_index
-from erniekit.data.index.eval_split import sample_images
 from erniekit.data.index.format import Index, Reject, RowErrorGroups
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.discovery import RecordSource, Source, find
@@ -135,10 +134,6 @@ class Dataset:
     def rejects(self) -> Iterator[Reject]:
         return itertools.chain.from_iterable(source.index.rejects() for source in self.sources)
 
-    def grouped(self, reasons: Collection[str]) -> RowErrorGroups:
-        """Group the rows that were rejected for these reasons by their message."""
-        return grouped(reject for reject in self.rejects() if reject.reason in reasons)
-
     def count(self, reason: str) -> int:
         """Count the rows that were rejected for a reason."""
         return sum(source.index.manifest["rejects"].get(reason, 0) for source in self.sources)
@@ -153,7 +148,8 @@ class Dataset:
     def enforce_policies(self) -> None:
         """Raise if a row must stop the run, or if no row is left."""
         if total := sum(map(self.count, self.stopping_reasons)):
-            lines = self.grouped(self.stopping_reasons).lines(_LISTED_FAULTS)
+            stopping = (row for row in self.rejects() if row.reason in self.stopping_reasons)
+            lines = grouped(stopping).lines(_LISTED_FAULTS)
             has_good_rows = any(map(len, self.sources))
             if not has_good_rows:  # It may be the wrong sheet.
                 remarks = self.sources[0].index.manifest["remarks"]
@@ -217,6 +213,7 @@ class Dataset:
 
 
 def grouped(rejects: Iterable[Reject]) -> RowErrorGroups:
+    """Group rejected rows by the cause in their messages."""
     groups = RowErrorGroups()
     for reject in rejects:
         groups.add(reject.message, [(reject.file, reject.line)])
@@ -286,9 +283,10 @@ def _image_overlap_warnings(datasets: list[Dataset]) -> Iterator[str]:
     """Warn of evaluation rows, from files of their own, whose images are also trained."""
     if len(datasets) != 2 or datasets[0].preprocessor.settings.eval_split:
         return
-    trained = np.concatenate([sample_images(source.index)[1] for source in datasets[0].sources])
-    for source in datasets[1].sources:
-        owners, images = sample_images(source.index)
+    training, evaluation = datasets
+    trained = np.concatenate([eval_split.sample_images(s.index)[1] for s in training.sources])
+    for source in evaluation.sources:
+        owners, images = eval_split.sample_images(source.index)
         rows = np.unique(owners[np.isin(images, trained)])
         if len(rows):
             yield (

@@ -79,7 +79,7 @@ TABLES: dict[str, np.dtype[Any]] = {
     # One row for each sample that has a value.
     "values": np.dtype([("first_piece", "<i8"), ("value", "<f8")]),
 }
-
+FILE_NAMES = {MANIFEST, REJECTS, WATCHED, *(f"{table}.bin" for table in TABLES)}
 
 #: How many places are listed for each group.
 SHOWN_PLACES = 5
@@ -201,18 +201,16 @@ class Index:
         pieces = self.pieces[self.samples["first_piece"]]
         chosen = pieces["trained_chosen"]
         has_two_sides = (chosen > 0) & (chosen < pieces["trained"])
-        for sample in np.flatnonzero(self._span_counts(pieces) > np.where(has_two_sides, 2, 1)):
+        last = self.branches[pieces["first_branch"] + pieces["branch_count"] - 1]
+        first_spans = self.branches["first_span"][pieces["first_branch"]]
+        span_counts = last["first_span"] + last["span_count"] - first_spans
+        for sample in np.flatnonzero(span_counts > np.where(has_two_sides, 2, 1)):
             first, count = pieces[sample][["first_branch", "branch_count"]].tolist()
             branches = self.branches[first : first + count]
             spans = self.spans[branches[0]["first_span"] :][: branches["span_count"].sum()]
             layout = spans.tobytes() + branches["span_count"].tobytes() + branches["side"].tobytes()
             digests[sample] = xxh3_64_intdigest(layout, int(digests[sample]))
         return digests
-
-    def _span_counts(self, pieces: NDArray[Any]) -> NDArray[Any]:
-        last = self.branches[pieces["first_branch"] + pieces["branch_count"] - 1]
-        first_spans = self.branches["first_span"][pieces["first_branch"]]
-        return last["first_span"] + last["span_count"] - first_spans
 
     def place(self, sample: int) -> str:
         """A sample's `file:line`."""

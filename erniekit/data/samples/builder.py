@@ -58,8 +58,9 @@ class SampleBuilder:
             conversations = [conversation for row in rows for conversation in conversations_in(row)]
             messages = itertools.chain.from_iterable(row.messages for row in conversations)
             self._processor.encoder.expect(self._processor.renderer.likely_pieces(messages))
-            if self._processor.image_inputs:
-                self._processor.image_inputs.expect(conversations)
+            if image_inputs := self._processor.image_inputs:
+                images = (image for row in conversations for image in row.images)
+                image_inputs.image_loader.expect(images)
 
     def make(self, parsed: Parsed) -> Sample | None:
         """Build a record's sample, or None if nothing in it is trained. May raise TooLong."""
@@ -97,9 +98,7 @@ class SampleBuilder:
     def _from_conversation(self, conversation: Conversation) -> Sample | None:
         if not self._select_turns(conversation):
             return None
-        branches, needed = build_branches(
-            conversation, self._processor.renderer, self._max_seq_len, self._processor.image_inputs
-        )
+        branches, needed = build_branches(conversation, self._processor, self._max_seq_len)
         if not needed or (branches and self._settings.too_long == "trim"):
             return Sample([[branch] for branch in branches], trimmed=bool(needed))
 
@@ -140,9 +139,7 @@ class SampleBuilder:
         messages = conversation.messages
         system = [message for message in messages[:start] if message.role == "system"]
         rest = replace(conversation, messages=system + messages[start:])
-        branches, needed = build_branches(
-            rest, self._processor.renderer, self._max_seq_len, self._processor.image_inputs
-        )
+        branches, needed = build_branches(rest, self._processor, self._max_seq_len)
         if needed:
             raise TooLong(needed)
         return branches

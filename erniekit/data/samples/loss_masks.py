@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message
-from erniekit.data.images.placeholders import ImageInputs, ImageSpan
+from erniekit.data.images.placeholders import ImageSpan
+from erniekit.data.processor import Processor
 from erniekit.data.tokenization.encoder import QUOTE_MARK
 from erniekit.data.tokenization.renderer import ChatRenderer, NotRendered, Prepared
 from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids, Place, as_ids
@@ -60,18 +61,16 @@ class Branch(NamedTuple):
 
 
 def build_branches(
-    conversation: Conversation,
-    renderer: ChatRenderer,
-    limit: int,
-    image_inputs: ImageInputs | None = None,
+    conversation: Conversation, processor: Processor, limit: int
 ) -> tuple[list[Branch], int]:
     """Tokenise the trained turns, up to the first that exceeds `limit`.
 
     Returns their branches, and the length that the turn left out needs at least, or 0 if all fit.
     """
+    renderer, image_inputs = processor.renderer, processor.image_inputs
     encoder = renderer.encoder
     branches: list[Branch] = []
-    learned = b""
+    previous = b""  # The last branch, up to the end of its answer.
     for number, prompt, answer, closer, stop in _trained_turns(conversation, renderer):
         if len(prompt) + len(answer) > limit * MAX_TOKEN_CHARS:
             return branches, limit + 1
@@ -90,10 +89,10 @@ def build_branches(
         if length > limit:
             return branches, length
         spans = [Span(len(context) // ID_BYTES, len(ids) // ID_BYTES, stop)]
-        if branches and len(context) > len(learned) and context.startswith(learned):
+        if branches and len(context) > len(previous) and context.startswith(previous):
             spans = branches.pop().spans + spans
         branches.append(Branch(ids + as_ids([closer]), spans, images=images))
-        learned = ids
+        previous = ids
     return branches, 0
 
 

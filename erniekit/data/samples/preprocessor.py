@@ -157,12 +157,10 @@ class Preprocessor:
             if row.notes.refused and self.refuses_unread_fields:
                 self.columns.check_left_out(row.notes)
         if image_inputs := self.processor.image_inputs:
-            resolve_reference = image_inputs.image_loader.resolve_reference
+            resolve = image_inputs.image_loader.resolve_reference
             for row in rows:
                 for conversation in conversations_in(row):
-                    conversation.images = [
-                        resolve_reference(image, folder) for image in conversation.images
-                    ]
+                    conversation.images = [resolve(image, folder) for image in conversation.images]
         return rows
 
     def _parse(self, record: Record, row_format: str, columns: set[str]) -> list[Parsed]:

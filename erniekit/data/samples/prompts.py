@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit.data.formats import parsers
-from erniekit.data.formats.conversation import Conversation, Document, Message, Preference
+from erniekit.data.formats.conversation import Conversation, Document, Preference
 from erniekit.data.formats.fields import UnknownFields
 from erniekit.data.images.placeholders import ImageSpan
 from erniekit.data.processor import Processor
@@ -31,7 +31,7 @@ class Prompt(NamedTuple):
     token_ids: Ids
     reference: Reply | None = None
     tools: Sequence[Any] = ()
-    #: The images, for which `prompt` has hash tokens.
+    #: The images, for which `token_ids` has hash tokens.
     images: Sequence[ImageSpan] = ()
 
 
@@ -67,7 +67,8 @@ def _next_turn(conversation: Conversation, processor: Processor) -> Prompt:
         last = None
         messages.pop()
     history = messages[:-1] if last else messages
-    if not any(message.content.strip() for message in history) or _ends_in_empty_question(history):
+    has_text = any(message.content.strip() for message in history)
+    if not has_text or (history[-1].role == "user" and not history[-1].content.strip()):
         raise DataError(_EMPTY)
     whole = processor.with_system(dataclasses.replace(conversation, messages=messages))
     prompt, written = render_last_turn(whole, processor.renderer)
@@ -83,10 +84,6 @@ def _next_turn(conversation: Conversation, processor: Processor) -> Prompt:
     content = processor.renderer.without_wrapper(last.content)
     reference = Reply(text=text, reasoning=last.reasoning, content=content, tool_calls=calls)
     return Prompt(prompt, reference, conversation.tools, images)
-
-
-def _ends_in_empty_question(history: list[Message]) -> bool:
-    return history[-1].role == "user" and not history[-1].content.strip()
 
 
 class PromptParser:
@@ -111,10 +108,8 @@ class PromptParser:
 
         def strength(names: Iterable[str]) -> int:
             names = list(names)
-            has_prompt = any(
-                columns.to_known_field(name).lower() in _PROMPT_COLUMNS for name in names
-            )
-            return max(reading.headers.strength(names), 1 if has_prompt else 0)
+            known = {columns.to_known_field(name).lower() for name in names}
+            return max(reading.headers.strength(names), 1 if known & _PROMPT_COLUMNS else 0)
 
         return reading._replace(headers=reading.headers._replace(strength=strength))
 

@@ -130,9 +130,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:  # As in `message.role`.
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if (kind is LoopContext and attribute in _LOOP_COUNTERS) or (
-            kind is str and attribute in _TEXT_METHODS
-        ):
+        if kind is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        if kind is str and attribute in _TEXT_METHODS:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -187,10 +187,7 @@ class ChatTemplate:
     """A chat template, rendered in Jinja's sandbox with the conventions of `transformers`."""
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        choice: str | None,
-        variables: Iterable[tuple[str, Any]] = (),
+        self, tokenizer: Tokenizer, choice: str | None, variables: Iterable[tuple[str, Any]] = ()
     ) -> None:
         """Load the template that `choice` names, or the model's default if that is None.
 

@@ -10,18 +10,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN
+from erniekit.data.tokenization import vocabulary
 from erniekit.data.tokenization.tokenizer import Tokenizer
-from erniekit.data.tokenization.vocabulary import (
-    ID_BYTES,
-    PART_CHARS,
-    AddedToken,
-    Ids,
-    JsonVocabulary,
-    Place,
-    PlainEncoder,
-    as_ids,
-    encode_in_parts,
-)
+from erniekit.data.tokenization.vocabulary import PART_CHARS, AddedToken, Ids, Place, PlainEncoder
 from erniekit.errors import ConfigError
 from erniekit.utils.text import did_you_mean
 
@@ -83,13 +74,9 @@ class TextEncoder:
 
         longest_first = sorted(self.controls, key=len, reverse=True)
         if unknown := [text for text in kept if text != "all" and text not in added]:
-            raise ConfigError(
-                f"keep_special_tokens: {tokenizer.name} has no token {unknown[0]!r}."
-                + (
-                    did_you_mean(unknown[0], self.controls)
-                    or " Name one of its tokens, or write all."
-                )
-            )
+            name = unknown[0]
+            hint = did_you_mean(name, self.controls) or " Name one of its tokens, or write all."
+            raise ConfigError(f"keep_special_tokens: {tokenizer.name} has no token {name!r}.{hint}")
         written = self.controls.keys() if "all" in kept else {*kept, *ordinary}
         hidden = [text for text in longest_first if text not in written]
         hidden += ({THINK_OPEN, THINK_CLOSE} & wanted) - self.controls.keys()
@@ -140,7 +127,7 @@ class TextEncoder:
 
     def use_fast_encoder(self) -> None:
         """Switch to `fastokens`, if it supports this tokenizer and passes the probes."""
-        if isinstance(self._vocabulary, JsonVocabulary):
+        if isinstance(self._vocabulary, vocabulary.JsonVocabulary):
             definition = self._vocabulary.definition(self.controls, Place.START)
             reference = self._plain_encoder(Place.START)
             encode = with_fast_encoder(definition, reference)
@@ -150,10 +137,12 @@ class TextEncoder:
     def _piece_encoder(self, place: Place) -> PlainEncoder:
         def encode(piece: str) -> Ids:
             if control := self.controls.get(piece) or self.controls.get(piece.strip()):
-                return as_ids([control.id])
+                return vocabulary.as_ids([control.id])
             text = piece.replace(QUOTE_MARK, "")
             if len(text) > PART_CHARS:
-                return encode_in_parts(text, *map(self._plain_encoder, (place, Place.MID_TEXT)))
+                return vocabulary.encode_in_parts(
+                    text, *map(self._plain_encoder, (place, Place.MID_TEXT))
+                )
             return self._plain_encoder(place)(text) if text else b""
 
         return encode
@@ -199,7 +188,7 @@ class FastEncoder:
             flat, offsets = self._encode_batch(texts, False, True)
         except ValueError:  # A byte that the vocabulary lacks.
             return {}
-        bounds = [offset * ID_BYTES for offset in array("Q", offsets)]
+        bounds = [offset * vocabulary.ID_BYTES for offset in array("Q", offsets)]
         ids = {text: flat[start:end] for text, start, end in zip(texts, bounds, bounds[1:])}
         for text in texts[-self._count % _CHECK_EVERY :: _CHECK_EVERY]:
             if ids[text] != self._reference(text):

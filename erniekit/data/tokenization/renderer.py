@@ -121,16 +121,16 @@ class TemplateTraits:
     def reasoning_key(self) -> str | None:
         """The key of a message from which the template reads its reasoning, if any."""
         for key in ("reasoning_content", "thinking", "reasoning", "thoughts"):
-            thinking = [QUESTION, {**ANSWER, key: "ThoughtProbe"}]
-            if "ThoughtProbe" in self.render(thinking, variables=self.thinking_switch):
+            thinking = [QUESTION, {**ANSWER, key: "ReasoningProbe"}]
+            if "ReasoningProbe" in self.render(thinking, variables=self.thinking_switch):
                 return key
         return None
 
     @cached_property
     def keeps_inline_reasoning(self) -> bool:
         """Whether the template keeps a <think> block that is part of an answer's content."""
-        inline = {**ANSWER, "content": f"{THINK_OPEN}ThoughtProbe{THINK_CLOSE}AnswerProbe"}
-        return "ThoughtProbe" in self.render([QUESTION, inline], variables=self.thinking_switch)
+        inline = {**ANSWER, "content": f"{THINK_OPEN}ReasoningProbe{THINK_CLOSE}AnswerProbe"}
+        return "ReasoningProbe" in self.render([QUESTION, inline], variables=self.thinking_switch)
 
     def render(
         self, messages: list[Any], tools: Any = (), *, prompt: bool = False, variables: Any = None
@@ -290,7 +290,9 @@ class ChatRenderer:
             if not self.traits.rendered_reply:
                 raise NotRendered("tool replies")
             if "<tool_response>" in self.traits.rendered_reply:
-                content = _unwrapped(content)
+                # The template writes these tags itself. Those between several replies stay.
+                wrapped = _WRAPPED_REPLY.fullmatch(content)
+                content = wrapped[1] if wrapped else content
         elif message.role == "assistant":
             content = self.without_wrapper(content)
         prepared: dict[str, Any] = {"role": message.role, "content": quote(content)}
@@ -308,9 +310,8 @@ class ChatRenderer:
                 raise NotRendered("tool calls")
             empty, as_text = self.traits.call_style
             prepared["content"] = prepared["content"] or empty
-            prepared["tool_calls"] = [
-                format_call(quote(call), as_text) for call in message.tool_calls
-            ]
+            calls = map(quote, message.tool_calls)
+            prepared["tool_calls"] = [format_call(call, as_text) for call in calls]
         return prepared
 
     def without_wrapper(self, answer: str) -> str:
@@ -372,9 +373,3 @@ class NotRendered(DataError):
             "part missing. Set chat_template to chatml, which has tools and reasoning, or to a "
             "file."
         )
-
-
-def _unwrapped(reply: str) -> str:
-    """Strip the <tool_response> tags around a reply. Those between several replies stay."""
-    wrapped = _WRAPPED_REPLY.fullmatch(reply)
-    return wrapped[1] if wrapped else reply

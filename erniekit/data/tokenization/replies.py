@@ -102,10 +102,10 @@ class ReplyParser:
             return Reply(text="")
         reasoning, rest = self._split_reasoning(text, in_reasoning)
         rest = self._unwrapped_so_far(rest)
-        markers = [self._calls.marker] if self._calls else []
-        content = without_partial_marker(
-            markers, rest.partition(markers[0])[0] if markers else rest
-        )
+        content = rest
+        if self._calls:
+            marker = self._calls.marker
+            content = without_partial_marker([marker], rest.partition(marker)[0])
         reasoning = without_partial_marker([THINK_CLOSE], reasoning).strip()
         return Reply(text=rest, reasoning=reasoning, content=content.rstrip())
 

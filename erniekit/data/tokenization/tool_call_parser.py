@@ -30,7 +30,7 @@ _JSON_TYPES: dict[type, str] = {
 }
 _OTHER_SPELLINGS = {"integer": "number", "str": "string"}
 #: A limit on the schemas that are followed, since `$ref` may lead in a circle.
-_MOST_SCHEMAS = 256
+_MAX_SCHEMAS = 256
 
 
 class ToolCallParser:
@@ -167,10 +167,10 @@ def _any_spacing(text: str) -> str:
 
 
 def _find_parameters(tools: Sequence[Any], name: str) -> Any:
-    functions = (tool["function"] for tool in tools)
-    return next(
-        (function.get("parameters") for function in functions if function.get("name") == name), None
-    )
+    for tool in tools:
+        if tool["function"].get("name") == name:
+            return tool["function"].get("parameters")
+    return None
 
 
 def _schema_types(key: str, parameters: Any) -> set[str]:
@@ -179,7 +179,7 @@ def _schema_types(key: str, parameters: Any) -> set[str]:
     with contextlib.suppress(KeyError, TypeError, AttributeError):
         properties = parameters.get("properties", {})
         schemas = [properties[key] if key in properties else parameters["additionalProperties"]]
-        for schema in itertools.islice(schemas, _MOST_SCHEMAS):  # The list grows meanwhile.
+        for schema in itertools.islice(schemas, _MAX_SCHEMAS):  # The list grows meanwhile.
             named = schema.get("type", [])
             # xlam spells a type as in "str, optional".
             types.update([named.partition(",")[0]] if isinstance(named, str) else named)
