@@ -12,9 +12,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from erniekit.config import FinetuningArguments
-from erniekit.data.batching import state as reader_state
 from erniekit.data.batching.batch import Batch, read_batch
 from erniekit.data.batching.plan import Entries, Landmark, Plan, count_entries
+from erniekit.data.batching.state import (
+    check_resumable,
+    resume_obstacles,
+    state_identity,
+    upgrade_state,
+)
 from erniekit.data.index.dataset import Dataset
 from erniekit.errors import ConfigError
 
@@ -177,23 +182,21 @@ class BatchLoader:
         position = position or self.position
         mark = self.plan.landmark(position.epoch, position.packs)
         place = dict(zip(_POSITION_KEYS, position))
-        return reader_state.state_identity(self.plan) | place | {"landmark": [*mark]}
+        return state_identity(self.plan) | place | {"landmark": [*mark]}
 
     def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
         """List the changes that keep this loader from resuming from a stored state."""
-        stored = reader_state.upgrade_state(stored)
-        return reader_state.resume_obstacles(
-            stored, self.plan.with_version(stored["format_version"])
-        )
+        stored = upgrade_state(stored)
+        return resume_obstacles(stored, self.plan.with_version(stored["format_version"]))
 
     def restore(self, state: Mapping[str, Any]) -> str | None:
         """Resume from a state. Returns a warning if this release reads its rows differently."""
-        reader_state.check_resumable(self.changes_since(state))
-        state = reader_state.upgrade_state(state)
+        check_resumable(self.changes_since(state))
+        state = upgrade_state(state)
         self.plan = self.plan.with_version(state["format_version"])
         self.position = Position(*(int(state[key]) for key in _POSITION_KEYS))
         mark = Landmark(*state["landmark"])
-        if state["fingerprint"] == reader_state.state_identity(self.plan)["fingerprint"]:
+        if state["fingerprint"] == state_identity(self.plan)["fingerprint"]:
             self.plan.add_landmark(self.position.epoch, mark)
             return None
         epoch, packs, _ = self.position

@@ -17,6 +17,7 @@ from erniekit.data.formats.conversation import (
     check_length,
     conversations_in,
 )
+from erniekit.data.formats.detection import ALTERNATIVES, CANDIDATES, SYSTEM_FIELDS, VARIABLES
 from erniekit.data.formats.fields import Fields, UnknownFields, UnwantedField, unknown_fields
 from erniekit.data.formats.images import listed_images, refuse_unread_images, with_images
 from erniekit.data.formats.messages import plain_text, read_messages
@@ -36,9 +37,7 @@ _SCORES = (
 )
 _GAPS = ("score_delta", "margin")
 
-_PREFERENCE_FIELDS = frozenset(
-    (*(chosen for chosen, _ in detection.CANDIDATES), *detection.ALTERNATIVES)
-)
+_PREFERENCE_FIELDS = frozenset((*(chosen for chosen, _ in CANDIDATES), *ALTERNATIVES))
 _PARTS_AS_JSON = re.compile(r'\[\s*\{\s*"(text|type)"|\{\s*("role":[^,]*,\s*)?"parts"')
 
 
@@ -132,9 +131,9 @@ def parse_kto(record: Any) -> Conversation:
 def parse_prompt(record: Any) -> Conversation:
     """Parse a row for prediction, which has no answer yet."""
     fields = detection.to_fields(record)
-    fmt = detection.detect_format(fields) or (
-        detection.formats()["input"] if "input" in fields else None
-    )
+    fmt = detection.detect_format(fields)
+    if fmt is None and "input" in fields:
+        fmt = detection.formats()["input"]
     if fmt is None:
         raise unknown_fields(fields, wanted=("prompt",))
     conversation = _build_conversation(fields, fmt.tools(fields), fmt.unanswered(fields))
@@ -205,9 +204,9 @@ def _prompt_and_candidates(
     """Read a preference row's prompt, and its chosen and rejected continuations."""
     if fmt and fmt.is_preference(fields):
         candidates = fmt.candidates(fields)
-    elif keys := next((pair for pair in detection.CANDIDATES if pair[0] in fields), None):
+    elif keys := next((pair for pair in CANDIDATES if pair[0] in fields), None):
         candidates = [base.read_candidate(fields, key) for key in keys]
-    elif fmt and (alternative := fields.first_name(detection.ALTERNATIVES)):
+    elif fmt and (alternative := fields.first_name(ALTERNATIVES)):
         return _split_with_alternative(fields, fmt.conversation(fields), alternative)
     else:
         raise UnknownFields(
@@ -253,27 +252,19 @@ def _split_at_difference(
 def _build_conversation(fields: Fields, tools: list[Any], messages: list[Message]) -> Conversation:
     """Complete the messages with the row's system prompt, tools and template variables."""
     check_length(messages)
-    if not fields.keys().isdisjoint(detection.SYSTEM_FIELDS):
+    if not fields.keys().isdisjoint(SYSTEM_FIELDS):
         messages = _with_system(_read_system(fields), messages)
     if tools and tool_use.lists_tools(messages, tools):
         tools = []  # The system prompt also says how calls are written, so they stay as text.
     elif tools:
         messages = [tool_use.with_tagged_calls_read(message, fields) for message in messages]
-    variables = (
-        to_dict(fields[detection.VARIABLES], detection.VARIABLES)
-        if detection.VARIABLES in fields
-        else {}
-    )
-    return Conversation(
-        tool_use.with_replies_in_order(tool_use.joined_turns(messages)),
-        tools,
-        variables,
-        fields.notes,
-    )
+    variables = to_dict(fields[VARIABLES], VARIABLES) if VARIABLES in fields else {}
+    messages = tool_use.with_replies_in_order(tool_use.joined_turns(messages))
+    return Conversation(messages, tools, variables, fields.notes)
 
 
 def _read_system(fields: Fields) -> str:
-    value = fields.first(detection.SYSTEM_FIELDS)
+    value = fields.first(SYSTEM_FIELDS)
     # Gemini's and Bedrock's have parts, which a table holds as JSON text.
     if fields.are_cells and isinstance(value, str) and _PARTS_AS_JSON.match(value):
         value = decode_json_cell(value)

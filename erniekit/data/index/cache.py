@@ -122,9 +122,8 @@ def _find_index_folder(cache: Path, key: list[Any]) -> Path:
 
 def _remembered_digest(cache: Path, file: Path) -> str:
     """Digest a file. A large file's digest is cached, so that later runs start at once."""
-    if file.stat().st_size < REMEMBERED_FROM_BYTES or not (
-        fingerprint := files.stat_fingerprint(file)
-    ):
+    is_large = file.stat().st_size >= REMEMBERED_FROM_BYTES
+    if not is_large or not (fingerprint := files.stat_fingerprint(file)):
         return file_digest(file)
     note = cache / f"digest-{files.json_digest(str(file.resolve()))}.json"
     with suppress(OSError, ValueError, KeyError):

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from erniekit.data.sources import label_files, records
+from erniekit.data.sources import records
 from erniekit.data.sources.excel import workbook_records
 from erniekit.data.sources.json_files import json_records
+from erniekit.data.sources.label_files import NO_TAB, has_labels, label_records, lacks_tabs
 from erniekit.data.sources.parquet import parquet_records
 from erniekit.data.sources.records import DataWarning, Record
 from erniekit.data.sources.tables import Headers, csv_records
@@ -102,19 +103,15 @@ def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Recor
     first_cells = start.partition("\n")[0].split("\t")
     # Excel's "Unicode Text" is a table that is named .txt.
     is_table = len(first_cells) > 1 and headers.strength(first_cells)
-    if reading.has_images and label_files.has_labels(start) and not looks_like_json:
+    if reading.has_images and has_labels(start) and not looks_like_json:
         lines = (line.split("\t") for line in start.split("\n", 3)[:3])
-        if not any(
-            headers.strength(cells)
-            for cells in lines
-            if not label_files.has_labels("\t".join(cells))
-        ):
-            return label_files.label_records(text)
+        if not any(headers.strength(cells) for cells in lines if not has_labels("\t".join(cells))):
+            return label_records(text)
     if (is_table or suffix in (".csv", ".tsv")) and not looks_like_json:
         return csv_records(text, str(path), headers)
     if suffix in (".txt", ".md") and not looks_like_json:
-        if reading.has_images and label_files.lacks_tabs(start):
-            return iter([Record(1, fault=label_files.NO_TAB)])
+        if reading.has_images and lacks_tabs(start):
+            return iter([Record(1, fault=NO_TAB)])
         document = text.read(records.MAX_RECORD_CHARS + 1)
         if len(document) > records.MAX_RECORD_CHARS:
             return iter([Record(1, fault=records.TOO_LARGE)])

@@ -140,9 +140,8 @@ class TextEncoder:
                 return vocabulary.as_ids([control.id])
             text = piece.replace(QUOTE_MARK, "")
             if len(text) > PART_CHARS:
-                return vocabulary.encode_in_parts(
-                    text, *map(self._plain_encoder, (place, Place.MID_TEXT))
-                )
+                first, further = self._plain_encoder(place), self._plain_encoder(Place.MID_TEXT)
+                return vocabulary.encode_in_parts(text, first, further)
             return self._plain_encoder(place)(text) if text else b""
 
         return encode
