@@ -96,7 +96,9 @@ class ParamCounts:
 
         head = model.head.weight
         self.trains_head = _ByMethod(not head.stop_gradient, head.name in saved)
-        encoder = model.vision_encoder.tower.parameters() if isinstance(model, VisionModel) else ()
+        encoder = (
+            model.vision_encoder.backbone.parameters() if isinstance(model, VisionModel) else ()
+        )
         unfrozen = {parameter.name for parameter in encoder if not parameter.stop_gradient}
         under_lora = {*saved, *(weight.name for weight in targets)}
         self.trains_vision_encoder = _ByMethod(bool(unfrozen), bool(unfrozen & under_lora))

@@ -57,11 +57,11 @@ class VisionEncoder(nn.Layer):
         ops: Ops,
         *,
         encode: Callable[[Patches, bool], Tensor],
-        tower: Sequence[nn.Layer],
+        backbone: Sequence[nn.Layer],
         project: Callable[[Tensor], Tensor],
         projector: Sequence[nn.Layer],
     ) -> None:
-        """`encode` runs the encoder's layers, `tower`, and `project` those of `projector`.
+        """`encode` runs the encoder's layers, `backbone`, and `project` those of `projector`.
 
         The first returns a row for each patch, and the second one for each token. With DeepStack,
         the inner layers' results follow the main one in each row.
@@ -69,7 +69,7 @@ class VisionEncoder(nn.Layer):
         super().__init__()
         self._config, self._ops = config, ops
         self._functions = encode, project  # In a tuple, a layer does not become a sublayer.
-        self.tower, self.projector = nn.LayerList(tower), nn.LayerList(projector)
+        self.backbone, self.projector = nn.LayerList(backbone), nn.LayerList(projector)
         self.feature_cache = ImageFeatureCache()
 
     @classmethod
@@ -77,7 +77,9 @@ class VisionEncoder(nn.Layer):
         cls, config: VisionEncoderConfig, ops: Ops, vit: nn.Layer, projector: nn.Layer
     ) -> "VisionEncoder":
         """Build it from an encoder and a projector that are each one callable layer."""
-        return cls(config, ops, encode=vit, tower=[vit], project=projector, projector=[projector])
+        return cls(
+            config, ops, encode=vit, backbone=[vit], project=projector, projector=[projector]
+        )
 
     def needs_grad(self) -> bool:
         return paddle.is_grad_enabled() and _is_trained(self)
@@ -89,7 +91,7 @@ class VisionEncoder(nn.Layer):
         encode, project = self._functions
         if not (images.views or self.needs_grad()):
             return paddle.zeros([1])
-        if paddle.is_grad_enabled() and _is_trained(self.tower):
+        if paddle.is_grad_enabled() and _is_trained(self.backbone):
             frames = [frame for view in images.views for frame in _frames(view, images)]
             patches = Patches(frames or [self._blank_frame()], self._config, self._ops)
             return project(encode(patches, gradient_checkpointing))
@@ -109,7 +111,7 @@ class VisionEncoder(nn.Layer):
         new = [view for view in views if view.key not in self.feature_cache]
         parts = iter(self._encoded([f for view in new for f in _frames(view, images)], projects))
         made = {view.key: paddle.concat([*islice(parts, len(view.layout.grids))]) for view in new}
-        if not _is_trained(self.tower):
+        if not _is_trained(self.backbone):
             for key, values in made.items():
                 self.feature_cache.offer(key, values, is_training)
         return [
@@ -169,7 +171,7 @@ class VisionModel(Decoder):
 
     def freeze(self, parts: Collection[str]) -> None:
         by_part = {
-            "freeze_vision": [self.vision_encoder.tower],
+            "freeze_vision": [self.vision_encoder.backbone],
             "freeze_aligner": [self.vision_encoder.projector],
             "freeze_lm": [self.stack, self.head],
         }

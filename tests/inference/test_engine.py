@@ -17,8 +17,9 @@ from support.running import ERNIEKIT
 
 from erniekit import ConfigError, DataError, Engine, ErnieKitError
 from erniekit.commands.serve_model import ChatSession
-from erniekit.inference.engine import EngineConfig, ModelLoader, PromptTooLong, Target
+from erniekit.inference.engine import EngineConfig, PromptTooLong
 from erniekit.inference.request import SamplingParams
+from erniekit.inference.targets import ModelLoader, Target
 
 
 @pytest.fixture(scope="module")

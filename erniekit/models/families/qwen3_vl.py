@@ -58,7 +58,7 @@ class Qwen3VL(VisionFamily):
             config.vision_config,
             ops,
             encode=visual.encode,
-            tower=[visual.patch_embed, visual.pos_embed, visual.blocks],
+            backbone=[visual.patch_embed, visual.pos_embed, visual.blocks],
             project=visual.project,
             projector=[visual.merger, visual.deepstack_merger_list],
         )
