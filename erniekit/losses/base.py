@@ -26,7 +26,7 @@ from erniekit.models.model import Model
 
 
 class Loss:
-    """A training objective. A subclass gives `sums` and `metrics`, and has a registry line."""
+    """A training objective. A subclass gives `sums` and `metrics`, and is in the registry."""
 
     #: Whether it compares answers with their logprobs under the reference model.
     needs_reference = False
@@ -111,8 +111,8 @@ class Loss:
 
 def build_loss(args: FinetuningArguments, dims: ParallelDims) -> Loss:
     """Build the loss that `stage` names, or for DPO the one that `loss_type` names."""
-    line = registry.STAGES[args.stage].loss or registry.LOSS_TYPES[args.loss_type].loss
-    return registry.load(line)(args, dims)
+    entry = registry.STAGES[args.stage].loss or registry.LOSS_TYPES[args.loss_type].loss
+    return registry.load(entry)(args, dims)
 
 
 def gather_rows(arrays: Iterable[NDArray[Any]], dims: ParallelDims) -> NDArray[np.float64]:

@@ -36,9 +36,9 @@ class AuxLoss:
     Every rank calls its methods together, in this order.
     """
 
-    def prepass(self, passes: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
+    def prepass(self, batches: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
         """Make any prepass that the step needs, and return its batches again."""
-        return passes
+        return batches
 
     def before_forward(self, prepared: HostInput) -> RouterStats | None:
         """Return what collects the routers' statistics in the forward pass that comes next."""
@@ -85,18 +85,18 @@ class RouterLosses(AuxLoss):
         self._later_counts = np.zeros((len(experts.layer_indices), experts.num_experts))
         self._term_grads: Tensor | None = None
 
-    def prepass(self, passes: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
+    def prepass(self, batches: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
         """Count the later batches' routing now, since the first backward pass needs it."""
         if not any(self._lambdas):
-            return passes
-        passes = list(passes)
-        self._positions = sum(int(prepared.flat.multiplicities().sum()) for _, prepared in passes)
+            return batches
+        batches = list(batches)
+        self._positions = sum(int(prepared.flat.multiplicities().sum()) for _, prepared in batches)
         if self._lambdas.balance:
-            for batch, prepared in passes[1:]:
+            for batch, prepared in batches[1:]:
                 stats = _BatchRouterStats(prepared, self._experts, _Lambdas(0, 0, 0))
                 forward_no_grad(batch, prepared, stats)
                 self._later_counts += stats.likeliest
-        return passes
+        return batches
 
     def before_forward(self, prepared: HostInput) -> RouterStats:
         self._batch_stats.append(_BatchRouterStats(prepared, self._experts, self._lambdas))
