@@ -87,7 +87,7 @@ class WeightLoader:
         self._unfilled = {parameter.name: path for path, parameter in self._parameters.items()}
         self._bf16_names: set[str] = set()
         self._rounds_to_bf16 = False
-        self._packings: dict[str, type[QuantizedWeight]] = {}
+        self._quantized_types: dict[str, type[QuantizedWeight]] = {}
         self._check_fit()
 
     def skip(self, paths: Collection[str]) -> None:
@@ -103,7 +103,7 @@ class WeightLoader:
     def quantise(self, kind: str | None) -> None:
         """Quantise the frozen projections as they load. `kind` is a `compute_type`, or None."""
         frozen = (weight.name for weight in self._model.projections() if weight.stop_gradient)
-        self._packings = dict.fromkeys(frozen, QUANTIZED_TYPES[kind]) if kind else {}
+        self._quantized_types = dict.fromkeys(frozen, QUANTIZED_TYPES[kind]) if kind else {}
 
     def fill(self, parameter: Tensor) -> None:
         """Load one parameter, unless it is filled already or is not the base model's."""
@@ -111,8 +111,8 @@ class WeightLoader:
         if not path:
             return
         array = initial_values(self._files, self._model, path)
-        if packing := self._packings.get(parameter.name):
-            set_quantized(parameter, packing(array.reshape(-1, array.shape[-1])))
+        if quantized_type := self._quantized_types.get(parameter.name):
+            set_quantized(parameter, quantized_type(array.reshape(-1, array.shape[-1])))
             return
         if path in self._linear:
             array = array.T

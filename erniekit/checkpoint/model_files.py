@@ -120,18 +120,17 @@ class ModelFiles:
 
     def _digest(self, paths: list[str]) -> str:
         digest = xxhash.xxh3_128()
-        for part in (part for path in paths for part in self.weights[path].parts):
-            digest.update(part.read().tobytes())
+        for path in paths:
+            for part in self.weights[path].parts:
+                digest.update(part.read().tobytes())
         return digest.hexdigest()
 
 
 def with_embeddings(files: ModelFiles, spec: EmbeddingSpec) -> ModelFiles:
     """Return a view of a model's files with the vocabulary size and the tying of `spec`."""
-    return (
-        files
-        if spec == EmbeddingSpec.from_config(files.config)
-        else _ResizedModelFiles(files, spec)
-    )
+    if spec == EmbeddingSpec.from_config(files.config):
+        return files
+    return _ResizedModelFiles(files, spec)
 
 
 class _ResizedModelFiles(ModelFiles):

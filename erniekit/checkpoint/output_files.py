@@ -36,13 +36,13 @@ class OutputFile:
         check_outside_runs(flag, self.path)
         if self.path.is_dir():
             raise ConfigError(f"{flag}: {self.path} is a folder. Name a file.")
-        inputs = [*input_files(data), *matching_files(others)] if self.path.exists() else []
-        for file in inputs:
-            if self.path.samefile(file):
-                raise ConfigError(
-                    f"{flag} would replace {file} itself, which is read as input. Choose another "
-                    "name."
-                )
+        if self.path.exists():
+            for file in (*input_files(data), *matching_files(others)):
+                if self.path.samefile(file):
+                    raise ConfigError(
+                        f"{flag} would replace {file} itself, which is read as input. Choose "
+                        "another name."
+                    )
         if self.path.is_file() and _may_be_an_input(self.path):
             raise ConfigError(
                 f"{flag} would replace {self.path}, which is an image, Python code or a model's "

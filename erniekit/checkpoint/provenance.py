@@ -9,15 +9,7 @@ from typing import Any, NamedTuple
 from erniekit import hub
 from erniekit.checkpoint.training_state import CHECKPOINT_WEIGHTS, CheckpointState, is_checkpoint
 from erniekit.errors import ConfigError
-from erniekit.hub import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    DEFAULT_HUB,
-    METADATA_FILE,
-    HubName,
-    at_commit,
-    qualified,
-)
+from erniekit.hub import ADAPTER_CONFIG, METADATA_FILE, HubName
 from erniekit.utils.files import file_digest, read_json, write_json
 
 RESULT_VERSION = 1
@@ -25,7 +17,7 @@ _PROMPT_KEYS = (
     "system",
     "chat_template_kwargs",
     "keep_special_tokens",
-    "usual",
+    "usual",  # The stored key of `prompt_defaults`.
     "min_pixels",
     "max_pixels",
 )
@@ -58,25 +50,25 @@ def write_metadata(
 
     `base` is the identity of the base model `name`, and `start` that of the initial adapter.
     """
-    note = {"format_version": RESULT_VERSION, "base": base, "start": start, **prompting}
+    stored = {"format_version": RESULT_VERSION, "base": base, "start": start, **prompting}
     on_hub = HubName.parse(name)
-    note["base_commit"] = hub.resolve_commit(name)
-    note["base_is_local"] = bool(name) and not on_hub
-    if on_hub and on_hub.hub != DEFAULT_HUB:
-        note["download_hub"] = on_hub.hub
-    write_json(folder / METADATA_FILE, {key: value for key, value in note.items() if value})
+    stored["base_commit"] = hub.resolve_commit(name)
+    stored["base_is_local"] = bool(name) and not on_hub
+    if on_hub and on_hub.hub != hub.DEFAULT_HUB:
+        stored["download_hub"] = on_hub.hub
+    write_json(folder / METADATA_FILE, {key: value for key, value in stored.items() if value})
 
 
 def _read_metadata(folder: Path) -> dict[str, Any]:
     """Return a result's erniekit.json, or the same facts of a checkpoint. Empty without either."""
     if is_checkpoint(folder):
         state = CheckpointState.read(folder)
-        note = {**state.settings, "base": state.model_identity, "base_commit": state.base_commit}
-        return note | {"start": state.initial_adapter, "usual": state.prompt_defaults}
-    note = read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
-    if note.get("format_version", 1) > RESULT_VERSION:
+        stored = {**state.settings, "base": state.model_identity, "base_commit": state.base_commit}
+        return stored | {"start": state.initial_adapter, "usual": state.prompt_defaults}
+    stored = read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
+    if stored.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")
-    return note
+    return stored
 
 
 def recorded_base(folder: Path) -> dict[str, Any] | None:
@@ -96,23 +88,22 @@ def has_local_base(folder: Path) -> bool:
 
 def prompting(*layers: Mapping[str, Any] | Path) -> dict[str, Any]:
     """Merge the settings that shape a prompt, from results' folders and configs. The last wins."""
-    notes = [_read_metadata(layer) if isinstance(layer, Path) else layer for layer in layers]
-    return {key: note[key] for note in notes for key in _PROMPT_KEYS if note.get(key)}
+    sources = [_read_metadata(layer) if isinstance(layer, Path) else layer for layer in layers]
+    return {key: source[key] for source in sources for key in _PROMPT_KEYS if source.get(key)}
 
 
 def find_run_state(folder: Path) -> CheckpointState | None:
     """Return the state of this checkpoint, or of a checkpoint that lies beside this result."""
     candidates = [folder]
-    if (folder / METADATA_FILE).is_file() and re.fullmatch(
-        r"(adapter|model)(-step-\d+)?", folder.name
-    ):
+    has_result_name = re.fullmatch(r"(adapter|model)(-step-\d+)?", folder.name)
+    if has_result_name and (folder / METADATA_FILE).is_file():
         candidates += [folder.parent / "last-step", *sorted(folder.parent.glob("checkpoint-*"))]
     return next(map(CheckpointState.read, filter(is_checkpoint, candidates)), None)
 
 
 def adapter_identity(name: str, folder: Path) -> dict[str, str]:
     """Return what a run records of its initial adapter: the name and a digest of the weights."""
-    weights = folder / (CHECKPOINT_WEIGHTS if is_checkpoint(folder) else ADAPTER_WEIGHTS)
+    weights = folder / (CHECKPOINT_WEIGHTS if is_checkpoint(folder) else hub.ADAPTER_WEIGHTS)
     return {"name": name, "digest": file_digest(weights)}
 
 
@@ -157,9 +148,9 @@ def absolute_model_name(base: str) -> str:
 def with_tuned_commit(base: str, result: Path) -> str:
     """Pin a base on a hub to the commit that this result or checkpoint was tuned from."""
     commit = None
-    if note := _read_metadata(result):
-        commit = note.get("base_commit") or hub.earliest_commit(base)
-    return at_commit(base, commit)
+    if stored := _read_metadata(result):
+        commit = stored.get("base_commit") or hub.earliest_commit(base)
+    return hub.at_commit(base, commit)
 
 
 def recorded_base_name(folder: Path) -> str:
@@ -169,5 +160,5 @@ def recorded_base_name(folder: Path) -> str:
     config = read_json(folder / ADAPTER_CONFIG)
     if not (recorded := config.get("base_model_name_or_path")):
         raise ConfigError(f"The adapter {folder} names no base model. Add model_name_or_path=NAME.")
-    name = qualified(recorded, _read_metadata(folder).get("download_hub"), config.get("revision"))
-    return with_tuned_commit(name, folder)
+    download_hub = _read_metadata(folder).get("download_hub")
+    return with_tuned_commit(hub.qualified(recorded, download_hub, config.get("revision")), folder)

@@ -12,7 +12,7 @@ from erniekit import hub, registry
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.provenance import ModelPaths, locate, with_tuned_commit
 from erniekit.checkpoint.run_dir import RunDir, verified_state
-from erniekit.checkpoint.training_state import base_name
+from erniekit.checkpoint.training_state import CheckpointState, base_name, is_checkpoint
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.loader import given_keys, overridden_keys
@@ -20,7 +20,6 @@ from erniekit.config.validators import NO_METRICS, Mark, marked
 from erniekit.data.batching.plan import VERSION
 from erniekit.data.batching.state import state_version
 from erniekit.errors import ConfigError
-from erniekit.hub import qualified
 from erniekit.utils.files import read_json
 
 Overrides = Sequence[str | tuple[str, Any]]
@@ -59,7 +58,9 @@ class StoredCode(NamedTuple):
     ) -> "StoredCode":
         """Find the code in stored settings, except under the keys that the user has `given`."""
         names = {}
-        for key in (key for key in _CODE_KEYS if key not in given):
+        for key in _CODE_KEYS:
+            if key in given:
+                continue
             value = settings.get(key) or []
             items = map(str, value if isinstance(value, list) else [value])
             if custom := [item for item in items if item not in _BUILT_IN]:
@@ -119,11 +120,9 @@ def resolve_model(
     folder = name
     name, trained_with = _find_weights(folder)
     keys = given_keys(file, overrides)
-    code = (
-        StoredCode()
-        if allows_code
-        else StoredCode.from_settings(folder, trained_with, keys | typed)
-    )
+    code = StoredCode()
+    if not allows_code:
+        code = StoredCode.from_settings(folder, trained_with, keys | typed)
     wanted = _INHERITED - keys - code.names.keys()
     inherited = {key: value for key, value in trained_with.items() if key in wanted}
     if keys & {"eval_split", "eval_dataset_path"}:
@@ -136,7 +135,7 @@ def resolve_model(
     moved = None if given.model_name_or_path == name else given.base
     base, adapter = locate(name, moved)
     if typed & {"download_hub", "revision"}:
-        base = qualified(base, given.download_hub, given.revision)
+        base = hub.qualified(base, given.download_hub, given.revision)
     origin = moved
     if not origin and trained_with:
         origin = with_tuned_commit(base_name(trained_with), Path(name).expanduser())
@@ -153,15 +152,15 @@ def get_plan_version(target: ResolvedModel) -> int:
     """Return the plan version of the model's run, which decides what `eval_split` held out."""
     weights = Path(os.path.abspath(target.model.adapter or os.path.expanduser(target.model.base)))
     run_dir = RunDir(weights.parent)
-    if provenance.is_checkpoint(weights):
-        return state_version(provenance.CheckpointState.read(weights).reader)
+    if is_checkpoint(weights):
+        return state_version(CheckpointState.read(weights).reader)
     if run_dir.has_run and run_dir.reader_file.is_file():
         return state_version(read_json(run_dir.reader_file))
     return VERSION
 
 
 def result_or_base(config: Config, typed: Collection[str] = ()) -> ResolvedModel:
-    """Resolve a config to its result, or to its base. `typed` are the command line's keys."""
+    """Resolve a config to its result, or to its base. `typed` are the overridden keys."""
     folder, base = RunDir(config.finetuning.output_dir), config.model.base
     model = folder.result_or_base(base, config.model.adapter)
     origin = base if folder.result else None
@@ -173,14 +172,13 @@ def result_or_base(config: Config, typed: Collection[str] = ()) -> ResolvedModel
 def _find_weights(name: str) -> tuple[str, Mapping[str, Any]]:
     """Return where the weights are, and the settings of the run that made them."""
     folder = RunDir(name)
-    has_checkpoint_name = (
-        re.fullmatch(r"checkpoint-\d+", folder.path.name) and RunDir(folder.path.parent).has_run
-    )
-    if has_checkpoint_name or provenance.is_checkpoint(folder.path):
+    parent = RunDir(folder.path.parent)
+    has_checkpoint_name = re.fullmatch(r"checkpoint-\d+", folder.path.name)
+    if (has_checkpoint_name and parent.has_run) or is_checkpoint(folder.path):
         if state := verified_state(folder.path):
             return name, state.settings
         problem = "is incomplete or damaged" if folder.path.exists() else "does not exist"
-        raise ConfigError(f"{folder.path} {problem}.{_checkpoints_in(RunDir(folder.path.parent))}")
+        raise ConfigError(f"{folder.path} {problem}.{_checkpoints_in(parent)}")
     if folder.has_run and folder.result is None:
         raise ConfigError(
             f"The run in {folder.path} is not finished. Resume it with `erniekit train`."
@@ -208,16 +206,7 @@ def _with_prompt_settings(
     if "system" in typed:
         prompting.get("usual", {}).pop("system", None)
     settings = {key: value for key, value in prompting.items() if key != "usual"}
-    source: dict[str, Any] = {
-        "model_name_or_path": model.tokenizer,
-        "download_hub": None,
-        "revision": None,
-        "adapter_name_or_path": None,
-    }
+    settings["model_name_or_path"] = model.tokenizer
+    settings |= {"download_hub": None, "revision": None, "adapter_name_or_path": None}
     start = config.model.adapter
-    config = dataclasses.replace(
-        config,
-        data=dataclasses.replace(config.data, **settings),
-        model=dataclasses.replace(config.model, **source),
-    )
-    return ResolvedModel(model, config, prompting, origin, start)
+    return ResolvedModel(model, config.with_settings(settings), prompting, origin, start)

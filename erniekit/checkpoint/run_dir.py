@@ -7,20 +7,19 @@
       weights.safetensors    the trained parameters by layer path: with LoRA, only the adapter
       moment1.safetensors    and so on, one file for each kind of optimizer state
       reference.safetensors  DPO and KTO: the reference logprobs
-      tokenizer.json         and so on, where the base's tokenizer would not do
+      tokenizer.json         and so on, where they may differ from the base's
 
 A run's last step gets a checkpoint beyond `save_total_limit`. Once the result is saved, that is
 renamed to last-step/, which is read only to extend the run or to replace a damaged result.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +32,8 @@ from erniekit.checkpoint.training_state import CHECKPOINT_VERSION, CheckpointSta
 from erniekit.errors import ConfigError
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.models.safetensors_io import stored_shapes
-from erniekit.utils.files import (
-    RUN_MARK,
-    atomic_folder,
-    file_digest,
-    json_lines,
-    naming,
-    read_json,
-    remove_folder,
-    write_json,
-    write_text,
-)
+from erniekit.utils import files
+from erniekit.utils.files import atomic_folder, file_digest, read_json, remove_folder
 
 MARKER_VERSION = 1
 _WEIGHT_FOLDER = re.compile(r"(checkpoint|model-step|adapter-step)-\d+|last-step|model|adapter")
@@ -57,7 +47,7 @@ class RunDir:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         #: Says that the folder is a run's, and which tracker folders and event log that run made.
-        self.marker_file = self.path / RUN_MARK
+        self.marker_file = self.path / files.RUN_MARK
         self.settings_file = self.path / "settings.yaml"
         #: A state of the reader, which says what data the run was started on.
         self.reader_file = self.path / "reader.json"
@@ -85,7 +75,7 @@ class RunDir:
         """Whether a run has begun here. One of an earlier release has no marker file."""
         if os.path.isfile(self.marker_file):
             return True
-        with contextlib.suppress(ConfigError, OSError):
+        with suppress(ConfigError, OSError):
             # A copy of settings.yaml is a config, so that file alone does not make a run.
             names = (hub.METADATA_FILE, hub.CHECKPOINT_STATE)
             outputs = (path / name for path in self.weight_folders() for name in names)
@@ -96,7 +86,7 @@ class RunDir:
     def marker(self) -> dict[str, Any]:
         """Return the content of the marker file. Empty for a run of an earlier release."""
         marker = {}
-        with contextlib.suppress(ConfigError, OSError, TypeError, ValueError):
+        with suppress(ConfigError, OSError, TypeError, ValueError):
             marker = dict(read_json(self.marker_file))
         if marker.get("format_version", 1) > MARKER_VERSION:
             raise ConfigError(f"{self.path} was written by a later release. Upgrade erniekit.")
@@ -108,9 +98,9 @@ class RunDir:
 
     def output_files(self) -> list[Path]:
         """Return the files that a run writes beside its folders, whether they exist or not."""
-        files = [self.marker_file, self.settings_file, self.reader_file, self.defaults_file]
-        files += [self.skipped_file, self.metrics.path, self.tracking_file, *self.report_files()]
-        return files if self.has_foreign_events_file else [*files, self.events_file]
+        paths = [self.marker_file, self.settings_file, self.reader_file, self.defaults_file]
+        paths += [self.skipped_file, self.metrics.path, self.tracking_file, *self.report_files()]
+        return paths if self.has_foreign_events_file else [*paths, self.events_file]
 
     @property
     def has_foreign_events_file(self) -> bool:
@@ -191,17 +181,17 @@ class RunDir:
         return locate(result, None if is_as_trained else base, if_moved=base)
 
 
+@dataclasses.dataclass(frozen=True)
 class MetricsFile:
     """metrics.jsonl: a line for each logged step, and one for each evaluation."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    path: Path
 
     def entries(self) -> list[dict[str, Any]]:
-        return json_lines(self.path)
+        return files.json_lines(self.path)
 
     def append(self, entry: dict[str, Any]) -> None:
-        with naming(self.path), self.path.open("a", encoding="utf-8") as file:
+        with files.naming(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
     def latest(self) -> dict[str, Any]:
@@ -228,7 +218,7 @@ class MetricsFile:
             if entry["step"] <= (step if "loss" in entry else last_evaluated)
             and "best_step" not in entry
         ]
-        write_text(self.path, "".join(kept))
+        files.write_text(self.path, "".join(kept))
 
 
 class Checkpoints:
@@ -262,8 +252,9 @@ class Checkpoints:
         discard(target)  # Only a damaged one can be there: an intact one is resumed.
         with atomic_folder(target) as folder:
             yield folder
-            files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
-            write_json(folder / CHECKPOINT_STATE, dataclasses.replace(state, files=files).to_json())
+            digests = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+            state = dataclasses.replace(state, files=digests)
+            files.write_json(folder / CHECKPOINT_STATE, state.to_json())
 
     def rotate(self, newest: int, limit: int, best: int | None) -> None:
         """Delete the oldest checkpoints beyond `limit`, but never those of `newest` and `best`."""

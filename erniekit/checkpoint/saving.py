@@ -114,11 +114,8 @@ def save_tokenizer(
         has_json = (folder / "tokenizer.json").is_file()
         settings["tokenizer_class"] = "PreTrainedTokenizerFast" if has_json else "LlamaTokenizer"
         # LlamaTokenizer and llama.cpp put a space before a text unless this says otherwise.
-        first, later = (
-            tokenizer.vocabulary.plain_encoder((), place)("a")
-            for place in (Place.START, Place.MID_TEXT)
-        )
-        if first == later:
+        encoder = tokenizer.vocabulary.plain_encoder
+        if encoder((), Place.START)("a") == encoder((), Place.MID_TEXT)("a"):
             settings["add_prefix_space"] = False
     if tokenizer.new_tokens:
         settings |= _add_new_tokens(folder, tokenizer, settings)

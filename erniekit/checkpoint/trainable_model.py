@@ -1,7 +1,7 @@
 """Prepare the model that a run tunes: its base, an initial adapter, and what is trained."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.loading import WeightLoader, empty_model
-from erniekit.checkpoint.model_files import ModelFiles, with_embeddings
-from erniekit.checkpoint.provenance import absolute_model_name
-from erniekit.checkpoint.tuned_model import check_base, read_tuned_weights
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.checkpoint.training_state import CheckpointState
+from erniekit.checkpoint.tuned_model import read_tuned_weights, resized_files
 from erniekit.checkpoint.tuned_weights import assign_tuned_weights
 from erniekit.config import ModelArguments
 from erniekit.config.runtime import Runtime
 from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.errors import ConfigError
 from erniekit.models.moe import Router
-from erniekit.models.trainable import EmbeddingSpec, TrainableSpec
+from erniekit.models.trainable import TrainableSpec
 from erniekit.utils.text import some_of
 
 #: Two rows count as equal within this share of the median distance from the rows' mean. SmolLM2's
@@ -53,7 +53,8 @@ class TrainableModel:
     """The model that a run tunes. Making one downloads none of the base's weights.
 
     Attributes:
-        start: The initial adapter (`adapter_name_or_path`), if there is one.
+        base: The base's files, as they are stored.
+        initial_adapter: The weights of `adapter_name_or_path`, if that is set.
         files: The base's files, with embeddings resized for the tokenizer.
         model: The model, which is empty until it is loaded.
         tuning: Which parameters are trained.
@@ -62,34 +63,24 @@ class TrainableModel:
     def __init__(
         self, base: ModelFiles, settings: ModelArguments, tokenizer: Tokenizer, runtime: Runtime
     ) -> None:
-        self._base, self._start_name, self._tokenizer = base, settings.adapter, tokenizer
-        self.initial_adapter = None
+        self.base, self._adapter_name, self._tokenizer = base, settings.adapter, tokenizer
+        self.initial_adapter = initial_spec = None
         if settings.adapter:
             self.initial_adapter = read_tuned_weights(hub.adapter_folder(settings.adapter), base)
-            if self.initial_adapter.tuning.adapters is None:
+            initial_spec = self.initial_adapter.spec
+            if initial_spec.adapters is None:
                 raise ConfigError(
-                    f"adapter_name_or_path: {self.initial_adapter.folder} is of full tuning. "
-                    "Make it a model "
-                    "with `erniekit export`, and name that in model_name_or_path."
+                    f"adapter_name_or_path: {self.initial_adapter.folder} is of full tuning. Make "
+                    "it a model with `erniekit export`, and name that in model_name_or_path."
                 )
-        new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]
-        size, is_tied = (
-            self.initial_adapter.tuning.embeddings
-            if self.initial_adapter
-            else EmbeddingSpec.from_config(base.config)
-        )
-        self.files = with_embeddings(
-            base, EmbeddingSpec(max(size, tokenizer.required_vocab_size), is_tied)
-        )
+        self.files = resized_files(base, self.initial_adapter, tokenizer.required_vocab_size)
         self.model = empty_model(self.files, runtime)
-        self.tuning = TrainableSpec.from_args(
-            self.model, settings, self.initial_adapter and self.initial_adapter.tuning
-        )
-        trainable = self.model.trained_parameters()
-        self._unfrozen_embeddings = [
-            path for path in self.model.tables() if f"{path}.weight" in trainable
-        ]
-        if new_ids and self._unfrozen_embeddings != self.model.tables():
+        self.tuning = TrainableSpec.from_args(self.model, settings, initial_spec)
+        trained = self.model.trained_parameters()
+        tables = self.model.tables()
+        self._unfrozen_embeddings = [path for path in tables if f"{path}.weight" in trained]
+        new_ids = [tokenizer.added_tokens[text].id for text in tokenizer.new_tokens]
+        if new_ids and self._unfrozen_embeddings != tables:
             raise ConfigError(
                 "new_special_tokens need their embeddings and the head trained, and freeze_modules "
                 "or freeze_config freezes those. Change one of the two."
@@ -103,15 +94,10 @@ class TrainableModel:
 
     @cached_property
     def initial_adapter_identity(self) -> dict[str, str] | None:
-        if not (self.initial_adapter and self._start_name):
+        if not (self.initial_adapter and self._adapter_name):
             return None
-        return provenance.adapter_identity(
-            absolute_model_name(self._start_name), self.initial_adapter.folder
-        )
-
-    def check_initial_adapter(self) -> None:
-        if self.initial_adapter:
-            check_base(self.initial_adapter.folder, self._base)
+        name = provenance.absolute_model_name(self._adapter_name)
+        return provenance.adapter_identity(name, self.initial_adapter.folder)
 
     def train_untrained_tokens(self, ids: Collection[int]) -> str | None:
         """Also train the embedding rows of those tokens that the frozen head cannot tell apart.
@@ -135,11 +121,11 @@ class TrainableModel:
         self._add_rows(ids)
         return f"The base has never learned {tokens}. Their embedding rows are trained too."
 
-    def restore_trained_rows(self, state: provenance.CheckpointState) -> None:
+    def restore_trained_rows(self, state: CheckpointState) -> None:
         """Have a resumed run train the embedding rows that it began with."""
         if state.trainable:
             saved = TrainableSpec.from_state(state.trainable)
-            self.tuning = dataclasses.replace(
+            self.tuning = replace(
                 self.tuning,
                 trainable_tokens=saved.trainable_tokens,
                 full_parameters=saved.full_parameters,
@@ -154,14 +140,10 @@ class TrainableModel:
         return loader
 
     def _add_rows(self, ids: Collection[int]) -> None:
-        is_untied = (
-            self._base.config.tie_word_embeddings and not self.files.config.tie_word_embeddings
-        )
-        if ids and is_untied:  # `peft` would tie their rows again.
-            whole = self.tuning.full_parameters | {
-                f"{path}.weight" for path in self._unfrozen_embeddings
-            }
-            self.tuning = dataclasses.replace(
-                self.tuning, full_parameters=whole, trainable_tokens={}
-            )
+        was_tied = self.base.config.tie_word_embeddings
+        if ids and was_tied and not self.files.config.tie_word_embeddings:
+            # `peft` would tie their rows again, so the tables are trained in full.
+            tables = {f"{path}.weight" for path in self._unfrozen_embeddings}
+            full = self.tuning.full_parameters | tables
+            self.tuning = replace(self.tuning, full_parameters=full, trainable_tokens={})
         self.tuning = self.tuning.with_trainable_tokens(self._unfrozen_embeddings, ids)

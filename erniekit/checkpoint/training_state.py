@@ -7,10 +7,7 @@ from typing import Any, NamedTuple
 
 from erniekit.config.config import default_settings
 from erniekit.errors import ConfigError
-from erniekit.hub import (
-    CHECKPOINT_STATE,
-    qualified,
-)
+from erniekit.hub import CHECKPOINT_STATE, qualified
 from erniekit.utils.files import read_json
 
 CHECKPOINT_VERSION = 1
@@ -120,9 +117,8 @@ def is_checkpoint(folder: Path) -> bool:
 
 def base_name(settings: Mapping[str, Any]) -> str:
     """Return the base model that stored settings name, with its hub and revision."""
-    return qualified(
-        *(settings.get(k) or "" for k in ("model_name_or_path", "download_hub", "revision"))
-    )
+    keys = ("model_name_or_path", "download_hub", "revision")
+    return qualified(*(settings.get(key) or "" for key in keys))
 
 
 def upgrade_settings(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from erniekit.checkpoint.loading import WeightLoader, empty_model, to_array
 from erniekit.checkpoint.model_files import ModelFiles, with_embeddings
 from erniekit.checkpoint.peft import PeftAdapter
 from erniekit.checkpoint.provenance import absolute_model_name
+from erniekit.checkpoint.training_state import CheckpointState, is_checkpoint
 from erniekit.checkpoint.tuned_weights import TunedWeights, assign_tuned_weights, read_checkpoint
 from erniekit.config.runtime import Runtime
 from erniekit.errors import ConfigError
@@ -45,12 +46,12 @@ def check_base(result: Path, base: ModelFiles) -> None:
             f"{result} was tuned from another model than {base.name} is now: its base has changed "
             f"({some_of(changed)}). Name the original with model_name_or_path=..., or train again. "
         )
-        if not provenance.is_checkpoint(result):
+        if not is_checkpoint(result):
             message += f"To use this one all the same, delete {result / hub.METADATA_FILE}."
         raise ConfigError(message)
 
 
-def base_differences(state: provenance.CheckpointState, base: ModelFiles) -> list[str]:
+def base_differences(state: CheckpointState, base: ModelFiles) -> list[str]:
     """Return what differs between a checkpoint's base and this one."""
     if state.model_identity:
         return provenance.differences(state.model_identity, base.identity)
@@ -61,21 +62,16 @@ def _check_named_base(adapter: Path, base: ModelFiles) -> None:
     """Check the base of an adapter from `peft`, which records only the base's name."""
     named = read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path") or ""
     theirs, ours = HubName.parse(named), HubName.parse(base.name)
+    is_same_name = absolute_model_name(named) == absolute_model_name(base.name)
     if theirs and ours:  # Mirrors, and copies that `bitsandbytes` quantised, have the same model.
         is_another = _model_name(theirs) != _model_name(ours)
-    elif absolute_model_name(named) != absolute_model_name(base.name) and (
-        identity := _local_identity(named)
-    ):
+    elif not is_same_name and (identity := _local_identity(named)):
         is_another = bool(provenance.differences(identity, base.identity))
     else:
-        is_another = False
-        logging.getLogger("erniekit").warning(
-            "%s",
-            printable(
-                f"{adapter} records nothing of its base but the name {named!r}, so {base.name} "
-                "cannot be checked against it."
-            ),
-        )
+        text = f"{adapter} records nothing of its base but the name {named!r}, so {base.name} "
+        text += "cannot be checked against it."
+        logging.getLogger("erniekit").warning("%s", printable(text))
+        return
     if is_another:
         raise ConfigError(
             f"{adapter} was tuned from {named}, and {base.name} is another model. Name that one in "
@@ -102,7 +98,7 @@ def read_tuned_weights(folder: Path, base: ModelFiles) -> TunedWeights:
     """Open an adapter or a checkpoint. The base's weights are not checked: see `check_base`."""
     provenance.recorded_base(folder)  # A later format is refused before it is misread.
     runtime = Runtime(device="cpu")
-    if provenance.is_checkpoint(folder):
+    if is_checkpoint(folder):
         return read_checkpoint(folder, empty_model(base, runtime))
     adapter = PeftAdapter(folder)
     files = with_embeddings(base, adapter.embedding_spec(EmbeddingSpec.from_config(base.config)))
@@ -111,7 +107,7 @@ def read_tuned_weights(folder: Path, base: ModelFiles) -> TunedWeights:
 
 def tuned_model_files(base: ModelFiles, adapter: Path | None, vocab_size: int = 0) -> ModelFiles:
     """Return the base's files, with the vocabulary and head that `load_tuned` gives the model."""
-    return _resized_files(base, read_tuned_weights(adapter, base) if adapter else None, vocab_size)
+    return resized_files(base, read_tuned_weights(adapter, base) if adapter else None, vocab_size)
 
 
 def load_tuned(
@@ -157,10 +153,8 @@ def merged_weights(base: ModelFiles, adapter: Path | None, runtime: Runtime) -> 
     """
     model, loader = _model_with_adapter(base, adapter, runtime, 0)
     layers, adapters = dict(model.named_sublayers()), get_adapters(model)
-    tuning_suffixes = (".lora_A", ".lora_B", ".rows")
-    parameters = {
-        path: p for path, p in model.named_parameters() if not path.endswith(tuning_suffixes)
-    }
+    added = (".lora_A", ".lora_B", ".rows")
+    parameters = {path: p for path, p in model.named_parameters() if not path.endswith(added)}
 
     def merged(path: str) -> NDArray[Any]:
         loader.fill(parameters[path])
@@ -184,16 +178,16 @@ def _model_with_adapter(
     if adapter:
         saved = read_tuned_weights(adapter, base)
         check_base(adapter, base)
-    files = _resized_files(base, saved, vocab_size)
+    files = resized_files(base, saved, vocab_size)
     model = empty_model(files, runtime)
     loader = WeightLoader(files, model)
     if saved:
-        saved.tuning.apply(model)
+        saved.spec.apply(model)
         loader.skip(assign_tuned_weights(model, files, saved))
     return model, loader
 
 
-def _resized_files(base: ModelFiles, saved: TunedWeights | None, vocab_size: int) -> ModelFiles:
+def resized_files(base: ModelFiles, saved: TunedWeights | None, vocab_size: int) -> ModelFiles:
     """Resize and untie the base's embeddings as the tuned weights and `vocab_size` need."""
-    size, is_tied = saved.tuning.embeddings if saved else EmbeddingSpec.from_config(base.config)
+    size, is_tied = saved.spec.embeddings if saved else EmbeddingSpec.from_config(base.config)
     return with_embeddings(base, EmbeddingSpec(max(size, vocab_size), is_tied))

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from erniekit.checkpoint import provenance
 from erniekit.checkpoint.loading import assign
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.training_state import CHECKPOINT_WEIGHTS
+from erniekit.checkpoint.training_state import CHECKPOINT_WEIGHTS, CheckpointState
 from erniekit.config import ModelArguments
 from erniekit.config.validators import Mark, marked
 from erniekit.errors import ConfigError
@@ -25,27 +24,26 @@ class TunedWeights(NamedTuple):
     """The trained parameters of an adapter or a checkpoint, which are read on demand."""
 
     folder: Path
-    tuning: TrainableSpec
+    spec: TrainableSpec
     #: A parameter's path -> a function that reads its values, in Paddle's layout.
     values: Mapping[str, Callable[[], NDArray[Any]]]
 
 
 def read_checkpoint(folder: Path, base: Model) -> TunedWeights:
     """Open a checkpoint's weights. `base` is an empty model, and is of no use afterwards."""
-    state = provenance.CheckpointState.read(folder)
+    state = CheckpointState.read(folder)
     if state.trainable:
-        tuning = TrainableSpec.from_state(state.trainable)
+        spec = TrainableSpec.from_state(state.trainable)
     else:  # The first release stored only the settings.
         settings = state.settings
         if not settings["moe_use_aux_free"]:
             base.drop_corrections()
         fixed = marked(Mark.FIXED_ON_RESUME, ModelArguments).keys() & settings.keys()
-        tuning = TrainableSpec.from_args(
-            base, ModelArguments(**{key: settings[key] for key in fixed}), None
-        )
+        model_args = ModelArguments(**{key: settings[key] for key in fixed})
+        spec = TrainableSpec.from_args(base, model_args, None)
     file = folder / CHECKPOINT_WEIGHTS
     values = {path: partial(read_array, file, path) for path in stored_shapes(file)}
-    return TunedWeights(folder, tuning, values)
+    return TunedWeights(folder, spec, values)
 
 
 def assign_tuned_weights(model: Model, files: ModelFiles, saved: TunedWeights | None) -> set[str]:
@@ -83,9 +81,8 @@ def _read_embedding(
     wanted = range(len(table)) if ids is None else ids
     if ids is not None:
         table = table[list(ids)]
-    if saved and path in saved.tuning.trainable_tokens:
+    if saved and path in saved.spec.trainable_tokens:
         table = table.astype(np.float32)
-        table[np.searchsorted(wanted, saved.tuning.trainable_tokens[path])] = values[
-            f"{path}.rows"
-        ]()
+        positions = np.searchsorted(wanted, saved.spec.trainable_tokens[path])
+        table[positions] = values[f"{path}.rows"]()
     return table

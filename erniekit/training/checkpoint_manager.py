@@ -10,6 +10,7 @@ import errno
 import math
 import os
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,8 @@ from erniekit.data.processor import Processor
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
 from erniekit.losses.reference_logprobs import ReferenceLogprobs
-from erniekit.models.safetensors_io import (
-    Arrays,
-    TensorSpec,
-    read_array,
-    stored_shapes,
-    stream_arrays,
-)
+from erniekit.models import safetensors_io
+from erniekit.models.safetensors_io import Arrays, TensorSpec, read_array
 from erniekit.models.trainable import TrainableSpec
 from erniekit.ops.fused import dtype_name
 from erniekit.training.optimizer import BETA_POWERS
@@ -82,26 +78,47 @@ class CheckpointManager:
         return self._dims.from_first_rank(lambda: self.run_dir.checkpoints.is_intact(step))
 
     def load(self, step: int) -> None:
-        """Load the weights and the optimizer state of this step's checkpoint."""
-        load_tensors(self.path(step), self.parallel)
+        """Give each rank its shard of a checkpoint's weights and optimizer state. Rank 0 reads."""
+        folder = self.path(step)
+        # Master weights are the same values before rounding. A run in float32 has none.
+        masters = folder / "master_weights.safetensors"
+        exact = masters if masters.exists() else folder / CHECKPOINT_WEIGHTS
+        files = {
+            kind: exact if kind.endswith("weights") else folder / f"{kind}.safetensors"
+            for kind in ("weights", *self.parallel.adamw.state_kinds)
+        }
+        if self._dims.rank == 0:
+            for kind, file in files.items():
+                stored, shapes = safetensors_io.stored_shapes(file), self._shapes(kind)
+                if misfits := [path for path in shapes if stored.get(path) != shapes[path]]:
+                    raise ConfigError(f"{file} does not fit this model: {some_of(misfits, 3)}.")
+        self._dims.all_gather(None)  # The other ranks get that error here, not in a collective.
+        for kind, file in files.items():
+            for path, shape in self._shapes(kind).items():
+                values = _read_and_broadcast(file, path, shape, self._dims)
+                if kind == "weights":
+                    target: Any = self.parallel.local_weight(path)
+                else:
+                    target = self.parallel.local_state(path).get(kind)
+                if target is not None:
+                    is_scalar = kind in BETA_POWERS
+                    assign(target, values if is_scalar else self.parallel.shard(path, values))
 
     def save(self, state: CheckpointState, best_step: int | None) -> None:
         """Save a checkpoint, and then delete old ones, but not that of `best_step`."""
 
         def write(writer: RunDirWriter, tensors: Arrays) -> None:
-            self._write_checkpoint(writer, tensors, state)
+            self._write_checkpoint(state, writer, tensors)
             writer.checkpoints.rotate(state.step, self.save_total_limit, best_step)
 
-        if cause := self._write_on_first_rank(gather_tensors(self.parallel), write):
+        if cause := self._write_on_first_rank(self._gather_tensors(), write):
             raise self.save_error(self.path(state.step), cause)
         self.latest_step = state.step
 
     def save_last_step(self, state: CheckpointState) -> str | None:
         """Save a checkpoint beyond `save_total_limit`. Returns why that failed, if it did."""
-        cause = self._write_on_first_rank(
-            gather_tensors(self.parallel),
-            lambda writer, tensors: self._write_checkpoint(writer, tensors, state),
-        )
+        write = partial(self._write_checkpoint, state)
+        cause = self._write_on_first_rank(self._gather_tensors(), write)
         if not cause:
             self._previous_step, self.latest_step = self.latest_step, state.step
         return cause
@@ -177,15 +194,42 @@ class CheckpointManager:
                 pass
         return self._dims.from_first_rank(lambda: cause)  # This wait has no time limit.
 
+    def _gather_tensors(self) -> Arrays:
+        """Yield a checkpoint's tensors, unsharded, in the order in which they are written."""
+        yield from self.parallel.full_weights()
+        for kind in self.parallel.adamw.state_kinds:
+            for path, shape in self._shapes(kind).items():
+                is_float32 = dtype_name(self.parallel.parameters[path]) == "float32"
+                if kind == "master_weights" and is_float32:
+                    yield path, self.parallel.full_weight(path)  # It has no separate master weight.
+                else:
+                    yield path, self.parallel.full_state(path, kind, shape)
+
+    def _shapes(self, kind: str) -> dict[str, list[int]]:
+        """Return the shape of this kind of tensor for each trained parameter."""
+        parameters = self.parallel.parameters.items()
+        return {path: [1] if kind in BETA_POWERS else [*p.shape] for path, p in parameters}
+
+    def _write_tensors(self, folder: Path, tensors: Arrays) -> None:
+        """Write one file for the weights, and one for each kind of optimizer state."""
+        for kind in ("weights", *self.parallel.adamw.state_kinds):
+            specs = {}
+            for path, shape in self._shapes(kind).items():
+                weight = self.parallel.parameters[path]
+                dtype = dtype_name(weight) if kind == "weights" else "float32"
+                specs[path] = TensorSpec(shape, dtype)
+            file = folder / f"{kind}.safetensors"
+            safetensors_io.stream_arrays({file: specs}, islice(tensors, len(specs)))
+
     def _write_checkpoint(
-        self, writer: RunDirWriter, tensors: Arrays, state: CheckpointState
+        self, state: CheckpointState, writer: RunDirWriter, tensors: Arrays
     ) -> None:
         with writer.checkpoints.writing(state) as folder:
-            write_tensors(folder, self.parallel, tensors)
+            self._write_tensors(folder, tensors)
             self.references.save(folder)
             settings = state.settings
             if settings["new_special_tokens"] or settings["chat_template"] or state.initial_adapter:
-                self._write_tokenizer(folder)  # The base's would not do.
+                self._write_tokenizer(folder)  # It may differ from the base's.
 
     def _write_result(self, writer: RunDirWriter, weights: Arrays) -> None:
         model, identity = self.parallel.model, self.identity
@@ -206,54 +250,6 @@ class CheckpointManager:
         saving.save_side_files(folder, self.base, self.processor.template)
 
 
-def gather_tensors(parallel: DataParallel) -> Arrays:
-    """Yield a checkpoint's tensors, unsharded, in the order that `write_tensors` expects."""
-    yield from parallel.full_weights()
-    for kind in parallel.adamw.state_kinds:
-        for path, shape in _shapes(parallel, kind).items():
-            if kind == "master_weights" and dtype_name(parallel.parameters[path]) == "float32":
-                yield path, parallel.full_weight(path)  # It is its own master.
-            else:
-                yield path, parallel.full_state(path, kind, shape)
-
-
-def write_tensors(folder: Path, parallel: DataParallel, tensors: Arrays) -> None:
-    """Write one file for the weights, and one for each kind of optimizer state."""
-    for kind in ("weights", *parallel.adamw.state_kinds):
-        specs = {}
-        for path, shape in _shapes(parallel, kind).items():
-            dtype = dtype_name(parallel.parameters[path]) if kind == "weights" else "float32"
-            specs[path] = TensorSpec(shape, dtype)
-        stream_arrays({folder / f"{kind}.safetensors": specs}, islice(tensors, len(specs)))
-
-
-def load_tensors(folder: Path, parallel: DataParallel) -> None:
-    """Give each rank its shard of the weights and optimizer state. Only rank 0 reads `folder`."""
-    dims = parallel.runtime.dims
-    # Master weights are the same values before rounding. A run in float32 has none.
-    masters = folder / "master_weights.safetensors"
-    exact = masters if masters.exists() else folder / CHECKPOINT_WEIGHTS
-    files = {
-        kind: exact if kind.endswith("weights") else folder / f"{kind}.safetensors"
-        for kind in ("weights", *parallel.adamw.state_kinds)
-    }
-    if dims.rank == 0:
-        for kind, file in files.items():
-            stored, shapes = stored_shapes(file), _shapes(parallel, kind)
-            if misfits := [path for path in shapes if stored.get(path) != shapes[path]]:
-                raise ConfigError(f"{file} does not fit this model: {some_of(misfits, 3)}.")
-    dims.all_gather(None)  # The other ranks hear of that error here, and not in a collective.
-    for kind, file in files.items():
-        for path, shape in _shapes(parallel, kind).items():
-            values = _read_and_broadcast(file, path, shape, dims)
-            if kind == "weights":
-                target: Any = parallel.local_weight(path)
-            else:
-                target = parallel.local_state(path).get(kind)
-            if target is not None:
-                assign(target, values if kind in BETA_POWERS else parallel.shard(path, values))
-
-
 def _read_and_broadcast(
     file: Path, name: str, shape: list[int], dims: ParallelDims
 ) -> NDArray[Any]:
@@ -265,9 +261,3 @@ def _read_and_broadcast(
         values = paddle.zeros(shape, "float32")
     paddle.distributed.broadcast(values, 0)
     return to_array(values)
-
-
-def _shapes(parallel: DataParallel, kind: str) -> dict[str, list[int]]:
-    """Return the shape of this kind of tensor for each trained parameter."""
-    parameters = parallel.parameters.items()
-    return {path: [1] if kind in BETA_POWERS else [*p.shape] for path, p in parameters}

@@ -23,9 +23,8 @@ def open_loaders(config: Config, *splits: str) -> list[BatchLoader]:
         return [get_loader(reader.from_config(config, split)) for split in splits]
 
 
-def data_notes(datasets: Iterable[Dataset]) -> list[str]:
+def data_notes(datasets: list[Dataset]) -> list[str]:
     """Return the data sets' notes and warnings, each once."""
-    datasets = list(datasets)
     notes = dict.fromkeys(note for dataset in datasets for _, note in dataset.notes())
     return [*notes, *data_warnings(datasets)]
 
@@ -33,9 +32,9 @@ def data_notes(datasets: Iterable[Dataset]) -> list[str]:
 def trained_specials(dataset: Dataset) -> set[int]:
     """Return the added tokens, such as the end of a turn, that each source's first labels have."""
     found: set[int] = set()
-    for index in (source.index for source in dataset.sources):
-        for branch in index.branches[:_SAMPLED_BRANCHES]:
-            found.update(np.unique(branch_arrays(index, branch)[1]).tolist())
+    for source in dataset.sources:
+        for branch in source.index.branches[:_SAMPLED_BRANCHES]:
+            found.update(np.unique(branch_arrays(source.index, branch)[1]).tolist())
     return found & {token.id for token in dataset.processor.tokenizer.added_tokens.values()}
 
 

@@ -51,7 +51,7 @@ _WANTED_STEPS, _TOO_FEW_STEPS = 64, 30
 _LONG_ANSWER = 16
 _ROWS_FOR_ANSWER_LENGTH = 1024
 _LONGEST_WARMUP, _FEWEST_STEPS_FOR_A_WARMUP = 100, 20
-#: Data with fewer rows has steps in samples, however long the rows and however short the packs.
+#: With fewer rows, a step is sized in samples, however long the rows and however short the packs.
 _LARGE_FROM_ROWS = 1024
 _MOST_SAMPLES_PER_STEP = 128
 _PACK_KEYS = ("batch_size", "gradient_accumulation_steps", "global_batch_size")
@@ -100,11 +100,8 @@ def resolve_size(config: Config, loader: BatchLoader, kept: Mapping[str, Any]) -
             samples = chosen["samples_per_step"] = _samples_per_step(plan, stated_epochs)
     if args.num_train_epochs is None:
         chosen["num_train_epochs"] = float(_epochs(config, plan, samples) if samples else 1)
-    return ResolvedConfig(
-        config.with_settings(chosen),
-        BatchLoader(plan.with_samples_per_step(samples), batch_layout),
-        chosen,
-    )
+    loader = BatchLoader(plan.with_samples_per_step(samples), batch_layout)
+    return ResolvedConfig(config.with_settings(chosen), loader, chosen)
 
 
 def resolve(
@@ -217,8 +214,7 @@ def describe_step(loader: BatchLoader) -> str:
 def size_warnings(resolved: ResolvedConfig, steps: int) -> list[str]:
     """Return warnings for a run that has too few steps, or too few packs for its ranks."""
     warnings = []
-    fix = _more_steps(resolved, steps) if resolved.config.finetuning.max_steps < 0 else None
-    if fix:
+    if resolved.config.finetuning.max_steps < 0 and (fix := _more_steps(resolved, steps)):
         warnings.append(
             f"Warning: this run has only {counted(steps, 'step')}, of "
             f"{describe_step(resolved.loader)} each. That is too few updates to learn from. "
@@ -271,15 +267,14 @@ def _as_overrides(settings: Mapping[str, Any]) -> str:
     )
 
 
-def stored_defaults(folder: RunDir) -> Settings:
+def stored_defaults(run_dir: RunDir) -> Settings:
     """Return the defaults of the run that is in a folder, whichever release began it."""
     # Damaged files are reported by whatever needs them. Defaults can be chosen again.
     with contextlib.suppress(ConfigError, OSError, KeyError, TypeError):
-        settings = folder.settings()
-        has_file = folder.defaults_file.exists()
-        keys = (
-            read_json(folder.defaults_file)["chosen"] if has_file else _KEPT_WITHOUT_DEFAULTS_FILE
-        )
+        settings = run_dir.settings()
+        keys = _KEPT_WITHOUT_DEFAULTS_FILE
+        if run_dir.defaults_file.exists():
+            keys = read_json(run_dir.defaults_file)["chosen"]
         return {key: settings[key] for key in keys if settings[key] is not None}
     return {}
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.provenance import adapter_identity, is_same_adapter, locate
 from erniekit.checkpoint.resolve import ResolvedModel, get_plan_version
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.tuned_model import check_base, load_merged, tuned_model_files
@@ -46,9 +45,8 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
         [loader] = open_loaders(config, "eval")
         loader.plan = loader.plan.with_version(get_plan_version(target))
         files = ModelFiles(scored.base)
-        tuned = tuned_model_files(
-            files, scored.adapter, loader.dataset.processor.tokenizer.required_vocab_size
-        )
+        tokenizer = loader.dataset.processor.tokenizer
+        tuned = tuned_model_files(files, scored.adapter, tokenizer.required_vocab_size)
         size = tuned.config.vocab_size
         context_warnings = check_fit(tuned, [loader.dataset])
         for warning in data_notes([loader.dataset]):
@@ -110,7 +108,7 @@ def _load_reference(
         return load_merged(files, _find_initial_adapter(tuned, target.start), runtime, vocab_size)
     if not target.origin:
         return load_merged(files, None, runtime)
-    initial, adapter = locate(target.origin)
+    initial, adapter = provenance.locate(target.origin)
     files = ModelFiles(initial)
     check_base(Path(base), files)
     adapter = hub.adapter_folder(target.start) if target.start else adapter
@@ -125,7 +123,9 @@ def _find_initial_adapter(tuned: Path, given: str | None) -> Path | None:
     name = given or recorded["name"]
     with contextlib.suppress(ConfigError):
         folder = hub.adapter_folder(name)
-        if folder == tuned or is_same_adapter(recorded, adapter_identity(name, folder)):
+        if folder == tuned:
+            return folder
+        if provenance.is_same_adapter(recorded, provenance.adapter_identity(name, folder)):
             return folder
     raise ConfigError(
         f"The reference of {tuned} is the adapter that it started from, and {name} is gone or "

@@ -103,14 +103,14 @@ class RunResult:
 Callback = Callable[[Event], object]
 
 
+@dataclasses.dataclass(frozen=True)
 class EventEmitter:
     """Sends a run's events to a listener. No part of a run prints by itself."""
 
-    def __init__(self, listener: Callback) -> None:
-        self._listener = listener
+    listener: Callback
 
     def emit(self, kind: str, text: str, **fields: Any) -> None:
-        self._listener(Event(kind=kind, text=printable(text), **fields))
+        self.listener(Event(kind=kind, text=printable(text), **fields))
 
     def note(self, text: str, code: str = "other") -> None:
         self.emit("note", text, code=code)
@@ -220,7 +220,7 @@ class StopRequest:
 
     @contextmanager
     def on_signals(self, *, announces: bool) -> Iterator[None]:
-        """Take Ctrl-C, SIGTERM and SIGHUP as requests. Only the main thread can hear them."""
+        """Take Ctrl-C, SIGTERM and SIGHUP as requests. Only the main thread can handle them."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return

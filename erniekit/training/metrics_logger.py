@@ -1,47 +1,42 @@
 """Log a run's metrics: as events, to metrics.jsonl, and to the trackers of `report_to`."""
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 from erniekit.checkpoint.run_dir import MetricsFile
 from erniekit.checkpoint.training_state import CheckpointState
 from erniekit.data.batching.step_counter import StepCounter
-from erniekit.evaluation.evaluator import format_evaluation
+from erniekit.evaluation.evaluator import EvalResult, format_evaluation
 from erniekit.training.events import EventEmitter
 from erniekit.training.trackers import Trackers
 from erniekit.utils.text import counted
 
 
+@dataclass
 class MetricsLogger:
     """Averages the steps' metrics between logged steps. Every rank has one; only rank 0 writes."""
 
-    def __init__(
-        self,
-        emitter: EventEmitter,
-        step_counter: StepCounter,
-        epoch_rows: int,
-        resumed: CheckpointState | None,
-    ) -> None:
-        self._emitter, self._step_counter = emitter, step_counter
-        self._epoch_rows, self._resumed = epoch_rows, resumed
-        #: Sums since the last logged step, and over the whole run.
-        self._window: Any = Counter(resumed.metric_totals["window"] if resumed else {})
-        self._totals: Any = Counter(resumed.metric_totals["run"] if resumed else {})
-        self._file: MetricsFile | None = None
-        self._trackers: Trackers | None = None
+    emitter: EventEmitter
+    trackers: Trackers
+    step_counter: StepCounter
+    epoch_rows: int
+    resumed: CheckpointState | None
 
-    def write_to(self, file: MetricsFile, trackers: Trackers) -> None:
+    def __post_init__(self) -> None:
+        #: Sums since the last logged step, and over the whole run.
+        self._window: Any = Counter(self.resumed.metric_totals["window"] if self.resumed else {})
+        self._totals: Any = Counter(self.resumed.metric_totals["run"] if self.resumed else {})
+        self._file: MetricsFile | None = None
+
+    def write_to(self, file: MetricsFile) -> None:
         """Start writing, and drop the file's lines that this run will write again."""
-        self._file, self._trackers = file, trackers
-        step = last_evaluated = self._resumed.step if self._resumed else 0
+        self._file = file
+        step = last_evaluated = self.resumed.step if self.resumed else 0
         # An evaluation comes before its step's checkpoint, unless it is the last or was cut short.
-        if self._resumed and (self._resumed.eval_is_pending or step >= self._step_counter.total):
+        if self.resumed and (self.resumed.eval_is_pending or step >= self.step_counter.total):
             last_evaluated -= 1
         file.truncate(step, last_evaluated)
-
-    def close(self) -> None:
-        if self._trackers:
-            self._trackers.close()
 
     def state(self) -> dict[str, Any]:
         """Return the running sums, for `CheckpointState.metric_totals`."""
@@ -49,8 +44,8 @@ class MetricsLogger:
 
     def emit(self, kind: str, step: int, text: str, metrics: dict[str, Any] | None = None) -> None:
         """Emit an event that carries the run's progress."""
-        steps = self._step_counter.total
-        self._emitter.emit(kind, text, step=step, steps=steps, metrics=metrics or {})
+        steps = self.step_counter.total
+        self.emitter.emit(kind, text, step=step, steps=steps, metrics=metrics or {})
 
     def add_step(
         self, step: int, metrics: dict[str, float], counts: Counter[str], seconds: float
@@ -67,25 +62,27 @@ class MetricsLogger:
         self.emit("step", step, f"loss {metrics['loss']:.4f}, {speed:,.0f} tokens/s", metrics)
 
     def log_step(self, step: int, current: dict[str, Any]) -> None:
-        """Log the means since the last logged step, and `current` values as the learning rate."""
+        """Log the means since the last logged step, with `current` values (learning rate)."""
         means, window = self._means(), self._window
         self._window = Counter()
-        entry = means | current | {"epochs_done": self._totals["samples"] / self._epoch_rows}
+        entry = means | current | {"epochs_done": self._totals["samples"] / self.epoch_rows}
         entry |= {name: window[name] for name in ("samples", "tokens", "seconds")}
         self._write(step, entry)
         listed = ", ".join(f"{name} {value:.4f}" for name, value in means.items())
         speed = window["positions"] / window["seconds"]
-        text = f"Step {step}/{self._step_counter.total}: {listed}, {speed:,.0f} tokens/s"
+        text = f"Step {step}/{self.step_counter.total}: {listed}, {speed:,.0f} tokens/s"
         self.emit("log", step, text, entry)
 
-    def log_evaluation(self, step: int, moment: str, result: dict[str, Any]) -> None:
-        self._write(step, result)
-        if self._trackers and len(result["sources"]) > 1:
-            sources = result["sources"].items()
-            self._trackers.add(step, {f"eval_loss/{name}": m["eval_loss"] for name, m in sources})
-        self.emit(
-            "evaluation", step, f"Evaluation loss {moment}: {format_evaluation(result)}", result
-        )
+    def log_evaluation(self, step: int, moment: str, result: EvalResult) -> None:
+        metrics = result.metrics
+        self._write(step, metrics)
+        if len(metrics["sources"]) > 1:
+            sources = metrics["sources"].items()
+            self.trackers.add(step, {f"eval_loss/{name}": m["eval_loss"] for name, m in sources})
+        text = f"Evaluation loss {moment}: {format_evaluation(metrics)}"
+        self.emit("evaluation", step, text, metrics)
+        for warning in result.warnings:
+            self.emitter.warn(warning, code="eval_warning")
 
     def log_best(self, step: int, best_step: int) -> None:
         self._write(step, {"best_step": best_step})
@@ -109,5 +106,5 @@ class MetricsLogger:
         if self._file:
             self._file.append({"step": step, **entry})
         scalars = {name: value for name, value in entry.items() if isinstance(value, float)}
-        if self._trackers and scalars:
-            self._trackers.add(step, scalars)
+        if scalars:
+            self.trackers.add(step, scalars)

@@ -18,18 +18,9 @@ import numpy as np
 
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.data.images.files import thumbnail
+from erniekit.evaluation import verdict as verdicts
 from erniekit.evaluation.evaluator import EvalResult, Evaluator
-from erniekit.evaluation.verdict import (
-    NOT_EVALUATED,
-    NOT_EVALUATED_BEFORE,
-    Verdict,
-    build_verdict,
-    comparison_table,
-    format_cell,
-    format_table,
-    get_metrics,
-    metric_tables,
-)
+from erniekit.evaluation.verdict import Verdict, comparison_table, format_table
 from erniekit.training.defaults import stored_defaults
 from erniekit.training.events import EventEmitter
 from erniekit.training.run_dir_writer import RunDirWriter
@@ -80,15 +71,15 @@ class Reporter:
     ) -> Verdict:
         """Compare the result, which is that of `step`, with the initial model. For rank 0.
 
-        The verdict prefers to go by `metric`.
+        The verdict is based on `metric` where it can be.
         """
         assert self.writer
-        verdict = NOT_EVALUATED
+        verdict = verdicts.NOT_EVALUATED
         if evaluator and after:
             before = self.run_dir.metrics.evaluation_at(0)
             table = format_table(comparison_table({"before": before, "after": after.metrics}))
             self.emitter.note(table, code="eval_comparison")
-            verdict = NOT_EVALUATED_BEFORE
+            verdict = verdicts.NOT_EVALUATED_BEFORE
             if before:
                 answers = json_lines(self.run_dir.answers["before"])
                 evidence = dataclasses.replace(
@@ -96,7 +87,7 @@ class Reporter:
                     training_loss=self._final_training_loss(step),
                     likely_causes=self.likely_causes,
                 )
-                verdict = build_verdict(evidence)
+                verdict = verdicts.build_verdict(evidence)
         with self._optional_output("the report"):
             self.writer.write_report(build_report(self.run_dir, step, verdict))
         return verdict
@@ -121,35 +112,34 @@ def _one_line(text: str) -> str:
     return textwrap.fill(" ".join(text.split()), 180, max_lines=1, placeholder=" ...")
 
 
-def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
+def build_report(run_dir: RunDir, step: int, verdict: Verdict) -> str:
     """Return report.html. `step` is the one whose weights are the result."""
-    entries, settings = folder.metrics.entries(), folder.settings()
-    before, after = (folder.metrics.evaluation_at(number) for number in (0, step))
+    entries, settings = run_dir.metrics.entries(), run_dir.settings()
+    before, after = (run_dir.metrics.evaluation_at(number) for number in (0, step))
     last = max((entry["step"] for entry in entries), default=step)
-    series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in get_metrics(after)}
+    evaluated = verdicts.get_metrics(after)
+    series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in evaluated}
     for name in ("loss", *series, *_LATER_CHARTS):
         series[name] = {"training": _points(entries, name), **series.get(name, {})}
-    earlier = {(a["row"], a["question"]): a for a in json_lines(folder.answers["before"])}
-    answers = sorted(json_lines(folder.answers["after"]), key=lambda answer: answer["quality"])
+    earlier = {(a["row"], a["question"]): a for a in json_lines(run_dir.answers["before"])}
+    answers = sorted(json_lines(run_dir.answers["after"]), key=lambda answer: answer["quality"])
     imperfect = [answer for answer in answers if answer["quality"] < 1]
+    shown = imperfect[:_WORST_ROWS] or answers[:3]
     charts = {name: _chart(name, lines, last) for name, lines in series.items()}
     page = _template().render(
-        name=folder.path.resolve().name,
+        name=run_dir.path.resolve().name,
         verdict=verdict,
         step=step,
         last=last,
         settings=_shown_settings(settings),
-        chosen=stored_defaults(folder),
+        chosen=stored_defaults(run_dir),
         after=after,
         comparison=comparison_table({"before": before, "after": after}),
-        tables=list(metric_tables(after)),
+        tables=list(verdicts.metric_tables(after)),
         charts={name: chart for name, chart in charts.items() if chart},
         is_scored=any(answer["scores"] for answer in answers),
         counts=(len(imperfect), len(answers)),
-        rows=[
-            (earlier.get((a["row"], a["question"])), a)
-            for a in imperfect[:_WORST_ROWS] or answers[:3]
-        ],
+        rows=[(earlier.get((a["row"], a["question"])), a) for a in shown],
     )
     return printable(page)
 
@@ -157,15 +147,15 @@ def build_report(folder: RunDir, step: int, verdict: Verdict) -> str:
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"cell": format_cell, "thumbnail": thumbnail}
+    environment.filters |= {"cell": verdicts.format_cell, "thumbnail": thumbnail}
     return environment.from_string(Path(__file__).with_name("report.jinja").read_text("utf-8"))
 
 
 def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    idle = {"num_train_epochs" if settings["max_steps"] > 0 else "max_steps"}
+    unused = {"num_train_epochs" if settings["max_steps"] > 0 else "max_steps"}
     if settings["fine_tuning"] != "LoRA" or settings["adapter_name_or_path"]:
-        idle.add("lora_rank")
-    return {key: settings[key] for key in _SHOWN_SETTINGS if settings[key] and key not in idle}
+        unused.add("lora_rank")
+    return {key: settings[key] for key in _SHOWN_SETTINGS if settings[key] and key not in unused}
 
 
 def _points(entries: list[dict[str, Any]], key: str) -> _Points:

@@ -12,7 +12,6 @@ from typing import Any
 from erniekit import hub
 from erniekit.checkpoint import provenance
 from erniekit.checkpoint.model_files import ModelFiles
-from erniekit.checkpoint.provenance import recorded_base_name
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.training_state import CheckpointState, base_name, upgrade_settings
 from erniekit.checkpoint.tuned_model import base_differences
@@ -23,7 +22,6 @@ from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.state import check_resumable
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError
-from erniekit.hub import HubName
 from erniekit.training.events import EventEmitter
 from erniekit.training.run_dir_writer import RunDirLock, RunDirWriter, skipped_rows
 from erniekit.utils.files import read_json
@@ -53,33 +51,30 @@ class RunIdentity:
     prompt_defaults: Mapping[str, Any]
 
 
+@dataclass
 class ResumeManager:
     """Compares a run with the one in its `output_dir`, and then begins it there.
 
     Every rank makes one and calls its methods. Only rank 0 has a lock, and reads the folder.
+    `settings` have the defaults of the run that is in the folder, if there is one.
     """
 
-    def __init__(
-        self,
-        run_dir: RunDir,
-        lock: RunDirLock | None,
-        emitter: EventEmitter,
-        dims: ParallelDims,
-        model: ModelArguments,
-        args: FinetuningArguments,
-        settings: Mapping[str, Any],
-    ) -> None:
-        """`settings` have the defaults of the run that is in the folder, if there is one."""
-        self._run_dir, self._lock, self._emitter, self._dims = run_dir, lock, emitter, dims
-        self._model, self._args = model, args
+    run_dir: RunDir
+    lock: RunDirLock | None
+    emitter: EventEmitter
+    dims: ParallelDims
+    model: ModelArguments
+    args: FinetuningArguments
+    settings: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
         self.is_finished = False
         #: The steps of the finished run that is being extended, or 0.
         self._extended_steps = 0
-        if not args.overwrite_output_dir:
-            found = dims.from_first_rank(lambda: self._inspect_result(settings))
-            self.is_finished, self._extended_steps = found
-        elif lock:
-            lock.check_replaceable(model.base, model.adapter)
+        if not self.args.overwrite_output_dir:
+            self.is_finished, self._extended_steps = self.dims.from_first_rank(self._inspect_result)
+        elif self.lock:
+            self.lock.check_replaceable(self.model.base, self.model.adapter)
 
     @property
     def is_extending(self) -> bool:
@@ -92,13 +87,13 @@ class ResumeManager:
 
         def check() -> None:
             self._check_same_inputs(loader, scores)
-            stored = self._run_dir.marker().get("selection_data")
+            stored = self.run_dir.marker().get("selection_data")
             if stored and stored != self._selection_data(eval_loaders):
                 raise self._another_run_error("whose result was chosen on other evaluation data")
 
-        self._dims.from_first_rank(check)
-        self._emitter.note(
-            f"This run is already finished: see {self._run_dir.result}. To train on, raise "
+        self.dims.from_first_rank(check)
+        self.emitter.note(
+            f"This run is already finished: see {self.run_dir.result}. To train on, raise "
             "num_train_epochs or max_steps. To redo it, add overwrite_output_dir=true.",
             code="already_finished",
         )
@@ -109,23 +104,23 @@ class ResumeManager:
         def find() -> dict[str, Any] | None:
             if self.is_extending:
                 self._check_same_inputs(loader, identity.scores)
-            if self._args.overwrite_output_dir:
+            if self.args.overwrite_output_dir:
                 found = self._find_checkpoint_of_same_command(identity, loader)
             else:
                 found = self._find_checkpoint(identity, loader)
             return found.to_json() if found else None
 
-        stored = self._dims.from_first_rank(find)
+        stored = self.dims.from_first_rank(find)
         state = CheckpointState.from_json(stored) if stored else None
-        if self.is_extending and self._args.early_stopping_patience:
-            self._check_not_stopped_early(state, self._args.early_stopping_patience)
+        if self.is_extending and self.args.early_stopping_patience:
+            self._check_not_stopped_early(state, self.args.early_stopping_patience)
         if state:
             if warning := loader.restore(state.reader):
-                self._emitter.warn(warning, code="data_reread")
+                self.emitter.warn(warning, code="data_reread")
             if changed := _changes_since(state, identity).items():
                 listed = ", ".join(f"{key} ({old} to {new})" for key, (old, new) in changed)
                 text = f"Changed since the checkpoint: {listed}."
-                self._emitter.warn(text, code="settings_changed")
+                self.emitter.warn(text, code="settings_changed")
         return state
 
     def check_length(self, steps: int) -> None:
@@ -143,15 +138,15 @@ class ResumeManager:
 
         `chosen` are the keys that got defaults. The training loader comes first in `loaders`.
         """
-        if self._lock is None:
+        if self.lock is None:
             return None
-        run_dir, emitter = self._run_dir, self._emitter
+        run_dir, emitter = self.run_dir, self.emitter
         run_dir.checkpoints.restore_last_step(step)
-        overwrites = self._args.overwrite_output_dir and not step
+        overwrites = self.args.overwrite_output_dir and not step
         skipped = skipped_rows(loader.dataset for loader in loaders)
         if self.is_extending:
             text = "The run is extended, at the longer run's learning rates. "
-            text += f"Its result so far is {self._lock.set_result_aside()}."
+            text += f"Its result so far is {self.lock.set_result_aside()}."
             if not step:
                 text += " It has no checkpoint, so it starts at step 1."
             emitter.note(text, code="run_extended")
@@ -160,7 +155,7 @@ class ResumeManager:
             "base_commit": identity.base_commit,
             "selection_data": self._selection_data(loaders[1:]),
         }
-        writer = self._lock.begin(
+        writer = self.lock.begin(
             identity.settings, chosen, loaders[0].state(), skipped, marker, overwrites=overwrites
         )
         if skipped:
@@ -174,15 +169,15 @@ class ResumeManager:
             emitter.warn(f"{text} Move that file away to have them.", code="output_not_written")
         return writer
 
-    def _inspect_result(self, settings: Mapping[str, Any]) -> tuple[bool, int]:
-        """Return whether this run has its result, intact, and its steps if it gets another length.
+    def _inspect_result(self) -> tuple[bool, int]:
+        """Return whether the run is finished and intact, and its steps if it is to be extended.
 
         Raises if the result is another run's.
         """
-        run_dir = self._run_dir
+        run_dir = self.run_dir
         if run_dir.result is None:
             return False, 0
-        changed = _changed_settings(run_dir.settings(), settings)
+        changed = _changed_settings(run_dir.settings(), self.settings)
         if not run_dir.marker():
             # An earlier release ignored fields that `columns` must now leave out. If the setting
             # changes the rows, `_check_same_inputs` finds that.
@@ -195,15 +190,15 @@ class ResumeManager:
 
     def _check_same_inputs(self, loader: BatchLoader, scores: str | None) -> None:
         """Raise if the finished run was made from other data, another base or another adapter."""
-        run_dir, result = self._run_dir, self._run_dir.result
+        run_dir, result = self.run_dir, self.run_dir.result
         assert result is not None
         stored = read_json(run_dir.reader_file) if run_dir.reader_file.exists() else loader.state()
         changed = loader.changes_since(stored)
         changed = changed or _changed_scores(run_dir.marker().get("scores"), scores)
         if not changed and (recorded := provenance.recorded_base(result)):
-            current = ModelFiles(self._model.base).identity
+            current = ModelFiles(self.model.base).identity
             changed = _changed_model(provenance.differences(recorded, current))
-        if name := self._model.adapter:
+        if name := self.model.adapter:
             adapter = provenance.adapter_identity(name, hub.adapter_folder(name))
             changed += _changed_adapter(provenance.recorded_initial_adapter(result), adapter)
         if changed:
@@ -214,14 +209,14 @@ class ResumeManager:
         waited = state.best.waited if state and state.best else 0
         if not state or state.step != self._extended_steps or waited >= patience:
             raise ConfigError(
-                f"The run in {self._run_dir.path} stopped early, or has not kept its last step, so "
+                f"The run in {self.run_dir.path} stopped early, or has not kept its last step, so "
                 "more steps would change nothing. Train its result in a new output_dir, with "
                 "adapter_name_or_path or model_name_or_path."
             )
 
     def _selection_data(self, eval_loaders: Iterable[BatchLoader]) -> list[str]:
         """Return the evaluation files' digests, if they decide which step becomes the result."""
-        if not (self._args.load_best_model_at_end or self._args.early_stopping_patience):
+        if not (self.args.load_best_model_at_end or self.args.early_stopping_patience):
             return []
         return [source["files"] for loader in eval_loaders for source in loader.dataset.identity()]
 
@@ -229,7 +224,7 @@ class ResumeManager:
         self, identity: RunIdentity, loader: BatchLoader
     ) -> CheckpointState | None:
         """Return the newest intact checkpoint's state. Raises if this run cannot resume from it."""
-        run_dir = self._run_dir
+        run_dir = self.run_dir
         # Without a result, last-step/ serves only a run with another length. Whoever has removed
         # the result for another reason means to go back, or to start anew.
         uses_last_step = run_dir.result is not None
@@ -256,7 +251,7 @@ class ResumeManager:
         check_resumable(changed_data)
         if damaged_result:
             text = f"{damaged_result} is missing or damaged, so the result is saved again."
-            self._emitter.warn(text, code="result_damaged")
+            self.emitter.warn(text, code="result_damaged")
         self._warn_of_damaged(damaged)
         return state
 
@@ -264,10 +259,10 @@ class ResumeManager:
         self, identity: RunIdentity, loader: BatchLoader
     ) -> CheckpointState | None:
         """Under `overwrite_output_dir`, resume only the very same command, as after a kill."""
-        if self._run_dir.result:
+        if self.run_dir.result:
             return None
         with contextlib.suppress(ConfigError):  # What cannot be read is to be replaced anyway.
-            state, damaged = self._run_dir.checkpoints.newest()
+            state, damaged = self.run_dir.checkpoints.newest()
             self._warn_of_damaged(damaged)
             if state and state.settings["overwrite_output_dir"]:
                 changed = loader.changes_since(state.reader) or _changes_since(state, identity)
@@ -278,11 +273,11 @@ class ResumeManager:
     def _warn_of_damaged(self, checkpoints: list[Path]) -> None:
         for path in checkpoints:
             text = f"{path} is incomplete or damaged, and is skipped."
-            self._emitter.warn(text, code="checkpoint_damaged")
+            self.emitter.warn(text, code="checkpoint_damaged")
 
     def _another_run_error(self, difference: str) -> ConfigError:
         return ConfigError(
-            f"{self._run_dir.path} holds a finished run {difference}. "
+            f"{self.run_dir.path} holds a finished run {difference}. "
             "Choose another output_dir, or replace it with overwrite_output_dir=true."
         )
 
@@ -294,14 +289,14 @@ def choose_base_commit(run_dir: RunDir, model: ModelArguments, *, overwrites: bo
     new run takes the newest.
     """
     with contextlib.suppress(ConfigError):  # What is damaged or missing is reported later.
-        resumes = (
-            run_dir.has_run and run_dir.weight_folders() and not (overwrites and run_dir.result)
-        )
-        if resumes and base_name(run_dir.settings()) == model.base:
+        has_weights = run_dir.has_run and run_dir.weight_folders()
+        is_replaced = overwrites and run_dir.result
+        if has_weights and not is_replaced and base_name(run_dir.settings()) == model.base:
             return run_dir.marker().get("base_commit") or hub.earliest_commit(model.base)
         if model.adapter:
-            recorded = HubName.parse(recorded_base_name(hub.adapter_folder(model.adapter)))
-            name = HubName.parse(model.base)
+            adapter = hub.adapter_folder(model.adapter)
+            recorded = hub.HubName.parse(provenance.recorded_base_name(adapter))
+            name = hub.HubName.parse(model.base)
             if recorded and name and not name.revision and name[:2] == recorded[:2]:
                 return hub.resolve_commit(str(recorded))
     return hub.resolve_commit(model.base)
@@ -326,7 +321,7 @@ def _forbidden_changes(
     # The reference logprobs are those of the weights as they were quantised then.
     if len(types) > 1 and types & {*QUANTISED} and "reference.safetensors" in state.files:
         changed.append("compute_type")
-    if has_same_data:  # Other rows have other scores too, and are named by themselves.
+    if has_same_data:  # Changed rows change the scores too, and are reported separately.
         changed += _changed_scores(state.scores, identity.scores)
     changed += _changed_model(base_differences(state, identity.base))
     return changed + _changed_adapter(state.initial_adapter, identity.initial_adapter)

@@ -1,6 +1,5 @@
 """The only way to write a run's folder: lock it, and begin once the run is sure to start."""
 
-import itertools
 import json
 import os
 import re
@@ -19,15 +18,8 @@ from erniekit.data.index.dataset import Dataset
 from erniekit.data.index.format import Reject
 from erniekit.errors import ConfigError
 from erniekit.training.defaults import DEFAULTS_VERSION
-from erniekit.utils.files import (
-    atomic_folder,
-    final_name,
-    remove_folder,
-    remove_partials,
-    try_lock,
-    write_json,
-    write_text,
-)
+from erniekit.utils import files
+from erniekit.utils.files import remove_folder, write_json, write_text
 from erniekit.utils.text import some_of
 
 _TRACKER_LOG = re.compile(r"vdlrecords\..*\.log|events\.out\.tfevents\..*|wandb|run-\d{8}_.*")
@@ -46,7 +38,7 @@ class RunDirWriter:
         self.events_file = None if run_dir.has_foreign_events_file else run_dir.events_file
 
     def rename_to_last_step(self, step: int) -> None:
-        with suppress(OSError):  # It is as good where it is.
+        with suppress(OSError):  # The checkpoint also works under its old name.
             self.checkpoints.folder(step).rename(self.checkpoints.last_step)
 
     def remove_checkpoint(self, step: int) -> None:
@@ -69,22 +61,22 @@ class RunDirWriter:
     @contextmanager
     def writing_result(self, target: Path) -> Iterator[Path]:
         """Yield an empty folder that atomically becomes `target`."""
-        with atomic_folder(target) as folder:
+        with files.atomic_folder(target) as folder:
             yield folder
             discard(target)  # Only a damaged one can be there.
 
 
 class RunDirLock:
-    """The sole right to a run's folder, in which nothing has been changed yet."""
+    """The exclusive lock on a run's folder, before anything in it has been changed."""
 
     def __init__(self, run_dir: RunDir) -> None:
         self._run_dir = run_dir
 
-    def check_inputs(self, files: Iterable[Path]) -> None:
+    def check_inputs(self, inputs: Iterable[Path]) -> None:
         """Refuse data that the run itself would replace or delete."""
         run_dir = self._run_dir
         outputs = [path.resolve() for path in (*run_dir.output_files(), *run_dir.weight_folders())]
-        for file in files:
+        for file in inputs:
             if any(map(file.resolve().is_relative_to, outputs)):
                 raise ConfigError(
                     f"{file} is read as input, and a run in {run_dir.path} replaces it. Copy the "
@@ -93,16 +85,15 @@ class RunDirLock:
 
     def check_replaceable(self, base: str, adapter: str | None) -> None:
         """Raise if `overwrite_output_dir` would delete a user's file or the model to be tuned."""
-        if foreign := [
-            file for path in self._run_dir.weight_folders() for file in foreign_files(path)
-        ]:
+        folders = self._run_dir.weight_folders()
+        if foreign := [file for path in folders for file in foreign_files(path)]:
             raise ConfigError(
                 f"overwrite_output_dir would delete {some_of(map(str, foreign))}, which erniekit "
                 "did not write. Move that away, or choose another output_dir."
             )
         for needed in filter(None, (Path(base), adapter and hub.adapter_folder(adapter))):
             model = Path(needed).expanduser().resolve()
-            if any(model.is_relative_to(path.resolve()) for path in self._run_dir.weight_folders()):
+            if any(model.is_relative_to(path.resolve()) for path in folders):
                 raise ConfigError(
                     f"overwrite_output_dir would delete {model}, which is the model to be tuned. "
                     "Choose another output_dir."
@@ -133,9 +124,9 @@ class RunDirLock:
         run_dir, tracker_dirs = self._run_dir, self._run_dir.owned_tracker_dirs()
         owns_event_log = not run_dir.has_foreign_events_file
         for path in run_dir.path.glob(".*"):
-            name = final_name(path.name)
+            name = files.final_name(path.name)
             if run_dir.writes(name):
-                remove_partials(run_dir.path / name)
+                files.remove_partials(run_dir.path / name)
         if overwrites:
             # The result goes last: after a kill midway, no old checkpoint may look like ours.
             for path in run_dir.weight_folders():
@@ -156,9 +147,8 @@ class RunDirLock:
         write_json(run_dir.marker_file, {"format_version": MARKER_VERSION, **owned, **marker})
         # The file is a config too, and running it must not delete the run that it describes.
         settings = {**settings, "overwrite_output_dir": False}
-        write_text(
-            run_dir.settings_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        )
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        write_text(run_dir.settings_file, text)
         write_json(run_dir.defaults_file, {"format_version": DEFAULTS_VERSION, "chosen": [*chosen]})
         write_json(run_dir.reader_file, reader_state)
         if skipped:
@@ -172,9 +162,8 @@ class RunDirLock:
 def lock_run_dir(run_dir: RunDir) -> Iterator[RunDirLock]:
     """Lock the folder. Raises if it has another program's files under the names of a run's."""
     with _locked(run_dir.path):
-        existing = [
-            path for path in run_dir.output_files() if os.path.lexists(path)
-        ] + run_dir.weight_folders()
+        existing = [path for path in run_dir.output_files() if os.path.lexists(path)]
+        existing += run_dir.weight_folders()
         if _is_a_list_of_skipped_rows(run_dir.skipped_file):  # `prepare` has left it.
             existing.remove(run_dir.skipped_file)
         if existing and not run_dir.is_ours:
@@ -187,7 +176,7 @@ def lock_run_dir(run_dir: RunDir) -> Iterator[RunDirLock]:
 
 def skipped_rows(datasets: Iterable[Dataset]) -> str:
     """Return a JSON line for every row that is not trained whole."""
-    rejects = dict.fromkeys(itertools.chain.from_iterable(d.rejects() for d in datasets))
+    rejects = dict.fromkeys(reject for dataset in datasets for reject in dataset.rejects())
     return "".join(json.dumps(reject._asdict(), ensure_ascii=False) + "\n" for reject in rejects)
 
 
@@ -196,7 +185,7 @@ def write_skipped_rows(run_dir: RunDir, skipped: str) -> bool:
     with suppress(RunDirBusy), _locked(run_dir.path):
         file = run_dir.skipped_file
         if not run_dir.is_ours and (_is_a_list_of_skipped_rows(file) or not os.path.lexists(file)):
-            write_text(run_dir.skipped_file, skipped)
+            write_text(file, skipped)
             return True
     return False
 
@@ -215,7 +204,7 @@ def _locked(path: Path) -> Iterator[None]:
             if not path.exists():
                 path.mkdir(parents=True, exist_ok=True)
                 stack.callback(_remove_if_empty, path)
-            held = stack.enter_context(try_lock(path / ".erniekit.lock"))
+            held = stack.enter_context(files.try_lock(path / ".erniekit.lock"))
         except OSError as error:
             raise ConfigError(
                 f"Cannot write to {path}: {error.strerror}. Choose another output_dir."

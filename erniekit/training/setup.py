@@ -13,8 +13,9 @@ from erniekit.checkpoint.output_files import input_files
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.checkpoint.trainable_model import TrainableModel
 from erniekit.checkpoint.training_state import CheckpointState
+from erniekit.checkpoint.tuned_model import check_base
 from erniekit.config import Config, FinetuningArguments
-from erniekit.config.config import default_settings
+from erniekit.config.config import default_settings, public_settings
 from erniekit.config.runtime import Runtime, has_bfloat16, on_device
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.step_counter import StepCounter
@@ -39,7 +40,7 @@ from erniekit.training.parallel.stage3 import Stage3
 from erniekit.training.report import Reporter
 from erniekit.training.resume import ResumeManager, RunIdentity, choose_base_commit
 from erniekit.training.run_dir_writer import RunDirLock, lock_run_dir
-from erniekit.training.trackers import check_installed, open_trackers
+from erniekit.training.trackers import TrackedRun, Trackers, check_installed
 from erniekit.training.trainer import BestMetricTracker, Trainer
 from erniekit.utils.text import counted, some_of
 
@@ -136,15 +137,15 @@ def build_trainer(
     for warning in check_fit(trainable.files, datasets):
         emitter.warn(warning, code="context_exceeded")
 
-    # 3. The checkpoint to resume from. A run that has begun ends as it began.
-    identity = _build_identity(resolved, base, trainable, loss, dims)
+    # 3. The checkpoint to resume from. A resumed run keeps its defaults and precision.
+    identity = _build_identity(resolved, trainable, loss, dims)
     resumed = resume.resume(identity, resolved.loader)
     if not (resumed or resume.is_extending):
         if earlier_defaults:  # The folder's run is replaced, so its defaults do not hold.
             earlier_defaults = {}
             resolved = defaults.resolve(config, train_data, hidden_size, {})
             trainable = TrainableModel(base, resolved.config.model, processor.tokenizer, runtime)
-            identity = _build_identity(resolved, base, trainable, loss, dims)
+            identity = _build_identity(resolved, trainable, loss, dims)
         _check_unused_settings(config, base, loss, emitter)
     if resumed and _resumes_in_float32(resumed, runtime, args, loss, emitter):
         runtime = dataclasses.replace(runtime, compute_dtype="float32")
@@ -163,9 +164,8 @@ def build_trainer(
         # A resumed run holds out the rows that it began with.
         eval_loader.plan = eval_loader.plan.with_version(loader.plan.version)
         evaluator = Evaluator(eval_loader, loss, scoring, runtime, args, loader.dataset)
-    best = _build_best_tracker(
-        args, evaluator.scoring if evaluator else scoring, loss, eval_loaders
-    )
+        scoring = evaluator.scoring
+    best = _build_best_tracker(args, scoring, loss, eval_loaders)
     device = DeviceSpec.query(runtime, trainable.files.config.head_dim, dims.local_size)
     budget = MemoryBudget(trainable, loader, args, runtime, device)
     if memory_warning := budget.warning():
@@ -209,13 +209,16 @@ def build_trainer(
         latest_step=steps_done,
     )
     _note_plan(parallel, schedule, loader, checkpoints, emitter)
-    metrics_logger = MetricsLogger(emitter, step_counter, sum(loader.plan.quotas), resumed)
-    cleanup.callback(metrics_logger.close)
+    trackers = Trackers(emitter)
+    epoch_rows = sum(loader.plan.quotas)
+    metrics_logger = MetricsLogger(emitter, trackers, step_counter, epoch_rows, resumed)
+    cleanup.callback(trackers.close)
     cleanup.callback(parallel.close)
     if writer:
         tracking_id = writer.tracking_id(is_new_run=not resumed)
-        trackers = open_trackers(args, run_dir, tracking_id, identity.settings, emitter)
-        metrics_logger.write_to(run_dir.metrics, trackers)
+        public = public_settings(identity.settings)
+        trackers.open(args, run_dir, TrackedRun(run_dir.path.resolve().name, tracking_id, public))
+        metrics_logger.write_to(run_dir.metrics)
     likely_causes = defaults.likely_causes(resolved, step_counter.total, hidden_size)
     return Trainer(
         args=args,
@@ -263,13 +266,10 @@ def _build_runtime(config: Config, dims: ParallelDims) -> Runtime:
 
 
 def _build_identity(
-    resolved: defaults.ResolvedConfig,
-    base: ModelFiles,
-    trainable: TrainableModel,
-    loss: Loss,
-    dims: ParallelDims,
+    resolved: defaults.ResolvedConfig, trainable: TrainableModel, loss: Loss, dims: ParallelDims
 ) -> RunIdentity:
     """Describe what the run is made from. Raises unless all nodes have the same weights."""
+    base = trainable.base
     # One rank of each node hashes the weights.
     model, *other_models = dims.all_gather(base.identity if dims.local_rank == 0 else None)
     for other in filter(None, other_models):
@@ -296,14 +296,16 @@ def _build_identity(
 def _check_unused_settings(
     config: Config, base: ModelFiles, loss: Loss, emitter: EventEmitter
 ) -> None:
-    """Refuse settings that a new run would ignore to its harm, and note the harmless ones."""
+    """Refuse settings that a new run must not ignore, and note the harmless unused ones."""
     loss.check_settings()
     if base.attention_dropout and config.model.attention_dropout is None:
         raise ConfigError(
             f"{base.name} asks to be trained with attention_dropout: {base.attention_dropout}, "
             "which is not implemented. To train it without, add attention_dropout=0."
         )
-    prefixes: tuple[str, ...] = () if config.model.fine_tuning == "LoRA" else ("lora_", "rslora")
+    prefixes: tuple[str, ...] = ()
+    if config.model.fine_tuning != "LoRA":
+        prefixes += ("lora_", "rslora")
     if not base.has_experts:
         prefixes += ("moe_",)
     settings = config.flat()
@@ -343,10 +345,8 @@ def _resumes_in_float32(
 def _build_best_tracker(
     args: FinetuningArguments, scoring: Scoring, loss: Loss, eval_loaders: list[BatchLoader]
 ) -> BestMetricTracker:
-    lower_is_better = {
-        "loss": True,
-        **dict.fromkeys(("token_accuracy", *loss.best_model_metrics), False),
-    }
+    lower_is_better = {"loss": True, "token_accuracy": False}
+    lower_is_better |= dict.fromkeys(loss.best_model_metrics, False)
     lower_is_better |= {name: metric.lower_is_better for name, metric in scoring.metrics.items()}
     digests = [source["content"] for loader in eval_loaders for source in loader.dataset.identity()]
     return BestMetricTracker(args, lower_is_better, digests)
@@ -361,8 +361,8 @@ def _choose_trained_rows(
 ) -> None:
     """Check the initial adapter and choose the embedding rows to train, by the base's weights."""
     if trainable.initial_adapter:
-        dims.from_first_rank(trainable.check_initial_adapter)
         folder = trainable.initial_adapter.folder
+        dims.from_first_rank(lambda: check_base(folder, trainable.base))
         text = f"Starting from {folder}, with its own layers, ranks and alphas."
         emitter.note(text, code="initial_adapter")
     if resumed:

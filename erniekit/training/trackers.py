@@ -2,14 +2,14 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit import registry
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.config import FinetuningArguments
-from erniekit.config.config import public_settings
 from erniekit.errors import ConfigError
 from erniekit.training.events import EventEmitter
 
@@ -20,6 +20,7 @@ class TrackedRun(NamedTuple):
     name: str
     #: The same after a resume, so that a service continues the same curves.
     id: str
+    #: Without the settings that hold a prompt or data.
     settings: Mapping[str, Any]
 
 
@@ -49,51 +50,39 @@ def check_installed(names: Iterable[str]) -> None:
 class Trackers:
     """A run's trackers together. One that fails is dropped, with a warning."""
 
-    def __init__(self, folders: Mapping[str, Path], run: TrackedRun, emitter: EventEmitter) -> None:
-        """Open the trackers that are the keys of `folders`."""
+    def __init__(self, emitter: EventEmitter) -> None:
         self._emitter = emitter
-        self._open: dict[str, Tracker] = {}
-        for name, folder in folders.items():
-            try:
+        self._trackers: dict[str, Tracker] = {}
+
+    def open(self, args: FinetuningArguments, run_dir: RunDir, run: TrackedRun) -> None:
+        """Open the trackers of `report_to`. Until then, `add` does nothing."""
+        for name in dict.fromkeys(args.report_to):
+            folder = Path(args.logging_dir or run_dir.tracker_dirs[name]).expanduser()
+            with self._dropping_on_error(name):
                 folder.mkdir(parents=True, exist_ok=True)
-                self._open[name] = registry.load(registry.TRACKERS[name])(folder, run)
-            except Exception as error:  # Each library has its own.
-                self._give_up(name, error)
+                self._trackers[name] = registry.load(registry.TRACKERS[name])(folder, run)
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._each(lambda tracker: tracker.add(step, metrics))
+        for name, tracker in list(self._trackers.items()):
+            with self._dropping_on_error(name):
+                tracker.add(step, metrics)
 
     def close(self) -> None:
-        self._each(lambda tracker: tracker.close())
+        for name, tracker in list(self._trackers.items()):
+            with self._dropping_on_error(name):
+                tracker.close()
 
-    def _each(self, call: Callable[[Tracker], None]) -> None:
-        for name, tracker in list(self._open.items()):
-            try:
-                call(tracker)
-            except Exception as error:
-                del self._open[name]
-                self._give_up(name, error)
-
-    def _give_up(self, name: str, error: Exception) -> None:
-        self._emitter.warn(
-            f"Warning: {name} failed ({type(error).__name__}: {str(error)[:300]}), so training "
-            "continues without it. metrics.jsonl has every metric.",
-            code="tracker_failed",
-        )
-
-
-def open_trackers(
-    args: FinetuningArguments,
-    run_dir: RunDir,
-    tracking_id: str,
-    settings: Mapping[str, Any],
-    emitter: EventEmitter,
-) -> Trackers:
-    """Open the trackers of `report_to`. They get no setting that holds a prompt or data."""
-    names = args.report_to
-    folders = {n: Path(args.logging_dir or run_dir.tracker_dirs[n]).expanduser() for n in names}
-    run = TrackedRun(run_dir.path.resolve().name, tracking_id, public_settings(settings))
-    return Trackers(folders, run, emitter)
+    @contextmanager
+    def _dropping_on_error(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each library has its own exceptions.
+            self._trackers.pop(name, None)
+            self._emitter.warn(
+                f"Warning: {name} failed ({type(error).__name__}: {str(error)[:300]}), so training "
+                "continues without it. metrics.jsonl has every metric.",
+                code="tracker_failed",
+            )
 
 
 class VisualDL(Tracker):
@@ -106,7 +95,7 @@ class VisualDL(Tracker):
 
     def add(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
-            self._writer.add_scalar(name.replace("%", "_"), value, step)  # It refuses that sign.
+            self._writer.add_scalar(name.replace("%", "_"), value, step)  # "%" is not allowed.
 
     def close(self) -> None:
         self._writer.close()

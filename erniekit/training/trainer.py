@@ -58,7 +58,7 @@ class Trainer:
 
     Attributes:
         parallel: The model, with its initial weights, and the optimizer, under the run's sharding.
-        loader: The training batches. It stands where `resumed` left it.
+        loader: The training batches. It is at the position that `resumed` stored.
         new_aux_loss: Makes the MoE auxiliary losses of one step.
         step_counter: The run's number of steps, which for a long run is an estimate at first.
         resumed: The state of the checkpoint to resume from, or None for a new run.
@@ -90,7 +90,7 @@ class Trainer:
         self.step = self.resumed.step if self.resumed else 0
         #: Whether a stop has cut this step's evaluation short.
         self._eval_is_pending = False
-        #: By step, for the last and the best. After a resume, they are made again on need.
+        #: By step, for the last and the best. After a resume, they are recomputed if needed.
         self._eval_results: dict[int, EvalResult] = {}
 
     def train(self) -> Verdict | None:
@@ -102,7 +102,7 @@ class Trainer:
             self._compute_reference_logprobs()
         if not self.resumed:
             self._evaluate_before_training()
-        # Until now, a signal had nothing to destroy. From here to the result, it has.
+        # From here on there is progress to lose, so a signal saves a checkpoint first.
         with self.stop.on_signals(announces=self.dims.local_rank == 0):
             if self.resumed:
                 self._resume(self.resumed)
@@ -193,7 +193,7 @@ class Trainer:
         except EvalInterrupted:
             self._eval_is_pending = True
             return
-        self._log_evaluation(moment, result)
+        self.metrics_logger.log_evaluation(self.step, moment, result)
         self.best.update(self.step, result.metrics)
         kept = {step: old for step, old in self._eval_results.items() if step == self.best.step}
         self._eval_results = kept | {self.step: result}
@@ -254,7 +254,7 @@ class Trainer:
         if self.best.is_out_of_patience and not should_log:
             self._log_step(step, result)
 
-        # Several ranks can only go by what they have agreed on.
+        # Several ranks must all stop at the same step, so they use the all-reduced flag.
         stops = result.stop_is_requested if self.dims.world_size > 1 else self.stop.is_requested
         stops = stops or self._eval_is_pending
         if stops or is_due(args.save_strategy, args.save_steps) or self.best.kept_step == self.step:
@@ -267,11 +267,6 @@ class Trainer:
             values["grad_norm"] = result.grad_norm
         values["peak_memory_gib"] = peak_memory(self.runtime.device) / (1 << 30)
         self.metrics_logger.log_step(self.step, values)
-
-    def _log_evaluation(self, moment: str, result: EvalResult) -> None:
-        self.metrics_logger.log_evaluation(self.step, moment, result.metrics)
-        for warning in result.warnings:
-            self.emitter.warn(warning, code="eval_warning")
 
     def _compute_reference_logprobs(self) -> None:
         """Score the remaining batches with the initial weights, which DPO and KTO compare to."""
@@ -293,7 +288,7 @@ class Trainer:
         if not self.evaluator:
             return
         result = self.evaluator.run(self.model)
-        self._log_evaluation("before", result)
+        self.metrics_logger.log_evaluation(self.step, "before", result)
         result = self.evaluator.with_sample_answer(self.model, result)
         if self.best.keeps_checkpoint and f"eval_{self.best.metric}" not in result.metrics:
             raise ConfigError(
@@ -340,7 +335,7 @@ class Trainer:
             self.emitter.warn(text, code="output_not_written")
 
     def _resume(self, state: CheckpointState) -> None:
-        """Restore the best step, weights and optimizer, and make up a pending evaluation."""
+        """Restore the best step, weights and optimizer, and run a pending evaluation."""
         if state.best:
             self._restore_best(state.best)
         self.checkpoints.load(state.step)
@@ -413,9 +408,8 @@ class Trainer:
         result = None
         if self.evaluator:
             result = self._eval_results.get(result_step) or self.evaluator.run(self.model)
-            self.reporter.add_answers(
-                "after", self.evaluator.with_sample_answer(self.model, result)
-            )
+            with_answer = self.evaluator.with_sample_answer(self.model, result)
+            self.reporter.add_answers("after", with_answer)
         if self.dims.rank != 0:
             return None
         best = self.best
@@ -491,7 +485,7 @@ class BestMetricTracker:
         return BestStep(self.metric, self._greater_is_better, *best, self._eval_data)
 
     def restore(self, saved: BestStep) -> bool:
-        """Take over a checkpoint's best step. Returns False if its metric or data were others."""
+        """Take over a checkpoint's best step. Returns False if its metric or data differ."""
         has_same_data = saved.rows is None or saved.rows == self._eval_data
         criterion = (self.metric, self._greater_is_better)
         if not has_same_data or (saved.metric, saved.greater_is_better) != criterion:

@@ -49,7 +49,7 @@ class ShardingGroups(NamedTuple):
 
 
 class DataParallel:
-    """A model and its optimizer, of which every rank holds all. The ZeRO stages extend this.
+    """A model and its optimizer, both replicated on every rank. The ZeRO stages extend this.
 
     It loads the weights into the empty model that it is given. Every rank calls its methods
     together.
@@ -144,7 +144,7 @@ def _give_master_gradients(model: Model) -> None:
 class ShardedOptimizer(DataParallel):
     """What stages 1 and 2 have in common: each weight's optimizer state is whole on one rank."""
 
-    #: A parameter's generated name -> its owner's place in the group.
+    #: A parameter's generated name -> its owner's rank in the sharding group.
     _owners: dict[str, int]
 
     def local_state(self, path: str) -> dict[str, Tensor]:
@@ -153,9 +153,10 @@ class ShardedOptimizer(DataParallel):
 
     def full_state(self, path: str, kind: str, shape: list[int]) -> NDArray[Any]:
         local, group = self.local_state(path), self.groups.shards
-        values = (
-            paddle.to_tensor(to_array(local[kind])) if local else paddle.zeros(shape, "float32")
-        )
+        if local:
+            values = paddle.to_tensor(to_array(local[kind]))
+        else:
+            values = paddle.zeros(shape, "float32")
         owner = group.ranks[self._owners[self.parameters[path].name]]
         paddle.distributed.broadcast(values, owner, group)
         return to_array(values)
@@ -180,14 +181,14 @@ class Stage2(ShardedOptimizer):
 
     def _wrap(self, loader: WeightLoader) -> None:
         loader.fill_all()
-        where = {"group": self.groups.shards, "device": self.runtime.kind}
+        placement = {"group": self.groups.shards, "device": self.runtime.kind}
         # Paddle gives each in turn to the emptiest rank, so a large one must not come last.
         weights = sorted(self.parameters.values(), key=lambda weight: -int(weight.size))
         self.optimizer = GroupShardedOptimizerStage2(
-            weights, self.optimizer, pretrain_sync_models=False, **where
+            weights, self.optimizer, pretrain_sync_models=False, **placement
         )
         self.wrapped = GroupShardedStage2(
-            self.model, self.optimizer, buffer_max_size=STAGE_2_BUCKET, **where
+            self.model, self.optimizer, buffer_max_size=STAGE_2_BUCKET, **placement
         )
         self._owners = self.optimizer.param2rank
 

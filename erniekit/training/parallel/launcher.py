@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from erniekit import distributed
 from erniekit.config import Config, FinetuningArguments
 from erniekit.data.batching.loader import BatchLayout
 from erniekit.device import accelerator_counts, original_environment, prepare_device
-from erniekit.distributed import ParallelDims
+from erniekit.distributed import ParallelDims, under_launcher
 from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.training.events import Callback, EventEmitter, RunResult, StopRequest
 from erniekit.training.parallel.worker import COMMAND, JobDir
@@ -58,7 +57,7 @@ def find_rendezvous(master: str, node: int) -> Rendezvous:
     name, _, port = master.partition(":")
     if not 0 < int(port) < 1 << 16:
         raise ConfigError(f"master: {port} is no port. Choose one from 1024 to 65535.")
-    address = _resolved(name)
+    address = _resolve_host(name)
     if address in _local_addresses():
         return Rendezvous(f"{address}:{port}", address)
     host = _address_towards(address)
@@ -72,7 +71,7 @@ def find_rendezvous(master: str, node: int) -> Rendezvous:
     )
 
 
-def _resolved(name: str) -> str:
+def _resolve_host(name: str) -> str:
     try:
         address = socket.gethostbyname(name)
     except (OSError, UnicodeError):
@@ -136,7 +135,7 @@ def inherited_job_hidden(args: FinetuningArguments) -> Iterator[None]:
     # A scheduler, or Paddle's `spawn`, can start ranks without the launcher.
     is_scheduled = "PADDLE_CURRENT_ENDPOINT" in os.environ and not _asks_for_ranks(args)
     has_peers = ParallelDims.from_env().world_size > 1
-    is_rank = distributed.under_launcher() or (is_scheduled and has_peers)
+    is_rank = under_launcher() or (is_scheduled and has_peers)
     names = [] if is_rank else list(filter(_JOB_VARIABLE.fullmatch, os.environ))
     hidden = {name: os.environ.pop(name) for name in names}
     try:
@@ -151,11 +150,11 @@ def _asks_for_ranks(args: FinetuningArguments) -> bool:
 
 def ranks_to_start(args: FinetuningArguments) -> Ranks | None:
     """Return the ranks that this node must start, or None if this process trains by itself."""
-    if distributed.under_launcher() or not _asks_for_ranks(args):
+    if under_launcher() or not _asks_for_ranks(args):
         return None
-    rendezvous = (
-        find_rendezvous(str(args.master), args.node_rank) if args.nnodes > 1 else Rendezvous()
-    )
+    rendezvous = Rendezvous()
+    if args.nnodes > 1:
+        rendezvous = find_rendezvous(str(args.master), args.node_rank)
     kind = prepare_device(args.device).partition(":")[0]
     visible = accelerator_counts().get(kind)
     count = args.nproc_per_node if isinstance(args.nproc_per_node, int) else visible or 1
@@ -164,7 +163,7 @@ def ranks_to_start(args: FinetuningArguments) -> Ranks | None:
             f"nproc_per_node is {count}, and {visible} {kind} devices are visible. "
             "Each rank needs its own: lower it, or use auto."
         )
-    BatchLayout.from_args(args, 0, count * args.nnodes)
+    BatchLayout.from_args(args, 0, count * args.nnodes)  # Refuses a bad batch size early.
     ranks = Ranks(count, kind == "cpu", args.nnodes, args.node_rank, rendezvous)
     return ranks if count * args.nnodes > 1 else None
 
@@ -212,8 +211,8 @@ def _start_launcher(ranks: Ranks, job: JobDir) -> subprocess.Popen[bytes]:
 
 
 def _environment(ranks: Ranks) -> dict[str, str]:
-    users = {k: v for k, v in original_environment().items() if not _JOB_VARIABLE.fullmatch(k)}
-    environment = cpu_environment(ranks.per_node) | {"GLOG_minloglevel": "2"} | users
+    inherited = {k: v for k, v in original_environment().items() if not _JOB_VARIABLE.fullmatch(k)}
+    environment = cpu_environment(ranks.per_node) | {"GLOG_minloglevel": "2"} | inherited
     # The ranks must run this copy of the package, even where it is not installed.
     paths = [str(Path(__file__).parents[3]), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -278,11 +277,9 @@ def _conclude(outcomes: list[Any], job: JobDir, stop: StopRequest) -> RunResult:
     if stop.is_requested:
         raise stop.error("Stopped without saving. Run the same command again to resume.")
     if silent := [rank for rank, outcome in enumerate(outcomes) if outcome is None]:
-        logs = (
-            [job.rank_log(rank) for rank in silent]
-            if job.rank_log(0).exists()
-            else [job.launcher_log]
-        )
+        logs = [job.rank_log(rank) for rank in silent]
+        if not job.rank_log(0).exists():  # No rank was started.
+            logs = [job.launcher_log]
         unseen = [line for log in logs for line in job.new_lines(log).splitlines()[-30:]]
         message = (
             f"Local rank {', '.join(map(str, silent))} crashed or was killed. If nothing here says "

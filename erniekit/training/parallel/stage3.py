@@ -29,8 +29,8 @@ class Stage3(DataParallel):
             if self.runtime.offload and sliced.name in paths:
                 self.local_state(paths[sliced.name])
 
-        where = {"group": self.groups.shards, "device": self.runtime.kind}
-        self.wrapped = _BlockwiseStage3(self.model, loader, offload, self.optimizer, **where)
+        options = {"group": self.groups.shards, "device": self.runtime.kind}
+        self.wrapped = _BlockwiseStage3(self.model, loader, offload, self.optimizer, **options)
 
     def optimizer_step(self) -> None:
         self.wrapped.release_frozen(*self.model.blocks())
@@ -84,7 +84,7 @@ class _BlockwiseStage3(paddle_stage3.GroupShardedStage3):
     """
 
     def __init__(
-        self, model: Model, loader: WeightLoader, after_slicing: Any, optimizer: Any, **where: Any
+        self, model: Model, loader: WeightLoader, after_slicing: Any, optimizer: Any, **options: Any
     ) -> None:
         self.__dict__.update(_loader=loader, _after_slicing=after_slicing)
         # What is smaller than any matrix of the base is not worth a collective of its own.
@@ -95,7 +95,7 @@ class _BlockwiseStage3(paddle_stage3.GroupShardedStage3):
             segment_size=min(int(matrix.size) for matrix in base) - 1,
             pretrain_sync_models=False,
             sync_comm=True,
-            **where,
+            **options,
         )
 
     def release_frozen(self, *blocks: nn.Layer) -> None:
