@@ -93,7 +93,7 @@ def test_auto_is_one_process_on_the_cpu(cli, config, sim):
     assert "multiple of 2" in cli(
         "train", config, "nproc_per_node=2", "global_batch_size=3", exit_code=2
     )
-    assert "2 sim cards" in run(
+    assert "2 sim devices" in run(
         "train", config, "device=sim", "nproc_per_node=3", exit_code=2, **sim
     )
 
