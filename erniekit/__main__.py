@@ -1,6 +1,6 @@
 """Run the command line as `python -m erniekit`."""
 
 from erniekit.cli.main import main
-from erniekit.utils.process import leave
+from erniekit.utils.process import exit_process
 
-leave(main())
+exit_process(main())

@@ -9,7 +9,7 @@ from typing import Any
 
 from erniekit.errors import DeviceError
 from erniekit.utils.cpu import cpu_environment
-from erniekit.utils.process import blocked, preserve_signal_handlers, quietly
+from erniekit.utils.process import block_signals, preserve_signal_handlers, quietly
 
 _PACKAGES = {"gpu": "paddlepaddle-gpu", "xpu": "paddlepaddle-xpu"}
 #: What Baidu's own trainers set on XPU. Despite its name, the first selects float32 arithmetic for
@@ -124,7 +124,7 @@ def import_paddle() -> Any:
         os.environ.setdefault(variable, value)
     try:
         # A SIGTERM meanwhile waits for the program's own handler.
-        with quietly(), blocked([signal.SIGTERM]), preserve_signal_handlers([signal.SIGTERM]):
+        with quietly(), block_signals([signal.SIGTERM]), preserve_signal_handlers([signal.SIGTERM]):
             import paddle
     except ModuleNotFoundError as error:
         if error.name != "paddle":

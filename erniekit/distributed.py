@@ -158,7 +158,7 @@ def raise_if_another_rank_failed() -> None:
 
 
 @contextmanager
-def joined(dims: ParallelDims) -> Iterator[None]:
+def process_group(dims: ParallelDims) -> Iterator[None]:
     """Initialise the process group, and report this rank's failure to the other ranks."""
     if dims.world_size == 1:
         yield

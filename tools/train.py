@@ -7,6 +7,6 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     from erniekit.cli.main import main
-    from erniekit.utils.process import leave
+    from erniekit.utils.process import exit_process
 
-    leave(main(["train", *sys.argv[1:]]))
+    exit_process(main(["train", *sys.argv[1:]]))

@@ -188,10 +188,10 @@ class MetricsFile:
     path: Path
 
     def entries(self) -> list[dict[str, Any]]:
-        return files.json_lines(self.path)
+        return files.read_json_lines(self.path)
 
     def append(self, entry: dict[str, Any]) -> None:
-        with files.naming(self.path), self.path.open("a", encoding="utf-8") as file:
+        with files.with_filename(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(entry) + "\n")
 
     def latest(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from erniekit.config.validators import Mark, marked
 from erniekit.errors import ConfigError
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import read_array, stored_shapes
-from erniekit.models.tensor_refs import resized
+from erniekit.models.tensor_refs import resize_tensor_ref
 from erniekit.models.trainable import TrainableSpec
 
 
@@ -77,7 +77,7 @@ def _read_embedding(
     """Read an embedding or the LM head with its tuned rows: all rows, or those of `ids`."""
     values = saved.values if saved else {}
     read = values.get(f"{path}.weight") or files.weights[f"{path}.weight"].read_hf
-    table = resized(read(), files.config.vocab_size)
+    table = resize_tensor_ref(read(), files.config.vocab_size)
     wanted = range(len(table)) if ids is None else ids
     if ids is not None:
         table = table[list(ids)]

@@ -188,7 +188,7 @@ class PredictProgress:
             "reading": decoding,
         }
         is_new = not (self.path.exists() and self.path.stat().st_size)
-        stored: list[Any] = [header] if is_new else files.json_lines(self.path) or [None]
+        stored: list[Any] = [header] if is_new else files.read_json_lines(self.path) or [None]
         first, *lines = stored
         if not (isinstance(first, dict) and first.keys() >= {"format_version", "fingerprint"}):
             raise ConfigError(
@@ -207,5 +207,5 @@ class PredictProgress:
 
     def add(self, row: int, answer: dict[str, Any]) -> None:
         self.answers[row] = answer | {"row": row}
-        with files.naming(self.path), self.path.open("a", encoding="utf-8") as file:
+        with files.with_filename(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(self.answers[row]) + "\n")

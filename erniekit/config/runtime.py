@@ -35,7 +35,7 @@ def on_device(name: str, dims: ParallelDims) -> Iterator[None]:
     if on_cpu and dims.world_size > 1:
         os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
     heap = freed_memory_kept(for_long=True) if on_cpu else contextlib.nullcontext()
-    with heap, distributed.joined(dims):
+    with heap, distributed.process_group(dims):
         try:
             yield
         finally:

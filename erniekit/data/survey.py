@@ -12,7 +12,7 @@ from erniekit.data.formats.columns import Columns
 from erniekit.data.formats.conversation import Conversation, conversations_in
 from erniekit.data.formats.detection import to_fields
 from erniekit.data.formats.fields import Guess, UnknownFields, UnwantedField, as_override
-from erniekit.data.samples.preprocessor import build_reading
+from erniekit.data.samples.preprocessor import build_read_options
 from erniekit.data.sources.discovery import Source, find
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.replies import Reply
@@ -103,7 +103,9 @@ def survey(path: str, settings: DataArguments, stage: str | None) -> Survey:
 
 
 def _read_rows(path: str, settings: DataArguments, columns: Columns) -> Iterator[_Row]:
-    reading = build_reading(settings.encoding, columns, has_custom_parser=False, reads_images=True)
+    reading = build_read_options(
+        settings.encoding, columns, has_custom_parser=False, reads_images=True
+    )
     for origin in find(Source(path), path, "train").origins:
         for record in origin.records(reading):
             if isinstance(record, Record) and not record.repeats_header:

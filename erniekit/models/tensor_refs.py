@@ -71,13 +71,13 @@ class ResizedTensorRef(NamedTuple):
         return self.table.name
 
     def read_hf(self) -> NDArray[Any]:
-        return resized(self.table.read_hf(), self.hf_shape[0])
+        return resize_tensor_ref(self.table.read_hf(), self.hf_shape[0])
 
 
 WeightRef = TensorRef | StackedTensorRef | ResizedTensorRef
 
 
-def resized(table: NDArray[Any], tokens: int) -> NDArray[Any]:
+def resize_tensor_ref(table: NDArray[Any], tokens: int) -> NDArray[Any]:
     """Cut or extend an embedding table to `tokens` rows.
 
     A new row is the mean of the others, so its token starts no likelier than an average one.

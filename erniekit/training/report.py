@@ -24,7 +24,7 @@ from erniekit.evaluation.verdict import Verdict, comparison_table, format_table
 from erniekit.training.defaults import stored_defaults
 from erniekit.training.events import EventEmitter
 from erniekit.training.run_dir_writer import RunDirWriter
-from erniekit.utils.files import json_lines
+from erniekit.utils.files import read_json_lines
 from erniekit.utils.text import printable
 
 _WORST_ROWS = 25
@@ -81,7 +81,7 @@ class Reporter:
             self.emitter.note(table, code="eval_comparison")
             verdict = verdicts.NOT_EVALUATED_BEFORE
             if before:
-                answers = json_lines(self.run_dir.answers["before"])
+                answers = read_json_lines(self.run_dir.answers["before"])
                 evidence = dataclasses.replace(
                     evaluator.evidence(before, answers, after, metric),
                     training_loss=self._final_training_loss(step),
@@ -121,8 +121,10 @@ def build_report(run_dir: RunDir, step: int, verdict: Verdict) -> str:
     series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in evaluated}
     for name in ("loss", *series, *_LATER_CHARTS):
         series[name] = {"training": _points(entries, name), **series.get(name, {})}
-    earlier = {(a["row"], a["question"]): a for a in json_lines(run_dir.answers["before"])}
-    answers = sorted(json_lines(run_dir.answers["after"]), key=lambda answer: answer["quality"])
+    earlier = {(a["row"], a["question"]): a for a in read_json_lines(run_dir.answers["before"])}
+    answers = sorted(
+        read_json_lines(run_dir.answers["after"]), key=lambda answer: answer["quality"]
+    )
     imperfect = [answer for answer in answers if answer["quality"] < 1]
     shown = imperfect[:_WORST_ROWS] or answers[:3]
     charts = {name: _chart(name, lines, last) for name, lines in series.items()}

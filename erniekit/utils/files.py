@@ -53,7 +53,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which is renamed to `path` if the block succeeds."""
     partial = _partial_name(path)
     try:
-        with naming(path):
+        with with_filename(path):
             yield partial
             partial.replace(path)
     finally:
@@ -62,7 +62,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def with_filename(path: Path) -> Iterator[None]:
     """Add `path` to an OSError that has no file name, such as a failed write to an open file."""
     try:
         yield
@@ -80,7 +80,7 @@ def file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def mapped(path: Path) -> memoryview:
+def mmap_file(path: Path) -> memoryview:
     """Memory-map a file read-only, so that the ranks of a node share its pages.
 
     Python's `mmap` keeps a descriptor open, and a thousand sources would run out of them.
@@ -107,7 +107,7 @@ def atomic_folder(target: Path) -> Iterator[Path]:
     partial = _partial_name(target)
     partial.mkdir(parents=True)
     try:
-        with naming(target):
+        with with_filename(target):
             yield partial
             for path in (*partial.iterdir(), partial):
                 _flush(path)
@@ -178,7 +178,7 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def json_lines(path: Path) -> list[Any]:
+def read_json_lines(path: Path) -> list[Any]:
     """Read a JSON Lines file, if it exists, skipping lines that a kill or a power cut damaged."""
     if not path.exists():
         return []

@@ -33,7 +33,7 @@ def usable_cores() -> int:
     return min(cores or 1, 1 << 20 if quota == "max" else math.ceil(int(quota) / int(period)))
 
 
-def leave(exit_code: int) -> NoReturn:
+def exit_process(exit_code: int) -> NoReturn:
     """Exit the process. The caller must have closed its files."""
     if "PADDLE_LOCAL_RANK" not in os.environ:
         sys.exit(exit_code)
@@ -107,7 +107,7 @@ def preserve_signal_handlers(numbers: Iterable[int]) -> Iterator[None]:
 
 
 @contextmanager
-def blocked(numbers: Iterable[int]) -> Iterator[None]:
+def block_signals(numbers: Iterable[int]) -> Iterator[None]:
     """Block these signals in this thread. Threads and processes started meanwhile keep the mask."""
     earlier = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
@@ -125,7 +125,7 @@ def stop_signals_in_idle_thread() -> Iterator[None]:
     done = threading.Event()
     threading.Thread(target=done.wait, daemon=True).start()
     try:
-        with blocked(STOP_SIGNALS):
+        with block_signals(STOP_SIGNALS):
             yield
     finally:
         done.set()

@@ -15,10 +15,7 @@ from support import tiny
 from support.rows import contents
 from support.running import ROOT
 
-from erniekit import (
-    SFTReader,
-    load_config,
-)
+from erniekit import SFTReader, load_config
 from erniekit.utils.files import json_digest
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -10,7 +10,7 @@ from support.running import ROOT, rewind
 
 from erniekit import ErnieKitError, Interrupted, load_config, train
 from erniekit.training.events import CODES
-from erniekit.utils.files import json_lines
+from erniekit.utils.files import read_json_lines
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def log(tmp_path):
 
 
 def values(log, key, kind=None):
-    return [line[key] for line in json_lines(log) if kind in (None, line["kind"])]
+    return [line[key] for line in read_json_lines(log) if kind in (None, line["kind"])]
 
 
 @pytest.mark.parametrize("ranks", [1, slow(2)])

@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from erniekit.data.images.files import ImageFile
 from erniekit.data.images.placeholders import ImageInputs, ImageSpan
-from erniekit.utils.files import mapped, read_json
+from erniekit.utils.files import mmap_file, read_json
 from erniekit.utils.text import counted
 
 #: Part of an index's key, so one of another version is built again and never opened.
@@ -185,7 +185,7 @@ class Index:
     def open(cls, folder: Path, files: list[str]) -> "Index":
         manifest = read_json(folder / MANIFEST)
         tables = {
-            name: np.frombuffer(mapped(folder / f"{name}.bin"), dtype)
+            name: np.frombuffer(mmap_file(folder / f"{name}.bin"), dtype)
             for name, dtype in TABLES.items()
         }
         return cls(folder, files, manifest, **tables)

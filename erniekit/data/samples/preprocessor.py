@@ -26,7 +26,7 @@ from erniekit.data.formats.parsers import parse_with_images
 from erniekit.data.images.loader import WatchedFile, rewatch_file
 from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import Parsed, SampleBuilder
-from erniekit.data.sources.containers import Reading
+from erniekit.data.sources.containers import ReadOptions
 from erniekit.data.sources.records import Record
 from erniekit.data.sources.tables import Headers
 from erniekit.errors import ConfigError, DataError
@@ -136,9 +136,9 @@ class Preprocessor:
         return Columns(self.settings.columns)
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ReadOptions:
         """The options with which files are read into records."""
-        return build_reading(
+        return build_read_options(
             self.settings.encoding,
             self.columns,
             has_custom_parser=self.custom_parser is not None,
@@ -213,15 +213,15 @@ class Preprocessor:
             ) from None
 
 
-def build_reading(
+def build_read_options(
     encoding: str, columns: Columns, *, has_custom_parser: bool, reads_images: bool
-) -> Reading:
+) -> ReadOptions:
     """Build the options with which files are read into records."""
 
     def strength(names: Iterable[str]) -> int:
         return detection.header_strength(map(columns.to_known_field, names))
 
-    return Reading(encoding, Headers(strength, has_custom_parser), reads_images)
+    return ReadOptions(encoding, Headers(strength, has_custom_parser), reads_images)
 
 
 def relist_opened_files() -> None:

@@ -14,7 +14,7 @@ from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import Parsed
 from erniekit.data.samples.loss_masks import render_last_turn
 from erniekit.data.samples.preprocessor import Preprocessor
-from erniekit.data.sources.containers import Reading
+from erniekit.data.sources.containers import ReadOptions
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.renderer import NotRendered
 from erniekit.data.tokenization.replies import Reply
@@ -102,7 +102,7 @@ class PromptParser:
             self._preprocessors.append(dataclasses.replace(preprocessor, task=task))
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ReadOptions:
         """The options for reading files, under which a prompt column alone makes a header."""
         reading, columns = self._preprocessors[0].reading, self._preprocessors[0].columns
 

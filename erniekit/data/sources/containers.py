@@ -29,7 +29,7 @@ _BYTE_ORDER_MARKS = {
 _START_CHARS = 1 << 16
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """The settings that decide how a file is split into records."""
 
     encoding: str
@@ -43,7 +43,7 @@ def data_suffix(path: Path) -> str:
 
 
 def read_records(
-    file: IO[bytes], path: Path, sheet: str | None, reading: Reading
+    file: IO[bytes], path: Path, sheet: str | None, reading: ReadOptions
 ) -> Iterator[Record | DataWarning]:
     """Yield the records of an open file. Raises only if the rest of it cannot be read."""
     name = str(path)
@@ -94,7 +94,9 @@ def _unzipped(file: IO[bytes], name: str) -> Any:
     return unzipped
 
 
-def _text_records(text: IO[str], path: Path, reading: Reading) -> Iterator[Record | DataWarning]:
+def _text_records(
+    text: IO[str], path: Path, reading: ReadOptions
+) -> Iterator[Record | DataWarning]:
     """Read a text file as PaddleOCR labels, a table, one document or JSON."""
     start = _peek(text, _START_CHARS).lstrip()
     headers = reading.headers

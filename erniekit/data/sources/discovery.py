@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 
 from erniekit.config import DataArguments
-from erniekit.data.sources.containers import Reading, data_suffix, read_records
+from erniekit.data.sources.containers import ReadOptions, data_suffix, read_records
 from erniekit.data.sources.memory import PREFIX, is_a, is_table, load_rows, memory_records
 from erniekit.data.sources.records import DataWarning, Record
 from erniekit.errors import ConfigError
@@ -188,7 +188,7 @@ class RecordSource(Protocol):
     def change_marker(self) -> Any:
         """Return a cheap value by which a change during indexing is noticed."""
 
-    def records(self, reading: Reading) -> Iterator[Record | DataWarning]: ...
+    def records(self, reading: ReadOptions) -> Iterator[Record | DataWarning]: ...
 
     def bytes_read(self) -> int:
         """Return how far `records` has read, for progress reports."""
@@ -258,7 +258,7 @@ class FileRecords:
         status = self._path.stat()
         return status.st_size, status.st_mtime_ns
 
-    def records(self, reading: Reading) -> Iterator[Record | DataWarning]:
+    def records(self, reading: ReadOptions) -> Iterator[Record | DataWarning]:
         try:
             self._file = self._path.open("rb")
         except OSError as error:
@@ -299,7 +299,7 @@ class MemoryRecords:
     def change_marker(self) -> Any:
         return len(self._rows)
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadOptions) -> Iterator[Record]:
         for record in memory_records(self._rows):
             self._rows_read = record.line
             yield record

@@ -23,7 +23,7 @@ from erniekit.errors import ConfigError, ErnieKitError, Interrupted
 from erniekit.training.events import Callback, EventEmitter, RunResult, StopRequest
 from erniekit.training.parallel.worker import COMMAND, JobDir
 from erniekit.utils.cpu import cpu_environment
-from erniekit.utils.process import STOP_SIGNALS, blocked, kill_descendants
+from erniekit.utils.process import STOP_SIGNALS, block_signals, kill_descendants
 
 LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.05
@@ -199,7 +199,7 @@ def _start_launcher(ranks: Ranks, job: JobDir) -> subprocess.Popen[bytes]:
     if master := ranks.rendezvous.master:
         flags += ["--nnodes", str(ranks.nodes), "--rank", str(ranks.node), "--master", master]
     # No signal may reach the launcher, which would kill the ranks while they save.
-    with job.launcher_log.open("w") as log, blocked(STOP_SIGNALS):
+    with job.launcher_log.open("w") as log, block_signals(STOP_SIGNALS):
         return subprocess.Popen(
             [*COMMAND, "launcher", str(job.folder), str(os.getpid()), *flags],
             env=_environment(ranks),

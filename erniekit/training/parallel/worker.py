@@ -19,7 +19,7 @@ from erniekit.device import import_paddle
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ErnieKitError, Interrupted
 from erniekit.training.events import Event, StopRequest
-from erniekit.utils.process import STOP_SIGNALS, exit_with_process, kill_descendants, leave
+from erniekit.utils.process import STOP_SIGNALS, exit_process, exit_with_process, kill_descendants
 
 # Python looks for modules in the working directory first, which may be a folder from anyone.
 COMMAND = [
@@ -108,7 +108,7 @@ def _rank(job: JobDir, launcher: int) -> None:
         outcome = RuntimeError(f"Rank {dims.rank} failed:\n{traceback.format_exc()}")
     # Paddle's launcher does not say which rank failed, nor how.
     job.put(f"outcome.{dims.local_rank}", outcome)
-    leave(1 if isinstance(outcome, Exception) else 0)
+    exit_process(1 if isinstance(outcome, Exception) else 0)
 
 
 def main() -> None:
