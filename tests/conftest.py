@@ -96,15 +96,15 @@ def config(tmp_path, model, data):
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
+def vision_models(tmp_path_factory):
     """A tiny vision model of each kind."""
     folder = tmp_path_factory.mktemp("seeing")
     return {family: images.write_model(folder / family, family) for family in images.KINDS}
 
 
 @pytest.fixture
-def qwen(seeing):
-    return seeing["qwen3_vl"]
+def qwen(vision_models):
+    return vision_models["qwen3_vl"]
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
 from erniekit.diagnostics.kernel_log import LOGGING, parse_kernel_calls
 from erniekit.ops import fused as kernels
-from erniekit.ops.cpu import kv_attention as in_place
+from erniekit.ops.cpu import kv_attention
 from erniekit.ops.cpu.backend import OneDnnOps
 from erniekit.ops.cpu.decode_graph import DecodeGraph
 
@@ -130,7 +130,10 @@ def test_doctor_reports_each_precision_of_an_accelerator(sim):
 
 @pytest.mark.parametrize(
     "fault",
-    [(in_place, "MASKED_SCORE", 0), (DecodeGraph, "rotate", lambda _, query, key: (query, key))],
+    [
+        (kv_attention, "MASKED_SCORE", 0),
+        (DecodeGraph, "rotate", lambda _, query, key: (query, key)),
+    ],
 )
 def test_doctor_sees_a_fault_that_only_generation_has(cli, monkeypatch, fault):
     monkeypatch.setattr(*fault)

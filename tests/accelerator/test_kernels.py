@@ -56,7 +56,9 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     judged = ["stage=KTO", f"train_dataset_path={data(random_judged(3))}", "eval_dataset_path="]
     cases += [("llama", [*judged, "fine_tuning=LoRA", "new_special_tokens=yes,<b>"])]
     models = {family: with_tokenizer(family, tmp_path / family) for family in TEXT_FAMILIES}
-    seeing = {family: images.write_model(tmp_path / family, family) for family in images.KINDS}
+    vision_models = {
+        family: images.write_model(tmp_path / family, family) for family in images.KINDS
+    }
     commands = []
     for precision in precisions:
         for family, job in cases:
@@ -66,7 +68,12 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
             commands.append(["chat", *common, "--prompt", "the cat", "--max-new-tokens", "2"])
         for family, job in itertools.product(images.KINDS, jobs):
             rows = images.write_mixed(tmp_path, "DPO" if job is jobs[1] else "SFT")
-            common = [config, "device=sim", f"model_name_or_path={seeing[family]}", "max_steps=1"]
+            common = [
+                config,
+                "device=sim",
+                f"model_name_or_path={vision_models[family]}",
+                "max_steps=1",
+            ]
             common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
             commands.append(["train", *common, *job, "do_eval=false", f"train_dataset_path={rows}"])
             commands.append(

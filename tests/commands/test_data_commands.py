@@ -98,11 +98,13 @@ def test_check_returns_its_findings_and_prints_nothing(config, data, tmp_path, c
 
 
 @pytest.mark.parametrize("stage", ["SFT", "DPO"])
-def test_check_counts_the_images_of_each_row_once(cli, config, seeing, data, tmp_path, stage):
+def test_check_counts_the_images_of_each_row_once(
+    cli, config, vision_models, data, tmp_path, stage
+):
     first, second = images.draw_files(tmp_path, 2, [(32, 32), (32, 32)])
     row = chat("q", "a") if stage == "SFT" else {"prompt": "q", "chosen": "a", "rejected": "b"}
     rows = data([row | {"images": [first, second]}, row | {"images": [first]}, row])
-    words = [rows, "--tokenizer", seeing["qwen3_vl"], f"stage={stage}"]
+    words = [rows, "--tokenizer", vision_models["qwen3_vl"], f"stage={stage}"]
     assert "The usable rows have 3 images.\n" in cli("check", *words)
     assert "usable rows have" not in cli("check", config)
 

@@ -16,7 +16,7 @@ from support.rows import chat
 from support.running import ERNIEKIT
 
 from erniekit import ConfigError, DataError, Engine, ErnieKitError
-from erniekit.commands.serve_model import ChatSession
+from erniekit.commands.chat import ChatSession
 from erniekit.inference.engine import EngineConfig, PromptTooLong
 from erniekit.inference.request import SamplingParams
 from erniekit.inference.targets import ModelLoader, Target

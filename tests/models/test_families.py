@@ -15,7 +15,7 @@ from erniekit.checkpoint import loading, saving
 from erniekit.checkpoint.loading import to_array
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.ops import reference
-from erniekit.ops.cpu import layers as head
+from erniekit.ops.cpu import layers
 from erniekit.ops.cpu.backend import OneDnnOps
 from erniekit.ops.cpu.portable import PortableCpuOps
 
@@ -24,7 +24,7 @@ from erniekit.ops.cpu.portable import PortableCpuOps
 @pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
 def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_LOGITS", 96 * 32)  # Some are kept, and some recomputed.
-    monkeypatch.setattr(head, "KEPT_CHUNKS", 2)
+    monkeypatch.setattr(layers, "KEPT_CHUNKS", 2)
     monkeypatch.setattr(loading, "choose_ops", lambda *_: ops)
     model = load(cases.family_folder(name))
     expected = cases.expected_arrays(cases.family_folder(name))

@@ -46,9 +46,9 @@ def test_frozen_parts_stay_as_they_were_and_the_others_learn(
     [("q_proj, v_proj", 6, 0), ("*q_proj", 3, 2), ("fc1", 0, 2), ("layers.0.mlp.*", 3, 0)],
 )
 def test_lora_goes_on_the_layers_that_are_named(
-    run_config, cli, seeing, tmp_path, names, in_decoder, in_tower
+    run_config, cli, vision_models, tmp_path, names, in_decoder, in_tower
 ):
-    model = f"model_name_or_path={seeing['idefics3']}"
+    model = f"model_name_or_path={vision_models['idefics3']}"
     cli("train", run_config, model, f"lora_target_modules={names}", "max_steps=1", "do_eval=false")
     adapted = [name for name in result_arrays(tmp_path / "out") if "lora_A" in name]
     assert (sum("text_model" in name for name in adapted), len(adapted)) == (
@@ -108,7 +108,7 @@ def test_two_ranks_give_the_run_of_one(run_config, cli, tmp_path):
     )
 
 
-def test_erniekits_keys_keep_their_meaning(run_config, cli, tmp_path, seeing):
+def test_erniekits_keys_keep_their_meaning(run_config, cli, tmp_path, vision_models):
     names = images.draw_files(tmp_path, 3)
     texts = [{"text": "OCR:", "tag": "mask"}, {"text": "cat", "tag": "no_mask"}]
     rows = [
@@ -125,16 +125,16 @@ def test_erniekits_keys_keep_their_meaning(run_config, cli, tmp_path, seeing):
     )
     paths = [
         f"train_dataset_path={tmp_path}/ocr.jsonl",
-        f"model_name_or_path={seeing['paddleocr_vl']}",
+        f"model_name_or_path={vision_models['paddleocr_vl']}",
     ]
     cli("train", run_config, *theirs.split(), *paths, "do_eval=false")
     assert [count for _, count in metrics(tmp_path / "out", "samples")] == [6, 6, 2, 6]
     assert "Packs: 5 of 3 rows" in cli("prepare", run_config, *theirs.split(), *paths, "do_eval=no")
 
 
-def test_every_command_prompts_as_training_did(run_config, cli, tmp_path, seeing, prompts):
+def test_every_command_prompts_as_training_did(run_config, cli, tmp_path, vision_models, prompts):
     settings = [
-        f"model_name_or_path={seeing['idefics3']}",
+        f"model_name_or_path={vision_models['idefics3']}",
         "max_pixels=256",
         "eval_metrics=edit_distance",
     ]

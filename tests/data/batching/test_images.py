@@ -16,7 +16,7 @@ from erniekit.data.images import placeholders
 from erniekit.data.samples.builder import common_length
 from erniekit.models.vision import ImageFeatureCache, VisionEncoder
 from erniekit.ops import attention, reference
-from erniekit.ops.cpu import attention as towers
+from erniekit.ops.cpu import attention as cpu_attention
 from erniekit.ops.cpu import mkl
 from erniekit.ops.cpu.portable import PortableCpuOps
 
@@ -43,8 +43,10 @@ def loss_and_gradients(folder, reader):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("family", images.KINDS)
-def test_every_layout_gives_the_same_loss_and_gradients(seeing, family, seed, data, tmp_path):
-    rows, folder = data(random_rows(seed, tmp_path)), seeing[family]
+def test_every_layout_gives_the_same_loss_and_gradients(
+    vision_models, family, seed, data, tmp_path
+):
+    rows, folder = data(random_rows(seed, tmp_path)), vision_models[family]
     layouts = [
         {"packing": False},
         {"share_prefixes": False},
@@ -126,7 +128,7 @@ def test_one_epoch_keeps_nothing_of_its_images(run_config, cli, monkeypatch):
 @pytest.mark.parametrize("spread", [1, 40])
 def test_the_vision_encoders_blockwise_attention_is_plain_attention(monkeypatch, spread):
     monkeypatch.setattr(attention, "BLOCK_SCORES", 999)
-    monkeypatch.setattr(towers, "_BLOCK_SCORES", 999)
+    monkeypatch.setattr(cpu_attention, "_BLOCK_SCORES", 999)
     query, key, value = np.random.RandomState(0).standard_normal((3, 300, 2, 8)).astype(np.float32)
     scores = np.einsum("qhd,khd->hqk", query.astype(float), key * spread) / 8**0.5
     weights = np.exp(scores - scores.max(-1, keepdims=True))

@@ -156,15 +156,15 @@ def test_erniekits_system_prompt_and_untrained_answers_are_honoured(qwen, data):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
-def test_a_tag_without_an_image_stays_text(seeing, data, family, caplog):
-    placeholder = json.loads((seeing[family] / "config.json").read_text())["image_token_id"]
-    [batch] = batches(data([chat("what is <image>?", "a tag")]), seeing[family])
+def test_a_tag_without_an_image_stays_text(vision_models, data, family, caplog):
+    placeholder = json.loads((vision_models[family] / "config.json").read_text())["image_token_id"]
+    [batch] = batches(data([chat("what is <image>?", "a tag")]), vision_models[family])
     assert placeholder not in batch["input_ids"][0] and "pixel_values" not in batch
     assert "read as plain text" in caplog.text
-    [batch] = batches(data([about([A], "<image>as SVG", "<image>")]), seeing[family])
+    [batch] = batches(data([about([A], "<image>as SVG", "<image>")]), vision_models[family])
     assert placeholder not in batch["labels"][0]
     with pytest.raises(DataError, match="token for an image where there is none"):
-        batches(data([chat("<image>?", "a")]), seeing[family], keep_special_tokens=["all"])
+        batches(data([chat("<image>?", "a")]), vision_models[family], keep_special_tokens=["all"])
 
 
 @pytest.mark.parametrize(
@@ -226,8 +226,8 @@ def test_a_long_row_never_loses_its_image_or_a_part_of_it(qwen, data):
         ("idefics3", {"max_pixels": 1023}, 16),
     ],
 )
-def test_min_pixels_and_max_pixels_bound_an_image(seeing, data, family, bounds, patches):
-    reader = VisionSFTReader(data([about([A], "q", "a")]), seeing[family], **bounds)
+def test_min_pixels_and_max_pixels_bound_an_image(vision_models, data, family, bounds, patches):
+    reader = VisionSFTReader(data([about([A], "q", "a")]), vision_models[family], **bounds)
     pixels = next(iter(reader))["pixel_values"]
     assert pixels.size == patches * 48 * (2 if family == "qwen3_vl" else 1)
 
@@ -285,8 +285,8 @@ def test_paddleocr_vls_coordinates_and_table_tags_stay_tokens(tmp_path, data):
     assert replies.parse_tokens([], [*labels, tokenizer.token_to_id("<other>")]).text == answer
 
 
-def test_a_config_without_the_token_that_ends_an_image_takes_its_default(seeing, tmp_path):
-    folder = shutil.copytree(seeing["paddleocr_vl"], tmp_path / "ocr")
+def test_a_config_without_the_token_that_ends_an_image_takes_its_default(vision_models, tmp_path):
+    folder = shutil.copytree(vision_models["paddleocr_vl"], tmp_path / "ocr")
     settings = json.loads((folder / "config.json").read_text())
     del settings["vision_end_token_id"]
     (folder / "config.json").write_text(json.dumps(settings))
