@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -19,6 +20,10 @@ os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
 import_paddle()
 # No test cuts the power, and waiting for the disk takes a tenth of the data tests' time.
 os.fsync = lambda descriptor: None
+# Under `nohup`, child processes would ignore the SIGHUP that tests send them. A handler is not
+# inherited, and protects the suite itself just as well.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)
