@@ -152,7 +152,12 @@ class AIStudio(HubClient):
         return home / ".cache/aistudio/erniekit" / repository / revision
 
     def fetch(self, patterns: list[str]) -> Path:
-        from aistudio_sdk.hub import download  # Before its cache and stdout are redirected.
+        try:
+            from aistudio_sdk.hub import download  # Before its cache and stdout are redirected.
+        except ModuleNotFoundError:
+            raise ConfigError(
+                "Downloading from AI Studio needs its library: pip install aistudio-sdk==0.2.6"
+            ) from None
 
         folder = self.cached()
         with _scratch_cache(folder), contextlib.redirect_stdout(sys.stderr):

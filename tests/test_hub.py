@@ -138,3 +138,16 @@ def test_a_new_run_takes_the_hubs_newest_model_and_an_earlier_one_keeps_its_own(
     commands([*words, "output_dir=offline"], HF_HUB_OFFLINE="1")
     for ours, expected in {"out": "before", "new": "after", "offline": "after"}.items():
         assert_same_run(tmp_path / ours, tmp_path / expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("aistudio", "aistudio_sdk.hub"), ("modelscope", "modelscope")]
+)
+def test_a_hub_whose_library_is_missing_says_what_to_install(
+    cli, data, tmp_path, monkeypatch, name, module
+):
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setenv("AISTUDIO_CACHE_HOME", str(tmp_path))
+    rows = data([{"prompt": "q", "completion": "a"}])
+    printed = cli("check", rows, "--tokenizer", f"{name}:org/model", exit_code=2)
+    assert f"pip install {name}" in printed
