@@ -37,7 +37,6 @@ _NOT_CALCULATED = Unreadable(
     "is a formula that was never calculated. Open the workbook in a spreadsheet, and save it."
 )
 _ESCAPED_CONTROL = re.compile(r"_x00([01][0-9A-Fa-f])_")
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
 def with_pasted_images(
@@ -250,7 +249,7 @@ def _merged_cells(sheet: Any) -> dict[int, list[tuple[int, int]]]:
     ranges, tail = set(), b""
     with sheet._get_source() as source:
         while block := source.read(1 << 20):
-            ranges.update(_MERGED.findall(tail + block))
+            ranges.update(_MERGED_CELLS.findall(tail + block))
             tail = block[-64:]
     merged: dict[int, list[tuple[int, int]]] = {}
     for left, top, _, bottom in (range_boundaries(cells.decode()) for cells in ranges):
