@@ -214,9 +214,14 @@ class ResumeManager:
                 "adapter_name_or_path or model_name_or_path."
             )
 
+    @property
+    def selects_on_eval_data(self) -> bool:
+        """Whether evaluations decide which step becomes the result."""
+        return bool(self.args.load_best_model_at_end or self.args.early_stopping_patience)
+
     def _selection_data(self, eval_loaders: Iterable[BatchLoader]) -> list[str]:
         """Return the evaluation files' digests, if they decide which step becomes the result."""
-        if not (self.args.load_best_model_at_end or self.args.early_stopping_patience):
+        if not self.selects_on_eval_data:
             return []
         return [source["files"] for loader in eval_loaders for source in loader.dataset.identity()]
 

@@ -114,8 +114,7 @@ def build_trainer(
         context.lock.check_inputs(input_files(config.data))
     loss = build_loss(args, dims)
     if resume.is_finished:
-        selects = args.load_best_model_at_end or args.early_stopping_patience
-        splits = ("train", "eval") if selects else ("train",)
+        splits = ("train", "eval") if resume.selects_on_eval_data else ("train",)
         loader, *eval_loaders = open_loaders(config.with_settings(kept_defaults), *splits)
         resume.confirm_finished(loader, eval_loaders, loss.scores_digest(loader.dataset))
         return None
