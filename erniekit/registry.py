@@ -12,6 +12,10 @@ _CROSS_ENTROPY = "losses.cross_entropy:CrossEntropyLoss"
 
 METRICS = {
     "exact_match": "evaluation.metrics:ExactMatch",
+    "accuracy": "evaluation.classification:Accuracy",
+    "precision": "evaluation.classification:Precision",
+    "recall": "evaluation.classification:Recall",
+    "f1": "evaluation.classification:F1",
     "edit_distance": "evaluation.metrics:EditDistance",
     "json_fields": "evaluation.metrics:JsonFields",
     "tool_calls": "evaluation.metrics:ToolCalls",

@@ -13,13 +13,15 @@ from erniekit.hub import ADAPTER_CONFIG, METADATA_FILE, HubName
 from erniekit.utils.files import file_digest, read_json, write_json
 
 RESULT_VERSION = 1
+#: The keys that describe the training data and are no settings. "usual" has `prompt_defaults`.
+DATA_KEYS = ("usual", "answers")
 _PROMPT_KEYS = (
     "system",
     "chat_template_kwargs",
     "keep_special_tokens",
-    "usual",  # The stored key of `prompt_defaults`.
     "min_pixels",
     "max_pixels",
+    *DATA_KEYS,
 )
 
 
@@ -64,7 +66,8 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
     if is_checkpoint(folder):
         state = CheckpointState.read(folder)
         stored = {**state.settings, "base": state.model_identity, "base_commit": state.base_commit}
-        return stored | {"start": state.initial_adapter, "usual": state.prompt_defaults}
+        stored |= {"usual": state.prompt_defaults, "answers": state.answers}
+        return stored | {"start": state.initial_adapter}
     stored = read_json(folder / METADATA_FILE) if (folder / METADATA_FILE).is_file() else {}
     if stored.get("format_version", 1) > RESULT_VERSION:
         raise ConfigError(f"{folder} was written by a later release. Upgrade erniekit to read it.")

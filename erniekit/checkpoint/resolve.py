@@ -16,7 +16,7 @@ from erniekit.checkpoint.training_state import CheckpointState, base_name, is_ch
 from erniekit.config import Config, DataArguments, FinetuningArguments, load_config
 from erniekit.config.arguments import SECTIONS
 from erniekit.config.loader import given_keys, overridden_keys
-from erniekit.config.validators import NO_METRICS, Mark, marked
+from erniekit.config.validators import CONSTRAINT_KEYS, NO_METRICS, Mark, marked
 from erniekit.data.batching.plan import VERSION
 from erniekit.data.batching.state import state_version
 from erniekit.errors import ConfigError
@@ -29,7 +29,8 @@ _KEYS = {field.name for section in _SECTIONS for field in dataclasses.fields(sec
 _RUNTIME_KEYS = {*marked(Mark.RUNTIME_ONLY, *_SECTIONS), *marked(Mark.ACCELERATOR, *_SECTIONS)}
 #: A command inherits a run's data and metrics, but not its device or precision.
 _INHERITED = (_KEYS - _RUNTIME_KEYS) | {
-    *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images")
+    *("eval_metrics", "max_new_tokens", "max_evaluate_steps", "image_root", "download_images"),
+    *CONSTRAINT_KEYS,
 }
 _EVAL_DATA_KEYS = (
     "eval_split",
@@ -100,6 +101,11 @@ class ResolvedModel(NamedTuple):
     #: What the run's settings named, and `config` does not have.
     stored_code: StoredCode = StoredCode()
 
+    @property
+    def trained_answers(self) -> Mapping[str, Any]:
+        """What its run recorded of the training rows' answers: `classes` and `reasoning`."""
+        return self.prompting.get("answers", {})
+
 
 def resolve_model(
     name: str | None,
@@ -127,6 +133,8 @@ def resolve_model(
     inherited = {key: value for key, value in trained_with.items() if key in wanted}
     if keys & {"eval_split", "eval_dataset_path"}:
         inherited = {key: value for key, value in inherited.items() if key not in _EVAL_DATA_KEYS}
+    if keys.intersection(CONSTRAINT_KEYS):  # An answer follows one constraint.
+        inherited = {key: value for key, value in inherited.items() if key not in CONSTRAINT_KEYS}
     # Other rows may have other images of the same names.
     if not reads_its_data or keys & {"train_dataset_path", "eval_dataset_path"}:
         inherited.pop("image_root", None)
@@ -205,7 +213,7 @@ def _with_prompt_settings(
     prompting = {key: v for key, v in prompting.items() if key not in typed or config.flat()[key]}
     if "system" in typed:
         prompting.get("usual", {}).pop("system", None)
-    settings = {key: value for key, value in prompting.items() if key != "usual"}
+    settings = {key: value for key, value in prompting.items() if key not in provenance.DATA_KEYS}
     settings["model_name_or_path"] = model.tokenizer
     settings |= {"download_hub": None, "revision": None, "adapter_name_or_path": None}
     start = config.model.adapter

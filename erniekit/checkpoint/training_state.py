@@ -58,6 +58,7 @@ class CheckpointState:
         initial_adapter: The adapter that the run started from, as `adapter_identity` gives it.
         scores: `Loss.scores_digest` of the training data.
         prompt_defaults: The prompt settings that the training data had in common.
+        answers: The training data's classes and reasoning, as `describe_answers` gives them.
         trainable: `TrainableSpec.state`. Without it, `settings` say what was trained.
         files: The digest of each other file in the checkpoint, by name.
     """
@@ -79,6 +80,7 @@ class CheckpointState:
     initial_adapter: Mapping[str, str] | None = None
     scores: str | None = None
     prompt_defaults: Mapping[str, Any] | None = None
+    answers: Mapping[str, Any] | None = None
     trainable: Mapping[str, Any] | None = None
     compute_dtype: str = "float32"
     files: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -16,7 +16,7 @@ from erniekit.config.validators import InvalidSettings
 from erniekit.errors import ConfigError, Interrupted
 from erniekit.evaluation.verdict import format_table, get_metrics, metric_tables
 from erniekit.inference.engine import BATCH_SIZE
-from erniekit.inference.request import SamplingParams
+from erniekit.inference.sampling_params import SamplingParams
 from erniekit.inference.targets import Target, sampling_options
 from erniekit.utils.text import counted, printable
 
@@ -35,6 +35,7 @@ def add_predict_arguments(parser: ArgumentParser) -> None:
     )
     shared.add_overwrite(parser, "--output")
     _add_sampling(parser, "the setting max_new_tokens, or 512")
+    _add_confidence(parser, "add a column for each answer")
     _add_batch_size(parser)
     shared.add_json(parser)
 
@@ -89,6 +90,7 @@ def add_chat_arguments(parser: ArgumentParser) -> None:
         "--image", action="append", default=[], help="goes with the first message; may be repeated"
     )
     _add_sampling(parser)
+    _add_confidence(parser, "follow each answer")
 
 
 def run_chat(options: Namespace) -> None:
@@ -112,10 +114,12 @@ def run_chat(options: Namespace) -> None:
 
 
 def _print_answer(session: commands.ChatSession, texts: list[str]) -> None:
-    session.send(
+    answer = session.send(
         *map(_valid_text, texts), on_text=lambda text: print(printable(text), end="", flush=True)
     )
     print()
+    if answer.confidence is not None:
+        _print_note(f"Confidence: {answer.confidence:.4g}")
 
 
 def _read_message(label: str) -> str:
@@ -195,6 +199,26 @@ def _add_sampling(parser: ArgumentParser, default_length: str = "512") -> None:
     parser.add_argument("--top-k", type=int, help="sample from this many likeliest tokens")
     parser.add_argument("--seed", type=int, help="makes sampling repeatable; the same as seed=N")
     parser.add_argument("--stop", action="append", help="end before this text; may be repeated")
+    parser.add_argument("--repetition-penalty", type=float, help="as in transformers; default: 1")
+    parser.add_argument(
+        "--json-schema",
+        metavar="FILE",
+        help="answers are JSON of this schema; '{}' allows any JSON",
+    )
+    parser.add_argument("--regex", help="answers match this regular expression")
+    parser.add_argument(
+        "--choices",
+        metavar="A,B,C",
+        help="each answer is one of these; auto takes the classes that the run was trained on",
+    )
+
+
+def _add_confidence(parser: ArgumentParser, effect: str) -> None:
+    parser.add_argument(
+        "--confidence",
+        action="store_true",
+        help=f"{effect} with its probability, or under --choices its share of theirs",
+    )
 
 
 def _add_batch_size(parser: ArgumentParser) -> None:
@@ -211,7 +235,7 @@ def _get_target(options: Namespace) -> Target:
     target = shared.get_target(options)
     flags = sampling_options(vars(options))
     try:
-        SamplingParams(**flags)
+        SamplingParams.from_options(flags, target.resolved.trained_answers.get("classes", ()))
     except InvalidSettings as error:
         name, problem = error.errors[0]
         raise ConfigError(f"--{name.replace('_', '-')}: {problem}") from None

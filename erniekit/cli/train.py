@@ -107,7 +107,7 @@ def add_export_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--include-prompts",
         action="store_true",
-        help="keep the training rows' tools, and quote the system prompt in the model card",
+        help="keep the training rows' tools and classes, and quote the system prompt in the card",
     )
 
 
@@ -126,6 +126,8 @@ def run_export(options: Namespace) -> None:
         )
     if result.omits_tools:
         print("It leaves out the training rows' tools. --include-prompts keeps them.")
+    if result.omits_classes:
+        print("It leaves out the list of classes for --choices auto. --include-prompts keeps it.")
     if result.rounds_adapter:
         print(
             f"Warning: {options.dtype} rounds small updates away, so this may be nearer to the "

@@ -42,6 +42,7 @@ class ChatSession:
         target = Target.for_generation(target, settings, config)
         target.check_one_process("chat")
         self._sampling, self._on_note = target.sampling_params(), on_note
+        self._sampling.check_unused("chat", "n")
         loader = ModelLoader(target, on_note)
         engine_config = EngineConfig(batch_size=1, max_model_len=loader.context_length)
         self._engine = Engine.from_loader(loader, engine_config)
@@ -49,7 +50,10 @@ class ChatSession:
         self._image_marks = self._add_images(images, loader) if images else ""
         # What the template cannot take is refused before the weights load.
         trial = [Message("user", self._image_marks + "?")]
-        build_prompt(dataclasses.replace(self._conversation, messages=trial), loader.processor)
+        conversation = dataclasses.replace(self._conversation, messages=trial)
+        self._engine.compile_constraint(
+            build_prompt(conversation, loader.processor), self._sampling
+        )
         self._engine.load()
 
     @property
@@ -78,7 +82,7 @@ class ChatSession:
                 f"Warning: the conversation has {error.length:,} tokens, and the model was made "
                 f"for {error.limit:,.0f} (max_position_embeddings). Start a new, shorter one."
             )
-        request, shown = engine.build_request(prompt, self._sampling, position), 0
+        [request], shown = engine.build_requests(prompt, self._sampling, position), 0
         with engine.computing(), engine.submitted([request]):
             while not request.finish_reason:
                 engine.step()

@@ -37,6 +37,7 @@ class ExportResult:
     model: provenance.ModelPaths
     has_system_prompt: bool
     omits_tools: bool
+    omits_classes: bool
     rounds_adapter: bool
 
 
@@ -74,6 +75,8 @@ def export(
         raise ConfigError(f"{folder} already exists. Remove it, or choose another --output.")
     prompt_defaults = resolved.prompting.get("usual", {})
     omitted_tools = None if include_prompts else prompt_defaults.pop("tools", None)
+    answers = resolved.prompting.get("answers", {})
+    omitted_classes = None if include_prompts else answers.pop("classes", None)
     with preserve_signal_handlers(CRASH_SIGNALS):
         select_device("cpu")
     _write_export(resolved, folder.resolve(), name, dtype, include_prompts)
@@ -82,6 +85,7 @@ def export(
         model=resolved.model,
         has_system_prompt=bool(resolved.prompting.get("system") or prompt_defaults.get("system")),
         omits_tools=bool(omitted_tools),
+        omits_classes=bool(omitted_classes),
         rounds_adapter=bool(resolved.model.adapter) and dtype != "float32",
     )
 

@@ -1,6 +1,7 @@
 """`predict`: answer each row of a file, and score the answers that have a reference."""
 
 import dataclasses
+import json
 import os
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from tqdm import tqdm
 
 from erniekit.checkpoint.output_files import OutputFile
 from erniekit.commands.predict_output import PredictProgress, check_output, write_rows
+from erniekit.config.validators import CONSTRAINT_KEYS, InvalidSettings
 from erniekit.data.formats.detection import to_fields
 from erniekit.data.index.builder import MAX_FAULTS
 from erniekit.data.index.format import RowErrorGroups
@@ -20,16 +22,19 @@ from erniekit.data.sources.records import DataWarning, Record
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import DataError
 from erniekit.evaluation.metrics import Pair
-from erniekit.evaluation.scoring import AnsweredRow, Scoring, default_metrics
+from erniekit.evaluation.scoring import AnsweredRow, Scoring, are_classes, default_metrics
 from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
 from erniekit.inference.engine import BATCH_SIZE, Engine, EngineConfig, PromptTooLong
+from erniekit.inference.sampling_params import SamplingParams
 from erniekit.inference.targets import ModelLoader, NoteCallback, PathLike, Target, ignore_note
 from erniekit.utils.files import file_digest, json_digest
-from erniekit.utils.text import counted, some_of
+from erniekit.utils.text import counted, excerpt, some_of
 
 _LISTED_FAULTS = 20
 #: The output's fields beside the input's and the metrics.
-_ADDED_FIELDS = ("prediction", "reference", "reasoning", "error")
+_ADDED_FIELDS = ("prediction", "confidence", "reference", "reasoning", "error")
+#: The sampling parameters that every fingerprint has. Any other is there only if it is set.
+_FINGERPRINTED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +45,7 @@ class PredictResult:
     rows: int
     #: Without loading the model.
     seconds: float
-    #: `eval_NAME` for each metric, and `tables` if any has one. Empty without references.
+    #: `eval_NAME` for each metric, with any tables, as `eval` has them. Empty without references.
     metrics: dict[str, Any]
     answers: int
     #: The answers that reached `max_new_tokens`.
@@ -99,7 +104,10 @@ class _PredictJob:
         self._args = args = target.resolved.config.finetuning
         self._stored_code = target.resolved.stored_code
         self._output, self._on_note, self._show_progress = output, on_note, show_progress
-        self._sampling = target.sampling_params(max_new_tokens=args.max_new_tokens, seed=args.seed)
+        settings = {key: getattr(args, key) for key in ("max_new_tokens", "seed", *CONSTRAINT_KEYS)}
+        self._sampling = target.sampling_params(**settings)
+        self._sampling.check_unused("predict", "n", "logprobs", "top_logprobs")
+        self._classes = target.resolved.trained_answers.get("classes", ())
         self._loader = ModelLoader(target, on_note, reads_files=True)
         self._engine = Engine.from_loader(self._loader, EngineConfig(batch_size=batch_size))
         self._reply_parser = self._engine.processor.reply_parser
@@ -114,6 +122,7 @@ class _PredictJob:
         seconds = time.perf_counter() - start
         rows = self._skip_long_prompts(rows)
         prompts = {number: row.prompt for number, row in enumerate(rows) if row.prompt}
+        self._check_constraints(rows)
         progress, parser = PredictProgress(self._output.path), self._reply_parser
         with progress.locked():
             decoding = json_digest([sorted(parser.stop_ids), sorted(parser.hidden_ids)])
@@ -193,10 +202,30 @@ class _PredictJob:
             can_read = self._reply_parser.reads_calls or not scoring.reads_calls
             if not (can_read and scoring.can_score(references)):
                 scoring = Scoring(["exact_match"])
+        has_classes = self._sampling.choices or are_classes(references, self._classes)
+        if has_classes and "exact_match" in scoring.metrics:
+            scoring.add_classifier_metrics()
         scoring.check(references)
         if scoring.reads_calls:
             self._reply_parser.check_parses_tool_calls()
         return scoring
+
+    def _check_constraints(self, rows: list[_Row]) -> None:
+        """Refuse a constraint that cannot be enforced, and warn of untrained choices."""
+        for row in rows:
+            try:
+                if row.prompt:
+                    self._engine.compile_constraint(row.prompt, self._sampling)
+            except InvalidSettings as error:
+                if error.errors[0].key in CONSTRAINT_KEYS:
+                    raise
+                raise DataError(f"{row.file}:{row.line}: {error}") from None
+        unknown = [choice for choice in self._sampling.choices or () if choice not in self._classes]
+        if self._classes and unknown:
+            self._on_note(
+                f"Warning: the model was not trained on {some_of(map(excerpt, unknown))}. Its "
+                f"classes are {some_of(map(excerpt, self._classes))}, which --choices auto takes."
+            )
 
     def _skip_long_prompts(self, rows: list[_Row]) -> list[_Row]:
         """Give a fault to each row beyond the model's context. The others are still answered."""
@@ -234,7 +263,13 @@ class _PredictJob:
         # Only where they are set, so that the progress of other jobs keeps its fingerprint.
         if runtime.quantisation or not runtime.use_correction_bias:
             weights += [runtime.quantisation, runtime.use_correction_bias]
-        sampling = dataclasses.asdict(self._sampling)
+        defaults = dataclasses.asdict(SamplingParams())
+        sampling = {
+            # The order of a schema's properties decides that of the answer's.
+            key: value if key in _FINGERPRINTED else json.dumps(value)
+            for key, value in dataclasses.asdict(self._sampling).items()
+            if key in _FINGERPRINTED or value != defaults[key]
+        }
         return json_digest([tokens.hexdigest(), sampling, weights, runtime.compute_dtype])
 
     def _generate(self, prompts: dict[int, Prompt], progress: PredictProgress) -> float:
@@ -251,7 +286,7 @@ class _PredictJob:
             return 0
         engine.load()
         start = time.perf_counter()
-        requests = (engine.build_request(prompts[n], self._sampling, n) for n in missing)
+        requests = (engine.build_requests(prompts[n], self._sampling, n)[0] for n in missing)
         interval = 0.2 if os.isatty(2) else 10  # Without a terminal, each update is a log line.
         bar = tqdm(
             desc="Answering",
@@ -266,7 +301,12 @@ class _PredictJob:
         with engine.computing(for_long=True), bar:
             for request in engine.run(requests):
                 # The field names of `Reply` are stored keys here.
-                answer = {"reply": vars(request.reply()), "ended": request.finish_reason}
+                answer: dict[str, Any] = {
+                    "reply": vars(request.reply()),
+                    "ended": request.finish_reason,
+                }
+                if self._sampling.confidence:
+                    answer["confidence"] = request.confidence
                 progress.add(request.number, answer)
                 bar.update()
         return time.perf_counter() - start
@@ -284,16 +324,21 @@ class _PredictJob:
                 continue
             reply, reference = Reply(**answers[number]["reply"]), row.prompt.reference
             added.append({"prediction": reply.text})
+            if (confidence := answers[number].get("confidence")) is not None:
+                added[-1]["confidence"] = confidence
             if reference:
                 added[-1]["reference"] = reference.text
-                scored[number] = AnsweredRow(f"{row.file}:{row.line}", Pair(reply, reference))
+                place, pair = f"{row.file}:{row.line}", Pair(reply, reference)
+                scored[number] = AnsweredRow(place, pair, confidence=confidence)
             if reply.reasoning:
                 added[-1]["reasoning"] = reply.reasoning
         scores = scoring.score(list(scored.values()))
         if self._args.eval_metrics:
             for number, row_scores in zip(scored, scores.rows):
                 added[number] |= {f"eval_{name}": score for name, score in row_scores.items()}
-        added_names = [*_ADDED_FIELDS, *(f"eval_{name}" for name in scoring.metrics)]
+        added_names = [*_ADDED_FIELDS, *(f"eval_{name}" for name in scoring.row_metrics)]
+        if not self._sampling.confidence:
+            added_names.remove("confidence")
         renamed = self._rename_clashing_fields(rows, set(added_names))
         merged = [
             {renamed.get(name, name): value for name, value in row.fields.items()} | fields

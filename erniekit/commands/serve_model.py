@@ -4,10 +4,10 @@ import ipaddress
 import math
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from erniekit.config.loader import overridden_keys
+from erniekit.data.samples.prompts import Prompt
 from erniekit.errors import ConfigError
 from erniekit.hub import HubName
 from erniekit.inference.engine import (
@@ -23,6 +23,8 @@ HOST, PORT, MAX_QUEUE = "127.0.0.1", 8188, 64
 _DEFAULT_CONTEXT_LENGTH = 32_768
 #: For one request's images together. Decoding them takes the model's thread about a second.
 _MAX_PIXELS = 50_000_000
+#: The sampling options that have no default for all requests.
+_PER_REQUEST = ("n", "logprobs", "top_logprobs", "confidence", "tool_choice", "parallel_tool_calls")
 
 
 def serve(
@@ -44,7 +46,7 @@ def serve(
     for requests that give none. `on_note` gets the notes and warnings, and the server's address.
     """
     from erniekit.inference import server
-    from erniekit.inference.openai_protocol import read_request
+    from erniekit.inference.openai_requests import ServerDefaults
 
     if not 0 <= port < 1 << 16:
         raise ConfigError(f"--port: {port} is not from 0 to 65535.")
@@ -59,6 +61,7 @@ def serve(
     target = Target.for_generation(target, settings, config)
     target.check_one_process("serve")
     sampling = target.sampling_params()
+    sampling.check_unused("serve", *_PER_REQUEST)
     loader = ModelLoader(target, on_note)
     context = loader.context_length
     engine_config = EngineConfig(
@@ -69,6 +72,7 @@ def serve(
         allow_local_images=False,
     )
     engine = Engine.from_loader(loader, engine_config)
+    engine.compile_constraint(Prompt(b""), sampling)  # A wrong one is refused before any client.
     # Unless the user has limited answers, a request may grow to half of the KV cache.
     total_tokens = max(1, batch_size // 2) * CACHE_TOKENS_PER_REQUEST
     if "max_new_tokens" in {*target.sampling, *overridden_keys(target.overrides)}:
@@ -85,12 +89,11 @@ def serve(
         engine_loop, name = server.EngineLoop(engine, on_note), _served_name(target)
         app = server.build_app(
             engine_loop,
-            partial(read_request, engine=engine, defaults=sampling, total_tokens=total_tokens),
+            ServerDefaults(engine, sampling, total_tokens),
             name=name,
             api_key=api_key and api_key.strip(),
             origins=server.OriginPolicy(on_loopback, allowed),
             max_requests=batch_size + max_queue,
-            takes_images=engine.processor.image_inputs is not None,
         )
         listener.listen()
         address = f"[{host}]" if ":" in host else host

@@ -392,10 +392,26 @@ class FinetuningArguments(Section):
         "the longest reference if the metric is the default one.",
         Mark.RUNTIME_ONLY,
     )
+    json_schema: valid.Name | None = setting(
+        None,
+        "A file with a JSON schema that the answers of evaluation and `predict` [must "
+        "follow](structured-output.md).",
+        Mark.RUNTIME_ONLY,
+        Mark.PRIVATE,
+    )
+    regex: valid.Name | None = setting(
+        None, "A regular expression that those answers must match.", Mark.RUNTIME_ONLY, Mark.PRIVATE
+    )
+    choices: valid.Name | tuple[str, ...] | None = setting(
+        None,
+        "The texts that those answers must be one of. `auto` means the trained classes.",
+        Mark.RUNTIME_ONLY,
+        Mark.PRIVATE,
+    )
     metric_for_best_model: valid.Name | None = setting(
         None,
         "The metric that picks the best checkpoint, which is kept: `loss`, `token_accuracy`, one "
-        "of `eval_metrics`, or a reward of DPO or KTO.",
+        "of `eval_metrics`, a classifier's `f1`, or a reward of DPO or KTO.",
     )
     greater_is_better: bool | None = setting(
         None, "For `metric_for_best_model`. True by default, except for `loss` and `edit_distance`."

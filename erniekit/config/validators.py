@@ -26,6 +26,8 @@ QUANTISED = ("wint8", "nf4")
 FREEZABLE = ("freeze_vision", "freeze_aligner", "freeze_lm")
 #: The value of `eval_metrics` that turns the default metric off.
 NO_METRICS = "none"
+#: The settings and sampling parameters that say what an answer's text must be. One may be set.
+CONSTRAINT_KEYS = ("json_schema", "regex", "choices")
 _ALWAYS_REPORTED = ("loss", "token_accuracy")
 _DTYPE_ALIASES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", re.IGNORECASE)

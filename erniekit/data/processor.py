@@ -72,6 +72,11 @@ class Processor:
         renderer = self.renderer if self.template else None
         return ReplyParser(self.tokenizer, renderer, self._writable_tokens)
 
+    @cached_property
+    def continuation_parser(self) -> ReplyParser:
+        """Parses what follows a prompt that was given without the chat template."""
+        return ReplyParser(self.tokenizer, None, self._writable_tokens, continues_prompt=True)
+
     def with_system(self, conversation: Conversation) -> Conversation:
         """Add the default system prompt to a conversation that has none of its own."""
         system, messages = self._settings.system, conversation.messages

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import statistics
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from erniekit.config import FinetuningArguments
 from erniekit.config.runtime import Runtime
+from erniekit.config.validators import CONSTRAINT_KEYS
 from erniekit.data.batching.forest import IGNORE_INDEX
 from erniekit.data.batching.loader import BatchLoader, PlannedBatch, Position
 from erniekit.data.batching.plan import Plan
@@ -31,10 +32,18 @@ from erniekit.evaluation.examples import (
     subsample,
 )
 from erniekit.evaluation.metrics import CustomMetric, Pair
-from erniekit.evaluation.scoring import AnsweredRow, Scores, Scoring, class_labels, default_metrics
+from erniekit.evaluation.scoring import (
+    AnsweredRow,
+    Scores,
+    Scoring,
+    are_classes,
+    class_labels,
+    default_metrics,
+)
 from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, get_metrics
+from erniekit.inference.constraints import ConstraintCompiler
 from erniekit.inference.engine import Engine, EngineConfig
-from erniekit.inference.request import SamplingParams
+from erniekit.inference.sampling_params import SamplingParams
 from erniekit.losses.base import Loss
 from erniekit.models.model import Model
 from erniekit.utils.text import counted
@@ -55,23 +64,34 @@ class EvalInterrupted(Exception):
     """The ranks have agreed to stop, and so leave the answers unfinished."""
 
 
+class Generated(NamedTuple):
+    """The model's answer to one example."""
+
+    reply: Reply
+    finish_reason: str
+    confidence: float | None
+
+
 class EvalGenerator:
     """Generates the model's greedy answers to held-out prompts, divided among the ranks."""
 
-    def __init__(self, loader: BatchLoader, runtime: Runtime) -> None:
+    def __init__(
+        self, loader: BatchLoader, runtime: Runtime, trained_answers: Mapping[str, Any]
+    ) -> None:
         self._processor, self._runtime = loader.dataset.processor, runtime
         # At this size, the KV cache fits where a training step's activations were.
         tokens = loader.batch_layout.batch_size * loader.dataset.preprocessor.settings.max_seq_len
-        self._config = EngineConfig(cache_tokens=tokens * (2 if runtime.recompute else 12))
+        tokens *= 2 if runtime.recompute else 12
+        self._config = EngineConfig(cache_tokens=tokens, trained_answers=trained_answers)
 
     def answers(
         self,
         model: Model,
         examples: Sequence[Example],
-        max_new_tokens: int,
+        sampling: SamplingParams,
         should_stop: Callable[[], bool] | None = None,
-    ) -> list[tuple[Reply, str]]:
-        """Return each example's answer with its `finish_reason`. Every rank must call this."""
+    ) -> list[Generated]:
+        """Return each example's answer. Every rank must call this."""
         dims = self._runtime.dims
 
         def all_max(unfinished: int) -> int:
@@ -84,18 +104,21 @@ class EvalGenerator:
         order = sorted(range(len(examples)), key=lambda n: examples[n].prompt.tobytes())
         numbers = order[dims.dp_rank :: dims.dp_size]
         engine = Engine.from_model(model, self._processor, self._runtime, self._config)
-        sampling = SamplingParams(max_new_tokens=max_new_tokens)
-        requests = (engine.build_request(examples[n].as_prompt(), sampling, n) for n in numbers)
+        requests = (engine.build_requests(examples[n].as_prompt(), sampling, n)[0] for n in numbers)
         finished = engine.run(requests, all_max)
         found = []
         with engine.computing():
             bar = tqdm(finished, "Answering", len(numbers), leave=False, disable=None, delay=1)
             for done in bar:
                 # One row's overflow must not cost a run its result.
-                reply = Reply.plain("") if done.finish_reason == "error" else done.reply()
-                found.append((done.number, vars(reply), done.finish_reason))
+                has_failed = done.finish_reason == "error"
+                reply = Reply.plain("") if has_failed else done.reply()
+                confidence = None
+                if sampling.confidence:
+                    confidence = 0.0 if has_failed else done.confidence
+                found.append((done.number, vars(reply), done.finish_reason, confidence))
         gathered = sorted(itertools.chain.from_iterable(dims.all_gather(found)))
-        return [(Reply(**reply), reason) for _, reply, reason in gathered]
+        return [Generated(Reply(**reply), *rest) for _, reply, *rest in gathered]
 
 
 class HeldOutLoss:
@@ -198,16 +221,19 @@ class Evaluator:
         scoring: Scoring,
         runtime: Runtime,
         args: FinetuningArguments,
+        trained_answers: Mapping[str, Any],
         training: Dataset | None = None,
     ) -> None:
-        """The training data, if there is any, helps to tell what kind of task this is."""
+        """`trained_answers` and any training data help to tell what kind of task this is."""
         self._loss = HeldOutLoss(loader, loss, runtime, args.max_evaluate_steps)
         self._dims = runtime.dims
         self._dataset, self._training = loader.dataset, training
         self._processor = loader.dataset.processor
-        self._generator = EvalGenerator(loader, runtime)
+        self._generator = EvalGenerator(loader, runtime, trained_answers)
         self.scoring = scoring
-        self._max_new_tokens = args.max_new_tokens or SamplingParams().max_new_tokens
+        self._classes = trained_answers.get("classes", ())
+        self._sampling = eval_sampling_params(args, self._classes)
+        self._check_constraint()
         self.add_references = self._loss.add_references
         self._samples = list(self._loss.samples())
         self._examples: list[Example] = []
@@ -217,12 +243,25 @@ class Evaluator:
             self._use_named_metrics()
         elif not args.eval_metrics and not loss.best_model_metrics:  # DPO and KTO have their own.
             self._choose_metrics(args.max_new_tokens)
+        references = [example.reference for example in self._examples]
+        if "exact_match" in self.scoring.metrics and (
+            self._sampling.choices or are_classes(references, self._classes)
+        ):
+            self.scoring.add_classifier_metrics()
+        self._sampling = dataclasses.replace(self._sampling, confidence=self.scoring.is_for_classes)
         if not self.scoring.metrics:  # Only the sample answer is wanted.
             source = next(source for source in loader.dataset.sources if len(source))
             pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_CANDIDATES]]
             first = int((pieces["trained_chosen"] > 0).argmax())
             sample = first if source.selection is None else source.selection[first]
             self._examples = self._build_examples([(source, [sample])], with_calls=False)
+
+    def _check_constraint(self) -> None:
+        """Refuse a constraint that cannot be enforced, before any weight is loaded."""
+        parser = self._processor.reply_parser if self._sampling.text_constraint else None
+        if parser:
+            compiler = ConstraintCompiler(self._processor, parser, trained_to_reason=False)
+            compiler.compile(self._sampling, (), ())
 
     def _use_named_metrics(self) -> None:
         if self.scoring.reads_calls:
@@ -251,12 +290,16 @@ class Evaluator:
         # The training rows may be of a kind that no held-out row is.
         if not Scoring(names).can_score(references):
             names = default_metrics(references, has_images=has_images)
+        is_json = "json_fields" in names
+        if self._sampling.choices or (are_classes(references, self._classes) and not is_json):
+            names = ["exact_match"]
         self.scoring = Scoring(names)
         self.chosen_defaults = f"eval_metrics={','.join(names)}"
         if max_new_tokens is None:
             longest = max(example.answer_length for example in self._examples)
-            self._max_new_tokens = max(_MIN_NEW_TOKENS, 2 * longest)
-            self.chosen_defaults += f" max_new_tokens={self._max_new_tokens}"
+            limit = max(_MIN_NEW_TOKENS, 2 * longest)
+            self._sampling = dataclasses.replace(self._sampling, max_new_tokens=limit)
+            self.chosen_defaults += f" max_new_tokens={limit}"
 
     def _build_examples(self, samples: Samples, *, with_calls: bool) -> list[Example]:
         return list(build_examples(samples, self._processor, with_calls=with_calls))
@@ -272,18 +315,20 @@ class Evaluator:
         """Evaluate. Generating can take long, so `should_stop` ends it with EvalInterrupted."""
         if not self.scoring.metrics:
             return EvalResult(self._loss.run(model), [], [])
-        examples, limit = self._examples, self._max_new_tokens
-        replies, reasons = zip(*self._generator.answers(model, examples, limit, should_stop))
+        examples = self._examples
+        generated = self._generator.answers(model, examples, self._sampling, should_stop)
+        reasons = [answer.finish_reason for answer in generated]
         metrics = self._loss.run(model)
         answered = [
-            AnsweredRow(e.place, Pair(r, e.reference), e.is_last) for e, r in zip(examples, replies)
+            AnsweredRow(e.place, Pair(answer.reply, e.reference), e.is_last, answer.confidence)
+            for e, answer in zip(examples, generated)
         ]
         # A user's function may cost money or vary, and ranks must agree on the best step.
-        scores = Scores(*self._dims.from_first_rank(lambda: self.scoring.score(answered)))
-        for name, source_metrics in metrics["sources"].items():
-            rows = [row for example, row in zip(examples, scores.rows) if example.source == name]
-            source_metrics |= self.scoring.means(rows)
-        answers = list(map(self._answer_row, examples, replies, scores.rows))
+        fields, by_source = self._dims.from_first_rank(lambda: self._score(answered))
+        scores = Scores(*fields)
+        for name, totals in by_source.items():
+            metrics["sources"][name] |= totals
+        answers = list(map(self._answer_row, examples, generated, scores.rows))
         metrics |= scores.metrics
         metrics |= {"answers": len(examples), "answers_cut_off": reasons.count("length")}
         if failed := reasons.count("error"):
@@ -294,13 +339,28 @@ class Evaluator:
             )
         return EvalResult(metrics, answers, scores.warnings)
 
+    def _score(self, answered: list[AnsweredRow]) -> tuple[Scores, dict[str, dict[str, float]]]:
+        """Score the examples' answers, and give the metrics of each source too."""
+        scores, members = self.scoring.score(answered), defaultdict(list)
+        for number, example in enumerate(self._examples):
+            members[example.source].append(number)
+        if len(members) == 1:
+            totals = {f"eval_{name}": value for name, value in get_metrics(scores.metrics).items()}
+            return scores, dict.fromkeys(members, totals)
+        by_source = {}
+        for name, numbers in members.items():
+            answers, rows = [answered[n] for n in numbers], [scores.rows[n] for n in numbers]
+            by_source[name] = self.scoring.totals(answers, rows, scores.warnings)
+        return scores, by_source
+
     def with_sample_answer(self, model: Model, result: EvalResult) -> EvalResult:
         """Give a result without answers the start of one, for the user to see."""
         if result.answers or not self._examples:
             return result
-        limit = min(SAMPLE_TOKENS, self._max_new_tokens)
-        [(reply, _)] = self._generator.answers(model, self._examples, limit)
-        return result._replace(answers=[self._answer_row(self._examples[0], reply, {})])
+        limit = min(SAMPLE_TOKENS, self._sampling.max_new_tokens)
+        sampling = dataclasses.replace(self._sampling, max_new_tokens=limit)
+        [answer] = self._generator.answers(model, self._examples, sampling)
+        return result._replace(answers=[self._answer_row(self._examples[0], answer, {})])
 
     def evidence(
         self,
@@ -310,7 +370,7 @@ class Evaluator:
         preferred_metric: str,
     ) -> Evidence:
         """Gather what the verdict needs. It goes by the preferred metric, or else the first."""
-        metrics = self.scoring.metrics
+        metrics = self.scoring.row_metrics
         overlap = find_overlap(self._training, self._dataset) if self._training else ()
         evidence = Evidence(
             before=before,
@@ -326,9 +386,9 @@ class Evaluator:
         evidence = dataclasses.replace(
             evidence,
             predictions=[answer["prediction"] for answer in after.answers],
-            cuts_references=longest - 1 > self._max_new_tokens,
+            cuts_references=longest - 1 > self._sampling.max_new_tokens,
         )
-        if metric == "exact_match":
+        if metric in ("exact_match", "accuracy"):
             classes = class_labels(references + self._trained_answers)
             evidence = dataclasses.replace(evidence, classes=classes)
         old, new = (
@@ -362,9 +422,10 @@ class Evaluator:
         return Baseline(text, scores, is_the_only_answer=count == len(references))
 
     def _answer_row(
-        self, example: Example, reply: Reply, scores: dict[str, float]
+        self, example: Example, answer: Generated, scores: dict[str, float]
     ) -> dict[str, Any]:
         """Return an example and its answer as a row of `EvalResult.answers`."""
+        reply, _, confidence = answer
         images = [str(span.resized.image.source) for span in example.images]
         return {
             "row": example.place,
@@ -373,9 +434,17 @@ class Evaluator:
             "reference": example.reference.text,
             "prediction": reply.text,
             **({"reasoning": reply.reasoning} if reply.reasoning else {}),
+            **({} if confidence is None else {"confidence": confidence}),
             "scores": scores,
             "quality": self.scoring.quality(scores),
         }
+
+
+def eval_sampling_params(args: FinetuningArguments, classes: Sequence[str]) -> SamplingParams:
+    """Return greedy decoding, with the length and the constraint that the settings give."""
+    settings = {key: getattr(args, key) for key in ("max_new_tokens", *CONSTRAINT_KEYS)}
+    given = {key: value for key, value in settings.items() if value is not None}
+    return SamplingParams.from_options(given, classes)
 
 
 def format_evaluation(result: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Held-out rows as prompts and references, and warnings about their class labels."""
+"""Held-out rows as prompts and references, and what a data set's answers tell of its classes."""
 
 import random
 import re
@@ -17,12 +17,13 @@ from erniekit.data.samples.prompts import Prompt
 from erniekit.data.tokenization.replies import Reply
 from erniekit.data.tokenization.vocabulary import as_ids
 from erniekit.evaluation.metrics import MAX_LABEL_LENGTH
-from erniekit.evaluation.scoring import class_labels
+from erniekit.evaluation.scoring import MAX_CLASSES, class_labels
 from erniekit.utils.text import counted, excerpt, printable, some_of
 
 _SHOWN_TOKENS = 400
 #: Class labels are checked in at most this many rows of a data set.
 _MAX_ROWS = 5000
+_REASONING_ROWS = 200
 
 #: Each source, with the numbers of some of its samples.
 Samples = list[tuple[IndexedSource, Any]]
@@ -112,6 +113,42 @@ def last_message(prompt: NDArray[Any], processor: Processor) -> str:
     )
     cut = f"... {first.strip()}" if len(prompt) > _SHOWN_TOKENS else first.strip()
     return next((part.strip() for part in reversed(others) if part.strip()), cut)
+
+
+def describe_answers(training: Dataset) -> dict[str, Any]:
+    """Return what a result records: the answers' `classes`, and whether any has `reasoning`."""
+    some = subsample(all_samples(training), _REASONING_ROWS)
+    examples = build_examples(some, training.processor, with_calls=False)
+    described = {
+        "classes": trained_classes(training),
+        "reasoning": any(example.reference.reasoning for example in examples),
+    }
+    return {key: value for key, value in described.items() if value}
+
+
+def trained_classes(training: Dataset) -> list[str]:
+    """Return the classes of all rows, however rare, or none if the answers are no classes."""
+    labels = class_labels([example.reference for example in _short_answers(training)])
+    if labels and sum(map(len, training.sources)) > _MAX_ROWS:
+        distinct = [(s, _one_for_each_answer(s, numbers)) for s, numbers in all_samples(training)]
+        examples = build_examples(distinct, training.processor, with_calls=False)
+        labels |= {label for label in map(_label, examples) if len(label) <= MAX_LABEL_LENGTH}
+    return sorted(labels - {""}) if len(labels) <= MAX_CLASSES else []
+
+
+def _one_for_each_answer(source: IndexedSource, numbers: NDArray[Any]) -> list[int]:
+    """Pick a sample for each distinct last answer, by its tokens, which is faster than by text."""
+    index = source.index
+    pieces = index.pieces[index.samples["first_piece"][numbers]]
+    branches = index.branches[pieces["first_branch"] + pieces["branch_count"] - 1]
+    spans = index.spans[branches["first_span"] + branches["span_count"] - 1]
+    starts, ends = ((branches["first_token"] + spans[key]).tolist() for key in ("start", "end"))
+    firsts: dict[bytes, int] = {}
+    for number, start, end in zip(numbers.tolist(), starts, ends):
+        firsts.setdefault(index.tokens[start:end].tobytes(), number)
+        if len(firsts) == _MAX_ROWS:  # Their reasoning makes them all differ.
+            break
+    return list(firsts.values())
 
 
 def class_warnings(training: Dataset, held_out: Dataset | None = None) -> list[str]:

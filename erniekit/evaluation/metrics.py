@@ -1,11 +1,13 @@
 """Task metrics, which compare a model's answer with the reference. Each has a registry line."""
 
 import contextlib
+import inspect
 import json
+import math
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, SupportsFloat
 
@@ -18,7 +20,7 @@ from erniekit.errors import ConfigError, DataError
 from erniekit.utils.text import excerpt
 from erniekit.utils.user_code import load_user_object
 
-#: A class or a field -> its statistics, among them `rows` and `accuracy`.
+#: A field or a kind of row -> its `rows` and `accuracy`.
 Table = dict[str, dict[str, Any]]
 _Path = tuple[str | int, ...]
 
@@ -56,8 +58,22 @@ class Metric:
         raise NotImplementedError
 
     def table(self, pairs: Sequence[Pair]) -> Table:
-        """Break the result down by class or field, if this metric has such a thing."""
+        """Break the result down by field or kind of row, if this metric has such a thing."""
         return {}
+
+
+class AllRowsMetric(Metric):
+    """The base class of metrics that are no mean of rows' scores, such as F1."""
+
+    def score(self, prediction: Reply, reference: Reply) -> None:
+        return None
+
+    def score_all(self, pairs: Sequence[Pair]) -> float:
+        raise NotImplementedError
+
+    def on_resamples(self, pairs: Sequence[Pair]) -> Callable[[Any], float] | None:
+        """Return a quick `score_all` of the pairs with given numbers, for a bootstrap, or None."""
+        return None
 
 
 def accuracies(results: Iterable[tuple[str, bool]]) -> Table:
@@ -86,20 +102,6 @@ class ExactMatch(Metric):
 
     def score(self, prediction: Reply, reference: Reply) -> float:
         return float(prediction.text.strip() == reference.text.strip())
-
-    def table(self, pairs: Sequence[Pair]) -> Table:
-        """Give each class's accuracy and precision, if the references are a few short labels."""
-        texts = [(predicted.text.strip(), expected.text.strip()) for predicted, expected in pairs]
-        classes = {expected for _, expected in texts}
-        are_few = len(classes) <= MAX_TABLE_ROWS and len(classes) < len(texts)
-        if not are_few or max(map(len, classes)) > MAX_LABEL_LENGTH:
-            return {}
-        table = accuracies((expected, predicted == expected) for predicted, expected in texts)
-        counts = Counter(predicted for predicted, _ in texts)
-        for label, stats in table.items():
-            right = stats["accuracy"] * stats["rows"]
-            stats["precision"] = right / counts[label] if counts[label] else None
-        return table
 
 
 class EditDistance(Metric):
@@ -211,27 +213,68 @@ class RougeL(Metric):
         return Indel.normalized_similarity(predicted, expected)
 
 
+def load_custom_metric(setting: str) -> Metric:
+    """Load a user's `file.py:function`. The names of its parameters tell which kind it is."""
+    function = load_user_object("eval_metrics", setting, "function")
+    if not callable(function):
+        raise ConfigError(f"eval_metrics: There is no function {setting}. Check its name.")
+    with contextlib.suppress(ValueError):  # A built-in function has no signature.
+        if inspect.signature(function).parameters.keys() >= {"predictions", "references"}:
+            return CustomAllRowsMetric(setting, function)
+    return CustomRowMetric(setting, function)
+
+
 class CustomMetric(Metric):
-    """A user's metric, `file.py:function`, which takes the prediction and the reference as text."""
+    """A user's function, which gets answers as text. Its errors become DataError."""
 
-    needs = "anything for which the function returns a number"
+    #: How it is called, for error messages.
+    usage: str
 
-    def __init__(self, setting: str) -> None:
-        self._setting = setting
-        self._function = load_user_object("eval_metrics", setting, "function")
-        if not callable(self._function):
-            raise ConfigError(f"eval_metrics: There is no function {setting}. Check its name.")
+    def __init__(self, setting: str, function: Callable[..., Any]) -> None:
+        self._setting, self._function = setting, function
 
-    def score(self, prediction: Reply, reference: Reply) -> float | None:
+    def _call(self, *arguments: Any, **named: Any) -> Any:
         try:
-            score = self._function(prediction.text, reference.text)
+            return self._function(*arguments, **named)
         except Exception as error:
             raise DataError(
                 f"{self._setting} raised {type(error).__name__}: {str(error)[:200]}"
             ) from None
+
+
+class CustomRowMetric(CustomMetric):
+    """A user's `function(prediction, reference)`."""
+
+    needs = "anything for which the function returns a number"
+    usage = "It gets (prediction, reference) as text"
+
+    def score(self, prediction: Reply, reference: Reply) -> float | None:
+        score = self._call(prediction.text, reference.text)
         if score is None:
             return None
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            if isinstance(score, SupportsFloat) and 0 <= float(score) <= 1:
-                return float(score)
+        if 0 <= _as_number(score) <= 1:
+            return float(score)
         raise DataError(f"{self._setting} returned {excerpt(score)}, and not 0 to 1")
+
+
+class CustomAllRowsMetric(CustomMetric, AllRowsMetric):
+    """A user's `function(predictions, references)`, which sees all rows at once."""
+
+    usage = "It gets (predictions, references) as lists of texts"
+
+    def score_all(self, pairs: Sequence[Pair]) -> float:
+        score = self._call(
+            predictions=[pair.prediction.text for pair in pairs],
+            references=[pair.reference.text for pair in pairs],
+        )
+        if math.isfinite(_as_number(score)):
+            return float(score)
+        raise DataError(f"{self._setting} returned {excerpt(score)}, and not a number")
+
+
+def _as_number(value: Any) -> float:
+    """Return NaN for a value that is no number."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if isinstance(value, SupportsFloat):
+            return float(value)
+    return math.nan

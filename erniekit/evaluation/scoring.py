@@ -1,8 +1,8 @@
-"""Choose the metrics for a data set, and average them over its rows."""
+"""Choose the metrics for a data set, and apply them to its rows."""
 
 import re
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from erniekit import registry
@@ -11,12 +11,25 @@ from erniekit.config.validators import NO_METRICS, metric_name
 from erniekit.data.formats.values import decode_json_cell
 from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import ConfigError, DataError
-from erniekit.evaluation.metrics import MAX_LABEL_LENGTH, CustomMetric, Metric, Pair
+from erniekit.evaluation.classification import (
+    CLASSIFIER_METRICS,
+    accuracy_by_confidence,
+    classification_report,
+)
+from erniekit.evaluation.metrics import (
+    MAX_LABEL_LENGTH,
+    AllRowsMetric,
+    CustomMetric,
+    ExactMatch,
+    Metric,
+    Pair,
+    load_custom_metric,
+)
 from erniekit.utils.text import counted
 
 #: A few odd references do not change what kind of task it is.
 _MAJORITY = 0.8
-_MAX_CLASSES = 1000
+MAX_CLASSES = 1000
 #: Only what the metric `number` reads whole: not `3,5`, and not a code such as `00501`.
 _NUMBER = r"[-−]?[$€£¥]?(0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d+)?%?"
 #: A number alone, or a worked solution that marks its result as GSM8K or MATH does.
@@ -48,8 +61,17 @@ def default_metrics(references: Sequence[Reply], *, has_images: bool) -> list[st
 def class_labels(references: Sequence[Reply]) -> set[str]:
     """Return the distinct answers if they are short and each comes twice on average, else none."""
     classes = {reference.text.strip() for reference in references}
-    are_few = len(classes) <= min(_MAX_CLASSES, len(references) / 2)
+    are_few = len(classes) <= min(MAX_CLASSES, len(references) / 2)
     return classes if are_few and all(len(text) <= MAX_LABEL_LENGTH for text in classes) else set()
+
+
+def are_classes(references: Sequence[Reply], trained_classes: Collection[str]) -> bool:
+    """Whether these are classes, which a few rows may show only by being the model's own."""
+    if not references or any(reference.tool_calls for reference in references):
+        return False
+    known = set(trained_classes)
+    count = sum(reference.text.strip() in known for reference in references)
+    return count >= _MAJORITY * len(references) or bool(class_labels(references))
 
 
 def _is_json(text: str) -> bool:
@@ -71,6 +93,7 @@ class AnsweredRow(NamedTuple):
     pair: Pair
     #: False for a call that comes before the row's last answer.
     is_last: bool = True
+    confidence: float | None = None
 
 
 class Scores(NamedTuple):
@@ -78,7 +101,7 @@ class Scores(NamedTuple):
 
     #: For each row, by metric. A metric that does not score the row is missing.
     rows: list[dict[str, float]]
-    #: `eval_NAME` for each metric, and `tables` if any has one.
+    #: `eval_NAME` for each metric, `tables` if any has one, and a classifier's report.
     metrics: dict[str, Any]
     warnings: list[str]
 
@@ -90,11 +113,16 @@ class Scoring:
         self.metrics: dict[str, Metric] = {
             metric_name(setting): registry.load(registry.METRICS[setting])()
             if setting in registry.METRICS
-            else CustomMetric(setting)
+            else load_custom_metric(setting)
             for setting in settings
             if setting != NO_METRICS
         }
         self.reads_calls = any(metric.reads_calls for metric in self.metrics.values())
+        #: Whether the results have a classifier's report.
+        self.is_for_classes = False
+        named = (self.metrics.get(name) for name in CLASSIFIER_METRICS)
+        if any(metric and not isinstance(metric, CustomMetric) for metric in named):
+            self.add_classifier_metrics()
 
     @classmethod
     def from_args(cls, args: FinetuningArguments) -> "Scoring":
@@ -106,55 +134,101 @@ class Scoring:
                 metric.lower_is_better = args.greater_is_better is False
         return scoring
 
+    def add_classifier_metrics(self) -> None:
+        """Add accuracy, precision, recall and F1, but for those whose name a user's metric has."""
+        self.is_for_classes = True
+        for name in CLASSIFIER_METRICS:
+            self.metrics.setdefault(name, registry.load(registry.METRICS[name])())
+
+    @property
+    def row_metrics(self) -> dict[str, Metric]:
+        """The metrics that score each row."""
+        return {n: m for n, m in self.metrics.items() if not isinstance(m, AllRowsMetric)}
+
     def check(self, references: Sequence[Reply]) -> None:
-        """Refuse a metric that cannot score even a perfect answer, before any is generated."""
+        """Refuse a metric that cannot score even perfect answers, before any is generated."""
         for name, metric in self.metrics.items():
-            problem = f"It scores only references that have {metric.needs}, and there is none"
-            for reference in references:
-                try:
-                    if metric.score(reference, reference) is not None:
-                        break
-                except DataError as error:
-                    problem = f"{error}. It gets (prediction, reference) as text"
-            else:
+            if problem := _problem_with(metric, references):
                 raise ConfigError(f"eval_metrics: {name}: {problem}. Fix that, or remove it.")
 
     def can_score(self, references: Sequence[Reply]) -> bool:
         """Whether each metric can score at least one of these references."""
-        return all(
-            any(metric.score(reference, reference) is not None for reference in references)
-            for metric in self.metrics.values()
-        )
+        return not any(_problem_with(metric, references) for metric in self.metrics.values())
 
     def score(self, answers: Sequence[AnsweredRow]) -> Scores:
         """Score each row by each metric. Where a user's function fails, the row scores worst."""
-        scores = Scores([{} for _ in answers], {}, [])
-        for name, metric in self.metrics.items():
+        scores, tables = Scores([{} for _ in answers], {}, []), {}
+        for name, metric in self.row_metrics.items():
             errors, scored = [], []
-            for (place, pair, is_last), row in zip(answers, scores.rows):
+            for answer, row in zip(answers, scores.rows):
                 try:
-                    score = metric.score(*pair) if is_last or metric.reads_calls else None
+                    score = (
+                        metric.score(*answer.pair) if answer.is_last or metric.reads_calls else None
+                    )
                 except DataError as error:  # A bad answer must not cost the run.
                     score = float(metric.lower_is_better)
-                    errors.append(f"{place}: {error}")
+                    errors.append(f"{answer.place}: {error}")
                 if score is not None:
                     row[name] = score
-                    scored.append(pair)
+                    scored.append(answer.pair)
             if errors:
                 scores.warnings.append(
                     f"Warning: {name} failed on {counted(len(errors), 'row')}, for which it counts "
                     f"{metric.lower_is_better:d}. The first, {errors[0]}."
                 )
             if table := metric.table(scored):
-                scores.metrics.setdefault("tables", {})[name] = table
-        return scores._replace(metrics=self.means(scores.rows) | scores.metrics)
+                tables[name] = table
+        scores.metrics.update(self.totals(answers, scores.rows, scores.warnings))
+        if tables:
+            scores.metrics["tables"] = tables
+        scores.metrics.update(self._report([answer for answer in answers if answer.is_last]))
+        return scores
 
-    def means(self, rows: Sequence[dict[str, float]]) -> dict[str, float]:
-        """Return `eval_NAME` for each metric that has scored any of these rows."""
-        scored = {name: [row[name] for row in rows if name in row] for name in self.metrics}
-        return {f"eval_{name}": statistics.fmean(s) for name, s in scored.items() if s}
+    def totals(
+        self, answers: Sequence[AnsweredRow], rows: Sequence[dict[str, float]], warnings: list[str]
+    ) -> dict[str, float]:
+        """Return `eval_NAME` for each metric that can score these answers, which have `rows`."""
+        totals, pairs = {}, [answer.pair for answer in answers if answer.is_last]
+        for name, metric in self.metrics.items():
+            if scores := [row[name] for row in rows if name in row]:
+                totals[f"eval_{name}"] = statistics.fmean(scores)
+            elif pairs and isinstance(metric, AllRowsMetric):
+                try:
+                    totals[f"eval_{name}"] = metric.score_all(pairs)
+                except DataError as error:
+                    warnings.append(f"Warning: {name} failed, and is left out: {error}.")
+        return totals
+
+    def _report(self, answers: Sequence[AnsweredRow]) -> dict[str, Any]:
+        report = {}
+        if answers and self.is_for_classes:
+            report = classification_report([answer.pair for answer in answers])
+        confidences = [a.confidence for a in answers if a.confidence is not None]
+        if confidences:
+            hits = [ExactMatch().score(*answer.pair) for answer in answers]
+            report["accuracy_by_confidence"] = accuracy_by_confidence(confidences, hits)
+        return report
 
     def quality(self, row: dict[str, float]) -> float:
         """Combine a row's scores into one number, where 1 is perfect."""
         scores = [1 - s if self.metrics[name].lower_is_better else s for name, s in row.items()]
         return statistics.fmean(scores) if scores else 1.0
+
+
+def _problem_with(metric: Metric, references: Sequence[Reply]) -> str | None:
+    """Return why a metric cannot score answers that equal these references, or None if it can."""
+    problem = f"It scores only references that have {metric.needs}, and there is none"
+    usage = metric.usage if isinstance(metric, CustomMetric) else ""
+    if isinstance(metric, AllRowsMetric):
+        try:
+            metric.score_all([Pair(reference, reference) for reference in references])
+        except DataError as error:
+            return f"{error}. {usage}"
+        return None
+    for reference in references:
+        try:
+            if metric.score(reference, reference) is not None:
+                return None
+        except DataError as error:
+            problem = f"{error}. {usage}"
+    return problem

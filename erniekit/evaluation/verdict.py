@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from wcwidth import wcswidth
 
+from erniekit.evaluation.classification import classifier_tables
 from erniekit.utils.text import counted, excerpt, printable
 
 _MIN_ROWS = 5
@@ -80,7 +81,7 @@ class RowScores:
 
     @property
     def is_accuracy(self) -> bool:
-        return self.metric in ("exact_match", "number", "tool_calls")
+        return self.metric in ("exact_match", "accuracy", "number", "tool_calls")
 
     def format(self, scores: Sequence[float]) -> str:
         """Format scores as a count and a share for an accuracy, and else as their mean."""
@@ -267,10 +268,11 @@ def comparison_table(columns: Mapping[str, Mapping[str, Any]]) -> list[list[Any]
 
 
 def metric_tables(result: Mapping[str, Any]) -> Iterator[list[list[Any]]]:
-    """Yield each metric's table by class or field, with a header row."""
+    """Yield each metric's table and those of a classifier, each with a header row."""
     for name, table in result.get("tables", {}).items():
         rows = [[f"  {label}", *stats.values()] for label, stats in table.items()]
         yield [[name, *next(iter(table.values()))], *rows]
+    yield from classifier_tables(result)
 
 
 def format_cell(value: Any) -> str:
@@ -287,6 +289,6 @@ def format_table(rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join(
         label
         + " " * (first - wcswidth(label))
-        + "".join(c.rjust(w + 2) for c, w in zip(cells, widths))
+        + "".join(" " * (w + 2 - wcswidth(c)) + c for c, w in zip(cells, widths))
         for label, *cells in texts
     )

@@ -8,27 +8,35 @@ import contextlib
 import dataclasses
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from erniekit.config import DataArguments
 from erniekit.config.runtime import Runtime
+from erniekit.config.validators import InvalidSettings, SettingError
 from erniekit.data.formats.conversation import Conversation
 from erniekit.data.formats.parsers import parse_conversation, parse_document
 from erniekit.data.images.placeholders import FIRST_HASH_TOKEN
 from erniekit.data.processor import Processor
+from erniekit.data.samples.builder import Parsed
 from erniekit.data.samples.preprocessor import Preprocessor, Task
-from erniekit.data.samples.prompts import Prompt, PromptParser, build_prompt
+from erniekit.data.samples.prompts import Prompt, PromptParser, build_prompt, build_scored_answer
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.replies import Reply
-from erniekit.data.tokenization.vocabulary import ID_BYTES, as_list
+from erniekit.data.tokenization.vocabulary import ID_BYTES, as_ids, as_list
 from erniekit.device import prepare_device
 from erniekit.device_memory import explain_whole_model_oom
-from erniekit.errors import ConfigError, DataError
-from erniekit.inference.request import GenerationRequest, SamplingParams
+from erniekit.errors import ConfigError, DataError, NotFinite
+from erniekit.inference.constraints import Constraint, ConstraintCompiler
+from erniekit.inference.request import GenerationRequest, Request, ScoringRequest
+from erniekit.inference.sampler import TokenLogprob
+from erniekit.inference.sampling_params import SamplingParams
 from erniekit.inference.targets import ModelLoader, PathLike, Target
 from erniekit.utils.cpu import freed_memory_kept
+from erniekit.utils.text import excerpt
 
 if TYPE_CHECKING:
     from erniekit.inference.scheduler import Scheduler
@@ -56,6 +64,8 @@ class EngineConfig:
     max_pixels: float = math.inf
     #: False where prompts come from untrusted clients. The processor then reads no path and no URL.
     allow_local_images: bool = True
+    #: What a run records of its training rows' answers. By default, that of the target.
+    trained_answers: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.batch_size, int) or self.batch_size < 1:
@@ -84,12 +94,30 @@ class Answer(Reply):
     finish_reason: str
     #: Without the token that ended it.
     token_ids: list[int]
+    #: Under `logprobs`: one for each of `token_ids`, and one for the stop token.
+    logprobs: list[TokenLogprob] | None = None
+    #: Under `confidence`: the answer's share among the choices, or else its own probability.
+    confidence: float | None = None
 
     @classmethod
     def from_request(cls, request: GenerationRequest) -> "Answer":
-        token_ids = request.ids[request.prompt_length :].tolist()
-        reply = vars(request.reply())
-        return cls(**reply, finish_reason=str(request.finish_reason), token_ids=token_ids)
+        return cls(
+            **vars(request.reply()),
+            finish_reason=str(request.finish_reason),
+            token_ids=request.detokenizer.token_ids,
+            logprobs=request.logprobs if request.sampling.reports_logprobs else None,
+            confidence=request.confidence if request.sampling.confidence else None,
+        )
+
+
+class Completion(NamedTuple):
+    """An answer as tokens, which are not decoded."""
+
+    #: With the stop token, if there is one.
+    token_ids: list[int]
+    #: Under `logprobs`: one for each of `token_ids`.
+    logprobs: list[TokenLogprob] | None
+    finish_reason: str
 
 
 class Engine:
@@ -98,8 +126,9 @@ class Engine:
     `target` is a run's folder, a checkpoint, an adapter, a model or a YAML config. `settings` are
     YAML keys, such as `compute_type`, `system` or `chat_template`.
 
-    `generate` and `stream` do all the work. A caller with a loop of its own uses `encode` and
-    `build_request`, and then either `run`, or `submit`, `step` and `abort`, within `computing`.
+    `generate`, `stream`, `generate_ids` and `score` do all the work. A caller with a loop of its
+    own uses `encode` and `build_requests`, and then either `run`, or `submit`, `step` and `abort`,
+    within `computing`.
     """
 
     _scheduler: "Scheduler"
@@ -153,21 +182,54 @@ class Engine:
         """Answer each prompt: a text, a list of messages, or a row of any known format.
 
         A row's images may also be files' bytes or Pillow images.
-        `sampling` takes `max_new_tokens`, `temperature`, `top_p`, `top_k`, `seed` and `stop`.
+        `sampling` takes the fields of `SamplingParams`. With `n`, a prompt's answers are adjacent.
         A faulty prompt, or one beyond the model's context, raises DataError before any is answered.
         """
-        if isinstance(prompts, str | Mapping):
-            raise TypeError("generate takes a list of prompts, as in generate([prompt]).")
-        requests = self._build_requests(prompts, SamplingParams(**sampling))
-        with self.computing(), self.submitted(requests):
-            for request in requests:
-                while not request.finish_reason:
-                    self.step()
+        requests = self._requests_for(prompts, self.encode, self._sampling_params(sampling))
+        self._run_to_the_end(requests)
         return [Answer.from_request(request) for request in requests]
+
+    def generate_ids(self, prompts: Iterable[Sequence[int]], **sampling: Any) -> list[Completion]:
+        """Like `generate`, from token ids to token ids, without decoding them."""
+        params = self._sampling_params(sampling)
+        requests = self._requests_for(prompts, self.prompt_from_ids, params)
+        self._run_to_the_end(requests)
+        return [
+            Completion(
+                r.token_ids, r.logprobs if params.reports_logprobs else None, str(r.finish_reason)
+            )
+            for r in requests
+        ]
+
+    def score(
+        self, prompts: Iterable[Any], answers: Iterable[str | Sequence[int]], top_logprobs: int = 0
+    ) -> list[list[TokenLogprob]]:
+        """Return the logprobs of each prompt's given answer, token by token.
+
+        A text gets the tokens that training would give it, with the stop token. Token ids are
+        scored as they are.
+        """
+        _check_is_a_list(prompts)
+        _check_is_a_list(answers)
+        requests = []
+        for number, (row, answer) in enumerate(zip(prompts, answers, strict=True)):
+            with _naming_prompt(number), self._lock:
+                if isinstance(answer, str):
+                    prompt, ids = build_scored_answer(self._parse(row), answer, self.processor)
+                else:
+                    prompt, ids = self.encode(row), as_list(self.prompt_from_ids(answer).token_ids)
+                self.check_length(prompt, len(ids))
+            context = as_list(prompt.token_ids)
+            self._check_vocabulary([*context, *ids])
+            requests.append(ScoringRequest(context, ids, prompt.images, top_logprobs))
+        self._run_to_the_end(requests)
+        return [request.logprobs for request in requests]
 
     def stream(self, prompt: Any, **sampling: Any) -> Iterator[str]:
         """Yield one answer's `text` in pieces, as they are generated."""
-        [request] = self._build_requests([prompt], SamplingParams(**sampling))
+        params = self._sampling_params(sampling)
+        params.check_unused("stream", "n", "logprobs", "top_logprobs", "confidence")
+        [request] = self._requests_for([prompt], self.encode, params)
         with self.submitted([request]):
             shown, is_last = 0, False
             while not is_last:
@@ -185,10 +247,7 @@ class Engine:
         An assistant's message at its end is the reference, and no part of the prompt. Without
         `allow_reference` it is an error.
         """
-        image_inputs = self.processor.image_inputs
-        if image_inputs and self.config.allow_local_images:
-            image_inputs.image_loader.forget()  # A file may have changed since the last prompt.
-        [parsed] = self._parser.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
+        image_inputs, parsed = self.processor.image_inputs, self._parse(row)
         if isinstance(parsed, Conversation):
             if not allow_reference and parsed.messages and parsed.messages[-1].role == "assistant":
                 raise DataError(
@@ -198,6 +257,18 @@ class Engine:
                 image_inputs.image_loader.check_pixels(parsed.images, self.config.max_pixels)
         return build_prompt(parsed, self.processor)
 
+    def prompt_from_ids(self, token_ids: Sequence[int]) -> Prompt:
+        """Make a prompt of token ids, once the weights are loaded. Raises DataError."""
+        ids = token_ids.tolist() if isinstance(token_ids, np.ndarray) else token_ids
+        if not (isinstance(ids, list | tuple) and ids):
+            raise DataError("Give a list of token ids, with at least one.")
+        for token in ids:
+            if not (isinstance(token, int | np.integer) and 0 <= token < self._vocab_size):
+                raise DataError(
+                    f"{excerpt(token)} is no token id from 0 to {self._vocab_size - 1}."
+                )
+        return Prompt(as_ids(list(ids)))
+
     def check_length(self, prompt: Prompt, new_tokens: int = 1) -> int:
         """Return the prompt's length. Raise PromptTooLong if `new_tokens` do not fit after it."""
         length = len(prompt.token_ids) // ID_BYTES
@@ -205,39 +276,55 @@ class Engine:
             raise PromptTooLong(length, self.max_model_len)
         return length
 
-    def build_request(
+    def build_requests(
         self, prompt: Prompt, sampling: SamplingParams, number: int = 0
-    ) -> GenerationRequest:
-        """Make the request for a prompt, once the weights are loaded. Call `check_length` first."""
-        ids = as_list(prompt.token_ids)
-        # Ids from FIRST_HASH_TOKEN upwards are images' hash tokens, which the model never sees.
-        largest = max((token for token in ids if token < FIRST_HASH_TOKEN), default=0)
-        if largest >= self._vocab_size:
-            raise ConfigError(
-                f"A prompt has the token id {largest}, and the model has only {self._vocab_size} "
-                f"embeddings. Its weights and the tokenizer of {self.processor.tokenizer.name} do "
-                "not match."
+    ) -> list[GenerationRequest]:
+        """Make a prompt's `n` requests, once the weights are loaded. Call `check_length` first."""
+        ids = np.frombuffer(prompt.token_ids, np.uint32).astype(np.int64)
+        self._check_vocabulary(ids)
+        if (largest := max(sampling.logit_bias or [0])) >= self._vocab_size:
+            problem = f"{largest} is no token id from 0 to {self._vocab_size - 1}."
+            raise InvalidSettings([SettingError("logit_bias", problem)])
+        constraint = self.compile_constraint(prompt, sampling)
+        parser = (
+            self.processor.continuation_parser if prompt.is_raw else self.processor.reply_parser
+        )
+        requests = [
+            GenerationRequest(
+                *(ids, sampling, parser, number, prompt.tools, prompt.images),
+                sample=sample,
+                constraint=constraint and constraint.restarted(),
             )
-        reply_parser = self.processor.reply_parser
-        return GenerationRequest(ids, sampling, reply_parser, number, prompt.tools, prompt.images)
+            for sample in range(sampling.n)
+        ]
+        for request in requests:
+            request.group = requests[0].group
+        return requests
 
-    def submit(self, request: GenerationRequest) -> None:
+    def compile_constraint(self, prompt: Prompt, sampling: SamplingParams) -> Constraint | None:
+        """Compile what constrains an answer, or raise InvalidSettings. This needs no weights."""
+        if not ConstraintCompiler.is_needed(sampling, prompt.tools):
+            return None
+        compiler = self._raw_compiler if prompt.is_raw else self._compiler
+        return compiler.compile(sampling, as_list(prompt.token_ids), prompt.tools)
+
+    def submit(self, request: Request) -> None:
         """Queue a request. It joins the batch in a later `step`."""
         with self._lock:
             self._scheduler.add(request)
 
-    def step(self) -> list[GenerationRequest]:
-        """Run one forward pass, and return the requests that got a token."""
+    def step(self) -> list[Request]:
+        """Run one forward pass, and return the requests that got a token or have finished."""
         with self._lock:
             return self._scheduler.step()
 
-    def abort(self, request: GenerationRequest) -> None:
+    def abort(self, request: Request) -> None:
         """Take a request out of the queue or the batch, if it is still there."""
         with self._lock:
             self._scheduler.remove(request)
 
     @contextlib.contextmanager
-    def submitted(self, requests: list[GenerationRequest]) -> Iterator[None]:
+    def submitted(self, requests: Sequence[Request]) -> Iterator[None]:
         """Submit requests together, and on leaving abort those that are unfinished."""
         try:
             with self._lock:
@@ -285,6 +372,7 @@ class Engine:
         """Do what all constructors share, which needs no weights."""
         self.processor, self.config = processor, config
         self._runtime, self._loader = runtime, loader
+        self._trained_answers = config.trained_answers or (loader.trained_answers if loader else {})
         self._lock = threading.RLock()
         self.max_model_len = config.max_model_len or math.inf
         if loader and not config.max_model_len:
@@ -314,16 +402,66 @@ class Engine:
         )
         return PromptParser(Preprocessor(DataArguments(), task, self.processor), is_strict=False)
 
-    def _build_requests(
-        self, prompts: Iterable[Any], sampling: SamplingParams
+    @cached_property
+    def _compiler(self) -> ConstraintCompiler:
+        parser, reasons = self.processor.reply_parser, "reasoning" in self._trained_answers
+        return ConstraintCompiler(self.processor, parser, trained_to_reason=reasons)
+
+    @cached_property
+    def _raw_compiler(self) -> ConstraintCompiler:
+        parser = self.processor.continuation_parser
+        return ConstraintCompiler(self.processor, parser, trained_to_reason=False)
+
+    def _sampling_params(self, options: Mapping[str, Any]) -> SamplingParams:
+        return SamplingParams.from_options(options, self._trained_answers.get("classes", ()))
+
+    def _parse(self, row: Any) -> Parsed:
+        image_inputs = self.processor.image_inputs
+        if image_inputs and self.config.allow_local_images:
+            image_inputs.image_loader.forget()  # A file may have changed since the last prompt.
+        [parsed] = self._parser.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
+        return parsed
+
+    def _check_vocabulary(self, token_ids: Any) -> None:
+        ids = np.asarray(token_ids)
+        # Ids from FIRST_HASH_TOKEN upwards are images' hash tokens, which the model never sees.
+        largest = ids[ids < FIRST_HASH_TOKEN].max(initial=0)
+        if largest >= self._vocab_size:
+            raise ConfigError(
+                f"A prompt has the token id {largest}, and the model has only {self._vocab_size} "
+                f"embeddings. Its weights and the tokenizer of {self.processor.tokenizer.name} do "
+                "not match."
+            )
+
+    def _requests_for(
+        self, prompts: Iterable[Any], encode: Callable[[Any], Prompt], sampling: SamplingParams
     ) -> list[GenerationRequest]:
+        _check_is_a_list(prompts)
         requests = []
         for number, row in enumerate(prompts):
-            try:
-                with self._lock:
-                    prompt = self.encode(row)
+            with _naming_prompt(number), self._lock:
+                prompt = encode(row)
                 self.check_length(prompt)
-            except DataError as error:
-                raise DataError(f"Prompt {number + 1}: {error}") from None
-            requests.append(self.build_request(prompt, sampling, number))
+            requests += self.build_requests(prompt, sampling, number)
         return requests
+
+    def _run_to_the_end(self, requests: Sequence[Request]) -> None:
+        with self.computing(), self.submitted(requests):
+            for request in requests:
+                while not request.finish_reason:
+                    self.step()
+                if request.finish_reason == "error":
+                    raise NotFinite
+
+
+def _check_is_a_list(given: Any) -> None:
+    if isinstance(given, str | Mapping):
+        raise TypeError("Give a list of prompts or answers, as in generate([prompt]).")
+
+
+@contextlib.contextmanager
+def _naming_prompt(number: int) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"Prompt {number + 1}: {error}") from None

@@ -1,32 +1,49 @@
-"""Requests, responses and errors of OpenAI's chat completions API."""
+"""Read OpenAI's requests for chat and text completions, and refuse what cannot be honoured."""
 
+import contextlib
 import dataclasses
-import json
 import re
-import time
-import uuid
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from erniekit.config.validators import InvalidSettings
+from erniekit.config.validators import CONSTRAINT_KEYS, InvalidSettings
+from erniekit.data.formats.conversation import Document
 from erniekit.data.samples.loss_masks import MAX_TOKEN_CHARS
+from erniekit.data.samples.prompts import Prompt, build_prompt
 from erniekit.data.sources.records import parse_json
-from erniekit.data.tokenization.replies import Reply
+from erniekit.data.tokenization.vocabulary import ID_BYTES, as_list
 from erniekit.errors import ErnieKitError
+from erniekit.inference.constraints import ConstraintCompiler
 from erniekit.inference.engine import Engine, PromptTooLong
-from erniekit.inference.request import GenerationRequest, SamplingParams
+from erniekit.inference.openai_responses import ChatJob, Job, TextJob, TextPrompt
+from erniekit.inference.request import ScoringRequest
+from erniekit.inference.sampling_params import (
+    MAX_CHOICES,
+    MAX_TOP_LOGPROBS,
+    SamplingParams,
+)
 from erniekit.utils.text import excerpt
 
-#: Fields that are not implemented -> their neutral values. Any other value gets a 400.
+#: The most choices in a response: `n` for each prompt. It is OpenAI's limit on `n`.
+MAX_ANSWERS = 128
+#: OpenAI's default for `max_tokens` in a text completion.
+_TEXT_COMPLETION_TOKENS = 16
+#: The fields that mean the same in `SamplingParams`.
+_SAMPLING_FIELDS = (
+    *("temperature", "top_p", "top_k", "seed", "stop", "n", "logit_bias"),
+    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+)
+#: Fields that are not implemented, or not by both routes -> their neutral values. In a route that
+#: lacks the field, any other value gets a 400.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "top_logprobs"), (0,)),
-    "logprobs": (False,),
-    "logit_bias": ({},),
-    "response_format": ({"type": "text"},),
+    "best_of": (1,),
+    **dict.fromkeys(("min_p", "top_logprobs"), (0,)),
     "tool_choice": ("auto", "none"),
+    **dict.fromkeys(("messages", "tools"), ([],)),
+    "chat_template_kwargs": ({},),
+    **dict.fromkeys(("prompt", "suffix"), ("",)),
     "modalities": (["text"],),
     **dict.fromkeys(("functions", "function_call", "audio", "web_search_options"), ()),
     **dict.fromkeys(("reasoning_effort", "reasoning", "thinking", "enable_thinking"), ()),
@@ -76,183 +93,341 @@ class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatRequest(BaseModel):
-    """A request's body. Other fields that are not refused, such as `user`, have no effect."""
+class _JsonSchema(BaseModel):
+    """The `json_schema` of a `response_format`. It is enforced whether it is `strict` or not."""
+
+    definition: Annotated[dict[str, Any], Field(alias="schema")]
+
+
+class _ResponseFormat(BaseModel):
+    """A request's `response_format`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+    #: Where llama.cpp takes the schema of a `json_object`.
+    definition: Annotated[dict[str, Any] | None, Field(alias="schema")] = None
+
+
+class _StructuredOutputs(BaseModel):
+    """vLLM's `structured_outputs`."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    definition: Annotated[Any, Field(alias="json")] = None
+    regex: str | None = None
+    choice: list[str] | None = None
+
+
+class _Body(BaseModel):
+    """The fields of both routes. Others that are not refused, such as `user`, have no effect."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_ANSWERS)] | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     seed: int | None = None
     stop: Any = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    response_format: _ResponseFormat | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    #: vLLM's earlier names.
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+
+    def constraints(self) -> Iterator[tuple[str, str, Any]]:
+        """Yield each constraint as its field, the field of `SamplingParams`, and its value."""
+        form, outputs = self.response_format, self.structured_outputs or _StructuredOutputs()
+        schema = None
+        if form and form.type != "text":
+            schema = form.json_schema.definition if form.json_schema else form.definition
+            if schema is None and form.type == "json_schema":
+                message = "response_format: Give the schema, as json_schema.schema."
+                raise APIError(400, message, param="response_format")
+            schema = {"type": "object"} if schema is None else schema
+        for field, key, value in (
+            ("response_format", "json_schema", schema),
+            ("structured_outputs", "json_schema", outputs.definition),
+            ("structured_outputs", "regex", outputs.regex),
+            ("structured_outputs", "choices", outputs.choice),
+            ("guided_json", "json_schema", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex or None),
+            ("guided_choice", "choices", self.guided_choice or None),
+        ):
+            if key == "json_schema" and isinstance(value, str):
+                yield field, key, parse_json(value, field)
+            elif value is not None:
+                yield field, key, value
 
 
-def read_request(
-    body: bytes, engine: Engine, defaults: SamplingParams, total_tokens: int
-) -> tuple[ChatRequest, GenerationRequest]:
-    """Parse a request's body, and build the engine's request for it. Raises APIError.
+class _ChatBody(_Body):
+    """The body of `POST /v1/chat/completions`."""
 
-    Without `max_tokens`, an answer may have `defaults.max_new_tokens`, or as many as bring the
-    request to `total_tokens` if that is more.
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+
+class _TextBody(_Body):
+    """The body of `POST /v1/completions`."""
+
+    prompt: Any
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    echo: bool | None = None
+    #: The number of alternatives for each token.
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerDefaults:
+    """The engine of a server, and what it does where a request says nothing.
+
+    Without `max_tokens`, a chat answer may have `sampling.max_new_tokens`, or as many as bring the
+    request to `total_tokens` if that is more. That is 0 where the user has limited answers.
     """
-    try:
-        request = _parse_body(body)
-        return request, _build_request(request, engine, defaults, total_tokens)
-    except InvalidSettings as error:
-        raise APIError(400, str(error), param=error.errors[0].key) from None
-    except ErnieKitError as error:
-        raise APIError(400, str(error), param="messages") from None
+
+    engine: Engine
+    sampling: SamplingParams
+    total_tokens: int
 
 
-def _parse_body(body: bytes) -> ChatRequest:
+class APIRequest:
+    """A client's request, parsed and tokenized. Its methods raise APIError."""
+
+    _body_class: type[_Body]
+    #: The field that holds the prompt.
+    _prompt_field: str
+
+    def __init__(self, content: bytes, defaults: ServerDefaults) -> None:
+        self._defaults, self._engine = defaults, defaults.engine
+        #: For each field of `SamplingParams` that has another name here, that name.
+        self._field_names: dict[str, str] = {}
+        self._body: Any = _parse_body(content, self._body_class)
+        with self._as_api_errors():
+            self._sampling = dataclasses.replace(defaults.sampling, **self._sampling_fields())
+            self._prompts = self._encode()
+            self._check_size()
+
+    @property
+    def has_constraint(self) -> bool:
+        """Whether `build_job` may have to compile a grammar, which can take a second."""
+        return ConstraintCompiler.is_needed(self._sampling, self._prompts[0].tools)
+
+    def build_job(self) -> Job:
+        options = self._body.stream_options
+        streams_usage = bool(options and options.include_usage)
+        with self._as_api_errors():
+            return self._build_job(streams=bool(self._body.stream), streams_usage=streams_usage)
+
+    def _encode(self) -> list[Prompt]:
+        raise NotImplementedError
+
+    def _build_job(self, *, streams: bool, streams_usage: bool) -> Job:
+        raise NotImplementedError
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        values = {name: getattr(self._body, name) for name in _SAMPLING_FIELDS}
+        given = {name: value for name, value in values.items() if value is not None}
+        if given.get("top_k") == -1:  # As vLLM spells "all".
+            given["top_k"] = 0
+        constraints = list(self._body.constraints())
+        if constraints[1:]:
+            (first, *_), (second, *_), *_ = constraints
+            message = f"{second}: An answer follows one constraint, and {first} has one too."
+            raise APIError(400, message, param=second)
+        if constraints or self._body.response_format:  # They replace the server's own.
+            given |= dict.fromkeys(CONSTRAINT_KEYS)
+        for field, key, value in constraints:
+            given[key], self._field_names[key] = value, field
+        return given
+
+    def _check_size(self) -> None:
+        answers = len(self._prompts) * self._sampling.n
+        if answers > MAX_ANSWERS:
+            message = f"n: That is {answers:,} answers in all, and the limit is {MAX_ANSWERS}."
+            raise APIError(400, message, param="n")
+        if answers * len(self._sampling.choices or ()) > MAX_CHOICES:
+            message = f"n: The answers times their choices may be {MAX_CHOICES:,} at most."
+            raise APIError(400, message, param="n")
+
+    def _check_characters(self, characters: int) -> None:
+        """Refuse a prompt that is not worth tokenizing."""
+        context = int(self._engine.max_model_len)
+        if characters > context * MAX_TOKEN_CHARS:
+            raise self._too_long(f"far more than {context:,} tokens")
+
+    def _with_length(self, prompt: Prompt, wanted: int | None, default: int) -> SamplingParams:
+        """Set the answer's length to `wanted`, or else to as much of `default` as fits."""
+        try:
+            length = self._engine.check_length(prompt, 1 if wanted is None else wanted)
+        except PromptTooLong as error:
+            more = f", and {wanted:,} more are asked for" if wanted else ""
+            raise self._too_long(f"{error.length:,} tokens{more}") from None
+        room = int(self._engine.max_model_len) - length
+        return dataclasses.replace(
+            self._sampling, max_new_tokens=wanted or max(1, min(default, room))
+        )
+
+    def _too_long(self, what: str) -> APIError:
+        return APIError(
+            400,
+            f"This model's maximum context length is {self._engine.max_model_len:,.0f} tokens. The "
+            f"prompt has {what}. Shorten it, or lower max_tokens.",
+            "context_length_exceeded",
+            self._prompt_field,
+        )
+
+    @contextlib.contextmanager
+    def _as_api_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidSettings as error:
+            key, problem = error.errors[0]
+            field = self._field_names.get(key, key)
+            raise APIError(400, f"{field}: {problem}", param=field) from None
+        except ErnieKitError as error:
+            raise APIError(400, str(error), param=self._prompt_field) from None
+
+
+class ChatRequest(APIRequest):
+    """A request for a chat completion."""
+
+    _body_class, _prompt_field = _ChatBody, "messages"
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        body = self._body
+        return super()._sampling_fields() | {
+            "logprobs": bool(body.logprobs),
+            "top_logprobs": body.top_logprobs or 0,
+            "tool_choice": "auto" if body.tool_choice in (None, "none") else body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls is not False,
+        }
+
+    def _encode(self) -> list[Prompt]:
+        body = self._body
+        row: dict[str, Any] = {"messages": body.messages}
+        if body.tools and body.tool_choice != "none":
+            self._engine.processor.reply_parser.check_parses_tool_calls()
+            row["tools"] = body.tools
+        if body.chat_template_kwargs:
+            row["chat_template_kwargs"] = body.chat_template_kwargs
+        self._check_characters(len(_DATA_URI.sub("", str(row))))
+        return [self._engine.encode(row, allow_reference=False)]
+
+    def _build_job(self, *, streams: bool, streams_usage: bool) -> Job:
+        [prompt], defaults = self._prompts, self._defaults
+        length = len(prompt.token_ids) // ID_BYTES
+        share = (defaults.total_tokens - length) // self._sampling.n
+        wanted = self._body.max_completion_tokens or self._body.max_tokens
+        sampling = self._with_length(prompt, wanted, max(defaults.sampling.max_new_tokens, share))
+        return ChatJob(
+            self._engine.build_requests(prompt, sampling),
+            self._engine.processor.tokenizer,
+            prompt_tokens=length,
+            streams=streams,
+            streams_usage=streams_usage,
+        )
+
+
+class TextRequest(APIRequest):
+    """A request for a text completion, whose prompts are continued without the chat template."""
+
+    _body_class, _prompt_field = _TextBody, "prompt"
+
+    def _sampling_fields(self) -> dict[str, Any]:
+        alternatives = self._body.logprobs
+        logprobs = {"logprobs": alternatives is not None, "top_logprobs": alternatives or 0}
+        return super()._sampling_fields() | logprobs
+
+    def _encode(self) -> list[Prompt]:
+        given = self._body.prompt
+        is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
+        self._given = given if is_several else [given]
+        if len(self._given) > MAX_ANSWERS:
+            raise APIError(400, f"prompt: The limit is {MAX_ANSWERS} prompts.", param="prompt")
+        return [self._encode_one(prompt)._replace(is_raw=True) for prompt in self._given]
+
+    def _encode_one(self, given: Any) -> Prompt:
+        if isinstance(given, str):
+            self._check_characters(len(given))
+            return build_prompt(Document(given), self._engine.processor)
+        if isinstance(given, list):
+            self._check_characters(len(given) * MAX_TOKEN_CHARS)
+        return self._engine.prompt_from_ids(given)
+
+    def _check_echo_size(self) -> None:
+        """Refuse a response that would mostly be copies of the prompts."""
+        tokens = sum(len(prompt.token_ids) for prompt in self._prompts) // ID_BYTES
+        if tokens * self._sampling.n > self._engine.max_model_len:
+            message = "echo: With this n, the echoed prompts are longer than the context. Lower n."
+            raise APIError(400, message, param="echo")
+
+    def _build_job(self, *, streams: bool, streams_usage: bool) -> Job:
+        body, tokenizer = self._body, self._engine.processor.tokenizer
+        wanted = body.max_completion_tokens or body.max_tokens
+        is_limited = not self._defaults.total_tokens
+        default = self._sampling.max_new_tokens if is_limited else _TEXT_COMPLETION_TOKENS
+        scores_prompts = body.echo and self._sampling.logprobs
+        if body.echo and self._sampling.n > 1:
+            self._check_echo_size()
+        prompts = []
+        for number, (given, prompt) in enumerate(zip(self._given, self._prompts)):
+            sampling, ids = self._with_length(prompt, wanted, default), as_list(prompt.token_ids)
+            answers: list[Any] = [None] * sampling.n
+            if wanted != 0:
+                answers = self._engine.build_requests(prompt, sampling, number)
+            scoring = None
+            if scores_prompts and len(ids) > 1:
+                scoring = ScoringRequest(ids[:1], ids[1:], top_logprobs=sampling.top_logprobs)
+            text = given if isinstance(given, str) else tokenizer.decode(ids)
+            prompts.append(TextPrompt(text, ids, answers, scoring))
+        return TextJob(
+            prompts,
+            tokenizer,
+            echoes=bool(body.echo),
+            has_logprobs=self._sampling.logprobs,
+            streams=streams,
+            streams_usage=streams_usage,
+        )
+
+
+def _parse_body(content: bytes, body_class: type[_Body]) -> _Body:
     try:
-        given = parse_json(body.decode("utf-8-sig", "surrogateescape"), "The request")
+        given = parse_json(content.decode("utf-8-sig", "surrogateescape"), "The request")
     except ErnieKitError as error:
         raise APIError(400, str(error), "invalid_json") from None
     if not isinstance(given, dict):
-        raise APIError(400, "The request is no JSON object. Send one with 'messages'.")
+        raise APIError(400, "The request is no JSON object. Send one with its fields.")
     for name, value in given.items():
-        if value is not None and _is_unsupported(name.lower(), value):
+        is_known = name in body_class.model_fields
+        if value is not None and not is_known and _is_unsupported(name.lower(), value):
             message = f"{name[:100]}: {excerpt(value)} is not supported. Leave it out."
             raise APIError(400, message, "unsupported_parameter", name[:100])
     try:
-        return ChatRequest.model_validate(given)
+        return body_class.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
+        place = ".".join(map(str, first["loc"]))[:200]
         raise APIError(400, f"{place}: {first['msg']}.", param=str(first["loc"][0])) from None
 
 
 def _is_unsupported(name: str, value: Any) -> bool:
-    """Whether a field asks for something that is not implemented."""
+    """Whether a field that the route lacks asks for something."""
     if name in _NEUTRAL_VALUES:
         return value not in _NEUTRAL_VALUES[name]
     neutral: tuple[Any, ...] = (1,) if name.endswith("penalty") else (False, "", [], {})
-    return bool(_CONSTRAINT_NAME.search(name)) and value not in neutral
-
-
-def _build_request(
-    request: ChatRequest, engine: Engine, defaults: SamplingParams, total_tokens: int
-) -> GenerationRequest:
-    context = int(engine.max_model_len)
-    row: dict[str, Any] = {"messages": request.messages}
-    if request.tools and request.tool_choice != "none":
-        engine.processor.reply_parser.check_parses_tool_calls()
-        row["tools"] = request.tools
-    if request.chat_template_kwargs:
-        row["chat_template_kwargs"] = request.chat_template_kwargs
-    if len(_DATA_URI.sub("", str(row))) > context * MAX_TOKEN_CHARS:  # Not worth tokenizing.
-        raise _too_long(context, f"far more than {context:,} tokens")
-    prompt = engine.encode(row, allow_reference=False)
-    wanted = request.max_completion_tokens or request.max_tokens
-    try:
-        length = engine.check_length(prompt, wanted or 1)
-    except PromptTooLong as error:
-        more = f", and {wanted:,} more are asked for" if wanted else ""
-        raise _too_long(context, f"{error.length:,} tokens{more}") from None
-    names = ("temperature", "top_p", "top_k", "seed", "stop")
-    given = {name: getattr(request, name) for name in names if getattr(request, name) is not None}
-    longest = max(defaults.max_new_tokens, total_tokens - length)
-    given["max_new_tokens"] = wanted or min(longest, context - length)
-    if given.get("top_k") == -1:  # As vLLM spells "all".
-        given["top_k"] = 0
-    return engine.build_request(prompt, dataclasses.replace(defaults, **given))
-
-
-def _too_long(context: int, what: str) -> APIError:
-    return APIError(
-        400,
-        f"This model's maximum context length is {context:,} tokens. The messages have {what}. "
-        "Shorten them, or lower max_tokens.",
-        "context_length_exceeded",
-        "messages",
-    )
-
-
-class Completion:
-    """Formats one request's answer as OpenAI's response, or as its stream of chunks."""
-
-    def __init__(self, request: ChatRequest, generation: GenerationRequest, model: str) -> None:
-        self._request, self._generation = request, generation
-        self._common_fields: dict[str, Any] = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._sent = {"reasoning_content": 0, "content": 0}
-        self._gives_usage = bool(request.stream_options and request.stream_options.include_usage)
-
-    def response(self, reply: Reply) -> dict[str, Any]:
-        """Return the body for a client that does not stream."""
-        calls, content = self._calls(reply), self._texts(reply)["content"]
-        message: dict[str, Any] = {"role": "assistant", "content": content, "refusal": None}
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        if calls:
-            message |= {"content": content or None, "tool_calls": calls}
-        reason = self._finish_reason(calls)
-        choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": reason}
-        fields = {"object": "chat.completion", "choices": [choice], "usage": self._usage()}
-        return self._common_fields | fields
-
-    def first_chunk(self) -> dict[str, Any]:
-        return self._chunk({"role": "assistant", "content": ""})
-
-    def chunks(self, reply: Reply, is_last: bool) -> Iterator[dict[str, Any]]:
-        """Yield what is new in the reply. Tool calls come whole, at the end."""
-        for key, text in self._texts(reply).items():
-            if new := text[self._sent[key] :]:
-                self._sent[key] = len(text)
-                yield self._chunk({key: new})
-        if is_last:
-            calls = self._calls(reply)
-            for index, call in enumerate(calls):
-                yield self._chunk({"tool_calls": [{"index": index, **call}]})
-            yield self._chunk({}, self._finish_reason(calls))
-            if self._gives_usage:
-                yield self._chunk({}) | {"choices": [], "usage": self._usage()}
-
-    def _texts(self, reply: Reply) -> dict[str, str]:
-        """Return the reasoning and content. Without tools, what looks like a call is content."""
-        content = reply.content if self._generation.tools else reply.text
-        return {"reasoning_content": reply.reasoning, "content": content}
-
-    def _calls(self, reply: Reply) -> list[dict[str, Any]]:
-        calls = reply.tool_calls if self._generation.tools else ()
-        if self._request.parallel_tool_calls is False:
-            calls = calls[:1]
-        return [
-            {
-                "id": uuid.uuid4().hex[:9],  # Mistral's templates take only nine characters.
-                "type": "function",
-                "function": {
-                    "name": call["name"],
-                    "arguments": json.dumps(call["arguments"], ensure_ascii=False),
-                },
-            }
-            for call in calls
-        ]
-
-    def _finish_reason(self, calls: list[Any]) -> str | None:
-        return "tool_calls" if calls else self._generation.finish_reason
-
-    def _usage(self) -> dict[str, int]:
-        prompt, new = self._generation.prompt_length, self._generation.num_sampled
-        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-
-    def _chunk(self, delta: dict[str, Any], reason: str | None = None) -> dict[str, Any]:
-        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": reason}
-        chunk = self._common_fields | {"object": "chat.completion.chunk", "choices": [choice]}
-        if self._gives_usage:
-            chunk["usage"] = None
-        return chunk
+    is_miscased = name in _ChatBody.model_fields
+    return bool(is_miscased or _CONSTRAINT_NAME.search(name)) and value not in neutral

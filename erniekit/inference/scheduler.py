@@ -5,10 +5,11 @@ With prefix caching, a new request reuses the KV cache of the longest prefix tha
 running or recently finished one.
 """
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, islice
+from typing import TypeVar, cast
 
 import numpy as np
 import paddle
@@ -18,21 +19,27 @@ from erniekit.data.batching.forest import FlatBatch
 from erniekit.data.images.placeholders import place_images
 from erniekit.inference.attention import cached_attention
 from erniekit.inference.kv_cache import KVCache, SequenceSlice
-from erniekit.inference.request import GenerationRequest
+from erniekit.inference.request import Request
+from erniekit.inference.sampler import sample
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
 from erniekit.ops.attention import Slots
+from erniekit.ops.logits import Logits
 
 #: Chunked prefill: prompts are read this many tokens a pass, beside the requests that decode.
 PREFILL_CHUNK_TOKENS = 512
+#: A pass scores this many given tokens at most, since each has a row of logits.
+_SCORED_TOKENS = 128
 #: An answer gets this many slots at a time, so that its keys lie together.
 _SPARE_SLOTS = 64
 #: With `preempts`, a request is admitted if there is room for this much of its answer.
 _RESERVED_TOKENS = 512
 
+RequestType = TypeVar("RequestType", bound=Request)
+
 
 class Scheduler:
-    """Runs generation requests on a model, one forward pass at a time.
+    """Runs requests on a model, one forward pass at a time.
 
     Its KV cache is valid for one state of the weights. One thread at a time may use it.
     """
@@ -44,16 +51,17 @@ class Scheduler:
 
         `preempts` is for requests of different clients, of which none may hold up the others. A
         request then reserves little, and the newest goes back to wait when the cache is full. The
-        longest counts as half of the cache at most, and short prompts are prefilled first.
+        longest counts as half of the cache at most, and short prompts are prefilled first. A group
+        with several requests, such as `n` answers, gives up places to a group that has none.
         """
         self._preempts = preempts
         self._model = model
         self._cache = KVCache(model.config)
         self._max_requests, self._max_tokens = max_requests, max_tokens
-        self._waiting: deque[GenerationRequest] = deque()
-        self._running: list[GenerationRequest] = []
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
         #: The prefix cache: requests that have left, oldest first, until their slots are needed.
-        self._prefix_cache: deque[GenerationRequest] = deque()
+        self._prefix_cache: deque[Request] = deque()
         #: The features of images whose prefill the last pass has left unfinished.
         self._features: dict[bytes, Tensor] = {}
         self._decoding = lru_cache(1)(model.decoding)
@@ -64,26 +72,20 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
 
-    def add(self, request: GenerationRequest) -> None:
+    def add(self, request: Request) -> None:
         self._waiting.append(request)
 
-    def remove(self, request: GenerationRequest) -> None:
-        """Take a request out of the batch or the queue. Its slots stay in the prefix cache."""
-        if request in self._running:
-            self._running.remove(request)
-            self._cache.release(request.spare_slots)
-            request.spare_slots = request.spare_slots[:0]
-            self._prefix_cache.append(request)
-            if len(self._prefix_cache) > self._max_requests:
-                self._cache.release(self._prefix_cache.popleft().slots)
-        elif not request.finish_reason and request in self._waiting:
-            self._waiting.remove(request)
+    def remove(self, request: Request) -> None:
+        """Take a request and its follow-ups out of the batch or the queue."""
+        for leaving in (request, *request.follow_ups):
+            if leaving in self._running:
+                self._retire(leaving)
+            elif not leaving.finish_reason and leaving in self._waiting:
+                self._waiting.remove(leaving)
 
     def answer(
-        self,
-        requests: Iterable[GenerationRequest],
-        all_max: Callable[[int], int] | None = None,
-    ) -> Iterator[GenerationRequest]:
+        self, requests: Iterable[RequestType], all_max: Callable[[int], int] | None = None
+    ) -> Iterator[RequestType]:
         """Run the requests, and yield each as it finishes.
 
         Ranks that shard the weights cannot compute without each other. Where each has its own
@@ -96,14 +98,14 @@ class Scheduler:
             if not (all_max(len(self)) if all_max else len(self)):
                 return
             if self:
-                yield from (request for request in self.step() if request.finish_reason)
+                yield from (cast(RequestType, r) for r in self.step() if r.finish_reason)
             else:
                 with paddle.no_grad():
                     idle = self._model.prepare(FlatBatch.from_sequence(np.zeros(2, np.int64)))
                     self._model.logits(self._model.upload(idle))
 
-    def step(self) -> list[GenerationRequest]:
-        """Run one forward pass, and return the requests that got a token."""
+    def step(self) -> list[Request]:
+        """Run one forward pass, and return the requests that got a token or have finished."""
         try:
             return self._step()
         except BaseException:
@@ -117,54 +119,105 @@ class Scheduler:
             self._prefix_cache.clear()
             raise
 
-    def _step(self) -> list[GenerationRequest]:
+    def _step(self) -> list[Request]:
         while self._preempts and self._is_overfull():
-            request = self._running.pop()
-            self._waiting.appendleft(request)
-            self._cache.release(np.append(request.slots, request.spare_slots))
-            request.slots = request.spare_slots = request.slots[:0]
-        while self._waiting and len(self._running) < self._max_requests and self._admit():
-            self._running.append(self._waiting.popleft())
+            self._preempt(self._largest_group()[-1])
+        self._admit_waiting()
         if not self._running:
             return []
         parts = self._schedule()
-        ready = [request for request, part in parts.items() if part.stop == len(request.ids)]
-        for request, logits in zip(ready, self._logits(parts, ready)):
-            request.sample_next(logits)
+        # For each request, how many of its part's last positions have logits.
+        counts = {r: part.stop - r.next_position for r, part in parts.items()}
+        counts = {request: count for request, count in counts.items() if count > 0}
+        logits = self._logits(parts, counts)
+        rows = [row for request, count in counts.items() for row in request.sampling_rows(count)]
+        tokens = iter(sample(logits, rows))
+        for request, count in counts.items():
+            for token in islice(tokens, count):
+                request.append(token)
             if request.finish_reason == "error":  # NaN spreads through a mask, to earlier keys too.
                 self._cache.is_filled[request.slots] = False
-            if request.finish_reason:
-                self.remove(request)
-        return ready
+            if request.finish_reason or request.follow_ups:
+                self._retire(request)
+                # They come first, while the prefix that they share with it is still cached.
+                self._waiting.extendleft(reversed(request.follow_ups))
+        changed = (r.parent or r for r in counts if not r.parent or r.parent.finish_reason)
+        return list(dict.fromkeys(changed))
 
-    def _schedule(self) -> dict[GenerationRequest, slice]:
+    def _schedule(self) -> dict[Request, slice]:
         """Choose the positions that this pass computes of each running request."""
         parts = {}
-        budget = PREFILL_CHUNK_TOKENS
+        budget, scoring_budget = PREFILL_CHUNK_TOKENS, _SCORED_TOKENS
         requests = self._running
         if self._preempts:
             requests = sorted(requests, key=lambda request: len(request.ids))
         for request in requests:
-            if len(request.ids) > len(request.slots):
+            length, first_scored = len(request.ids), request.next_position
+            if length > len(request.slots):
                 self._allocate_next_slot(request)
-            # Skip the cached prefix, but for the last position, which is needed for its logits.
-            start = int(np.append(self._cache.is_filled[request.slots[:-1]], False).argmin())
-            is_decoding = start == len(request.ids) - 1  # That never waits for the budget.
-            end = len(request.ids) if is_decoding else min(len(request.ids), start + budget)
+            # Skip the cached prefix, but no position whose logits are needed.
+            is_filled = self._cache.is_filled[request.slots[:first_scored]]
+            start = int(np.append(is_filled, False).argmin())
+            end = length
+            if start < length - 1:  # Decoding never waits for a budget.
+                end = min(length, start + budget, first_scored + max(1, scoring_budget))
             if end > start:
                 self._cache.is_filled[request.slots[start:end]] = True
                 parts[request] = slice(start, end)
                 budget -= end - start
+                scoring_budget -= max(0, end - first_scored - 1)
         return parts
 
-    def _admit(self) -> bool:
-        """Give the next waiting request its slots, or return False if there is no room for it."""
-        request, cache = self._waiting[0], self._cache
-        known = (*self._running, *self._prefix_cache)
-        prefixes = (other.shared_prefix_slots(request.ids[:-1]) for other in known)
+    def _retire(self, request: Request) -> None:
+        """Take a request out of the batch. Its slots stay in the prefix cache."""
+        self._running.remove(request)
+        self._cache.release(request.spare_slots)
+        request.spare_slots = request.spare_slots[:0]
+        # A group keeps one entry, or its many requests would evict those of all others.
+        stale = [other for other in self._prefix_cache if other.group is request.group]
+        if not stale and len(self._prefix_cache) == self._max_requests:
+            stale = [self._prefix_cache[0]]
+        for other in stale:
+            self._prefix_cache.remove(other)
+            self._cache.release(other.slots)
+        self._prefix_cache.append(request)
+
+    def _preempt(self, request: Request) -> None:
+        """Send a running request back to wait. Its tokens are computed again later."""
+        self._running.remove(request)
+        self._waiting.appendleft(request)
+        self._cache.release(np.append(request.slots, request.spare_slots))
+        request.slots = request.spare_slots = request.slots[:0]
+
+    def _largest_group(self) -> list[Request]:
+        """Return the running requests of the group that has most. Among equals, the newest."""
+        [(group, _)] = Counter(r.group for r in reversed(self._running)).most_common(1)
+        return [request for request in self._running if request.group is group]
+
+    def _admit_waiting(self) -> None:
+        """Move waiting requests into the batch, as long as there is room."""
+        while self._waiting:
+            request, is_shut_out = self._waiting[0], False
+            if self._preempts:
+                places = Counter(other.group for other in self._running)
+                request = min(self._waiting, key=lambda other: places.get(other.group, 0))
+                is_shut_out = request.group not in places and len(places) < len(self._running)
+            if len(self._running) < self._max_requests and self._allocate_prompt(request):
+                self._waiting.remove(request)
+                self._running.append(request)
+            elif is_shut_out:
+                self._preempt(self._largest_group()[-1])
+            else:
+                return
+
+    def _allocate_prompt(self, request: Request) -> bool:
+        """Give a waiting request its slots, or return False if there is no room for it."""
+        cache, known = self._cache, (*self._running, *self._prefix_cache)
+        cacheable = request.ids[: request.next_position]
+        prefixes = (other.shared_prefix_slots(cacheable) for other in known)
         shared = max(prefixes, key=len, default=request.slots)
-        held = np.unique(np.concatenate([shared, *(other.slots for other in self._running)]))
-        needed = len(held) - len(shared) + sum(map(self._reserved, (*self._running, request)))
+        held = self._count_distinct([shared, *(other.slots for other in self._running)])
+        needed = held - len(shared) + sum(map(self._reserved, (*self._running, request)))
         if self._running and needed > self._token_limit([*self._running, request]):
             return False
         if cache.capacity < min(needed, self._max_tokens):
@@ -176,13 +229,18 @@ class Scheduler:
         request.slots = np.append(shared, self._take(len(request.ids) - len(shared)))
         return True
 
-    def _reserved(self, request: GenerationRequest) -> int:
+    def _count_distinct(self, slots: list[Slots]) -> int:
+        is_held = np.zeros(self._cache.capacity, bool)
+        is_held[np.concatenate(slots)] = True
+        return np.count_nonzero(is_held)
+
+    def _reserved(self, request: Request) -> int:
         """Return how many more slots are set aside for a request."""
         if not self._preempts:
             return request.max_new_slots
         return min(request.max_new_slots, len(request.ids) - len(request.slots) + _RESERVED_TOKENS)
 
-    def _token_limit(self, requests: list[GenerationRequest]) -> int:
+    def _token_limit(self, requests: list[Request]) -> int:
         longest = max(len(request.ids) for request in requests) if self._preempts else 0
         return self._max_tokens + max(0, longest - self._max_tokens // 2)
 
@@ -190,9 +248,9 @@ class Scheduler:
         slots = [request.slots for request in self._running]
         if len(slots) < 2 or sum(map(len, slots)) <= self._max_tokens:
             return False
-        return len(np.unique(np.concatenate(slots))) > self._token_limit(self._running)
+        return self._count_distinct(slots) > self._token_limit(self._running)
 
-    def _allocate_next_slot(self, request: GenerationRequest) -> None:
+    def _allocate_next_slot(self, request: Request) -> None:
         if not len(request.spare_slots):
             request.spare_slots = self._take(min(request.max_new_slots, _SPARE_SLOTS))
         request.slots = np.append(request.slots, request.spare_slots[0])
@@ -207,10 +265,8 @@ class Scheduler:
             cache.grow(cache.capacity * 5 // 4 + count)
         return cache.take(count)
 
-    def _logits(
-        self, parts: dict[GenerationRequest, slice], ready: Collection[GenerationRequest]
-    ) -> Iterable[np.ndarray]:
-        """Run the model on `parts`, and return the last position's logits of each in `ready`."""
+    def _logits(self, parts: dict[Request, slice], counts: dict[Request, int]) -> Logits:
+        """Run the model on `parts`. Return the logits of each one's last `counts` positions."""
         inputs = [request.model_inputs(part) for request, part in parts.items()]
         part_ids, part_positions = zip(*inputs)
         ids = np.concatenate(part_ids)
@@ -225,8 +281,9 @@ class Scheduler:
         sequences = [
             SequenceSlice(request.slots[: p.stop], p.stop - p.start) for request, p in parts.items()
         ]
-        lasts = np.cumsum([sequence.new for sequence in sequences]) - 1
-        scored = lasts[[request in ready for request in parts]] if ready else lasts[:1]
+        ends = accumulate(map(len, part_ids))
+        wanted = [range(end - counts.get(request, 0), end) for request, end in zip(parts, ends)]
+        scored = np.array([position for span in wanted for position in span] or [0])
         flat = FlatBatch.from_sequence(ids)._replace(
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
@@ -234,11 +291,11 @@ class Scheduler:
         image_inputs = self._model.prepare_images(flat, self._features)
         prepared = HostInput(flat, attention, None, image_inputs)
         with paddle.no_grad(), self._model.ops.inference_mode():
-            is_decoding = len(ids) == len(ready) and not images
+            is_decoding = len(ids) == len(parts) == len(counts) and not images
             compute = self._decoding(len(ids)) if is_decoding else self._model.logits
-            logits = compute(self._model.upload(prepared)).astype("float32").numpy()
-        prefilling = [request for request in parts if request not in ready]
+            logits = compute(self._model.upload(prepared))
+        prefilling = [request for request in parts if request not in counts]
         unread = {image.resized.key for request in prefilling for image in request.images}
         self._features = {key: value for key, value in self._features.items() if key in unread}
         self.computed += len(ids)
-        return logits
+        return self._model.ops.logits_class(logits)

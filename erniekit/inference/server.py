@@ -20,18 +20,25 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import uvicorn
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Response
+from fastapi import Request as HTTPRequest
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from erniekit.data.tokenization.replies import Reply
 from erniekit.errors import ConfigError, ErnieKitError, NotFinite
 from erniekit.inference.engine import Engine
-from erniekit.inference.openai_protocol import APIError, ChatRequest, Completion
-from erniekit.inference.request import GenerationRequest
+from erniekit.inference.openai_requests import (
+    APIError,
+    APIRequest,
+    ChatRequest,
+    ServerDefaults,
+    TextRequest,
+)
+from erniekit.inference.openai_responses import Job, Update
+from erniekit.inference.request import Request
 from erniekit.inference.targets import NoteCallback
 from erniekit.utils.process import preserve_signal_handlers, stop_signals
 from erniekit.utils.text import excerpt
@@ -47,32 +54,29 @@ _PARSING_THREADS = 4
 _DISCONNECTED = APIError(499, "The client has left.")
 
 
-class Update(NamedTuple):
-    """A request's whole reply so far."""
+class Subscriber(NamedTuple):
+    """A job, and what is called in the engine's thread with its updates, or with its error."""
 
-    reply: Reply
-    is_last: bool
-
-
-Listener = Callable[[Update | APIError], object]
+    job: Job
+    notify: Callable[[dict[Request, Update] | APIError], object]
 
 
 class EngineLoop:
-    """Steps the engine in one thread, for requests that other threads submit and abort."""
+    """Steps the engine in one thread, for jobs that other threads submit and abort."""
 
     def __init__(self, engine: Engine, on_note: NoteCallback) -> None:
         self._engine, self._on_note = engine, on_note
-        #: A request with its listener to submit it, or with None to abort it.
-        self._changes = queue.SimpleQueue[tuple[GenerationRequest, Listener | None]]()
-        self._listeners: dict[GenerationRequest, Listener] = {}
+        #: A job with its subscriber to submit it, or with None to abort it.
+        self._changes = queue.SimpleQueue[tuple[Job, Subscriber | None]]()
+        #: By unfinished request.
+        self._subscribers: dict[Request, Subscriber] = {}
         self.is_closing = False
 
-    def submit(self, request: GenerationRequest, listener: Listener) -> None:
-        """Queue a request. `listener` is called in the engine's thread, after each token."""
-        self._changes.put((request, listener))
+    def submit(self, subscriber: Subscriber) -> None:
+        self._changes.put((subscriber.job, subscriber))
 
-    def abort(self, request: GenerationRequest) -> None:
-        self._changes.put((request, None))
+    def abort(self, job: Job) -> None:
+        self._changes.put((job, None))
 
     def run(self, is_alive: Callable[[], bool]) -> None:
         """Answer requests, in the thread that loaded the model. Once closing, all get a 503."""
@@ -80,7 +84,7 @@ class EngineLoop:
             self._apply_changes(_IDLE_SECONDS)
             if self.is_closing:
                 self._fail_all(APIError(503, "The server is shutting down."))
-            elif self._listeners:
+            elif self._subscribers:
                 try:
                     with self._engine.computing():
                         self._step_until_idle()
@@ -89,36 +93,47 @@ class EngineLoop:
                     self._fail_all(APIError(503, str(error), "out_of_memory"))
 
     def _step_until_idle(self) -> None:
-        while self._listeners and not self.is_closing:
+        while self._subscribers and not self.is_closing:
             for request in self._engine.step():
-                is_last = bool(request.finish_reason)
-                listener = self._listeners.pop(request) if is_last else self._listeners[request]
-                try:
-                    listener(Update(request.reply(), is_last))
-                except NotFinite as error:
-                    self._on_note(f"Warning: {error}")
-                    listener(APIError(500, str(error), "not_finite"))
+                if subscriber := self._subscribers.get(request):  # Or its job has just failed.
+                    self._notify(subscriber, request)
             self._apply_changes(0)
+
+    def _notify(self, subscriber: Subscriber, request: Request) -> None:
+        if request.finish_reason:
+            del self._subscribers[request]
+        try:
+            if update := subscriber.job.update(request):
+                subscriber.notify({request: update})
+        except NotFinite as error:
+            self._on_note(f"Warning: {error}")
+            self._abort_now(subscriber.job)
+            subscriber.notify(APIError(500, str(error), "not_finite"))
 
     def _apply_changes(self, timeout: float) -> None:
         """Submit and abort all that is queued, waiting up to `timeout` for the first."""
         while True:
             try:
-                request, listener = self._changes.get(timeout=timeout)
+                job, subscriber = self._changes.get(timeout=timeout)
             except queue.Empty:
                 return
             timeout = 0
-            if listener:
-                self._listeners[request] = listener
+            if not subscriber:
+                self._abort_now(job)
+                continue
+            for request in job.requests:
+                self._subscribers[request] = subscriber
                 self._engine.submit(request)
-            elif self._listeners.pop(request, None):
+
+    def _abort_now(self, job: Job) -> None:
+        for request in job.requests:
+            if self._subscribers.pop(request, None):
                 self._engine.abort(request)
 
     def _fail_all(self, error: APIError) -> None:
-        while self._listeners:
-            request, listener = self._listeners.popitem()
-            self._engine.abort(request)
-            listener(error)
+        for job, notify in set(self._subscribers.values()):
+            self._abort_now(job)
+            notify(error)
 
 
 class OriginPolicy(NamedTuple):
@@ -170,56 +185,76 @@ def _foreign_origin_error(header: str, value: str) -> APIError:
 
 def build_app(
     engine_loop: EngineLoop,
-    read_request: Callable[[bytes], tuple[ChatRequest, GenerationRequest]],
+    defaults: ServerDefaults,
     *,
     name: str,
     api_key: str | None,
     origins: OriginPolicy,
     max_requests: int,
-    takes_images: bool,
 ) -> FastAPI:
     """Make the routes. `max_requests` may be arriving, waiting or being answered at once."""
 
-    async def check_client(request: Request) -> None:
+    async def check_origin(request: HTTPRequest) -> None:
         origins.check(request.headers)
+
+    async def check_key(request: HTTPRequest) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
         if api_key and not secrets.compare_digest(given, api_key.encode()):
             raise APIError(401, "The API key is missing or wrong.", "invalid_api_key")
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(check_client)])
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_origin)])
+    needs_key = [Depends(check_key)]
+    takes_images = defaults.engine.processor.image_inputs is not None
     model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "erniekit"}
     parsing_threads = ThreadPoolExecutor(_PARSING_THREADS)
+    # Threads of their own, so that grammars that take long hold up no request without one.
+    grammar_threads = ThreadPoolExecutor(_PARSING_THREADS)
     free_slots = threading.Semaphore(max_requests)
 
-    @app.get("/v1/models")
+    @app.get("/health")
+    async def health() -> Response:
+        if engine_loop.is_closing:
+            raise APIError(503, "The server is shutting down.")
+        return _json({"status": "ok"})
+
+    @app.get("/v1/models", dependencies=needs_key)
     async def models() -> Response:
         return _json({"object": "list", "data": [model]})
 
-    @app.get("/v1/models/{model_id:path}")
+    @app.get("/v1/models/{model_id:path}", dependencies=needs_key)
     async def retrieve_model(model_id: str) -> Response:
         if model_id != name:
             raise APIError(404, f"The only model here is {name}.", "model_not_found", "model")
         return _json(model)
 
-    @app.post("/v1/chat/completions")
-    async def complete(request: Request) -> Response:
+    @app.post("/v1/chat/completions", dependencies=needs_key)
+    async def chat_completions(http: HTTPRequest) -> Response:
         limit = MAX_BYTES_WITH_IMAGES if takes_images else MAX_REQUEST_BYTES
+        return await complete(http, ChatRequest, limit)
+
+    @app.post("/v1/completions", dependencies=needs_key)
+    async def completions(http: HTTPRequest) -> Response:
+        return await complete(http, TextRequest, MAX_REQUEST_BYTES)
+
+    async def complete(http: HTTPRequest, kind: type[APIRequest], max_bytes: int) -> Response:
         if not free_slots.acquire(blocking=False):
             raise APIError(429, "The queue is full. Try again in a moment.", "rate_limit_exceeded")
         with contextlib.ExitStack() as stack:
             stack.callback(free_slots.release)
-            body = await _read_body(request, limit)
-            loop = asyncio.get_running_loop()
-            parsing = loop.run_in_executor(parsing_threads, read_request, body)
-            chat_request, generation = await parsing
-            updates = stack.enter_context(_submitted(engine_loop, generation, request))
-            completion = Completion(chat_request, generation, name)
-            if chat_request.stream:
-                return _EventStream(_events(completion, updates), stack.pop_all())
-            while not (update := await _next_update(updates)).is_last:
-                pass
-            return _json(completion.response(update.reply))
+            body = await _read_body(http, max_bytes)
+            run = asyncio.get_running_loop().run_in_executor
+            request = await run(parsing_threads, kind, body, defaults)
+            threads = grammar_threads if request.has_constraint else parsing_threads
+            job = await run(threads, request.build_job)
+            progress = stack.enter_context(_submitted(engine_loop, job, http))
+            if job.streams:
+                return _EventStream(_events(job, progress, name), stack.pop_all())
+            while not job.is_finished(progress.updates):
+                await progress.wait()
+            return await run(
+                parsing_threads, lambda: _json(job.response(progress.updates) | {"model": name})
+            )
 
     for kind in (APIError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -242,60 +277,69 @@ class _EventStream(StreamingResponse):
             await self.stream_response(send_in_time)
 
 
-@contextlib.contextmanager
-def _submitted(
-    engine_loop: EngineLoop, generation: GenerationRequest, request: Request
-) -> Iterator[asyncio.Queue[Any]]:
-    """Submit a request, and yield a queue for its updates. It gets an error on a disconnect."""
-    loop, updates = asyncio.get_running_loop(), asyncio.Queue[Any]()
+class _Progress:
+    """The newest update of each request of a job. A slow client skips those in between."""
 
-    def put(update: Update | APIError) -> None:
-        # Each update holds all before it, so a slow client needs only the newest.
-        while not updates.empty():
-            updates.get_nowait()
-        updates.put_nowait(_DISCONNECTED if watcher.done() else update)
+    def __init__(self) -> None:
+        self.updates: dict[Request, Update] = {}
+        self._error: APIError | None = None
+        self._has_changed = asyncio.Event()
+
+    def put(self, change: dict[Request, Update] | APIError) -> None:
+        if isinstance(change, APIError):
+            self._error = self._error or change
+        else:
+            self.updates |= change
+        self._has_changed.set()
+
+    async def wait(self) -> None:
+        """Wait for a change. Raises the job's error, if it has one."""
+        await self._has_changed.wait()
+        self._has_changed.clear()
+        if self._error:
+            raise self._error.with_traceback(None)
+
+
+@contextlib.contextmanager
+def _submitted(engine_loop: EngineLoop, job: Job, http: HTTPRequest) -> Iterator[_Progress]:
+    """Submit a job, and yield its progress, which gets an error if the client disconnects."""
+    loop, progress = asyncio.get_running_loop(), _Progress()
 
     async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
+        while (await http.receive())["type"] != "http.disconnect":
             pass
-        engine_loop.abort(generation)
-        put(_DISCONNECTED)
+        engine_loop.abort(job)
+        progress.put(_DISCONNECTED)
 
-    def listener(update: Update | APIError) -> None:
+    def notify(change: dict[Request, Update] | APIError) -> None:
         if not loop.is_closed():
-            loop.call_soon_threadsafe(put, update)
+            loop.call_soon_threadsafe(progress.put, change)
 
     watcher = loop.create_task(watch())
-    engine_loop.submit(generation, listener)
+    engine_loop.submit(Subscriber(job, notify))
     try:
-        yield updates
+        yield progress
     finally:
         watcher.cancel()
-        engine_loop.abort(generation)
+        engine_loop.abort(job)
 
 
-async def _next_update(updates: asyncio.Queue[Any]) -> Update:
-    update = await updates.get()
-    if isinstance(update, APIError):
-        raise update.with_traceback(None)
-    return update
-
-
-async def _events(completion: Completion, updates: asyncio.Queue[Any]) -> AsyncIterator[str]:
-    yield f"data: {json.dumps(completion.first_chunk())}\n\n"
-    is_last = False
-    while not is_last:
+async def _events(job: Job, progress: _Progress, model: str) -> AsyncIterator[str]:
+    while True:
+        updates = dict(progress.updates)  # More may arrive while a chunk is being sent.
+        for chunk in job.chunks(updates):
+            yield f"data: {json.dumps(chunk | {'model': model})}\n\n"
+        if job.is_finished(updates):
+            break
         try:
-            reply, is_last = await _next_update(updates)
+            await progress.wait()
         except APIError as error:
             yield f"data: {json.dumps(error.body)}\n\n"
             return
-        for chunk in completion.chunks(reply, is_last):
-            yield f"data: {json.dumps(chunk)}\n\n"
     yield "data: [DONE]\n\n"
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
+async def _read_body(request: HTTPRequest, limit: int) -> bytes:
     """Read a request's body, unless it is over `limit` bytes or arrives too slowly."""
     too_large = APIError(413, f"The request is over {limit >> 20} MiB.", "request_too_large")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -316,10 +360,10 @@ async def _read_body(request: Request, limit: int) -> bytes:
             raise too_large
 
 
-async def _error_response(request: Request, error: Exception) -> Response:
+async def _error_response(request: HTTPRequest, error: Exception) -> Response:
     """Turn any exception into a response with OpenAI's error object."""
     if isinstance(error, HTTPException):
-        routes = "POST /v1/chat/completions and GET /v1/models"
+        routes = "POST /v1/chat/completions and /v1/completions, and GET /v1/models and /health"
         error = APIError(error.status_code, f"{error.detail}. This server has {routes}.")
     elif isinstance(error, ClientDisconnect):
         error = _DISCONNECTED

@@ -14,12 +14,13 @@ from erniekit.checkpoint.resolve import Overrides, ResolvedModel, resolve_model
 from erniekit.config import DataArguments
 from erniekit.config.loader import given_keys, overridden_keys
 from erniekit.config.runtime import Runtime
+from erniekit.config.validators import CONSTRAINT_KEYS
 from erniekit.data.samples.prompts import PromptParser
 from erniekit.device import import_paddle, prepare_device
 from erniekit.device_memory import explain_whole_model_oom
 from erniekit.distributed import ParallelDims, under_launcher
 from erniekit.errors import ConfigError
-from erniekit.inference.request import SamplingParams
+from erniekit.inference.sampling_params import SamplingParams
 from erniekit.readers.base import build_preprocessor, reader_class
 from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 from erniekit.utils.text import excerpt
@@ -108,10 +109,14 @@ class Target(NamedTuple):
         args = self.resolved.config.finetuning
         if "seed" in given_keys(self.config_file, self.overrides):
             defaults["seed"] = args.seed
-        if "max_new_tokens" in overridden_keys(self.overrides):
-            defaults["max_new_tokens"] = args.max_new_tokens
-        options = {**defaults, **self.sampling}
-        return SamplingParams(**{k: v for k, v in options.items() if v is not None})
+        for key in overridden_keys(self.overrides) & {"max_new_tokens", *CONSTRAINT_KEYS}:
+            defaults[key] = getattr(args, key)
+        if self.sampling.keys() & CONSTRAINT_KEYS:  # An answer follows one constraint.
+            defaults |= dict.fromkeys(CONSTRAINT_KEYS)
+        options = sampling_options({**defaults, **self.sampling})
+        return SamplingParams.from_options(
+            options, self.resolved.trained_answers.get("classes", ())
+        )
 
 
 def sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,6 +136,7 @@ class ModelLoader:
         self._on_note = on_note
         #: What all training rows had in common: `system`, `tools` and template `switches`.
         self.prompt_defaults = target.resolved.prompting.get("usual", {})
+        self.trained_answers = target.resolved.trained_answers
         with preserve_signal_handlers(CRASH_SIGNALS):
             import_paddle()
         self.device = prepare_device(args.device)  # A wrong one fails before anything is fetched.

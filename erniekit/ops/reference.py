@@ -12,6 +12,7 @@ from paddle.nn import functional
 from erniekit.ops import attention
 from erniekit.ops.attention import Attend, Attention, AttentionLayout, KVLayout
 from erniekit.ops.gradient_checkpointing import gradient_checkpoint
+from erniekit.ops.logits import Logits
 from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
@@ -42,6 +43,8 @@ class Ops:
     }
     #: A chunk of the head has at least this many labels, whatever the vocabulary.
     min_chunk_labels = 1
+    #: The operations with which tokens are sampled from a pass's logits.
+    logits_class = Logits
 
     def inference_mode(self) -> AbstractContextManager[None]:
         """Mark generation's passes, in which a kernel may be chosen by the batch's size."""

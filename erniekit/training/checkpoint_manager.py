@@ -240,7 +240,8 @@ class CheckpointManager:
                 dtype, trained = self.parallel.runtime.weight_dtype, self.parallel.parameters
                 saving.save_model(folder, model, weights, self.base, dtype, trained)
             self._write_tokenizer(folder)
-            prompting = provenance.prompting(identity.settings, {"usual": identity.prompt_defaults})
+            of_the_data = {"usual": identity.prompt_defaults, "answers": identity.answers}
+            prompting = provenance.prompting(identity.settings, of_the_data)
             provenance.write_metadata(
                 folder, identity.model_identity, prompting, self.base.name, identity.initial_adapter
             )

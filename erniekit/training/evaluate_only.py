@@ -55,7 +55,7 @@ def evaluate_only(target: ResolvedModel, emitter: EventEmitter) -> RunResult:
             emitter.warn(warning, code="context_exceeded")
         runtime = Runtime.from_args(args, import_paddle().get_device(), dims)
         loss = build_loss(args, dims)
-        evaluator = Evaluator(loader, loss, scoring, runtime, args)
+        evaluator = Evaluator(loader, loss, scoring, runtime, args, target.trained_answers)
         if evaluator.chosen_defaults:
             emitter.note(f"Chosen by default: {evaluator.chosen_defaults}", code="defaults_chosen")
         emitter.note("Loading the weights ...", code="loading_weights")

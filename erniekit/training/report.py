@@ -19,6 +19,7 @@ import numpy as np
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.data.images.files import thumbnail
 from erniekit.evaluation import verdict as verdicts
+from erniekit.evaluation.classification import classifier_tables
 from erniekit.evaluation.evaluator import EvalResult, Evaluator
 from erniekit.evaluation.verdict import Verdict, comparison_table, format_table
 from erniekit.training.defaults import stored_defaults
@@ -28,6 +29,7 @@ from erniekit.utils.files import read_json_lines
 from erniekit.utils.text import printable
 
 _WORST_ROWS = 25
+_MATRIX_COLUMNS = 30
 _MOST_POINTS = 400
 _SHOWN_SETTINGS = (
     *("model_name_or_path", "stage", "fine_tuning", "train_dataset_path", "eval_dataset_path"),
@@ -77,8 +79,9 @@ class Reporter:
         verdict = verdicts.NOT_EVALUATED
         if evaluator and after:
             before = self.run_dir.metrics.evaluation_at(0)
-            table = format_table(comparison_table({"before": before, "after": after.metrics}))
-            self.emitter.note(table, code="eval_comparison")
+            comparison = comparison_table({"before": before, "after": after.metrics})
+            tables = map(format_table, (comparison, *classifier_tables(after.metrics)))
+            self.emitter.note("\n".join(tables), code="eval_comparison")
             verdict = verdicts.NOT_EVALUATED_BEFORE
             if before:
                 answers = read_json_lines(self.run_dir.answers["before"])
@@ -137,7 +140,7 @@ def build_report(run_dir: RunDir, step: int, verdict: Verdict) -> str:
         chosen=stored_defaults(run_dir),
         after=after,
         comparison=comparison_table({"before": before, "after": after}),
-        tables=list(verdicts.metric_tables(after)),
+        tables=list(classifier_tables(after, _MATRIX_COLUMNS)),
         charts={name: chart for name, chart in charts.items() if chart},
         is_scored=any(answer["scores"] for answer in answers),
         counts=(len(imperfect), len(answers)),

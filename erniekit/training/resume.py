@@ -49,6 +49,7 @@ class RunIdentity:
     initial_adapter: Mapping[str, str] | None
     scores: str | None
     prompt_defaults: Mapping[str, Any]
+    answers: Mapping[str, Any]
 
 
 @dataclass

@@ -24,7 +24,7 @@ from erniekit.diagnostics.memory_budget import DeviceSpec, MemoryBudget
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError
 from erniekit.evaluation.evaluator import Evaluator
-from erniekit.evaluation.examples import class_warnings
+from erniekit.evaluation.examples import class_warnings, describe_answers
 from erniekit.evaluation.scoring import Scoring
 from erniekit.losses.base import Loss, build_loss
 from erniekit.losses.moe_aux import build_aux_loss
@@ -162,7 +162,9 @@ def build_trainer(
     for eval_loader in eval_loaders:
         # A resumed run holds out the rows that it began with.
         eval_loader.plan = eval_loader.plan.with_version(loader.plan.version)
-        evaluator = Evaluator(eval_loader, loss, scoring, runtime, args, loader.dataset)
+        evaluator = Evaluator(
+            eval_loader, loss, scoring, runtime, args, identity.answers, loader.dataset
+        )
         scoring = evaluator.scoring
     best = _build_best_tracker(args, scoring, loss, eval_loaders)
     device = DeviceSpec.query(runtime, trainable.files.config.head_dim, dims.local_size)
@@ -289,6 +291,7 @@ def _build_identity(
         initial_adapter=adapter,
         scores=loss.scores_digest(resolved.loader.dataset),
         prompt_defaults=resolved.loader.dataset.prompt_defaults(),
+        answers=describe_answers(resolved.loader.dataset),
     )
 
 

@@ -317,6 +317,7 @@ class Trainer:
             initial_adapter=self.identity.initial_adapter,
             scores=self.identity.scores,
             prompt_defaults=self.identity.prompt_defaults,
+            answers=self.identity.answers,
             trainable=self.trainable.state(),
             compute_dtype=self.runtime.compute_dtype,
         )

@@ -92,6 +92,9 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
         # Rows that decode together, behind a prefix, and the loss with its token accuracy.
         scoring = ["eval_metrics=exact_match", "max_new_tokens=3", f"system={'x' * 140}"]
         commands.append(["eval", *common, *scoring, "max_seq_len=400"])
+        drawn = ["--temperature", "9", "--top-p", "0.99", "--repetition-penalty", "2"]
+        commands.append(["chat", *common, "--prompt", "a", "--max-new-tokens", "40", *drawn])
+        commands.append(["chat", *common, "--prompt", "a", "--choices", "a,b", "--confidence"])
     for family, kind in (("llama", "nf4"), ("granitemoe", "nf4"), ("llama", "wint8")):
         common = [config, "device=sim", f"model_name_or_path={models[family]}", "max_steps=1"]
         common += [f"output_dir=out-{len(commands)}", f"compute_type={kind}", "fine_tuning=LoRA"]

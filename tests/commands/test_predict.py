@@ -11,9 +11,9 @@ from support.pupil import AGENT, KNOWN
 from support.rows import chat, random_chats
 from support.running import finish, start, wait_for
 
-from erniekit import ConfigError
+from erniekit import ConfigError, Engine
 from erniekit.commands.predict_file import predict as predict_file
-from erniekit.commands.predict_output import write_rows
+from erniekit.commands.predict_output import PredictProgress, write_rows
 from erniekit.inference.scheduler import Scheduler
 
 
@@ -225,3 +225,54 @@ def test_an_override_counts_in_any_letter_case(predict, model, data):
     rows = data([chat("red?")])
     [row], _ = predict(model, rows, "MAX_NEW_TOKENS=2")
     assert 0 < len(row["prediction"]) < 40
+
+
+def test_choices_and_confidence_are_the_engines_and_survive_a_resume(
+    predict, cli, model, data, tmp_path, monkeypatch
+):
+    rows = [{"prompt": "the cat " * n, "completion": "red", "confidence": n} for n in range(1, 7)]
+    questions, file = [row["prompt"] for row in rows], data(rows)
+    expected = Engine(model).generate(questions, choices=["red", "a, b"], confidence=True)
+    words = ["--choices", '["red", "a, b"]', "--confidence", "--batch-size", 2]
+    add = PredictProgress.add
+
+    def add_and_stop(progress, *arguments):
+        add(progress, *arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PredictProgress, "add", add_and_stop)
+        cli("predict", model, file, "-o", tmp_path / "answers.jsonl", *words, exit_code=130)
+    other = ["-o", tmp_path / "answers.jsonl", "--choices", "red,blue", "--confidence"]
+    assert "other rows, weights or settings" in cli("predict", model, file, *other, exit_code=2)
+    written, summary = predict(model, file, *words)
+    assert [row["prediction"] for row in written] == [answer.text for answer in expected]
+    assert [row["confidence"] for row in written] == pytest.approx([a.confidence for a in expected])
+    assert [row["input_confidence"] for row in written] == [*range(1, 7)]
+    assert summary["accuracy_by_confidence"][0]["accuracy"] == summary["eval_accuracy"]
+    written, summary = predict(model, file, "choices=red,sat")
+    assert written[0]["confidence"] == 1 and {row["prediction"] for row in written} <= {
+        "red",
+        "sat",
+    }
+
+
+def test_a_schema_file_is_read_as_users_save_it(predict, cli, pupil, data, tmp_path):
+    schema = {"type": "object", "properties": {"pet": {"const": "dög"}}, "required": ["pet"]}
+    schema["additionalProperties"] = False
+    wrapped = {"type": "json_schema", "json_schema": {"name": "pet", "schema": schema}}
+    rows, file = data([{"prompt": "form?"}]), tmp_path / "schema.json"
+    for value in (schema, wrapped):
+        file.write_text(
+            json.dumps(value, indent=4, ensure_ascii=False), "utf-8-sig", newline="\r\n"
+        )
+        [row], _ = predict(pupil, rows, "--json-schema", file)
+        assert json.loads(row["prediction"]) == {"pet": "dög"}
+    for text, words in (("{'type': 1}", "line 1 column 2"), ('{"not": {}}', "cannot be enforced")):
+        file.write_text(text)
+        printed = cli(
+            "predict", pupil, rows, "-o", tmp_path / "b.csv", "--json-schema", file, exit_code=2
+        )
+        assert words in printed and "Loading" not in printed
+    with pytest.raises(ConfigError, match="n: predict does not take it"):
+        predict_file(pupil, rows, tmp_path / "b.csv", n=2)

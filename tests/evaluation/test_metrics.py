@@ -96,15 +96,7 @@ def test_tool_calls_match_in_any_order_and_only_whole():
     assert result.metrics["tables"]["tool_calls"]["no call is due"] == {"rows": 2, "accuracy": 0.5}
 
 
-def test_tables_break_accuracy_down_by_class_and_by_field():
-    metrics = scores("exact_match", ("a", "a"), ("b", "a"), ("b", "b"), ("x", "c")).metrics
-    assert metrics["eval_exact_match"] == 0.5
-    assert metrics["tables"]["exact_match"] == {
-        "a": {"rows": 2, "accuracy": 0.5, "precision": 1},
-        "b": {"rows": 1, "accuracy": 1, "precision": 0.5},
-        "c": {"rows": 1, "accuracy": 0, "precision": None},
-    }
-    assert "tables" not in scores("exact_match", ("a", "a"), ("b", "b")).metrics
+def test_a_table_breaks_accuracy_down_by_field():
     table = scores("json_fields", ('{"a": [{"b": 1}]}', '{"a": [{"b": 1}, {"b": 2}]}')).metrics
     assert table["tables"]["json_fields"] == {"a[].b": {"rows": 2, "accuracy": 0.5}}
 
@@ -120,6 +112,20 @@ def test_a_users_function_scores_rows_and_its_failures_are_reported(tmp_path):
     for name, words in (("alone", "raised TypeError"), ("gone", "no function")):
         with pytest.raises(ConfigError, match=words):
             Scoring([f"{file}:{name}"]).check([Reply.plain("1")])
+
+
+def test_a_users_function_may_see_all_rows_at_once(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "def lead(references, predictions):\n"
+        "    return sum(map(int, predictions)) - sum(map(int, references))\n"
+        "def table(predictions, references):\n    return {'a': 1}\n"
+    )
+    result = scores(f"{file}:lead", ("1", "2"), ("0", "4"))
+    assert result.metrics == {"eval_lead": -5} and result.rows == [{}, {}]
+    failed = scores(f"{file}:lead", ("x", "2"))
+    assert failed.metrics == {} and "lead failed, and is left out" in failed.warnings[0]
+    with pytest.raises(ConfigError, match=r"not a number.*lists of texts"):
+        Scoring([f"{file}:table"]).check([Reply.plain("1")])
 
 
 @pytest.mark.parametrize(

@@ -182,6 +182,6 @@ def test_a_chosen_metric_answers_a_bounded_sample(cli, pupil, data, monkeypatch)
     rows = [chat(q, KNOWN[q], system=SYSTEM) for q in ("red?", "sat?") for _ in range(30)]
     words = ["eval", pupil, f"eval_dataset_path={data(rows)}", "--json"]
     chosen = json.loads(cli(*words))
-    assert chosen["answers"] == 40 and chosen["tables"]["exact_match"].keys() == {"yes", "no"}
+    assert chosen["answers"] == 40 and chosen["classes"].keys() == {"yes", "no"}
     assert chosen["eval_exact_match"] == 1
     assert json.loads(cli(*words, "eval_metrics=exact_match"))["answers"] == 60

@@ -18,7 +18,7 @@ from support.running import ERNIEKIT
 from erniekit import ConfigError, DataError, Engine, ErnieKitError
 from erniekit.commands.chat import ChatSession
 from erniekit.inference.engine import EngineConfig, PromptTooLong
-from erniekit.inference.request import SamplingParams
+from erniekit.inference.sampling_params import SamplingParams
 from erniekit.inference.targets import ModelLoader, Target
 
 
@@ -99,7 +99,7 @@ def test_a_loaded_model_answers_as_its_path_does(engine, pupil):
 
 
 def test_submitted_requests_step_together_until_one_is_aborted(engine):
-    kept, aborted = (engine.build_request(engine.encode("sum?"), SamplingParams()) for _ in "ab")
+    kept, aborted = engine.build_requests(engine.encode("sum?"), SamplingParams(n=2))
     with engine.computing():
         engine.submit(kept)
         engine.submit(aborted)
@@ -113,7 +113,7 @@ def test_submitted_requests_step_together_until_one_is_aborted(engine):
 def test_a_token_beyond_the_vocabulary_is_refused(engine):
     prompt = engine.encode("red?")._replace(token_ids=(1 << 20).to_bytes(4, sys.byteorder))
     with pytest.raises(ConfigError, match="token id 1048576"):
-        engine.build_request(prompt, SamplingParams())
+        engine.build_requests(prompt, SamplingParams())
 
 
 def test_a_chat_session_keeps_its_history_and_prints_nothing(pupil, capsys):

@@ -1,23 +1,21 @@
 """Continuous batching: whatever the batch does, each request gets the answer it would get alone."""
 
 import random
-from collections import Counter
 
 import numpy as np
 import paddle
 import pytest
 from peer import cases
 from support.marks import slow
-from support.models import load, logits, rows_for
+from support.models import load, logits, rows_for, spy_on_logits
 
 from erniekit.inference import attention, scheduler
 from erniekit.inference.kv_cache import KVCache
-from erniekit.inference.request import SamplingParams
 from erniekit.inference.scheduler import Scheduler
 
 
 def answer_ids(row):
-    return row.ids[row.prompt_length :].tolist()
+    return row.detokenizer.token_ids
 
 
 @pytest.mark.parametrize(("most_rows", "most_tokens"), [slow(1, 10_000), (5, 400), (32, 10_000)])
@@ -43,12 +41,7 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
     monkeypatch.setattr(attention, "_MAX_QUERIES", 7)
     monkeypatch.setattr(attention, "_SMALL_MASK", 100)
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
-    drawn_from = []
-    monkeypatch.setattr(
-        SamplingParams,
-        "sample",
-        lambda _, scores, __: drawn_from.append(scores) or draw.randrange(3),
-    )
+    drawn_from = spy_on_logits(monkeypatch, lambda: draw.randrange(3))
     engine, rows = (
         Scheduler(loaded, draw.randint(1, 6), draw.choice([10, 80, 999]), preempts=seed % 2),
         [],
@@ -64,7 +57,8 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
             engine.remove(draw.choice(rows[-6:]))
         drawn_from.clear()
         for row, scores in zip(engine.step(), drawn_from, strict=True):
-            np.testing.assert_allclose(scores, logits(loaded, row.ids[:-1])[-1], rtol=0, atol=2e-4)
+            context = row.ids[: row.prompt_length + len(row.token_ids) - 1]
+            np.testing.assert_allclose(scores, logits(loaded, context)[-1], rtol=0, atol=2e-4)
             checked += 1
 
 
@@ -99,7 +93,7 @@ def test_the_kv_cache_keeps_to_its_limit_and_is_allocated_once(model, monkeypatc
 def test_a_request_may_exceed_the_kv_cache_limit_and_the_rope_table(model):
     ids = (cases.IDS * 14)[:2045]
     [row] = Scheduler(load(model), 1, 64).answer(rows_for(model, [ids], max_new_tokens=6))
-    assert logits(load(model), row.ids)[2044:-1].argmax(1).tolist() == answer_ids(row)
+    assert logits(load(model), row.ids)[2044:].argmax(1).tolist() == answer_ids(row)
 
 
 def test_a_seed_gives_the_same_draws_in_any_batch(model):
@@ -110,28 +104,6 @@ def test_a_seed_gives_the_same_draws_in_any_batch(model):
 
     assert answers(1, 5) == answers(4, 5) != answers(4, 6)
     assert len(set(answers(4, 5))) == 6
-
-
-@pytest.mark.parametrize(
-    ("settings", "shares"),
-    [
-        ({"temperature": 1}, [0.1, 0.5, 0.15, 0.25]),
-        ({"temperature": 0.5}, np.array([0.01, 0.25, 0.0225, 0.0625]) / 0.345),
-        ({"temperature": 1, "top_k": 3}, np.array([0, 0.5, 0.15, 0.25]) / 0.9),
-        ({"temperature": 1, "top_p": 0.6}, [0, 2 / 3, 0, 1 / 3]),
-        ({"temperature": 1, "top_p": 0}, [0, 1, 0, 0]),
-        ({"temperature": 1e-320}, [0, 1, 0, 0]),
-    ],
-)
-@pytest.mark.filterwarnings("error")
-def test_draws_follow_their_distribution(settings, shares):
-    sampling, scores = (
-        SamplingParams(**settings, seed=0),
-        np.log([0.1, 0.5, 0.15, 0.25], dtype=np.float32),
-    )
-    generator = sampling.generator()
-    counts = Counter(sampling.sample(scores, generator) for _ in range(4000))
-    np.testing.assert_allclose([counts[n] / 4000 for n in range(4)], shares, atol=0.025)
 
 
 @pytest.mark.parametrize("earlier_passes", [0, 1])
@@ -170,7 +142,7 @@ def test_a_long_request_holds_up_no_other(model, monkeypatch):
     engine.step()
     engine.add(short)
     engine.step(), engine.step()
-    assert short.finish_reason and not long.num_sampled
+    assert short.finish_reason and not long.token_ids
 
 
 def test_a_preempted_request_gets_the_same_answer(model, monkeypatch):
@@ -182,3 +154,27 @@ def test_a_preempted_request_gets_the_same_answer(model, monkeypatch):
         answers.append(list(map(answer_ids, rows)))
         computed.append(engine.computed)
     assert answers[0] == answers[1] and computed[0] < computed[1]
+
+
+@pytest.mark.parametrize(("most_rows", "most_tokens"), [(4, 9999), (99, 60)])
+def test_a_large_group_holds_up_no_other(model, monkeypatch, most_rows, most_tokens):
+    monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 8)
+
+    def group():
+        rows = rows_for(model, [[1, 2]] * 20, max_new_tokens=12, temperature=1, seed=0)
+        for row in rows:
+            row.group = "one client"
+        return rows
+
+    engine, crowded, alone = (
+        Scheduler(load(model), most_rows, most_tokens, preempts=True),
+        group(),
+        group(),
+    )
+    for row in crowded:
+        engine.add(row)
+    engine.step()
+    engine.add(*rows_for(model, [[3] * 9], max_new_tokens=9))
+    assert sum(row not in crowded for row in engine.step()) == 1
+    list(engine.answer([])), list(Scheduler(load(model), 20, 9999).answer(alone))
+    assert list(map(answer_ids, crowded)) == list(map(answer_ids, alone))

@@ -7,18 +7,22 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import httpx
 import numpy as np
 import openai
+import pydantic
 import pytest
 import safetensors.numpy
 from PIL import Image
-from support import images, tiny
+from support import images, models, tiny
 from support.pupil import CALL, KNOWN, SYSTEM, TOOL
+from support.rows import chained_schema
 from support.running import finish, start
 
 from erniekit import Engine
+from erniekit.data.tokenization.vocabulary import as_list
 from erniekit.inference.server import OriginPolicy
 
 HEAD = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer key\r\n"
@@ -149,8 +153,119 @@ def test_32_clients_at_once_get_what_they_get_alone(client):
     assert together == list(map(answer, range(32))) and len(set(together)) > 8
 
 
+class Pet(pydantic.BaseModel):
+    pet: Literal["dog", "cow"]
+    age: int = pydantic.Field(ge=0, le=20)
+
+
+def test_a_response_format_is_enforced_whole_and_streamed(client):
+    request = {"model": "m", "messages": [{"role": "user", "content": "form?"}]}
+    whole = client.chat.completions.parse(**request, response_format=Pet)
+    with client.chat.completions.stream(**request, response_format=Pet) as stream:
+        streamed = stream.get_final_completion()
+    assert whole.choices[0].message.parsed == streamed.choices[0].message.parsed
+    assert isinstance(whole.choices[0].message.parsed, Pet)
+    with pytest.raises(openai.LengthFinishReasonError):
+        client.chat.completions.parse(**request, response_format=Pet, max_tokens=5)
+    in_json_mode = ask(client, "form?", response_format={"type": "json_object"})
+    assert in_json_mode.choices[0].message.content == KNOWN["form?"]
+    for field in ({"guided_choice": ["cat", "dog"]}, {"structured_outputs": {"regex": "cat|dog"}}):
+        assert ask(client, "red?", extra_body=field).choices[0].message.content in ("cat", "dog")
+
+
+def test_a_forced_call_follows_its_tools_schema(client, tokenizer):
+    tools = [TOOL, openai.pydantic_function_tool(Pet)]
+    without_thinking = {"logit_bias": {tokenizer.token_to_id("h"): -100}, "max_tokens": 200}
+    named = {"type": "function", "function": {"name": "Pet"}}
+    for given, choice in ((tools, named), (tools[1:], "required")):
+        options = {"tools": given, "tool_choice": choice, "parallel_tool_calls": False}
+        [answer] = ask(client, "red?", **options, **without_thinking).choices
+        [call] = answer.message.tool_calls
+        assert (answer.finish_reason, answer.message.content) == ("tool_calls", None)
+        assert call.function.name == "Pet" and Pet.model_validate_json(call.function.arguments)
+
+
+def test_n_answers_and_their_logprobs_are_the_engines_whole_and_streamed(client, pupil):
+    drawn = {"n": 3, "temperature": 2.0, "seed": 1, "top_logprobs": 2, "frequency_penalty": 0.5}
+    expected = Engine(pupil).generate(["hi?"], max_new_tokens=9, **drawn)
+    whole = ask(client, "hi?", logprobs=True, max_tokens=9, **drawn)
+    chunks = list(ask(client, "hi?", logprobs=True, max_tokens=9, stream=True, **drawn))
+    assert whole.usage.completion_tokens == sum(len(answer.logprobs) for answer in expected)
+    assert len({answer.text for answer in expected}) > 1
+    for choice, answer in zip(whole.choices, expected, strict=True):
+        entries = choice.logprobs.content
+        assert choice.message.content == answer.text
+        assert b"".join(bytes(e.bytes) for e in entries).decode(errors="replace") == answer.text
+        found = [[e.logprob, *(other.logprob for other in e.top_logprobs)] for e in entries]
+        ours = [
+            [t.logprob, *dict(t.top).values()] for t in answer.logprobs[: len(answer.token_ids)]
+        ]
+        np.testing.assert_allclose(found, ours, atol=1e-3)
+        parts = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
+        assert "".join(part.delta.content or "" for part in parts) == answer.text
+        streamed = [e.bytes for part in parts if part.logprobs for e in part.logprobs.content]
+        assert streamed == [entry.bytes for entry in entries]
+        assert [part.finish_reason for part in parts if part.finish_reason] == [
+            answer.finish_reason
+        ]
+    entries = ask(client, "why?", logprobs=True).choices[0].logprobs.content
+    assert "".join(entry.token for entry in entries) == "Because."
+
+
+def test_a_text_completion_continues_texts_and_token_ids(client, pupil, tokenizer):
+    def complete(prompt, **options):
+        return client.completions.create(model="m", prompt=prompt, **options)
+
+    ids = as_list(Engine(pupil).encode("hi?").token_ids)
+    [choice] = complete(ids, logprobs=1, max_tokens=30).choices
+    assert (choice.text, choice.finish_reason) == (KNOWN["hi?"], "stop")
+    assert choice.logprobs.tokens[0] == "bytes:\\xe4" and choice.logprobs.tokens[-1] == "<|im_end|>"
+    texts = ["the cat", "red 猫 sat"]
+    whole = complete(texts, n=2, max_tokens=3, echo=True, logprobs=0)
+    assert whole.usage.prompt_tokens == sum(len(tokenizer.encode(text)) for text in texts)
+    chunks = list(complete(texts, n=2, max_tokens=3, echo=True, logprobs=0, stream=True))
+    loaded = models.load(pupil / "model")
+    for choice, text in zip(whole.choices, np.repeat(texts, 2), strict=True):
+        parts = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text and choice.text.startswith(text)
+        ids = tokenizer.encode(text).ids
+        rows = models.logits(loaded, ids).astype(float)
+        expected = (rows - np.logaddexp.reduce(rows, 1, keepdims=True))[
+            range(len(ids) - 1), ids[1:]
+        ]
+        first, *scored = choice.logprobs.token_logprobs[: len(ids)]
+        assert first is None and choice.logprobs.text_offset[len(ids)] == len(text)
+        np.testing.assert_allclose(scored, expected, atol=1e-3)
+    [only_scored] = complete("the cat", max_tokens=0, echo=True, logprobs=0).choices
+    assert only_scored.text == "the cat" and len(only_scored.logprobs.tokens) == 4
+    assert complete("a", max_tokens=0).choices[0].text == ""
+    assert complete("a<|im_end|>", max_tokens=1).usage.prompt_tokens == len("a<|im_end|>")
+    assert complete("a", extra_body={"guided_regex": "[0-9]{2}"}).choices[0].text.isdecimal()
+    for prompt, options in (
+        ("", {}),
+        ([999], {}),
+        ([], {}),
+        (7, {}),
+        (["a"] * 200, {}),
+        ("a", {"suffix": "b"}),
+    ):
+        with pytest.raises(openai.BadRequestError):
+            complete(prompt, **options)
+
+
+def test_health_needs_no_key(client):
+    url = client.base_url.copy_with(path="/health")
+    assert httpx.get(str(url), trust_env=False).status_code == 200
+    for path in ("completions", "chat/completions"):
+        assert post(client, asking(), path, Authorization="").status_code == 401
+
+
 def asking(content="q", role="user", **others):
     return json.dumps({"messages": [{"role": role, "content": content}], **others})
+
+
+def with_schema(schema):
+    return asking(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
 
 BAD = {
@@ -169,8 +284,11 @@ BAD = {
     **{
         name: (asking(**{name: value}), 400, "not supported")
         for name, value in {
-            "guided_choice": ["yes", "no"],
-            "structured_outputs": {"regex": "a"},
+            "guided_grammar": "start: /a/",
+            "best_of": 2,
+            "echo": True,
+            "prompt": "a",
+            "Temperature": 1,
             "json_schema": {"type": "object"},
             "grammar": 'root ::= "a"',
             "repeat_penalty": 1.1,
@@ -181,8 +299,25 @@ BAD = {
         }.items()
     },
     "tool": (asking(tools=[{}]), 400, "has no name"),
-    "n": (asking(n=2), 400, "not supported"),
-    "forced": (asking(tool_choice="required"), 400, "not supported"),
+    "n": (asking(n=10**9), 400, "n: Input should be less than or equal to 128"),
+    "n choices": (asking(n=99, guided_choice=[*"abcdefghijk"]), 400, "times their choices"),
+    "forced": (asking(tool_choice="required"), 400, "there are no tools"),
+    "allowed": (asking(tool_choice={"type": "allowed_tools"}), 400, "tool_choice"),
+    "bias": (asking(logit_bias={"999": 1}), 400, "999 is no token id"),
+    "bias text": (asking(logit_bias={"cat": 1}), 400, "logit_bias"),
+    "penalty": (asking(presence_penalty=3), 400, "presence_penalty"),
+    "format": (asking(response_format={"type": "yaml"}), 400, "response_format.type"),
+    "no schema": (asking(response_format={"type": "json_schema"}), 400, "Give the schema"),
+    "outputs": (asking(structured_outputs={"grammar": "a"}), 400, "structured_outputs.grammar"),
+    "two": (asking(guided_regex="a", guided_choice=["a"]), 400, "one constraint"),
+    "file": (asking(guided_json="config.json"), 400, "not valid JSON"),
+    "keyword": (
+        with_schema({"type": "array", "uniqueItems": True}),
+        400,
+        "response_format: It cannot",
+    ),
+    "huge schema": (with_schema({"enum": list(range(300_000))}), 400, "100,000 characters"),
+    "long chain": (with_schema(chained_schema(2500)), 400, "too deeply nested"),
     "long": (asking("x" * 5000), 400, "maximum context length is 4,096"),
     "longer": (asking("x" * 2_000_000), 400, "far more than"),
     "long answer": (asking(max_tokens=4090), 400, "4,090 more"),
@@ -199,7 +334,7 @@ def test_bad_requests_get_openais_errors(client):
             name
         )
         assert words in error["message"], name
-    assert post(client, "{}", "completions").status_code == 404
+    assert post(client, "{}", "responses").status_code == 404
     assert "chat/completions" in post(client, None, method="GET").json()["error"]["message"]
     for call in (lambda other: other.models.list(), lambda other: ask(other, "red?")):
         with pytest.raises(openai.AuthenticationError):

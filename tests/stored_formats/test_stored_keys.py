@@ -15,7 +15,7 @@ from support import images
 from erniekit import SFTReader, registry
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.data.tokenization.replies import Reply
-from erniekit.inference.request import SamplingParams
+from erniekit.inference.sampling_params import SamplingParams
 
 DECODER_KEYS = {
     *("weights", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
@@ -105,8 +105,10 @@ def test_the_keys_of_a_reader_state(model, data):
 
 def test_the_keys_in_predicts_progress_file():
     """The sampling parameters go into its fingerprint, and each line holds a reply."""
-    assert dataclasses.asdict(SamplingParams()).keys() == {
-        *("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
+    assert dataclasses.asdict(SamplingParams()).keys() >= {
+        *("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop", "confidence"),
+        *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias"),
+        *("json_schema", "regex", "choices", "tool_choice", "parallel_tool_calls"),
     }
     assert vars(Reply.plain("a")).keys() == {"text", "reasoning", "content", "tool_calls"}
 

@@ -9,7 +9,10 @@ from erniekit.data.batching.forest import FlatBatch, flatten
 from erniekit.data.batching.loader import Position
 from erniekit.data.tokenization.replies import ReplyParser
 from erniekit.data.tokenization.tokenizer import Tokenizer
-from erniekit.inference.request import GenerationRequest, SamplingParams
+from erniekit.inference import scheduler
+from erniekit.inference.request import GenerationRequest
+from erniekit.inference.sampler import TokenLogprob
+from erniekit.inference.sampling_params import SamplingParams
 
 
 def load(folder, adapter=None, dtype="float32"):
@@ -23,6 +26,18 @@ def rows_for(folder, prompts, **sampling):
         GenerationRequest(ids, SamplingParams(**sampling), form, number)
         for number, ids in enumerate(prompts)
     ]
+
+
+def spy_on_logits(monkeypatch, choose):
+    """Has `choose()` pick each token. Returns the list to which each row of logits is added."""
+    seen = []
+
+    def sample(logits, rows):
+        seen.extend(logits.row(number).copy() for number in range(len(rows)))
+        return [TokenLogprob(choose()) for _ in rows]
+
+    monkeypatch.setattr(scheduler, "sample", sample)
+    return seen
 
 
 def sequence(model, ids):

@@ -97,3 +97,9 @@ def trained_texts(batches, tokenizer):
 
 def contents(batches):
     return [[batch[key].tolist() for key in sorted(batch)] for batch in batches]
+
+
+def chained_schema(length):
+    """A JSON schema that is flat, and still nests this deep through `$ref`."""
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}

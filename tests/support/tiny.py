@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import safetensors.numpy
+import sentencepiece
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,6 +61,27 @@ def write_tokenizer(folder, template=CHATML, specials=(), plain=(), **settings):
         "pad_token": "<|im_end|>",
         "chat_template": template,
     } | settings
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_pieces(folder, *, add_dummy_prefix):
+    """A SentencePiece file with ERNIE's template. Rare characters fall back to bytes."""
+    begin, separator = "<|begin_of_sentence|>", "<|end_of_sentence|>"
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(['the cat sat, the red dog {"name": 12}'] * 9),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=300,
+            byte_fallback=True,
+            user_defined_symbols=[begin, separator],
+            normalization_rule_name="identity",
+            add_dummy_prefix=add_dummy_prefix,
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    settings = {"chat_template": ERNIE, "cls_token": begin, "sep_token": separator}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 

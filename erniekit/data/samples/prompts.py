@@ -2,23 +2,24 @@
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from erniekit.data.formats import parsers
-from erniekit.data.formats.conversation import Conversation, Document, Preference
+from erniekit.data.formats.conversation import Conversation, Document, Preference, make_message
 from erniekit.data.formats.fields import UnknownFields
 from erniekit.data.images.placeholders import ImageSpan
 from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import Parsed
-from erniekit.data.samples.loss_masks import render_last_turn
+from erniekit.data.samples.loss_masks import build_branches, render_last_turn
 from erniekit.data.samples.preprocessor import Preprocessor
 from erniekit.data.sources.containers import ReadOptions
 from erniekit.data.sources.records import Record
 from erniekit.data.tokenization.renderer import NotRendered
 from erniekit.data.tokenization.replies import Reply
-from erniekit.data.tokenization.vocabulary import Ids, as_ids, as_list
+from erniekit.data.tokenization.vocabulary import Ids, Place, as_ids, as_list
 from erniekit.errors import DataError
 
 _EMPTY = "The prompt is empty. Fill it in or remove the row."
@@ -33,6 +34,8 @@ class Prompt(NamedTuple):
     tools: Sequence[Any] = ()
     #: The images, for which `token_ids` has hash tokens.
     images: Sequence[ImageSpan] = ()
+    #: True for the prompt of a text completion, whose answer is not read by the chat template.
+    is_raw: bool = False
 
 
 def build_prompt(parsed: Parsed, processor: Processor) -> Prompt:
@@ -49,6 +52,30 @@ def build_prompt(parsed: Parsed, processor: Processor) -> Prompt:
         ) from None
     finally:
         processor.encoder.forget()
+
+
+def build_scored_answer(
+    parsed: Parsed, answer: str, processor: Processor
+) -> tuple[Prompt, list[int]]:
+    """Return a row's prompt, and the tokens that training would give this answer to it."""
+    prompt = build_prompt(parsed, processor)
+    encoder = processor.encoder
+    try:
+        if isinstance(parsed, Document):
+            ids = as_list(encoder.encode(encoder.quote(answer), Place.MID_TEXT))
+            return prompt, [*ids, processor.tokenizer.stop_ids[0]]
+        conversation = parsed.chosen if isinstance(parsed, Preference) else parsed
+        history = [dataclasses.replace(m, trained=False) for m in conversation.messages]
+        if history[-1].role == "assistant":
+            history.pop()
+        messages = [*history, make_message("assistant", answer)]
+        whole = processor.with_system(dataclasses.replace(conversation, messages=messages))
+        [branch], _ = build_branches(whole, processor, sys.maxsize)
+    finally:
+        encoder.forget()
+    ids, [span] = as_list(branch.ids), branch.spans
+    prompt = prompt._replace(token_ids=as_ids(ids[: span.start]))
+    return prompt, [*ids[span.start : span.end], span.stop]
 
 
 def _continuation(document: Document, processor: Processor) -> Prompt:

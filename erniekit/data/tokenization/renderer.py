@@ -75,6 +75,13 @@ class TemplateTraits:
         return between if between.isspace() else ""
 
     @cached_property
+    def reasoning_spacing(self) -> str:
+        """What the template writes between a prompt and the <think> that it adds to an answer."""
+        answer = self.exchange.removeprefix(self.render([QUESTION], prompt=True))
+        before = answer.partition(THINK_OPEN)[0]
+        return before if before.isspace() else ""
+
+    @cached_property
     def wrapper(self) -> tuple[str, str]:
         """The tags around an answer's words, such as <response>, each with its inner spacing."""
         found = re.search(rf"(<(\w+)>\s*){ANSWER['content']}(\s*</\2>)", self.exchange)

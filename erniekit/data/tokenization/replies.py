@@ -3,16 +3,17 @@
 import dataclasses
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN
 from erniekit.data.tokenization.renderer import ChatRenderer
 from erniekit.data.tokenization.tokenizer import Tokenizer
-from erniekit.data.tokenization.tool_call_parser import ToolCallParser
+from erniekit.data.tokenization.tool_call_parser import CallSyntax, ToolCallParser
 from erniekit.errors import ConfigError
 
-# Enough tokens to spell the tag that opens reasoning, and the spacing after it.
-_PROMPT_TAIL_TOKENS = 16
+#: Enough tokens to spell the tag that opens or closes reasoning, and the spacing after it.
+PROMPT_TAIL_TOKENS = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,12 +37,23 @@ class ReplyParser:
     """Parses generated text, whole or while it streams, by the traits of a chat template."""
 
     def __init__(
-        self, tokenizer: Tokenizer, renderer: ChatRenderer | None, kept: Collection[str]
+        self,
+        tokenizer: Tokenizer,
+        renderer: ChatRenderer | None,
+        kept: Collection[str],
+        *,
+        continues_prompt: bool = False,
     ) -> None:
-        """Without a renderer, replies are plain text. `kept` are the special tokens to show."""
-        self.tokenizer = tokenizer
+        """Without a renderer, replies are plain text. `kept` are the special tokens to show.
+
+        With `continues_prompt`, a reply keeps the first space, which SentencePiece would drop.
+        """
+        self.tokenizer, self.continues_prompt = tokenizer, continues_prompt
         self._renderer = renderer
         self.stop_ids = renderer.stop_ids if renderer else {*tokenizer.stop_ids}
+        self.trained_stop_id = renderer.stop_id if renderer else tokenizer.stop_ids[0]
+        #: What the template writes between a prompt and its answer.
+        self.spacing = renderer.traits.spacing if renderer else ""
         self._calls = ToolCallParser.from_traits(renderer.traits) if renderer else ToolCallParser()
         self._opening, self._closing = renderer.traits.wrapper if renderer else ("", "")
         #: What the template writes after an answer, other than its wrapper and special tokens.
@@ -64,6 +76,33 @@ class ReplyParser:
         }
 
     @property
+    def has_template(self) -> bool:
+        return self._renderer is not None
+
+    @property
+    def around_answer(self) -> tuple[str, str]:
+        """What is trained before and after an answer's own text, without special tokens."""
+        return self._opening, self._closing + self._ending
+
+    @cached_property
+    def call_syntax(self) -> CallSyntax | None:
+        """How the model writes tool calls, or None if they cannot be parsed."""
+        added = self.tokenizer.added_tokens.items()
+        stops = [text for text, token in added if token.id in self.stop_ids]
+        if self._renderer and self._renderer.end_of_turn:
+            stops.append(self._renderer.end_of_turn)
+        hidden = [text for text, token in added if token.id in self.hidden_ids]
+
+        def as_generated(text: str) -> str:
+            for stop in stops:
+                text = text.partition(stop)[0]
+            for token in hidden:
+                text = text.replace(token, "")
+            return text
+
+        return self._calls.syntax(as_generated) if self._calls else None
+
+    @property
     def reads_calls(self) -> bool:
         """Whether tool calls can be parsed from the way in which the template writes them."""
         return self._calls is not None
@@ -77,7 +116,7 @@ class ReplyParser:
 
     def opens_reasoning(self, prompt: Sequence[int]) -> bool:
         """Whether the prompt ends in <think>, so that the answer begins inside its reasoning."""
-        ending = self.tokenizer.decode([*prompt[-_PROMPT_TAIL_TOKENS:]])
+        ending = self.tokenizer.decode([*prompt[-PROMPT_TAIL_TOKENS:]])
         return bool(self._renderer) and ending.rstrip().endswith(THINK_OPEN)
 
     def parse_tokens(self, prompt: Sequence[int], answer: Iterable[int]) -> Reply:
@@ -128,8 +167,7 @@ class ReplyParser:
 
     def _without_spacing(self, text: str) -> str:
         """Strip the space that a template such as SmolVLM's puts between prompt and answer."""
-        spacing = self._renderer.traits.spacing if self._renderer else ""
-        return "" if spacing.startswith(text) else text.removeprefix(spacing)
+        return "" if self.spacing.startswith(text) else text.removeprefix(self.spacing)
 
     def _split_reasoning(self, text: str, in_reasoning: bool) -> tuple[str, str]:
         if not in_reasoning:

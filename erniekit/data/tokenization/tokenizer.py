@@ -178,6 +178,15 @@ class Tokenizer:
         """The text of `ids`, with control tokens spelled out."""
         return "".join(text for text, _ in self.pieces(ids, self._added_by_id))
 
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """By id, what a token adds to a text. Empty for an id that no token has."""
+        table = self.vocabulary.token_bytes()
+        for text, token in self.added_tokens.items():
+            table += [b""] * (token.id + 1 - len(table))
+            table[token.id] = text.encode()
+        return table
+
     def pieces(self, ids: list[int], controls: Mapping[int, str]) -> Iterator[tuple[str, bool]]:
         """Yield plain text and control tokens in turn, each with whether it is a control token."""
         start = 0

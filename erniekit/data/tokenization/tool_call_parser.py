@@ -4,11 +4,11 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import getitem
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from erniekit.data.formats.conversation import THINK_CLOSE
 from erniekit.data.sources.records import parse_json
@@ -17,12 +17,18 @@ from erniekit.errors import DataError
 
 Call = dict[str, Any]
 
+#: The names that a call can be read with.
+NAME_PATTERN = r"[\w.:/-]+"
+
 _FIRST: Call = {"name": "name_probe", "arguments": {"key_one": "value_one", "key_two": "value_two"}}
 _SECOND: Call = {
     "name": "other_probe",
     "arguments": {"count": 2, "parts": [{"a": "b c"}], "on": True},
 }
+_WITHOUT_ARGUMENTS: Call = {"name": _FIRST["name"], "arguments": {}}
 _HERMES = f"<tool_call>\n{json.dumps(_FIRST)}\n</tool_call>"
+#: The start of another tag, at the end of what two texts have in common.
+_PARTIAL_TAG = r"(?<=[>\]])\s*[<\[][^<>\[\]]*\Z"
 _PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 _JSON_TYPES: dict[type, str] = {
     **{str: "string", int: "number", float: "number", bool: "boolean"},
@@ -33,23 +39,56 @@ _OTHER_SPELLINGS = {"integer": "number", "str": "string"}
 _MAX_SCHEMAS = 256
 
 
+class TagSyntax(NamedTuple):
+    """The text around tagged arguments, which goes:
+
+    `first` KEY `after_key` VALUE `after_value` `between` KEY `after_key` VALUE `after_value`
+    """
+
+    first: str
+    after_key: str
+    after_value: str
+    between: str
+    #: What follows the name of a call that has no arguments, in place of `CallSyntax.end`.
+    end_without_arguments: str
+
+
+class CallSyntax(NamedTuple):
+    """The text around tool calls, which goes:
+
+    `first` NAME `middle` ARGUMENTS `end` `between` NAME `middle` ARGUMENTS `end` `last`
+    """
+
+    marker: str
+    first: str
+    middle: str
+    end: str
+    #: Empty if the template takes only one call.
+    between: str
+    last: str
+    #: None where the arguments are a JSON object.
+    tags: TagSyntax | None
+
+
 class ToolCallParser:
     """Parses calls that are a name, and then either a JSON object or a tag for each argument."""
 
-    def __init__(self, one_call: str = _HERMES, two_calls: str = "", closing: str = "") -> None:
+    def __init__(
+        self, one_call: str = _HERMES, two_calls: str = "", closing: str = "", bare_call: str = ""
+    ) -> None:
         """Learn the syntax from the probe call as the template writes it, alone and in a pair.
 
-        `closing` is what the template writes after any answer.
+        `closing` is what the template writes after any answer. `bare_call` has no arguments.
         """
         opening, _, rest = one_call.partition(_FIRST["name"])
         #: The calls begin with this.
         self.marker = opening.split()[0]
-        self.example = one_call
+        self.example, self._two_calls, self._bare_call = one_call, two_calls, bare_call
         #: Whether the template may write values as Python prints them, such as True and None.
         self._writes_python = "True" in two_calls or not two_calls
         between = two_calls.partition("value_two")[2].partition(_SECOND["name"])[0]
         start = _common_end(opening, between) if between else opening
-        self._name = re.compile(rf"{_any_spacing(start)}\s*([\w.:/-]+)")
+        self._name = re.compile(rf"{_any_spacing(start)}\s*({NAME_PATTERN})")
         before, _, rest = rest.partition("key_one")
         self._tags = None
         if json_start := re.search(r'\{\s*"$', before):
@@ -67,12 +106,11 @@ class ToolCallParser:
         """
         if traits.call_style is None:
             return cls()
-        one_call, two_calls, second = (
-            _render_calls(traits, c) for c in ([_FIRST], [_FIRST, _SECOND], [_SECOND])
-        )
+        probes = [_FIRST], [_FIRST, _SECOND], [_SECOND], [_WITHOUT_ARGUMENTS]
+        one_call, two_calls, second, bare_call = (_render_calls(traits, c) for c in probes)
         closing = traits.exchange.rpartition(ANSWER["content"])[2].removeprefix(traits.wrapper[1])
         with contextlib.suppress(ValueError, IndexError):
-            parser = cls(one_call, two_calls, closing)
+            parser = cls(one_call, two_calls, closing, bare_call)
             trials = [
                 (second, [_SECOND]),
                 (two_calls, [_FIRST, _SECOND]) if two_calls else (one_call, [_FIRST]),
@@ -80,6 +118,26 @@ class ToolCallParser:
             if all(parser.split(text)[1] == calls for text, calls in trials):
                 return parser
         return None
+
+    def syntax(self, as_generated: Callable[[str], str]) -> CallSyntax:
+        """Cut the probes into their fixed parts. `as_generated` drops what replies hide."""
+        first, _, rest = as_generated(self.example).partition(_FIRST["name"])
+        before, after_key, joint, _, after = re.split("key_one|value_one|key_two|value_two", rest)
+        two_calls = as_generated(self._two_calls).partition("value_two")[2]
+        to_next = two_calls.partition(_SECOND["name"])[0]
+        if self._tags:
+            middle, after_value = "", re.sub(_PARTIAL_TAG, "", commonprefix([joint, after]))
+            after_value = after_value.rstrip()
+        else:
+            middle, after_value = before[: before.rindex("{")], after[: after.index("}") + 1]
+        after, to_next = after.removeprefix(after_value), to_next.removeprefix(after_value)
+        end = re.sub(_PARTIAL_TAG, "", commonprefix([after, to_next or after]))
+        last, tags = after.removeprefix(end), None
+        if self._tags:
+            bare_end = as_generated(self._bare_call).partition(_FIRST["name"])[2]
+            between = joint.removeprefix(after_value)
+            tags = TagSyntax(before, after_key, after_value, between, bare_end.removesuffix(last))
+        return CallSyntax(self.marker, first, middle, end, to_next.removeprefix(end), last, tags)
 
     def split(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, list[Call]]:
         """Split text into content and calls. If any call is malformed, all of it is content."""
@@ -119,7 +177,7 @@ class _TaggedArguments:
         """Take the text before the first key, after a key, before the next key, and at the end."""
         key = rf"\s*(?P<key>[^\n<>]+?)\s*{_any_spacing(inner)}"
         ending = commonprefix([_without_spaces(after), _without_spaces(between or after)])
-        ending = re.sub(r"(?<=[>\]])[<\[][^<>\[\]]*\Z", "", ending)  # The start of another tag.
+        ending = re.sub(_PARTIAL_TAG, "", ending)
         self._first = re.compile(rf"\s*{_any_spacing(before)}{key}")
         self._next = re.compile(rf"{_any_spacing(joint)}{key}|{_any_spacing(ending)}")
         self._any_key = re.compile(rf"\s*{_any_spacing(before)}")

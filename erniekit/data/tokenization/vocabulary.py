@@ -81,6 +81,9 @@ class Vocabulary(Protocol):
 
     def decode(self, ids: list[int]) -> str: ...
 
+    def token_bytes(self) -> list[bytes]:
+        """The UTF-8 of each token in the middle of a text. A token may be part of a character."""
+
     def plain_encoder(self, controls: Collection[str], place: Place) -> PlainEncoder:
         """An encoder that adds no token, and reads each of `controls` as ordinary text."""
 
@@ -107,6 +110,16 @@ class JsonVocabulary:
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
+    def token_bytes(self) -> list[bytes]:
+        decoder = self._tokenizer.decoder
+        pieces = (self._tokenizer.id_to_token(number) or "" for number in range(self.size))
+        if decoder is None or b'"ByteLevel"' not in decoder.__getstate__():
+            return list(map(_piece_bytes, pieces))
+        # GPT-2's alphabet: a visible character of Latin-1 is its own byte, and the others follow.
+        visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        others = dict(enumerate(sorted({*range(256)} - {*visible}), 256))
+        return [piece.translate(others).encode("latin-1", "replace") for piece in pieces]
+
     def plain_encoder(self, controls: Collection[str], place: Place) -> PlainEncoder:
         tokenizer = self._tokenizer
         steps = {
@@ -128,6 +141,13 @@ class JsonVocabulary:
         for step in ("normalizer", "pre_tokenizer"):
             definition[step] = _without_leading_space(definition[step], place)
         return definition
+
+
+def _piece_bytes(piece: str) -> bytes:
+    """Spell out a piece of SentencePiece, which has marks for a space and for a single byte."""
+    if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+        return bytes.fromhex(piece[3:5])
+    return piece.replace("▁", " ").encode()
 
 
 def _without_leading_space(step: Any, place: Place) -> Any:
@@ -175,6 +195,9 @@ class PieceVocabulary:
 
     def decode(self, ids: list[int]) -> str:
         return self._processor.decode([i for i in ids if i < self._processor.vocab_size()])
+
+    def token_bytes(self) -> list[bytes]:
+        return [_piece_bytes(piece.piece) for piece in self._model.pieces]
 
     def plain_encoder(self, controls: Collection[str], place: Place) -> PlainEncoder:
         leading_space = place is Place.START or (place is Place.AFTER_CONTROL and self._legacy)

@@ -15,6 +15,7 @@ from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, empty_tensor
 from erniekit.ops.cpu.attention import OneDnnAttention, vision_attention
 from erniekit.ops.cpu.decode_graph import TracedTensor
 from erniekit.ops.cpu.kv_attention import InPlaceAttention
+from erniekit.ops.cpu.logits import CpuLogits
 from erniekit.ops.reference import Ops, Rotate
 
 #: For fewer values, as in decoding, Paddle's kernels are done before oneDNN's have begun.
@@ -34,6 +35,7 @@ class OneDnnOps(Ops):
     map_images = staticmethod(threads.map_images)
     sum_by_token = staticmethod(threads.sum_by_token)
     capture_layers = staticmethod(decode_graph.capture)
+    logits_class = CpuLogits
 
     def __init__(self, dtype: str) -> None:
         self._dtype = np.dtype(dtype)

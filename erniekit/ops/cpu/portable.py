@@ -21,6 +21,7 @@ from erniekit.ops.attention import Attend, Attention, AttentionLayout, additive_
 from erniekit.ops.cpu import layers, threads
 from erniekit.ops.cpu.arrays import upcast
 from erniekit.ops.cpu.attention import attention_blocks, vision_attention
+from erniekit.ops.cpu.logits import CpuLogits
 from erniekit.ops.cpu.threads import partition, run_on_threads
 from erniekit.ops.reference import Ops, Rotate
 
@@ -32,6 +33,7 @@ class PortableCpuOps(Ops):
     tower_attention = staticmethod(vision_attention)
     map_images = staticmethod(threads.map_images)
     sum_by_token = staticmethod(threads.sum_by_token)
+    logits_class = CpuLogits
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if weight.dtype != paddle.bfloat16:

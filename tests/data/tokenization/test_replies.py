@@ -3,7 +3,6 @@
 import json
 import random
 
-import numpy as np
 import pytest
 from peer import cases
 from support import tiny
@@ -15,7 +14,9 @@ from erniekit.data.processor import Processor
 from erniekit.data.samples.builder import SampleBuilder
 from erniekit.data.samples.prompts import build_prompt
 from erniekit.data.tokenization.vocabulary import as_list
-from erniekit.inference.request import GenerationRequest, SamplingParams
+from erniekit.inference.request import GenerationRequest
+from erniekit.inference.sampler import TokenLogprob
+from erniekit.inference.sampling_params import SamplingParams
 
 STOCK = ROOT / ".venv/templates/trl/chat_templates"
 TEMPLATES = [file.stem for file in sorted(STOCK.glob("*.jinja")) if "_training" not in file.stem]
@@ -44,7 +45,7 @@ def spoken(processor, prompt, tokens, tools=(), **sampling):
     """The row after each token of a model that says these."""
     row = GenerationRequest(prompt, SamplingParams(**sampling), processor.reply_parser, tools=tools)
     for token in tokens:
-        row.sample_next(np.arange(500) == token)
+        row.append(TokenLogprob(token))
         yield row
         if row.finish_reason:
             return

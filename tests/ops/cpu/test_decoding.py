@@ -1,13 +1,14 @@
 """Decoding on the CPU: the decode graph, its fallback, and attention on the KV cache in place."""
 
 import gc
+import itertools
 import weakref
 
 import numpy as np
 import paddle
 import pytest
 from peer import cases
-from support.models import load, logits, rows_for
+from support.models import load, logits, rows_for, spy_on_logits
 
 from erniekit.checkpoint import loading
 from erniekit.checkpoint.loading import WeightLoader, empty_model
@@ -15,7 +16,6 @@ from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config.runtime import Runtime
 from erniekit.inference.attention import cached_attention
 from erniekit.inference.kv_cache import KVCache, SequenceSlice
-from erniekit.inference.request import SamplingParams
 from erniekit.inference.scheduler import Scheduler
 from erniekit.models.decoder import Decoder
 from erniekit.models.layers import DecoderLayer, select_rows
@@ -64,17 +64,14 @@ def test_a_decode_graph_with_adapters_gives_the_logits_of_a_plain_pass(
     model, bfloat16, name, stored, computed, graphs, monkeypatch
 ):
     loaded = adapted(cases.family_folder(name), stored, computed)
-    drawn = []
-    monkeypatch.setattr(
-        SamplingParams, "sample", lambda _, scores, __: drawn.append(scores) or len(drawn) % 3
-    )
+    drawn = spy_on_logits(monkeypatch, itertools.cycle(range(3)).__next__)
     scheduler, errors = Scheduler(loaded, 3, 999), []
     for number, length in enumerate((5, 30, 11)):
         scheduler.add(*rows_for(model, [cases.IDS[number:length]], max_new_tokens=3 + number))
     while scheduler:
         rows = scheduler.step()
         for row, scores in zip(rows, drawn[-len(rows) :]):
-            expected = logits(loaded, row.ids[:-1])[-1]
+            expected = logits(loaded, row.ids[: row.prompt_length + len(row.token_ids) - 1])[-1]
             errors.append(np.abs(scores - expected).max() / np.abs(expected).max())
     assert len(graphs) == 4 and max(errors) < (0.05 if computed == "bfloat16" else 1e-4)
 
