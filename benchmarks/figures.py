@@ -22,6 +22,7 @@ PARTS = {
     "quality": "benchmarks/quality.py {data}/math.jsonl {data}/math-eval.jsonl",
     "predict": "benchmarks/predict.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
     "--precisions {precision}",
+    "decoding": "benchmarks/decoding.py",
     "prepare": "benchmarks/prepare.py {data}/corpus.jsonl --rounds {rounds}",
     "plan": "benchmarks/plan.py",
     **{
