@@ -17,7 +17,7 @@ from erniekit.ops.logits import MASK_BIASES, MASKED_LOGIT, Candidates, Logits
 #: `top` first finds the maximum of each group of this many tokens.
 _GROUP_SIZE = 16
 #: exp is slow where its result is subnormal, which is below -87.
-_MIN_EXPONENT = np.float32(-80)
+_MIN_EXPONENT = -80
 
 
 class CpuLogits(Logits):
@@ -41,11 +41,12 @@ class CpuLogits(Logits):
         self, rows: Sequence[int], maxima: Sequence[float], temperatures: Sequence[float]
     ) -> NDArray[Any]:
         totals, weights = [], np.empty(self.vocab_size, np.float32)
+        floor = np.full_like(weights, _MIN_EXPONENT)  # With a scalar, `maximum` is slower.
         for row, maximum, temperature in zip(rows, maxima, temperatures):
             np.subtract(self._values[row], np.float32(maximum), weights)
             if temperature != 1:
                 weights *= np.float32(1 / temperature)
-            np.maximum(weights, _MIN_EXPONENT, weights)
+            np.maximum(weights, floor, weights)
             if mkl.library():
                 mkl.exponentiate(weights)
             else:
@@ -69,6 +70,9 @@ class CpuLogits(Logits):
 
 def _top(logits: NDArray[np.float32], count: int) -> Candidates:
     """Sort only the tokens that reach the `count`-th largest of the groups' maxima."""
+    if count == 1:
+        best = logits.argmax(keepdims=True)
+        return Candidates(best, logits[best])
     groups, floor = len(logits) // _GROUP_SIZE, np.float32(MASKED_LOGIT / 2)
     if groups >= count:
         maxima = logits[: groups * _GROUP_SIZE].reshape(_GROUP_SIZE, groups).max(0)
