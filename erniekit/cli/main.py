@@ -26,6 +26,7 @@ COMMANDS = {
     "estimate": ("diagnose", "say how much memory training needs, and which settings fit"),
     "train": ("train", "fine-tune a model, or resume doing so"),
     "eval": ("train", "score a model on the evaluation data"),
+    "compare": ("compare", "put runs or models side by side, on the same held-out rows"),
     "predict": ("generate", "answer each row of a file, and score the answers"),
     "chat": ("generate", "talk to a model, a run's result, a checkpoint or an adapter"),
     "serve": ("generate", "answer OpenAI's clients over HTTP"),

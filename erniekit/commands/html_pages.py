@@ -1,4 +1,4 @@
-"""The self-contained pages that `check` and `preview` write with `--html`."""
+"""The self-contained pages that `check`, `preview` and `compare` write with `--html`."""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from erniekit.data.batching.plan import Plan
 from erniekit.data.images.files import thumbnail
 from erniekit.data.index.dataset import Dataset
 from erniekit.data.inspection import decode_sample, is_empty, summarise
+from erniekit.evaluation.verdict import format_cell
 from erniekit.utils.files import remove_partials, write_text
 from erniekit.utils.text import printable
 
@@ -49,7 +50,7 @@ def write_page(output: OutputFile, command: str, **content: Any) -> None:
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format}
-    environment.filters["thumbnail"] = thumbnail
+    environment.filters |= {"thumbnail": thumbnail, "cell": format_cell}
     page = environment.get_template(f"{command}.jinja").render(command=command, **content)
     output.path.parent.mkdir(parents=True, exist_ok=True)
     remove_partials(output.path)

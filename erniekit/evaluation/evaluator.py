@@ -84,6 +84,9 @@ class EvalGenerator:
         tokens *= 2 if runtime.recompute else 12
         self._config = EngineConfig(cache_tokens=tokens, trained_answers=trained_answers)
 
+    def engine(self, model: Model) -> Engine:
+        return Engine.from_model(model, self._processor, self._runtime, self._config)
+
     def answers(
         self,
         model: Model,
@@ -103,7 +106,7 @@ class EvalGenerator:
         # Sorted, prompts with a common prefix are in the batch together and share its KV cache.
         order = sorted(range(len(examples)), key=lambda n: examples[n].prompt.tobytes())
         numbers = order[dims.dp_rank :: dims.dp_size]
-        engine = Engine.from_model(model, self._processor, self._runtime, self._config)
+        engine = self.engine(model)
         requests = (engine.build_requests(examples[n].as_prompt(), sampling, n)[0] for n in numbers)
         finished = engine.run(requests, all_max)
         found = []
@@ -232,73 +235,74 @@ class Evaluator:
         self._generator = EvalGenerator(loader, runtime, trained_answers)
         self.scoring = scoring
         self._classes = trained_answers.get("classes", ())
-        self._sampling = eval_sampling_params(args, self._classes)
+        self.sampling = eval_sampling_params(args, self._classes)
         self._check_constraint()
         self.add_references = self._loss.add_references
-        self._samples = list(self._loss.samples())
-        self._examples: list[Example] = []
+        #: The rows whose loss is computed, and the examples that are answered.
+        self.samples = list(self._loss.samples())
+        self.examples: list[Example] = []
         #: What was chosen for a config without `eval_metrics`, as `key=value`.
         self.chosen_defaults = ""
         if scoring.metrics:
             self._use_named_metrics()
         elif not args.eval_metrics and not loss.best_model_metrics:  # DPO and KTO have their own.
             self._choose_metrics(args.max_new_tokens)
-        references = [example.reference for example in self._examples]
+        references = [example.reference for example in self.examples]
         if "exact_match" in self.scoring.metrics and (
-            self._sampling.choices or are_classes(references, self._classes)
+            self.sampling.choices or are_classes(references, self._classes)
         ):
             self.scoring.add_classifier_metrics()
-        self._sampling = dataclasses.replace(self._sampling, confidence=self.scoring.is_for_classes)
+        self.sampling = dataclasses.replace(self.sampling, confidence=self.scoring.is_for_classes)
         if not self.scoring.metrics:  # Only the sample answer is wanted.
             source = next(source for source in loader.dataset.sources if len(source))
             pieces = source.index.pieces[source.samples["first_piece"][:_SAMPLE_CANDIDATES]]
             first = int((pieces["trained_chosen"] > 0).argmax())
             sample = first if source.selection is None else source.selection[first]
-            self._examples = self._build_examples([(source, [sample])], with_calls=False)
+            self.examples = self._build_examples([(source, [sample])], with_calls=False)
 
     def _check_constraint(self) -> None:
         """Refuse a constraint that cannot be enforced, before any weight is loaded."""
-        parser = self._processor.reply_parser if self._sampling.text_constraint else None
+        parser = self._processor.reply_parser if self.sampling.text_constraint else None
         if parser:
             compiler = ConstraintCompiler(self._processor, parser, trained_to_reason=False)
-            compiler.compile(self._sampling, (), ())
+            compiler.compile(self.sampling, (), ())
 
     def _use_named_metrics(self) -> None:
         if self.scoring.reads_calls:
             self._processor.reply_parser.check_parses_tool_calls()
-        self._examples = self._build_examples(self._samples, with_calls=self.scoring.reads_calls)
-        if not self._examples:
+        self.examples = self._build_examples(self.samples, with_calls=self.scoring.reads_calls)
+        if not self.examples:
             raise ConfigError(
                 "eval_metrics: No evaluation row has a prompt and a good answer to score. Plain "
                 "text has neither. Give rows that have both, or remove the key."
             )
-        references = [example.reference for example in self._examples]
+        references = [example.reference for example in self.examples]
         self._dims.from_first_rank(lambda: self.scoring.check(references))
 
     def _choose_metrics(self, max_new_tokens: int | None) -> None:
         """Choose default metrics. Nobody asked for their answers, so those are few and short."""
-        examples = self._build_examples(subsample(self._samples, _MAX_ANSWERS), with_calls=True)
+        examples = self._build_examples(subsample(self.samples, _MAX_ANSWERS), with_calls=True)
         if not examples:
             return
         mean_length = statistics.fmean(example.answer_length for example in examples)
         count = max(_MIN_ANSWERS, min(_MAX_ANSWERS, int(_MAX_ANSWER_TOKENS / mean_length)))
-        fewer = self._build_examples(subsample(self._samples, count), with_calls=True)
-        self._examples = fewer or examples
-        references = [example.reference for example in self._examples]
+        fewer = self._build_examples(subsample(self.samples, count), with_calls=True)
+        self.examples = fewer or examples
+        references = [example.reference for example in self.examples]
         has_images = self._dataset.has_images
         names = default_metrics(references + self._trained_answers, has_images=has_images)
         # The training rows may be of a kind that no held-out row is.
         if not Scoring(names).can_score(references):
             names = default_metrics(references, has_images=has_images)
         is_json = "json_fields" in names
-        if self._sampling.choices or (are_classes(references, self._classes) and not is_json):
+        if self.sampling.choices or (are_classes(references, self._classes) and not is_json):
             names = ["exact_match"]
         self.scoring = Scoring(names)
         self.chosen_defaults = f"eval_metrics={','.join(names)}"
         if max_new_tokens is None:
-            longest = max(example.answer_length for example in self._examples)
+            longest = max(example.answer_length for example in self.examples)
             limit = max(_MIN_NEW_TOKENS, 2 * longest)
-            self._sampling = dataclasses.replace(self._sampling, max_new_tokens=limit)
+            self.sampling = dataclasses.replace(self.sampling, max_new_tokens=limit)
             self.chosen_defaults += f" max_new_tokens={limit}"
 
     def _build_examples(self, samples: Samples, *, with_calls: bool) -> list[Example]:
@@ -315,8 +319,8 @@ class Evaluator:
         """Evaluate. Generating can take long, so `should_stop` ends it with EvalInterrupted."""
         if not self.scoring.metrics:
             return EvalResult(self._loss.run(model), [], [])
-        examples = self._examples
-        generated = self._generator.answers(model, examples, self._sampling, should_stop)
+        examples = self.examples
+        generated = self._generator.answers(model, examples, self.sampling, should_stop)
         reasons = [answer.finish_reason for answer in generated]
         metrics = self._loss.run(model)
         answered = [
@@ -342,7 +346,7 @@ class Evaluator:
     def _score(self, answered: list[AnsweredRow]) -> tuple[Scores, dict[str, dict[str, float]]]:
         """Score the examples' answers, and give the metrics of each source too."""
         scores, members = self.scoring.score(answered), defaultdict(list)
-        for number, example in enumerate(self._examples):
+        for number, example in enumerate(self.examples):
             members[example.source].append(number)
         if len(members) == 1:
             totals = {f"eval_{name}": value for name, value in get_metrics(scores.metrics).items()}
@@ -355,12 +359,12 @@ class Evaluator:
 
     def with_sample_answer(self, model: Model, result: EvalResult) -> EvalResult:
         """Give a result without answers the start of one, for the user to see."""
-        if result.answers or not self._examples:
+        if result.answers or not self.examples:
             return result
-        limit = min(SAMPLE_TOKENS, self._sampling.max_new_tokens)
-        sampling = dataclasses.replace(self._sampling, max_new_tokens=limit)
-        [answer] = self._generator.answers(model, self._examples, sampling)
-        return result._replace(answers=[self._answer_row(self._examples[0], answer, {})])
+        limit = min(SAMPLE_TOKENS, self.sampling.max_new_tokens)
+        sampling = dataclasses.replace(self.sampling, max_new_tokens=limit)
+        [answer] = self._generator.answers(model, self.examples, sampling)
+        return result._replace(answers=[self._answer_row(self.examples[0], answer, {})])
 
     def evidence(
         self,
@@ -375,18 +379,18 @@ class Evaluator:
         evidence = Evidence(
             before=before,
             after=after.metrics,
-            rows=sum(len(numbers) for _, numbers in self._samples),
+            rows=sum(len(numbers) for _, numbers in self.samples),
             seen_rows=sum(1 for _ in overlap),
         )
         if not metrics:
             return evidence
         metric = preferred_metric if preferred_metric in metrics else next(iter(metrics))
-        references = [example.reference for example in self._examples]
-        longest = max(example.answer_length for example in self._examples)
+        references = [example.reference for example in self.examples]
+        longest = max(example.answer_length for example in self.examples)
         evidence = dataclasses.replace(
             evidence,
             predictions=[answer["prediction"] for answer in after.answers],
-            cuts_references=longest - 1 > self._sampling.max_new_tokens,
+            cuts_references=longest - 1 > self.sampling.max_new_tokens,
         )
         if metric in ("exact_match", "accuracy"):
             classes = class_labels(references + self._trained_answers)
@@ -412,7 +416,7 @@ class Evaluator:
         """Score the strategy of always giving the commonest reference."""
         metric = self.scoring.metrics[name]
         references = [
-            e.reference for e, a in zip(self._examples, after.answers) if name in a["scores"]
+            e.reference for e, a in zip(self.examples, after.answers) if name in a["scores"]
         ]
         [(text, count)] = Counter(reference.text.strip() for reference in references).most_common(1)
         if isinstance(metric, CustomMetric) or count == 1:  # A user's function may cost money.

@@ -14,7 +14,7 @@ from erniekit.data.images.placeholders import FIRST_HASH_TOKEN, ImageSpan
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.data.processor import Processor
 from erniekit.data.samples.prompts import Prompt
-from erniekit.data.tokenization.replies import Reply
+from erniekit.data.tokenization.replies import PROMPT_TAIL_TOKENS, Reply
 from erniekit.data.tokenization.vocabulary import as_ids
 from erniekit.evaluation.metrics import MAX_LABEL_LENGTH
 from erniekit.evaluation.scoring import MAX_CLASSES, class_labels
@@ -47,6 +47,33 @@ class Example(NamedTuple):
         return Prompt(as_ids(self.prompt.tolist()), images=self.images)
 
 
+class Turn(NamedTuple):
+    """A run of a sample's trained tokens, with all that comes before it."""
+
+    prompt: NDArray[Any]
+    answer: NDArray[Any]
+    #: The token that is trained after `answer`.
+    stop: int
+    #: True for a pair's rejected side, and for an answer that is labelled bad.
+    is_rejected: bool
+    images: Sequence[ImageSpan]
+
+
+def trained_turns(source: IndexedSource, number: int, processor: Processor) -> Iterator[Turn]:
+    """Yield a sample's turns. A piece of plain text is one, whose prompt is its first token."""
+    index = source.index
+    sample = index.samples[number]
+    pieces = index.pieces[sample["first_piece"] :][: sample["piece_count"]]
+    for branch in index.branches[pieces[0]["first_branch"] :][: pieces["branch_count"].sum()]:
+        tokens = index.tokens[branch["first_token"] :]
+        images = index.image_spans(number, branch, processor.image_inputs)
+        for start, end, stop in index.spans[branch["first_span"] :][
+            : branch["span_count"]
+        ].tolist():
+            shown = [image for image in images if image.start < start]
+            yield Turn(tokens[:start], tokens[start:end], stop, bool(branch["side"]), shown)
+
+
 def build_examples(
     samples: Samples, processor: Processor, *, with_calls: bool
 ) -> Iterator[Example]:
@@ -55,30 +82,17 @@ def build_examples(
     `with_calls` adds the earlier answers that call tools.
     """
     for source, number in ((source, n) for source, numbers in samples for n in numbers):
-        index = source.index
-        sample = index.samples[number]
-        pieces = index.pieces[sample["first_piece"] :][: sample["piece_count"]]
-        branches = index.branches[pieces[0]["first_branch"] :][: pieces["branch_count"].sum()]
-        turns = [
-            (index.tokens[branch["first_token"] :][: span["end"]], span["start"], branch)
-            for branch in branches[branches["side"] == 0]
-            for span in index.spans[branch["first_span"] :][: branch["span_count"]]
-            if span["start"] > 1
-        ]
-        if not with_calls:
-            turns = turns[-1:]
-        for turn in turns:
-            tokens, start, branch = turn
-            is_last = turn is turns[-1]
-            reference = processor.reply_parser.parse_tokens(
-                tokens[:start].tolist(), tokens[start:].tolist()
+        turns = trained_turns(source, number, processor)
+        answers = [turn for turn in turns if not turn.is_rejected and len(turn.prompt) > 1]
+        for turn in answers if with_calls else answers[-1:]:
+            is_last, parser = turn is answers[-1], processor.reply_parser
+            reference = parser.parse_tokens(
+                turn.prompt[-PROMPT_TAIL_TOKENS:].tolist(), turn.answer.tolist()
             )
             if is_last or reference.tool_calls:
-                spans = index.image_spans(number, branch, processor.image_inputs)
-                images = [span for span in spans if span.start < start]
-                place, length = index.place(number), int(len(tokens) - start + 1)
+                place, length = source.index.place(number), len(turn.answer) + 1
                 yield Example(
-                    source.name, place, tokens[:start], reference, length, is_last, images
+                    source.name, place, turn.prompt, reference, length, is_last, turn.images
                 )
 
 

@@ -11,9 +11,10 @@ from wcwidth import wcswidth
 from erniekit.evaluation.classification import classifier_tables
 from erniekit.utils.text import counted, excerpt, printable
 
-_MIN_ROWS = 5
+#: With fewer rows, no change counts as more than chance.
+MIN_ROWS = 5
 #: A loss that changes by less than this share has stayed as it was.
-_MIN_CHANGE = 0.01
+MIN_CHANGE = 0.01
 #: Below this score, a model that got better still comes with advice.
 _GOOD_ACCURACY = 0.8
 _OPENINGS = {
@@ -51,7 +52,7 @@ NOT_EVALUATED = Verdict(
 NOT_EVALUATED_BEFORE = Verdict(
     "unclear",
     "The run began without an evaluation, so it is not known whether the model got better.",
-    advice=["Run `erniekit eval` on the base model with the same rows, and compare."],
+    advice=["Run `erniekit compare` with the base model and this run's folder."],
 )
 
 
@@ -173,7 +174,7 @@ def _by_scores(scored: RowScores) -> tuple[str, list[str]]:
 
 def _is_beyond_chance(differences: Sequence[float]) -> bool:
     """Whether the mean of the rows' differences is over two standard errors from 0."""
-    if len(differences) < _MIN_ROWS:
+    if len(differences) < MIN_ROWS:
         return False
     error = statistics.stdev(differences) / math.sqrt(len(differences))
     return abs(statistics.fmean(differences)) > 2 * error
@@ -184,10 +185,10 @@ def _by_loss(evidence: Evidence) -> tuple[str, list[str]]:
     before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
     rows = counted(evidence.rows, "held-out row")
     sentences = [f"On {rows}, the loss went from {before:.3f} to {after:.3f}."]
-    if abs(evidence.loss_change) < _MIN_CHANGE:
+    if abs(evidence.loss_change) < MIN_CHANGE:
         outcome = "unchanged"
     elif evidence.loss_change < 0:
-        outcome = "better" if evidence.rows >= _MIN_ROWS else "unclear"
+        outcome = "better" if evidence.rows >= MIN_ROWS else "unclear"
     else:
         outcome = "worse"
     if (accuracy := evidence.after.get("eval_reward_accuracy")) is not None:
@@ -205,7 +206,7 @@ def _details(evidence: Evidence) -> Iterator[str]:
             f"{len(unknown):,} of its {counted(len(answers), 'answer')} "
             f"{'are' if unknown[1:] else 'is'} no class at all, such as {excerpt(unknown[0])}."
         )
-    if evidence.scored and evidence.loss_change > _MIN_CHANGE:
+    if evidence.scored and evidence.loss_change > MIN_CHANGE:
         before, after = evidence.before["eval_loss"], evidence.after["eval_loss"]
         yield f"The held-out loss rose from {before:.3f} to {after:.3f}."
     if evidence.seen_rows:
@@ -219,7 +220,7 @@ def _advice(evidence: Evidence, outcome: str) -> Iterator[str]:
     scored = evidence.scored
     if scored and scored.baseline and scored.baseline.is_the_only_answer:
         yield "Hold out rows with other answers too."
-    elif outcome == "unclear" or evidence.rows < _MIN_ROWS:
+    elif outcome == "unclear" or evidence.rows < MIN_ROWS:
         yield "More held-out rows would tell a change from chance."
     if scored and scored.is_accuracy and all(scored.after):
         if all(scored.before):
@@ -244,7 +245,7 @@ def _training_advice(evidence: Evidence, outcome: str) -> Iterator[str]:
             "The model fits the training rows far better than the held-out ones. Add more varied "
             "rows, check that both files follow the same rules, or use a larger model."
         )
-    elif outcome == "worse" or evidence.loss_change > _MIN_CHANGE:
+    elif outcome == "worse" or evidence.loss_change > MIN_CHANGE:
         yield "Lower learning_rate or num_train_epochs, and see the rows with `erniekit preview`."
     else:
         yield "Raise num_train_epochs, add rows, or use a larger model."

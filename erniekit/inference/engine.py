@@ -31,7 +31,7 @@ from erniekit.device import prepare_device
 from erniekit.device_memory import explain_whole_model_oom
 from erniekit.errors import ConfigError, DataError, NotFinite
 from erniekit.inference.constraints import Constraint, ConstraintCompiler
-from erniekit.inference.request import GenerationRequest, Request, ScoringRequest
+from erniekit.inference.request import GenerationRequest, Request, RequestType, ScoringRequest
 from erniekit.inference.sampler import TokenLogprob
 from erniekit.inference.sampling_params import SamplingParams
 from erniekit.inference.targets import ModelLoader, PathLike, Target
@@ -336,8 +336,8 @@ class Engine:
                 self.abort(request)
 
     def run(
-        self, requests: Iterable[GenerationRequest], all_max: Callable[[int], int] | None = None
-    ) -> Iterator[GenerationRequest]:
+        self, requests: Iterable[RequestType], all_max: Callable[[int], int] | None = None
+    ) -> Iterator[RequestType]:
         """Yield each request as it finishes, taking new ones as there is room. For one thread only.
 
         Ranks that shard the weights must make the same forward passes. So `all_max` gets this

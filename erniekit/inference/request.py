@@ -6,7 +6,7 @@ Needs no Paddle.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,9 @@ class Request:
         ids, positions = to_model_tokens(self.ids, self.images)
         axes = 3 if self.images[0].resized.processor.uses_mrope else 1
         return ids[part], positions[:axes, part]
+
+
+RequestType = TypeVar("RequestType", bound=Request)
 
 
 class ScoringRequest(Request):

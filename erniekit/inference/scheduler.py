@@ -9,7 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, islice
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 import paddle
@@ -19,7 +19,7 @@ from erniekit.data.batching.forest import FlatBatch
 from erniekit.data.images.placeholders import place_images
 from erniekit.inference.attention import cached_attention
 from erniekit.inference.kv_cache import KVCache, SequenceSlice
-from erniekit.inference.request import Request
+from erniekit.inference.request import Request, RequestType
 from erniekit.inference.sampler import sample
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
@@ -34,8 +34,6 @@ _SCORED_TOKENS = 128
 _SPARE_SLOTS = 64
 #: With `preempts`, a request is admitted if there is room for this much of its answer.
 _RESERVED_TOKENS = 512
-
-RequestType = TypeVar("RequestType", bound=Request)
 
 
 class Scheduler:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from erniekit.checkpoint.run_dir import RunDir
 from erniekit.data.images.files import thumbnail
@@ -22,6 +21,7 @@ from erniekit.evaluation import verdict as verdicts
 from erniekit.evaluation.classification import classifier_tables
 from erniekit.evaluation.evaluator import EvalResult, Evaluator
 from erniekit.evaluation.verdict import Verdict, comparison_table, format_table
+from erniekit.training.charts import curve, lay_out
 from erniekit.training.defaults import stored_defaults
 from erniekit.training.events import EventEmitter
 from erniekit.training.run_dir_writer import RunDirWriter
@@ -30,7 +30,6 @@ from erniekit.utils.text import printable
 
 _WORST_ROWS = 25
 _MATRIX_COLUMNS = 30
-_MOST_POINTS = 400
 _SHOWN_SETTINGS = (
     *("model_name_or_path", "stage", "fine_tuning", "train_dataset_path", "eval_dataset_path"),
     *("eval_split", "max_samples", "samples_per_step", "batch_size", "global_batch_size"),
@@ -39,8 +38,6 @@ _SHOWN_SETTINGS = (
 )
 
 _LATER_CHARTS = ("moe_aux_loss", "expert_load_max", "idle_experts", "grad_norm", "learning_rate")
-
-_Points = list[tuple[int, float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,16 +118,19 @@ def build_report(run_dir: RunDir, step: int, verdict: Verdict) -> str:
     before, after = (run_dir.metrics.evaluation_at(number) for number in (0, step))
     last = max((entry["step"] for entry in entries), default=step)
     evaluated = verdicts.get_metrics(after)
-    series = {name: {"evaluation": _points(entries, f"eval_{name}")} for name in evaluated}
+    series = {name: {"evaluation": curve(entries, f"eval_{name}")} for name in evaluated}
     for name in ("loss", *series, *_LATER_CHARTS):
-        series[name] = {"training": _points(entries, name), **series.get(name, {})}
+        series[name] = {"training": curve(entries, name), **series.get(name, {})}
     earlier = {(a["row"], a["question"]): a for a in read_json_lines(run_dir.answers["before"])}
     answers = sorted(
         read_json_lines(run_dir.answers["after"]), key=lambda answer: answer["quality"]
     )
     imperfect = [answer for answer in answers if answer["quality"] < 1]
     shown = imperfect[:_WORST_ROWS] or answers[:3]
-    charts = {name: _chart(name, lines, last) for name, lines in series.items()}
+    charts = {
+        name: lay_out(lines, last, is_a_score=name != "loss" and not lines["training"])
+        for name, lines in series.items()
+    }
     page = _template().render(
         name=run_dir.path.resolve().name,
         verdict=verdict,
@@ -161,31 +161,3 @@ def _shown_settings(settings: dict[str, Any]) -> dict[str, Any]:
     if settings["fine_tuning"] != "LoRA" or settings["adapter_name_or_path"]:
         unused.add("lora_rank")
     return {key: settings[key] for key in _SHOWN_SETTINGS if settings[key] and key not in unused}
-
-
-def _points(entries: list[dict[str, Any]], key: str) -> _Points:
-    """Return a metric's (step, value) pairs. For a long run, the means of equal stretches."""
-    points = [(e["step"], e[key]) for e in entries if math.isfinite(e.get(key, math.nan))]
-    if len(points) <= _MOST_POINTS:
-        return points
-    return [tuple(part.mean(0)) for part in np.array_split(np.array(points), _MOST_POINTS)]
-
-
-def _chart(title: str, lines: dict[str, _Points], last: int) -> dict[str, Any] | None:
-    """Lay out a chart, with coordinates from 0 to 1 and three ticks on the value axis."""
-    values = [value for points in lines.values() for _, value in points]
-    if not values:
-        return None
-    is_a_score = title != "loss" and not lines["training"] and 0 <= min(values) <= max(values) <= 1
-    low, high = min(0, *values), max(1 if is_a_score else 0, *values)
-    unit = 10 ** math.floor(math.log10((high - low) or 1)) / 5
-    low, high = math.floor(low / unit) * unit, math.ceil(high / unit - 1e-9) * unit
-    span = (high - low) or 1
-    return {
-        "lines": {
-            name: [(step / last, (value - low) / span, step, value) for step, value in points]
-            for name, points in lines.items()
-            if points
-        },
-        "marks": [(share, f"{low + share * span:.3g}") for share in (0, 0.5, 1)],
-    }
