@@ -200,6 +200,8 @@ def _add_sampling(parser: ArgumentParser, default_length: str = "512") -> None:
     parser.add_argument("--seed", type=int, help="makes sampling repeatable; the same as seed=N")
     parser.add_argument("--stop", action="append", help="end before this text; may be repeated")
     parser.add_argument("--repetition-penalty", type=float, help="as in transformers; default: 1")
+    parser.add_argument("--frequency-penalty", type=float, help="as OpenAI's; default: 0")
+    parser.add_argument("--presence-penalty", type=float, help="as OpenAI's; default: 0")
     parser.add_argument(
         "--json-schema",
         metavar="FILE",

@@ -139,6 +139,8 @@ def classifier_tables(result: Mapping[str, Any], max_columns: int = 12) -> Itera
         if table[1:]:
             yield table
     if thresholds := result.get("accuracy_by_confidence"):
+        # Of thresholds that keep the same rows, the highest says most.
+        thresholds = {line["rows"]: line for line in thresholds}.values()
         rows = [
             [f"  {t['threshold']:g}", t["rows"], f"{t['kept']:.1%}", f"{t['accuracy']:.1%}"]
             for t in thresholds

@@ -41,8 +41,8 @@ def test_the_interval_is_scipys_paired_bootstrap():
 
 
 def test_runs_and_their_base_get_evals_figures(cli, train, model, data, tmp_path):
-    classes = ["no", "yes", "<b>\x1b"]
-    rows = [chat(f"{'abc'[n % 3]} {n}", classes[n % 3]) for n in range(48)]
+    classes = ["no", "yes", "cat"]
+    rows = [chat(f"{'abc'[n % 3]} {n}<b>\x1b", classes[n % 3]) for n in range(48)]
     words = [f"train_dataset_path={data(rows[:30])}", f"eval_dataset_path={data(rows[30:])}"]
     words += ["eval_metrics=null", "max_new_tokens=8", "learning_rate=1e-2", "system=Sort."]
     short, long = train("short", *words, "max_steps=2"), train("long", *words, "max_steps=40")

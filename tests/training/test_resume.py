@@ -145,7 +145,7 @@ def test_state_json_keeps_its_keys(cli, config, tmp_path):
     assert stored.keys() == {
         *("format_version", "step", "schedule_step", "loss_scale", "steps_at_loss_scale", "reader"),
         *("tallies", "best", "owes_evaluation", "settings", "packs_per_step", "model", "start"),
-        *("scores", "base_commit", "base", "usual", "tuning", "compute_dtype", "files"),
+        *("scores", "base_commit", "base", "usual", "answers", "tuning", "compute_dtype", "files"),
     }
     assert list(stored["best"]) == [
         "metric",

@@ -75,8 +75,14 @@ def _top(logits: NDArray[np.float32], count: int) -> Candidates:
         return Candidates(best, logits[best])
     groups, floor = len(logits) // _GROUP_SIZE, np.float32(MASKED_LOGIT / 2)
     if groups >= count:
-        maxima = logits[: groups * _GROUP_SIZE].reshape(_GROUP_SIZE, groups).max(0)
+        # Group g has the tokens g, g + groups, and so on. The last few tokens are in no group.
+        grouped = groups * _GROUP_SIZE
+        maxima = logits[:grouped].reshape(_GROUP_SIZE, groups).max(0)
         floor = max(floor, np.partition(maxima, -count)[-count])
-    ids = np.flatnonzero(logits >= floor)
+        members = np.add.outer(np.arange(0, grouped, groups), np.flatnonzero(maxima >= floor))
+        ids = np.append(members, np.arange(grouped, len(logits)))
+    else:
+        ids = np.arange(len(logits))
+    ids = ids[logits[ids] >= floor]
     ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]
     return Candidates(ids, logits[ids])
