@@ -8,6 +8,8 @@ from peer import cases
 from support import tiny
 from support.running import AS_A_USER, ROOT, metrics, run
 
+from erniekit import Engine
+
 
 def test_the_main_job(tmp_path, cli):
     out, theirs = tmp_path / "out", cases.golden("real_model")
@@ -33,5 +35,19 @@ def test_the_main_job(tmp_path, cli):
     scored = json.loads(cli("predict", out, rows, "--output", tmp_path / "a.xlsx", "--json"))
     assert scored["eval_json_fields"] == pytest.approx(after, abs=0.03 * is_rounded + 1e-6)
 
+    schema = {"type": "object", "required": list(json.loads(ticket))}
+    words = ["--json-schema", json.dumps(schema), "--confidence", "--json"]
+    held = json.loads(cli("predict", out, rows, "--output", tmp_path / "b.xlsx", *words))
+    assert held["eval_json_fields"] == scored["eval_json_fields"]
+
     answer = cli("chat", tiny.REAL_MODEL, "--prompt", cases.REAL_QUESTION, "--max-new-tokens", 40)
     assert answer.startswith(theirs["answer"] + "\nModel: ")
+
+
+def test_logprobs_equal_transformers():
+    theirs, rows = cases.golden("real_model"), cases.held_out_tickets()
+    engine = Engine(tiny.REAL_MODEL, device="cpu", compute_type="fp32")
+    scored = engine.score([row[:-1] for row in rows], [row[-1]["content"] for row in rows])
+    logprobs = [token.logprob for tokens in scored for token in tokens]
+    assert len(logprobs) == theirs["tokens"]
+    assert -sum(logprobs) / len(logprobs) == pytest.approx(theirs["loss"], abs=1e-4)

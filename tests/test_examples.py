@@ -1,5 +1,6 @@
 """Run the shipped configs, the examples and the docs' code blocks, and check the docs' links."""
 
+import dataclasses
 import importlib
 import json
 import re
@@ -39,7 +40,9 @@ def project(cli, tmp_path, monkeypatch, model):
     monkeypatch.setattr(
         EvalGenerator,
         "answers",
-        lambda self, model, rows, _, *rest: answers(self, model, rows, 2, *rest),
+        lambda self, model, rows, sampling, *rest: answers(
+            self, model, rows, dataclasses.replace(sampling, max_new_tokens=2), *rest
+        ),
     )
     return tmp_path
 
@@ -83,10 +86,10 @@ def test_paddlenlp_llama_matches_our_logits_and_trains(project, model, data):
 def test_the_docs_run_as_written(cli, project, page, data):
     """Run `python` and `console` blocks, check `jsonl` rows, and parse `sh` blocks' commands.
 
-    A `csv` or `python` block that follows a file name and a colon is first written to that file.
+    A block that follows a file name and a colon is first written to that file.
     """
     for name, text in re.findall(
-        r"`([\w.]+)`[:：]\n\n```(?:csv|python)\n(.*?)```", page.read_text(), re.DOTALL
+        r"`([\w.]+)`[:：]\n\n```(?:csv|json|python)\n(.*?)```", page.read_text(), re.DOTALL
     ):
         (project / name).write_text(text)
     namespace = {"__name__": "docs"}
