@@ -59,7 +59,7 @@ numpy.save(sys.argv[2], logits(load(family_folder({name!r})), IDS))
     expected = cases.expected_arrays(cases.family_folder(name))["logits"]
     np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), expected, rtol=0, atol=1e-4)
     exported = json.loads((tmp_path / "out/export/config.json").read_text())
-    assert exported["architectures"] == ["MistralForCausalLM"]
+    assert exported["architectures"] == ["MinistralForCausalLM"]
 
 
 def test_a_row_format(extended, cli, model, data, tmp_path):

@@ -47,17 +47,17 @@ def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> Non
     )
 
 
-def choose_ops(runtime: Runtime, head_dim: int) -> Ops:
+def choose_ops(runtime: Runtime) -> Ops:
     """Return the back end for a device. A model gets one as it is built, and keeps it."""
     if runtime.device == "cpu":
         return OneDnnOps(runtime.compute_dtype) if has_instructions(AVX2) else PortableCpuOps()
-    return FusedOps(fused_kernels(runtime, head_dim), runtime.compute_dtype)
+    return FusedOps(fused_kernels(runtime), runtime.compute_dtype)
 
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
     """Build a model whose parameters have their shapes and dtypes, and no memory."""
     with empty_init(runtime.weight_dtype):
-        model = files.family.build(files.config, choose_ops(runtime, files.config.head_dim))
+        model = files.family.build(files.config, choose_ops(runtime))
     model.gradient_checkpointing = runtime.recompute
     if not runtime.use_correction_bias:
         model.drop_corrections()

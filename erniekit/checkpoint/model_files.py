@@ -11,7 +11,6 @@ import xxhash
 from erniekit import hub, registry
 from erniekit.checkpoint.side_files import is_genuine_file
 from erniekit.errors import ConfigError
-from erniekit.models.config import MoEModelConfig, stored_values
 from erniekit.models.family import Family
 from erniekit.models.safetensors_io import stored_shapes
 from erniekit.models.tensor_refs import ResizedTensorRef, TensorRef, WeightRef
@@ -49,16 +48,17 @@ class ModelFiles:
             raise
         except KeyError as error:
             raise ConfigError(f"{path} lacks {error}. Restore the file.") from None
-        except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
             raise ConfigError(f"{path} describes no model: {error}. Restore the file.") from None
         #: The content of config.json, to be saved with the tuned weights.
         self.config_json: dict[str, Any] = config_json | {"architectures": [self.family.class_name]}
+        self._intermediate_size = hf_config.get("intermediate_size")
         self.attention_dropout: float = hf_config.get("attention_dropout", 0)
-        self.has_experts = isinstance(self.config, MoEModelConfig)
+        self.has_experts = bool(self.config.routers)
         #: Whether config.json says that the weights are stored in bfloat16.
         self.is_bf16 = "bfloat16" in (config_json.get("dtype"), config_json.get("torch_dtype"))
         #: The longest sequence that the model was made for.
-        self.max_context = positions * self.config.rope.context_scale
+        self.max_context = self.config.max_context(positions)
 
     @cached_property
     def folder(self) -> Path:
@@ -68,7 +68,11 @@ class ModelFiles:
     @cached_property
     def weights(self) -> dict[str, WeightRef]:
         """References to the stored weights, by the path of the parameter that each fills."""
-        tensors = [tensor for tensor in self._tensors if not self.family.is_unused(tensor.name)]
+        tensors = [
+            tensor
+            for tensor in self._tensors
+            if not self.family.is_unused(self.config, tensor.name)
+        ]
         try:
             stored = dict(self.family.map_weights(self.config, tensors))
         except ValueError as error:
@@ -89,7 +93,9 @@ class ModelFiles:
     @property
     def unused_tensors(self) -> list[TensorRef]:
         """The tensors that we do not load, but copy into a tuned model for other loaders."""
-        return [tensor for tensor in self._tensors if self.family.is_unused(tensor.name)]
+        return [
+            tensor for tensor in self._tensors if self.family.is_unused(self.config, tensor.name)
+        ]
 
     @cached_property
     def _tensors(self) -> list[TensorRef]:
@@ -103,7 +109,9 @@ class ModelFiles:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """A digest of the weights, and the hyperparameters. Its folder and shards do not count."""
-        return {"weights": self._digest(sorted(self.weights)), **stored_values(self.config)}
+        # The stored format has these keys even where all layers have experts.
+        dense = {"intermediate_size": self._intermediate_size, "mlp_bias": False}
+        return {"weights": self._digest(sorted(self.weights)), **dense, **self.config.identity()}
 
     def short_digest(self) -> str:
         """Hash two tensors, which is all that the earliest checkpoints record of their model."""

@@ -80,7 +80,7 @@ def estimate(config: Config, *, memory: str | None = None) -> MemoryEstimate:
     runtime.check_trainable(ranks, is_lora=config.model.fine_tuning == "LoRA")
     spec = DeviceSpec()
     if has_device:
-        spec = DeviceSpec.query(runtime, files.config.head_dim, ranks // args.nnodes)
+        spec = DeviceSpec.query(runtime, ranks // args.nnodes)
     capacity = capacity or spec.capacity
     select_device("cpu")
     model = TrainableModel(files, config.model, dataset.processor.tokenizer, Runtime(device="cpu"))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +36,15 @@ _LISTED_FAULTS = 20
 _ADDED_FIELDS = ("prediction", "confidence", "reference", "reasoning", "error")
 #: The sampling parameters that every fingerprint has. Any other is there only if it is set.
 _FINGERPRINTED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "stop")
+#: The keys of a model's identity that a fingerprint has. More would change those that are stored.
+_FINGERPRINTED_OF_MODEL = re.compile(
+    r"weights|(vocab|hidden|intermediate)_size|num_(hidden_layers|attention_heads|key_value_heads)"
+    r"|head_dim|rms_norm_eps|tie_word_embeddings|(qkv|output|mlp)_bias|normalises_heads"
+    r"|(embedding|score|residual|logit)_factor|rope_(theta|type|scaling|interleaved)"
+    r"|experts' (count|chosen|width|layers|shared_width|normalises|least_sum|has_correction"
+    r"|ignores_correction|has_exact_router)|frequency_axes|tower (width|inner_width|layers|heads"
+    r"|epsilon|patch|table_side|merge|fitting|rope_theta|frames|taps)"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -259,7 +269,9 @@ class _PredictJob:
         if adapter:
             names = ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKPOINT_STATE
             digests = sorted(file_digest(file) for file in adapter.iterdir() if file.name in names)
-        weights: list[Any] = [self._loader.files.identity, digests]
+        identity = self._loader.files.identity.items()
+        model = {key: value for key, value in identity if _FINGERPRINTED_OF_MODEL.fullmatch(key)}
+        weights: list[Any] = [model, digests]
         # Only where they are set, so that the progress of other jobs keeps its fingerprint.
         if runtime.quantisation or not runtime.use_correction_bias:
             weights += [runtime.quantisation, runtime.use_correction_bias]

@@ -15,13 +15,14 @@ from erniekit.config.runtime import Runtime
 from erniekit.config.validators import OPERATIONS
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.device import select_device
-from erniekit.inference.attention import cached_attention
-from erniekit.inference.kv_cache import KVCache, SequenceSlice
-from erniekit.models.config import ModelConfig
+from erniekit.inference.kv_cache import KVCache
+from erniekit.models.attention import AttentionConfig
+from erniekit.models.config import LayerConfig, ModelConfig
 from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import HostInput
+from erniekit.models.mlp import MLPConfig
 from erniekit.models.rope import Rope
-from erniekit.ops.attention import AttentionLayout
+from erniekit.ops.attention import AttentionLayout, SequenceSlice
 from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops
 
@@ -34,16 +35,17 @@ HEADS, KV_HEADS, HEAD_DIM, LENGTH = 4, 2, 64, 256
 _SEQUENCES = ((40, 0, 170), (60, 40, 100), (70, 40, 170), (86, 0, 256))
 POSITIONS = np.concatenate([np.arange(length) + depth for length, depth, _ in _SEQUENCES])
 VISIBLE_UNTIL = np.concatenate([[end] * length for length, _, end in _SEQUENCES])
+_ATTENTION = AttentionConfig(
+    num_heads=HEADS,
+    num_kv_heads=KV_HEADS,
+    head_dim=HEAD_DIM,
+    rope=Rope(dim=HEAD_DIM, rope_theta=10000.0),
+)
 _CONFIG = ModelConfig(
     vocab_size=256,
     hidden_size=128,
-    intermediate_size=256,
-    num_hidden_layers=2,
-    num_attention_heads=HEADS,
-    num_key_value_heads=KV_HEADS,
-    head_dim=HEAD_DIM,
+    layers=(LayerConfig(mixer=_ATTENTION, feed_forward=MLPConfig(intermediate_size=256)),) * 2,
     rms_norm_eps=1e-5,
-    rope=Rope(rope_theta=10000.0),
     tie_word_embeddings=True,
 )
 _PROMPT, _ANSWER = 40, 4
@@ -61,7 +63,7 @@ def _rope(ops: Ops, query: Tensor, key: Tensor) -> Tensor:
 
 
 def _attention(ops: Ops, *parts: Tensor) -> Tensor:
-    attention = ops.attention(AttentionLayout(VISIBLE_UNTIL, [LENGTH], HEADS, KV_HEADS))
+    attention = ops.attention(AttentionLayout(VISIBLE_UNTIL, [LENGTH], _ATTENTION.shape))
     tensors = {name: paddle.to_tensor(array) for name, array in attention.arrays.items()}
     return attention.on_device(tensors)(0, *parts)
 
@@ -122,7 +124,7 @@ class ProbeModel:
     def __init__(self, runtime: Runtime, ops: Ops | None = None) -> None:
         select_device(runtime.device)
         with empty_init(runtime.weight_dtype):
-            self.model = Decoder(_CONFIG, ops or choose_ops(runtime, _CONFIG.head_dim))
+            self.model = Decoder(_CONFIG, ops or choose_ops(runtime))
         random = np.random.default_rng(0)
         for parameter in self.model.parameters():
             mean = 1 if parameter.ndim == 1 else 0  # A norm's scale, or a matrix.
@@ -147,14 +149,14 @@ class ProbeModel:
     @paddle.no_grad()
     def cached_logits(self) -> NDArray[Any]:
         """Return `plain_logits` as generation computes them: a prefill, then a token at a time."""
-        cache = KVCache(_CONFIG)
+        cache = KVCache(self.model)
         cache.grow(_PROMPT + _ANSWER)
         slots = cache.take(_PROMPT + _ANSWER)
         decode = self.model.decoding(1)
         logits = []
         for start, end in itertools.pairwise([0, *range(_PROMPT, _PROMPT + _ANSWER + 1)]):
             sequence = SequenceSlice(slots[:end], end - start)
-            attention = cached_attention(self.model.ops, cache, [sequence])
+            attention = cache.prepare([sequence])
             flat = FlatBatch.from_sequence(self._flat.ids[start:end], start)
             compute = decode if start else self.model.logits
             logits.append(_on_host(compute(self.model.upload(HostInput(flat, attention)))))

@@ -33,14 +33,14 @@ class DeviceSpec:
     has_flashmask: bool = True
 
     @classmethod
-    def query(cls, runtime: Runtime, head_dim: int, local_ranks: int) -> "DeviceSpec":
+    def query(cls, runtime: Runtime, local_ranks: int) -> "DeviceSpec":
         """Query the runtime's device, which must be Paddle's current one."""
         has_bf16 = has_bfloat16(runtime.device)
         half = replace(runtime, compute_dtype="bfloat16" if has_bf16 else "float16")
         return cls(
             capacity=device_capacity(runtime.device, local_ranks),
             has_bf16=has_bf16,
-            has_flashmask="attention" in fused_kernels(half, head_dim),
+            has_flashmask="attention" in fused_kernels(half),
         )
 
 

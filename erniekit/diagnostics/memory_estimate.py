@@ -18,7 +18,7 @@ from erniekit.data.batching.batch import read_batch
 from erniekit.data.batching.forest import FlatBatch, flatten
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.plan import Entries
-from erniekit.models.config import MoEModelConfig, VisionModelConfig
+from erniekit.models.config import LayerNorms, StepSizes
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
 from erniekit.models.trainable import TrainableSpec
@@ -194,7 +194,7 @@ class Estimator:
 
     counts: ParamCounts
     workload: Workload
-    #: Whether the device has FlashMask for this model in half precision.
+    #: Whether the device has FlashMask in half precision.
     has_flashmask: bool
 
     def parts(self, setup: Setup) -> dict[str, int]:
@@ -223,7 +223,20 @@ class _StepMemory:
         self._stage = runtime.stage(setup.ranks)  # ZeRO's.
         self._shards = runtime.sharding_group(setup.ranks)
         may_fuse = self._value_bytes == 2 and "attention" not in runtime.reference_ops
-        self._uses_flashmask = estimator.has_flashmask and may_fuse
+        step = StepSizes(
+            positions=batch.positions,
+            dense_pairs=batch.dense_pairs,
+            block_pairs=batch.block_pairs,
+            on_cpu=self._on_cpu,
+            has_flashmask=estimator.has_flashmask and may_fuse,
+            value_bytes=self._value_bytes,
+            operand_bytes=self._operand_bytes,
+            has_lora=bool(setup.lora),
+            adapts_experts=counts.adapts_experts,
+        )
+        layers = self._config.layers
+        self._mixers = [layer.mixer.memory(self._config, step) for layer in layers]
+        self._feed_forwards = [layer.feed_forward.memory(self._config, step) for layer in layers]
         self._trains_head = self._for_method(counts.trains_head)
         # Numbers of trained values: all, the largest tensor, and the fullest rank's shard.
         self._trained, self._largest_trained = counts.unfrozen, counts.largest_weight
@@ -303,73 +316,43 @@ class _StepMemory:
         return (layers + 0.5) * layer
 
     def _layer_activations(self) -> float:
-        """What one layer keeps for the backward pass: the inputs of norms, matmuls and SwiGLU."""
+        """What a layer keeps for the backward pass, as a mean over the layers."""
         config, counts, lora = self._config, self._counts, self._setup.lora
-        hidden, layers = config.hidden_size, config.num_hidden_layers
-        queries = config.num_attention_heads * config.head_dim
-        keys = config.num_key_value_heads * config.head_dim
-        operands = 2 * queries + 2 * keys
-        # In float32, the CPU recomputes a norm's result.
-        if not (self._on_cpu and self._operand_bytes == 4):
-            operands += 2 * hidden
-        width = 2 * hidden + operands * self._operand_bytes / self._value_bytes + self._mlp_width()
-        if config.qk_norm:
-            width += queries + keys
+        layers = config.num_hidden_layers
+        saved = sum(part.saved for part in (*self._mixers, *self._feed_forwards))
+        saved += sum(self._norm_activations(layer.norms) for layer in config.layers)
+        width = 0.0
         if lora:
             width += counts.adapters / layers * lora.rank
             if lora.dropout:
                 width += counts.adapter_inputs / layers * 1.5
         # Autocast keeps a copy of the weights, but for those of experts.
         copies = counts.dense_layer if self._weight_bytes != self._value_bytes else 0
-        return (self._batch.positions * width + copies) * self._value_bytes
+        return saved / layers + (self._batch.positions * width + copies) * self._value_bytes
 
-    def _mlp_width(self) -> float:
-        """The values that an MLP or MoE layer keeps per position, as a mean over the layers."""
-        config = self._config
-        kept = 2 if self._on_cpu else 3
-        if not isinstance(config, MoEModelConfig):
-            return kept * config.intermediate_size
-        experts = config.experts
-        # The router computes in float32, and each pair of token and expert has four indices.
-        upcast = 0 if self._value_bytes == 4 else config.hidden_size
-        routing_bytes = 4 * (2 * experts.num_experts + upcast) + 48 * experts.top_k
-        routed = 2 * experts.top_k * experts.intermediate_size + routing_bytes / self._value_bytes
-        moe = kept * experts.shared_expert_intermediate_size + routed
-        share = len(experts.layer_indices) / config.num_hidden_layers
-        return share * moe + (1 - share) * kept * config.intermediate_size
+    def _norm_activations(self, norms: LayerNorms) -> float:
+        """The inputs of a layer's norms, and of the first matmuls of its two parts."""
+        operands = 2
+        if self._on_cpu and self._operand_bytes == 4:  # It then recomputes a norm's result.
+            operands = [norms.mixer_input, norms.feed_forward_input].count(None)
+        size = (len(norms) - norms.count(None)) * self._value_bytes + operands * self._operand_bytes
+        return self._batch.positions * self._config.hidden_size * size
 
     def _experts(self) -> dict[str, float]:
         """The temporaries at the height of one MoE layer's backward pass."""
-        if not isinstance(self._config, MoEModelConfig):
+        if not self._config.routers:
             return {}
-        experts, hidden = self._config.experts, self._config.hidden_size
-        # The CPU computes one expert at a time, and an accelerator all at once.
-        pairs = self._batch.positions * (1 if self._on_cpu else experts.top_k)
-        if self._setup.lora:
-            copies = 6 if self._counts.adapts_experts else 3
-            gradients = 0
-        else:  # The experts' gradients are made one by one, and then stacked.
-            copies, gradients = 4, 2 * experts.num_experts * experts.intermediate_size * hidden
-        values = pairs * (copies * hidden + 8 * experts.intermediate_size) + gradients
-        return {"experts": values * self._value_bytes}
+        return {"experts": max(part.temporary for part in self._feed_forwards)}
 
     def _attention(self) -> float:
-        if self._uses_flashmask:
-            return 0
-        config, batch = self._config, self._batch
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        if self._on_cpu:
-            # The arrays that all layers use, and three score tables for each of two threads.
-            shared = batch.positions * config.head_dim * (3 * heads + 6 * kv_heads)
-            return 4 * (shared + 6 * batch.block_pairs * heads / kv_heads)
-        layers = 1 if self._runtime.recompute else config.num_hidden_layers
-        bytes_per_score = layers * (4 if self._value_bytes == 4 else 6) + 12
-        return batch.dense_pairs * heads * bytes_per_score + batch.dense_pairs * 4
+        scores = [part.saved_scores for part in self._mixers]
+        kept = max(scores) if self._runtime.recompute else sum(scores)
+        return kept + max(part.temporary for part in self._mixers)
 
     def _vision_encoder(self) -> dict[str, float]:
-        if not isinstance(self._config, VisionModelConfig):
-            return {}
         encoder = self._config.vision_config
+        if not encoder:
+            return {}
         patches, grid = self._batch.patches, self._batch.grid_patches
         # The inputs of norms, matmuls, RoPE, attention and GELU.
         hidden_copies = 14 if encoder.rope_theta else 10
@@ -390,7 +373,7 @@ class _StepMemory:
         """The logits, which are computed in chunks, and the head's copies and gradient."""
         vocab_size, labels, head = self._config.vocab_size, self._batch.labels, self._counts.head
         chunk = (Ops if self._on_cpu else FusedOps).labels_per_chunk(vocab_size)
-        if not self._on_cpu:
+        if not self._on_cpu or self._config.logit_softcap:  # As the reference computes it.
             copies = min(2, math.ceil(labels / chunk)) if self._trains_head else 0
             return min(labels, chunk) * 3 * vocab_size * 4 + copies * head * self._value_bytes
         is_bf16 = self._operand_bytes == 2

@@ -285,6 +285,12 @@ class Engine:
         if (largest := max(sampling.logit_bias or [0])) >= self._vocab_size:
             problem = f"{largest} is no token id from 0 to {self._vocab_size - 1}."
             raise InvalidSettings([SettingError("logit_bias", problem)])
+        if len(ids) >= self._max_length:
+            raise PromptTooLong(len(ids), self._max_length)
+        if len(ids) + sampling.max_new_tokens > self._max_length:
+            sampling = dataclasses.replace(
+                sampling, max_new_tokens=int(self._max_length) - len(ids)
+            )
         constraint = self.compile_constraint(prompt, sampling)
         parser = (
             self.processor.continuation_parser if prompt.is_raw else self.processor.reply_parser
@@ -378,6 +384,8 @@ class Engine:
         if loader and not config.max_model_len:
             max_seq_len = loader.preprocessor.settings.max_seq_len
             self.max_model_len = max(loader.context_length, max_seq_len)
+        if loader:
+            self.max_model_len = min(self.max_model_len, loader.max_length)
         if processor.image_inputs and not config.allow_local_images:
             processor.image_inputs.image_loader.allows_paths_and_urls = False
 
@@ -386,7 +394,7 @@ class Engine:
 
         batch_size = self.config.batch_size
         cache_tokens = self.config.cache_tokens or batch_size * CACHE_TOKENS_PER_REQUEST
-        self._vocab_size = model.config.vocab_size
+        self._vocab_size, self._max_length = model.config.vocab_size, model.config.max_length
         self._scheduler = Scheduler(model, batch_size, cache_tokens, preempts=self.config.preempts)
 
     @cached_property

@@ -17,13 +17,12 @@ from paddle import Tensor
 
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.data.images.placeholders import place_images
-from erniekit.inference.attention import cached_attention
-from erniekit.inference.kv_cache import KVCache, SequenceSlice
+from erniekit.inference.kv_cache import KVCache
 from erniekit.inference.request import Request, RequestType
 from erniekit.inference.sampler import sample
 from erniekit.models.inputs import HostInput
 from erniekit.models.model import Model
-from erniekit.ops.attention import Slots
+from erniekit.ops.attention import SequenceSlice, Slots
 from erniekit.ops.logits import Logits
 
 #: Chunked prefill: prompts are read this many tokens a pass, beside the requests that decode.
@@ -54,7 +53,7 @@ class Scheduler:
         """
         self._preempts = preempts
         self._model = model
-        self._cache = KVCache(model.config)
+        self._cache = KVCache(model)
         self._max_requests, self._max_tokens = max_requests, max_tokens
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -112,7 +111,7 @@ class Scheduler:
             self._waiting.extendleft(reversed(unfinished))
             for request in self._waiting:
                 request.slots = request.spare_slots = request.slots[:0]
-            self._cache = KVCache(self._model.config)
+            self._cache = KVCache(self._model)
             self._running = []
             self._prefix_cache.clear()
             raise
@@ -285,7 +284,7 @@ class Scheduler:
         flat = FlatBatch.from_sequence(ids)._replace(
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
-        attention = cached_attention(self._model.ops, self._cache, sequences)
+        attention = self._cache.prepare(sequences)
         image_inputs = self._model.prepare_images(flat, self._features)
         prepared = HostInput(flat, attention, None, image_inputs)
         with paddle.no_grad(), self._model.ops.inference_mode():

@@ -155,6 +155,8 @@ class ModelLoader:
         self._base_files = ModelFiles(self.paths.base)
         #: The most tokens that the model was made for. Infinite if its config does not say.
         self.context_length = self._base_files.max_context
+        #: The most that it can be given at all, which is infinite for all but a few models.
+        self.max_length = self._base_files.config.max_length
 
     @cached_property
     def files(self) -> "ModelFiles":

@@ -5,7 +5,7 @@ step, and a position counts once for each sequence that shares it. So packing, p
 gradient accumulation and the number of ranks do not change them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from paddle.autograd import PyLayer
 from erniekit.config import FinetuningArguments
 from erniekit.data.batching.loader import PlannedBatch
 from erniekit.distributed import ParallelDims
-from erniekit.models.config import ModelConfig, MoEConfig, MoEModelConfig
+from erniekit.models.config import ModelConfig, RouterShape
 from erniekit.models.inputs import HostInput, RouterScores, RouterStats
 
 #: ERNIEKit's default.
@@ -64,25 +64,28 @@ def build_aux_loss(
     config: ModelConfig, args: FinetuningArguments, dims: ParallelDims, *, trains_routers: bool
 ) -> Callable[[], AuxLoss]:
     """Return the function that makes each step's `AuxLoss`."""
-    if not (isinstance(config, MoEModelConfig) and config.experts.layer_indices):
+    if not config.routers:
         return AuxLoss
     balance = args.moe_aux_loss_lambda
     if balance is None:  # It can cost a forward pass, which is too much for a frozen router.
         balance = _DEFAULT_BALANCE_LAMBDA if trains_routers else 0.0
     lambdas = _Lambdas(balance, args.moe_z_loss_lambda, args.moe_orthogonal_loss_lambda)
-    return partial(RouterLosses, config.experts, lambdas, dims)
+    return partial(RouterLosses, config.routers, lambdas, dims)
 
 
 class RouterLosses(AuxLoss):
     """The auxiliary losses of an MoE model in one step."""
 
-    def __init__(self, experts: MoEConfig, lambdas: _Lambdas, dims: ParallelDims) -> None:
-        self._experts, self._lambdas, self._dims = experts, lambdas, dims
+    def __init__(
+        self, routers: Sequence[RouterShape], lambdas: _Lambdas, dims: ParallelDims
+    ) -> None:
+        self._routers, self._lambdas, self._dims = routers, lambdas, dims
+        [self._experts] = set(routers)
         self._batch_stats: list[_BatchRouterStats] = []
         #: The step's positions on this rank.
         self._positions = 0
         #: How often each expert is among the likeliest, in this rank's batches after the first.
-        self._later_counts = np.zeros((len(experts.layer_indices), experts.num_experts))
+        self._later_counts = np.zeros((len(routers), self._experts.num_experts))
         self._term_grads: Tensor | None = None
 
     def prepass(self, batches: StepBatches, forward_no_grad: ForwardNoGrad) -> StepBatches:
@@ -93,13 +96,13 @@ class RouterLosses(AuxLoss):
         self._positions = sum(int(prepared.flat.multiplicities().sum()) for _, prepared in batches)
         if self._lambdas.balance:
             for batch, prepared in batches[1:]:
-                stats = _BatchRouterStats(prepared, self._experts, _Lambdas(0, 0, 0))
+                stats = _BatchRouterStats(prepared, self._routers, _Lambdas(0, 0, 0))
                 forward_no_grad(batch, prepared, stats)
                 self._later_counts += stats.likeliest
         return batches
 
     def before_forward(self, prepared: HostInput) -> RouterStats:
-        self._batch_stats.append(_BatchRouterStats(prepared, self._experts, self._lambdas))
+        self._batch_stats.append(_BatchRouterStats(prepared, self._routers, self._lambdas))
         return self._batch_stats[-1]
 
     def before_backward(self, scale: float) -> None:
@@ -142,11 +145,13 @@ class _BatchRouterStats:
     Each is a sum over positions, weighted by the number of sequences that share a position.
     """
 
-    def __init__(self, prepared: HostInput, experts: MoEConfig, lambdas: _Lambdas) -> None:
+    def __init__(
+        self, prepared: HostInput, routers: Sequence[RouterShape], lambdas: _Lambdas
+    ) -> None:
         self._multiplicities, self._lambdas = prepared.flat.multiplicities(), lambdas
         self._weights = paddle.to_tensor(self._multiplicities.astype(np.float32)[None])
         #: [layers, experts]: how often each was chosen, with and without the correction bias.
-        self.routed, self.likeliest = np.zeros((2, len(experts.layer_indices), experts.num_experts))
+        self.routed, self.likeliest = np.zeros((2, len(routers), routers[0].num_experts))
         #: By layer: each expert's probability, and then the z loss and the orthogonal loss.
         self.terms: dict[int, Tensor] = {}
         #: [layers, terms]: the step's gradient by each. It is known before the backward pass.

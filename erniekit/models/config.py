@@ -1,150 +1,199 @@
-"""The hyperparameters of a model: a dense decoder, its MoE layers and its vision encoder.
+"""A model described by its parts: for each layer a token mixer, a feed-forward part and norms.
 
-Checkpoints and erniekit.json record them, to notice that a base model has changed. Each field names
-its key there with `_stored_as`. A field may be renamed, but never its key: a key that only one side
-has is not compared.
+Checkpoints and erniekit.json record the hyperparameters, to notice that a base model has changed.
+Each field names its key there with `stored_as`. A field may be renamed, but never its key: a key
+that only one side has is not compared.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from paddle import nn
+
+from erniekit.data.batching.forest import FlatBatch
 from erniekit.models.rope import Rope
+from erniekit.ops.attention import Attention, SequenceSlice
+from erniekit.ops.reference import Ops
 
-MAX_EXPERTS = 1 << 16
 
-
-def _stored_as(key: str, default: Any = dataclasses.MISSING) -> Any:
+def stored_as(key: str, default: Any = dataclasses.MISSING) -> Any:
     """Declare a field and its stored key. For a nested config, `key` prefixes that one's keys."""
     return dataclasses.field(default=default, metadata={"key": key})
 
 
 def stored_values(config: Any, prefix: str = "") -> dict[str, Any]:
-    """Flatten a config into JSON values by stored key, with those of nested configs last."""
+    """Flatten a config into JSON values by stored key.
+
+    A key that differs between layers has a list, with a value for each layer that has the key.
+    """
     values: dict[str, Any] = {}
-    nested: dict[str, Any] = {}
     for field in dataclasses.fields(config):
         key, value = prefix + field.metadata["key"], getattr(config, field.name)
-        if dataclasses.is_dataclass(value):
-            nested |= stored_values(value, prefix=key)
-        else:
+        if field.name == "layers":
+            layers = list(map(stored_values, value))
+            for name in dict.fromkeys(name for layer in layers for name in layer):
+                first, *others = own = [layer[name] for layer in layers if name in layer]
+                values[name] = first if all(other == first for other in others) else own
+        elif dataclasses.is_dataclass(value):
+            values |= stored_values(value, prefix=key)
+        elif field.metadata["key"][-1:].strip():  # Any other key is the prefix of an absent part.
             values[key] = list(value) if isinstance(value, tuple) else value
-    return values | nested
+    return values
+
+
+class StepSizes(NamedTuple):
+    """What a part's memory in training depends on, besides its own sizes."""
+
+    positions: float
+    #: Query-key pairs under a dense mask, and in the largest of the CPU's attention blocks.
+    dense_pairs: float
+    block_pairs: float
+    on_cpu: bool
+    #: Whether the device has FlashMask in this precision.
+    has_flashmask: bool
+    #: The bytes of an activation, and of a matmul's operand.
+    value_bytes: int
+    operand_bytes: int
+    has_lora: bool
+    adapts_experts: bool
+
+
+class PartMemory(NamedTuple):
+    """The bytes that one part of one layer takes in a training step."""
+
+    #: What it keeps for the backward pass.
+    saved: float
+    #: What it needs only while it computes, at the most.
+    temporary: float = 0
+    #: Attention scores that it keeps for the backward pass, which are reported by themselves.
+    saved_scores: float = 0
+
+
+class MixerCache(Protocol):
+    """What the layers with one `layout_key` keep of the tokens that generation has computed."""
+
+    def grow(self, capacity: int) -> None:
+        """Make room for this many slots."""
+
+    def prepare(self, ops: Ops, sequences: Sequence[SequenceSlice]) -> Attention:
+        """Prepare one pass, which adds the sequences' new positions to the cache."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """The hyperparameters of a dense, Llama-like decoder."""
+class MixerConfig:
+    """A token mixer: the part of a layer through which a position sees earlier ones.
 
-    vocab_size: int = _stored_as("vocab_size")
-    hidden_size: int = _stored_as("hidden_size")
-    intermediate_size: int = _stored_as("intermediate_size")
-    num_hidden_layers: int = _stored_as("num_hidden_layers")
-    num_attention_heads: int = _stored_as("num_attention_heads")
-    num_key_value_heads: int = _stored_as("num_key_value_heads")
-    head_dim: int = _stored_as("head_dim")
-    rms_norm_eps: float = _stored_as("rms_norm_eps")
-    rope: Rope = _stored_as("")
-    tie_word_embeddings: bool = _stored_as("tie_word_embeddings")
-    qkv_bias: bool = _stored_as("qkv_bias", False)
-    o_proj_bias: bool = _stored_as("output_bias", False)
-    mlp_bias: bool = _stored_as("mlp_bias", False)
-    #: Whether each head's queries and keys go through an RMSNorm, as in Qwen3.
-    qk_norm: bool = _stored_as("normalises_heads", False)
-    #: Granite's multipliers: on the embeddings, on the attention scores besides 1/sqrt(head_dim),
-    #: on each residual branch, and on the logits.
-    embedding_multiplier: float = _stored_as("embedding_factor", 1.0)
-    attention_score_multiplier: float = _stored_as("score_factor", 1.0)
-    residual_multiplier: float = _stored_as("residual_factor", 1.0)
-    logit_multiplier: float = _stored_as("logit_factor", 1.0)
+    Its layer is called with (hidden, context), and mixes by `context.mix(number, *tensors)`. That
+    runs what `prepare` made for the batch or, in generation, what the cache's `prepare` made.
+    """
 
-    @classmethod
-    def from_hf(
-        cls, hf_config: Mapping[str, Any], *, rope_interleaved: bool = False, **fields: Any
-    ) -> "ModelConfig":
-        """Read the standard keys of config.json. `fields` are those that depend on the family."""
-        heads = hf_config["num_attention_heads"]
-        return cls(
-            vocab_size=hf_config["vocab_size"],
-            hidden_size=hf_config["hidden_size"],
-            intermediate_size=hf_config["intermediate_size"],
-            num_hidden_layers=hf_config["num_hidden_layers"],
-            num_attention_heads=heads,
-            num_key_value_heads=hf_config.get("num_key_value_heads", heads),
-            head_dim=hf_config.get("head_dim", hf_config["hidden_size"] // heads),
-            rms_norm_eps=hf_config.get("rms_norm_eps", 1e-6),
-            rope=Rope.from_hf(hf_config, interleaved=rope_interleaved),
-            tie_word_embeddings=hf_config.get("tie_word_embeddings", False),
-            **fields,
-        )
+    #: None for a layer without positions.
+    rope: Rope | None = stored_as("", None)
 
-    def rope_axes(self) -> tuple[int, ...]:
-        """Return the M-RoPE axis of each channel of a head, or nothing for plain RoPE."""
+    #: The layer's name within a decoder layer.
+    name = "self_attn"
+
+    @property
+    def layout_key(self) -> Hashable:
+        """Layers with the same key share one result of `prepare`, and one cache."""
+        raise NotImplementedError
+
+    def build(self, model: "ModelConfig", ops: Ops, number: int) -> nn.Layer:
+        raise NotImplementedError
+
+    def prepare(self, ops: Ops, flat: FlatBatch) -> Attention:
+        """Work out on the host which positions of a forest each one sees."""
+        raise NotImplementedError
+
+    def new_cache(self) -> MixerCache:
+        raise NotImplementedError
+
+    def memory(self, model: "ModelConfig", step: StepSizes) -> PartMemory:
+        raise NotImplementedError
+
+
+class RouterShape(NamedTuple):
+    """What the router losses need to know of an MoE router."""
+
+    num_experts: int
+    top_k: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FeedForwardConfig:
+    """The part of a layer that takes each position by itself: an MLP, or experts.
+
+    Its layer is called with (hidden, context). If it has routers, those see every position, and a
+    third argument says which rows to return.
+    """
+
+    @property
+    def name(self) -> str:
+        """The layer's name within a decoder layer."""
+        return "mlp"
+
+    @property
+    def routers(self) -> tuple[RouterShape, ...]:
         return ()
 
+    def build(self, model: "ModelConfig", ops: Ops, number: int) -> nn.Layer:
+        raise NotImplementedError
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MoEConfig:
-    """The hyperparameters that a model's MoE layers share."""
+    def memory(self, model: "ModelConfig", step: StepSizes) -> PartMemory:
+        raise NotImplementedError
 
-    #: The number of routed experts in a layer.
-    num_experts: int = _stored_as("count")
-    #: How many of them each token is routed to (top-k).
-    top_k: int = _stored_as("chosen")
-    #: The intermediate size of one expert.
-    intermediate_size: int = _stored_as("width")
-    #: The indices of the decoder layers that are MoE. The others are dense.
-    layer_indices: tuple[int, ...] = _stored_as("layers")
-    #: The intermediate size of the shared expert, which every token passes through. 0 for none.
-    shared_expert_intermediate_size: int = _stored_as("shared_width", 0)
-    #: Whether a token's routing weights are divided by their sum, and the floor of that sum.
-    norm_topk_prob: bool = _stored_as("normalises", True)
-    norm_min: float = _stored_as("least_sum", 0.0)
-    #: Whether a frozen correction bias is added to the probabilities to choose the top k.
-    has_correction_bias: bool = _stored_as("has_correction", False)
-    #: Whether that bias counts as 0, so that the files need not have it.
-    ignores_correction_bias: bool = _stored_as("ignores_correction", False)
-    #: Whether the router stays in float32 in a half-precision model.
-    has_float32_router: bool = _stored_as("has_exact_router", False)
 
-    def __post_init__(self) -> None:
-        sizes = self.top_k, self.num_experts, self.intermediate_size
-        if not all(isinstance(size, int) for size in sizes) or self.intermediate_size < 1:
-            raise ValueError(f"its experts' sizes are {sizes}")
-        if not 1 <= self.top_k <= self.num_experts <= MAX_EXPERTS:
-            raise ValueError(f"it chooses {self.top_k} of {self.num_experts} experts")
+class LayerNorms(NamedTuple):
+    """The names of a layer's norms, by where they are. None for a place without one."""
+
+    mixer_input: str | None = None
+    mixer_output: str | None = None
+    feed_forward_input: str | None = None
+    feed_forward_output: str | None = None
+
+
+#: As in Llama, in OLMo 2, and in Gemma. One name means another place in each.
+PRE_NORMS = LayerNorms("input_layernorm", None, "post_attention_layernorm", None)
+POST_NORMS = LayerNorms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
+SANDWICH_NORMS = POST_NORMS._replace(
+    mixer_input="input_layernorm", feed_forward_input="pre_feedforward_layernorm"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MoEModelConfig(ModelConfig):
-    """The hyperparameters of a decoder with MoE layers."""
+class LayerConfig:
+    """One decoder layer."""
 
-    experts: MoEConfig = _stored_as("experts' ")
+    mixer: MixerConfig = stored_as("")
+    feed_forward: FeedForwardConfig = stored_as("")
+    norms: LayerNorms = stored_as("norms", PRE_NORMS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionEncoderConfig:
     """The hyperparameters of a vision transformer."""
 
-    hidden_size: int = _stored_as("width")
-    intermediate_size: int = _stored_as("inner_width")
-    num_hidden_layers: int = _stored_as("layers")
-    num_attention_heads: int = _stored_as("heads")
-    layer_norm_eps: float = _stored_as("epsilon")
-    patch_size: int = _stored_as("patch")
+    hidden_size: int = stored_as("width")
+    intermediate_size: int = stored_as("inner_width")
+    num_hidden_layers: int = stored_as("layers")
+    num_attention_heads: int = stored_as("heads")
+    layer_norm_eps: float = stored_as("epsilon")
+    patch_size: int = stored_as("patch")
     #: The side of the square table of position embeddings, in patches.
-    position_table_side: int = _stored_as("table_side")
+    position_table_side: int = stored_as("table_side")
     #: This many patches along each side are merged into one token.
-    spatial_merge_size: int = _stored_as("merge")
+    spatial_merge_size: int = stored_as("merge")
     #: How that table is interpolated to an image's grid: not at all, or with the `centres` or the
     #: `corners` of both aligned.
-    interpolation: str | None = _stored_as("fitting", None)
+    interpolation: str | None = stored_as("fitting", None)
     #: The base of the 2D RoPE over rows and columns, if there is one.
-    rope_theta: float | None = _stored_as("rope_theta", None)
+    rope_theta: float | None = stored_as("rope_theta", None)
     #: If the patch kernel has a time axis, an image is repeated as this many frames.
-    temporal_patch_size: int | None = _stored_as("frames", None)
+    temporal_patch_size: int | None = stored_as("frames", None)
     #: DeepStack: the layers whose outputs go to the decoder too, after each of its first layers.
-    deepstack_layers: tuple[int, ...] = _stored_as("taps", ())
+    deepstack_layers: tuple[int, ...] = stored_as("taps", ())
 
     @classmethod
     def from_hf(cls, hf_vision: Mapping[str, Any], **fields: Any) -> "VisionEncoderConfig":
@@ -166,18 +215,82 @@ class VisionEncoderConfig:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class VisionModelConfig(ModelConfig):
-    """The hyperparameters of a vision-language model: its decoder's and its vision encoder's."""
+class ModelConfig:
+    """A decoder, and the vision encoder that may feed it."""
 
-    vision_config: VisionEncoderConfig = _stored_as("tower ")
+    vocab_size: int = stored_as("vocab_size")
+    hidden_size: int = stored_as("hidden_size")
+    layers: tuple[LayerConfig, ...] = stored_as("")
+    rms_norm_eps: float = stored_as("rms_norm_eps")
+    tie_word_embeddings: bool = stored_as("tie_word_embeddings")
+    #: Whether a norm multiplies by 1 + its weight, as in Gemma 3 and Qwen3.5.
+    norms_add_one: bool = stored_as("norms_add_one", False)
+    #: Multipliers on the embeddings, on each residual branch, and on the logits.
+    embedding_multiplier: float = stored_as("embedding_factor", 1.0)
+    residual_multiplier: float = stored_as("residual_factor", 1.0)
+    logit_multiplier: float = stored_as("logit_factor", 1.0)
+    #: Whether the first of those is rounded to the weights' type, as Gemma was trained.
+    rounds_embedding_multiplier: bool = stored_as("rounds_embedding_factor", False)
+    #: With a value c, a logit x becomes c tanh(x / c).
+    logit_softcap: float | None = stored_as("logit_softcap", None)
+    vision_config: VisionEncoderConfig | None = stored_as("tower ", None)
     #: M-RoPE: for each frequency, 0 for time, 1 for the row or 2 for the column.
-    mrope_axes: tuple[int, ...] = _stored_as("frequency_axes", ())
+    mrope_axes: tuple[int, ...] = stored_as("frequency_axes", ())
 
     @classmethod
-    def from_parts(
-        cls, decoder: ModelConfig, vision: VisionEncoderConfig, mrope_axes: tuple[int, ...] = ()
-    ) -> "VisionModelConfig":
-        return cls(**vars(decoder), vision_config=vision, mrope_axes=mrope_axes)
+    def from_hf(
+        cls, hf_config: Mapping[str, Any], layers: Sequence[LayerConfig], **fields: Any
+    ) -> Any:
+        """Read the standard keys of config.json. `fields` are those that depend on the family."""
+        if not layers:
+            raise ValueError("it has no layers")
+        return cls(
+            vocab_size=hf_config["vocab_size"],
+            hidden_size=hf_config["hidden_size"],
+            layers=tuple(layers),
+            rms_norm_eps=hf_config.get("rms_norm_eps", 1e-6),
+            tie_word_embeddings=hf_config.get("tie_word_embeddings", False),
+            **fields,
+        )
 
-    def rope_axes(self) -> tuple[int, ...]:
-        return self.mrope_axes * 2
+    @property
+    def num_hidden_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def ropes(self) -> list[Rope]:
+        """The distinct kinds of RoPE among the layers."""
+        return [*dict.fromkeys(layer.mixer.rope for layer in self.layers if layer.mixer.rope)]
+
+    @property
+    def mixers(self) -> dict[Hashable, MixerConfig]:
+        """One mixer for each `layout_key`."""
+        return {layer.mixer.layout_key: layer.mixer for layer in self.layers}
+
+    @property
+    def routers(self) -> list[RouterShape]:
+        """All MoE routers, in the order of the layers. Empty for a dense model."""
+        return [router for layer in self.layers for router in layer.feed_forward.routers]
+
+    def routers_before(self, number: int) -> int:
+        """Return the place in `routers` of the first one in a layer."""
+        return sum(len(layer.feed_forward.routers) for layer in self.layers[:number])
+
+    @property
+    def max_length(self) -> float:
+        """The length beyond which the model would compute something that is not implemented."""
+        return min((rope.max_length for rope in self.ropes), default=math.inf)
+
+    def max_context(self, max_position_embeddings: float) -> float:
+        """Return the longest sequence that the model was made for."""
+        scaled = [rope.max_context(max_position_embeddings) for rope in self.ropes]
+        return min(self.max_length, max(scaled, default=max_position_embeddings))
+
+    def identity(self) -> dict[str, Any]:
+        """Return the hyperparameters as they are stored."""
+        values = {"num_hidden_layers": len(self.layers), **stored_values(self)}
+        if not self.vision_config:
+            del values["frequency_axes"]
+        if routed := [n for n, layer in enumerate(self.layers) if layer.feed_forward.routers]:
+            values["experts' layers"] = routed
+        return values

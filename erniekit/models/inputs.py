@@ -25,7 +25,7 @@ class RouterScores(NamedTuple):
 
 
 class RouterStats(Protocol):
-    """Observes the MoE routers through one training batch. `layer` counts only MoE layers."""
+    """Observes the MoE routers through one training batch. `layer` counts only routers."""
 
     def count(self, layer: int, chosen: NDArray[Any], likeliest: NDArray[Any]) -> None:
         """Note the choices, [positions, experts per token]. A correction bias makes them differ."""
@@ -61,7 +61,8 @@ class ModelInput(NamedTuple):
     positions: Tensor
     scored: Tensor
     labels: Tensor
-    attend: Attend
+    #: Runs a layer's token mixer. See `MixerConfig`.
+    mix: Attend
     is_padding: bool
     #: The floats that the loss needs on the device, such as DPO's reference logprobs.
     targets: Tensor | None

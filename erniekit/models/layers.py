@@ -1,4 +1,4 @@
-"""The layers of a decoder. They are built without values, which loading gives them."""
+"""The small layers that a model's parts are made of. Loading gives them their values."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,9 +8,9 @@ from paddle import Tensor, nn
 
 from erniekit.models.config import ModelConfig
 from erniekit.models.inputs import RouterStats
+from erniekit.models.rope import Rope
 from erniekit.ops import quantization
 from erniekit.ops.attention import Attend
-from erniekit.ops.gradient_checkpointing import gradient_checkpoint
 from erniekit.ops.moe import Projection, TokenDispatch
 from erniekit.ops.reference import Ops, Rotate
 
@@ -18,13 +18,27 @@ from erniekit.ops.reference import Ops, Rotate
 class ForwardContext(NamedTuple):
     """What all layers need to know about one batch."""
 
-    rotate: Rotate
-    attend: Attend
-    #: By MoE layer. One that is recomputed reuses its routing, and does not wait for the host.
+    rotations: Mapping[Rope, Rotate]
+    #: Runs a token mixer: it takes the layer's number and the mixer's tensors.
+    mix: Attend
+    #: By MoE router. One that is recomputed reuses its routing, and does not wait for the host.
     dispatches: dict[int, TokenDispatch]
     router_stats: RouterStats | None = None
     #: Gradient checkpointing: a layer saves only its input, and runs again in the backward pass.
     gradient_checkpointing: bool = False
+    #: What a family's own model class passes to its own parts, by name.
+    extras: Mapping[str, Any] = {}
+
+    def rotate(self, rope: Rope | None, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply RoPE to [positions, heads, dim]. Partial RoPE turns only the first channels."""
+        if rope is None:
+            return query, key
+        if rope.dim == query.shape[2]:
+            return self.rotations[rope](query, key)
+        widths = [rope.dim, query.shape[2] - rope.dim]
+        (query, rest_of_query), (key, rest_of_key) = query.split(widths, 2), key.split(widths, 2)
+        query, key = self.rotations[rope](query, key)
+        return paddle.concat([query, rest_of_query], 2), paddle.concat([key, rest_of_key], 2)
 
 
 class Embedding(nn.Layer):
@@ -73,100 +87,24 @@ class GroupedLinear(nn.Layer):
 class RMSNorm(nn.Layer):
     """RMSNorm along the last axis, through the back end."""
 
-    def __init__(self, width: int, epsilon: float, ops: Ops) -> None:
+    def __init__(self, width: int, epsilon: float, ops: Ops, *, adds_one: bool = False) -> None:
+        """With `adds_one`, it multiplies by 1 + its weight."""
         super().__init__()
         self.weight = self.create_parameter([width], unset())
-        self._epsilon, self._ops = epsilon, ops
+        self._epsilon, self._ops, self._adds_one = epsilon, ops, adds_one
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self._ops.rms_norm(hidden, self.weight, self._epsilon)
+        if not self._adds_one:
+            return self._ops.rms_norm(hidden, self.weight, self._epsilon)
+        with paddle.amp.auto_cast(False):  # In half precision, the sum would lose small weights.
+            normed = self._ops.rms_norm(hidden, self.weight.astype("float32") + 1, self._epsilon)
+        return normed if self.weight.dtype == paddle.float32 else normed.astype(self.weight.dtype)
 
 
-class SelfAttention(nn.Layer):
-    """Grouped-query attention with RoPE, and optionally a norm on queries and keys."""
-
-    def __init__(self, config: ModelConfig, ops: Ops, number: int) -> None:
-        super().__init__()
-        self._config, self._number = config, number
-        query_width = config.num_attention_heads * config.head_dim
-        key_width = config.num_key_value_heads * config.head_dim
-        self.q_proj = Linear(config.hidden_size, query_width, config.qkv_bias, ops)
-        self.k_proj = Linear(config.hidden_size, key_width, config.qkv_bias, ops)
-        self.v_proj = Linear(config.hidden_size, key_width, config.qkv_bias, ops)
-        self.o_proj = Linear(query_width, config.hidden_size, config.o_proj_bias, ops)
-        if config.qk_norm:
-            self.q_norm = RMSNorm(config.head_dim, config.rms_norm_eps, ops)
-            self.k_norm = RMSNorm(config.head_dim, config.rms_norm_eps, ops)
-
-    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        length = hidden.shape[0]
-        query, key, value = (
-            projection(hidden).reshape([length, -1, self._config.head_dim])
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        if self._config.qk_norm:
-            query, key = self.q_norm(query), self.k_norm(key)
-        # The keys are scaled, since they are smaller than the queries.
-        key = scale(key, self._config.attention_score_multiplier)
-        attended = context.attend(self._number, *context.rotate(query, key), value)
-        return self.o_proj(attended.reshape([length, -1]))
-
-
-class MLP(nn.Layer):
-    """The SwiGLU feed-forward block."""
-
-    def __init__(self, config: ModelConfig, ops: Ops, width: int) -> None:
-        super().__init__()
-        self._ops = ops
-        self.gate_proj = Linear(config.hidden_size, width, config.mlp_bias, ops)
-        self.up_proj = Linear(config.hidden_size, width, config.mlp_bias, ops)
-        self.down_proj = Linear(width, config.hidden_size, config.mlp_bias, ops)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(self._ops.swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
-
-
-class DecoderLayer(nn.Layer):
-    """A pre-norm transformer layer: attention and a feed-forward block, each with a residual."""
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        ops: Ops,
-        number: int,
-        feed_forward: Mapping[str, nn.Layer] | None = None,
-    ) -> None:
-        """`feed_forward` has layers, by name, that replace the MLP."""
-        super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
-        self.self_attn = SelfAttention(config, ops, number)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, ops)
-        self._factor = config.residual_multiplier
-        feed_forward = feed_forward or {"mlp": MLP(config, ops, config.intermediate_size)}
-        for name, layer in feed_forward.items():
-            self.add_sublayer(name, layer)
-
-    def forward(
-        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
-    ) -> Tensor:
-        """Return the states of `output_rows`, or of all positions if that is None."""
-        if not context.gradient_checkpointing:
-            return self._compute(hidden, context, output_rows)
-        return gradient_checkpoint(self._compute, hidden, context, output_rows)
-
-    def _compute(
-        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
-    ) -> Tensor:
-        hidden = hidden + scale(self.self_attn(self.input_layernorm(hidden), context), self._factor)
-        hidden, added = self._feed_forward(hidden, context, output_rows)
-        return hidden + scale(added, self._factor)
-
-    def _feed_forward(
-        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the residual of `output_rows`, and what the feed-forward block adds to it."""
-        hidden = select_rows(output_rows, hidden)
-        return hidden, self.mlp(self.post_attention_layernorm(hidden))
+def build_norm(config: ModelConfig, ops: Ops, width: int | None = None) -> RMSNorm:
+    """Build a norm of the model's own kind, by default over the hidden state."""
+    width = width or config.hidden_size
+    return RMSNorm(width, config.rms_norm_eps, ops, adds_one=config.norms_add_one)
 
 
 def select_rows(output_rows: Tensor | None, rows: Tensor) -> Tensor:

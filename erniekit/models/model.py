@@ -1,7 +1,7 @@
 """What the trainer, the losses and generation need from a model of any family."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -15,9 +15,12 @@ from erniekit.models.config import ModelConfig
 from erniekit.models.inputs import HostInput, ImageBatch, ModelInput
 from erniekit.models.layers import Embedding, GroupedLinear
 from erniekit.models.rope import RotaryTable
-from erniekit.ops.attention import AttentionLayout
-from erniekit.ops.reference import Ops
+from erniekit.ops.attention import Attention, AttentionByLayer
+from erniekit.ops.reference import Ops, SoftCappedHead
 from erniekit.utils.text import did_you_mean
+
+_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+_CORRECTION_BIAS = ".e_score_correction_bias"
 
 
 class Model(nn.Layer):
@@ -25,11 +28,14 @@ class Model(nn.Layer):
 
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
-        self.config, self.ops = config, ops
-        self.rotary = RotaryTable(config.rope.frequencies(config.head_dim), config.rope_axes())
+        self.config, self.ops, self._mixers = config, ops, config.mixers
+        self.rotary = {rope: RotaryTable(rope, config.mrope_axes) for rope in config.ropes}
+        #: What computes the logits from the head. Only the reference can cap them.
+        self._head_ops = SoftCappedHead(ops, config.logit_softcap) if config.logit_softcap else ops
         #: Gradient checkpointing (`recompute`): each layer runs again in the backward pass.
         self.gradient_checkpointing = False
-        #: The paths of frozen parameters that are 0, whatever the base's files hold.
+        #: The paths of frozen parameters that are 0, whatever the base's files hold. A layer may
+        #: list its own in an attribute `zeroed_names`.
         self.zeroed: set[str] = set()
 
     @property
@@ -77,6 +83,8 @@ class Model(nn.Layer):
                     "freeze_modules freezes. Change one of the two."
                 )
             chosen |= {*matches} - frozen
+        for path in chosen if names else ():
+            _check_both_halves_are_named(path, names)
         return [path for path in paths if path in chosen]
 
     def parameters_in(self, names: Sequence[str], key: str) -> set[str]:
@@ -90,6 +98,15 @@ class Model(nn.Layer):
                 raise _name_error(key, "module", name, modules)
             starts = tuple(f"{path}." for path in matches)
             found |= {path for path, _ in self.named_parameters() if path.startswith(starts)}
+        for block in {path.partition(".experts.")[0] for path in found if ".experts." in path}:
+            stacks = (
+                path for path, _ in self.named_parameters() if path.startswith(f"{block}.experts.")
+            )
+            if not found.issuperset(stacks):
+                raise ConfigError(
+                    f"{key}: A layer's experts are one module. Name `experts`, or a path that "
+                    "leaves them out."
+                )
         return found
 
     def freeze(self, parts: Collection[str]) -> None:
@@ -101,23 +118,44 @@ class Model(nn.Layer):
 
     def drop_corrections(self) -> None:
         """Have routers choose experts without a correction bias. Call this before loading."""
+        biases = [path for path, _ in self.named_parameters() if path.endswith(_CORRECTION_BIAS)]
+        if not all(".moe_statics." in path for path in biases):
+            raise ConfigError(
+                "moe_use_aux_free: Only ERNIE's routers can do without their correction bias. "
+                "Remove the key."
+            )
+        self.zeroed.update(biases)
 
     def float32_parameters(self) -> list[str]:
-        """Return the paths of the parameters that stay float32 in any precision."""
-        return []
+        """Return the paths of the parameters that stay float32 in any precision.
+
+        A layer lists its own in an attribute `float32_names`.
+        """
+        layers = self.named_sublayers()
+        return [
+            f"{p}.{name}" for p, layer in layers for name in getattr(layer, "float32_names", ())
+        ]
 
     def cache_image_features(self, max_bytes: int, *, of_training: bool) -> None:
         """Cache what frozen layers compute from an image, for the next time it is seen."""
 
     def _matching_paths(self, name: str, paths: list[str]) -> list[str]:
         """Return the paths that a name from the settings matches."""
-        return [path for path in paths if matches_module(name, path)]
+        return [p for p in paths if any(matches_module(name, alias) for alias in _aliases(p))]
 
     def prepare(self, flat: FlatBatch, targets: NDArray[Any] | None = None) -> HostInput:
         """Do a batch's work on the host, such as laying out its attention."""
-        heads = self.config.num_attention_heads, self.config.num_key_value_heads
-        attention = self.ops.attention(AttentionLayout(flat.visible_until, flat.sizes, *heads))
-        return HostInput(flat, attention, targets, self.prepare_images(flat))
+        mixers = {key: mixer.prepare(self.ops, flat) for key, mixer in self._mixers.items()}
+        return HostInput(flat, self.by_layer(mixers), targets, self.prepare_images(flat))
+
+    def by_layer(self, prepared: Mapping[Hashable, Attention]) -> Attention:
+        """Join what the mixers have prepared, by their `layout_key`, into one for all layers."""
+        parts, keys = list(prepared.values()), list(prepared)
+        if len(parts) == 1:
+            return parts[0]
+        return AttentionByLayer(
+            parts, [keys.index(layer.mixer.layout_key) for layer in self.config.layers]
+        )
 
     def prepare_images(
         self, flat: FlatBatch, held: dict[bytes, Tensor] | None = None
@@ -127,24 +165,25 @@ class Model(nn.Layer):
 
     def upload(self, prepared: HostInput) -> ModelInput:
         """Send a prepared batch to the device."""
-        self.rotary.extend_to(prepared.depth)
+        for table in self.rotary.values():
+            table.extend_to(prepared.depth)
         return prepared.upload()
 
     def forward(self, inputs: ModelInput) -> Tensor:
         """Return the logprob of each label."""
-        score = partial(self.ops.label_scores, labels=inputs.labels)
+        score = partial(self._head_ops.label_scores, labels=inputs.labels)
         logprobs = self.head(score, self.hidden_states(inputs), inputs.labels)
         return logprobs * 0 if inputs.is_padding else logprobs
 
     def results(self, inputs: ModelInput) -> Tensor:
         """Return [2, labels] for evaluation: the logprobs, and 1 where a label is top-1."""
-        evaluate = partial(self.ops.label_results, labels=inputs.labels)
+        evaluate = partial(self._head_ops.label_results, labels=inputs.labels)
         results = self.head(evaluate, self.hidden_states(inputs))
         return results * 0 if inputs.is_padding else results
 
     def logits(self, inputs: ModelInput) -> Tensor:
         """Return [scored positions, vocabulary]."""
-        return self.head(self.ops.logits, self.hidden_states(inputs))
+        return self.head(self._head_ops.logits, self.hidden_states(inputs))
 
     def decoding(self, rows: int) -> Callable[[ModelInput], Tensor]:
         """Return a `logits` for decoding `rows` text tokens a pass, valid while weights stay."""
@@ -161,6 +200,24 @@ def matches_module(name: str, path: str) -> bool:
         inside = (n for n in re.findall(r"\d+", path) if int(span[1]) <= int(n) <= int(span[2]))
         names = [name[: span.start()] + number + name[span.end() :] for number in inside]
     return any(fnmatchcase(f".{path}", f"*.{pattern}") for pattern in names)
+
+
+def _aliases(path: str) -> list[str]:
+    """Return a path, and its forms with gate_proj and up_proj in place of gate_up_proj."""
+    return [path, *(path.replace(_FUSED, half) for half in _HALVES)]
+
+
+def _check_both_halves_are_named(path: str, names: Sequence[str]) -> None:
+    """Refuse half of a fused gate and up projection, which has one adapter."""
+    whole, *halves = (
+        any(matches_module(name, alias) for name in names) for alias in _aliases(path)
+    )
+    if path.endswith(_FUSED) and not (whole or all(halves)):
+        owner = "The experts'" if ".experts." in path else "This model's"
+        raise ConfigError(
+            f"lora_target_modules: {owner} {' and '.join(_HALVES)} share one adapter, and only "
+            f"{_HALVES[0] if halves[0] else _HALVES[1]} is named. Name both, or neither."
+        )
 
 
 def _name_error(key: str, kind: str, name: str, paths: list[str]) -> ConfigError:

@@ -1,97 +1,204 @@
-"""Mixture-of-experts (MoE) layers and their decoder. No token is dropped."""
+"""Mixture-of-experts (MoE) as a layer's feed-forward part. No token is dropped."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+from operator import attrgetter
+from typing import Literal
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from erniekit.errors import ConfigError
-from erniekit.models import layers
-from erniekit.models.config import MoEModelConfig
-from erniekit.models.decoder import Decoder
+from erniekit.models.config import (
+    FeedForwardConfig,
+    ModelConfig,
+    PartMemory,
+    RouterShape,
+    StepSizes,
+    stored_as,
+)
 from erniekit.models.inputs import RouterScores, RouterStats
-from erniekit.models.layers import DecoderLayer, ForwardContext, select_rows, unset
-from erniekit.models.model import matches_module
+from erniekit.models.layers import ForwardContext, GroupedLinear, Linear, scale, select_rows, unset
+from erniekit.models.mlp import MLP, MLPConfig
+from erniekit.ops.attention import MASKED_SCORE
 from erniekit.ops.moe import TokenDispatch
 from erniekit.ops.reference import Ops
 
-_FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
+MAX_EXPERTS = 1 << 16
 
 
-class MoENames(NamedTuple):
-    """What `transformers` calls a family's MoE block and its router."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoEConfig(FeedForwardConfig):
+    """One layer's router, routed experts and shared expert."""
 
-    block: str = "mlp"
-    router: str = "gate"
+    num_experts: int = stored_as("experts' count")
+    #: How many of them each token is routed to.
+    top_k: int = stored_as("experts' chosen")
+    #: The intermediate size of one expert.
+    intermediate_size: int = stored_as("experts' width")
+    #: The intermediate size of the shared expert, which every token passes through. 0 for none.
+    shared_expert_intermediate_size: int = stored_as("experts' shared_width", 0)
+    #: Whether the shared expert's result is multiplied by the sigmoid of `shared_expert_gate`.
+    gates_shared_expert: bool = stored_as("experts' gates_shared", False)
+    #: How the router's logits become scores.
+    scoring: Literal["softmax", "sigmoid"] = stored_as("experts' scoring", "softmax")
+    #: The experts are in this many groups. A token's are all from its `top_groups` best ones.
+    num_groups: int = stored_as("experts' groups", 1)
+    top_groups: int = stored_as("experts' chosen_groups", 1)
+    #: Whether a token's routing weights are divided by their sum, and the floor of that sum.
+    norm_topk_prob: bool = stored_as("experts' normalises", True)
+    norm_min: float = stored_as("experts' least_sum", 0.0)
+    #: The factor on the routing weights after that.
+    routed_scaling_factor: float = stored_as("experts' factor", 1.0)
+    #: Whether a frozen correction bias is added to the scores to choose the top k. A softmax
+    #: router has it where ERNIE does, and a sigmoid router where DeepSeek does.
+    has_correction_bias: bool = stored_as("experts' has_correction", False)
+    #: Whether that bias counts as 0, so that the files need not have it.
+    ignores_correction_bias: bool = stored_as("experts' ignores_correction", False)
+    #: Whether the router stays in float32 in a half-precision model.
+    has_float32_router: bool = stored_as("experts' has_exact_router", False)
+    #: What `transformers` calls the block, its router and its shared expert.
+    block_name: str = stored_as("experts' block_name", "mlp")
+    router_name: str = stored_as("experts' router_name", "gate")
+    shared_expert_name: str = stored_as("experts' shared_name", "shared_experts")
+
+    def __post_init__(self) -> None:
+        sizes = self.top_k, self.num_experts, self.intermediate_size
+        if not all(isinstance(size, int) for size in sizes) or self.intermediate_size < 1:
+            raise ValueError(f"its experts' sizes are {sizes}")
+        if not 1 <= self.top_k <= self.num_experts <= MAX_EXPERTS:
+            raise ValueError(f"it chooses {self.top_k} of {self.num_experts} experts")
+        group_size, rest = divmod(self.num_experts, self.num_groups)
+        is_limited = self.top_groups < self.num_groups
+        if is_limited and (rest or group_size < 2 or group_size * self.top_groups < self.top_k):
+            raise ValueError(f"it keeps {self.top_groups} of {self.num_groups} groups of experts")
+
+    @property
+    def name(self) -> str:
+        return self.block_name
+
+    @property
+    def routers(self) -> tuple[RouterShape, ...]:
+        return (RouterShape(self.num_experts, self.top_k),)
+
+    def build(self, model: ModelConfig, ops: Ops, number: int) -> nn.Layer:
+        return MoELayer(self, model, ops, model.routers_before(number))
+
+    def memory(self, model: ModelConfig, step: StepSizes) -> PartMemory:
+        hidden, width = model.hidden_size, self.intermediate_size
+        # The router computes in float32, and each pair of token and expert has four indices.
+        upcast = 0 if step.value_bytes == 4 else hidden
+        routing = 4 * (2 * self.num_experts + upcast) + 48 * self.top_k
+        saved = step.positions * (2 * self.top_k * width * step.value_bytes + routing)
+        shared = MLPConfig(intermediate_size=self.shared_expert_intermediate_size)
+        # The CPU computes one expert at a time, and an accelerator all at once.
+        pairs = step.positions * (1 if step.on_cpu else self.top_k)
+        if step.has_lora:
+            copies, gradients = 6 if step.adapts_experts else 3, 0
+        else:  # The experts' gradients are made one by one, and then stacked.
+            copies, gradients = 4, 2 * self.num_experts * width * hidden
+        temporary = (pairs * (copies * hidden + 8 * width) + gradients) * step.value_bytes
+        return PartMemory(saved + shared.memory(model, step).saved, temporary)
 
 
 class Router(nn.Layer):
-    """The linear layer and softmax that score the experts for each token, in float32."""
+    """The linear layer that scores the experts for each token, in float32."""
 
-    def __init__(self, config: MoEModelConfig) -> None:
+    def __init__(self, config: MoEConfig, hidden_size: int) -> None:
         super().__init__()
-        moe = config.experts
-        dtype = "float32" if moe.has_float32_router else None
-        self.weight = self.create_parameter([moe.num_experts, config.hidden_size], unset(), dtype)
-        if moe.has_correction_bias:
-            self.moe_statics = nn.Layer()
-            bias = self.create_parameter([1, moe.num_experts], unset(), "float32")
+        self._config = config
+        dtype = "float32" if config.has_float32_router else None
+        self.weight = self.create_parameter([config.num_experts, hidden_size], unset(), dtype)
+        self.float32_names = ["weight"] if config.has_float32_router else []
+        if config.has_correction_bias:
+            is_ernies = config.scoring == "softmax"
+            shape = [1, config.num_experts] if is_ernies else [config.num_experts]
+            bias = self.create_parameter(shape, unset(), "float32")
             bias.stop_gradient = True
-            self.moe_statics.e_score_correction_bias = bias
+            if is_ernies:
+                self.moe_statics = nn.Layer()
+            (self.moe_statics if is_ernies else self).e_score_correction_bias = bias
+            self._bias_path = f"{'moe_statics.' if is_ernies else ''}e_score_correction_bias"
+            self.float32_names.append(self._bias_path)
+            self.zeroed_names = [self._bias_path] if config.ignores_correction_bias else []
 
     def forward(self, hidden: Tensor) -> RouterScores:
+        """Return the scores as `probabilities`, though a sigmoid's do not add up to 1."""
         weight = self.weight.astype("float32")
         logits = paddle.matmul(hidden.astype("float32"), weight, transpose_y=True)
-        return RouterScores(weight, logits, functional.softmax(logits))
+        activation = functional.softmax if self._config.scoring == "softmax" else functional.sigmoid
+        return RouterScores(weight, logits, activation(logits))
+
+    def ranking(self, scores: Tensor) -> Tensor:
+        """Return what the top k are chosen by: the corrected scores within the best groups."""
+        config = self._config
+        if config.has_correction_bias:
+            scores = scores + attrgetter(self._bias_path)(self)
+        if config.top_groups >= config.num_groups:
+            return scores
+        by_group = scores.reshape([scores.shape[0], config.num_groups, -1])
+        group_scores = by_group.topk(2)[0].sum(2)
+        last_kept = group_scores.topk(config.top_groups)[0][:, -1:]
+        masks = (group_scores < last_kept).astype("float32") * MASKED_SCORE
+        return (by_group + masks.unsqueeze(2)).reshape(scores.shape)
 
 
 class MoELayer(nn.Layer):
-    """A router that gives each token to its top-k experts, and perhaps shared experts."""
+    """A router that gives each token to its top-k experts, and perhaps a shared expert."""
 
-    def __init__(self, config: MoEModelConfig, ops: Ops, number: int, router: str) -> None:
+    def __init__(self, config: MoEConfig, model: ModelConfig, ops: Ops, number: int) -> None:
+        """`number` is the router's place among the model's."""
         super().__init__()
-        self._config = moe = config.experts
-        self._ops, self._router, self._number = ops, router, moe.layer_indices.index(number)
-        self.add_sublayer(router, Router(config))
-        hidden, inner = config.hidden_size, moe.intermediate_size
+        self._config, self._ops, self._number = config, ops, number
+        hidden, inner = model.hidden_size, config.intermediate_size
+        self.add_sublayer(config.router_name, Router(config, hidden))
         self.experts = nn.Layer()
-        self.experts.gate_up_proj = layers.GroupedLinear(moe.num_experts, hidden, 2 * inner)
-        self.experts.down_proj = layers.GroupedLinear(moe.num_experts, inner, hidden)
-        if moe.shared_expert_intermediate_size:
-            self.shared_experts = layers.MLP(config, ops, moe.shared_expert_intermediate_size)
+        self.experts.gate_up_proj = GroupedLinear(config.num_experts, hidden, 2 * inner)
+        self.experts.down_proj = GroupedLinear(config.num_experts, inner, hidden)
+        if config.shared_expert_intermediate_size:
+            shared = MLPConfig(intermediate_size=config.shared_expert_intermediate_size)
+            self.add_sublayer(config.shared_expert_name, MLP(shared, model, ops))
+        if config.gates_shared_expert:
+            self.shared_expert_gate = Linear(hidden, 1, False, ops)
 
     def forward(
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
     ) -> Tensor:
         """Route every position, and run the experts on `output_rows` only."""
-        stats, dispatches = context.router_stats, context.dispatches
+        config, stats, dispatches = self._config, context.router_stats, context.dispatches
         with paddle.amp.auto_cast(False):
-            scores = getattr(self, self._router)(hidden)
+            scores = getattr(self, config.router_name)(hidden)
             if self._number not in dispatches:
                 dispatches[self._number] = self._choose(scores.probabilities, stats, output_rows)
             dispatch = dispatches[self._number]
-            probabilities = stats.measure(self._number, scores) if stats else scores.probabilities
+            probabilities = self._measured(scores, stats) if stats else scores.probabilities
             weights = self._routing_weights(select_rows(output_rows, probabilities), dispatch)
         hidden = select_rows(output_rows, hidden)
         gate_up, down = (projection(hidden.shape[0]) for projection in self.experts.children())
         result = self._ops.experts(hidden, weights, dispatch, gate_up, down)
-        if self._config.shared_expert_intermediate_size:
-            return result + self.shared_experts(hidden)
-        return result
+        if not config.shared_expert_intermediate_size:
+            return result
+        shared = getattr(self, config.shared_expert_name)(hidden)
+        if config.gates_shared_expert:
+            shared = shared * functional.sigmoid(self.shared_expert_gate(hidden))
+        return result + shared
+
+    def _measured(self, scores: RouterScores, stats: RouterStats) -> Tensor:
+        """Report to the router losses, which take a sigmoid's scores divided by their sum."""
+        if self._config.scoring == "softmax":
+            return stats.measure(self._number, scores)
+        sums = scores.probabilities.sum(1, keepdim=True).clip(min=1e-20)
+        shares = scores._replace(probabilities=scores.probabilities / sums)
+        return stats.measure(self._number, shares) * sums
 
     @paddle.no_grad()
     def _choose(
         self, probabilities: Tensor, stats: RouterStats | None, output_rows: Tensor | None
     ) -> TokenDispatch:
         """Pick each token's experts. This is the layer's only wait for the device."""
-        rankings = [probabilities]
-        if self._config.has_correction_bias:
-            bias = getattr(self, self._router).moe_statics.e_score_correction_bias
-            corrected = probabilities + bias
-            rankings = [corrected, probabilities] if stats else [corrected]
+        rankings = [getattr(self, self._config.router_name).ranking(probabilities)]
+        if stats and rankings[0] is not probabilities:
+            rankings.append(probabilities)
         vectors = [ranking.topk(self._config.top_k)[1].flatten() for ranking in rankings]
         on_host = paddle.concat(vectors if output_rows is None else [*vectors, output_rows]).numpy()
         picks, rows = np.split(on_host, [len(vectors) * vectors[0].shape[0]])
@@ -104,84 +211,6 @@ class MoELayer(nn.Layer):
     def _routing_weights(self, probabilities: Tensor, dispatch: TokenDispatch) -> Tensor:
         weights = paddle.gather(probabilities.flatten(), dispatch.places)
         weights = weights.reshape([dispatch.length, -1])
-        if not self._config.norm_topk_prob:
-            return weights
-        return weights / weights.sum(1, keepdim=True).clip(min=self._config.norm_min)
-
-
-class MoEDecoderLayer(DecoderLayer):
-    """A decoder layer whose feed-forward block is an `MoELayer`."""
-
-    def __init__(self, config: MoEModelConfig, ops: Ops, number: int, names: MoENames) -> None:
-        block = MoELayer(config, ops, number, names.router)
-        super().__init__(config, ops, number, {names.block: block})
-        self._block = names.block
-
-    def _feed_forward(
-        self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        normed = self.post_attention_layernorm(hidden)
-        residual = select_rows(output_rows, hidden)
-        return residual, getattr(self, self._block)(normed, context, output_rows)
-
-
-class MoEModel(Decoder):
-    """A decoder in which some layers have experts in the place of their MLP."""
-
-    config: MoEModelConfig
-
-    def __init__(self, config: MoEModelConfig, ops: Ops, names: MoENames) -> None:
-        self.__dict__["_names"] = names  # `_build_layer` needs it within the base's `__init__`.
-        super().__init__(config, ops)
-        if config.experts.ignores_correction_bias:
-            self.drop_corrections()
-
-    def drop_corrections(self) -> None:
-        self.zeroed |= {path for path, _ in self.named_parameters() if ".moe_statics." in path}
-
-    def float32_parameters(self) -> list[str]:
-        names = ["moe_statics"]
-        if self.config.experts.has_float32_router:
-            names.append(self._names.router)
-        return [path for path, _ in self.named_parameters() if path.split(".")[-2] in names]
-
-    def lora_targets(self, names: Sequence[str] = ()) -> list[str]:
-        """Also refuse half of the experts' fused gate and up projection, which has one adapter."""
-        targets = super().lora_targets(names)
-        fused = [path for path in targets if names and path.endswith(_FUSED)]
-        for path in fused:
-            whole, *halves = (
-                any(matches_module(name, alias) for name in names) for alias in _aliases(path)
-            )
-            if not (whole or all(halves)):
-                named = "gate_proj" if halves[0] else "up_proj"
-                raise ConfigError(
-                    f"lora_target_modules: The experts' {' and '.join(_HALVES)} share one "
-                    f"adapter, and only {named} is named. Name both, or neither."
-                )
-        return targets
-
-    def parameters_in(self, names: Sequence[str], key: str) -> set[str]:
-        found = super().parameters_in(names, key)
-        for experts in {path.partition(".experts.")[0] for path in found if ".experts." in path}:
-            if sum(path.startswith(f"{experts}.experts.") for path in found) == 1:
-                raise ConfigError(
-                    f"{key}: A layer's experts are one module. Name `experts`, or a path that "
-                    "leaves them out."
-                )
-        return found
-
-    def _matching_paths(self, name: str, paths: list[str]) -> list[str]:
-        return [
-            path for path in paths if any(matches_module(name, alias) for alias in _aliases(path))
-        ]
-
-    def _build_layer(self, number: int) -> DecoderLayer:
-        if number not in self.config.experts.layer_indices:
-            return super()._build_layer(number)
-        return MoEDecoderLayer(self.config, self.ops, number, self._names)
-
-
-def _aliases(path: str) -> list[str]:
-    """Return a path, and its forms with gate_proj and up_proj in place of gate_up_proj."""
-    return [path, *(path.replace(_FUSED, half) for half in _HALVES)]
+        if self._config.norm_topk_prob:
+            weights = weights / weights.sum(1, keepdim=True).clip(min=self._config.norm_min)
+        return scale(weights, self._config.routed_scaling_factor)

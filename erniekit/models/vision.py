@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 
 from erniekit.data.batching.forest import FlatBatch
 from erniekit.data.images.processor import ResizedImage
-from erniekit.models.config import VisionEncoderConfig, VisionModelConfig
+from erniekit.models.config import ModelConfig, VisionEncoderConfig
 from erniekit.models.decoder import Decoder
 from erniekit.models.inputs import ImageBatch, ModelInput
 from erniekit.models.layers import place
@@ -67,7 +67,7 @@ class VisionEncoder(nn.Layer):
         the inner layers' results follow the main one in each row.
         """
         super().__init__()
-        self._config, self._ops = config, ops
+        self.config, self._ops = config, ops
         self._functions = encode, project  # In a tuple, a layer does not become a sublayer.
         self.backbone, self.projector = nn.LayerList(backbone), nn.LayerList(projector)
         self.feature_cache = ImageFeatureCache()
@@ -93,7 +93,7 @@ class VisionEncoder(nn.Layer):
             return paddle.zeros([1])
         if paddle.is_grad_enabled() and _is_trained(self.backbone):
             frames = [frame for view in images.views for frame in _frames(view, images)]
-            patches = Patches(frames or [self._blank_frame()], self._config, self._ops)
+            patches = Patches(frames or [self._blank_frame()], self.config, self._ops)
             return project(encode(patches, gradient_checkpointing))
         new = [view for view in images.views if view.key not in images.held]
         projects = not _is_trained(self.projector)  # A frozen projector's result is cached too.
@@ -122,7 +122,7 @@ class VisionEncoder(nn.Layer):
         encode, project = self._functions
 
         def compute(frame: Frame) -> Tensor:
-            states = encode(Patches([frame], self._config, self._ops), False)
+            states = encode(Patches([frame], self.config, self._ops), False)
             return project(states) if projects else states
 
         sizes = [len(pixels) for _, pixels in frames]
@@ -132,7 +132,7 @@ class VisionEncoder(nn.Layer):
 
     def _blank_frame(self) -> Frame:
         """Return a blank image: every trained weight needs a gradient, also from text alone."""
-        merge, patch = self._config.spatial_merge_size, self._config.patch_size
+        merge, patch = self.config.spatial_merge_size, self.config.patch_size
         return (merge, merge), np.zeros((merge**2, 3 * patch**2), np.float32)
 
 
@@ -148,12 +148,11 @@ def _is_trained(layer: nn.Layer) -> bool:
 class VisionModel(Decoder):
     """A decoder whose placeholder tokens get their images' features in place of embeddings."""
 
-    config: VisionModelConfig
     vision_encoder: VisionEncoder
 
     def __init__(
         self,
-        config: VisionModelConfig,
+        config: ModelConfig,
         ops: Ops,
         path: str,
         layers: dict[str, nn.Layer],
@@ -202,7 +201,7 @@ class VisionModel(Decoder):
         [text] = super()._embed(inputs)
         if not (images.views or self.vision_encoder.needs_grad()):
             return [text]
-        widths = [self.config.hidden_size] * (1 + len(self.config.vision_config.deepstack_layers))
+        widths = [self.config.hidden_size] * (1 + len(self.vision_encoder.config.deepstack_layers))
         main, *deepstack = features.astype(text.dtype).split(widths, 1)
         tables = [(text, main), *((paddle.zeros_like(text), inner) for inner in deepstack)]
         return [paddle.gather(paddle.concat(table), rows) for table in tables]

@@ -14,8 +14,9 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.nn import functional
 
-#: Takes the layer's number, and its queries, keys and values.
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+#: Takes the layer's number, its queries, keys and values, and then any sinks. Another kind of token
+#: mixer passes its own tensors.
+Attend = Callable[..., Tensor]
 
 #: Added to the score of a key that a query must not see.
 MASKED_SCORE = -1e30
@@ -26,6 +27,18 @@ BLOCK_SCORES = 1 << 24
 Slots = NDArray[np.int64]
 
 
+class AttentionShape(NamedTuple):
+    """What a back end must know of a layer's attention to lay it out."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    #: A query sees this many keys, with its own. None for full attention.
+    window: int | None = None
+    #: Whether the layer also passes a logit for each head, which joins the softmax.
+    has_sinks: bool = False
+
+
 class AttentionLayout(NamedTuple):
     """Which positions see which in one batch."""
 
@@ -33,8 +46,12 @@ class AttentionLayout(NamedTuple):
     visible_until: NDArray[Any]
     #: The length of each pack.
     sizes: list[int]
-    heads: int
-    kv_heads: int
+    shape: AttentionShape
+
+    def depths(self) -> NDArray[np.int64]:
+        """Count each position's ancestors. A window goes by that, and not by RoPE's positions."""
+        places = np.arange(len(self.visible_until))
+        return places - np.sort(self.visible_until).searchsorted(places, "right")
 
 
 class Attention(Protocol):
@@ -47,20 +64,48 @@ class Attention(Protocol):
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend: ...
 
 
+class AttentionByLayer:
+    """One batch's attention for a model whose layers do not all have the same."""
+
+    def __init__(self, parts: Sequence[Attention], part_of_layer: Sequence[int]) -> None:
+        self._parts, self._part_of_layer = parts, part_of_layer
+        self.arrays = {
+            f"{number} {name}": array
+            for number, part in enumerate(parts)
+            for name, array in part.arrays.items()
+        }
+
+    def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
+        attends = [
+            part.on_device({name: tensors[f"{number} {name}"] for name in part.arrays})
+            for number, part in enumerate(self._parts)
+        ]
+        return lambda layer, *inputs: attends[self._part_of_layer[layer]](layer, *inputs)
+
+
+class SequenceSlice(NamedTuple):
+    """A sequence's slots up to where this pass takes it. Its last `new` positions are computed."""
+
+    slots: Slots
+    new: int
+
+
 class AttentionGroup(NamedTuple):
-    """Queries that attend together. Each sees a leading part of `common` followed by `private`."""
+    """Queries that attend together. Each sees a stretch of `common` followed by `private`."""
 
     queries: Slots
     #: The slots of a prefix that all of the queries share.
     common: Slots
     #: [queries, keys], padded: each query's further slots.
     private: Slots
-    #: How many keys each query sees.
+    #: For each query, the end of the keys that it sees.
     seen: Slots
+    #: Their start, where a window hides the first keys from some of the queries.
+    first_seen: Slots | None = None
 
 
-class KVTables(Protocol):
-    """What a back end needs of the KV cache. `inference.kv_cache.KVCache` describes both."""
+class KVStore(Protocol):
+    """What a back end needs of the KV cache. `kv_attention.KVTables` describes both."""
 
     def tables(self, layer: int, dtype: str) -> list[Tensor]: ...
 
@@ -70,18 +115,17 @@ class KVTables(Protocol):
 class KVLayout(NamedTuple):
     """Where one pass of generation writes to the KV cache, and which slots its queries see."""
 
-    cache: KVTables
+    cache: KVStore
     #: [new positions, KV heads]: the rows of the tables that get the new keys and values.
     written: Slots
     groups: list[AttentionGroup]
-    heads: int
-    kv_heads: int
-    head_dim: int
+    shape: AttentionShape
 
     def query_rows(self, queries: Slots) -> Slots:
         """Return the queries' rows as [KV heads, queries x group], so no matmul transposes."""
-        heads = np.arange(self.heads).reshape(self.kv_heads, 1, -1)
-        return (queries[:, None] * self.heads + heads).reshape(self.kv_heads, -1)
+        heads, kv_heads, *_ = self.shape
+        rows = queries[:, None] * heads + np.arange(heads).reshape(kv_heads, 1, -1)
+        return rows.reshape(kv_heads, -1)
 
 
 def additive_mask(queries: Tensor, keys: Tensor, visible_until: Tensor) -> Tensor:
@@ -91,7 +135,19 @@ def additive_mask(queries: Tensor, keys: Tensor, visible_until: Tensor) -> Tenso
     return is_masked.astype("float32") * MASKED_SCORE
 
 
-def attend_by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """Take the softmax along the last axis. `sinks` is one more column, which is then dropped."""
+    if sinks is None:
+        return functional.softmax(scores)
+    with paddle.amp.auto_cast(False):
+        column = paddle.zeros([*scores.shape[:-1], 1]) + sinks.astype("float32")
+        weights = functional.softmax(paddle.concat([scores, column], -1))
+    return weights.split([scores.shape[-1], 1], -1)[0]
+
+
+def attend_by_group(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """Compute grouped-query attention. `key` and `value` are [KV heads, keys, dim].
 
     The heads of a group become more rows of one matrix, because XPU's matmul does not broadcast one
@@ -100,7 +156,8 @@ def attend_by_group(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> 
     (length, heads, dim), kv_heads = query.shape, key.shape[0]
     rows = by_head(query * dim**-0.5).reshape([kv_heads, -1, dim])
     scores = paddle.matmul(rows, key, transpose_y=True).astype("float32")
-    weights = functional.softmax(scores.reshape([heads, length, -1]) + mask)
+    by_query = scores.reshape([heads, length, -1]) + mask
+    weights = softmax_with_sinks(by_query, None if sinks is None else sinks.reshape([-1, 1, 1]))
     attended = paddle.matmul(weights.reshape(scores.shape).astype(value.dtype), value)
     return by_head(attended.reshape([heads, length, dim]))
 

@@ -1,15 +1,17 @@
 """The back end for GPU, XPU and plug-in devices: Paddle's fused kernels, where they exist."""
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
 from paddle.nn import functional
 
 from erniekit.config.runtime import Runtime
-from erniekit.ops.attention import Attend, Attention, AttentionLayout
+from erniekit.ops.attention import Attend, Attention, AttentionLayout, AttentionShape
 from erniekit.ops.reference import Ops, Rotate
 
 _core = paddle.base.core
@@ -88,9 +90,9 @@ class FusedOps(Ops):
         return lambda query, key: (rotate(query), rotate(key))
 
     def attention(self, layout: AttentionLayout) -> Attention:
-        if "attention" not in self._kernels:
+        if "attention" not in self._kernels or not suits_flashmask(layout.shape):
             return super().attention(layout)
-        return _FlashMask(layout.visible_until, self._dtype)
+        return (_SlidingFlashMask if layout.shape.window else _FlashMask)(layout, self._dtype)
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if "tower_attention" not in self._kernels or not _suits_flash(query.shape[-1]):
@@ -108,7 +110,7 @@ class FusedOps(Ops):
         return super().experts(hidden.astype(self._dtype), *arguments, **options)
 
 
-def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:
+def fused_kernels(runtime: Runtime) -> dict[str, str]:
     """Map each operation to the kernel that this device has for it, forward and backward."""
     # The GPU's `fused_rms_norm_ext` is for full precision only.
     # XPU's `rms_norm` is another function.
@@ -119,8 +121,7 @@ def fused_kernels(runtime: Runtime, head_dim: int) -> dict[str, str]:
         "rope": ["fused_rotary_position_embedding"],
     }
     if _has_flash(runtime):
-        if _suits_flash(head_dim):
-            candidates["attention"] = ["flashmask_attention"]
+        candidates["attention"] = ["flashmask_attention"]
         candidates["tower_attention"] = ["flash_attn"]
     found: dict[str, str] = {}
     for operation, names in candidates.items():
@@ -140,6 +141,10 @@ def _has_flash(runtime: Runtime) -> bool:
     return runtime.compute_dtype != "float32" and not is_too_old
 
 
+def suits_flashmask(shape: AttentionShape) -> bool:
+    return _suits_flash(shape.head_dim) and not shape.has_sinks
+
+
 def _suits_flash(head_dim: int) -> bool:
     return head_dim % 8 == 0 and head_dim <= 256
 
@@ -157,9 +162,9 @@ def _all_or_none_trained(*inputs: Tensor) -> list[Tensor]:
 class _FlashMask:
     """Attention over a forest with Paddle's FlashMask kernel, which takes `visible_until`."""
 
-    def __init__(self, visible_until: Any, dtype: str) -> None:
+    def __init__(self, layout: AttentionLayout, dtype: str) -> None:
         self._dtype = dtype
-        self.arrays = {"visible_until": visible_until}
+        self.arrays = {"visible_until": layout.visible_until}
 
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
         vector = tensors["visible_until"].astype("int32").reshape([1, 1, -1, 1])
@@ -168,6 +173,46 @@ class _FlashMask:
             parts = (_as_batch(part, self._dtype) for part in (query, key, value))
             attended = _flashmask(*_all_or_none_trained(*parts), vector=vector)
             return attended.reshape(query.shape).astype(value.dtype)
+
+        return attend
+
+
+class _SlidingFlashMask(_FlashMask):
+    """A sliding window with FlashMask.
+
+    Behind a branch point, the queries that see a key are several ranges, which the kernel's one
+    integer cannot say. So each branch is laid out unshared for the kernel, after a copy of the
+    ancestors within its window. Every batch takes this path, so that all ranks compute alike.
+    """
+
+    def __init__(self, layout: AttentionLayout, dtype: str) -> None:
+        super().__init__(layout, dtype)
+        until, window = layout.visible_until, layout.shape.window
+        assert window
+        rows = own = np.arange(len(until))
+        if layout.depths().max() >= window:  # Otherwise full attention is exact.
+            runs = itertools.pairwise([0, *np.unique(until).tolist()])
+            branches = []
+            for start, end in runs:
+                ancestors = np.flatnonzero(until[:start] > start)
+                branches.append(
+                    np.append(ancestors[max(0, len(ancestors) - window + 1) :], own[start:end])
+                )
+            rows, lengths = np.concatenate(branches), list(map(len, branches))
+            until = np.minimum(
+                np.repeat(np.cumsum(lengths), lengths), np.arange(len(rows)) + window
+            )
+            own = np.unique(rows, return_index=True)[1]  # A position comes before its copies.
+        self.arrays = {"visible_until": until, "rows": rows, "own": own}
+
+    def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
+        attend_unshared = super().on_device(tensors)
+
+        def attend(layer: int, *parts: Tensor) -> Tensor:
+            attended = attend_unshared(
+                layer, *(paddle.gather(part, tensors["rows"]) for part in parts)
+            )
+            return paddle.gather(attended, tensors["own"])
 
         return attend
 

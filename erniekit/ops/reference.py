@@ -110,11 +110,14 @@ class Ops:
         return lambda query, key: (rotate(query), rotate(key))
 
     def attention(self, layout: AttentionLayout) -> Attention:
-        """Prepare the causal attention of one batch."""
+        """Prepare the causal attention of one batch.
+
+        A back end leaves to this what it has no kernel for, such as sinks.
+        """
         return _DenseAttention(layout)
 
     def kv_attention(self, layout: KVLayout) -> Attention | None:
-        """Prepare attention over the KV cache. With None, `inference.attention` gathers from it."""
+        """Prepare attention over the KV cache. With None, `kv_attention.py` gathers from it."""
         return None
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -167,9 +170,9 @@ class Ops:
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         """Return each label's logprob, from [positions, hidden] and [vocabulary, hidden]."""
-        run: Callable[..., Tensor] = _chunk_logprobs
+        run: Callable[..., Tensor] = self._chunk_logprobs
         if paddle.is_grad_enabled():
-            run = partial(gradient_checkpoint, _chunk_logprobs, is_random=False)
+            run = partial(gradient_checkpoint, self._chunk_logprobs, is_random=False)
         labels = labels.unsqueeze(1)
         chunks = self.chunks(hidden.shape[0], head.shape[0])
         return paddle.concat([run(hidden[rows], head, labels[rows]) for rows in chunks])
@@ -186,6 +189,9 @@ class Ops:
         ]
         return paddle.stack([paddle.concat(list(part)) for part in zip(*parts)])
 
+    def _chunk_logprobs(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+        return _logprobs(self.logits(hidden, head).astype("float32"), labels)
+
     def _chunk_results(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = logits.astype("float32")
         misses = (logits.argmax(1) != labels.flatten()).astype("float32")
@@ -201,9 +207,20 @@ class Ops:
         return max(cls.min_chunk_labels, CHUNK_LOGITS // vocabulary)
 
 
-def _chunk_logprobs(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
-    logits = paddle.matmul(hidden, head, transpose_y=True).astype("float32")
-    return _logprobs(logits, labels)
+class SoftCappedHead(Ops):
+    """The reference's operations on the LM head, for logits that are capped as c tanh(x / c)."""
+
+    def __init__(self, ops: Ops, cap: float) -> None:
+        """`ops` is the model's back end, whose chunks this keeps."""
+        self._ops, self._cap = ops, cap
+
+    def chunks(self, labels: int, vocabulary: int) -> list[slice]:
+        return self._ops.chunks(labels, vocabulary)
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        logits = super().logits(hidden, head).astype("float32")
+        with paddle.amp.auto_cast(False):
+            return paddle.tanh(logits * (1 / self._cap)) * self._cap
 
 
 def _logprobs(logits: Tensor, labels: Tensor) -> Tensor:
@@ -215,19 +232,28 @@ class _DenseAttention:
     """Attention that computes the whole square of each pack, under a dense mask."""
 
     def __init__(self, layout: AttentionLayout) -> None:
-        self._sizes = layout.sizes
+        self._sizes, self._window = layout.sizes, layout.shape.window
         self.arrays = {"visible_until": layout.visible_until}
+        if self._window:
+            self.arrays["depths"] = layout.depths()
 
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
         until = tensors["visible_until"]
         places = paddle.arange(until.shape[0]).split(self._sizes)
         masks = list(map(attention.additive_mask, places, places, until.split(self._sizes)))
+        if self._window:
+            for number, depths in enumerate(tensors["depths"].split(self._sizes)):
+                is_too_far = depths.unsqueeze(1) >= depths + self._window
+                masks[number] += is_too_far.astype("float32") * attention.MASKED_SCORE
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None
+        ) -> Tensor:
             keys, values = (
                 attention.by_head(part).split(self._sizes, axis=1) for part in (key, value)
             )
-            packs = map(attention.attend_by_group, query.split(self._sizes), keys, values, masks)
+            attend_pack = partial(attention.attend_by_group, sinks=sinks)
+            packs = map(attend_pack, query.split(self._sizes), keys, values, masks)
             return paddle.concat(list(packs))
 
         return attend

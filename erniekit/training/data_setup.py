@@ -51,10 +51,16 @@ def _check_dataset(files: ModelFiles, dataset: Dataset) -> Iterator[str]:
                 f"{source.name} has the token id {largest}, and {files.name} has only "
                 f"{files.config.vocab_size} embeddings. Its tokenizer and weights do not match."
             )
+        longest = source.index.branches["length"].max(initial=0)
+        if longest > files.config.max_length:
+            raise ConfigError(
+                f"{source.name} has samples of up to {longest:,} tokens. Beyond "
+                f"{files.config.max_length:,.0f}, {files.name} uses LongRoPE's long_factor, which "
+                "is not implemented. Lower max_seq_len to that."
+            )
         # Packs may be longer than the context, since each sample's positions start at 0.
         if dataset.preprocessor.settings.max_seq_len <= files.max_context:
             continue
-        longest = source.index.branches["length"].max(initial=0)
         if longest > files.max_context:
             yield (
                 f"Warning: {source.name} has samples of up to {longest:,} tokens, and "

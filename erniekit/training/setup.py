@@ -167,7 +167,7 @@ def build_trainer(
         )
         scoring = evaluator.scoring
     best = _build_best_tracker(args, scoring, loss, eval_loaders)
-    device = DeviceSpec.query(runtime, trainable.files.config.head_dim, dims.local_size)
+    device = DeviceSpec.query(runtime, dims.local_size)
     budget = MemoryBudget(trainable, loader, args, runtime, device)
     if memory_warning := budget.warning():
         emitter.warn(memory_warning, code="low_memory")

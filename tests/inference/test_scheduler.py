@@ -9,9 +9,10 @@ from peer import cases
 from support.marks import slow
 from support.models import load, logits, rows_for, spy_on_logits
 
-from erniekit.inference import attention, scheduler
+from erniekit.inference import scheduler
 from erniekit.inference.kv_cache import KVCache
 from erniekit.inference.scheduler import Scheduler
+from erniekit.ops import kv_attention
 
 
 def answer_ids(row):
@@ -37,9 +38,9 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
         monkeypatch.setattr(loaded.ops, "kv_attention", lambda layout: None)
     monkeypatch.setattr(scheduler, "_SPARE_SLOTS", 1 + seed)
     monkeypatch.setattr(scheduler, "PREFILL_CHUNK_TOKENS", draw.choice([5, 17, 512]))
-    monkeypatch.setattr(attention, "_WORTH_A_GROUP", draw.choice([2, 30]))
-    monkeypatch.setattr(attention, "_MAX_QUERIES", 7)
-    monkeypatch.setattr(attention, "_SMALL_MASK", 100)
+    monkeypatch.setattr(kv_attention, "_WORTH_A_GROUP", draw.choice([2, 30]))
+    monkeypatch.setattr(kv_attention, "_MAX_QUERIES", 7)
+    monkeypatch.setattr(kv_attention, "_SMALL_MASK", 100)
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
     drawn_from = spy_on_logits(monkeypatch, lambda: draw.randrange(3))
     engine, rows = (

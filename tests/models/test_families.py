@@ -1,6 +1,7 @@
 """Each family against `transformers`, in what it computes and in what it writes."""
 
 import json
+import re
 
 import numpy as np
 import paddle
@@ -21,7 +22,7 @@ from erniekit.ops.cpu.portable import PortableCpuOps
 
 
 @pytest.mark.parametrize("ops", [OneDnnOps("float32"), PortableCpuOps(), reference.Ops()], ids=type)
-@pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
+@pytest.mark.parametrize("name", [*cases.TEXT_FAMILIES, *cases.SECOND_CASES])
 def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_LOGITS", 96 * 32)  # Some are kept, and some recomputed.
     monkeypatch.setattr(layers, "KEPT_CHUNKS", 2)
@@ -32,7 +33,7 @@ def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     (-model(sequence(model, cases.IDS))[:-1].mean()).backward()
     assert model.trained_parameters().keys() == expected.keys() - {"logits"}
     for key, parameter in model.trained_parameters().items():
-        is_linear = "_proj.weight" in key and parameter.ndim == 2
+        is_linear = re.search(r"_proj\w*\.weight", key) and parameter.ndim == 2
         gradient = parameter.grad.numpy().T if is_linear else parameter.grad.numpy()
         np.testing.assert_allclose(gradient, expected[key], rtol=1e-3, atol=1e-5)
 
@@ -76,8 +77,8 @@ def test_half_precision_weights_load_and_save(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mixtral"}, "mixtral"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2}}, "yarn"),
+        ({"model_type": "mixtral"}, "mixtral.*deepseek_v3"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act: gelu"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

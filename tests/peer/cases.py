@@ -55,7 +55,39 @@ _GRANITE = {
     "logits_scaling": 1.5,
 }
 _ROUTED = {"num_hidden_layers": 3, "head_dim": 8, "moe_intermediate_size": 12}
-#: model_type -> its settings besides SIZES, and how `transformers` saves it.
+_BFLOAT16 = {"dtype": "bfloat16"}
+#: The tokens that these families name by default are beyond this vocabulary.
+_NO_TOKENS = {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 2}
+_WINDOWS = {"sliding_window": 11, "num_hidden_layers": 3}
+_LAYER_TYPES = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e3,
+    "partial_rotary_factor": 0.6,
+    "short_factor": [1.0, 1.4, 2.5],
+    "long_factor": [3.0, 5.0, 9.0],
+}
+_GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e3, "factor": 8.0},
+}
+_SIGMOID_ROUTED = {
+    **{"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 20},
+    **{"n_routed_experts": 9, "num_experts_per_tok": 4, "n_shared_experts": 2},
+    **{"n_group": 3, "topk_group": 2, "routed_scaling_factor": 1.7},
+}
+_LATENT = {
+    **{"num_key_value_heads": 4, "q_lora_rank": 13, "kv_lora_rank": 11},
+    **{"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 5},
+}
+#: model_type -> its settings besides SIZES, and how `transformers` saves it. A name with "+" is
+#: a second case of the family before that.
 FAMILIES = {
     "llama": ({"rope_parameters": _LLAMA3_ROPE, "mlp_bias": True, "head_dim": 8}, _FLOAT32),
     "qwen2": ({}, _SHARDED),
@@ -73,12 +105,58 @@ FAMILIES = {
         _FLOAT32,
     ),
     "granitemoe": (_GRANITE | {"num_local_experts": 4}, {"dtype": "bfloat16"}),
+    "qwen3+yarn": (
+        {"head_dim": 10, "rope_parameters": _YARN, "max_position_embeddings": 512},
+        _BFLOAT16,
+    ),
+    "mistral": ({"sliding_window": 11, "head_dim": 10}, _BFLOAT16),
+    "olmo2": (_NO_TOKENS, _BFLOAT16),
+    "olmo3": (
+        _NO_TOKENS
+        | _WINDOWS
+        | _LAYER_TYPES
+        | {"rope_scaling": _YARN | {"attention_factor": 1.2}, "max_position_embeddings": 512},
+        _BFLOAT16,
+    ),
+    "smollm3": (_NO_TOKENS | {"num_hidden_layers": 3, "no_rope_layers": [1, 0, 1]}, _BFLOAT16),
+    "phi3": (
+        _NO_TOKENS
+        | {"hidden_size": 40, "sliding_window": 13, "rope_parameters": _LONGROPE}
+        | {"original_max_position_embeddings": 512, "max_position_embeddings": 4096},
+        _BFLOAT16,
+    ),
+    "gemma3_text": (
+        _NO_TOKENS
+        | _WINDOWS
+        | _LAYER_TYPES
+        | {"head_dim": 10, "query_pre_attn_scalar": 7, "rope_parameters": _GEMMA_ROPES}
+        | {"final_logit_softcapping": 3.0},
+        _BFLOAT16,
+    ),
+    "glm4_moe": (
+        _NO_TOKENS
+        | _SIGMOID_ROUTED
+        | {"head_dim": 12, "attention_bias": True, "use_qk_norm": True},
+        _BFLOAT16,
+    ),
+    "glm4_moe_lite": (
+        _NO_TOKENS | _SIGMOID_ROUTED | _LATENT | {"q_lora_rank": None, "v_head_dim": 21},
+        _BFLOAT16,
+    ),
+    "deepseek_v3": (
+        _NO_TOKENS
+        | _SIGMOID_ROUTED
+        | _LATENT
+        | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}
+        | {"max_position_embeddings": 512},
+        _BFLOAT16,
+    ),
 }
-MIXTURES = [name for name in FAMILIES if name.endswith("moe")]
 #: The others have their goldens from vision_cases.py.
 TEXT_FAMILIES = [name for name in registry.FAMILIES if name not in registry.PROCESSORS]
+SECOND_CASES = [name for name in FAMILIES if "+" in name]
 #: What docs/architecture.md adds as its example.
-EXAMPLE_FAMILIES = {"mistral": ({"sliding_window": None}, _FLOAT32)}
+EXAMPLE_FAMILIES = {"ministral": (_WINDOWS | _LAYER_TYPES | {"head_dim": 10}, _BFLOAT16)}
 #: Two long prefixes, one inside the other, a copy, a prompt that begins another, and strangers.
 PROMPTS = [
     *(IDS[:100] + IDS[n : n + 3 * n] for n in range(1, 8)),
@@ -158,6 +236,12 @@ def tune(folder, model, *settings):
     common += ["learning_rate=3e-3", "lora_rank=2", "max_steps=6", "batch_size=1", "device=cpu"]
     _erniekit("train", *common, f"output_dir={folder}/run", *settings)
     return folder / "run"
+
+
+def tune_family(name, folder):
+    """A default LoRA run on a family's model. Returns that model's folder and the run's."""
+    base = with_tokenizer(name, folder / f"{name}-base")
+    return base, tune(folder / name, base, "learning_rate=2e-2", "max_steps=2", "do_eval=false")
 
 
 def form(folder):

@@ -31,6 +31,9 @@ def random_models(folder, models, ids):
         model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
         for parameter in model.parameters():
             parameter.data.normal_(float(parameter.ndim == 1), 0.15)
+        for key, buffer in model.named_buffers():
+            if "e_score_correction_bias" in key:
+                buffer.normal_(0, 0.15)
         model.to(getattr(torch, saving.pop("dtype"))).save_pretrained(folder / name, **saving)
         model = load(folder / name)
         output = model(torch.tensor([ids]), labels=torch.tensor([ids]))

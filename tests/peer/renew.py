@@ -45,7 +45,7 @@ def store_arrays(folder, arrays):
 
 def families(scratch):
     models = {
-        name: (cases.SIZES | settings | {"model_type": name}, saving)
+        name: (cases.SIZES | settings | {"model_type": name.partition("+")[0]}, saving)
         for name, (settings, saving) in (cases.FAMILIES | cases.EXAMPLE_FAMILIES).items()
     }
     shutil.rmtree(GOLDENS / "families", ignore_errors=True)
@@ -90,6 +90,22 @@ def written(scratch):
     ours, theirs = ask("prompts", scratch, cases=[(f, turn, None) for f in (*models["full"], base)])
     assert ours == theirs
     store("accepted", {name: cases.form(paths[-1]) for name, paths in models.items()})
+
+
+def family_adapters(scratch):
+    models = {}
+    for name in cases.TEXT_FAMILIES:
+        base, run = cases.tune_family(name, scratch)
+        assert main(["export", str(run)]) == 0
+        models |= {name: [base, run / "adapter"], f"{name} merged": [run / "export"]}
+    logits = ask("logits", scratch, models=models, ids=IDS[:20])
+    for name in cases.TEXT_FAMILIES:
+        np.testing.assert_allclose(logits[f"{name} merged"], logits[name], rtol=0, atol=1e-4)
+        (target := GOLDENS / "family_adapters" / name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(models[name][1] / "adapter_model.safetensors", target)
+        description = cases.form(models[name][1])["adapter_config.json"]
+        store(f"family_adapters/{name}/adapter_config", description)
+        store_arrays(target, {"logits": logits[name][-1]})
 
 
 def mixtures(scratch):
@@ -271,7 +287,7 @@ def real_vision(scratch):
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
     of_text = (families, greedy, written, mixtures, curve, preferences, renderings, real_model)
-    of_text += (losses, pefts, chain)
+    of_text += (family_adapters, losses, pefts, chain)
     for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:

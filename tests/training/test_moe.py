@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from peer import cases, moe_cases
+from peer import moe_cases
 from support.marks import slow
 from support.rows import random_chats, random_pairs
 from support.running import metrics, result_bytes, rewind
@@ -17,7 +17,9 @@ ROWS = {
 
 
 @pytest.mark.parametrize("tuning", [slow("Full"), "LoRA"])
-@pytest.mark.parametrize(("stage", "family"), zip(ROWS, cases.MIXTURES, strict=True))
+@pytest.mark.parametrize(
+    ("stage", "family"), [*zip(ROWS, ("ernie4_5_moe", "qwen3_moe", "granitemoe"))]
+)
 def test_a_run_learns_and_resumes_to_the_bit(cli, config, data, tmp_path, stage, family, tuning):
     base, rows = moe_cases.write_model(family, tmp_path / "base"), data(ROWS[stage])
     words = [config, f"model_name_or_path={base}", f"stage={stage}", f"fine_tuning={tuning}"]

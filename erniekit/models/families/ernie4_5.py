@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from erniekit.models.config import ModelConfig, MoEConfig
-from erniekit.models.family import Family, MoEFamily
+from erniekit.models.attention import AttentionConfig, head_dim_of
+from erniekit.models.config import FeedForwardConfig, ModelConfig
+from erniekit.models.family import Family, implementing, stack_experts
+from erniekit.models.mlp import MLPConfig
+from erniekit.models.moe import MoEConfig
+from erniekit.models.rope import Rope
 from erniekit.models.tensor_refs import TensorRef, WeightRef
 
 
@@ -12,31 +16,41 @@ class Ernie45(Family):
     """Dense ERNIE 4.5: Llama with interleaved RoPE."""
 
     class_name = "Ernie4_5ForCausalLM"
-    defaults = {
+    defaults: Mapping[str, Any] = {
         "head_dim": 128,
         "rms_norm_eps": 1e-5,
         "rope_theta": 5e5,
         "tie_word_embeddings": True,
     }
+    interleaves_rope = True
 
-    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+    def read_mixer(self, hf_config: Mapping[str, Any], number: int) -> AttentionConfig:
+        rope = Rope.from_hf(hf_config, head_dim_of(hf_config), interleaved=self.interleaves_rope)
         bias = hf_config.get("use_bias", False)
-        return ModelConfig.from_hf(
-            hf_config, rope_interleaved=True, qkv_bias=bias, o_proj_bias=bias, mlp_bias=bias
-        )
+        return AttentionConfig.from_hf(hf_config, rope=rope, qkv_bias=bias, o_proj_bias=bias)
+
+    def read_feed_forward(self, hf_config: Mapping[str, Any], number: int) -> FeedForwardConfig:
+        bias = hf_config.get("use_bias", False)
+        return MLPConfig(intermediate_size=hf_config["intermediate_size"], bias=bias)
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:
         if any(tensor.name.startswith("ernie.") for tensor in tensors):
-            return dict(_from_paddle_layout(config, tensors))
+            return stack_experts(config, dict(_from_paddle_layout(config, tensors)))
         return super().map_weights(config, tensors)
+
+    def saved_as(self, path: str, ref: WeightRef) -> WeightRef:
+        """Write the layout of `transformers`, whichever the base has."""
+        return TensorRef(ref.parts[0].file, path, ref.hf_shape)
 
 
 def _from_paddle_layout(
     config: ModelConfig, tensors: list[TensorRef]
 ) -> Iterator[tuple[str, TensorRef]]:
     """Map the tensors of a `-Paddle` repository, where weights are [in, out] and some are fused."""
-    query_width = config.num_attention_heads * config.head_dim
-    key_width = config.num_key_value_heads * config.head_dim
+    attention = config.layers[0].mixer
+    assert isinstance(attention, AttentionConfig)
+    query_width = attention.num_heads * attention.head_dim
+    key_width = attention.num_kv_heads * attention.head_dim
     for tensor in tensors:
         fused = {
             "qkv_proj": {"q_proj": query_width, "k_proj": key_width, "v_proj": key_width},
@@ -57,11 +71,10 @@ def _from_paddle_layout(
             yield path, tensor
 
 
-class Ernie45Moe(MoEFamily):
+class Ernie45Moe(Ernie45):
     """ERNIE 4.5 MoE, with shared experts, a float32 router and a correction bias."""
 
     class_name = "Ernie4_5_MoeForCausalLM"
-    dense = Ernie45()
     defaults = {
         **{key: value for key, value in Ernie45.defaults.items() if key != "head_dim"},
         "moe_num_experts": 64,
@@ -75,7 +88,7 @@ class Ernie45Moe(MoEFamily):
         "moe_use_aux_free": True,
     }
     implemented = {
-        **MoEFamily.implemented,
+        **implementing("moe_num_experts", "num_experts"),
         "use_bias": (False,),
         "moe_gate_act": ("softmax",),
         "moe_group_experts": (False,),
@@ -83,15 +96,16 @@ class Ernie45Moe(MoEFamily):
         "moe_use_token_type_bias": (False,),
     }
 
-    def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
+    def read_feed_forward(self, hf_config: Mapping[str, Any], number: int) -> FeedForwardConfig:
         first, last = hf_config["moe_layer_start_index"], hf_config["moe_layer_end_index"]
         indices = range(hf_config["num_hidden_layers"])[first : None if last == -1 else last + 1]
-        interval, width = hf_config["moe_layer_interval"], hf_config["moe_intermediate_size"]
+        if number not in indices or (number + 1) % hf_config["moe_layer_interval"]:
+            return super().read_feed_forward(hf_config, number)
+        width = hf_config["moe_intermediate_size"]
         return MoEConfig(
             num_experts=hf_config["moe_num_experts"],
             top_k=hf_config["moe_k"],
             intermediate_size=width,
-            layer_indices=tuple(n for n in indices if (n + 1) % interval == 0),
             shared_expert_intermediate_size=width * hf_config["moe_num_shared_experts"],
             norm_min=hf_config["moe_norm_min"],
             has_correction_bias=True,
@@ -103,6 +117,10 @@ class Ernie45Moe(MoEFamily):
         refs = super().map_weights(config, tensors).items()
         return {path.replace("mlp.moe_statics", "mlp.gate.moe_statics"): ref for path, ref in refs}
 
-    def is_unused(self, name: str) -> bool:
+    def saved_as(self, path: str, ref: WeightRef) -> WeightRef:
+        """Keep the base model's names and layout."""
+        return ref
+
+    def is_unused(self, config: ModelConfig, name: str) -> bool:
         """Skip the multi-token prediction layer, which only speculative decoding uses."""
         return ".mtp_" in f".{name}"

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from erniekit.models.config import ModelConfig, MoEConfig
+from erniekit.models.attention import AttentionConfig
+from erniekit.models.config import FeedForwardConfig, ModelConfig
 from erniekit.models.families.llama import Llama
-from erniekit.models.family import MoEFamily
-from erniekit.models.moe import MoENames
+from erniekit.models.moe import MoEConfig
 from erniekit.models.tensor_refs import TensorRef, WeightRef
 
 #: A layer's name in the files -> its name in our MoE layer.
@@ -26,33 +26,34 @@ class Granite(Llama):
     training_only = ("attention_dropout",)  # Published models have it.
 
     def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
-        llama = super().read_config(hf_config)
-        # `attention_multiplier` replaces 1/sqrt(head_dim).
-        score_multiplier = hf_config.get("attention_multiplier", 1.0) * math.sqrt(llama.head_dim)
-        return dataclasses.replace(
-            llama,
+        return ModelConfig.from_hf(
+            hf_config,
+            self.read_layers(hf_config),
             embedding_multiplier=hf_config.get("embedding_multiplier", 1.0),
-            attention_score_multiplier=score_multiplier,
             residual_multiplier=hf_config.get("residual_multiplier", 1.0),
             logit_multiplier=1 / hf_config.get("logits_scaling", 1.0),
         )
 
+    def read_mixer(self, hf_config: Mapping[str, Any], number: int) -> AttentionConfig:
+        attention = super().read_mixer(hf_config, number)
+        # `attention_multiplier` replaces 1/sqrt(head_dim).
+        multiplier = hf_config.get("attention_multiplier", 1.0) * math.sqrt(attention.head_dim)
+        return dataclasses.replace(attention, score_multiplier=multiplier)
 
-class GraniteMoe(MoEFamily):
+
+class GraniteMoe(Granite):
     """Granite 3 with experts in every layer, which its files hold already stacked."""
 
     class_name = "GraniteMoeForCausalLM"
-    dense = Granite()
-    training_only = Granite.training_only
-    names = MoENames("block_sparse_moe", "router")
     defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
-    def read_moe_config(self, hf_config: Mapping[str, Any]) -> MoEConfig:
+    def read_feed_forward(self, hf_config: Mapping[str, Any], number: int) -> FeedForwardConfig:
         return MoEConfig(
             num_experts=hf_config["num_local_experts"],
             top_k=hf_config["num_experts_per_tok"],
             intermediate_size=hf_config["intermediate_size"],
-            layer_indices=tuple(range(hf_config["num_hidden_layers"])),
+            block_name="block_sparse_moe",
+            router_name="router",
         )
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:

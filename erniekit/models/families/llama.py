@@ -3,17 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from erniekit.models.config import ModelConfig
-from erniekit.models.family import Family
+from erniekit.models.attention import AttentionConfig
+from erniekit.models.config import FeedForwardConfig
+from erniekit.models.family import Family, implementing
+from erniekit.models.mlp import MLPConfig
 
 
 class Llama(Family):
     """Llama, with optional biases and no sliding window."""
 
     class_name = "LlamaForCausalLM"
-    implemented = {**Family.implemented, "sliding_window": ()}
+    implemented = implementing(sliding_window=())
 
-    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+    def read_mixer(self, hf_config: Mapping[str, Any], number: int) -> AttentionConfig:
         bias = hf_config.get("attention_bias", False)
-        mlp_bias = hf_config.get("mlp_bias", False)
-        return ModelConfig.from_hf(hf_config, qkv_bias=bias, o_proj_bias=bias, mlp_bias=mlp_bias)
+        return AttentionConfig.from_hf(hf_config, qkv_bias=bias, o_proj_bias=bias)
+
+    def read_feed_forward(self, hf_config: Mapping[str, Any], number: int) -> FeedForwardConfig:
+        bias = hf_config.get("mlp_bias", False)
+        return MLPConfig(intermediate_size=hf_config["intermediate_size"], bias=bias)

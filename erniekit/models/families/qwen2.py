@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from erniekit.models.config import ModelConfig
-from erniekit.models.family import Family
+from erniekit.models.attention import AttentionConfig
+from erniekit.models.families.llama import Llama
+from erniekit.models.family import implementing
 
 
-class Qwen2(Family):
+class Qwen2(Llama):
     """Qwen2: Llama with a bias on the query, key and value projections."""
 
     class_name = "Qwen2ForCausalLM"
+    implemented = implementing()  # Its `sliding_window` counts only with `use_sliding_window`.
 
-    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
-        mlp_bias = hf_config.get("mlp_bias", False)
-        return ModelConfig.from_hf(hf_config, qkv_bias=True, mlp_bias=mlp_bias)
+    def read_mixer(self, hf_config: Mapping[str, Any], number: int) -> AttentionConfig:
+        return AttentionConfig.from_hf(hf_config, qkv_bias=True)

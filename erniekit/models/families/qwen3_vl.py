@@ -1,7 +1,7 @@
 """Dense Qwen3-VL. Some inner layers of its vision encoder also feed the decoder (DeepStack)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -9,9 +9,9 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from erniekit.models import vision_encoder as vit
-from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
+from erniekit.models.config import ModelConfig, VisionEncoderConfig
 from erniekit.models.families.qwen3 import Qwen3
-from erniekit.models.family import VisionFamily
+from erniekit.models.family import Family, VisionFamily
 from erniekit.models.layers import Linear, place
 from erniekit.models.model import Model
 from erniekit.models.rope import rope_options
@@ -27,14 +27,16 @@ class Qwen3VL(VisionFamily):
     """A vision transformer at native resolution, and a Qwen3 decoder with interleaved M-RoPE."""
 
     class_name = "Qwen3VLForConditionalGeneration"
-    defaults = {"head_dim": 128, "rope_theta": 5e5}
+    decoder: Family = Qwen3()
+    defaults: Mapping[str, Any] = {"head_dim": 128, "rope_theta": 5e5}
+    #: The default, for a config.json that has none.
+    mrope_section = (24, 20, 20)
     implemented = {**VisionFamily.implemented, "mrope_interleaved": (True,)}
 
-    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
-        decoder = Qwen3().read_config(hf_config)
+    def read_vision_config(self, hf_config: Mapping[str, Any]) -> VisionEncoderConfig:
         hf_vision = hf_config["vision_config"]
         depth, heads = hf_vision["depth"], hf_vision["num_heads"]
-        vision = VisionEncoderConfig.from_hf(
+        return VisionEncoderConfig.from_hf(
             hf_vision | {"num_hidden_layers": depth, "num_attention_heads": heads},
             position_table_side=math.isqrt(hf_vision["num_position_embeddings"]),
             spatial_merge_size=hf_vision["spatial_merge_size"],
@@ -43,16 +45,16 @@ class Qwen3VL(VisionFamily):
             temporal_patch_size=hf_vision["temporal_patch_size"],
             deepstack_layers=tuple(hf_vision["deepstack_visual_indexes"]),
         )
-        # Frequencies cycle through time, row and column. Past its section, an axis yields to time.
-        sections = rope_options(hf_config).get("mrope_section", (24, 20, 20))
-        axes = []
-        for frequency in range(decoder.head_dim // 2):
+
+    def read_mrope_axes(self, hf_config: Mapping[str, Any], frequencies: int) -> Iterator[int]:
+        """Cycle through time, row and column. Past its section, an axis yields to time."""
+        sections = rope_options(hf_config).get("mrope_section", self.mrope_section)
+        for frequency in range(frequencies):
             cycle, axis = divmod(frequency, 3)
-            axes.append(axis if cycle < sections[axis] else 0)
-        return VisionModelConfig.from_parts(decoder, vision, tuple(axes))
+            yield axis if cycle < sections[axis] else 0
 
     def build(self, config: ModelConfig, ops: Ops) -> Model:
-        assert isinstance(config, VisionModelConfig)
+        assert config.vision_config
         visual = _Visual(config, ops)
         encoder = VisionEncoder(
             config.vision_config,
@@ -68,8 +70,9 @@ class Qwen3VL(VisionFamily):
 class _Visual(nn.Layer):
     """The vision transformer and its projectors, under the names that `transformers` gives them."""
 
-    def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
+        assert config.vision_config
         self._config = vision = config.vision_config
         place(self, "patch_embed.proj", vit.PatchEmbedding(vision))
         self.pos_embed = vit.PositionTable(vision)
@@ -101,8 +104,9 @@ class _Visual(nn.Layer):
 class _Merger(nn.Layer):
     """A projector. It normalises each patch or each merged token, as `norm_size` says."""
 
-    def __init__(self, config: VisionModelConfig, norm_size: int, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, norm_size: int, ops: Ops) -> None:
         super().__init__()
+        assert config.vision_config
         self._width = config.vision_config.merged_size
         self.norm = vit.LayerNorm(norm_size, 1e-6)
         self.linear_fc1 = Linear(self._width, self._width, True, ops)

@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from erniekit.models.config import ModelConfig, VisionEncoderConfig, VisionModelConfig
+from erniekit.models.config import ModelConfig, VisionEncoderConfig
 from erniekit.models.families.llama import Llama
 from erniekit.models.family import VisionFamily
 from erniekit.models.layers import Linear, place
@@ -19,6 +19,7 @@ class Idefics3(VisionFamily):
     """Idefics3. A config that asks for a resampler is refused."""
 
     class_name = "Idefics3ForConditionalGeneration"
+    decoder = Llama()
     defaults = {"scale_factor": 2}
     implemented = {
         **VisionFamily.implemented,
@@ -32,14 +33,13 @@ class Idefics3(VisionFamily):
         "num_attention_heads": 16,
     }
 
-    def read_config(self, hf_config: Mapping[str, Any]) -> ModelConfig:
+    def read_vision_config(self, hf_config: Mapping[str, Any]) -> VisionEncoderConfig:
         hf_vision = hf_config["vision_config"]
         side = hf_vision["image_size"] // hf_vision["patch_size"]
         merge_size = hf_config["scale_factor"]
-        vision = VisionEncoderConfig.from_hf(
+        return VisionEncoderConfig.from_hf(
             hf_vision, position_table_side=side, spatial_merge_size=merge_size
         )
-        return VisionModelConfig.from_parts(Llama().read_config(hf_config), vision)
 
     def unsupported_options(self, hf_config: Mapping[str, Any]) -> Iterator[str]:
         yield from super().unsupported_options(hf_config)
@@ -47,7 +47,7 @@ class Idefics3(VisionFamily):
             yield f"a decoder of type {decoder}"
 
     def build(self, config: ModelConfig, ops: Ops) -> Model:
-        assert isinstance(config, VisionModelConfig)
+        assert config.vision_config
         siglip, connector = SiglipEncoder(config.vision_config, ops), _Connector(config, ops)
         layers = {"model.vision_model": siglip, "model.connector": connector}
         encoder = VisionEncoder.from_layers(config.vision_config, ops, siglip, connector)
@@ -63,8 +63,9 @@ class SmolVLM(Idefics3):
 class _Connector(nn.Layer):
     """The projector: one linear layer on the merged patches of each token."""
 
-    def __init__(self, config: VisionModelConfig, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
+        assert config.vision_config
         self._width = config.vision_config.merged_size
         place(self, "modality_projection.proj", Linear(self._width, config.hidden_size, False, ops))
 

@@ -79,15 +79,22 @@ class OneDnnAttention:
     arrays: Mapping[str, Array] = {}  # The CPU is its own host, so nothing is uploaded.
 
     def __init__(self, layout: AttentionLayout, dtype: np.dtype[Any]) -> None:
-        self._layout = until, _, heads, kv_heads = layout
+        self._layout = until, _, (heads, kv_heads, _, window, _) = layout
         self._dtype = dtype
         self._blocks = []
         group = heads // kv_heads
+        depths = layout.depths() if window else until[:0]
         for queries, keys in attention_blocks(until):
             first, last = queries[[0, -1]]
-            later = keys[np.append((keys > first) | (until[keys] <= last), True).argmax() :]
             query_rows = queries.repeat(group)[:, None]
-            mask = ((query_rows < later) | (query_rows >= until[later])) * np.float32(MASKED_SCORE)
+            if window and depths[queries].max() >= window:
+                keys = keys[depths[keys] > depths[queries].min() - window]
+                is_masked = (query_rows < keys) | (query_rows >= until[keys])
+                is_masked |= depths[query_rows] - depths[keys] >= window
+            else:
+                later = keys[np.append((keys > first) | (until[keys] <= last), True).argmax() :]
+                is_masked = (query_rows < later) | (query_rows >= until[later])
+            mask = is_masked * np.float32(MASKED_SCORE)
             self._blocks.append(_MaskedBlock(slice(first * group, (last + 1) * group), keys, mask))
 
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
@@ -117,7 +124,7 @@ class _Workspace:
     def __init__(
         self, layout: AttentionLayout, blocks: list[_MaskedBlock], dtype: np.dtype[Any], dim: int
     ) -> None:
-        until, _, heads, kv_heads = layout
+        until, _, (heads, kv_heads, *_) = layout
         size = kv_heads, len(until) * heads // kv_heads, dim
         keys = empty((2, kv_heads, len(until), dim), dtype)
         self.arrays = _Buffers(empty(size, dtype), empty(size, dtype), empty(size), keys)

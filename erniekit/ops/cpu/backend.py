@@ -128,10 +128,12 @@ class OneDnnOps(Ops):
         return layers.build_rope(cos, sin, interleaved, rotate_rows)
 
     def attention(self, layout: AttentionLayout) -> Attention:
+        if layout.shape.has_sinks:
+            return super().attention(layout)
         return OneDnnAttention(layout, self._dtype)
 
     def kv_attention(self, layout: KVLayout) -> Attention | None:
-        return InPlaceAttention(layout) if mkl.library() else None
+        return InPlaceAttention(layout) if mkl.library() and not layout.shape.has_sinks else None
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         return layers.LabelLogprobs.apply(hidden, head, self._head_job(head, labels))

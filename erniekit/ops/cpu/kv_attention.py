@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from paddle import Tensor
 
-from erniekit.ops.attention import MASKED_SCORE, Attend, AttentionGroup, KVLayout, KVTables, Slots
+from erniekit.ops.attention import MASKED_SCORE, Attend, AttentionGroup, KVLayout, KVStore, Slots
 from erniekit.ops.cpu import mkl
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, empty, empty_tensor
 from erniekit.ops.cpu.onednn import bind_softmax
@@ -35,7 +35,7 @@ class InPlaceAttention:
     arrays: Mapping[str, Array] = {}
 
     def __init__(self, layout: KVLayout) -> None:
-        self._cache, self._written, groups, heads, _, dim = layout
+        self._cache, self._written, groups, (heads, _, dim, *_) = layout
         self._order = layout.query_rows(np.concatenate([group.queries for group in groups]))
         self._queries, self._results = both = empty((2, *self._order.shape, dim))
         ends = np.cumsum([len(group.queries) for group in groups]) * (heads // len(self._order))
@@ -64,14 +64,17 @@ class _Block:
     """The matmuls and the softmax of one attention group."""
 
     def __init__(
-        self, group: AttentionGroup, cache: KVTables, queries_and_results: Array, memory: Array
+        self, group: AttentionGroup, cache: KVStore, queries_and_results: Array, memory: Array
     ) -> None:
         queries, results = queries_and_results
         (kv_heads, rows, dim), width = queries.shape, _padded_width(group)
-        per_head, first_masked = rows // len(group.queries), group.seen.min()
+        per_head = rows // len(group.queries)
+        first_masked = group.seen.min() if group.first_seen is None else 0
         scores = memory[: kv_heads * rows * width].reshape(kv_heads, rows, width)
         self._last_scores = scores[:, :, first_masked:]
         self._is_masked = np.arange(first_masked, width) >= group.seen.repeat(per_head)[:, None]
+        if group.first_seen is not None:
+            self._is_masked |= np.arange(width) < group.first_seen.repeat(per_head)[:, None]
         self._softmax = bind_softmax(*[scores.reshape(-1, width)] * 2)
 
         def operands(runs: Sequence[_Run], heads: Array) -> tuple[mkl.Matrices, ...]:

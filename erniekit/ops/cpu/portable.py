@@ -65,6 +65,8 @@ class PortableCpuOps(Ops):
         return layers.build_rope(cos, sin, interleaved, RoPE.apply)
 
     def attention(self, layout: AttentionLayout) -> Attention:
+        if layout.shape.window or layout.shape.has_sinks:
+            return super().attention(layout)
         return _BlockAttention(layout)
 
     def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
@@ -219,7 +221,8 @@ class _BlockAttention:
     """
 
     def __init__(self, layout: AttentionLayout) -> None:
-        self._layout = until, _, heads, kv_heads = layout
+        until = layout.visible_until
+        self._heads = heads, kv_heads = layout.shape.heads, layout.shape.kv_heads
         queries, keys = zip(*attention_blocks(until))
         self._query_counts, self._key_counts = list(map(len, queries)), list(map(len, keys))
         query_rows = _rows_by_head(queries, heads)
@@ -233,7 +236,7 @@ class _BlockAttention:
         }
 
     def on_device(self, tensors: Mapping[str, Tensor]) -> Attend:
-        *_, heads, kv_heads = self._layout
+        heads, kv_heads = self._heads
         places = [tensors["queries"].split(self._query_counts)]
         places += [tensors[name].split(self._key_counts) for name in ("keys", "keys_until")]
         masks = [additive_mask(*block).tile([heads // kv_heads, 1]) for block in zip(*places)]

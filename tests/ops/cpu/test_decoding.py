@@ -14,16 +14,20 @@ from erniekit.checkpoint import loading
 from erniekit.checkpoint.loading import WeightLoader, empty_model
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.config.runtime import Runtime
-from erniekit.inference.attention import cached_attention
-from erniekit.inference.kv_cache import KVCache, SequenceSlice
+from erniekit.inference.kv_cache import KVCache
 from erniekit.inference.scheduler import Scheduler
-from erniekit.models.decoder import Decoder
-from erniekit.models.layers import DecoderLayer, select_rows
+from erniekit.models.decoder import Decoder, DecoderLayer
+from erniekit.models.layers import select_rows
 from erniekit.models.lora import LoRA, add_adapters, get_adapters
+from erniekit.ops.attention import SequenceSlice
 from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kv_attention import InPlaceAttention
 from erniekit.ops.fused import dtype_name
+from erniekit.ops.kv_attention import KVTables
 from erniekit.ops.reference import Ops
+
+#: The families whose layers have only operations that the decode graph has.
+CAPTURED = ["llama", "qwen2", "qwen3", "ernie4_5", "granite", "mistral", "smollm3", "olmo2"]
 
 
 @pytest.fixture
@@ -59,7 +63,7 @@ def adapted(folder, stored, computed):
 @pytest.mark.parametrize(
     ("stored", "computed"), [("float32",) * 2, ("bfloat16",) * 2, ("bfloat16", "float32")]
 )
-@pytest.mark.parametrize("name", [name for name in cases.TEXT_FAMILIES if "moe" not in name])
+@pytest.mark.parametrize("name", CAPTURED)
 def test_a_decode_graph_with_adapters_gives_the_logits_of_a_plain_pass(
     model, bfloat16, name, stored, computed, graphs, monkeypatch
 ):
@@ -156,15 +160,15 @@ def test_a_decoder_with_its_own_hidden_states_generates_the_references_tokens(mo
 
 def test_a_sequence_with_nans_harms_no_other(model):
     loaded = load(model)
-    config = loaded.config
-    cache = KVCache(config)
+    config = loaded.config.layers[0].mixer
+    cache = KVCache(loaded)
     cache.grow(60)
-    heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+    heads = config.num_heads, config.num_kv_heads, config.num_kv_heads
     given = [np.ones((49, count, config.head_dim), np.float32) for count in heads]
     for array in given:
         array[:40] = np.nan
     sequences = [SequenceSlice(cache.take(new), new) for new in (40, 8, 1)]
-    attention = cached_attention(loaded.ops, cache, sequences)
+    attention = cache.prepare(sequences)
     assert isinstance(attention, InPlaceAttention)
     attend = attention.on_device({})
     np.testing.assert_allclose(attend(0, *map(paddle.to_tensor, given)).numpy()[40:], 1, atol=1e-6)
@@ -188,7 +192,7 @@ def test_a_failed_pass_frees_its_kv_cache(model, monkeypatch):
     scheduler.add(*rows_for(model, [[1, 2]], max_new_tokens=5))
     scheduler.step()
     cache = weakref.ref(scheduler._cache)
-    monkeypatch.setattr(KVCache, "tables", lambda *_: bytearray(1 << 60))
+    monkeypatch.setattr(KVTables, "tables", lambda *_: bytearray(1 << 60))
     with pytest.raises(MemoryError):
         scheduler.step()
     gc.collect()

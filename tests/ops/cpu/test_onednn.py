@@ -13,7 +13,7 @@ from support import tiny
 from support.running import run_all
 
 from erniekit.diagnostics.doctor import worst_error
-from erniekit.ops.attention import AttentionLayout
+from erniekit.ops.attention import AttentionLayout, AttentionShape
 from erniekit.ops.cpu import onednn, threads
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, as_array, dithered, empty_tensor
 from erniekit.ops.cpu.backend import OneDnnOps
@@ -72,7 +72,9 @@ def test_two_layers_of_attention_on_any_forest_equal_the_reference(dtype, seed, 
         int(random.choice([3, 200, 500])),
         [(4, 2), (3, 1), (2, 2)][seed % 3],
     )
-    layout = AttentionLayout(random_forest(random, length), [length], heads, kv_heads)
+    layout = AttentionLayout(
+        random_forest(random, length), [length], AttentionShape(heads, kv_heads, 8)
+    )
     values = [random.normal(size=(length, n, 8)) for n in (heads, kv_heads, kv_heads, heads)]
 
     def run(ops):

@@ -1,0 +1,241 @@
+"""Attention as a token mixer: grouped-query attention with its options, and latent attention."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any, Literal
+
+import paddle
+from paddle import Tensor, nn
+
+from erniekit.data.batching.forest import FlatBatch
+from erniekit.models.config import MixerConfig, ModelConfig, PartMemory, StepSizes, stored_as
+from erniekit.models.layers import ForwardContext, Linear, RMSNorm, build_norm, scale, unset
+from erniekit.models.rope import Rope
+from erniekit.ops.attention import Attention, AttentionLayout, AttentionShape
+from erniekit.ops.fused import suits_flashmask
+from erniekit.ops.kv_attention import KVTables
+from erniekit.ops.reference import Ops
+
+#: In latent attention, whatever the model's other norms have.
+_LATENT_NORM_EPSILON = 1e-6
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionConfig(MixerConfig):
+    """One layer's grouped-query attention."""
+
+    num_heads: int = stored_as("num_attention_heads")
+    num_kv_heads: int = stored_as("num_key_value_heads")
+    head_dim: int = stored_as("head_dim")
+    #: A query sees this many keys, with its own. None for full attention.
+    window: int | None = stored_as("window", None)
+    qkv_bias: bool = stored_as("qkv_bias", False)
+    o_proj_bias: bool = stored_as("output_bias", False)
+    #: Whether queries and keys go through an RMSNorm, and whether that is over one head or all.
+    qk_norm: bool = stored_as("normalises_heads", False)
+    qk_norm_over: Literal["head", "all heads"] = stored_as("qk_norm_over", "head")
+    #: The factor on the scores, besides 1/sqrt(head_dim).
+    score_multiplier: float = stored_as("score_factor", 1.0)
+    #: Whether one `qkv_proj` gives all three, as in Phi.
+    fuses_qkv: bool = stored_as("fuses_qkv", False)
+    #: Whether `q_proj` also gives each head a gate, whose sigmoid multiplies that head's result.
+    gates_output: bool = stored_as("gates_output", False)
+    #: Whether each head has a learned logit in its softmax, which has no value (attention sinks).
+    has_sinks: bool = stored_as("has_sinks", False)
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(
+                f"its {self.num_heads} heads cannot share {self.num_kv_heads} KV heads"
+            )
+        if self.window is not None and not (isinstance(self.window, int) and self.window > 0):
+            raise ValueError(f"its sliding window is {self.window!r}")
+
+    @classmethod
+    def from_hf(cls, hf_config: Mapping[str, Any], **fields: Any) -> Any:
+        """Read the standard keys of config.json. `fields` are those that depend on the family."""
+        heads = hf_config["num_attention_heads"]
+        head_dim = fields.get("head_dim") or head_dim_of(hf_config)
+        standard = {
+            "num_heads": heads,
+            "num_kv_heads": hf_config.get("num_key_value_heads", heads),
+            "head_dim": head_dim,
+        }
+        if "rope" not in fields:
+            standard["rope"] = Rope.from_hf(hf_config, head_dim)
+        return cls(**standard | fields)
+
+    @property
+    def shape(self) -> AttentionShape:
+        sizes = self.num_heads, self.num_kv_heads, self.head_dim
+        return AttentionShape(*sizes, self.window, self.has_sinks)
+
+    @property
+    def layout_key(self) -> Hashable:
+        return self.shape
+
+    def build(self, model: ModelConfig, ops: Ops, number: int) -> nn.Layer:
+        return SelfAttention(self, model, ops, number)
+
+    def prepare(self, ops: Ops, flat: FlatBatch) -> Attention:
+        return ops.attention(AttentionLayout(flat.visible_until, flat.sizes, self.shape))
+
+    def new_cache(self) -> KVTables:
+        return KVTables(self.shape)
+
+    def memory(self, model: ModelConfig, step: StepSizes) -> PartMemory:
+        queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        values = (queries + keys) * self.qk_norm + 2 * queries * self.gates_output
+        saved = step.positions * (
+            2 * (queries + keys) * step.operand_bytes + values * step.value_bytes
+        )
+        if step.has_flashmask and suits_flashmask(self.shape):
+            return PartMemory(saved)
+        if step.on_cpu and not self.has_sinks:
+            # The arrays that all layers use, and three score tables for each of two threads.
+            shared = step.positions * (3 * queries + 6 * keys)
+            scores = 6 * step.block_pairs * self.num_heads / self.num_kv_heads
+            return PartMemory(saved, temporary=4 * (shared + scores))
+        scores = step.dense_pairs * self.num_heads
+        return PartMemory(
+            saved,
+            temporary=12 * scores + 4 * step.dense_pairs,
+            saved_scores=scores * (4 if step.value_bytes == 4 else 6),
+        )
+
+
+def head_dim_of(hf_config: Mapping[str, Any]) -> int:
+    return hf_config.get("head_dim", hf_config["hidden_size"] // hf_config["num_attention_heads"])
+
+
+class SelfAttention(nn.Layer):
+    """Grouped-query attention, with the options of `AttentionConfig`."""
+
+    def __init__(self, config: AttentionConfig, model: ModelConfig, ops: Ops, number: int) -> None:
+        super().__init__()
+        self._config, self._number = config, number
+        hidden = model.hidden_size
+        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self._widths = [2 * queries if config.gates_output else queries, keys, keys]
+        if config.fuses_qkv:
+            self.qkv_proj = Linear(hidden, sum(self._widths), config.qkv_bias, ops)
+        else:
+            self.q_proj, self.k_proj, self.v_proj = (
+                Linear(hidden, width, config.qkv_bias, ops) for width in self._widths
+            )
+        self.o_proj = Linear(queries, hidden, config.o_proj_bias, ops)
+        if config.qk_norm:
+            widths = (
+                (queries, keys) if config.qk_norm_over == "all heads" else [config.head_dim] * 2
+            )
+            self.q_norm, self.k_norm = (build_norm(model, ops, width) for width in widths)
+        if config.has_sinks:
+            self.sinks = self.create_parameter([config.num_heads], unset())
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        config, length = self._config, hidden.shape[0]
+        if config.fuses_qkv:
+            query, key, value = self.qkv_proj(hidden).split(self._widths, 1)
+        else:
+            query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        if config.qk_norm and config.qk_norm_over == "all heads":
+            query, key = self.q_norm(query), self.k_norm(key)
+        query = query.reshape([length, config.num_heads, -1])
+        key, value = (part.reshape([length, -1, config.head_dim]) for part in (key, value))
+        if config.gates_output:
+            query, gate = query.split([config.head_dim] * 2, 2)
+        if config.qk_norm and config.qk_norm_over == "head":
+            query, key = self.q_norm(query), self.k_norm(key)
+        # The keys are scaled, since they are smaller than the queries.
+        key = scale(key, config.score_multiplier)
+        query, key = context.rotate(config.rope, query, key)
+        sinks = [self.sinks] if config.has_sinks else []
+        attended = context.mix(self._number, query, key, value, *sinks)
+        if config.gates_output:
+            attended = attended * nn.functional.sigmoid(gate)
+        return self.o_proj(attended.reshape([length, -1]))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentAttentionConfig(AttentionConfig):
+    """Multi-head latent attention (MLA), whose keys and values come from one narrow projection.
+
+    They are expanded for every head, in the KV cache too. RoPE turns a head's last channels, whose
+    key all heads share. `head_dim` is that of queries and keys.
+    """
+
+    #: None if the queries come from the hidden state directly.
+    q_lora_rank: int | None = stored_as("q_lora_rank")
+    kv_lora_rank: int = stored_as("kv_lora_rank")
+    value_dim: int = stored_as("value_dim")
+
+    @property
+    def shape(self) -> AttentionShape:
+        """The kernels take one width for all three, so the narrower ones are padded."""
+        return super().shape._replace(head_dim=max(self.head_dim, self.value_dim))
+
+    def build(self, model: ModelConfig, ops: Ops, number: int) -> nn.Layer:
+        return LatentAttention(self, model, ops, number)
+
+    def memory(self, model: ModelConfig, step: StepSizes) -> PartMemory:
+        memory = super().memory(model, step)
+        latents = 2 * ((self.q_lora_rank or 0) + self.kv_lora_rank)
+        return memory._replace(saved=memory.saved + step.positions * latents * step.value_bytes)
+
+
+class LatentAttention(nn.Layer):
+    """The attention of DeepSeek-V3 and GLM-4.7-Flash."""
+
+    def __init__(
+        self, config: LatentAttentionConfig, model: ModelConfig, ops: Ops, number: int
+    ) -> None:
+        super().__init__()
+        assert config.rope
+        self._config, self._number = config, number
+        self._rotated, self._plain = config.rope.dim, config.head_dim - config.rope.dim
+        hidden, heads, latent = model.hidden_size, config.num_heads, config.kv_lora_rank
+        if config.q_lora_rank is None:
+            self.q_proj = Linear(hidden, heads * config.head_dim, False, ops)
+        else:
+            self.q_a_proj = Linear(hidden, config.q_lora_rank, config.qkv_bias, ops)
+            self.q_a_layernorm = RMSNorm(config.q_lora_rank, _LATENT_NORM_EPSILON, ops)
+            self.q_b_proj = Linear(config.q_lora_rank, heads * config.head_dim, False, ops)
+        self.kv_a_proj_with_mqa = Linear(hidden, latent + self._rotated, config.qkv_bias, ops)
+        self.kv_a_layernorm = RMSNorm(latent, _LATENT_NORM_EPSILON, ops)
+        self.kv_b_proj = Linear(latent, heads * (self._plain + config.value_dim), False, ops)
+        self.o_proj = Linear(heads * config.value_dim, hidden, config.o_proj_bias, ops)
+
+    def forward(self, hidden: Tensor, context: ForwardContext) -> Tensor:
+        config, length = self._config, hidden.shape[0]
+        if config.q_lora_rank is None:
+            query = self.q_proj(hidden)
+        else:
+            query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden)))
+        by_head = [length, config.num_heads, -1]
+        query, rotated_query = query.reshape(by_head).split([self._plain, self._rotated], 2)
+        latent, shared_key = self.kv_a_proj_with_mqa(hidden).split(
+            [config.kv_lora_rank, self._rotated], 1
+        )
+        expanded = self.kv_b_proj(self.kv_a_layernorm(latent)).reshape(by_head)
+        key, value = expanded.split([self._plain, config.value_dim], 2)
+        rotated_query, shared_key = context.rotate(
+            config.rope, rotated_query, shared_key.unsqueeze(1)
+        )
+        query = paddle.concat([query, rotated_query], 2)
+        key = paddle.concat([key, paddle.concat([shared_key] * config.num_heads, 1)], 2)
+        width = config.shape.head_dim
+        # The kernels divide the scores by the root of the padded width.
+        key = scale(key, config.score_multiplier * (width / config.head_dim) ** 0.5)
+        attended = context.mix(
+            self._number, *(_padded(part, width) for part in (query, key, value))
+        )
+        if config.value_dim < width:
+            attended, _ = attended.split([config.value_dim, width - config.value_dim], 2)
+        return self.o_proj(attended.reshape([length, -1]))
+
+
+def _padded(heads: Tensor, width: int) -> Tensor:
+    *rows, dim = heads.shape
+    if dim == width:
+        return heads
+    return paddle.concat([heads, paddle.zeros([*rows, width - dim], heads.dtype)], 2)
