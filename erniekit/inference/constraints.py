@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN
 from erniekit.data.processor import Processor
+from erniekit.data.tokenization.renderer import THINK_TAGS
 from erniekit.data.tokenization.replies import PROMPT_TAIL_TOKENS, ReplyParser
 from erniekit.data.tokenization.vocabulary import Place, as_list
 from erniekit.inference.grammar import AnswerFrame, allowed_tools, build_grammar, is_strict, refuse
@@ -118,6 +119,7 @@ class ConstraintCompiler:
     def _frame(self, prompt: Sequence[int]) -> AnswerFrame:
         parser = self._parser
         frame = AnswerFrame("none", parser.spacing, self._drops_space, *parser.around_answer)
+        frame = frame._replace(reasoning_tags=parser.reasoning_tags)
         if parser.opens_reasoning(prompt):
             return frame._replace(reasoning="open")
         if self._may_reason:
@@ -135,6 +137,8 @@ class ConstraintCompiler:
         template = self._processor.template
         if not (template and self._parser.has_template):
             return False
+        if self._parser.reasoning_tags != THINK_TAGS:  # The template has tags of its own.
+            return True
         has_tokens = THINK_OPEN in self._parser.tokenizer.added_tokens
         knows_tags = any(THINK_CLOSE in source for source in template.sources.values())
         return self._trained_to_reason or (has_tokens and knows_tags)

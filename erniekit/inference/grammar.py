@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from llguidance import regex_to_lark
 
 from erniekit.config.validators import InvalidSettings, SettingError
-from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN
+from erniekit.data.tokenization.renderer import THINK_TAGS, ReasoningTags
 from erniekit.data.tokenization.tool_call_parser import NAME_PATTERN, CallSyntax, TagSyntax
 from erniekit.inference.sampling_params import MAX_CONSTRAINT_CHARS, TOO_LARGE, SamplingParams
 from erniekit.utils.text import did_you_mean, excerpt, some_of
@@ -45,6 +45,7 @@ class AnswerFrame(NamedTuple):
     closing: str = ""
     #: What comes before the <think> of optional reasoning.
     reasoning_spacing: str = ""
+    reasoning_tags: ReasoningTags = THINK_TAGS
 
 
 def refuse(key: str, problem: str) -> InvalidSettings:
@@ -81,7 +82,13 @@ def build_grammar(
     if has_text_constraint and not is_forced:
         answers.append(_constrained_text(grammar, sampling, frame))
     if tools:
-        assert syntax
+        if syntax is None:
+            raise refuse(
+                "tool_choice" if is_forced else "tools",
+                "This chat template does not write a call's arguments as JSON or in tags, so a "
+                "call cannot be constrained. Use tools with tool_choice auto, and without strict "
+                "or a constraint on the text.",
+            )
         if answers and sampling.json_schema is not None and syntax.first.startswith("{"):
             raise refuse(
                 "json_schema",
@@ -100,12 +107,13 @@ def build_grammar(
                 f"{before} {rest} {calls}",
             ]
     answer = grammar.rule(*answers)
-    until_closed = f"ANY {_literal(THINK_CLOSE)}"
+    until_closed = f"ANY {_literal(frame.reasoning_tags.closing)}"
     after_reasoning = rf"/\n{{1,2}}/? {answer}"
     if frame.reasoning == "open":
         return grammar.text(f"{grammar.lazy(until_closed)} {after_reasoning}")
     if frame.reasoning == "optional":
-        reasoning = grammar.lazy(f"{_literal(frame.reasoning_spacing + THINK_OPEN)} {until_closed}")
+        opening = _literal(frame.reasoning_spacing + frame.reasoning_tags.opening)
+        reasoning = grammar.lazy(f"{opening} {until_closed}")
         answer = grammar.rule(answer, f"{reasoning} {after_reasoning}")
     spacing = '" "?' if frame.drops_space and not frame.spacing else _literal(frame.spacing)
     return grammar.text(f"{spacing} {answer}")
@@ -162,7 +170,7 @@ def _outside_reasoning(frame: AnswerFrame, expression: str) -> str:
     """Keep an expression from matching what would be read as reasoning."""
     if frame.reasoning != "optional":
         return expression
-    return f"({expression}) & ~(/\\s*/ {_literal(THINK_OPEN)} ANY)"
+    return f"({expression}) & ~(/\\s*/ {_literal(frame.reasoning_tags.opening)} ANY)"
 
 
 def _constrained_text(grammar: _Grammar, sampling: SamplingParams, frame: AnswerFrame) -> str:

@@ -8,17 +8,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message
+from erniekit.data.formats.conversation import Conversation, Message
 from erniekit.data.images.placeholders import ImageSpan
 from erniekit.data.processor import Processor
 from erniekit.data.tokenization.encoder import QUOTE_MARK
-from erniekit.data.tokenization.renderer import ChatRenderer, NotRendered, Prepared
+from erniekit.data.tokenization.renderer import THINK_TAGS, ChatRenderer, NotRendered, Prepared
 from erniekit.data.tokenization.vocabulary import ID_BYTES, Ids, Place, as_ids
 from erniekit.errors import DataError
 
-_TAGS_AT_THE_END = re.compile(r"(?:<think>\s*)?(?:</think>\s*)?\Z")
 _EMPTY_REASONING = re.compile(r"\A\s*(?:<think>\s*)?</think>\n*")
-_OPENING = re.compile(r"\s*<think>")
 
 # No token is this long, so text beyond this many characters a token need not be tokenised.
 MAX_TOKEN_CHARS = 256
@@ -148,7 +146,7 @@ def _render_answer(
     whole = renderer.template.render(messages[: number + 1], tools, variables, prompt=False)
     answer = _extract_answer(prompt, whole, message, renderer)
     _check_nothing_is_lost(answer, message, renderer)
-    return _cut_at_end_of_turn(answer, renderer)
+    return _cut_at_end_of_turn(answer, message, renderer)
 
 
 def _droppable_messages(messages: list[Message]) -> list[int]:
@@ -185,11 +183,13 @@ def _check_nothing_is_lost(answer: str, message: Message, renderer: ChatRenderer
             raise NotRendered("a tool call")
 
 
-def _cut_at_end_of_turn(answer: str, renderer: ChatRenderer) -> tuple[str, int, int]:
+def _cut_at_end_of_turn(
+    answer: str, message: Message, renderer: ChatRenderer
+) -> tuple[str, int, int]:
     """Return the answer before its closing token, the next input token, and the last label."""
     controls = renderer.encoder.controls
     closer = renderer.end_of_turn
-    stop = renderer.stop_id
+    stop = renderer.call_stop_id if message.tool_calls else renderer.stop_id
     if closer is None:  # As in GLM, where only the next turn's role token follows an answer.
         spacing = renderer.closing[len(renderer.closing.rstrip()) :]
         return answer.removesuffix(spacing), stop, stop
@@ -210,12 +210,7 @@ def _extract_answer(prompt: str, whole: str, message: Message, renderer: ChatRen
     `whole` is the rendering with the answer. The prompt stays as it is, since inference gives it.
     """
     # DeepSeek, GLM and Gemma end the prompt in tags that their rendered answer does not have.
-    tags = ""
-    ending = prompt[-64:]
-    if "think>" in ending:
-        tags = _TAGS_AT_THE_END.search(ending)[0]  # type: ignore[index]
-    elif renderer.traits.empty_reasoning and prompt.endswith(renderer.traits.empty_reasoning):
-        tags = renderer.traits.empty_reasoning
+    tags = renderer.traits.tags_at_the_end(prompt)
     if whole.startswith(prompt):
         answer = whole[len(prompt) :]
     else:
@@ -233,24 +228,32 @@ def _extract_answer(prompt: str, whole: str, message: Message, renderer: ChatRen
                 "chatml."
             )
         return _EMPTY_REASONING.sub("", answer, count=1)
+    block = renderer.traits.reasoning_tags
     if tags:  # The prompt has opened a think block.
-        if repeated := _OPENING.match(answer):
-            answer = answer[repeated.end() :].removeprefix(tags.removeprefix(THINK_OPEN))
-        if THINK_CLOSE in answer and reasoning.strip() in answer:
+        if answer.lstrip().startswith(block.opening):
+            answer = answer.partition(block.opening)[2]
+            answer = answer.removeprefix(tags.removeprefix(block.opening))
+        if block.closing in answer and reasoning.strip() in answer:
             return answer
     elif renderer.traits.shows_reasoning and reasoning.strip() in answer:
-        return answer
+        # Short reasoning may be in the answer's words by chance.
+        if block == THINK_TAGS or block.opening in answer:
+            return answer
     # The template has left the reasoning out, or the closing tag.
     rest = _EMPTY_REASONING.sub("", answer, count=1)
-    start = "" if tags else f"{THINK_OPEN}\n"
-    return f"{start}{reasoning}\n{THINK_CLOSE}\n\n" + rest.lstrip("\n")
+    start = "" if tags else block.before
+    return start + reasoning + block.after + rest.lstrip("\n")
 
 
 def _text_after(history: str, whole: str, opening: str) -> str:
     if whole.startswith(history):
         return whole[len(history) :]
-    # LFM2 keeps an answer's reasoning in the prompt, and drops it once the next answer is there.
+    # LFM2 and gpt-oss keep earlier reasoning in the prompt, and drop it once the answer is there.
     if opening.strip() and history.endswith(opening):
+        # gpt-oss writes `opening` within an answer too, so look for all since the one before.
+        last_turns = opening + history.removesuffix(opening).rpartition(opening)[2] + opening
+        if last_turns in whole and whole.count(last_turns) == history.count(last_turns):
+            return whole.rpartition(last_turns)[2]
         before, _, answer = whole.rpartition(opening)
         if opening in whole and before.count(opening) + 1 == history.count(opening):
             return answer

@@ -33,7 +33,7 @@ from erniekit.errors import ConfigError, DataError
 from erniekit.utils.user_code import is_installed
 
 #: Raise this when the same record and settings come to give another sample or manifest.
-PREPROCESSOR_VERSION = 4
+PREPROCESSOR_VERSION = 5
 
 _NOT_DATA = ("/proc", "/sys", "/dev", str(Path(__file__).parents[2]))
 _is_recording = ContextVar("is recording", default=False)

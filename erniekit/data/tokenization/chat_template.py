@@ -12,7 +12,7 @@ from itertools import islice
 from os.path import commonprefix
 from pathlib import Path
 from types import BuiltinMethodType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
@@ -43,6 +43,33 @@ _QUICK_SECONDS = 0.05
 FROZEN_DATE = datetime(2024, 7, 26)
 RESERVED = frozenset(("messages", "tools", "add_generation_prompt"))
 _BUILT_IN = {"chatml": Path(__file__).with_name("chatml.jinja")}
+
+# Probes: what a template does with these shows what it can express.
+QUESTION = {"role": "user", "content": "QuestionProbe"}
+ANSWER = {"role": "assistant", "content": "AnswerProbe"}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "tool_probe",
+        "description": "A probe.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+
+
+class _InlineCalls(NamedTuple):
+    """The text around calls that an answer's content holds, each as a JSON object."""
+
+    tag: str
+    first: str
+    between: str
+    last: str
+
+
+_INLINE_CALLS = (
+    _InlineCalls("<tool_call>", "\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>"),
+    _InlineCalls("<|tool_call|>", "[", ", ", "]<|/tool_call|>"),
+)
 
 
 class OverLimit(Exception):
@@ -224,6 +251,10 @@ class ChatTemplate:
         prompt: bool,
     ) -> str:
         """Render the messages, followed by the generation prompt if `prompt` is set."""
+        if tools and self._takes_tools_in_system:
+            messages = _with_tools_in_system(messages, tools)
+        if self._inline_calls:
+            messages = [_with_inline_calls(message, self._inline_calls) for message in messages]
         if self._needs_parts:
             messages = list(map(_with_content_parts, messages))
         text = self._render(messages, tools, variables, prompt)
@@ -280,6 +311,36 @@ class ChatTemplate:
 
         question = {"role": "user", "content": "PartsProbe"}
         return not shows(question) and shows(_with_content_parts(question))
+
+    @cached_property
+    def _takes_tools_in_system(self) -> bool:
+        """Whether tools are read only from the system message, as JSON text, as by Phi-4-mini."""
+        system = {"role": "system", "content": "", "tools": "tool_probe"}
+        if "tool_probe" in self._render_probe([QUESTION], [TOOL]):
+            return False
+        return "tool_probe" in self._render_probe([system, QUESTION], [])
+
+    @cached_property
+    def _inline_calls(self) -> _InlineCalls | None:
+        """How to write calls for a template that lists tools, but takes a call only as content.
+
+        The tag is one that its prompt asks for, as SmolLM3's does, or that the vocabulary has.
+        """
+        if "tool_calls" in "".join(self.sources.values()):
+            return None
+        prompt = self._render_probe([QUESTION], [TOOL])
+        if "tool_probe" not in prompt and not self._takes_tools_in_system:
+            return None
+        for syntax in _INLINE_CALLS:
+            if syntax.tag in prompt or syntax.tag in self._tokenizer.added_tokens:
+                return syntax
+        return None
+
+    def _render_probe(self, messages: list[Any], tools: list[Any]) -> str:
+        try:
+            return self._render(messages, tools, None, True)
+        except DataError:
+            return ""
 
     @cached_property
     def trailing_prompt(self) -> str:
@@ -351,6 +412,25 @@ def _with_content_parts(message: dict[str, Any]) -> dict[str, Any]:
     """Return the message with its text as a list of one part."""
     is_text = isinstance(text := message.get("content"), str)
     return message | {"content": [{"type": "text", "text": text}]} if is_text else message
+
+
+def _with_tools_in_system(messages: list[Any], tools: list[Any]) -> list[Any]:
+    """Put the tools' schemas into the system message, which is added if there is none."""
+    if not messages or messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    listing = _to_json([tool["function"] for tool in tools])
+    return [messages[0] | {"tools": listing}, *messages[1:]]
+
+
+def _with_inline_calls(message: dict[str, Any], syntax: _InlineCalls) -> dict[str, Any]:
+    """Return the message with its tool calls at the end of its content."""
+    if "tool_calls" not in message:
+        return message
+    calls = syntax.between.join(_to_json(call["function"]) for call in message["tool_calls"])
+    words = message["content"] or ""
+    if words and not words.endswith("\n"):
+        words += "\n"
+    return message | {"content": words + syntax.tag + syntax.first + calls + syntax.last}
 
 
 def _read_template(choice: str, tokenizer: Tokenizer) -> str:

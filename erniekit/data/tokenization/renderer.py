@@ -4,34 +4,51 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Message
 from erniekit.data.formats.images import MARKS
 from erniekit.data.formats.unsupported import IMAGE_SIZES
-from erniekit.data.tokenization.chat_template import RESERVED, ChatTemplate
+from erniekit.data.tokenization.chat_template import ANSWER, QUESTION, RESERVED, TOOL, ChatTemplate
 from erniekit.data.tokenization.encoder import TextEncoder
 from erniekit.data.tokenization.tokenizer import Tokenizer
 from erniekit.errors import ConfigError, DataError
 
-QUESTION = {"role": "user", "content": "QuestionProbe"}
-ANSWER = {"role": "assistant", "content": "AnswerProbe"}
-TOOL = {
-    "type": "function",
-    "function": {
-        "name": "tool_probe",
-        "description": "A probe.",
-        "parameters": {"type": "object", "properties": {}, "required": []},
-    },
-}
 _CALL = {"name": "call_probe", "arguments": {"key": "value_probe"}}
-# The variables by which templates switch thinking on.
-_SWITCHES = ({"enable_thinking": True}, {"thinking": True}, {"thinking_mode": "thinking"})
+# The variables by which templates switch thinking, each with its values for on and off.
+_SWITCHES = (
+    ("enable_thinking", True, False),
+    ("thinking", True, False),
+    ("thinking_mode", "thinking", "chat"),
+    ("reasoning_effort", "high", "none"),
+)
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thoughts")
+# Rows may write a tag like <tool_call>, as system prompts do that explain it.
+_XML_TAG = re.compile(r"</?\w+>")
 
 # A longer message is not encoded ahead, since it may be left out as too long.
 _LIKELY_CHARS = 8192
 _REMEMBERED_MESSAGES = 24
 _WRAPPED_REPLY = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
+
+
+class ReasoningTags(NamedTuple):
+    """What an answer has before and after its reasoning, with the spacing that is trained."""
+
+    before: str = f"{THINK_OPEN}\n"
+    after: str = f"\n{THINK_CLOSE}\n\n"
+
+    @property
+    def opening(self) -> str:
+        return self.before.strip()
+
+    @property
+    def closing(self) -> str:
+        return self.after.strip()
+
+
+THINK_TAGS = ReasoningTags()
 
 
 class TemplateTraits:
@@ -50,8 +67,70 @@ class TemplateTraits:
 
     def closes_reasoning(self, prompt: str) -> bool:
         """Whether the prompt leaves no room for reasoning, as when thinking is switched off."""
-        ending = prompt[-32:].rstrip()
-        return ending.endswith(THINK_CLOSE) or prompt.endswith(self.empty_reasoning or "\0")
+        tags = self.tags_at_the_end(prompt)
+        return bool(tags) and tags.strip() != self.reasoning_tags.opening
+
+    def tags_at_the_end(self, prompt: str) -> str:
+        """Return the open or empty reasoning block in which a prompt ends, if it has one."""
+        if self.empty_reasoning and prompt.endswith(self.empty_reasoning):
+            return self.empty_reasoning
+        found = self._trailing_tags.search(prompt[-64:])
+        return found[0] if found else ""
+
+    @cached_property
+    def _trailing_tags(self) -> re.Pattern[str]:
+        tags = self.reasoning_tags
+        pattern = rf"{re.escape(tags.opening)}\s*(?:{re.escape(tags.closing)}\s*)?\Z"
+        # Only </think> closes on its own. gpt-oss's closing is also how each of its prompts ends.
+        return re.compile(rf"{pattern}|{THINK_CLOSE}\s*\Z")
+
+    @cached_property
+    def reasoning_tags(self) -> ReasoningTags:
+        """The template's own tags around reasoning, such as [THINK], or else <think>."""
+        before, after = self._around_reasoning
+        if "think>" in before + after or not (before.strip() and after.strip()):
+            return THINK_TAGS
+        return ReasoningTags(before, after)
+
+    @cached_property
+    def header(self) -> tuple[str, str]:
+        """The header of an answer's words, and the tag that ends any header, or two empty strings.
+
+        In gpt-oss's harmony format, an answer is a series of messages. Each has a header such as
+        <|channel|>final<|message|>, and the closing of reasoning stands between any two.
+        """
+        header = self._before_words
+        end = re.search(r"(?<=.)<[^<>]+>\Z", header)
+        return (header, end[0]) if end and self.reasoning_tags.before.endswith(end[0]) else ("", "")
+
+    @cached_property
+    def _before_words(self) -> str:
+        """What a plain answer has before its words."""
+        return self._written_answer(ANSWER).partition(ANSWER["content"])[0]
+
+    @cached_property
+    def _around_reasoning(self) -> tuple[str, str]:
+        """What the template writes before and after reasoning, as far as it shows that."""
+        if self.reasoning_key is None:
+            opening, line_break, closing = self.empty_reasoning.partition("\n")
+            return opening + line_break, line_break + closing
+        reasoning = {self.reasoning_key: "ReasoningProbe"}
+        before, found, rest = self._written_answer(ANSWER | reasoning).partition("ReasoningProbe")
+        if found:
+            return before, rest.partition(ANSWER["content"])[0].removesuffix(self._before_words)
+        calling = self._calling_answer
+        before, _, rest = self._written_answer(calling | reasoning).partition("ReasoningProbe")
+        return before, rest.removesuffix(self._written_answer(calling))
+
+    def _written_answer(self, answer: dict[str, Any]) -> str:
+        """Render an answer with thinking on. Returns what follows the prompt, if anything does."""
+        prompt = self.render([QUESTION], prompt=True, variables=self.thinking_switch)
+        whole = self.render([QUESTION, answer], variables=self.thinking_switch)
+        return whole[len(prompt) :] if whole.startswith(prompt) else ""
+
+    @cached_property
+    def _calling_answer(self) -> dict[str, Any]:
+        return _tool_call_probe(*self.call_style) if self.call_style else ANSWER
 
     @property
     def shows_reasoning(self) -> bool:
@@ -76,9 +155,10 @@ class TemplateTraits:
 
     @cached_property
     def reasoning_spacing(self) -> str:
-        """What the template writes between a prompt and the <think> that it adds to an answer."""
+        """What the template writes between a prompt and the tag that opens reasoning."""
         answer = self.exchange.removeprefix(self.render([QUESTION], prompt=True))
-        before = answer.partition(THINK_OPEN)[0]
+        tags = self.reasoning_tags
+        before = (answer if tags == THINK_TAGS else tags.before).partition(tags.opening)[0]
         return before if before.isspace() else ""
 
     @cached_property
@@ -96,20 +176,37 @@ class TemplateTraits:
     @cached_property
     def thinking_switch(self) -> dict[str, Any]:
         """The variable that turns reasoning on, if the template has it off by default."""
-        if self.closes_reasoning(self.render([QUESTION], prompt=True)):
-            for switch in _SWITCHES:
-                prompt = self.render([QUESTION], prompt=True, variables=switch)
-                if not self.closes_reasoning(prompt):
-                    return switch
+        default = self.render([QUESTION], prompt=True)
+        is_closed = default.rstrip().endswith(THINK_CLOSE)
+        for name, on, off in _SWITCHES:
+            if name not in self.template.names_read:
+                continue
+            with_it, without = (
+                self.render([QUESTION], prompt=True, variables={name: value}) for value in (on, off)
+            )
+            is_off = is_closed or default == without
+            if is_off and with_it not in ("", default):
+                if not with_it.rstrip().endswith(THINK_CLOSE):
+                    return {name: on}
         return {}
+
+    @cached_property
+    def tool_exchange(self) -> str:
+        """The rendering of a question with a tool, a call, and the tool's reply."""
+        reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
+        return self.render([QUESTION, self._calling_answer, reply], [TOOL])
 
     @cached_property
     def rendered_reply(self) -> str:
         """A tool's reply with what stands just before it, or nothing if replies are left out."""
-        reply = {"role": "tool", "content": "ReplyProbe", "tool_call_id": "probe0001"}
-        calling = _tool_call_probe(*self.call_style) if self.call_style else ANSWER
-        before, found, _ = self.render([QUESTION, calling, reply], [TOOL]).partition("ReplyProbe")
+        before, found, _ = self.tool_exchange.partition("ReplyProbe")
         return before[-40:] + found if found else ""
+
+    @cached_property
+    def after_calls(self) -> str:
+        """What the template adds to an answer with calls when a tool's reply follows."""
+        calling = self.render([QUESTION, self._calling_answer], [TOOL])
+        return self.tool_exchange[len(commonprefix([calling, self.tool_exchange])) :]
 
     @cached_property
     def call_style(self) -> tuple[str | None, bool] | None:
@@ -127,15 +224,22 @@ class TemplateTraits:
     @cached_property
     def reasoning_key(self) -> str | None:
         """The key of a message from which the template reads its reasoning, if any."""
-        for key in ("reasoning_content", "thinking", "reasoning", "thoughts"):
+        for key in _REASONING_KEYS:
             thinking = [QUESTION, {**ANSWER, key: "ReasoningProbe"}]
             if "ReasoningProbe" in self.render(thinking, variables=self.thinking_switch):
+                return key
+        for key in _REASONING_KEYS:  # Gemma 4's earlier templates show it only before a call.
+            if "ReasoningProbe" in self._written_answer(
+                self._calling_answer | {key: "ReasoningProbe"}
+            ):
                 return key
         return None
 
     @cached_property
     def keeps_inline_reasoning(self) -> bool:
         """Whether the template keeps a <think> block that is part of an answer's content."""
+        if self.reasoning_tags != THINK_TAGS:
+            return False
         inline = {**ANSWER, "content": f"{THINK_OPEN}ReasoningProbe{THINK_CLOSE}AnswerProbe"}
         return "ReasoningProbe" in self.render([QUESTION, inline], variables=self.thinking_switch)
 
@@ -194,10 +298,12 @@ class ChatRenderer:
         with_system = self.traits.render([{"role": "system", "content": "SystemProbe"}, QUESTION])
         self._drops_system = bool(with_system) and "SystemProbe" not in with_system
         # Some vocabularies, like DeepSeek's, do not mark their role tokens as special.
+        written = last + followed + with_system + "".join(self.traits.reasoning_tags)
+        with_tools = _XML_TAG.sub("", self.traits.tool_exchange)
         markers = [
             text
             for text in tokenizer.added_tokens
-            if text[0] in "<[" and len(text) > 2 and text in last + followed + with_system
+            if text[0] in "<[" and len(text) > 2 and (text in written or text in with_tools)
         ]
         self.encoder = TextEncoder(tokenizer, [*markers, *image_tag, THINK_OPEN, THINK_CLOSE], kept)
 
@@ -211,6 +317,12 @@ class ChatRenderer:
         separators = (tokenizer.named_tokens.get("sep_token"), "<|end_of_sentence|>")
         if self.end_of_turn and self.end_of_turn not in separators:
             self.stop_id = self.encoder.controls[self.end_of_turn].id
+        #: The token that is trained after tool calls, if the template closes them with none.
+        self.call_stop_id = self.stop_id
+        if self.end_of_turn is None:
+            # GLM ends an answer with the next turn's role token, and generation stops on those.
+            self.stop_id = self._leading_stop(between, tokenizer.stop_ids)
+            self.call_stop_id = self._leading_stop(self.traits.after_calls, tokenizer.stop_ids)
         #: The tokens on which generation stops.
         self.stop_ids = {*tokenizer.stop_ids, self.stop_id}
 
@@ -354,6 +466,14 @@ class ChatRenderer:
         if stopping:
             return stopping[0]
         return closers[-1] if closers else None
+
+    def _leading_stop(self, text: str, stop_ids: list[int]) -> int:
+        """Return the stop token with which the text begins, or else the model's end token."""
+        for control in self.encoder.controls_in(text)[:1]:
+            token = self.encoder.controls[control].id
+            if text.lstrip().startswith(control) and token in stop_ids:
+                return token
+        return stop_ids[0]
 
     @cached_property
     def _frames(self) -> dict[str, list[str]]:

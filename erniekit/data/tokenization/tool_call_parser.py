@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from erniekit.data.formats.conversation import THINK_CLOSE
 from erniekit.data.sources.records import parse_json
-from erniekit.data.tokenization.renderer import ANSWER, QUESTION, TOOL, TemplateTraits, format_call
+from erniekit.data.tokenization.chat_template import ANSWER, QUESTION, TOOL
+from erniekit.data.tokenization.renderer import TemplateTraits, format_call
 from erniekit.errors import DataError
 
 Call = dict[str, Any]
@@ -26,9 +27,19 @@ _SECOND: Call = {
     "arguments": {"count": 2, "parts": [{"a": "b c"}], "on": True},
 }
 _WITHOUT_ARGUMENTS: Call = {"name": _FIRST["name"], "arguments": {}}
+_WITH_ESCAPES: Call = {"name": _FIRST["name"], "arguments": {"text": "a\"b'c\\n\nd"}}
 _HERMES = f"<tool_call>\n{json.dumps(_FIRST)}\n</tool_call>"
 #: The start of another tag, at the end of what two texts have in common.
 _PARTIAL_TAG = r"(?<=[>\]])\s*[<\[][^<>\[\]]*\Z"
+#: The first probe, where its arguments are literals. `last` is the tag that ends the calls.
+_LITERAL_CALL = re.compile(
+    r'\s*(?P<first><.+)name_probe(?P<opening>[({])key_one(?P<assign>[=:])(?P<quote>"|<[^<>]+>)'
+    r"value_one.+value_two(?P=quote)(?P<closing>[)}])(?P<last><[^<>]+>)"
+)
+_QUOTED_TEXT = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""")
+_BARE_VALUE = re.compile(r"\s*([\w.+-]+)")
+#: Where JSON spells the inside of a string unlike Python.
+_JSON_ESCAPES = {"\\'": "'", '"': '\\"'}
 _PYTHON_LITERALS = {"True": True, "False": False, "None": None}
 _JSON_TYPES: dict[type, str] = {
     **{str: "string", int: "number", float: "number", bool: "boolean"},
@@ -74,11 +85,17 @@ class ToolCallParser:
     """Parses calls that are a name, and then either a JSON object or a tag for each argument."""
 
     def __init__(
-        self, one_call: str = _HERMES, two_calls: str = "", closing: str = "", bare_call: str = ""
+        self,
+        one_call: str = _HERMES,
+        two_calls: str = "",
+        closing: str = "",
+        bare_call: str = "",
+        header_end: str = "",
     ) -> None:
         """Learn the syntax from the probe call as the template writes it, alone and in a pair.
 
         `closing` is what the template writes after any answer. `bare_call` has no arguments.
+        With `header_end`, the name is in a header, whose other fields may come in any order.
         """
         opening, _, rest = one_call.partition(_FIRST["name"])
         #: The calls begin with this.
@@ -92,32 +109,14 @@ class ToolCallParser:
         before, _, rest = rest.partition("key_one")
         self._tags = None
         if json_start := re.search(r'\{\s*"$', before):
-            self._object = re.compile(rf"\s*{_any_spacing(before[: json_start.start()])}\s*(?=\{{)")
+            middle = _any_spacing(before[: json_start.start()])
+            if header_end:
+                middle = rf"[^{{\n]{{0,80}}?{re.escape(header_end)}"
+            self._object = re.compile(rf"\s*{middle}\s*(?=\{{)")
         else:
             inner, joint, _, after = re.split("value_one|key_two|value_two", rest)
             after = after.rstrip().removesuffix(closing.strip())
             self._tags = _TaggedArguments(before, inner, joint, after, between)
-
-    @classmethod
-    def from_traits(cls, traits: TemplateTraits) -> "ToolCallParser | None":
-        """Build the parser for a template, or return None if its syntax is not understood.
-
-        If the template renders no calls at all, they are parsed in the Hermes format.
-        """
-        if traits.call_style is None:
-            return cls()
-        probes = [_FIRST], [_FIRST, _SECOND], [_SECOND], [_WITHOUT_ARGUMENTS]
-        one_call, two_calls, second, bare_call = (_render_calls(traits, c) for c in probes)
-        closing = traits.exchange.rpartition(ANSWER["content"])[2].removeprefix(traits.wrapper[1])
-        with contextlib.suppress(ValueError, IndexError):
-            parser = cls(one_call, two_calls, closing, bare_call)
-            trials = [
-                (second, [_SECOND]),
-                (two_calls, [_FIRST, _SECOND]) if two_calls else (one_call, [_FIRST]),
-            ]
-            if all(parser.split(text)[1] == calls for text, calls in trials):
-                return parser
-        return None
 
     def syntax(self, as_generated: Callable[[str], str]) -> CallSyntax:
         """Cut the probes into their fixed parts. `as_generated` drops what replies hide."""
@@ -196,6 +195,138 @@ class _TaggedArguments:
             value, position = text[start : found.start()], found.end()
             values[key] = value.removeprefix(self._spacing[0]).removesuffix(self._spacing[1])
         return values, position
+
+
+class LiteralCallParser:
+    """Parses calls whose arguments are literals in brackets, which no grammar here can write.
+
+    OLMo 3 writes `find(what="cat")`, and Gemma 4 `call:find{what:<|"|>cat<|"|>}`.
+    """
+
+    def __init__(self, one_call: str, two_calls: str) -> None:
+        """Learn the syntax from the probes. Raises ValueError if it is of another kind."""
+        found = _LITERAL_CALL.match(one_call)
+        if not found:
+            raise ValueError
+        #: The calls begin with this.
+        self.marker, self.example = found["first"].split()[0], one_call
+        self._assign, self._quote = found["assign"], found["quote"]
+        self._closing, self._last = found["closing"], found["last"]
+        first, last = _any_spacing(found["first"]), re.escape(self._last)
+        between = two_calls.partition("value_two" + self._quote + self._closing)[2]
+        between = _any_spacing(between.partition(_SECOND["name"])[0])
+        name = rf"\s*({NAME_PATTERN}){re.escape(found['opening'])}"
+        self._first = re.compile(first + name)
+        self._next = re.compile(rf"\s*(?:{last}\s*{first}|{between}){name}")
+
+    def split(self, text: str, tools: Sequence[Any] = ()) -> tuple[str, list[Call]]:
+        """Split text into content and calls. If any call is malformed, all of it is content."""
+        if (start := text.find(self.marker)) < 0:
+            return text, []
+        calls, reader = [], _LiteralReader(text, start, self._quote)
+        try:
+            named = reader.take(self._first)
+            while named:
+                arguments = reader.members(self._assign, self._closing)
+                calls.append({"name": named[1], "arguments": arguments})
+                named = reader.take(self._next)
+            reader.expect(self._last)
+        except (ValueError, RecursionError):
+            return text, []
+        # Gemma 4 writes an answer's words after its calls.
+        content = (text[:start] + text[reader.position :]).rstrip()
+        return (content, calls) if calls else (text, [])
+
+
+class _LiteralReader:
+    """Reads values as JSON or Python spell them, with bare keys. Raises ValueError if malformed."""
+
+    def __init__(self, text: str, position: int, quote: str) -> None:
+        """Text between two `quote` tags has no escapes, unless that is a quotation mark."""
+        self._text, self.position = text, position
+        tag = "(?!)" if quote == '"' else re.escape(quote)
+        self._raw_text = re.compile(rf"\s*{tag}(.*?){tag}(?=\s*[,:)\]}}])", re.DOTALL)
+
+    def take(self, pattern: re.Pattern[str] | str) -> re.Match[str] | None:
+        """Move past a match, if there is one here. A string is literal text after white space."""
+        if isinstance(pattern, str):
+            pattern = re.compile(rf"\s*{re.escape(pattern)}")
+        if found := pattern.match(self._text, self.position):
+            self.position = found.end()
+        return found
+
+    def expect(self, text: str) -> None:
+        if not self.take(text):
+            raise ValueError
+
+    def members(self, assign: str, closing: str) -> dict[str, Any]:
+        """Read keys and their values, up to the closing bracket."""
+        members: dict[str, Any] = {}
+        bare_key = re.compile(rf"[^{assign},(){{}}\[\]]+")
+        while not self.take(closing):
+            if members:
+                self.expect(",")
+            if (key := self._string()) is None:
+                if not (found := self.take(bare_key)):
+                    raise ValueError
+                key = found[0].strip()
+            self.expect(assign)
+            members[key] = self._value()
+        return members
+
+    def _value(self) -> Any:
+        if (text := self._string()) is not None:
+            return text
+        if self.take("{"):
+            return self.members(":", "}")
+        if self.take("["):
+            items: list[Any] = []
+            while not self.take("]"):
+                if items:
+                    self.expect(",")
+                items.append(self._value())
+            return items
+        if not (word := self.take(_BARE_VALUE)):
+            raise ValueError
+        if word[1] in _PYTHON_LITERALS:
+            return _PYTHON_LITERALS[word[1]]
+        return parse_json(word[1], "A value")
+
+    def _string(self) -> str | None:
+        if raw := self.take(self._raw_text):
+            return raw[1]
+        if quoted := self.take(_QUOTED_TEXT):
+            as_json = re.sub(r'\\.|"', lambda m: _JSON_ESCAPES.get(m[0], m[0]), quoted[1][1:-1])
+            return str(parse_json(f'"{as_json}"', "A value"))
+        return None
+
+
+def learn_call_parser(traits: TemplateTraits) -> ToolCallParser | LiteralCallParser | None:
+    """Build the parser for a template, or return None if its syntax is not understood.
+
+    If the template renders no calls at all, they are parsed in the Hermes format.
+    """
+    if traits.call_style is None:
+        return ToolCallParser()
+    probes = [_FIRST], [_FIRST, _SECOND], [_SECOND], [_WITHOUT_ARGUMENTS]
+    one_call, two_calls, second, bare_call = (_render_calls(traits, c) for c in probes)
+    if two_calls == one_call:  # gpt-oss renders only the first.
+        two_calls = ""
+    trials = [
+        (second, [_SECOND]),
+        (two_calls, [_FIRST, _SECOND]) if two_calls else (one_call, [_FIRST]),
+    ]
+    closing = traits.exchange.rpartition(ANSWER["content"])[2].removeprefix(traits.wrapper[1])
+    with contextlib.suppress(ValueError, IndexError):
+        parser = ToolCallParser(one_call, two_calls, closing, bare_call, traits.header[1])
+        if all(parser.split(text)[1] == calls for text, calls in trials):
+            return parser
+    with contextlib.suppress(ValueError):
+        literal_parser = LiteralCallParser(one_call, two_calls)
+        trials.append((_render_calls(traits, [_WITH_ESCAPES]), [_WITH_ESCAPES]))
+        if all(literal_parser.split(text)[1] == calls for text, calls in trials):
+            return literal_parser
+    return None
 
 
 def _render_calls(traits: TemplateTraits, calls: list[Any]) -> str:
