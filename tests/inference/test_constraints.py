@@ -1,5 +1,6 @@
 """Whatever tokens a constraint allows, the answer that they spell is valid, or says `length`."""
 
+import itertools
 import json
 import random
 import re
@@ -7,7 +8,7 @@ import re
 import jsonschema
 import numpy as np
 import pytest
-from peer import cases
+from peer import cases, template_cases
 from support import tiny
 from support.pupil import CALL, KNOWN, TOOL
 from support.rows import chained_schema
@@ -88,12 +89,13 @@ class Walker:
 
     def answer(self, tools=(), **sampling):
         request = self.request(tools, **sampling)
-        closing = as_list(self.processor.encoder.encode("</think>"))
+        tags = self.parser.reasoning_tags
+        closing = as_list(self.processor.encoder.encode(tags.closing))
         while not request.finish_reason:
             allowed = allowed_ids(request)
             text = request.detokenizer.text
-            is_reasoning = request.detokenizer.starts_in_reasoning or "<think>" in text[:9]
-            wants_to_close = is_reasoning and "</think>" not in text and closing[0] in allowed
+            is_reasoning = request.detokenizer.starts_in_reasoning or tags.opening in text[:40]
+            wants_to_close = is_reasoning and tags.closing not in text and closing[0] in allowed
             is_closing = wants_to_close and self.draw.random() < 0.3
             for token in closing if is_closing else [self.draw.choice(allowed)]:
                 request.append(TokenLogprob(token))
@@ -180,6 +182,11 @@ def test_calls_are_valid_and_trained_calls_are_allowed(tmp_path, name, monkeypat
         assert name not in TEMPLATES[:6]
         return  # Tools are refused with this template.
     check_texts(walker, 1)
+    if not walker.parser.call_syntax:
+        assert "gemma" in name or "olmo3" in name
+        with pytest.raises(ConfigError, match="tool_choice: .* a call cannot be constrained"):
+            walker.request(TOOLS, tool_choice="required")
+        return
     schemas = {"get.it": SCHEMA, "get": {"maxProperties": 0}}
     for _ in range(6):
         calls = walker.answer(TOOLS, tool_choice="required").tool_calls
@@ -199,6 +206,31 @@ def test_calls_are_valid_and_trained_calls_are_allowed(tmp_path, name, monkeypat
         assert walker.accepts(tokens, TOOLS, tool_choice="required", parallel_tool_calls=False) == (
             len(trained) == 1
         )
+
+
+@pytest.mark.usefixtures("without_trials")
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "mistral_medium_3_5", "phi4_mini"])
+def test_a_constraint_starts_after_reasoning_in_a_templates_own_tags(tmp_path, name):
+    walker = Walker(template_cases.write_tokenizer(tmp_path, name))
+    thought = {} if name == "phi4_mini" else {"reasoning_content": "Any {text}."}
+    for content, is_allowed in (("12", True), ("1x", False)):
+        assert (
+            walker.accepts(walker.trained(content=content, **thought), regex=r"\d+") == is_allowed
+        )
+    assert walker.answer(choices=["cat", "dog"]).text in ("cat", "dog")
+    trained = walker.trained(content="dog")
+    assert walker.request(choices=["dog"])._constraint.choice_tokens(0, None) == [trained]
+
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    if name == "gemma4_v5":
+        with pytest.raises(ConfigError, match="tools: .* a call cannot be constrained"):
+            walker.request(strict)
+        return
+    assert walker.accepts(walker.trained(strict, content="Any text.", **thought), strict)
+    for age, choice in itertools.product((1, -1), ("auto", "required")):
+        call = {"name": "get.it", "arguments": {"age": age, "pets": []}}
+        tokens = walker.trained(strict, tool_calls=[call], **thought)
+        assert walker.accepts(tokens, strict, tool_choice=choice) == (age > 0)
 
 
 @pytest.mark.usefixtures("without_trials")

@@ -1,12 +1,17 @@
 """What `transformers`, `peft` and `trl` say. Runs in the peer venv: oracle.py JOB FOLDER."""
 
+import datetime
+import functools
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+FROZEN_DATE = datetime.datetime(2024, 7, 26)
 
 
 def load(folder, adapter=None, vocabulary=None):
@@ -146,6 +151,18 @@ def prompts(folder, cases):
         render = tokenizer.apply_chat_template
         prompt = render(messages[:-1], tools=tools, add_generation_prompt=True)["input_ids"]
         replies.append({"prompt": prompt, "whole": render(messages, tools=tools)["input_ids"]})
+    return replies
+
+
+@mock.patch("transformers.utils.chat_template_utils.datetime", mock.Mock(now=lambda: FROZEN_DATE))
+def turns(folder, cases):
+    """For each tokenizer and history: the prompt as ids and as text, and the rendered turn."""
+    replies, load = [], functools.cache(AutoTokenizer.from_pretrained)
+    for path, messages, tools, variables in cases:
+        render = functools.partial(load(path).apply_chat_template, tools=tools, **variables)
+        ids = render(messages[:-1], add_generation_prompt=True)["input_ids"]
+        prompt = render(messages[:-1], add_generation_prompt=True, tokenize=False)
+        replies.append({"ids": ids, "prompt": prompt, "whole": render(messages, tokenize=False)})
     return replies
 
 

@@ -5,6 +5,7 @@ It fails if `transformers` or `peft` does not load what we write, or gets other 
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from peer import adapter_cases, cases, loss_cases, moe_cases, vision_cases
+from peer import adapter_cases, cases, loss_cases, moe_cases, template_cases, vision_cases
 from peer.cases import GOLDENS, IDS
 from support import images, tiny
 from support.models import load
@@ -227,6 +228,28 @@ def renderings(scratch):
     store("renderings", by_template)
 
 
+def family_templates(scratch):
+    """For each turn a digest of its prompt, and of its answer if that continues the prompt."""
+    turns = [
+        (name, (folder, *turn))
+        for name in template_cases.TEMPLATES
+        for folder in [template_cases.write_tokenizer(scratch / name, name)]
+        for turn in template_cases.turns(name)
+    ]
+    by_template = {name: [] for name in template_cases.TEMPLATES}
+    replies = ask("turns", scratch, cases=[turn for _, turn in turns])
+    for (name, (_, messages, *_)), reply in zip(turns, replies, strict=True):
+        template, digests = template_cases.TEMPLATES[name], [template_cases.digest(reply["ids"])]
+        ends = "|".join(map(re.escape, [*template.stops, "<|end_of_sentence|>"]))
+        answer = re.split(ends, reply["whole"].removeprefix(reply["prompt"]))[0]
+        last = messages[-1]
+        texts = last.get(template.reasoning_key, ""), last["content"].removeprefix("<think>\n")
+        if reply["whole"].startswith(reply["prompt"]) and all(text in answer for text in texts):
+            digests.append(template_cases.digest(answer))
+        by_template[name].append(" ".join(digests))
+    store("family_templates", by_template)
+
+
 def real_model(scratch):
     request = {"question": cases.REAL_QUESTION, "rows": cases.held_out_tickets()}
     store("real_model", ask("real_model", scratch, name=tiny.REAL_MODEL, **request))
@@ -271,7 +294,7 @@ def real_vision(scratch):
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
     of_text = (families, greedy, written, mixtures, curve, preferences, renderings, real_model)
-    of_text += (losses, pefts, chain)
+    of_text += (losses, pefts, chain, family_templates)
     for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:

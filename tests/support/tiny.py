@@ -36,6 +36,27 @@ THINKING = (
     "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>\n{% endfor %}"
     "{% endif %}<|im_end|>\n\n{% endfor %}{{ '<|im_start|>assistant\n<think>\n' }}"
 )
+#: Like that of ERNIE-4.5-VL: its prompt opens a think tag, which a plain answer does not have.
+ERNIE_VL = (
+    "<|begin_of_sentence|>{% for m in messages %}"
+    "{% if m.role == 'user' %}User: {{ m.content }}"
+    "{% elif m.role == 'system' %}{{ m.content + '\n' }}"
+    "{% elif m.role == 'assistant' %}{{ '\nAssistant: ' }}"
+    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ m.content }}<|end_of_sentence|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '\nAssistant: <think>' }}{% endif %}"
+)
+#: Like that of its Thinking model: it has tools, and a line break before the think tag.
+ERNIE_VL_THINKING = (
+    "<|begin_of_sentence|>{% if tools %}<tool_list>{{ tools | tojson }}</tool_list>\n{% endif %}"
+    "{% for m in messages %}{% if m.role == 'user' %}User: {{ m.content }}"
+    "{% elif m.role == 'tool' %}User: <tool_output>{{ m.content }}</tool_output>"
+    "{% elif m.role == 'assistant' %}{{ '\nAssistant: ' }}{% if m.reasoning_content %}"
+    "{{ '\n<think>\n' + m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content }}"
+    "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>\n{% endfor %}"
+    "<|end_of_sentence|>{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '\nAssistant: \n<think>\n' }}{% endif %}"
+)
 _WORDS = ("user", "assistant", "system", "Ġthe", "Ġcat", "Ġdog", "Ġred", "Ġsat", "ĊĊ", "ĠĠ")
 
 

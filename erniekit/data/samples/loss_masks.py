@@ -215,7 +215,12 @@ def _extract_answer(prompt: str, whole: str, message: Message, renderer: ChatRen
         answer = whole[len(prompt) :]
     else:
         opening = renderer.traits.opening.removesuffix(tags)
-        answer = _text_after(prompt.removesuffix(tags), whole, opening)
+        history = prompt.removesuffix(tags)
+        if tags and not whole.startswith(history) and whole.startswith(history.rstrip("\n")):
+            history = history.rstrip("\n")  # The line break belongs to the tags.
+        if not opening:  # Mistral's prompt ends in the tag that closes the user's turn.
+            opening = "".join(renderer.encoder.controls_in(history)[-1:])
+        answer = _text_after(history, whole, opening)
     if not tags and not message.reasoning:
         return answer
     reasoning = renderer.encoder.quote(message.reasoning)
@@ -229,16 +234,16 @@ def _extract_answer(prompt: str, whole: str, message: Message, renderer: ChatRen
             )
         return _EMPTY_REASONING.sub("", answer, count=1)
     block = renderer.traits.reasoning_tags
+    # Without its tags, short reasoning is in the answer's words by chance.
+    has_block = block == THINK_TAGS or block.opening in answer
     if tags:  # The prompt has opened a think block.
         if answer.lstrip().startswith(block.opening):
             answer = answer.partition(block.opening)[2]
             answer = answer.removeprefix(tags.removeprefix(block.opening))
         if block.closing in answer and reasoning.strip() in answer:
             return answer
-    elif renderer.traits.shows_reasoning and reasoning.strip() in answer:
-        # Short reasoning may be in the answer's words by chance.
-        if block == THINK_TAGS or block.opening in answer:
-            return answer
+    elif renderer.traits.shows_reasoning and reasoning.strip() in answer and has_block:
+        return answer
     # The template has left the reasoning out, or the closing tag.
     rest = _EMPTY_REASONING.sub("", answer, count=1)
     start = "" if tags else block.before
@@ -248,7 +253,8 @@ def _extract_answer(prompt: str, whole: str, message: Message, renderer: ChatRen
 def _text_after(history: str, whole: str, opening: str) -> str:
     if whole.startswith(history):
         return whole[len(history) :]
-    # LFM2 and gpt-oss keep earlier reasoning in the prompt, and drop it once the answer is there.
+    # Once the answer is there, LFM2 and gpt-oss drop the prompt's earlier reasoning, and Mistral
+    # v0.3 its system prompt.
     if opening.strip() and history.endswith(opening):
         # gpt-oss writes `opening` within an answer too, so look for all since the one before.
         last_turns = opening + history.removesuffix(opening).rpartition(opening)[2] + opening

@@ -179,15 +179,11 @@ class TemplateTraits:
         default = self.render([QUESTION], prompt=True)
         is_closed = default.rstrip().endswith(THINK_CLOSE)
         for name, on, off in _SWITCHES:
-            if name not in self.template.names_read:
+            prompt = self.render([QUESTION], prompt=True, variables={name: on})
+            if prompt in ("", default) or prompt.rstrip().endswith(THINK_CLOSE):
                 continue
-            with_it, without = (
-                self.render([QUESTION], prompt=True, variables={name: value}) for value in (on, off)
-            )
-            is_off = is_closed or default == without
-            if is_off and with_it not in ("", default):
-                if not with_it.rstrip().endswith(THINK_CLOSE):
-                    return {name: on}
+            if is_closed or default == self.render([QUESTION], prompt=True, variables={name: off}):
+                return {name: on}
         return {}
 
     @cached_property

@@ -125,7 +125,7 @@ class ReplyParser:
             )
 
     def opens_reasoning(self, prompt: Sequence[int]) -> bool:
-        """Whether the prompt ends in a tag like <think>, so that the answer begins inside its reasoning."""
+        """Whether the prompt ends in a tag like <think>, so that the answer begins in reasoning."""
         ending = self.tokenizer.decode([*prompt[-PROMPT_TAIL_TOKENS:]])
         return bool(self._renderer) and ending.rstrip().endswith(self.reasoning_tags.opening)
 
@@ -232,7 +232,7 @@ class ReplyParser:
                 bodies.append(message[header.index(self._calls.marker) :])
             elif has_body:
                 bodies.append(body)
-            elif is_whole and not message.startswith(header_start):  # The model wrote no header.
+            elif is_whole and not message.startswith(header_start):  # It has no header.
                 bodies.append(message)
         return "\n".join(filter(None, bodies))
 

@@ -1,5 +1,6 @@
 """What a model writes is read back as its template meant it, whole and as it streams."""
 
+import functools
 import json
 import random
 
@@ -227,14 +228,17 @@ def test_arguments_survive_training_generation_and_parsing(tmp_path, name, monke
         *_, last = spoken(
             processor, ids[:start], [*ids[start:end], stop], tools, max_new_tokens=9999
         )
-        assert json.dumps(last.reply().tool_calls) == json.dumps([call])
+        as_json = functools.partial(
+            json.dumps, sort_keys="gemma" in name
+        )  # Gemma 4 sorts the keys.
+        assert as_json(last.reply().tool_calls) == as_json([call])
 
 
 def test_calls_that_cannot_be_read_back_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setitem(cases.REAL_TEMPLATES, "olmo3_instruct", ("<|endoftext|>",))
+    monkeypatch.setitem(cases.REAL_TEMPLATES, "lfm2_2_5", ("<|endoftext|>",))
     with pytest.raises(ConfigError, match="cannot be read back"):
         load_processor(
-            cases.write_real_template(tmp_path, "olmo3_instruct")
+            cases.write_real_template(tmp_path, "lfm2_2_5")
         ).reply_parser.check_parses_tool_calls()
 
 
