@@ -47,9 +47,7 @@ _GLM = Template(
     plain=_HERMES,
 )
 _DEEPSEEK_TAGS = ("<｜User｜>", "<｜Assistant｜>", "<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>")
-_DEEPSEEK = Template(
-    ("<｜end▁of▁sentence｜>",), calls=2, plain=(*_THINK, *_DEEPSEEK_TAGS)
-)
+_DEEPSEEK = Template(("<｜end▁of▁sentence｜>",), calls=2, plain=(*_THINK, *_DEEPSEEK_TAGS))
 _MISTRAL = Template(("</s>",), calls=2, thinking=(("reasoning_effort", "high"),))
 _OLMO3 = Template(("<|endoftext|>", "<|im_end|>"), reasoning_key="")
 _PHI3 = Template(("<|endoftext|>", "<|end|>"), "<|end|>", reasoning_key="")
