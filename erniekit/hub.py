@@ -207,7 +207,7 @@ def model_folder(name: str) -> Path:
     """Return a local folder with config.json and all safetensors weights."""
 
     def download(fetch: Callable[[list[str]], Path]) -> Path:
-        shards = weight_files(fetch([*MODEL_SIDE_FILES, SHARD_INDEX]))
+        shards = weight_files(fetch([*MODEL_SIDE_FILES, *PROCESSOR_FILES, SHARD_INDEX]))
         # A hub that cannot list its files goes by the plain names.
         return fetch([*([s.name for s in shards] or ["model.safetensors"]), "model*.safetensors"])
 

@@ -13,7 +13,7 @@ from erniekit.checkpoint.side_files import is_genuine_file
 from erniekit.errors import ConfigError
 from erniekit.models.family import Family
 from erniekit.models.safetensors_io import stored_shapes
-from erniekit.models.tensor_refs import ResizedTensorRef, TensorRef, WeightRef
+from erniekit.models.tensor_refs import ResizedTensorRef, TensorRef, WeightRef, is_paddle_layout
 from erniekit.models.trainable import EmbeddingSpec
 from erniekit.utils.files import read_json
 
@@ -57,6 +57,8 @@ class ModelFiles:
         self.has_experts = bool(self.config.routers)
         #: Whether config.json says that the weights are stored in bfloat16.
         self.is_bf16 = "bfloat16" in (config_json.get("dtype"), config_json.get("torch_dtype"))
+        if "quantization_config" in hf_config:  # MXFP4, which is read as bfloat16.
+            self.is_bf16 = True
         #: The longest sequence that the model was made for.
         self.max_context = self.config.max_context(positions)
 
@@ -176,7 +178,7 @@ class _ResizedModelFiles(ModelFiles):
     def layout(self, paths: Iterable[str]) -> dict[str, WeightRef]:
         paths = list(paths)
         layout = self._base.layout(path for path in paths if path in self._base.weights)
-        is_transposed = any(part.transposed for ref in layout.values() for part in ref.parts)
+        is_transposed = is_paddle_layout(layout)
         for path in paths:
             if isinstance(table := self.weights[path], ResizedTensorRef):
                 new_head = TensorRef(table.parts[0].file, _HEAD, [], is_transposed)

@@ -26,6 +26,7 @@ from erniekit.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HubName
 from erniekit.models.layers import GroupedLinear
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model, matches_module
+from erniekit.models.moe import Experts
 from erniekit.models.safetensors_io import Arrays, read_array, stored_shapes, write_arrays
 from erniekit.models.trainable import EmbeddingSpec, TrainableSpec
 from erniekit.utils.files import read_json, write_json
@@ -210,17 +211,19 @@ class PeftAdapter:
 
     def _read_full_parameters(self, files: ModelFiles, model: Model) -> dict[str, _LazyArray]:
         """Return the parameters that are saved in full, and those whose LoRA we merge in."""
-        linear = linear_weights(model)
+        transposed = transposed_weights(model)
         values = {}
         for path, parameter in model.trained_parameters().items():
-            size = parameter.shape[::-1] if path in linear else parameter.shape
+            size = parameter.shape
+            if path in transposed:
+                size = [*size[:-2], size[-1], size[-2]]
             read = None
             if (key := _parameter_key(path)) in self._keys:
                 read = self._take(key, size)
-            if len(size) == 2 and path not in linear:
+            if len(size) == 2 and path not in transposed:
                 read = self._read_merged(path, size, read, files) or read
             if read:
-                values[path] = _map_read(read, np.transpose) if path in linear else read
+                values[path] = _map_read(read, _transpose) if path in transposed else read
         return values
 
     def _read_merged(
@@ -301,6 +304,20 @@ def _map_read(read: _LazyArray, change: Callable[[NDArray[Any]], NDArray[Any]]) 
     return lambda: change(read())
 
 
+def _transpose(matrices: NDArray[Any]) -> NDArray[Any]:
+    return matrices.swapaxes(-1, -2)
+
+
+def transposed_weights(model: Model) -> set[str]:
+    """Return the paths of the matrices and stacks that `transformers` holds the other way round."""
+    return linear_weights(model) | {
+        f"{path}.{name}.weight"
+        for path, layer in model.named_sublayers()
+        if isinstance(layer, Experts) and layer.config.is_transposed
+        for name, _ in layer.named_children()
+    }
+
+
 def save_adapter(
     folder: Path, model: Model, trained: Arrays, spec: TrainableSpec, base: ModelFiles
 ) -> None:
@@ -333,7 +350,9 @@ def save_adapter(
         # `peft` would refuse to load experts with dropout, which only training uses.
         "lora_dropout": 0.0 if stacks else default.dropout,
         "use_rslora": default.rank_stabilised,
-        "target_modules": _target_modules(model, [p for p in adapters if not _is_expert_stack(p)]),
+        "target_modules": _target_modules(
+            model, [p for p in adapters if not _is_expert_stack(p)], base
+        ),
         **{key: value for key, value in optional.items() if value},
         "bias": "all" if has_biases else "none",
         "inference_mode": True,
@@ -346,8 +365,10 @@ def _modules_to_save(model: Model, spec: TrainableSpec) -> list[str]:
 
     A dropped correction bias is among them, as zeros, so that `peft` computes the same.
     """
-    weights = (path for path in spec.full_parameters if not path.endswith(".bias"))
-    modules = {_parameter_key(path).rpartition(".")[0] for path in weights}
+    weights = (path for path in spec.full_parameters if not path.endswith("bias"))
+    owners = {_parameter_key(path).rpartition(".")[0] for path in weights}
+    # A module with parameters of its own, as attention with sinks, is saved with all that is in it.
+    modules = {path for path in owners if not path.startswith(tuple(f"{m}." for m in owners))}
     zeroed = [path.split(".") for path in model.zeroed]
     return sorted(modules | {parts[-2] for parts in zeroed if ".".join(parts[:-2]) not in modules})
 
@@ -358,7 +379,7 @@ def _peft_tensors(
     """Return the tensors of the adapter's file by key, without the common prefix."""
     adapters = spec.adapters or {}
     modules = _modules_to_save(model, spec)
-    linear = linear_weights(model)
+    transposed = transposed_weights(model)
     keys = _lora_keys(adapters)
     arrays = {key: _to_peft_layout(path, trained[path]) for path, key in keys.items()}
     arrays |= {f"{path}.{_TOKENS_KEY}": trained[f"{path}.rows"] for path in spec.trainable_tokens}
@@ -367,7 +388,7 @@ def _peft_tensors(
         layer, _, name = path.rpartition(".")
         if path in spec.full_parameters:
             key = f"{layer}.base_layer.{name}" if layer in adapters else _parameter_key(path)
-            arrays[key] = trained[path].T if path in linear else trained[path]
+            arrays[key] = _transpose(trained[path]) if path in transposed else trained[path]
         elif path in model.zeroed or path.startswith(starts):  # `peft` wants a module whole.
             arrays[path] = initial_values(base, model, path)
     if model.config.tie_word_embeddings and (table := model.tables()[0]) in modules:
@@ -383,14 +404,16 @@ def _overrides(
     return {pattern: value for pattern, value in values.items() if value != get(default)}
 
 
-def _target_modules(model: Model, adapted: list[str]) -> list[str]:
+def _target_modules(model: Model, adapted: list[str], base: ModelFiles) -> list[str]:
     """Return short names if they match exactly the adapted layers in `peft`, or else paths."""
     names = list(dict.fromkeys(path.rpartition(".")[2] for path in adapted))
     meant = {path for path, _ in model.named_sublayers() if path.rpartition(".")[2] in names}
     # To `peft`, an MLP's bare names mean the experts too, and at twice the rank.
     has_experts = any(isinstance(layer, GroupedLinear) for layer in model.sublayers())
     is_plain = not has_experts or all(".self_attn." in path for path in adapted)
-    return names if is_plain and meant == set(adapted) else adapted
+    # `transformers` may have layers that we do not load, as in Gemma's vision encoder.
+    means_more = any({*names} & {*tensor.name.split(".")} for tensor in base.unused_tensors)
+    return names if is_plain and meant == set(adapted) and not means_more else adapted
 
 
 def _is_expert_stack(path: str) -> bool:

@@ -20,7 +20,7 @@ from erniekit.data.tokenization.tokenizer import USER_ADDED_TOKENS_KEY, Tokenize
 from erniekit.data.tokenization.vocabulary import Place
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays, TensorSpec, stream_arrays
-from erniekit.models.tensor_refs import file_shapes, to_file_layout
+from erniekit.models.tensor_refs import file_shapes, is_paddle_layout, to_file_layout
 from erniekit.utils.files import read_json, write_json
 
 SHARD_BYTES = 4_000_000_000
@@ -74,7 +74,7 @@ def save_model(
         folder / file: {name: specs[name] for name in names}
         for file, names in shards.filename_to_tensors.items()
     }
-    for_paddle = any(part.transposed for ref in refs.values() for part in ref.parts)
+    for_paddle = is_paddle_layout(refs)
     arrays = itertools.chain(to_file_layout(refs, itertools.chain(tuned, untuned)), unused)
     stream_arrays(files, arrays, for_paddle=for_paddle)
     if shards.is_sharded:
@@ -87,6 +87,7 @@ def _save_config(folder: Path, base: ModelFiles, dtype: str, for_paddle: bool) -
     """Write the base model's config.json, with the dtype in which the weights were saved."""
     # FastDeploy tells the two layouts apart by this key's name, and refuses both names together.
     settings = {k: v for k, v in base.config_json.items() if k not in _DTYPE_KEYS}
+    settings.pop("quantization_config", None)  # Weights that were read from MXFP4 are saved whole.
     settings["dtype" if for_paddle else "torch_dtype"] = dtype
     for key, part in settings.items():
         if key.endswith("_config") and isinstance(part, dict):
@@ -162,6 +163,9 @@ def _add_new_tokens(folder: Path, tokenizer: Tokenizer, settings: dict[str, Any]
 def save_side_files(folder: Path, base: ModelFiles, template: ChatTemplate | None) -> None:
     """Copy a vision model's processor and remote code, so that what loads its base loads it."""
     if not has_vision_encoder(base.folder):
+        # A whole model may have an encoder that we copy and never run, as Gemma's.
+        if base.config_json.get("vision_config") and (folder / "config.json").exists():
+            copy_side_files(base.folder, folder, hub.PROCESSOR_FILES)
         return
     source = hub.processor_folder(base.name)
     ours = {"generation_config.json"}  # Written by `save_tokenizer`, and not to be replaced.

@@ -19,6 +19,7 @@ from erniekit.data.batching.forest import FlatBatch, flatten
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.batching.plan import Entries
 from erniekit.models.config import LayerNorms, StepSizes
+from erniekit.models.layers import Embedding
 from erniekit.models.lora import LoRA
 from erniekit.models.model import Model
 from erniekit.models.trainable import TrainableSpec
@@ -70,7 +71,9 @@ class ParamCounts:
         self.largest_weight = max(int(p.size) for p in model.parameters())
         self.head = int(model.head.weight.size)
         blocks = [block.parameters() for block in model.blocks() if block.sublayers()]
-        self.layer = max(map(_size, blocks))
+        # The head, which is as large as the embeddings, is counted by itself.
+        others = (block for block in model.blocks() if not isinstance(block, Embedding))
+        self.layer = max(_size(block.parameters()) for block in others)
         self.dense_layer = max(_size(p for p in block if p.ndim != 3) for block in blocks)
 
         layers = dict(model.named_sublayers())

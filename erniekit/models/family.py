@@ -84,6 +84,8 @@ class Family:
     #: The values of `layer_types` that the family's `read_mixer` knows.
     layer_types: tuple[str, ...] = (FULL,)
     norms = PRE_NORMS
+    #: The path of the embeddings, the layers and the last norm.
+    decoder_path = "model"
 
     def with_defaults(self, config_json: Mapping[str, Any]) -> dict[str, Any]:
         """Return the content of config.json without its nulls, on top of `defaults`."""
@@ -113,7 +115,7 @@ class Family:
 
     def build(self, config: ModelConfig, ops: Ops) -> Model:
         """Build the model's layers. Loading gives them their values."""
-        return Decoder(config, ops)
+        return Decoder(config, ops, self.decoder_path)
 
     def map_weights(self, config: ModelConfig, tensors: list[TensorRef]) -> Mapping[str, WeightRef]:
         """Return the files' tensors by the paths of the parameters that they fill."""

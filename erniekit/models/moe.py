@@ -21,7 +21,7 @@ from erniekit.models.inputs import RouterScores, RouterStats
 from erniekit.models.layers import ForwardContext, GroupedLinear, Linear, scale, select_rows, unset
 from erniekit.models.mlp import MLP, MLPConfig
 from erniekit.ops.attention import MASKED_SCORE
-from erniekit.ops.moe import TokenDispatch
+from erniekit.ops.moe import SWIGLU, GatedActivation, TokenDispatch
 from erniekit.ops.reference import Ops
 
 MAX_EXPERTS = 1 << 16
@@ -57,6 +57,10 @@ class MoEConfig(FeedForwardConfig):
     ignores_correction_bias: bool = stored_as("experts' ignores_correction", False)
     #: Whether the router stays in float32 in a half-precision model.
     has_float32_router: bool = stored_as("experts' has_exact_router", False)
+    #: Whether the router's logits have a trained bias, and so have both projections of an expert.
+    has_biases: bool = stored_as("experts' has_biases", False)
+    #: Whether `transformers` holds the stacks as [experts, in, out].
+    is_transposed: bool = stored_as("experts' is_transposed", False)
     #: What `transformers` calls the block, its router and its shared expert.
     block_name: str = stored_as("experts' block_name", "mlp")
     router_name: str = stored_as("experts' router_name", "gate")
@@ -76,6 +80,10 @@ class MoEConfig(FeedForwardConfig):
     @property
     def name(self) -> str:
         return self.block_name
+
+    @property
+    def activation(self) -> GatedActivation:
+        return SWIGLU
 
     @property
     def routers(self) -> tuple[RouterShape, ...]:
@@ -110,6 +118,8 @@ class Router(nn.Layer):
         dtype = "float32" if config.has_float32_router else None
         self.weight = self.create_parameter([config.num_experts, hidden_size], unset(), dtype)
         self.float32_names = ["weight"] if config.has_float32_router else []
+        if config.has_biases:
+            self.bias = self.create_parameter([config.num_experts], unset())
         if config.has_correction_bias:
             is_ernies = config.scoring == "softmax"
             shape = [1, config.num_experts] if is_ernies else [config.num_experts]
@@ -126,6 +136,8 @@ class Router(nn.Layer):
         """Return the scores as `probabilities`, though a sigmoid's do not add up to 1."""
         weight = self.weight.astype("float32")
         logits = paddle.matmul(hidden.astype("float32"), weight, transpose_y=True)
+        if self._config.has_biases:
+            logits = logits + self.bias.astype("float32")
         activation = functional.softmax if self._config.scoring == "softmax" else functional.sigmoid
         return RouterScores(weight, logits, activation(logits))
 
@@ -143,18 +155,37 @@ class Router(nn.Layer):
         return (by_group + masks.unsqueeze(2)).reshape(scores.shape)
 
 
+class Experts(nn.Layer):
+    """The routed experts of one layer. Each projection is one stack for all of them."""
+
+    def __init__(self, config: MoEConfig, hidden_size: int, ops: Ops) -> None:
+        super().__init__()
+        self.config, self._ops = config, ops
+        experts, inner = config.num_experts, config.intermediate_size
+        self.gate_up_proj = GroupedLinear(experts, hidden_size, 2 * inner)
+        self.down_proj = GroupedLinear(experts, inner, hidden_size)
+        if config.has_biases:
+            self.gate_up_proj_bias = self.create_parameter([experts, 2 * inner], unset())
+            self.down_proj_bias = self.create_parameter([experts, hidden_size], unset())
+
+    def forward(self, hidden: Tensor, weights: Tensor, dispatch: TokenDispatch) -> Tensor:
+        gate_up, down = self.gate_up_proj(hidden.shape[0]), self.down_proj(hidden.shape[0])
+        if self.config.has_biases:
+            gate_up = gate_up._replace(bias=self.gate_up_proj_bias)
+            down = down._replace(bias=self.down_proj_bias)
+        return self._ops.experts(hidden, weights, dispatch, gate_up, down, self.config.activation)
+
+
 class MoELayer(nn.Layer):
     """A router that gives each token to its top-k experts, and perhaps a shared expert."""
 
     def __init__(self, config: MoEConfig, model: ModelConfig, ops: Ops, number: int) -> None:
         """`number` is the router's place among the model's."""
         super().__init__()
-        self._config, self._ops, self._number = config, ops, number
-        hidden, inner = model.hidden_size, config.intermediate_size
+        self._config, self._route = config, Routing(config, number)
+        hidden = model.hidden_size
         self.add_sublayer(config.router_name, Router(config, hidden))
-        self.experts = nn.Layer()
-        self.experts.gate_up_proj = GroupedLinear(config.num_experts, hidden, 2 * inner)
-        self.experts.down_proj = GroupedLinear(config.num_experts, inner, hidden)
+        self.experts = Experts(config, hidden, ops)
         if config.shared_expert_intermediate_size:
             shared = MLPConfig(intermediate_size=config.shared_expert_intermediate_size)
             self.add_sublayer(config.shared_expert_name, MLP(shared, model, ops))
@@ -165,23 +196,41 @@ class MoELayer(nn.Layer):
         self, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
     ) -> Tensor:
         """Route every position, and run the experts on `output_rows` only."""
-        config, stats, dispatches = self._config, context.router_stats, context.dispatches
-        with paddle.amp.auto_cast(False):
-            scores = getattr(self, config.router_name)(hidden)
-            if self._number not in dispatches:
-                dispatches[self._number] = self._choose(scores.probabilities, stats, output_rows)
-            dispatch = dispatches[self._number]
-            probabilities = self._measured(scores, stats) if stats else scores.probabilities
-            weights = self._routing_weights(select_rows(output_rows, probabilities), dispatch)
+        config = self._config
+        router = getattr(self, config.router_name)
+        weights, dispatch = self._route(router, hidden, context, output_rows)
         hidden = select_rows(output_rows, hidden)
-        gate_up, down = (projection(hidden.shape[0]) for projection in self.experts.children())
-        result = self._ops.experts(hidden, weights, dispatch, gate_up, down)
+        result = self.experts(hidden, weights, dispatch)
         if not config.shared_expert_intermediate_size:
             return result
         shared = getattr(self, config.shared_expert_name)(hidden)
         if config.gates_shared_expert:
             shared = shared * functional.sigmoid(self.shared_expert_gate(hidden))
         return result + shared
+
+
+class Routing:
+    """Chooses each token's experts by a router's scores, and reports to the router losses."""
+
+    def __init__(self, config: MoEConfig, number: int) -> None:
+        """`number` is the router's place among the model's."""
+        self._config, self._number = config, number
+
+    def __call__(
+        self, router: Router, hidden: Tensor, context: ForwardContext, output_rows: Tensor | None
+    ) -> tuple[Tensor, TokenDispatch]:
+        """Score every position, and return the routing weights and experts of `output_rows`."""
+        stats, dispatches = context.router_stats, context.dispatches
+        with paddle.amp.auto_cast(False):
+            scores = router(hidden)
+            if self._number not in dispatches:
+                dispatches[self._number] = self._choose(
+                    router, scores.probabilities, stats, output_rows
+                )
+            dispatch = dispatches[self._number]
+            probabilities = self._measured(scores, stats) if stats else scores.probabilities
+            weights = self._routing_weights(select_rows(output_rows, probabilities), dispatch)
+        return weights, dispatch
 
     def _measured(self, scores: RouterScores, stats: RouterStats) -> Tensor:
         """Report to the router losses, which take a sigmoid's scores divided by their sum."""
@@ -193,10 +242,14 @@ class MoELayer(nn.Layer):
 
     @paddle.no_grad()
     def _choose(
-        self, probabilities: Tensor, stats: RouterStats | None, output_rows: Tensor | None
+        self,
+        router: Router,
+        probabilities: Tensor,
+        stats: RouterStats | None,
+        output_rows: Tensor | None,
     ) -> TokenDispatch:
         """Pick each token's experts. This is the layer's only wait for the device."""
-        rankings = [getattr(self, self._config.router_name).ranking(probabilities)]
+        rankings = [router.ranking(probabilities)]
         if stats and rankings[0] is not probabilities:
             rankings.append(probabilities)
         vectors = [ranking.topk(self._config.top_k)[1].flatten() for ranking in rankings]

@@ -6,6 +6,7 @@ same gradients in the same order.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -13,8 +14,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import paddle
 from numpy.typing import NDArray
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
+from paddle.nn import functional
 
 from erniekit.ops.attention import only_needed
 from erniekit.ops.quantization import QuantizedWeight, view_rows
@@ -89,9 +91,81 @@ class ExpertOps(Protocol):
 
     def swiglu_derivatives(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]: ...
 
+    def gelu(self, hidden: Tensor) -> Tensor: ...
+
     def sum_by_token(
         self, dispatch: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]
     ) -> Tensor: ...
+
+
+class GatedActivation:
+    """What joins an expert's gate and up projections. This class is SwiGLU."""
+
+    def split(self, gate_up: Tensor) -> list[Tensor]:
+        return gate_up.split([gate_up.shape[1] // 2] * 2, 1)
+
+    def join(self, gate: Tensor, up: Tensor) -> Tensor:
+        return paddle.concat([gate, up], 1)
+
+    def forward(self, ops: ExpertOps, gate: Tensor, up: Tensor) -> Tensor:
+        return ops.swiglu(gate, up)
+
+    def with_derivatives(self, ops: ExpertOps, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        """Return the result, and its derivatives with respect to `gate` and to `up`."""
+        by_gate, activated = ops.swiglu_derivatives(gate, up)
+        return activated * up, by_gate, activated
+
+
+class GeGLU(GatedActivation):
+    """Gemma's activation: GELU, in its tanh approximation, in the place of SiLU."""
+
+    def forward(self, ops: ExpertOps, gate: Tensor, up: Tensor) -> Tensor:
+        return ops.gelu(gate) * up
+
+    def with_derivatives(self, ops: ExpertOps, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        activated = ops.gelu(gate)
+        return activated * up, _C_ops.gelu_grad(gate, up, True), activated
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedSwiGLU(GatedActivation):
+    """gpt-oss's activation: (up + 1) x gate x sigmoid(alpha x gate), computed in float32.
+
+    The gate is at most `limit`, and up is within that of 0. The two are in alternate columns.
+    """
+
+    alpha: float
+    limit: float
+
+    def split(self, gate_up: Tensor) -> list[Tensor]:
+        columns = gate_up.reshape([-1, 2]).transpose([1, 0]).reshape([2 * gate_up.shape[0], -1])
+        return columns.split([gate_up.shape[0]] * 2)
+
+    def join(self, gate: Tensor, up: Tensor) -> Tensor:
+        columns = paddle.concat([gate, up]).reshape([2, -1])
+        return columns.transpose([1, 0]).reshape([gate.shape[0], -1])
+
+    def forward(self, ops: ExpertOps, gate: Tensor, up: Tensor) -> Tensor:
+        clamped_gate, clamped_up = self._clamped(gate.astype("float32"), up.astype("float32"))
+        activated = clamped_gate * functional.sigmoid(clamped_gate * self.alpha)
+        return (activated * (clamped_up + 1)).astype(gate.dtype)
+
+    def with_derivatives(self, ops: ExpertOps, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
+        dtype, gate, up = gate.dtype, gate.astype("float32"), up.astype("float32")
+        clamped_gate, clamped_up = self._clamped(gate, up)
+        sigmoid = functional.sigmoid(clamped_gate * self.alpha)
+        activated, factor = clamped_gate * sigmoid, clamped_up + 1
+        slope = sigmoid + activated * (1 - sigmoid) * self.alpha
+        # A value that the clamp has changed has no gradient.
+        by_gate = slope * factor * (1 - (gate != clamped_gate).astype("float32"))
+        by_up = activated * (1 - (up != clamped_up).astype("float32"))
+        return tuple(part.astype(dtype) for part in (activated * factor, by_gate, by_up))
+
+    def _clamped(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        return gate.clip(max=self.limit), up.clip(-self.limit, self.limit)
+
+
+SWIGLU = GatedActivation()
 
 
 class Projection(NamedTuple):
@@ -104,6 +178,12 @@ class Projection(NamedTuple):
     dropout_mask: Tensor | None = None
     #: The first stack's values if it is quantised. That stack then holds only the shape.
     packed: QuantizedWeight | None = None
+    #: [experts, out]
+    bias: Tensor | None = None
+
+    @property
+    def parameters(self) -> tuple[Tensor, ...]:
+        return self.stacks if self.bias is None else (*self.stacks, self.bias)
 
 
 def run_experts(
@@ -113,6 +193,7 @@ def run_experts(
     dispatch: TokenDispatch,
     first: Projection,
     last: Projection,
+    activation: GatedActivation,
 ) -> Tensor:
     """Sum each token's experts' results, times the routing `weights`, [tokens, chosen].
 
@@ -120,8 +201,8 @@ def run_experts(
     """
     with paddle.amp.auto_cast(False):
         weights = paddle.gather(weights.reshape([-1, 1]), dispatch.order).astype(hidden.dtype)
-        job = _Job(ops, dispatch, first, last, paddle.is_grad_enabled())
-        return _Experts.apply(job, hidden, weights, *first.stacks, *last.stacks)
+        job = _Job(ops, dispatch, first, last, activation, paddle.is_grad_enabled())
+        return _Experts.apply(job, hidden, weights, *first.parameters, *last.parameters)
 
 
 class _Job(NamedTuple):
@@ -131,11 +212,12 @@ class _Job(NamedTuple):
     dispatch: TokenDispatch
     first: Projection
     last: Projection
+    activation: GatedActivation
     has_backward: bool
 
 
 class _Experts(PyLayer):
-    """The experts' MLPs. The stacks are passed as arguments only so that they get gradients."""
+    """The experts' MLPs. Their parameters are arguments only so that they get gradients."""
 
     @staticmethod
     def forward(ctx: Any, job: _Job, hidden: Tensor, weights: Tensor, *_: Tensor) -> Tensor:
@@ -146,10 +228,16 @@ class _Experts(PyLayer):
 
         def compute(span: ExpertSpan, tokens: Tensor) -> Tensor:
             gate_up = first.forward(span, tokens, paddle.gather(hidden, tokens))
+            if job.first.bias is not None:
+                gate_up = gate_up + first.biases(span, hidden.dtype)
             if saved is not None:
                 span.select(saved).copy_(gate_up, False)
-            inner = job.ops.swiglu(*_halves(gate_up)) * span.select(weights)
-            return last.forward(span, tokens, inner)
+            scale = span.select(weights)
+            inner = job.activation.forward(job.ops, *job.activation.split(gate_up))
+            rows = last.forward(span, tokens, inner * scale)
+            if job.last.bias is not None:
+                rows = rows + last.biases(span, hidden.dtype) * scale
+            return rows
 
         result = job.ops.sum_by_token(job.dispatch, compute)
         ctx.job = job
@@ -166,15 +254,20 @@ class _Experts(PyLayer):
         routing_grads = {}
 
         def compute(span: ExpertSpan, tokens: Tensor) -> Tensor:
-            gate, up = _halves(span.select(saved))
+            gate, up = job.activation.split(span.select(saved))
             scale = span.select(weights)
-            derivatives = job.ops.swiglu_derivatives(gate, up)
-            inner = derivatives[1] * up
+            inner, by_gate, by_up = job.activation.with_derivatives(job.ops, gate, up)
             grad = paddle.gather(gradient, tokens)
             inner_grad = last.backward(span, tokens, lambda: inner * scale, grad)
             routing_grads[span.start] = (inner_grad * inner).sum(1, keepdim=True)
+            if job.last.bias is not None:
+                biases = last.biases(span, grad.dtype)
+                routing_grads[span.start] += (grad * biases).sum(1, keepdim=True)
+                last.bias_backward(span, grad * scale)
             inner_grad = inner_grad * scale
-            gate_up_grad = paddle.concat([inner_grad * derivative for derivative in derivatives], 1)
+            gate_up_grad = job.activation.join(inner_grad * by_gate, inner_grad * by_up)
+            if job.first.bias is not None:
+                first.bias_backward(span, gate_up_grad)
             return first.backward(span, tokens, lambda: paddle.gather(hidden, tokens), gate_up_grad)
 
         with paddle.amp.auto_cast(False):
@@ -188,11 +281,13 @@ class _ProjectionPass:
 
     def __init__(self, ops: ExpertOps, projection: Projection) -> None:
         self._ops = ops
-        self._stacks, self._scale, self._dropout_mask, packed = projection
+        self._stacks, self._scale, self._dropout_mask, packed, bias = projection
+        self._bias: Any = bias
+        self._parameters = projection.parameters
         self._tables: list[Any] = [packed] if packed else []
         for stack in self._stacks[len(self._tables) :]:
             self._tables.append(stack.detach().reshape([-1, stack.shape[2]]))
-        self._gradients: list[dict[int, Tensor]] = [{} for _ in self._stacks]
+        self._gradients: list[dict[int, Tensor]] = [{} for _ in self._parameters]
 
     def forward(self, span: ExpertSpan, tokens: Tensor, inputs: Tensor) -> Tensor:
         result = self._matmul(0, span, inputs)
@@ -216,10 +311,26 @@ class _ProjectionPass:
         dropped_grad = self._matmul_backward(1, span, lambda: dropped, low_rank_grad * self._scale)
         return input_grad + self._dropped(tokens, dropped_grad)
 
+    def biases(self, span: ExpertSpan, dtype: paddle.dtype) -> Tensor:
+        """Return each pair's bias, which `forward` leaves out: the last one's is weighted."""
+        table, width = self._bias.detach(), self._bias.shape[1]
+        return _joined(
+            {
+                expert: paddle.zeros([count, width], dtype)
+                + view_rows(table, expert, 1).astype(dtype)
+                for expert, count in span.counts.items()
+            }
+        )
+
+    def bias_backward(self, span: ExpertSpan, grad: Tensor) -> None:
+        if not self._bias.stop_gradient:
+            for expert, rows in span.parts(grad):
+                self._gradients[-1][expert] = rows.astype("float32").sum(0, keepdim=True)
+
     def gradients(self) -> list[Tensor | None]:
         return [
             None if stack.stop_gradient else _stacked(stack, by_expert)
-            for stack, by_expert in zip(self._stacks, self._gradients)
+            for stack, by_expert in zip(self._parameters, self._gradients)
         ]
 
     def _matmul(
@@ -253,10 +364,6 @@ class _ProjectionPass:
 def _joined(parts: dict[int, Tensor]) -> Tensor:
     in_order = [parts[key] for key in sorted(parts)]
     return paddle.concat(in_order) if len(in_order) > 1 else in_order[0]
-
-
-def _halves(rows: Tensor) -> list[Tensor]:
-    return rows.split([rows.shape[1] // 2] * 2, 1)
 
 
 def _stacked(stack: Tensor, by_expert: dict[int, Tensor]) -> Tensor:

@@ -13,7 +13,14 @@ from erniekit.ops import attention
 from erniekit.ops.attention import Attend, Attention, AttentionLayout, KVLayout
 from erniekit.ops.gradient_checkpointing import gradient_checkpoint
 from erniekit.ops.logits import Logits
-from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
+from erniekit.ops.moe import (
+    SWIGLU,
+    ExpertSpan,
+    GatedActivation,
+    Projection,
+    TokenDispatch,
+    run_experts,
+)
 
 #: The head makes this many logits at a time, so that all of them never exist at once.
 CHUNK_LOGITS = 1 << 25
@@ -150,9 +157,10 @@ class Ops:
         dispatch: TokenDispatch,
         first: Projection,
         last: Projection,
+        activation: GatedActivation = SWIGLU,
     ) -> Tensor:
         """Run an MoE layer's routed experts. See `run_experts`."""
-        return run_experts(self, hidden, weights, dispatch, first, last)
+        return run_experts(self, hidden, weights, dispatch, first, last, activation)
 
     def sum_by_token(
         self, dispatch: TokenDispatch, compute: Callable[[ExpertSpan, Tensor], Tensor]

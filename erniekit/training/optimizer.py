@@ -147,7 +147,10 @@ class AdamW(paddle.optimizer.AdamW):
         for path, parameter in parameters.items():
             # AdamW's own lr_ratio does not exist on the CPU. LoRA+ uses this attribute too.
             parameter.optimize_attr["learning_rate"] *= bound + (1 - bound) * depths[path]
-        decayed = {parameter.name for parameter in parameters.values() if parameter.ndim > 1}
+        # The biases of a layer's experts are stacked into a matrix.
+        decayed = {
+            p.name for path, p in parameters.items() if p.ndim > 1 and not path.endswith("bias")
+        }
         self.scaler, self._offloads = scaler, runtime.offload
         self.lr_scheduler = paddle.optimizer.lr.LambdaDecay(1.0, schedule.learning_rate)
         has_masters = runtime.weight_dtype != "float32"

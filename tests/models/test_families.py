@@ -1,7 +1,6 @@
 """Each family against `transformers`, in what it computes and in what it writes."""
 
 import json
-import re
 
 import numpy as np
 import paddle
@@ -15,6 +14,7 @@ from erniekit import ConfigError
 from erniekit.checkpoint import loading, saving
 from erniekit.checkpoint.loading import to_array
 from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.checkpoint.peft import transposed_weights
 from erniekit.ops import reference
 from erniekit.ops.cpu import layers
 from erniekit.ops.cpu.backend import OneDnnOps
@@ -33,8 +33,9 @@ def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     (-model(sequence(model, cases.IDS))[:-1].mean()).backward()
     assert model.trained_parameters().keys() == expected.keys() - {"logits"}
     for key, parameter in model.trained_parameters().items():
-        is_linear = re.search(r"_proj\w*\.weight", key) and parameter.ndim == 2
-        gradient = parameter.grad.numpy().T if is_linear else parameter.grad.numpy()
+        gradient = parameter.grad.numpy()
+        if key in transposed_weights(model):
+            gradient = gradient.swapaxes(-1, -2)
         np.testing.assert_allclose(gradient, expected[key], rtol=1e-3, atol=1e-5)
 
 

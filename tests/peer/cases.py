@@ -86,6 +86,31 @@ _LATENT = {
     **{"num_key_value_heads": 4, "q_lora_rank": 13, "kv_lora_rank": 11},
     **{"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 5},
 }
+_GEMMA4 = {
+    **_NO_TOKENS,
+    **{"sliding_window": 11, "head_dim": 10, "global_head_dim": 14},
+    **{"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": SIZES["vocab_size"]},
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 1e3,
+            "partial_rotary_factor": 0.5,
+        },
+    },
+}
+#: The last two layers share the keys and values of the second and the third.
+_SHARED_KV = {
+    **{"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")
+    ],
+}
+_KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA_TOWER = {
+    **{"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1},
+    **{"num_attention_heads": 1, "patch_size": 2},
+}
 #: model_type -> its settings besides SIZES, and how `transformers` saves it. A name with "+" is
 #: a second case of the family before that.
 FAMILIES = {
@@ -133,6 +158,50 @@ FAMILIES = {
         | {"final_logit_softcapping": 3.0},
         _BFLOAT16,
     ),
+    "gemma4_text": (
+        _GEMMA4
+        | _SHARED_KV
+        | _KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3}
+        | {"moe_intermediate_size": 4, "final_logit_softcapping": 3.0},
+        _BFLOAT16,
+    ),
+    "gemma4_text+plain": (
+        _GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_bias": True},
+        _BFLOAT16,
+    ),
+    "gemma3": (
+        {
+            "text_config": SIZES | _NO_TOKENS | {"head_dim": 10, "sliding_window": 11},
+            "vision_config": _GEMMA_TOWER | {"image_size": 4, "vision_use_head": False},
+            "mm_tokens_per_image": 4,
+        },
+        _BFLOAT16,
+    ),
+    "gemma4": (
+        {
+            "text_config": SIZES
+            | _GEMMA4
+            | {"num_hidden_layers": 3, "num_kv_shared_layers": 1}
+            | {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+            | {
+                "pad_token_id": 0,
+                "use_bidirectional_attention": "vision",
+                "final_logit_softcapping": 3.0,
+            },
+            "vision_config": _GEMMA_TOWER
+            | {"num_key_value_heads": 1, "head_dim": 4, "position_embedding_size": 2}
+            | {"use_clipped_linears": True},
+        },
+        _BFLOAT16,
+    ),
+    "gpt_oss": (
+        {"sliding_window": 11, "head_dim": 10, "intermediate_size": 12}
+        | {"num_local_experts": 5, "num_experts_per_tok": 3}
+        | {"swiglu_limit": 0.6, "swiglu_alpha": 1.4}  # A limit that many values pass.
+        | {"rope_parameters": _YARN | {"truncate": False}, "max_position_embeddings": 512},
+        _BFLOAT16,
+    ),
     "glm4_moe": (
         _NO_TOKENS
         | _SIGMOID_ROUTED
@@ -166,6 +235,12 @@ PROMPTS = [
 ANSWER_LENGTH = 12
 
 
+def config_of(name, settings):
+    """A multimodal model has its sizes in `text_config`."""
+    sizes = {} if "text_config" in settings else SIZES
+    return sizes | settings | {"model_type": name.partition("+")[0]}
+
+
 def family_folder(name):
     return GOLDENS / "families" / name
 
@@ -174,15 +249,15 @@ def with_tokenizer(name, target):
     """A family's model with the tiny tokenizer, and with shifted copies of rows until it fits."""
     tiny.write_tokenizer(shutil.copytree(family_folder(name), target))
     settings = json.loads((target / "config.json").read_text())
-    (target / "config.json").write_text(
-        json.dumps(settings | {"vocab_size": 4 * SIZES["vocab_size"]})
-    )
+    decoder = settings.get("text_config", settings)
+    decoder |= {key: 4 * size for key, size in decoder.items() if key.startswith("vocab_size")}
+    (target / "config.json").write_text(json.dumps(settings))
     for file in target.glob("model*.safetensors"):
         weights = safetensors.numpy.load_file(file)
         tables = {
             n: np.concatenate([np.roll(w, shift, 1) for shift in range(4)])
             for n, w in weights.items()
-            if len(w) == SIZES["vocab_size"]
+            if w.shape[:1] == (SIZES["vocab_size"],)
         }
         safetensors.numpy.save_file(weights | tables, file)
     return target

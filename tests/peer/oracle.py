@@ -39,6 +39,12 @@ def random_models(folder, models, ids):
         for key, buffer in model.named_buffers():
             if "e_score_correction_bias" in key:
                 buffer.normal_(0, 0.15)
+            if key.endswith(".layer_scalar"):
+                buffer.normal_(1, 0.15)
+        if name.startswith("gemma4"):  # Its scores are not scaled, which would magnify rounding.
+            for key, parameter in model.named_parameters():
+                if key.endswith(".q_norm.weight"):
+                    parameter.data *= 0.3
         model.to(getattr(torch, saving.pop("dtype"))).save_pretrained(folder / name, **saving)
         model = load(folder / name)
         output = model(torch.tensor([ids]), labels=torch.tensor([ids]))

@@ -46,7 +46,7 @@ def store_arrays(folder, arrays):
 
 def families(scratch):
     models = {
-        name: (cases.SIZES | settings | {"model_type": name.partition("+")[0]}, saving)
+        name: (cases.config_of(name, settings), saving)
         for name, (settings, saving) in (cases.FAMILIES | cases.EXAMPLE_FAMILIES).items()
     }
     shutil.rmtree(GOLDENS / "families", ignore_errors=True)
