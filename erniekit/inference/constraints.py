@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
+import json
 import re
 import threading
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import llguidance
@@ -15,11 +16,20 @@ from numpy.typing import NDArray
 from erniekit.data.formats.conversation import THINK_CLOSE, THINK_OPEN
 from erniekit.data.processor import Processor
 from erniekit.data.tokenization.renderer import THINK_TAGS
-from erniekit.data.tokenization.replies import PROMPT_TAIL_TOKENS, ReplyParser
+from erniekit.data.tokenization.replies import PROMPT_TAIL_TOKENS, Reply, ReplyParser
 from erniekit.data.tokenization.vocabulary import Place, as_list
-from erniekit.inference.grammar import AnswerFrame, allowed_tools, build_grammar, is_strict, refuse
+from erniekit.inference.grammar import (
+    AnswerFrame,
+    allowed_tools,
+    build_call_check,
+    build_grammar,
+    is_strict,
+    refuse,
+)
 from erniekit.inference.grammar_trial import find_problem, new_matcher
 from erniekit.inference.sampling_params import SamplingParams
+from erniekit.inference.schemas import find_quoted
+from erniekit.utils.text import excerpt
 
 _CACHED_GRAMMARS = 32
 
@@ -33,11 +43,15 @@ class Constraint:
         compiled: llguidance.LLMatcher,
         sampling: SamplingParams,
         frame: AnswerFrame,
+        call_marker: str | None,
+        call_check: llguidance.LLMatcher | None,
     ) -> None:
+        """`call_marker` is None without tools. `call_check` is for arguments in tags."""
         self._compiler, self._compiled = compiler, compiled
+        self._call_marker, self._call_check = call_marker, call_check
+        self._has_json_answers = sampling.json_schema is not None
         self._choices, self._frame = sampling.choices or (), frame
-        #: True where only the calls of strict tools are constrained.
-        self.allows_any_text = sampling.text_constraint is None and sampling.tool_choice == "auto"
+        self._is_only_on_calls = sampling.text_constraint is None and sampling.tool_choice == "auto"
 
     def restarted(self) -> "Constraint":
         """Return the same constraint for another answer."""
@@ -51,12 +65,40 @@ class Constraint:
 
     def accept(self, token: int) -> bool:
         """Move on by a token. False means that the grammar has reached a limit of `llguidance`."""
-        return self._matcher.consume_token(token)
+        # After an error it allows the stop token alone, and takes that as if all were well.
+        return self._matcher.consume_token(token) and not self._matcher.is_error()
+
+    def may_be_cut(self, reply: Reply) -> bool:
+        """Whether an answer still follows the constraint, although a stop string has ended it."""
+        return self._is_only_on_calls and (self._call_marker or "") not in reply.text
+
+    def has_valid_calls(self, reply: Reply) -> bool:
+        """Whether the calls of a finished answer were read back, and as valid ones.
+
+        The grammar cannot rule out a repeated key, or a tagged text that is read as a number.
+        """
+        if not self._call_marker or self._call_marker not in reply.text:
+            return True
+        if not reply.tool_calls:  # A JSON answer may have the marker in a string.
+            return self._has_json_answers and not reply.text.lstrip().startswith(self._call_marker)
+        return all(map(self._is_valid_call, reply.tool_calls))
+
+    def _is_valid_call(self, call: dict[str, Any]) -> bool:
+        try:
+            text = call["name"] + json.dumps(call["arguments"], ensure_ascii=False, allow_nan=False)
+        except ValueError:  # A number such as 1e999.
+            return False
+        if not self._call_check:
+            return True
+        matcher = self._call_check.deep_copy()
+        text = text.replace("\x7f", r"\u007f")  # `llguidance` wants it escaped.
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
     def choice_tokens(self, previous_token: int, lead: str | None) -> list[list[int]]:
         """Return the tokens that training would give each choice, with the stop token.
 
-        `lead` is the text between `previous_token` and the answer. None is for the very start.
+        `lead` is the text between `previous_token` and the answer. Right after the prompt, None
+        stands for what the template writes there.
         """
         if lead is None:
             lead = self._frame.spacing + self._frame.opening
@@ -82,6 +124,8 @@ class ConstraintCompiler:
         self._lock = threading.Lock()
         self._find_problem = lru_cache(_CACHED_GRAMMARS)(find_problem)
         self._compile = lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
+        for_bytes = partial(new_matcher, llguidance.LLTokenizer("byte"))
+        self._compile_for_bytes = lru_cache(_CACHED_GRAMMARS)(for_bytes)
         self._encode_cached = lru_cache(_CACHED_GRAMMARS)(self._encode)
 
     @staticmethod
@@ -101,7 +145,14 @@ class ConstraintCompiler:
         grammar = build_grammar(sampling, tools, frame, self._parser.call_syntax)
         if problem := self._find_problem(grammar):
             raise self._explain(problem, sampling, tools)
-        return Constraint(self, self._compile(grammar), sampling, frame)
+        syntax, call_check = self._parser.call_syntax if tools else None, None
+        if syntax and syntax.tags:
+            check = build_call_check(sampling, tools)
+            if problem := self._find_problem(check):
+                raise self._explain(problem, sampling, tools)
+            call_check = self._compile_for_bytes(check)
+        marker = syntax.marker if syntax else None
+        return Constraint(self, self._compile(grammar), sampling, frame, marker, call_check)
 
     def encode_answers(
         self, previous_token: int, lead: str, texts: tuple[str, ...], closing: str
@@ -169,7 +220,10 @@ class ConstraintCompiler:
             alone = dataclasses.replace(sampling, tool_choice="auto")
             if not self._find_problem(build_grammar(alone, [], AnswerFrame(), None)):
                 key = "tools"
-        return refuse(key, f"It cannot be enforced. {_cause(problem)}. Change that.")
+        schemas = [tool["function"].get("parameters") for tool in tools]
+        path = find_quoted(schemas if key == "tools" else sampling.json_schema, _cause(problem))
+        place = f", at {excerpt(path)}" if path else ""
+        return refuse(key, f"It cannot be enforced. {_cause(problem)}{place}. Change that.")
 
 
 def _cause(problem: str) -> str:

@@ -220,7 +220,7 @@ class Engine:
                     prompt, ids = self.encode(row), as_list(self.prompt_from_ids(answer).token_ids)
                 self.check_length(prompt, len(ids))
             context = as_list(prompt.token_ids)
-            self._check_vocabulary([*context, *ids])
+            self.check_vocabulary([*context, *ids])
             requests.append(ScoringRequest(context, ids, prompt.images, top_logprobs))
         self._run_to_the_end(requests)
         return [request.logprobs for request in requests]
@@ -281,7 +281,7 @@ class Engine:
     ) -> list[GenerationRequest]:
         """Make a prompt's `n` requests, once the weights are loaded. Call `check_length` first."""
         ids = np.frombuffer(prompt.token_ids, np.uint32).astype(np.int64)
-        self._check_vocabulary(ids)
+        self.check_vocabulary(ids)
         if (largest := max(sampling.logit_bias or [0])) >= self._vocab_size:
             problem = f"{largest} is no token id from 0 to {self._vocab_size - 1}."
             raise InvalidSettings([SettingError("logit_bias", problem)])
@@ -292,6 +292,8 @@ class Engine:
                 sampling, max_new_tokens=int(self._max_length) - len(ids)
             )
         constraint = self.compile_constraint(prompt, sampling)
+        if constraint and sampling.choices:
+            self.check_vocabulary([*map(max, constraint.choice_tokens(int(ids[-1]), None))])
         parser = (
             self.processor.continuation_parser if prompt.is_raw else self.processor.reply_parser
         )
@@ -430,13 +432,14 @@ class Engine:
         [parsed] = self._parser.parse(Record(1, {"prompt": row} if isinstance(row, str) else row))
         return parsed
 
-    def _check_vocabulary(self, token_ids: Any) -> None:
+    def check_vocabulary(self, token_ids: Any) -> None:
+        """Refuse tokens that the tokenizer has and the model lacks."""
         ids = np.asarray(token_ids)
         # Ids from FIRST_HASH_TOKEN upwards are images' hash tokens, which the model never sees.
         largest = ids[ids < FIRST_HASH_TOKEN].max(initial=0)
         if largest >= self._vocab_size:
             raise ConfigError(
-                f"A prompt has the token id {largest}, and the model has only {self._vocab_size} "
+                f"A text has the token id {largest}, and the model has only {self._vocab_size} "
                 f"embeddings. Its weights and the tokenizer of {self.processor.tokenizer.name} do "
                 "not match."
             )

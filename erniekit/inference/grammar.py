@@ -17,6 +17,7 @@ from erniekit.config.validators import InvalidSettings, SettingError
 from erniekit.data.tokenization.renderer import THINK_TAGS, ReasoningTags
 from erniekit.data.tokenization.tool_call_parser import NAME_PATTERN, CallSyntax, TagSyntax
 from erniekit.inference.sampling_params import MAX_CONSTRAINT_CHARS, TOO_LARGE, SamplingParams
+from erniekit.inference.schemas import enforceable
 from erniekit.utils.text import did_you_mean, excerpt, some_of
 
 #: Between two JSON tokens: a space, or a line break and its indentation. Without a bound, a model
@@ -80,7 +81,8 @@ def build_grammar(
     is_forced = sampling.tool_choice != "auto"
     has_text_constraint = sampling.text_constraint is not None
     if has_text_constraint and not is_forced:
-        answers.append(_constrained_text(grammar, sampling, frame))
+        marker = syntax.marker if syntax and tools else None
+        answers.append(_constrained_text(grammar, sampling, frame, marker))
     if tools:
         if syntax is None:
             raise refuse(
@@ -119,6 +121,21 @@ def build_grammar(
     return grammar.text(f"{spacing} {answer}")
 
 
+def build_call_check(sampling: SamplingParams, tools: Sequence[Any]) -> str:
+    """Return the grammar of a valid call, written as its name and its arguments in JSON."""
+    grammar, calls = _Grammar("tools"), []
+    for tool in tools:
+        arguments = grammar.json(_enforced_parameters(sampling, tool) | {"type": "object"})
+        calls.append(f"{_literal(tool['function']['name'])} {arguments}")
+    return grammar.text(grammar.rule(*calls))
+
+
+def _enforced_parameters(sampling: SamplingParams, tool: dict[str, Any]) -> Any:
+    if sampling.tool_choice == "auto" and not is_strict(tool):
+        return {}
+    return tool["function"].get("parameters") or _NO_ARGUMENTS
+
+
 class _Grammar:
     """The definitions of a grammar. Each method adds one, and returns its name.
 
@@ -149,7 +166,11 @@ class _Grammar:
     def json(self, schema: dict[str, Any]) -> str:
         # This replaces the schema's own options, which could switch keywords off.
         options = {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}}
-        return self.rule(f"%json {json.dumps(schema | options, ensure_ascii=False)}")
+        try:
+            schema = enforceable(schema) | options
+        except ValueError as error:
+            raise refuse(self._key, str(error)) from None
+        return self.rule(f"%json {json.dumps(schema, ensure_ascii=False)}")
 
     def text(self, start: str) -> str:
         return "\n".join([*self._lines, f"start: {start}"])
@@ -173,7 +194,9 @@ def _outside_reasoning(frame: AnswerFrame, expression: str) -> str:
     return f"({expression}) & ~(/\\s*/ {_literal(frame.reasoning_tags.opening)} ANY)"
 
 
-def _constrained_text(grammar: _Grammar, sampling: SamplingParams, frame: AnswerFrame) -> str:
+def _constrained_text(
+    grammar: _Grammar, sampling: SamplingParams, frame: AnswerFrame, call_marker: str | None
+) -> str:
     opening, closing = _literal(frame.opening), _literal(frame.closing)
     if sampling.json_schema is not None:
         return f"{opening} {grammar.json(sampling.json_schema)} {closing}"
@@ -184,6 +207,8 @@ def _constrained_text(grammar: _Grammar, sampling: SamplingParams, frame: Answer
         if (len(regex) - len(regex.rstrip("\\"))) % 2:  # `regex_to_lark` would drop it.
             raise refuse("regex", "It ends in a backslash. Remove that, or double it.")
         text = grammar.terminal(f"/{regex_to_lark(regex, 'd')}/")
+    if call_marker:  # Such a text would be read as a call, whatever its arguments.
+        text = grammar.terminal(f"{text} & ~(ANY {_literal(call_marker)} ANY)")
     # As one terminal, or a greedy expression would swallow the start of the closing tag.
     return grammar.terminal(_outside_reasoning(frame, f"{opening} {text} {closing}"))
 
@@ -197,13 +222,11 @@ def _calls(
         name = tool["function"].get("name")
         if not (isinstance(name, str) and re.fullmatch(NAME_PATTERN, name)):
             raise refuse("tools", f"{excerpt(name)}: Name it with letters, digits and _ . : / -")
-        schema = tool["function"].get("parameters") or _NO_ARGUMENTS
-        if sampling.tool_choice == "auto" and not is_strict(tool):
-            schema = {}
+        schema = _enforced_parameters(sampling, tool)
         if not isinstance(schema, dict) or schema.get("type", "object") != "object":
             raise refuse("tools", f"{name}: Give its parameters as a schema of the type object.")
         if syntax.tags:
-            arguments = _TaggedArguments(grammar, name, schema, syntax.tags).rule(syntax.end)
+            arguments = _TaggedArgumentRules(grammar, name, schema, syntax.tags).rule(syntax.end)
             alternatives.append(f"{_literal(name)} {arguments}")
         else:
             arguments = grammar.json(schema | {"type": "object"})
@@ -217,7 +240,7 @@ def _calls(
     return f"{call} {more} {last}"
 
 
-class _TaggedArguments:
+class _TaggedArgumentRules:
     """The arguments of one tool, for a template that writes a tag for each, and text unquoted."""
 
     def __init__(self, grammar: _Grammar, name: str, schema: Any, tags: TagSyntax) -> None:
@@ -238,7 +261,8 @@ class _TaggedArguments:
         others = schema.get("additionalProperties", True)
         properties = schema.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
-        # The rules for what remains: if no argument has been written yet, and if one has.
+        # Built from the last argument backwards. Both are rules for the arguments that remain:
+        # `first` where none has been written yet, and `later` where one has.
         first, later = _literal(tags.end_without_arguments), _literal(end)
         if not properties and others is not False:
             pair = f"/[\\w.-]+/ {_literal(tags.after_key)} {self._value(others)}"
@@ -246,12 +270,12 @@ class _TaggedArguments:
             return grammar.rule(first, pairs)
         for key, value in reversed(properties.items()):
             rest = f"{self._value(value)} {later}"
-            with_it = (
+            with_argument = (
                 f"{_literal(s + key + tags.after_key)} {rest}" for s in (tags.first, tags.between)
             )
             first, later = (
                 grammar.rule(written) if key in required else grammar.rule(written, skipped)
-                for written, skipped in zip(with_it, (first, later))
+                for written, skipped in zip(with_argument, (first, later))
             )
         return first
 

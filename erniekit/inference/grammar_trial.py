@@ -15,6 +15,7 @@ import llguidance
 #: For the trial, in CPU time, so that a busy machine refuses no more than an idle one.
 MAX_SECONDS = 1
 _MAX_BYTES = 2 << 30
+_TRIED_BYTES = 3
 #: Less than any thread of the engine has.
 _STACK_BYTES = 1 << 20
 
@@ -48,7 +49,11 @@ def _run_trial() -> None:
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
     matcher = new_matcher(llguidance.LLTokenizer("byte"), sys.stdin.buffer.read().decode())
-    matcher.compute_bitmask()
+    for _ in range(_TRIED_BYTES):  # Some limits show only within an object.
+        mask = int.from_bytes(matcher.compute_bitmask(), "little")
+        allowed = [byte for byte in b'{["' + bytes(range(256)) if mask >> byte & 1]
+        if not allowed or not matcher.consume_token(allowed[0]) or matcher.is_stopped():
+            break
     sys.stdout.buffer.write(matcher.get_error().encode())
 
 

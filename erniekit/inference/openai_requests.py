@@ -28,6 +28,7 @@ from erniekit.utils.text import excerpt
 
 #: The most choices in a response: `n` for each prompt. It is OpenAI's limit on `n`.
 MAX_ANSWERS = 128
+_MAX_ECHOED_LOGPROBS = 200_000
 #: OpenAI's default for `max_tokens` in a text completion.
 _TEXT_COMPLETION_TOKENS = 16
 #: The fields that mean the same in `SamplingParams`.
@@ -35,8 +36,8 @@ _SAMPLING_FIELDS = (
     *("temperature", "top_p", "top_k", "seed", "stop", "n", "logit_bias"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
 )
-#: Fields that are not implemented, or not by both routes -> their neutral values. In a route that
-#: lacks the field, any other value gets a 400.
+#: Fields that one route or both lack -> the values that ask for nothing. In a route that lacks the
+#: field, any other value gets a 400.
 _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     **dict.fromkeys(("min_p", "top_logprobs"), (0,)),
@@ -64,6 +65,7 @@ _NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("max_new_tokens", "n_predict", "reasoning_max_tokens"), ()),
     **dict.fromkeys(("num_predict", "max_output_tokens", "think", "text", "system"), ()),
     "min_new_tokens": (0,),
+    "do_sample": (),
     "top_n_sigma": (0, -1),
 }
 #: Servers keep inventing names for constraints and penalties.
@@ -161,10 +163,13 @@ class _Body(BaseModel):
             ("structured_outputs", "choices", outputs.choice),
             ("guided_json", "json_schema", self.guided_json),
             ("guided_regex", "regex", self.guided_regex or None),
-            ("guided_choice", "choices", self.guided_choice or None),
+            ("guided_choice", "choices", self.guided_choice),
         ):
             if key == "json_schema" and isinstance(value, str):
-                yield field, key, parse_json(value, field)
+                try:
+                    yield field, key, parse_json(value, field)
+                except ErnieKitError as error:
+                    raise APIError(400, str(error), param=field) from None
             elif value is not None:
                 yield field, key, value
 
@@ -260,7 +265,7 @@ class APIRequest:
             message = f"n: That is {answers:,} answers in all, and the limit is {MAX_ANSWERS}."
             raise APIError(400, message, param="n")
         if answers * len(self._sampling.choices or ()) > MAX_CHOICES:
-            message = f"n: The answers times their choices may be {MAX_CHOICES:,} at most."
+            message = f"n: At most {MAX_CHOICES:,} choices are scored in all answers. Lower n."
             raise APIError(400, message, param="n")
 
     def _check_characters(self, characters: int) -> None:
@@ -369,9 +374,16 @@ class TextRequest(APIRequest):
         return self._engine.prompt_from_ids(given)
 
     def _check_echo_size(self) -> None:
-        """Refuse a response that would mostly be copies of the prompts."""
+        """Refuse a response that would mostly be copies of the prompts, or their logprobs."""
         tokens = sum(len(prompt.token_ids) for prompt in self._prompts) // ID_BYTES
-        if tokens * self._sampling.n > self._engine.max_model_len:
+        logprobs = tokens * self._sampling.n * (self._sampling.top_logprobs + 1)
+        if self._sampling.logprobs and logprobs > _MAX_ECHOED_LOGPROBS:
+            message = (
+                f"echo: That is {logprobs:,} logprobs, and the limit is {_MAX_ECHOED_LOGPROBS:,}. "
+                "Send fewer prompts, or lower logprobs."
+            )
+            raise APIError(400, message, param="echo")
+        if self._sampling.n > 1 and tokens * self._sampling.n > self._engine.max_model_len:
             message = "echo: With this n, the echoed prompts are longer than the context. Lower n."
             raise APIError(400, message, param="echo")
 
@@ -381,7 +393,7 @@ class TextRequest(APIRequest):
         is_limited = not self._defaults.total_tokens
         default = self._sampling.max_new_tokens if is_limited else _TEXT_COMPLETION_TOKENS
         scores_prompts = body.echo and self._sampling.logprobs
-        if body.echo and self._sampling.n > 1:
+        if body.echo:
             self._check_echo_size()
         prompts = []
         for number, (given, prompt) in enumerate(zip(self._given, self._prompts)):
@@ -391,6 +403,7 @@ class TextRequest(APIRequest):
                 answers = self._engine.build_requests(prompt, sampling, number)
             scoring = None
             if scores_prompts and len(ids) > 1:
+                self._engine.check_vocabulary(ids)
                 scoring = ScoringRequest(ids[:1], ids[1:], top_logprobs=sampling.top_logprobs)
             text = given if isinstance(given, str) else tokenizer.decode(ids)
             prompts.append(TextPrompt(text, ids, answers, scoring))
@@ -421,7 +434,8 @@ def _parse_body(content: bytes, body_class: type[_Body]) -> _Body:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))[:200]
-        raise APIError(400, f"{place}: {first['msg']}.", param=str(first["loc"][0])) from None
+        problem = re.sub(r" or instance of \w+", "", first["msg"])
+        raise APIError(400, f"{place}: {problem}.", param=str(first["loc"][0])) from None
 
 
 def _is_unsupported(name: str, value: Any) -> bool:

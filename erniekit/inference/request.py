@@ -39,7 +39,8 @@ class Request:
         self.logprobs: list[TokenLogprob] = []
         #: The same object for all requests of one client. The scheduler is fair among groups.
         self.group = object()
-        #: The requests that must run after this one has left the batch, before it is finished.
+        #: The requests that score its choices. While they run, it is neither in the batch nor
+        #: finished.
         self.follow_ups: list[ScoringRequest] = []
         #: The request whose follow-up this is.
         self.parent: GenerationRequest | None = None
@@ -104,7 +105,7 @@ class ScoringRequest(Request):
             if len(self.logprobs) == len(self.answer):
                 self.finish_reason = "stop"
         if self.finish_reason and self.parent:
-            self.parent.count_scored_choice()
+            self.parent.on_follow_up_finished()
 
 
 class GenerationRequest(Request):
@@ -167,8 +168,8 @@ class GenerationRequest(Request):
         if not self.follow_ups:
             self.finish_reason = reason
 
-    def count_scored_choice(self) -> None:
-        """Note that a follow-up has ended. The last one finishes this request."""
+    def on_follow_up_finished(self) -> None:
+        """After the last follow-up, finish this request, perhaps with a likelier choice."""
         self._scored_choices += 1
         if self._scored_choices < len(self.follow_ups):
             return
@@ -257,14 +258,19 @@ class GenerationRequest(Request):
             self.detokenizer.end()
         if self.detokenizer.cut_at_stop_string():
             # What is left of a constrained answer no longer follows the constraint.
-            is_constrained = self._constraint and not self._constraint.allows_any_text
-            return "length" if is_constrained else "stop"
+            is_broken = self._constraint and not self._constraint.may_be_cut(self._whole_reply())
+            return "length" if is_broken else "stop"
+        if reason == "stop" and self._constraint and self.tools:
+            return "stop" if self._constraint.has_valid_calls(self._whole_reply()) else "length"
         return reason
+
+    def _whole_reply(self) -> Reply:
+        text, in_reasoning = self.detokenizer.text, self.detokenizer.starts_in_reasoning
+        return self._reply_parser.read(text, in_reasoning, self.tools)
 
     def _sampled_choice(self) -> int:
         """Return the number of the choice that was sampled, or -1 for a tool call."""
-        choices, text = self.sampling.choices or (), self.detokenizer.text
-        answer = self._reply_parser.read(text, self.detokenizer.starts_in_reasoning).text.strip()
+        choices, answer = self.sampling.choices or (), self._whole_reply().text.strip()
         return choices.index(answer) if answer in choices else -1
 
     def _choices_to_score(self) -> list[ScoringRequest]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -109,8 +110,15 @@ def _read_choices(classes: Sequence[str], given: str) -> Sequence[str]:
                 "Name them, as in a,b,c."
             )
         return classes
-    if given.startswith('["'):
-        return parse_json(given, "It")
+    if given.startswith("[") and given.endswith("]"):
+        try:
+            listed = yaml.load(given, yaml.BaseLoader)  # As in a config: every item is text.
+        except (yaml.YAMLError, RecursionError):
+            listed = None
+        if not (isinstance(listed, list) and all(isinstance(item, str) for item in listed)):
+            raise DataError(f'{excerpt(given)} is no list of texts. Write a,b,c or ["a", "b"].')
+        # YAML cannot read the pairs of escapes in which JSON writes rare characters.
+        return [item.encode("utf-16", "surrogatepass").decode("utf-16") for item in listed]
     choices = [choice for choice in given.split(",") if choice.strip()]
     if len(choices) < 2:
         raise DataError(f'{excerpt(given)} is not two or more choices. Write a,b,c or ["a", "b"].')
@@ -194,6 +202,8 @@ class SamplingParams(Section):
                     problem = str(error)
                     if isinstance(error, OSError):
                         problem = f"{error.filename}: {error.strerror}. Name a JSON file."
+                    elif isinstance(error, UnicodeError):
+                        problem = "It is not UTF-8. Save it as such."
                     raise InvalidSettings([SettingError(key, problem)]) from None
         return cls(**options)
 

@@ -147,7 +147,7 @@ class Scheduler:
         budget, scoring_budget = PREFILL_CHUNK_TOKENS, _SCORED_TOKENS
         requests = self._running
         if self._preempts:
-            requests = sorted(requests, key=lambda request: len(request.ids))
+            requests = _smallest_group_first(requests)
         for request in requests:
             length, first_scored = len(request.ids), request.next_position
             if length > len(request.slots):
@@ -296,3 +296,11 @@ class Scheduler:
         self._features = {key: value for key, value in self._features.items() if key in unread}
         self.computed += len(ids)
         return self._model.ops.logits_class(logits)
+
+
+def _smallest_group_first(requests: list[Request]) -> list[Request]:
+    """Order the requests for prefill: the group with the fewest tokens goes first."""
+    tokens = Counter[object]()
+    for request in requests:
+        tokens[request.group] += len(request.ids)
+    return sorted(requests, key=lambda request: (tokens[request.group], len(request.ids)))

@@ -91,6 +91,11 @@ class EngineLoop:
                 except ErnieKitError as error:  # Out of memory. Smaller requests may still fit.
                     self._on_note(f"Warning: {error}")
                     self._fail_all(APIError(503, str(error), "out_of_memory"))
+                except Exception as error:
+                    self._on_note(f"Warning: A pass has failed: {type(error).__name__}: {error}")
+                    self._fail_all(
+                        APIError(500, "The model has failed on a request of this batch.")
+                    )
 
     def _step_until_idle(self) -> None:
         while self._subscribers and not self.is_closing:
@@ -212,7 +217,7 @@ def build_app(
     grammar_threads = ThreadPoolExecutor(_PARSING_THREADS)
     free_slots = threading.Semaphore(max_requests)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         if engine_loop.is_closing:
             raise APIError(503, "The server is shutting down.")

@@ -1,9 +1,11 @@
 """Whatever tokens a constraint allows, the answer that they spell is valid, or says `length`."""
 
+import calendar
 import itertools
 import json
 import random
 import re
+import uuid
 
 import jsonschema
 import numpy as np
@@ -289,6 +291,76 @@ def test_a_models_answers_follow_their_constraint(pupil, tokenizer):
     assert calling.tool_calls == [CALL]
 
 
+def finish_reason(walker, text, tools=(), **sampling):
+    """Of an answer with this text, or None if the constraint does not allow that."""
+    request = walker.request(tools, **sampling)
+    for token in [*as_list(walker.processor.encoder.encode(text)), walker.parser.trained_stop_id]:
+        if request.finish_reason or token not in allowed_ids(request):
+            break
+        request.append(TokenLogprob(token))
+    return request.finish_reason
+
+
+@pytest.mark.usefixtures("without_trials")
+def test_a_call_that_is_not_read_back_as_valid_does_not_end_in_stop(tmp_path, monkeypatch):
+    def reason(walker, text, schema, **sampling):
+        function = {"name": "f", "parameters": {"properties": {"a": schema}}, "strict": True}
+        return finish_reason(walker, text, [{"type": "function", "function": function}], **sampling)
+
+    qwen, glm = (Walker(real_template(tmp_path / n, n, monkeypatch)) for n in ("qwen3", "glm4moe"))
+    call = '<tool_call>\n{"name": "f", "arguments": {%s}}\n</tool_call>'
+    for arguments, expected in (
+        ('"a": 1', "stop"),
+        ('"y": 1, "y": 2', "length"),
+        ('"a": 1e999', "length"),
+    ):
+        assert reason(qwen, call % arguments, {}, tool_choice="required") == expected
+    assert reason(qwen, call % '"a": 1', {"type": "string"}, regex="(?s).+") is None
+    assert reason(qwen, "Some text.", {}, stop="text") == "stop"
+    assert reason(qwen, call % '"a": 1', {}, stop="argu") == "length"
+
+    call = "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>%s</arg_value>\n</tool_call>"
+    either = {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]}
+    for value, expected in (("12", "stop"), ("cat", "stop"), ("5", "length")):
+        assert reason(glm, call % value, either, tool_choice="required") == expected
+
+
+@pytest.mark.usefixtures("without_trials")
+def test_an_answer_that_reaches_a_limit_of_the_grammar_ends_in_length(model):
+    many = {"type": "object", "properties": {str(n): {} for n in range(1500)}}
+    request = Walker(model).request(json_schema=many)
+    while not request.finish_reason:
+        request.append(TokenLogprob(allowed_ids(request)[-1]))
+    assert request.finish_reason == "length" and len(request.token_ids) < 5
+
+
+@pytest.mark.usefixtures("without_trials")
+def test_dates_are_those_of_the_calendar_and_pydantics_formats_are_taken(model):
+    walker = Walker(model)
+
+    def accepts(value, **schema):
+        return finish_reason(walker, json.dumps(value), json_schema=schema) == "stop"
+
+    for year, (month, day) in itertools.product(
+        (0, 4, 1900, 2000, 2023, 2024), ((2, 28), (2, 29), (2, 30), (4, 30), (4, 31), (12, 31))
+    ):
+        is_real = year > 0 and day <= calendar.monthrange(year, month)[1]
+        assert accepts(f"{year:04}-{month:02}-{day}", type="string", format="date") == is_real
+    for version in (1, 4):
+        text = str(uuid.UUID(int=7, version=version))
+        assert accepts(text, type="string", format="uuid4") == (version == 4)
+    assert accepts("any", type="string", format="password")
+    assert accepts(-5, type="integer", minimum=-(2**63), maximum=2**63 - 1)
+
+
+@pytest.mark.parametrize("typed", ["no,1", "[no,1]", '[ "no", "1" ]', "['no', 1]", " no , 1 "])
+def test_choices_are_read_however_the_list_is_typed(typed):
+    assert SamplingParams.from_options({"choices": typed}).choices == ("no", "1")
+    assert SamplingParams.from_options({"choices": json.dumps(["😀"])}).choices == ("😀",)
+    with pytest.raises(ConfigError, match="no list of texts"):
+        SamplingParams.from_options({"choices": f"[[{typed}]]"})
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -304,6 +376,9 @@ def nested(depth):
         ({"json_schema": chained_schema(2500)}, "too deeply nested"),
         ({"json_schema": nested(70)}, "limit of 64 levels"),
         ({"json_schema": {"enum": list(range(30_000))}}, "limit of 100,000 characters"),
+        ({"json_schema": {"items": {"uniqueItems": True}}}, "at '#/items'"),
+        ({"json_schema": {"type": "object", "propertis": {}}}, "Did you mean 'properties'"),
+        ({"json_schema": {"properties": {str(n): {} for n in range(1500)}}}, "cannot be enforced"),
         ({"regex": "(?=a)b"}, "regex: .*look-around"),
         ({"regex": "a\\"}, "regex: It ends in a backslash"),
         ({"regex": "a?" * 30_000}, "too complex"),

@@ -146,6 +146,19 @@ def test_a_long_request_holds_up_no_other(model, monkeypatch):
     assert short.finish_reason and not long.token_ids
 
 
+def test_one_clients_many_prompts_hold_up_no_others_prefill(model, monkeypatch):
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK_TOKENS", 20)
+    engine = Scheduler(load(model), 8, 9999, preempts=True)
+    *many, other = rows_for(model, [*([n] * 19 for n in range(30)), [40] * 20], max_new_tokens=1)
+    for row in many:
+        row.group = "one client"
+        engine.add(row)
+    engine.step()
+    engine.add(other)
+    engine.step(), engine.step()
+    assert other.finish_reason
+
+
 def test_a_preempted_request_gets_the_same_answer(model, monkeypatch):
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
     answers, computed = [], []

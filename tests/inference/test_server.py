@@ -286,6 +286,7 @@ BAD = {
         for name, value in {
             "guided_grammar": "start: /a/",
             "best_of": 2,
+            "do_sample": False,
             "echo": True,
             "prompt": "a",
             "Temperature": 1,
@@ -300,7 +301,8 @@ BAD = {
     },
     "tool": (asking(tools=[{}]), 400, "has no name"),
     "n": (asking(n=10**9), 400, "n: Input should be less than or equal to 128"),
-    "n choices": (asking(n=99, guided_choice=[*"abcdefghijk"]), 400, "times their choices"),
+    "n choices": (asking(n=99, guided_choice=[*"abcdefghijk"]), 400, "At most 1,000 choices"),
+    "no choices": (asking(guided_choice=[]), 400, "at least one choice"),
     "forced": (asking(tool_choice="required"), 400, "there are no tools"),
     "allowed": (asking(tool_choice={"type": "allowed_tools"}), 400, "tool_choice"),
     "bias": (asking(logit_bias={"999": 1}), 400, "999 is no token id"),
@@ -383,7 +385,9 @@ def write_endless(folder, context=1 << 20):
     """Its only end token is one that it has no logit for."""
     tiny.write_model(folder, max_position_embeddings=context, eos_token_id=None, has_head=True)
     plain = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    return tiny.write_tokenizer(folder, plain, [f"<{n}>" for n in range(99)], eos_token="<98>")
+    return tiny.write_tokenizer(
+        folder, plain, [f"<{n}>" for n in range(99)], ["[NEW]"], eos_token="<98>"
+    )
 
 
 def test_an_answer_may_fill_the_context_and_a_failed_one_fails_alone(tmp_path, tokenizer):
@@ -402,6 +406,14 @@ def test_an_answer_may_fill_the_context_and_a_failed_one_fails_alone(tmp_path, t
         assert ask(client, "q").usage.total_tokens == 700
         with pytest.raises(openai.BadRequestError, match="This model cannot call tools"):
             ask(client, "q", tools=[TOOL])
+        for beyond_the_embeddings in (
+            {"prompt": "a", "extra_body": {"guided_choice": ["[NEW] b", "c"]}},
+            {"prompt": "a [NEW] b", "echo": True, "logprobs": 0, "max_tokens": 0},
+        ):
+            with pytest.raises(openai.BadRequestError, match="embeddings"):
+                client.completions.create(model="any", **beyond_the_embeddings)
+        with pytest.raises(openai.BadRequestError, match="logprobs, and the limit"):
+            client.completions.create(model="any", prompt=[[1] * 600] * 20, echo=True, logprobs=20)
 
 
 @pytest.mark.slow
