@@ -53,7 +53,11 @@ def _lines(comparison: Comparison) -> Iterator[str]:
         yield f"Settings that differ:\n{format_table(comparison.settings_table())}\n"
     if comparison.curves:
         yield f"Curves, as each run logged them:\n{format_table(_curves_table(comparison))}\n"
-    answers = f", with {counted(comparison.answers, 'answer')} each" if comparison.answers else ""
+    answers = (
+        f", with {counted(comparison.answers, 'answer')} from each model"
+        if comparison.answers
+        else ""
+    )
     yield f"On {counted(comparison.rows, 'held-out row')}{answers}:"
     yield format_table(comparison.metrics_table())
     first, *others = comparison.models

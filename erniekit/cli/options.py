@@ -104,7 +104,7 @@ def get_target(options: Namespace, *, reads_its_data: bool = False) -> Target:
         raise ConfigError(
             f"'{names[-1]}' is one name too many. Name one config, run folder, checkpoint, adapter "
             "or model. A message for chat goes after --prompt, and data for eval after "
-            "eval_dataset_path=."
+            "eval_dataset_path=. Join choices with commas."
         )
     if not (file or names or overrides):
         raise ConfigError("Name a config, a run's folder, a checkpoint, an adapter or a model.")

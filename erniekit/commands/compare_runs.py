@@ -1,6 +1,7 @@
 """The `compare` command: several runs or models side by side, on the same held-out rows."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +104,9 @@ def compare_named(
         raise ConfigError("model_name_or_path would hold for all. Name each model by itself.")
     own = [_resolve(name, overrides, allow_code) for name in names]
     run_dirs = [_run_dir(target.resolved) for target in own]
+    for target, run_dir in zip(own, run_dirs):
+        if target.config_file and not run_dir:
+            on_note(f"{target.config_file} has no result yet, so this is {target.resolved.model}.")
     leader = _choose_leader(own, run_dirs)
     own[leader].check_one_process("compare")
     targets = [
@@ -129,7 +133,7 @@ def compare_named(
     comparison = Comparison(
         models=list(names),
         settings=_differing_settings(targets, run_dirs),
-        curves=_curves(run_dirs),
+        curves=_curves(targets, run_dirs),
         rows=len(evaluation.rows),
         answers=len(first.answers),
         metrics=compare_metrics(results, evaluation.scoring),
@@ -183,6 +187,8 @@ def _on_common_rows(
     shared = {key: leading[key] for key in (*_ROW_KEYS, *_SCORING_KEYS)}
     if has_other_rows:
         shared |= dict.fromkeys(_SCORING_KEYS)
+    elif run_dir:  # A run answers under its own constraint, as in its `eval`.
+        shared = {key: value for key, value in shared.items() if key not in CONSTRAINT_KEYS}
     if not (run_dir or target.config_file or target.resolved.prompting):
         shared |= {key: leading[key] for key in _PROMPT_KEYS}
         settings = leading_run.settings() if leading_run else leading
@@ -215,8 +221,16 @@ def _format_setting(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-def _curves(run_dirs: list[RunDir | None]) -> dict[str, list[Points]]:
-    logs = [run_dir.metrics.entries() if run_dir else [] for run_dir in run_dirs]
+def _log_of(target: Target, run_dir: RunDir) -> list[dict[str, Any]]:
+    """Return a run's log, or for a checkpoint the part up to its step."""
+    weights = target.resolved.model.adapter
+    checkpoint = re.fullmatch(r"checkpoint-(\d+)", weights.name) if weights else None
+    entries = run_dir.metrics.entries()
+    return [entry for entry in entries if not checkpoint or entry["step"] <= int(checkpoint[1])]
+
+
+def _curves(targets: list[Target], run_dirs: list[RunDir | None]) -> dict[str, list[Points]]:
+    logs = [_log_of(target, own) if own else [] for target, own in zip(targets, run_dirs)]
     keys = (key for entries in logs for entry in entries for key in entry)
     names = dict.fromkeys(key for key in keys if key == "loss" or key.startswith("eval_"))
     return {

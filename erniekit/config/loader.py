@@ -169,7 +169,7 @@ def _value(node: yaml.Node, origin: str, nested: bool = False) -> Any:
     if nested:
         raise ConfigError(
             f"{origin}: Settings are flat. Put each key at the start of a line, and quote a value "
-            "that starts with a bracket."
+            "that starts with a bracket. Keep a JSON schema in a file, and name that."
         )
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, origin, True) for item in node.value]

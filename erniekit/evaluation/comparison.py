@@ -42,7 +42,7 @@ class MetricValue:
     difference: float | None = None
     #: The 95% interval of the difference. None for the first model, and for too few rows.
     interval: tuple[float, float] | None = None
-    #: `better` or `worse` if the interval is on one side of 0, and else `unclear`.
+    #: `better` or `worse` if the interval is on one side of 0, `same` if it is 0, else `unclear`.
     outcome: str | None = None
 
 
@@ -98,8 +98,12 @@ def _compared_metrics(
             scores = np.array(
                 [[row.get(name, np.nan) for row in own.scores.rows] for own in results]
             )
-            scores = scores[:, ~np.isnan(scores).any(0)]
-            statistics, rows = list(map(_mean, scores)), scores.shape[1]
+            is_scored = ~np.isnan(scores).any(0)
+            # The turns of one conversation are not independent, so they are resampled together.
+            places = np.array([answer.place for answer in results[0].answers])[is_scored]
+            _, row_numbers, turns = np.unique(places, return_inverse=True, return_counts=True)
+            sums = [np.bincount(row_numbers, own[is_scored]) for own in scores]
+            statistics, rows = [_ratio(own, turns) for own in sums], len(turns)
         if rows and all(statistics):
             yield name, paired_bootstrap(statistics, rows, lower_is_better=metric.lower_is_better)
         else:
@@ -132,7 +136,7 @@ def paired_bootstrap(
     intervals = np.percentile(resampled - resampled[:, :1], [2.5, 97.5], axis=0).T.tolist()
     compared = [MetricValue(value=values[0])]
     for value, (low, high) in zip(values[1:], intervals[1:]):
-        outcome = "unclear"
+        outcome = "same" if low == high == 0 else "unclear"
         if low > 0 or high < 0:
             outcome = "better" if (high < 0) == lower_is_better else "worse"
         difference = value - values[0]

@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from erniekit.checkpoint.resolve import ResolvedModel, get_plan_version
+from erniekit.config.validators import CONSTRAINT_KEYS
 from erniekit.data.batching.loader import BatchLoader
 from erniekit.data.index.dataset import Dataset, IndexedSource
 from erniekit.device_memory import explain_whole_model_oom
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ConfigError, ErnieKitError, NotFinite
 from erniekit.evaluation.comparison import ModelResults
-from erniekit.evaluation.evaluator import EvalGenerator, Evaluator
+from erniekit.evaluation.evaluator import EvalGenerator, Evaluator, eval_sampling_params
 from erniekit.evaluation.examples import (
     Example,
     Samples,
@@ -84,6 +85,7 @@ class JointEvaluation:
         )
         self.scoring = evaluator.scoring
         self._sampling = dataclasses.replace(evaluator.sampling, confidence=False)
+        self._classes = resolved.trained_answers.get("classes", ())
         held_out = _row_keys(loader.dataset, evaluator.samples)
         for data in self._model_data:
             data.samples = _find_rows(data.loader.dataset, held_out)
@@ -128,11 +130,11 @@ class JointEvaluation:
 
     def _common_rows(self, held_out: list[RowKey], *, is_a_split: bool) -> list[RowKey]:
         """Keep the rows that all can read and, of an `eval_split`, that none was trained on."""
-        rows = [row for row in held_out if all(row in r.samples for r in self._model_data)]
+        rows = [row for row in held_out if self._is_read_alike(row)]
         if len(rows) < len(held_out):
             self._warn(
                 f"Left out: {counted(len(held_out) - len(rows), 'row')} that not every model can "
-                "read. `erniekit check` says why."
+                "read whole. `erniekit check` says why."
             )
         # KTO's undesirable answers are no references.
         first = self._model_data[0]
@@ -140,7 +142,10 @@ class JointEvaluation:
         for data in self._model_data:
             training = self._training_data(data.compared)
             name = data.compared.name
-            if training and is_a_split and (copies := _seen(data, rows, training, "digest")):
+            copies: set[RowKey] = set()
+            if training and is_a_split:
+                copies = _seen(data, rows, training, "digest") | _in_split(data, rows, training)
+            if copies:
                 rows = [row for row in rows if row not in copies]
                 self._warn(f"Left out: {counted(len(copies), 'row')} that {name} was trained on.")
             if training and (seen := _seen(data, rows, training, "prompt_digest")):
@@ -154,6 +159,18 @@ class JointEvaluation:
                 "eval_dataset_path=FILE."
             )
         return rows
+
+    def _is_read_alike(self, row: RowKey) -> bool:
+        """Whether all models have the row, and trimming has left them as many of its turns."""
+        if not all(row in data.samples for data in self._model_data):
+            return False
+        if self._model_data[0].compared.target.resolved.config.flat()["stage"] == "PT":
+            return True  # Plain text is cut into pieces, and none of it is left out.
+        turns = (
+            len(list(trained_turns(*data.samples[row], data.loader.dataset.processor)))
+            for data in self._model_data
+        )
+        return len(set(turns)) == 1
 
     def _training_data(self, compared: ComparedModel) -> Dataset | None:
         resolved = compared.as_trained
@@ -196,7 +213,12 @@ class JointEvaluation:
         self._on_note(f"Evaluating {name} ...")
         model = model_loader.load(merge_adapter=True)
         generator = EvalGenerator(data.loader, model_loader.runtime, model_loader.trained_answers)
-        generated = generator.answers(model, examples, self._sampling)
+        resolved = data.compared.target.resolved
+        classes = resolved.trained_answers.get("classes") or self._classes
+        own = eval_sampling_params(resolved.config.finetuning, classes)
+        constraint = {key: getattr(own, key) for key in CONSTRAINT_KEYS}
+        sampling = dataclasses.replace(self._sampling, **constraint)
+        generated = generator.answers(model, examples, sampling)
         if any(answer.finish_reason == "error" for answer in generated):
             raise NotFinite
         if cut := sum(answer.finish_reason == "length" for answer in generated):
@@ -283,8 +305,17 @@ def _has_reference(source: IndexedSource, number: int) -> bool:
     return bool(source.index.pieces[first_piece]["trained_chosen"])
 
 
+def _in_split(data: _ModelData, rows: list[RowKey], training: Dataset) -> set[RowKey]:
+    """Return the rows whose own lines are training rows. Another prompt hides them from `_seen`."""
+    trained = set()
+    for source in training.sources:
+        numbers = range(len(source)) if source.selection is None else source.selection.tolist()
+        trained |= {(source.name, source.index.place(number)) for number in numbers}
+    return {row for row in rows if (data.samples[row][0].name, row[1]) in trained}
+
+
 def _seen(data: _ModelData, rows: list[RowKey], training: Dataset, column: str) -> set[RowKey]:
-    """Return the rows whose digest, in that column of the index, a training row has too."""
+    """Return the rows that have a training row's `digest` or `prompt_digest`, as `column` says."""
     trained = np.concatenate([source.samples[column] for source in training.sources])
     samples = (data.samples[row] for row in rows)
     digests = np.array(

@@ -35,7 +35,7 @@ def test_the_interval_is_scipys_paired_bootstrap():
     _, higher, same, lower = paired_bootstrap(means, 200, lower_is_better=False)
     theirs = stats.bootstrap([second - first], np.mean, method="percentile", random_state=0)
     assert higher.interval == pytest.approx(tuple(theirs.confidence_interval), abs=0.02)
-    assert [own.outcome for own in (higher, same, lower)] == ["better", "unclear", "worse"]
+    assert [own.outcome for own in (higher, same, lower)] == ["better", "same", "worse"]
     assert paired_bootstrap(means, 200, lower_is_better=True)[1].outcome == "worse"
     assert paired_bootstrap(means, 4, lower_is_better=True)[1].interval is None
 
@@ -102,6 +102,7 @@ def test_rows_of_a_split_that_another_run_trained_on_are_left_out(cli, train, da
     compared = commands.compare(first, second)
     assert 0 < compared.rows == len(held_out[0] & held_out[1]) < len(held_out[0])
     assert f"that {second} was trained on" in compared.warnings[0]
+    assert commands.compare(first, second, system="Yet another.").rows <= compared.rows
     everything = train("all", *words)
     assert "No row is held out" in cli("compare", first, everything, exit_code=2)
     assert "trained on the prompts of 60 rows" in cli(
@@ -110,6 +111,14 @@ def test_rows_of_a_split_that_another_run_trained_on_are_left_out(cli, train, da
     copy = data([chat("new", "row")])
     rows.unlink()
     assert "may have been trained" in cli("compare", first, second, f"eval_dataset_path={copy}")
+
+
+def test_each_run_answers_under_its_own_constraint_in_either_order(train, data):
+    rows = data([chat(f"question {n}", "yes") for n in range(6)])
+    words = [f"eval_dataset_path={rows}", "max_steps=1", "eval_metrics=exact_match"]
+    free, held = train("free", *words), train("held", *words, 'choices=["yes"]')
+    for runs, expected in (((free, held), [0, 1]), ((held, free), [1, 0])):
+        assert [own.value for own in commands.compare(*runs).metrics["exact_match"]] == expected
 
 
 def test_preference_runs_and_plain_text_are_compared_by_their_logprobs(train, model, data):
