@@ -38,6 +38,11 @@ OURS = {
     "tied-whole": (TIED, ["modules_to_save=lm_head,norm,layers.0.mlp"]),
     "untied-whole": (UNTIED, ["modules_to_save=embed_tokens,k_proj", "freeze_modules=layers.1-1"]),
     "router": (ROUTED, ["modules_to_save=gate", "moe_use_aux_free=false"]),
+    "sinks-and-stacks": (
+        "gpt_oss",
+        ["modules_to_save=layers.0.self_attn,layers.1.mlp.experts,router"],
+    ),
+    "gemmas-own": ("gemma4_text", ["modules_to_save=router,embed_tokens_per_layer"]),
     "untied-rows": (TIED, ["new_special_tokens=<a>", f"adapter_name_or_path={FOLDER}/untying"]),
     "rows": (UNTIED, ["new_special_tokens=<a>,<b>"]),
 }

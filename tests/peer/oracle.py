@@ -119,6 +119,14 @@ def logits(folder, models, ids):
 
 
 @torch.no_grad()
+def dequantised_logits(folder, model, ids):
+    """Of a model in MXFP4, through the dequantiser of `transformers`."""
+    options = transformers.Mxfp4Config(dequantize=True)
+    model = AutoModelForCausalLM.from_pretrained(model, quantization_config=options).float()
+    return model(torch.tensor([ids])).logits[0].tolist()
+
+
+@torch.no_grad()
 def greedy(folder, models, prompts, length):
     """Each prompt alone, and never stopped."""
 

@@ -14,7 +14,15 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from peer import adapter_cases, cases, loss_cases, moe_cases, template_cases, vision_cases
+from peer import (
+    adapter_cases,
+    cases,
+    loss_cases,
+    moe_cases,
+    mxfp4_cases,
+    template_cases,
+    vision_cases,
+)
 from peer.cases import GOLDENS, IDS
 from support import images, tiny
 from support.models import load
@@ -147,6 +155,16 @@ def mixtures(scratch):
     (folder / "routers").mkdir()
     store_arrays(folder / "routers", reply.pop("gradients"))
     store("mixtures/routers/figures", reply)
+
+
+def mxfp4(scratch):
+    model, ids = mxfp4_cases.write_model(scratch / "model"), mxfp4_cases.IDS
+    expected = ask("dequantised_logits", scratch, model=model, ids=ids)
+    assert main(["export", str(model), "--output", str(scratch / "export")]) == 0
+    exported = ask("logits", scratch, models={"export": [scratch / "export"]}, ids=ids)
+    np.testing.assert_allclose(exported["export"], expected, rtol=0, atol=1e-5)
+    mxfp4_cases.FOLDER.mkdir(exist_ok=True)
+    store_arrays(mxfp4_cases.FOLDER, {"logits": expected[-1]})
 
 
 def curve(scratch):
@@ -310,7 +328,7 @@ def real_vision(scratch):
 if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
     of_text = (families, greedy, written, mixtures, curve, preferences, renderings, real_model)
-    of_text += (family_adapters, losses, pefts, chain, family_templates)
+    of_text += (family_adapters, losses, mxfp4, pefts, chain, family_templates)
     for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
