@@ -2,7 +2,7 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 
-.PHONY: train train-vision test test-all test-slow test-accelerator test-defaults test-real test-moe test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
+.PHONY: train train-vision test test-all test-slow test-accelerator test-defaults test-real test-moe test-families test-base test-estimates lint soak wheel-check figures peer peer-venv docs lock
 
 train: .venv/.ready
 	$(BIN)/python tools/train.py -c configs/sft.yaml --device $(DEVICE)
@@ -36,6 +36,10 @@ test-real: .venv/.ready
 # Tunes the real Granite, which is 2.7 GB, and needs 10 GB of memory.
 test-moe: .venv/.ready peer-venv
 	$(BIN)/python -m pytest -q -rP tests/real_moe.py
+
+# OLMo 2 1B and SmolLM3 3B, which are 9 GB, against transformers. Needs 16 GB of memory.
+test-families: .venv/.ready peer-venv
+	$(BIN)/python -m pytest -q -rP tests/real_families.py
 
 test-base: .venv/.ready
 	$(BIN)/python -m pytest -q -rP tests/real_base.py

@@ -139,7 +139,9 @@ def real_model(folder, name, question, rows, adapter=None, length=40):
         start = len(
             tokenizer.apply_chat_template(row[:-1], add_generation_prompt=True)["input_ids"]
         )
-        ids = torch.tensor(tokenizer.apply_chat_template(row)["input_ids"][:-1])
+        ids = torch.tensor(tokenizer.apply_chat_template(row)["input_ids"])
+        if ids[-1] != tokenizer.eos_token_id:  # A line break after the turn.
+            ids = ids[:-1]
         scores = model(ids[None]).logits[0, start - 1 : -1].double()
         total += torch.nn.functional.cross_entropy(scores, ids[start:], reduction="sum").item()
         count += len(ids) - start
