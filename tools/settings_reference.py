@@ -12,7 +12,8 @@ INTRODUCTION = """\
 
 A config is flat YAML. On the command line, `key=value` wins over the file, and `--device` over
 both. Paths are relative to the working directory. `null` or an empty value means the default.
-Every error is reported at once, with its line, and the exit code is 2."""
+Every error is reported at once, with its line, and the exit code is 2.
+`bf16: true` and `fp16: true` set `compute_type`, unless the same file or command sets that too."""
 
 
 def format_default(default):

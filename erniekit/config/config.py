@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from erniekit import registry
+from erniekit.config import foreign
 from erniekit.config.arguments import SECTIONS, DataArguments, FinetuningArguments, ModelArguments
 from erniekit.config.validators import FREEZABLE, InvalidSettings, Mark, SettingError, marked
 
@@ -32,6 +33,7 @@ class Config:
         ]
         if not errors:
             errors = list(_conflicts(self.data, self.model, self.finetuning))
+            errors += _vision_rate_conflicts(self.model, self.inert_keys)
         if errors:
             raise InvalidSettings(errors)
 
@@ -71,7 +73,20 @@ def check_depends_on(key: str) -> tuple[str, ...]:
     """
     if any(key in loss.takes for loss in registry.LOSS_TYPES.values()):
         return "stage", "loss_type"
+    if key in foreign.VISION_RATES:
+        return ("freeze_config",)
     return {"node_rank": ("nnodes",), "num_train_epochs": ("max_steps",)}.get(key, ())
+
+
+def _vision_rate_conflicts(model: ModelArguments, keys: tuple[str, ...]) -> Iterator[SettingError]:
+    """Yield an error for each learning rate of a vision encoder that is trained."""
+    for key in foreign.VISION_RATES:
+        if key in keys and "freeze_vision" not in model.freeze_config:
+            yield SettingError(
+                key,
+                "The vision encoder has no learning rate of its own. Remove the key, or add "
+                "freeze_vision to freeze_config.",
+            )
 
 
 def _conflicts(

@@ -8,6 +8,8 @@ import re
 from fnmatch import fnmatchcase
 
 ALIASES = {"per_device_train_batch_size": "batch_size", "eval_strategy": "evaluation_strategy"}
+#: Values of `compute_type` that may also be written as a switch, as in `bf16: true`.
+PRECISION_SWITCHES = ("bf16", "fp16")
 
 #: What other tools call our settings, for "did you mean". A key is here only if its value means
 #: the same under our name. One that differs in its unit or its reach belongs in KEY_HINTS.
@@ -72,7 +74,6 @@ OTHER_NAMES = {
 
 #: Another tool's key -> how to get the same effect here.
 KEY_HINTS = {
-    **{name: f"Write compute_type: {name}." for name in ("bf16", "fp16")},
     **dict.fromkeys(
         ("quantization_bit", "quantization_method", "quant_bits", "load_in_4bit", "load_in_8bit"),
         "Write compute_type: nf4 for 4 bits, or wint8 for 8.",
@@ -122,6 +123,9 @@ KEY_HINTS = {
     "trust_remote_code": "No model's own code is ever run. Remove it.",
 }
 
+#: Learning rates of the vision encoder. They are accepted only if it is frozen.
+VISION_RATES = ("vit_lr_ratio", "visual_ld")
+
 #: Hints on speed, memory and file layout. None of them changes a result.
 INERT = (
     "num_samples_each_epoch",
@@ -147,10 +151,22 @@ INERT = (
     "convert_from_hf",
     "save_to_hf",
     "multimodal",
+    "use_moe",
     "use_recompute_moe",
+    "use_recompute_loss_fn",
+    "pad_to_max_seqlen",
+    "serialize_output",
+    "same_data",
+    "gc_interval",
+    "sharding_parallel_config",
+    "sharding_comm_buffer_size_mb",
+    "save_sharding_stage1_model_include_freeze_params",
+    "tensorwise_offload_optimizer",
+    "moe_gate_lr_ratio",  # ERNIEKit applies it to layer 0 alone, which has no router in ERNIE 4.5.
+    *VISION_RATES,
     "moe_multimodal_dispatch_use_allgather",
     "moe_with_send_router_loss",
-    "moe_use_hard_gate",  # It keeps text and images apart, so it does nothing to text alone.
+    "moe_use_hard_gate",  # A model with experts for images always keeps them apart from text.
     # The model's own template and image processor decide these.
     "sft_replace_ids",
     "sft_image_normalize",
@@ -160,6 +176,16 @@ INERT = (
     "sequence_parallel",
     "tensor_parallel_config",
     "pipeline_parallel_config",
+    "virtual_pp_degree",
+    "pp_need_data*",
+    "disable_pipeline_warmup",
+    "text_dataset_prob",
+    "modality_ratio",
+    "add_sys_token",
+    "trigger_data_prob",
+    "drop_history_with_k",
+    "render_timestamp",
+    "one_sample_in_one_seq",
     "dropout_warmup_steps",
     "multi_token_pred_lambda",
     "use_recompute_mtp",
@@ -182,6 +208,7 @@ REFUSED = {
     "weight_quantize_algo": ((), "Remove the key, and write compute_type: wint8 or nf4."),
     "moe_group": (("mp", "dummy"), f"Expert parallelism is not built. {_WHOLE_LAYERS}"),
     "moe_group_experts": (("false",), "Routing within groups is not built. Set it to false."),
+    "moe_use_aux_free_update_coef": (("0",), "The correction bias is never updated. Set it to 0."),
     "*moe*": ((), "A router has no settings but the moe_* ones of docs/settings.md. Remove it."),
     "*expert*": (("false",), f"Expert parallelism is not built. {_WHOLE_LAYERS}"),
     "num_nextn_predict_layers": (
@@ -190,6 +217,15 @@ REFUSED = {
     ),
     "from_scratch": (("0", "false"), "Training from random weights is not built. Set it to 0."),
     "use_pic_id": (("false",), "Images are numbered only if the template does it. Remove it."),
+    "variable_resolution": (
+        ("1", "true"),
+        "Images keep their aspect ratio. Remove the key, and bound their size with max_pixels.",
+    ),
+    "text_dataset_path": (
+        (),
+        "Rows of text mix with rows of images. Add the files to train_dataset_path, with their "
+        "weights in train_dataset_prob.",
+    ),
     "*video*": ((), "Video is not built. Give frames as images, and remove the key."),
     "*vit_*": ((), "The vision encoder has no settings but freeze_config. Remove the key."),
 }
@@ -199,7 +235,11 @@ REFUSED_VALUES = {
     "compute_type": dict.fromkeys(
         ("*int4*", "int8", "*fp[48]*"),
         "Of the quantised types, wint8 and nf4 are built. Use one of those.",
-    )
+    ),
+    "chat_template": dict.fromkeys(
+        ("ernie_vl", "ernie_vl_thinking"),
+        "The model's own template is used. Remove the key, or override it with chat_template=null.",
+    ),
 }
 
 

@@ -20,6 +20,7 @@ _KEYS = {field.name: section for section in SECTIONS for field in dataclasses.fi
 #: Settings that take no list, so that brackets in their value are text.
 _TEXT_KEYS = {key for key, section in _KEYS.items() if not isinstance(getattr(section, key), tuple)}
 _NULL_SPELLINGS = ("", "~", "null", "Null", "NULL", "None")
+_OVERRIDE = "override"
 
 Overrides = Mapping[str, Any] | Sequence[str | tuple[str, Any]]
 Built = TypeVar("Built")
@@ -42,8 +43,8 @@ def load_config(path: str | os.PathLike[str] | None, overrides: Overrides = ()) 
         entries[key] = entry
     entries.update(_override_entries(overrides))
 
+    inert = _apply_precision_switches(entries, errors)
     given: dict[str, Any] = {}
-    inert = []
     for key, (value, _) in entries.items():
         if key not in _KEYS and not foreign.is_foreign(key, value):
             if hint := foreign.KEY_HINTS.get(key):
@@ -78,12 +79,34 @@ def given_keys(path: str | os.PathLike[str] | None, overrides: Overrides = ()) -
     """Return the keys that the user gave a value, which a `Config` cannot tell from defaults."""
     entries = dict(_file_entries(path))
     entries |= _override_entries(overrides)
+    _apply_precision_switches(entries, [])
     return {key for key, entry in entries.items() if entry.value is not None}
 
 
 def overridden_keys(overrides: Overrides) -> set[str]:
     """Return the keys in `overrides`, including those that are set to null."""
     return set(_override_entries(overrides))
+
+
+def _apply_precision_switches(entries: dict[str, _Entry], errors: list[SettingError]) -> list[str]:
+    """Replace `bf16: true` or `fp16: true` with `compute_type`, unless that has a value too.
+
+    An override still wins over the file. Returns the switches that have no effect.
+    """
+    switches = {key: entries[key] for key in foreign.PRECISION_SWITCHES if key in entries}
+    on = []
+    for key, (value, _) in switches.items():
+        del entries[key]
+        if str(value).lower() in ("true", "1"):
+            on.append(key)
+        elif str(value).lower() not in ("false", "0", "none"):
+            errors.append(SettingError(key, f"It is {excerpt(value)}. Write true or false."))
+    if len(on) > 1:
+        errors.append(SettingError(on[1], f"{on[0]} is true too. Keep one of the two."))
+    named = entries.get("compute_type", _Entry(None, ""))
+    if on and (named.value is None or switches[on[0]].origin == _OVERRIDE != named.origin):
+        entries["compute_type"] = _Entry(on[0], switches.pop(on[0]).origin)
+    return list(switches)
 
 
 def _build_section(
@@ -122,7 +145,7 @@ def _file_entries(name: str | os.PathLike[str] | None) -> Iterator[tuple[str, _E
 
 def _override_entries(overrides: Overrides) -> dict[str, _Entry]:
     """Parse overrides. A value is text, unless it is quoted or is a list or mapping in brackets."""
-    origin = "override"
+    origin = _OVERRIDE
     entries = {}
     for override in overrides.items() if isinstance(overrides, Mapping) else overrides:
         if not isinstance(override, str):

@@ -23,7 +23,7 @@ from support.running import run
         (["train", "pref_loss=ipo"], "Did you mean 'loss_type'"),
         (["train", "lora_target=all"], "Did you mean 'lora_target_modules'"),
         (["train", "plot_loss=true"], "metrics.jsonl"),
-        (["train", "bf16=true"], "compute_type: bf16"),
+        (["train", "pure_bf16=true"], "compute_type: bf16"),
     ],
 )
 def test_a_common_mistake_gets_a_hint(cli, words, message):

@@ -86,6 +86,27 @@ def test_hints_without_effect_are_listed(load):
 
 
 @pytest.mark.parametrize(
+    ("text", "overrides", "compute_type", "inert"),
+    [
+        ("bf16: true\nfp16: false", [], "bf16", ("fp16",)),
+        ("bf16: true\ncompute_type: wint8", [], "wint8", ("bf16",)),
+        ("bf16: true", ["compute_type=fp16"], "fp16", ("bf16",)),
+        ("compute_type: bf16", ["fp16=true"], "fp16", ()),
+    ],
+)
+def test_a_precision_may_be_a_switch(load, text, overrides, compute_type, inert):
+    config = load(text, *overrides)
+    assert (config.finetuning.compute_type, config.inert_keys) == (compute_type, inert)
+
+
+def test_the_vision_encoders_rates_are_accepted_only_if_it_is_frozen(load):
+    rates = "visual_ld: 0.9\nvit_lr_ratio: 0.9\n"
+    assert load(rates, "freeze_config=freeze_vision").inert_keys == ("visual_ld", "vit_lr_ratio")
+    with pytest.raises(ConfigError, match="c.yaml:2: visual_ld: .*add freeze_vision"):
+        load(rates, "freeze_config=freeze_aligner")
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("seed: [1\n", "not valid YAML"),
@@ -95,6 +116,12 @@ def test_hints_without_effect_are_listed(load):
         ("train_dataset_path: a,b\ntrain_dataset_prob: 1\n", "1 weights for 2 paths"),
         ("learning_rate: nan\n", "finite"),
         ("device: cpu:0\n", "not a device name"),
+        ("bf16: true\nfp16: true\n", "bf16 is true too"),
+        ("bf16: maybe\n", "true or false"),
+        ("text_dataset_path: a.jsonl\n", "Add the files to train_dataset_path"),
+        ("variable_resolution: 0\n", "max_pixels"),
+        ("moe_use_aux_free_update_coef: 0.001\n", "never updated"),
+        ("chat_template: ernie_vl_thinking\n", "chat_template=null"),
     ],
     ids=lambda value: value[:12],
 )
