@@ -14,7 +14,7 @@ from erniekit.errors import ConfigError
 from erniekit.models.config import MoEModelConfig, stored_values
 from erniekit.models.family import Family
 from erniekit.models.safetensors_io import stored_shapes
-from erniekit.models.tensor_refs import ResizedTensorRef, TensorRef, WeightRef
+from erniekit.models.tensor_refs import ResizedTensorRef, TensorRef, WeightRef, is_paddle_layout
 from erniekit.models.trainable import EmbeddingSpec
 from erniekit.utils.files import read_json
 
@@ -168,7 +168,7 @@ class _ResizedModelFiles(ModelFiles):
     def layout(self, paths: Iterable[str]) -> dict[str, WeightRef]:
         paths = list(paths)
         layout = self._base.layout(path for path in paths if path in self._base.weights)
-        is_transposed = any(part.transposed for ref in layout.values() for part in ref.parts)
+        is_transposed = is_paddle_layout(layout)
         for path in paths:
             if isinstance(table := self.weights[path], ResizedTensorRef):
                 new_head = TensorRef(table.parts[0].file, _HEAD, [], is_transposed)

@@ -20,7 +20,7 @@ from erniekit.data.tokenization.tokenizer import USER_ADDED_TOKENS_KEY, Tokenize
 from erniekit.data.tokenization.vocabulary import Place
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays, TensorSpec, stream_arrays
-from erniekit.models.tensor_refs import file_shapes, to_file_layout
+from erniekit.models.tensor_refs import file_shapes, is_paddle_layout, to_file_layout
 from erniekit.utils.files import read_json, write_json
 
 SHARD_BYTES = 4_000_000_000
@@ -74,7 +74,7 @@ def save_model(
         folder / file: {name: specs[name] for name in names}
         for file, names in shards.filename_to_tensors.items()
     }
-    for_paddle = any(part.transposed for ref in refs.values() for part in ref.parts)
+    for_paddle = is_paddle_layout(refs)
     arrays = itertools.chain(to_file_layout(refs, itertools.chain(tuned, untuned)), unused)
     stream_arrays(files, arrays, for_paddle=for_paddle)
     if shards.is_sharded:

@@ -38,12 +38,6 @@ class Processor:
                 raise ConfigError(f"{key}: Plain text has no chat template to take it. Remove it.")
         self._settings = settings
         self.tokenizer = Tokenizer(tokenizer, settings.new_special_tokens)
-        #: None for a model that continues plain text.
-        self.template: ChatTemplate | None = None
-        if uses_template:
-            self.template = ChatTemplate(
-                self.tokenizer, settings.chat_template, settings.chat_template_kwargs
-            )
         #: This and `image_inputs` are None where rows may have no images.
         self.image_processor: ImageProcessor | None = None
         self.image_inputs: ImageInputs | None = None
@@ -51,6 +45,13 @@ class Processor:
             self.image_processor = load_image_processor(self.tokenizer, settings)
         if self.image_processor:
             self.image_inputs = ImageInputs(ImageLoader(settings), self.image_processor)
+        #: None for a model that continues plain text.
+        self.template: ChatTemplate | None = None
+        if uses_template:
+            aliases = self.image_processor.template_aliases() if self.image_processor else {}
+            self.template = ChatTemplate(
+                self.tokenizer, settings.chat_template, settings.chat_template_kwargs, aliases
+            )
         for key in ("min_pixels", "max_pixels"):
             if getattr(settings, key) and not has_vision_encoder(self.tokenizer.folder):
                 raise ConfigError(f"{key}: {self.tokenizer.name} takes no images. Remove it.")

@@ -16,14 +16,16 @@ from erniekit.models.safetensors_io import Arrays, read_array
 
 
 class TensorRef(NamedTuple):
-    """A tensor in a file, or a range of its columns where it fuses several parameters."""
+    """A tensor in a file, or a range of its columns or rows where it fuses several parameters."""
 
     file: Path
     name: str
     shape: list[int]
-    #: Whether the file has the transpose of what `transformers` would store.
+    #: Whether the file has the transpose of what `transformers` holds, of each matrix in a stack.
     transposed: bool = False
     columns: slice = slice(None)
+    #: The axis in the file that `columns` is a range of.
+    axis: int = -1
 
     @property
     def parts(self) -> list["TensorRef"]:
@@ -31,15 +33,18 @@ class TensorRef(NamedTuple):
 
     @property
     def hf_shape(self) -> list[int]:
-        return self.shape[::-1] if self.transposed else self.shape
+        return [*self.shape[:-2], *self.shape[-2:][::-1]] if self.transposed else self.shape
 
     def read(self) -> NDArray[Any]:
         """Read the values in the file's layout."""
-        return read_array(self.file, self.name)[..., self.columns]
+        whole = read_array(self.file, self.name)
+        if self.columns == slice(None):
+            return whole
+        return whole.swapaxes(self.axis, -1)[..., self.columns].swapaxes(self.axis, -1)
 
     def read_hf(self) -> NDArray[Any]:
         """Read the values in the HF layout."""
-        return self.read().T if self.transposed else self.read()
+        return self.read().swapaxes(-1, -2) if self.transposed else self.read()
 
 
 class StackedTensorRef(NamedTuple):
@@ -92,11 +97,20 @@ def file_shapes(refs: Iterable[WeightRef]) -> dict[str, list[int]]:
     """Return the shape of each stored tensor that `refs` point into, by its name in the files."""
     shapes: dict[str, list[int]] = {}
     for part in (part for ref in refs for part in ref.parts):
-        if earlier := shapes.get(part.name):  # More columns of a fused tensor.
-            shapes[part.name] = [*part.shape[:-1], part.shape[-1] + earlier[-1]]
+        if part.name in shapes:  # More of a fused tensor.
+            shapes[part.name][part.axis] += part.shape[part.axis]
         else:
-            shapes[part.name] = part.shape
+            shapes[part.name] = list(part.shape)
     return shapes
+
+
+def is_paddle_layout(refs: Mapping[str, WeightRef]) -> bool:
+    """Whether the files were written for Paddle, where every linear layer is [in, out].
+
+    Files for PyTorch may have a router or a stack of experts that way round, but no attention.
+    """
+    attention = (ref for path, ref in refs.items() if ".self_attn." in path)
+    return any(part.transposed for ref in attention for part in ref.parts)
 
 
 def to_file_layout(refs: Mapping[str, WeightRef], parameters: Arrays) -> Arrays:
@@ -112,7 +126,7 @@ def to_file_layout(refs: Mapping[str, WeightRef], parameters: Arrays) -> Arrays:
             by_column[part.columns.start or 0] = values
             if sum(piece.size for piece in by_column.values()) == math.prod(shapes[part.name]):
                 pieces = [piece for _, piece in sorted(unfinished.pop(part.name).items())]
-                yield part.name, np.concatenate(pieces, axis=-1) if len(pieces) > 1 else values
+                yield part.name, np.concatenate(pieces, part.axis) if len(pieces) > 1 else values
 
 
 def _split_by_tensor(
@@ -121,4 +135,4 @@ def _split_by_tensor(
     count = len(ref.parts)
     pieces = [array] if isinstance(ref, TensorRef) else array.reshape(count, -1, array.shape[-1])
     for part, piece in zip(ref.parts, pieces):
-        yield part, piece.T if part.transposed else piece
+        yield part, piece.swapaxes(-1, -2) if part.transposed else piece

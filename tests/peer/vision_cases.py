@@ -35,6 +35,18 @@ _GRID = {
     "image_mean": [0.4, 0.5, 0.6],
     "image_std": [0.5, 0.4, 0.3],
 }
+#: With these widths, no weight of an MLP or an expert fits in another's place or transposed.
+_UNEQUAL = {key: value for key, value in _TEXT.items() if key != "head_dim"} | {
+    "hidden_size": 32,
+    "intermediate_size": 20,
+}
+_UNEQUAL_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 28,
+    "patch_size": 4,
+    "depth": 3,
+    "num_heads": 2,
+}
 
 
 def _rope(*sections, **more):
@@ -63,6 +75,36 @@ FAMILIES = {
         },
         _GRID,
     ),
+    "qwen2_5_vl": (
+        {
+            "text_config": _UNEQUAL | _rope(2, 3, 3),
+            # Windows of 3 x 3 tokens, which no image here fills evenly.
+            "vision_config": _UNEQUAL_TOWER
+            | {"out_hidden_size": 32, "window_size": 24, "fullatt_block_indexes": [1]},
+        },
+        _GRID,
+    ),
+    "qwen3_vl_moe": (
+        {
+            "text_config": _UNEQUAL
+            | _rope(6, 3, 3, mrope_interleaved=True)
+            | {"head_dim": 24, "num_experts": 5, "num_experts_per_tok": 2}
+            | {"moe_intermediate_size": 12, "mlp_only_layers": [1]},
+            "vision_config": _UNEQUAL_TOWER
+            | {"depth": 2, "out_hidden_size": 32, "num_position_embeddings": 25}
+            | {"deepstack_visual_indexes": [0]},
+        },
+        _GRID,
+    ),
+    "ernie4_5_vl_moe": (
+        {
+            "text_config": _UNEQUAL
+            | _rope(3, 3, 2)
+            | {"moe_num_experts": 5, "moe_k": 2, "moe_intermediate_size": [12, 4]},
+            "vision_config": _UNEQUAL_TOWER | {"depth": 2, "intermediate_size": 40},
+        },
+        _GRID,
+    ),
 }
 #: Wide, tall, small enough to be scaled up, and a strip.
 SIZES = [(61, 40), (33, 90), (9, 5), (200, 7)]
@@ -72,6 +114,7 @@ REAL_PROCESSORS = {
     "idefics3": {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}},
     "paddleocr_vl": {"patch_size": 14, "size": {"shortest_edge": 112896, "longest_edge": 1003520}},
     "qwen3_vl": {"patch_size": 16, "size": {"shortest_edge": 65536, "longest_edge": 16777216}},
+    "ernie4_5_vl_moe": {"patch_size": 14, "size": {"shortest_edge": 3136, "longest_edge": 4816896}},
 }
 ANSWER_LENGTH = 6
 
@@ -79,7 +122,9 @@ ANSWER_LENGTH = 6
 def token_ids(folder, family):
     find = tiny.load_tokenizer(images.write_tokenizer(folder, family)).token_to_id
     tokens = {"image": "<image>"}
-    if FAMILIES[family] is not _TILES:
+    if family == "ernie4_5_vl_moe":
+        tokens |= {"image_start": "<start>", "image_end": "<end>", "video": "<video>"}
+    elif FAMILIES[family] is not _TILES:
         tokens |= {"vision_start": "<start>", "vision_end": "<end>", "video": "<video>"}
     return {f"{name}_token_id": find(text) for name, text in tokens.items()}
 

@@ -13,7 +13,10 @@ _IMAGE_PROCESSORS = {
     "idefics3": "Idefics3ImageProcessorPil",
     "smolvlm": "SmolVLMImageProcessorPil",
     "paddleocr_vl": "PaddleOCRVLImageProcessorPil",
+    "qwen2_5_vl": "Qwen2VLImageProcessorPil",
     "qwen3_vl": "Qwen2VLImageProcessorPil",
+    "qwen3_vl_moe": "Qwen2VLImageProcessorPil",
+    "ernie4_5_vl_moe": "Ernie4_5_VLMoeImageProcessorPil",
 }
 
 
@@ -53,6 +56,9 @@ def inputs_of(folder, config, messages, files, is_prompt=False):
     counts = (given["image_grid_thw"].prod(1) // preprocessor.merge_size**2).tolist()
     text = first + "".join("<image>" * count + part for count, part in zip(counts, rest))
     ids = tokenizer(text, return_tensors="pt")["input_ids"]
+    if hasattr(config, "image_start_token_id"):
+        own = [config.image_start_token_id, config.image_token_id, config.image_end_token_id]
+        given["moe_mm_token_type_ids"] = torch.isin(ids, torch.tensor(own)).int()
     return given | {"input_ids": ids, "mm_token_type_ids": (ids == config.image_token_id).int()}
 
 
@@ -71,6 +77,15 @@ def taught(model, folder, row):
     return given | {"labels": labels[None]}
 
 
+def gradients_of(model):
+    """A stack of experts is named as a layer's weight would be."""
+    return {
+        f"gradient {key}{'.weight' if key.endswith('_proj') else ''}": parameter.grad
+        for key, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
+
+
 def random_models(folder, models, row, length):
     """Saves each model, with its inputs for the row, its loss, gradients and greedy answer."""
     for name, (settings, processing) in models.items():
@@ -85,7 +100,7 @@ def random_models(folder, models, row, length):
         given = taught(model, folder / name, row)
         loss = model(**given).loss
         loss.backward()
-        found = {f"gradient {key}": value.grad for key, value in model.named_parameters()}
+        found = gradients_of(model)
         if "image_grid_thw" in given:
             named = {
                 key: given[key] for key in ("input_ids", "mm_token_type_ids", "image_grid_thw")

@@ -31,8 +31,26 @@ _QWEN = tiny.CHATML.replace(
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
     "{{ '<start><image><end>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}",
 )
+#: Like ERNIE-4.5-VL's: it numbers the images.
+_ERNIE = (
+    "{% set seen = namespace(images=0) %}<|im_start|>{% for m in messages %}{{ m.role | title }}: "
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{% if part.type == 'image' %}{% set seen.images = seen.images + 1 %}"
+    "{{ seen.images }}:<start><image><end>{% else %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% endif %}{{ '<|im_end|>' if m.role == 'assistant' else '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}Assistant: {% endif %}"
+)
 #: A vision family -> its template.
-TEMPLATES = {"idefics3": _SMOL, "smolvlm": _SMOL, "paddleocr_vl": _PADDLE, "qwen3_vl": _QWEN}
+TEMPLATES = {
+    "idefics3": _SMOL,
+    "smolvlm": _SMOL,
+    "paddleocr_vl": _PADDLE,
+    "qwen2_5_vl": _QWEN,
+    "qwen3_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
+    "ernie4_5_vl_moe": _ERNIE,
+    "ernie4_5_moe_vl": _ERNIE.replace("<image>", "<|image@placeholder|>"),
+}
 #: One of each that differ in more than their name.
 KINDS = ("idefics3", "paddleocr_vl", "qwen3_vl")
 

@@ -29,6 +29,8 @@ class _GridProcessor(ImageProcessor):
         "merge_size": 2,
     }
     uses_mrope = True
+    #: The keys of config.json for the tokens before and after an image's placeholders.
+    marker_keys = ("vision_start_token_id", "vision_end_token_id")
 
     def batch_arrays(
         self, resized_images: list[ResizedImage], patches: list[Any]
@@ -46,6 +48,8 @@ class _GridProcessor(ImageProcessor):
         if size.keys() & areas.keys():
             return areas | {"size": size | areas}
         edges = {"shortest_edge": self._min_pixels, "longest_edge": self._max_pixels}
+        # ERNIE's file has a height and a width that nothing reads. Beside edges, they are an error.
+        size = {key: value for key, value in size.items() if key not in ("height", "width")}
         return areas | {"size": size | edges}
 
     def _to_transformers_layout(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
@@ -55,9 +59,8 @@ class _GridProcessor(ImageProcessor):
     def _configure(self, model_config: Mapping[str, Any], settings: DataArguments) -> None:
         config = self._config
         self.patch, self._merge = config["patch_size"], config["merge_size"]
-        self.tag_ids = [
-            model_config[f"{name}_token_id"] for name in ("vision_start", "image", "vision_end")
-        ]
+        start, end = (model_config[key] for key in self.marker_keys)
+        self.tag_ids = [start, self.placeholder, end]
         least, most = (
             config.get(key) or config["size"].get(key) or config["size"][edge]
             for key, edge in (("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"))
@@ -123,7 +126,7 @@ class PaddleOCRImageProcessor(_GridProcessor):
 
 
 class QwenImageProcessor(_GridProcessor):
-    """Qwen3-VL's image processor."""
+    """The image processor of Qwen2.5-VL and Qwen3-VL."""
 
     token_defaults = {
         "image_token_id": 151655,
@@ -135,6 +138,25 @@ class QwenImageProcessor(_GridProcessor):
         """Order the patches token by token, and repeat them as a video of equal frames."""
         still = patches[cell_order(grid, self._merge)].reshape(len(patches), 3, 1, -1)
         return still.repeat(self._config.get("temporal_patch_size", 2), 2).reshape(len(patches), -1)
+
+
+class ErnieImageProcessor(_GridProcessor):
+    """ERNIE-4.5-VL's image processor."""
+
+    token_defaults = {
+        "image_token_id": 100295,
+        "image_start_token_id": 101304,
+        "image_end_token_id": 101305,
+    }
+    marker_keys = ("image_start_token_id", "image_end_token_id")
+    placeholder_alias = "<|image@placeholder|>"
+
+    def _placeholder_id(self, model_config: Mapping[str, Any]) -> int:
+        """The published config.json has a name of its own for it."""
+        return model_config.get("im_patch_id", model_config["image_token_id"])
+
+    def _to_transformers_layout(self, patches: NDArray[Any], grid: Grid) -> NDArray[Any]:
+        return patches[cell_order(grid, self._merge)]
 
 
 def cell_order(grid: Grid, merge: int) -> NDArray[np.int64]:

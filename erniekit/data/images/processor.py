@@ -73,6 +73,8 @@ class ImageProcessor:
     token_defaults: Mapping[str, int] = {}
     #: A pattern of the special tokens that are part of its answers, and so always kept.
     answer_tokens = ""
+    #: What the model's template may write for the placeholder, though it is no token.
+    placeholder_alias = ""
     #: Whether a token has three positions (M-RoPE): time, row and column.
     uses_mrope = False
     #: The side of a patch, in pixels.
@@ -90,7 +92,7 @@ class ImageProcessor:
         self._tokenizer = tokenizer
         self._config = {**self.defaults, **config}
         model_config = {**self.token_defaults, **_without_nulls(model_config)}
-        self.placeholder: int = model_config["image_token_id"]
+        self.placeholder = self._placeholder_id(model_config)
         self._resample = Image.Resampling(self._config["resample"])
         self._configure(model_config, settings)
         self.fingerprint = json_digest([self._config, self.tag_ids, self.patch])
@@ -108,6 +110,12 @@ class ImageProcessor:
                 "images, and its tokenizer has no such special token. Fetch the model again."
             )
         return [texts[number] for number in self.tag_ids]
+
+    def template_aliases(self) -> dict[str, str]:
+        """Map what a template may write in a token's place to that token's text."""
+        if not self.placeholder_alias:
+            return {}
+        return {self.placeholder_alias: self.tag[self.tag_ids.index(self.placeholder)]}
 
     def resize(self, image: ImageFile, place: str = "") -> ResizedImage:
         """Return the image as this model is given it. May raise UnusableImage."""
@@ -133,6 +141,9 @@ class ImageProcessor:
     def size_settings(self) -> dict[str, Any]:
         """Return the settings with which the image processor of `transformers` resizes alike."""
         raise NotImplementedError
+
+    def _placeholder_id(self, model_config: Mapping[str, Any]) -> int:
+        return model_config["image_token_id"]
 
     def _configure(self, model_config: Mapping[str, Any], settings: DataArguments) -> None:
         """Read the family's settings. This must set `patch` and `tag_ids`."""

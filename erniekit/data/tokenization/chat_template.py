@@ -187,13 +187,18 @@ class ChatTemplate:
     """A chat template, rendered in Jinja's sandbox with the conventions of `transformers`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, choice: str | None, variables: Iterable[tuple[str, Any]] = ()
+        self,
+        tokenizer: Tokenizer,
+        choice: str | None,
+        variables: Iterable[tuple[str, Any]] = (),
+        aliases: Mapping[str, str] | None = None,
     ) -> None:
         """Load the template that `choice` names, or the model's default if that is None.
 
         `choice` is a file, a built-in name, or the name of one of the model's templates.
+        `aliases` replace the template's own text, and never that of a message.
         """
-        self._tokenizer = tokenizer
+        self._tokenizer, self._aliases = tokenizer, aliases or {}
         self.name = choice or f"of {tokenizer.name}"
         self.sources = (
             {"default": _read_template(choice, tokenizer)} if choice else tokenizer.chat_templates()
@@ -334,8 +339,11 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> dict[str, jinja2.Template]:
+        sources = self.sources
+        for alias, token in self._aliases.items():
+            sources = {name: text.replace(alias, token) for name, text in sources.items()}
         try:
-            return {name: self._sandbox.load_template(text) for name, text in self.sources.items()}
+            return {name: self._sandbox.load_template(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template {self.name} is not valid Jinja, line {error.lineno}: "
