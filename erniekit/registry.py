@@ -58,6 +58,10 @@ FAMILIES = {
     "idefics3": "models.families.smolvlm:Idefics3",
     "smolvlm": "models.families.smolvlm:SmolVLM",
     "paddleocr_vl": "models.families.paddleocr_vl:PaddleOCRVL",
+    "ernie4_5_moe_vl": "models.families.ernie4_5_vl:Ernie45VL",
+    "ernie4_5_vl_moe": "models.families.ernie4_5_vl:Ernie45VL",
+    "qwen2_5_vl": "models.families.qwen2_5_vl:Qwen25VL",
+    "qwen3_vl_moe": "models.families.qwen3_vl_moe:Qwen3VLMoe",
     "qwen3_vl": "models.families.qwen3_vl:Qwen3VL",
 }
 
@@ -66,6 +70,10 @@ PROCESSORS = {
     "idefics3": "data.images.family_processors:TileImageProcessor",
     "smolvlm": "data.images.family_processors:TileImageProcessor",
     "paddleocr_vl": "data.images.family_processors:PaddleOCRImageProcessor",
+    "ernie4_5_moe_vl": "data.images.family_processors:ErnieImageProcessor",
+    "ernie4_5_vl_moe": "data.images.family_processors:ErnieImageProcessor",
+    "qwen2_5_vl": "data.images.family_processors:QwenImageProcessor",
+    "qwen3_vl_moe": "data.images.family_processors:QwenImageProcessor",
     "qwen3_vl": "data.images.family_processors:QwenImageProcessor",
 }
 

@@ -2,7 +2,8 @@
 
 They are defined as in ERNIEKit, which takes them over each batch. Here they are over the whole
 step, and a position counts once for each sequence that shares it. So packing, prefix sharing,
-gradient accumulation and the number of ranks do not change them.
+gradient accumulation and the number of ranks do not change them. Where text and images have
+routers of their own, each router's losses and load are over its own tokens.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -80,10 +81,10 @@ class RouterLosses(AuxLoss):
         self, routers: Sequence[RouterShape], lambdas: _Lambdas, dims: ParallelDims
     ) -> None:
         self._routers, self._lambdas, self._dims = routers, lambdas, dims
-        [self._experts] = set(routers)
+        [self._experts] = {RouterShape(router.num_experts, router.top_k) for router in routers}
         self._batch_stats: list[_BatchRouterStats] = []
-        #: The step's positions on this rank.
-        self._positions = 0
+        #: Each router's positions in the step, on this rank.
+        self._positions = np.zeros(len(routers))
         #: How often each expert is among the likeliest, in this rank's batches after the first.
         self._later_counts = np.zeros((len(routers), self._experts.num_experts))
         self._term_grads: Tensor | None = None
@@ -93,7 +94,9 @@ class RouterLosses(AuxLoss):
         if not any(self._lambdas):
             return batches
         batches = list(batches)
-        self._positions = sum(int(prepared.flat.multiplicities().sum()) for _, prepared in batches)
+        for _, prepared in batches:
+            multiplicities = _multiplicities(prepared, self._routers)
+            self._positions += [multiplicities[router].sum() for router in self._routers]
         if self._lambdas.balance:
             for batch, prepared in batches[1:]:
                 stats = _BatchRouterStats(prepared, self._routers, _Lambdas(0, 0, 0))
@@ -107,9 +110,10 @@ class RouterLosses(AuxLoss):
 
     def before_backward(self, scale: float) -> None:
         if any(self._lambdas) and self._term_grads is None:
-            local = np.append(self._later_counts + self._batch_stats[0].likeliest, self._positions)
-            *counts, positions = _all_reduce(paddle.to_tensor(local.astype(np.float32)), self._dims)
-            factors = self._factors(np.reshape(counts, self._later_counts.shape), positions)
+            counts = self._later_counts + self._batch_stats[0].likeliest
+            local = np.column_stack([counts, self._positions]).astype(np.float32)
+            totals = _all_reduce(paddle.to_tensor(local), self._dims)
+            factors = self._factors(totals[:, :-1], totals[:, -1])
             lambdas = [*[self._lambdas.balance] * self._experts.num_experts, *self._lambdas[1:]]
             self._term_grads = paddle.to_tensor((factors * lambdas * scale).astype(np.float32))
         self._batch_stats[-1].term_grads = self._term_grads
@@ -121,8 +125,9 @@ class RouterLosses(AuxLoss):
         totals = _all_reduce(paddle.concat([on_device, terms], 1), self._dims)
         experts = self._experts.num_experts
         routed, likeliest, sums = np.split(totals, [experts, 2 * experts], axis=1)
-        losses = (self._factors(likeliest, routed[0].sum() / self._experts.top_k) * sums).sum(0)
-        load = routed / routed.mean()
+        losses = (self._factors(likeliest, routed.sum(1) / self._experts.top_k) * sums).sum(0)
+        routed = routed[routed.any(1)]  # A step of text says nothing of the image experts' load.
+        load = routed / routed.mean(1, keepdims=True)
         metrics = {"moe_aux_loss": losses[:experts].sum()}
         if self._lambdas.z:
             metrics["moe_z_loss"] = losses[-2]
@@ -133,8 +138,9 @@ class RouterLosses(AuxLoss):
         metrics["idle_experts"] = (routed == 0).mean()
         return {name: float(value) for name, value in metrics.items()}
 
-    def _factors(self, likeliest: NDArray[Any], positions: float) -> NDArray[Any]:
+    def _factors(self, likeliest: NDArray[Any], positions: NDArray[Any]) -> NDArray[Any]:
         """Return the factors, [layers, terms], that turn the summed terms into the losses."""
+        positions = np.maximum(positions, 1)[:, None]  # Without positions, all terms are 0.
         frequencies = likeliest * (self._experts.num_experts / positions)
         return np.hstack([frequencies, np.ones((len(likeliest), 2))]) / positions
 
@@ -148,8 +154,12 @@ class _BatchRouterStats:
     def __init__(
         self, prepared: HostInput, routers: Sequence[RouterShape], lambdas: _Lambdas
     ) -> None:
-        self._multiplicities, self._lambdas = prepared.flat.multiplicities(), lambdas
-        self._weights = paddle.to_tensor(self._multiplicities.astype(np.float32)[None])
+        self._routers, self._lambdas = routers, lambdas
+        self._multiplicities = _multiplicities(prepared, routers)
+        self._weights = {
+            router: paddle.to_tensor(own.astype(np.float32)[None])
+            for router, own in self._multiplicities.items()
+        }
         #: [layers, experts]: how often each was chosen, with and without the correction bias.
         self.routed, self.likeliest = np.zeros((2, len(routers), routers[0].num_experts))
         #: By layer: each expert's probability, and then the z loss and the orthogonal loss.
@@ -158,20 +168,21 @@ class _BatchRouterStats:
         self.term_grads: Any = None
 
     def count(self, layer: int, chosen: NDArray[Any], likeliest: NDArray[Any]) -> None:
-        weights = self._multiplicities.repeat(chosen.shape[1])
+        weights = self._multiplicities[self._routers[layer]].repeat(chosen.shape[1])
         for table, picks in ((self.routed, chosen), (self.likeliest, likeliest)):
             table[layer] = np.bincount(picks.ravel(), weights, table.shape[1])
 
     def measure(self, layer: int, scores: RouterScores) -> Tensor:
         has_gradient = any(self._lambdas) and not scores.probabilities.stop_gradient
         weight, logits, probabilities = scores if has_gradient else (s.detach() for s in scores)
+        router = self._routers[layer]
         z = orthogonal = paddle.zeros([1, 1])
         if self._lambdas.z:
-            z = self._weights @ logits.logsumexp(1, keepdim=True).square()
+            z = self._weights[router] @ logits.logsumexp(1, keepdim=True).square()
         if self._lambdas.orthogonal:
-            positions = float(self._multiplicities.sum())
+            positions = float(self._multiplicities[router].sum())
             orthogonal = _orthogonal_loss(weight).reshape([1, 1]) * positions
-        terms = paddle.concat([self._weights @ probabilities, z, orthogonal], 1).flatten()
+        terms = paddle.concat([self._weights[router] @ probabilities, z, orthogonal], 1).flatten()
         self.terms[layer] = terms.detach()
         if not has_gradient:
             return scores.probabilities
@@ -193,6 +204,14 @@ class _AddAuxGradient(PyLayer):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         return gradient, ctx.get_grads()
+
+
+def _multiplicities(
+    prepared: HostInput, routers: Sequence[RouterShape]
+) -> dict[RouterShape, NDArray[np.int64]]:
+    """Return for each kind of router how often a position counts, which is 0 if it is another's."""
+    of_all = prepared.flat.multiplicities()
+    return {router: of_all * router.routes(prepared.flat.ids) for router in dict.fromkeys(routers)}
 
 
 def _orthogonal_loss(weight: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from paddle import nn
 
 from erniekit.data.batching.forest import FlatBatch
@@ -119,6 +121,15 @@ class RouterShape(NamedTuple):
 
     num_experts: int
     top_k: int
+    #: For a router of one modality: the only tokens that it routes, or those that it does not.
+    only_tokens: tuple[int, ...] = ()
+    except_tokens: tuple[int, ...] = ()
+
+    def routes(self, ids: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return for each token whether it is this router's."""
+        if self.only_tokens:
+            return np.isin(ids, self.only_tokens)
+        return ~np.isin(ids, self.except_tokens)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -181,8 +192,8 @@ class VisionEncoderConfig:
     num_attention_heads: int = stored_as("heads")
     layer_norm_eps: float = stored_as("epsilon")
     patch_size: int = stored_as("patch")
-    #: The side of the square table of position embeddings, in patches.
-    position_table_side: int = stored_as("table_side")
+    #: The side of the square table of position embeddings, in patches. 0 for none.
+    position_table_side: int = stored_as("table_side", 0)
     #: This many patches along each side are merged into one token.
     spatial_merge_size: int = stored_as("merge")
     #: How that table is interpolated to an image's grid: not at all, or with the `centres` or the
@@ -194,6 +205,9 @@ class VisionEncoderConfig:
     temporal_patch_size: int | None = stored_as("frames", None)
     #: DeepStack: the layers whose outputs go to the decoder too, after each of its first layers.
     deepstack_layers: tuple[int, ...] = stored_as("taps", ())
+    #: The side of the windows within which patches attend, in patches, and the layers without them.
+    window_size: int | None = stored_as("window", None)
+    full_attention_layers: tuple[int, ...] = stored_as("full_layers", ())
 
     @classmethod
     def from_hf(cls, hf_vision: Mapping[str, Any], **fields: Any) -> "VisionEncoderConfig":

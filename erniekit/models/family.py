@@ -197,10 +197,15 @@ def layer_type(
     return hf_config["layer_types"][number]
 
 
-def stack_experts(config: ModelConfig, given: Mapping[str, WeightRef]) -> dict[str, WeightRef]:
-    """Join the experts that the files hold one by one into our stacks."""
+def stack_experts(
+    config: ModelConfig, given: Mapping[str, WeightRef], moe: MoEConfig | None = None
+) -> dict[str, WeightRef]:
+    """Join the experts that the files hold one by one into our stacks.
+
+    `moe` has their sizes, which are by default those of the model's first MoE layer.
+    """
     parts = (layer.feed_forward for layer in config.layers)
-    moe = next((part for part in parts if isinstance(part, MoEConfig)), None)
+    moe = moe or next((part for part in parts if isinstance(part, MoEConfig)), None)
     # `transformers` can also save its experts already stacked, without ".weight".
     refs = {f"{path}.weight" if path.endswith("_proj") else path: r for path, r in given.items()}
     if not moe:

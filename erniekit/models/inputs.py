@@ -42,7 +42,7 @@ class ImageBatch:
     ) -> None:
         """`held` has finished features, and gets the new ones. `cached` ones need no pixels."""
         self.views = list({image.resized.key: image.resized for image in flat.images}.values())
-        self.held = {} if held is None else held
+        self.flat, self.held = flat, {} if held is None else held
         sizes = (len(view.layout.slots) for view in self.views)
         starts = accumulate(sizes, initial=len(flat.ids))
         first_rows = {view.key: start for view, start in zip(self.views, starts)}

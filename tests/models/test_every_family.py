@@ -6,12 +6,13 @@ import shutil
 import numpy as np
 import pytest
 from peer import cases
+from support import images
 from support.marks import slow
 from support.models import inputs, load, logits
 from support.rows import chat, random_chats, random_pairs
 from support.running import assert_same_run, metrics, result_bytes, rewind, run_all
 
-from erniekit import DPOReader, SFTReader
+from erniekit import DPOReader, SFTReader, VisionSFTReader, registry
 from erniekit.checkpoint import loading
 from erniekit.ops.cpu.portable import PortableCpuOps
 from erniekit.ops.reference import Ops
@@ -19,15 +20,29 @@ from erniekit.ops.reference import Ops
 ADAPTERS = cases.GOLDENS / "family_adapters"
 
 
-def families(*quick):
+def families(*quick, among=registry.FAMILIES):
     """All of them, of which only these are in the quick suite."""
-    names = [name if name in quick else slow(name) for name in cases.TEXT_FAMILIES]
+    names = [name if name in quick else slow(name) for name in among]
     return pytest.mark.parametrize("family", names)
 
 
 @pytest.fixture
 def base(family, tmp_path):
+    if family in registry.PROCESSORS:
+        return images.write_model(tmp_path / "base", family)
     return cases.with_tokenizer(family, tmp_path / "base")
+
+
+@pytest.fixture
+def rows_for(family, data, tmp_path):
+    """Writes a stage's rows. A vision family's are as many as it takes to mix text and images."""
+
+    def write(stage, count):
+        if family in registry.PROCESSORS:
+            return images.write_mixed(tmp_path, stage)
+        return data(random_chats(count) if stage == "SFT" else random_pairs(count))
+
+    return write
 
 
 def loss_and_gradient(model, reader):
@@ -41,13 +56,15 @@ def loss_and_gradient(model, reader):
     return total, np.concatenate(gradients)
 
 
-@families(*cases.TEXT_FAMILIES)
-def test_packing_and_prefix_sharing_change_neither_loss_nor_gradient(base, data, monkeypatch):
-    for reader, rows in ((SFTReader, random_chats(8)), (DPOReader, random_pairs(4))):
-        rows = data(rows)
+@families(*cases.TEXT_FAMILIES, images.ERNIE)
+def test_packing_and_prefix_sharing_change_neither_loss_nor_gradient(
+    family, base, rows_for, monkeypatch
+):
+    sft_reader = VisionSFTReader if family in registry.PROCESSORS else SFTReader
+    for reader, rows in ((sft_reader, rows_for("SFT", 8)), (DPOReader, rows_for("DPO", 4))):
         alone = reader(rows, base, packing=False, share_prefixes=False)
         expected_loss, expected = loss_and_gradient(load(base), alone)
-        for ops in (None, Ops() if reader is SFTReader else PortableCpuOps()):
+        for ops in (None, Ops() if reader is sft_reader else PortableCpuOps()):
             with monkeypatch.context() as patch:
                 if ops:
                     patch.setattr(loading, "choose_ops", lambda *_, ops=ops: ops)
@@ -63,9 +80,9 @@ def test_packing_and_prefix_sharing_change_neither_loss_nor_gradient(base, data,
 @pytest.mark.parametrize(("stage", "tuning"), [slow("SFT", "Full"), ("DPO", "LoRA")])
 @families("gemma3_text", "deepseek_v3")
 def test_a_run_is_estimated_learns_and_resumes_to_the_bit(
-    cli, config, data, tmp_path, base, stage, tuning
+    cli, config, rows_for, tmp_path, base, stage, tuning
 ):
-    rows = data(random_chats(20) if stage == "SFT" else random_pairs(12))
+    rows = rows_for(stage, 20 if stage == "SFT" else 12)
     words = [config, f"model_name_or_path={base}", f"stage={stage}", f"fine_tuning={tuning}"]
     words += [f"train_dataset_path={rows}", f"eval_dataset_path={rows}", "save_steps=3"]
     for device in ("cpu", "gpu", "xpu"):
@@ -81,7 +98,9 @@ def test_a_run_is_estimated_learns_and_resumes_to_the_bit(
 
 
 @families("olmo3", "glm4_moe_lite")
-def test_predict_answers_behind_a_cached_prefix_as_it_answers_alone(cli, data, tmp_path, base):
+def test_predict_answers_behind_a_cached_prefix_as_it_answers_alone(
+    cli, data, tmp_path, family, base
+):
     def answers(rows):
         output = tmp_path / "answers.jsonl"
         output.unlink(missing_ok=True)
@@ -91,10 +110,14 @@ def test_predict_answers_behind_a_cached_prefix_as_it_answers_alone(cli, data, t
 
     system = "the cat sat on one red dog " * 9
     rows = [chat(question, "x", system=system) for question in ("who", "who sat", "a dog?")]
+    if family in registry.PROCESSORS:  # Two share an image, and the third has another of its size.
+        names = images.draw_files(tmp_path, 2, [(60, 40)])
+        rows = [rows[0], *(row | {"images": [names[n // 2]]} for n, row in enumerate(rows))]
     assert answers(rows) == [answers([row])[0] for row in rows]
 
 
-@families(*cases.TEXT_FAMILIES)
+# For the vision families, test_vision.py compares adapters and exports with the peers.
+@families(*cases.TEXT_FAMILIES, among=cases.TEXT_FAMILIES)
 def test_an_adapter_gives_the_logits_of_peft(family, base):
     found = logits(load(base, ADAPTERS / family), cases.IDS[:20])[-1]
     expected = cases.expected_arrays(ADAPTERS / family)["logits"]
@@ -102,7 +125,7 @@ def test_an_adapter_gives_the_logits_of_peft(family, base):
     assert np.abs(logits(load(base), cases.IDS[:20])[-1] - expected).max() > 1e-3
 
 
-@families("phi3", "glm4_moe")
+@families("phi3", "glm4_moe", among=cases.TEXT_FAMILIES)
 def test_a_run_writes_the_adapter_that_peft_accepted_and_exports_it(cli, family, tmp_path):
     base, run = cases.tune_family(family, tmp_path)
     written, accepted = cases.form(run / "adapter"), cases.form(ADAPTERS / family)
@@ -114,10 +137,11 @@ def test_a_run_writes_the_adapter_that_peft_accepted_and_exports_it(cli, family,
 
 
 @families()
-def test_two_sharded_ranks_give_the_run_of_one_cpu(cli, config, data, sim, tmp_path, base):
-    pairs = data(random_pairs(12))
+def test_two_sharded_ranks_give_the_run_of_one_cpu(cli, config, rows_for, sim, tmp_path, base):
+    pairs = rows_for("DPO", 12)
     dpo = ["stage=DPO", f"train_dataset_path={pairs}", f"eval_dataset_path={pairs}"]
-    jobs = {"stage3": [], "stage2": [*dpo, "fine_tuning=LoRA", "recompute=true"]}
+    jobs = {"stage3": [f"train_dataset_path={rows_for('SFT', 40)}"]}
+    jobs |= {"stage2": [*dpo, "fine_tuning=LoRA", "recompute=true"]}
     common = ["train", config, f"model_name_or_path={base}", "max_steps=3", "logging_steps=1"]
     common += ["global_batch_size=2", "compute_type=fp32", "adam_epsilon=1e-3"]
     on_cards = []

@@ -1,5 +1,6 @@
 """Each vision family against `transformers`: its inputs, its results and its saved files."""
 
+import itertools
 import json
 import os
 
@@ -29,6 +30,11 @@ def expected(family):
     return cases.expected_arrays(images.golden_folder(family))
 
 
+def file_format(folder):
+    with safetensors.safe_open(folder / "model.safetensors", "np") as file:
+        return file.metadata()["format"]
+
+
 def loss_of(model, reader):
     [batch] = inputs(model, reader)
     return -model(batch).mean()
@@ -48,15 +54,19 @@ def test_ids_labels_positions_and_pixels_equal_transformers(family, conversation
     np.testing.assert_array_equal(ours.get("image_grid_thw"), theirs.get("image_grid_thw"))
 
 
-@pytest.mark.parametrize("way", ["tuned", "reference", "recomputed"])
-@pytest.mark.parametrize("family", [*registry.PROCESSORS, "published"])
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        *itertools.product(registry.PROCESSORS, ["tuned", "reference", "recomputed"]),
+        *itertools.product(vision_cases.LAYOUTS, ["tuned"]),
+    ],
+)
 def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "BLOCK_SCORES", 300)
     if way == "reference":
         monkeypatch.setattr(loading, "choose_ops", lambda *_: reference.Ops())
-    kind = family.replace("published", "paddleocr_vl")
-    folder, theirs = images.write_model(tmp_path / "model", kind), expected(kind)
-    model = load(vision_cases.as_published(folder) if family == "published" else folder)
+    folder = vision_cases.write_model(tmp_path / "model", family)
+    model, theirs = load(folder), expected(vision_cases.family_of(family))
     reader = VisionSFTReader(conversation[0], folder, max_seq_len=400)
     with paddle.no_grad():
         assert loss_of(model, reader).item() == pytest.approx(theirs["loss"][0], abs=1e-5)
@@ -65,7 +75,7 @@ def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_pa
     loss = loss_of(model, reader)
     loss.backward()
     assert loss.item() == pytest.approx(theirs["loss"][0], abs=1e-5)
-    transposed, parameters = loading.linear_weights(model), dict(model.named_parameters())
+    transposed, parameters = loading.linear_weights(model), model.trained_parameters()
     assert {f"gradient {path}" for path in parameters} == {k for k in theirs if "gradient" in k}
     for path, parameter in parameters.items():
         gradient = parameter.grad.numpy().T if path in transposed else parameter.grad.numpy()
@@ -110,7 +120,7 @@ def test_images_of_any_size_get_the_grid_that_transformers_gives(family, convers
 
 
 @pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("family", [*images.KINDS, "published"])
+@pytest.mark.parametrize("family", vision_cases.WRITTEN)
 def test_saved_models_give_the_same_loss_as_in_transformers_and_peft(
     family, conversation, tmp_path
 ):
@@ -119,7 +129,9 @@ def test_saved_models_give_the_same_loss_as_in_transformers_and_peft(
     with paddle.no_grad():
         untuned = loss_of(load(tmp_path / "base"), reader).item()
         losses = {name: loss_of(load(*paths), reader).item() for name, paths in models.items()}
-    theirs = {name: cases.golden("vision_written")[f"{family} {name}"] for name in models}
+    # `transformers` cannot read that layout, whose weights are the same.
+    key = images.FLAT_ERNIE if family == "ernie -Paddle" else family
+    theirs = {name: cases.golden("vision_written")[f"{key} {name}"] for name in models}
     assert losses == pytest.approx(theirs, abs=1e-3)
     assert all(abs(loss - untuned) > 0.004 for loss in losses.values())
 
@@ -127,6 +139,7 @@ def test_saved_models_give_the_same_loss_as_in_transformers_and_peft(
     for [folder] in (models["full"], models["export"]):
         saved = safetensors.numpy.load_file(folder / "model.safetensors")
         assert {n: w.shape for n, w in saved.items()} == {n: w.shape for n, w in base.items()}
+        assert file_format(folder) == file_format(tmp_path / "base")
         rewritten = {"config.json", "model.safetensors"}
         if [folder] == models["export"]:  # It states what was trained.
             rewritten |= {"tokenizer_config.json", *hub.PROCESSOR_FILES}
@@ -156,4 +169,24 @@ def test_an_unsupported_option_is_refused_by_name(tmp_path, part, changes, named
     settings = json.loads(file.read_text())
     file.write_text(json.dumps(settings | {part: settings[part] | changes}))
     with pytest.raises(ConfigError, match=named):
+        ModelFiles(str(file.parent))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        (images.FLAT_ERNIE, {"moe_num_experts": [5, 4]}),
+        (images.FLAT_ERNIE, {"moe_layer_end_index": [2, 1]}),
+        (images.FLAT_ERNIE, {"spatial_conv_size": 4}),
+        (images.FLAT_ERNIE, {"use_temporal_conv": False}),
+        (images.FLAT_ERNIE, {"rope_3d": False}),
+        ("qwen3_vl_moe", {"norm_topk_prob": False}),
+        ("qwen2_5_vl", {"quantization_config": "awq"}),
+    ],
+)
+def test_a_familys_own_unsupported_option_is_refused_by_name(tmp_path, family, changes):
+    file = images.write_model(tmp_path / "model", family) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    [key] = changes
+    with pytest.raises(ConfigError, match=f"asks for {key}: .* not implemented"):
         ModelFiles(str(file.parent))

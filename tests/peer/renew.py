@@ -270,12 +270,23 @@ def vision_grids(scratch):
 
 def vision_written(scratch):
     _, row = vision_cases.write_conversation(scratch)
-    models = {
-        f"{family} {name}": paths
-        for family in (*images.KINDS, "published")
-        for name, paths in vision_cases.tuned_models(scratch / family, family).items()
-    }
+    models = {}
+    for family in vision_cases.WRITTEN:
+        if family == "ernie -Paddle":
+            continue
+        for name, (model, *adapter) in vision_cases.tuned_models(scratch / family, family).items():
+            native = vision_cases.for_transformers(model, scratch / family / f"native-{name}")
+            models[f"{family} {name}"] = [native, *adapter]
     store("vision_written", ask("losses", scratch, "vision_oracle.py", models=models, row=row))
+
+
+def vision_routers(scratch):
+    model = images.write_model(scratch / "model", images.ERNIE)
+    request = {"model": model, "rows": vision_cases.routed_rows(scratch)}
+    store(
+        "vision_routers",
+        ask("router_losses", scratch, "vision_oracle.py", lambdas=moe_cases.LAMBDAS, **request),
+    )
 
 
 def real_vision(scratch):
@@ -288,7 +299,14 @@ if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
     of_text = (families, greedy, written, mixtures, curve, preferences, renderings, real_model)
     of_text += (family_adapters, losses, pefts, chain)
-    for job in (*of_text, vision_families, vision_grids, vision_written, real_vision):
+    for job in (
+        *of_text,
+        vision_families,
+        vision_grids,
+        vision_written,
+        vision_routers,
+        real_vision,
+    ):
         if job.__name__ in sys.argv or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["ERNIEKIT_CACHE"] = f"{folder}/cache"

@@ -3,6 +3,7 @@
 import json
 import random
 import runpy
+import shutil
 
 import numpy as np
 import safetensors.numpy
@@ -148,7 +149,7 @@ def write_conversation(folder):
     return write_rows(folder / "row.jsonl", [row]), row
 
 
-def as_published(folder):
+def _as_paddleocrs_repository(folder):
     """PaddleOCR-VL as its makers have it: flat, with unused tensors, and with its own code."""
     settings = json.loads((folder / "config.json").read_text())
     text = settings.pop("text_config")
@@ -167,7 +168,80 @@ def as_published(folder):
     for name in ("embeddings.packing_position_embedding.weight", "head.probe"):
         weights[f"visual.vision_model.{name}"] = np.arange(6, dtype=np.float32).reshape(2, 3)
     safetensors.numpy.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def _as_qwen2_5s_repository(folder):
+    """A flat config, whose RoPE has the type `mrope` and whose window is turned off."""
+    settings = json.loads((folder / "config.json").read_text())
+    text = settings.pop("text_config")
+    rope = text.pop("rope_parameters")
+    settings = text | settings | {"rope_theta": rope["rope_theta"], "sliding_window": 9}
+    settings["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    (folder / "config.json").write_text(json.dumps(settings))
+
+
+def _as_qwen3_moes_repository(folder):
+    """Stacks of experts that are [experts, in, out]."""
+    weights = safetensors.numpy.load_file(file := folder / "model.safetensors")
+    stacks = {name: w.swapaxes(1, 2).copy() for name, w in weights.items() if ".experts." in name}
+    safetensors.numpy.save_file(weights | stacks, file, {"format": "pt"})
+
+
+def _as_ernies_paddle_repository(folder):
+    """Linear layers that are [in, out], of which the decoder's are fused."""
+    weights = {}
+    for name, weight in safetensors.numpy.load_file(file := folder / "model.safetensors").items():
+        is_kept = any(part in name for part in ("embed_tokens", "moe_statics", ".gate."))
+        name = f"ernie.{name.removeprefix('model.')}" if name.startswith("model.") else name
+        weights[name] = weight if is_kept else weight.T.copy()
+    for fused, parts in (("qkv", "qkv"), ("up_gate", ("gate", "up"))):
+        for name in [name for name in weights if f".{parts[0]}_proj" in name]:
+            columns = [weights.pop(name.replace(f".{parts[0]}_", f".{part}_")) for part in parts]
+            weights[name.replace(f".{parts[0]}_", f".{fused}_")] = np.concatenate(columns, axis=1)
+    safetensors.numpy.save_file(weights, file, {"format": "np"})
+
+
+#: A layout of published files -> its family, and what turns that family's model into it.
+LAYOUTS = {
+    "published": ("paddleocr_vl", _as_paddleocrs_repository),
+    "qwen2_5_vl published": ("qwen2_5_vl", _as_qwen2_5s_repository),
+    "qwen3_vl_moe published": ("qwen3_vl_moe", _as_qwen3_moes_repository),
+    "ernie -Paddle": (images.FLAT_ERNIE, _as_ernies_paddle_repository),
+}
+#: What is tuned and saved.
+WRITTEN = [*images.KINDS, images.FLAT_ERNIE, *LAYOUTS]
+
+
+def family_of(name):
+    return LAYOUTS[name][0] if name in LAYOUTS else name
+
+
+def write_model(folder, name):
+    """The model of a family, or of one of LAYOUTS."""
+    images.write_model(folder, family_of(name))
+    if name in LAYOUTS:
+        LAYOUTS[name][1](folder)
     return folder
+
+
+def for_transformers(folder, target):
+    """The model in `folder`. For ERNIE's flat config, its weights with the native one."""
+    if json.loads((folder / "config.json").read_text())["model_type"] != images.FLAT_ERNIE:
+        return folder
+    shutil.copy(folder / "model.safetensors", images.write_model(target, images.ERNIE))
+    return target
+
+
+def routed_rows(folder):
+    """One-answer rows in TRL's form. Some share an image, and some have none."""
+    files = [str(folder / name) for name in images.draw_files(folder, 3)]
+    rows = [
+        {"messages": [_said("user", None, question), _said("assistant", answer)], "images": [file]}
+        for file in files
+        for question, answer in (("the cat?", "Red"), ("the dog?", "A dog sat"))
+    ]
+    texts = ([_said("user", word), _said("assistant", "Yes")] for word in ("cat?", "the red dog?"))
+    return rows + [{"messages": messages, "images": []} for messages in texts]
 
 
 def real_rows(folder):
@@ -190,10 +264,8 @@ TUNINGS = {
 
 
 def tuned_models(folder, family):
-    """Name -> the model's folder and its adapter's. `published` is a layout of PaddleOCR-VL."""
-    base = images.write_model(folder / "base", family.replace("published", "paddleocr_vl"))
-    if family == "published":
-        as_published(base)
+    """Name -> the model's folder and its adapter's."""
+    base = write_model(folder / "base", family)
     common = [f"model_name_or_path={base}", f"train_dataset_path={images.write_mixed(folder)}"]
     common += ["learning_rate=1e-2", "lora_rank=2", "max_steps=3", "max_seq_len=999", "device=cpu"]
     common += ["batch_size=1"]

@@ -43,6 +43,8 @@ def inputs_of(folder, config, messages, files, is_prompt=False):
     preprocessor = image_processor(config.model_type).from_pretrained(folder)
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=is_prompt)
     images = list(map(Image.open, files))
+    if not images:
+        return {"input_ids": tokenizer(text, return_tensors="pt")["input_ids"]}
     if hasattr(config, "scale_factor"):
         across = config.vision_config.image_size // config.vision_config.patch_size
         preprocessor = transformers.Idefics3ImageProcessorPil.from_dict(preprocessor.to_dict())
@@ -112,6 +114,42 @@ def random_models(folder, models, row, length):
         found |= given | {"loss": loss.detach()[None], "answer": answer}
         arrays = {key: value.contiguous().clone() for key, value in found.items()}
         safetensors.torch.save_file(arrays, folder / name / "expected.safetensors")
+
+
+def router_losses(folder, model, rows, lambdas):
+    """ERNIEKit's three and the load, for each router over its own tokens of unpacked rows."""
+    path, model = model, load(model)
+    routers = {name: own for name, own in model.named_modules() if name.endswith("_moe.gate")}
+    seen = {router: [] for router in routers.values()}
+    for router in seen:
+        router.register_forward_hook(lambda router, _, output: seen[router].append(output))
+    scores, labels = [], []
+    for row in rows:
+        given = taught(model, path, row)
+        own = given.pop("labels")[0, 1:]
+        given = {
+            key: value[:, :-1] if key.endswith("ids") else value for key, value in given.items()
+        }
+        scores.append(model(**given).logits[0])
+        labels.append(own)
+    losses, loads = dict.fromkeys(lambdas, 0), []
+    for router, outputs in seen.items():
+        logits, _, chosen = map(torch.cat, zip(*outputs))
+        probabilities, experts = logits.softmax(1), logits.shape[1]
+        likeliest = probabilities.topk(router.top_k).indices.flatten().bincount(minlength=experts)
+        losses["moe_aux_loss"] += experts * (likeliest / len(logits) * probabilities.mean(0)).sum()
+        losses["moe_z_loss"] += logits.logsumexp(1).square().mean()
+        units = torch.nn.functional.normalize(router.weight)
+        losses["moe_orthogonal_loss"] += (units @ units.T - torch.eye(experts)).square().mean()
+        loads.append(chosen.flatten().bincount(minlength=experts) * experts / chosen.numel())
+    loss = torch.nn.functional.cross_entropy(torch.cat(scores), torch.cat(labels))
+    (loss + sum(lambdas[name] * losses[name] for name in lambdas)).backward()
+    loads = torch.stack(loads)
+    of_load = {"expert_load_max": loads.max(), "expert_load_spread": loads.std(correction=0)}
+    return {
+        "figures": {name: own.item() for name, own in {"loss": loss, **losses, **of_load}.items()},
+        "gradient norms": {f"{n}.weight": r.weight.grad.norm().item() for n, r in routers.items()},
+    }
 
 
 def grids(folder, processors, sizes):

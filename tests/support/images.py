@@ -2,9 +2,11 @@
 
 import base64
 import io
+import json
 import shutil
 
 import numpy as np
+import safetensors.numpy
 from PIL import Image
 from support import tiny
 from support.rows import chat, write_rows
@@ -52,7 +54,9 @@ TEMPLATES = {
     "ernie4_5_moe_vl": _ERNIE.replace("<image>", "<|image@placeholder|>"),
 }
 #: One of each that differ in more than their name.
-KINDS = ("idefics3", "paddleocr_vl", "qwen3_vl")
+KINDS = ("idefics3", "paddleocr_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "ernie4_5_vl_moe")
+#: ERNIE-4.5-VL's type in its published files, which `transformers` does not know, and in that.
+FLAT_ERNIE, ERNIE = "ernie4_5_moe_vl", "ernie4_5_vl_moe"
 
 
 def write_tokenizer(folder, family):
@@ -68,12 +72,46 @@ def write_tokenizer(folder, family):
 
 
 def golden_folder(family):
-    return ROOT / "tests/goldens/vision" / family
+    return ROOT / "tests/goldens/vision" / family.replace(FLAT_ERNIE, ERNIE)
 
 
 def write_model(folder, family):
     ignored = shutil.ignore_patterns("expected*")
-    return write_tokenizer(shutil.copytree(golden_folder(family), folder, ignore=ignored), family)
+    shutil.copytree(golden_folder(family), folder, ignore=ignored)
+    if family == FLAT_ERNIE:
+        _as_ernies_pt_repository(folder)
+    return write_tokenizer(folder, family)
+
+
+def _as_ernies_pt_repository(folder):
+    native = json.loads((folder / "config.json").read_text())
+    text, vision = native["text_config"], native["vision_config"]
+    same = [key for key in text if key.endswith(("_size", "_heads", "_layers", "_eps", "_k"))]
+    layers, width = text["num_hidden_layers"], vision["hidden_size"]
+    settings = {key: text[key] for key in [*same, "moe_num_shared_experts"]} | {
+        "model_type": FLAT_ERNIE,
+        "architectures": native["architectures"],
+        "im_patch_id": native["image_token_id"],
+        **{key: native[key] for key in ("image_start_token_id", "image_end_token_id")},
+        "moe_num_experts": [text["moe_num_experts"]] * 2,
+        "moe_layer_start_index": [1, 1],
+        "moe_layer_end_index": [layers + 1, layers],
+        "rope_theta": text["rope_parameters"]["rope_theta"],
+        "rope_3d": True,
+        "freq_allocation": text["rope_parameters"]["mrope_section"][2],
+        "spatial_conv_size": 2,
+        "temporal_conv_size": 2,
+        "vision_config": {key: vision[key] for key in ("depth", "num_heads", "patch_size")}
+        | {"embed_dim": width, "mlp_ratio": vision["intermediate_size"] / width},
+    }
+    (folder / "config.json").write_text(json.dumps(settings))
+    given = json.loads((folder / "preprocessor_config.json").read_text())
+    least, most = map(given["size"].get, ("shortest_edge", "longest_edge"))
+    given |= {"min_pixels": least, "max_pixels": most, "size": {"height": 224, "width": 224}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(given))
+    weights = safetensors.numpy.load_file(file := folder / "model.safetensors")
+    weights = {name.replace("model.vision_", "vision_"): own for name, own in weights.items()}
+    safetensors.numpy.save_file(weights, file, {"format": "pt"})
 
 
 def drawn(seed, size=(60, 40)):

@@ -43,7 +43,7 @@ class Qwen3VL(VisionFamily):
             interpolation="corners",
             rope_theta=float(rope_options(hf_vision)["rope_theta"]),
             temporal_patch_size=hf_vision["temporal_patch_size"],
-            deepstack_layers=tuple(hf_vision["deepstack_visual_indexes"]),
+            deepstack_layers=tuple(hf_vision.get("deepstack_visual_indexes", ())),
         )
 
     def read_mrope_axes(self, hf_config: Mapping[str, Any], frequencies: int) -> Iterator[int]:
