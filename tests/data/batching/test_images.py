@@ -38,7 +38,8 @@ def loss_and_gradients(folder, reader):
     for batch in inputs(model, reader):
         (loss := -model(batch).sum()).backward()
         total += loss.item()
-    return total, np.concatenate([p.grad.numpy().ravel() for p in model.parameters()])
+    trained = model.trained_parameters().values()
+    return total, np.concatenate([p.grad.numpy().ravel() for p in trained])
 
 
 @pytest.mark.parametrize("seed", range(2))
