@@ -1,13 +1,16 @@
 """Whatever tokens a constraint allows, the answer that they spell is valid, or says `length`."""
 
+import calendar
+import itertools
 import json
 import random
 import re
+import uuid
 
 import jsonschema
 import numpy as np
 import pytest
-from peer import cases
+from peer import cases, template_cases
 from support import tiny
 from support.pupil import CALL, KNOWN, TOOL
 from support.rows import chained_schema
@@ -88,12 +91,13 @@ class Walker:
 
     def answer(self, tools=(), **sampling):
         request = self.request(tools, **sampling)
-        closing = as_list(self.processor.encoder.encode("</think>"))
+        tags = self.parser.reasoning_tags
+        closing = as_list(self.processor.encoder.encode(tags.closing))
         while not request.finish_reason:
             allowed = allowed_ids(request)
             text = request.detokenizer.text
-            is_reasoning = request.detokenizer.starts_in_reasoning or "<think>" in text[:9]
-            wants_to_close = is_reasoning and "</think>" not in text and closing[0] in allowed
+            is_reasoning = request.detokenizer.starts_in_reasoning or tags.opening in text[:40]
+            wants_to_close = is_reasoning and tags.closing not in text and closing[0] in allowed
             is_closing = wants_to_close and self.draw.random() < 0.3
             for token in closing if is_closing else [self.draw.choice(allowed)]:
                 request.append(TokenLogprob(token))
@@ -180,6 +184,11 @@ def test_calls_are_valid_and_trained_calls_are_allowed(tmp_path, name, monkeypat
         assert name not in TEMPLATES[:6]
         return  # Tools are refused with this template.
     check_texts(walker, 1)
+    if not walker.parser.call_syntax:
+        assert "gemma" in name or "olmo3" in name
+        with pytest.raises(ConfigError, match="tool_choice: .* a call cannot be constrained"):
+            walker.request(TOOLS, tool_choice="required")
+        return
     schemas = {"get.it": SCHEMA, "get": {"maxProperties": 0}}
     for _ in range(6):
         calls = walker.answer(TOOLS, tool_choice="required").tool_calls
@@ -199,6 +208,31 @@ def test_calls_are_valid_and_trained_calls_are_allowed(tmp_path, name, monkeypat
         assert walker.accepts(tokens, TOOLS, tool_choice="required", parallel_tool_calls=False) == (
             len(trained) == 1
         )
+
+
+@pytest.mark.usefixtures("without_trials")
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "mistral_medium_3_5", "phi4_mini"])
+def test_a_constraint_starts_after_reasoning_in_a_templates_own_tags(tmp_path, name):
+    walker = Walker(template_cases.write_tokenizer(tmp_path, name))
+    thought = {} if name == "phi4_mini" else {"reasoning_content": "Any {text}."}
+    for content, is_allowed in (("12", True), ("1x", False)):
+        assert (
+            walker.accepts(walker.trained(content=content, **thought), regex=r"\d+") == is_allowed
+        )
+    assert walker.answer(choices=["cat", "dog"]).text in ("cat", "dog")
+    trained = walker.trained(content="dog")
+    assert walker.request(choices=["dog"])._constraint.choice_tokens(0, None) == [trained]
+
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    if name == "gemma4_v5":
+        with pytest.raises(ConfigError, match="tools: .* a call cannot be constrained"):
+            walker.request(strict)
+        return
+    assert walker.accepts(walker.trained(strict, content="Any text.", **thought), strict)
+    for age, choice in itertools.product((1, -1), ("auto", "required")):
+        call = {"name": "get.it", "arguments": {"age": age, "pets": []}}
+        tokens = walker.trained(strict, tool_calls=[call], **thought)
+        assert walker.accepts(tokens, strict, tool_choice=choice) == (age > 0)
 
 
 @pytest.mark.usefixtures("without_trials")
@@ -257,6 +291,76 @@ def test_a_models_answers_follow_their_constraint(pupil, tokenizer):
     assert calling.tool_calls == [CALL]
 
 
+def finish_reason(walker, text, tools=(), **sampling):
+    """Of an answer with this text, or None if the constraint does not allow that."""
+    request = walker.request(tools, **sampling)
+    for token in [*as_list(walker.processor.encoder.encode(text)), walker.parser.trained_stop_id]:
+        if request.finish_reason or token not in allowed_ids(request):
+            break
+        request.append(TokenLogprob(token))
+    return request.finish_reason
+
+
+@pytest.mark.usefixtures("without_trials")
+def test_a_call_that_is_not_read_back_as_valid_does_not_end_in_stop(tmp_path, monkeypatch):
+    def reason(walker, text, schema, **sampling):
+        function = {"name": "f", "parameters": {"properties": {"a": schema}}, "strict": True}
+        return finish_reason(walker, text, [{"type": "function", "function": function}], **sampling)
+
+    qwen, glm = (Walker(real_template(tmp_path / n, n, monkeypatch)) for n in ("qwen3", "glm4moe"))
+    call = '<tool_call>\n{"name": "f", "arguments": {%s}}\n</tool_call>'
+    for arguments, expected in (
+        ('"a": 1', "stop"),
+        ('"y": 1, "y": 2', "length"),
+        ('"a": 1e999', "length"),
+    ):
+        assert reason(qwen, call % arguments, {}, tool_choice="required") == expected
+    assert reason(qwen, call % '"a": 1', {"type": "string"}, regex="(?s).+") is None
+    assert reason(qwen, "Some text.", {}, stop="text") == "stop"
+    assert reason(qwen, call % '"a": 1', {}, stop="argu") == "length"
+
+    call = "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>%s</arg_value>\n</tool_call>"
+    either = {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]}
+    for value, expected in (("12", "stop"), ("cat", "stop"), ("5", "length")):
+        assert reason(glm, call % value, either, tool_choice="required") == expected
+
+
+@pytest.mark.usefixtures("without_trials")
+def test_an_answer_that_reaches_a_limit_of_the_grammar_ends_in_length(model):
+    many = {"type": "object", "properties": {str(n): {} for n in range(1500)}}
+    request = Walker(model).request(json_schema=many)
+    while not request.finish_reason:
+        request.append(TokenLogprob(allowed_ids(request)[-1]))
+    assert request.finish_reason == "length" and len(request.token_ids) < 5
+
+
+@pytest.mark.usefixtures("without_trials")
+def test_dates_are_those_of_the_calendar_and_pydantics_formats_are_taken(model):
+    walker = Walker(model)
+
+    def accepts(value, **schema):
+        return finish_reason(walker, json.dumps(value), json_schema=schema) == "stop"
+
+    for year, (month, day) in itertools.product(
+        (0, 4, 1900, 2000, 2023, 2024), ((2, 28), (2, 29), (2, 30), (4, 30), (4, 31), (12, 31))
+    ):
+        is_real = year > 0 and day <= calendar.monthrange(year, month)[1]
+        assert accepts(f"{year:04}-{month:02}-{day}", type="string", format="date") == is_real
+    for version in (1, 4):
+        text = str(uuid.UUID(int=7, version=version))
+        assert accepts(text, type="string", format="uuid4") == (version == 4)
+    assert accepts("any", type="string", format="password")
+    assert accepts(-5, type="integer", minimum=-(2**63), maximum=2**63 - 1)
+
+
+@pytest.mark.parametrize("typed", ["no,1", "[no,1]", '[ "no", "1" ]', "['no', 1]", " no , 1 "])
+def test_choices_are_read_however_the_list_is_typed(typed):
+    assert SamplingParams.from_options({"choices": typed}).choices == ("no", "1")
+    assert SamplingParams.from_options({"choices": json.dumps(["😀"])}).choices == ("😀",)
+    with pytest.raises(ConfigError, match="no list of texts"):
+        SamplingParams.from_options({"choices": f"[[{typed}]]"})
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -272,6 +376,9 @@ def nested(depth):
         ({"json_schema": chained_schema(2500)}, "too deeply nested"),
         ({"json_schema": nested(70)}, "limit of 64 levels"),
         ({"json_schema": {"enum": list(range(30_000))}}, "limit of 100,000 characters"),
+        ({"json_schema": {"items": {"uniqueItems": True}}}, "at '#/items'"),
+        ({"json_schema": {"type": "object", "propertis": {}}}, "Did you mean 'properties'"),
+        ({"json_schema": {"properties": {str(n): {} for n in range(1500)}}}, "cannot be enforced"),
         ({"regex": "(?=a)b"}, "regex: .*look-around"),
         ({"regex": "a\\"}, "regex: It ends in a backslash"),
         ({"regex": "a?" * 30_000}, "too complex"),
