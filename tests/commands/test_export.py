@@ -125,6 +125,7 @@ def test_the_trained_start_and_stop_tokens_are_in_the_standard_keys(
     assert exported == pytest.approx(trained)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("family", images.KINDS)
 def test_the_exported_image_processor_scales_as_the_run_did(cli, data, tmp_path, family):
     base = images.write_model(tmp_path / "base", family)

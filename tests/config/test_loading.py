@@ -99,6 +99,13 @@ def test_a_precision_may_be_a_switch(load, text, overrides, compute_type, inert)
     assert (config.finetuning.compute_type, config.inert_keys) == (compute_type, inert)
 
 
+def test_harmless_values_of_ernie_vls_keys_are_not_caught_by_a_wider_refusal(load):
+    keys = {"use_moe": "true", "moe_gate_lr_ratio": "0.01", "moe_use_aux_free_update_coef": "0.0"}
+    keys |= {"text_dataset_path": '""', "variable_resolution": "1", "pp_need_data_degree": "2"}
+    config = load("\n".join(f"{key}: {value}" for key, value in keys.items()))
+    assert config.inert_keys == tuple(keys)
+
+
 def test_the_vision_encoders_rates_are_accepted_only_if_it_is_frozen(load):
     rates = "visual_ld: 0.9\nvit_lr_ratio: 0.9\n"
     assert load(rates, "freeze_config=freeze_vision").inert_keys == ("visual_ld", "vit_lr_ratio")

@@ -156,6 +156,7 @@ def test_choices_are_scored_after_the_reasoning(pupil):
     assert SYSTEM in engine.processor.tokenizer.decode(as_list(engine.encode("why?").token_ids))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("family", images.KINDS)
 def test_choices_are_scored_with_the_prompts_image(vision_models, family):
     engine, choices = Engine(vision_models[family], device="cpu"), ["red", "sat", "cat"]

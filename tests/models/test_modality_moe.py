@@ -1,4 +1,4 @@
-"""ERNIE-4.5-VL's experts by modality: their gradients, their routers' losses, and its template."""
+"""ERNIE-4.5-VL's experts by modality: their gradients, their routers' losses, and its placeholder."""
 
 import json
 
@@ -53,7 +53,7 @@ def assert_as_in_pytorch(out):
     assert norms == pytest.approx(expected["gradient norms"], rel=1e-4)
 
 
-@pytest.mark.parametrize("layout", ["one pack", slow("unshared"), "unpacked"])
+@pytest.mark.parametrize("layout", [slow("one pack"), slow("unshared"), "unpacked"])
 def test_no_layout_changes_the_routers_losses_or_gradients(cli, job, tmp_path, layout):
     cli("train", job, *LAYOUTS[layout])
     assert_as_in_pytorch(tmp_path / "out")

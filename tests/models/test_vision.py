@@ -1,6 +1,5 @@
 """Each vision family against `transformers`: its inputs, its results and its saved files."""
 
-import itertools
 import json
 import os
 
@@ -10,6 +9,7 @@ import pytest
 import safetensors.numpy
 from peer import cases, vision_cases
 from support import images
+from support.marks import slow
 from support.models import inputs, load
 
 from erniekit import ConfigError, DataArguments, Engine, VisionSFTReader, hub, registry
@@ -57,8 +57,9 @@ def test_ids_labels_positions_and_pixels_equal_transformers(family, conversation
 @pytest.mark.parametrize(
     ("family", "way"),
     [
-        *itertools.product(registry.PROCESSORS, ["tuned", "reference", "recomputed"]),
-        *itertools.product(vision_cases.LAYOUTS, ["tuned"]),
+        (family, way) if way == "tuned" or family in images.KINDS[:3] else slow(family, way)
+        for family in [*registry.PROCESSORS, *vision_cases.LAYOUTS]
+        for way in ("tuned", "reference", "recomputed")
     ],
 )
 def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_path, monkeypatch):
@@ -82,8 +83,14 @@ def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_pa
         np.testing.assert_allclose(gradient, theirs[f"gradient {path}"], 1e-3, 5e-6, err_msg=path)
 
 
-@pytest.mark.parametrize("pass_tokens", [7, 512])
-@pytest.mark.parametrize("family", images.KINDS)
+@pytest.mark.parametrize(
+    ("family", "pass_tokens"),
+    [
+        (family, tokens) if tokens == 512 or family in images.KINDS[:3] else slow(family, tokens)
+        for family in images.KINDS
+        for tokens in (7, 512)
+    ],
+)
 def test_greedy_answers_equal_transformers(
     family, pass_tokens, conversation, tmp_path, monkeypatch
 ):
@@ -190,3 +197,17 @@ def test_a_familys_own_unsupported_option_is_refused_by_name(tmp_path, family, c
     [key] = changes
     with pytest.raises(ConfigError, match=f"asks for {key}: .* not implemented"):
         ModelFiles(str(file.parent))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", images.KINDS)
+def test_bfloat16_stays_near_float32(family, conversation, tmp_path, bfloat16):
+    folder = images.write_model(tmp_path / "model", family)
+    model = load(folder, dtype="bfloat16")
+    reader = VisionSFTReader(conversation[0], folder, max_seq_len=400)
+    with paddle.no_grad():
+        frozen = loss_of(model, reader).item()
+    loss = loss_of(model, reader)
+    loss.backward()
+    assert [frozen, loss.item()] == pytest.approx([expected(family)["loss"][0]] * 2, abs=0.1)
+    assert all(np.isfinite(p.grad.numpy()).all() for p in model.trained_parameters().values())

@@ -36,7 +36,8 @@ class _Block(vit.VisionEncoderLayer):
 
     def _activate(self, *inner: Tensor) -> Tensor:
         [hidden] = inner
-        return functional.silu(1.702 * hidden) / 1.702  # That is x sigmoid(1.702 x).
+        # That is x sigmoid(1.702 x). XPU has no kernel that divides by a number.
+        return functional.silu(hidden * 1.702) * (1 / 1.702)
 
 
 class Resampler(nn.Layer):

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from support import images
+from support.marks import slow
 from support.models import inputs, load
 from support.rows import chat
 from support.running import assert_same_run, result_bytes, run
@@ -43,7 +44,7 @@ def loss_and_gradients(folder, reader):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("family", images.KINDS)
+@pytest.mark.parametrize("family", [*images.KINDS[:3], *map(slow, images.KINDS[3:])])
 def test_every_layout_gives_the_same_loss_and_gradients(
     vision_models, family, seed, data, tmp_path
 ):
