@@ -1,14 +1,14 @@
-"""ERNIE-4.5-VL's experts by modality: their gradients, their routers' losses, and its placeholder."""
+"""ERNIE-4.5-VL's experts by modality, their routers' losses, and its template's placeholder."""
 
 import json
 
 import pytest
 import safetensors.numpy
 from peer import cases, moe_cases, vision_cases
-from support import images
+from support import images, tiny
 from support.marks import slow
 from support.models import inputs, load
-from support.rows import chat, write_rows
+from support.rows import chat, contents, write_rows
 from support.running import metrics, run_all, write_config
 
 from erniekit import VisionSFTReader
@@ -92,3 +92,24 @@ def test_only_the_template_can_write_the_placeholders_alias(data, tmp_path):
         [batch] = VisionSFTReader(data([images.about(names, question, "a")]), base)
         counts.append(batch["input_ids"].numpy().ravel().tolist().count(placeholder))
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.slow
+def test_it_trains_with_a_sentencepiece_file_and_added_tokens(cli, job, tmp_path):
+    """As the published repositories have them."""
+    base = images.write_model(tmp_path / "base", images.FLAT_ERNIE)
+    (base / "tokenizer.json").unlink()
+    tiny.write_pieces(base, add_dummy_prefix=False)
+    ids = {"im_patch_id": 300, "image_start_token_id": 301, "image_end_token_id": 302}
+    added = dict(zip(("<image>", "<start>", "<end>"), ids.values()))
+    (base / "added_tokens.json").write_text(json.dumps(added))
+    template = images.TEMPLATES[images.FLAT_ERNIE].replace("im_end", "end_of_sentence")
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    settings = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(settings | ids))
+    cli("train", job, f"model_name_or_path={base}", "max_seq_len=2000")
+    cli("export", tmp_path / "out")
+    rows = tmp_path / "rows.jsonl"
+    ours, exported = (contents(VisionSFTReader(rows, f)) for f in (base, tmp_path / "out/export"))
+    assert ours == exported
+    assert "<|image@placeholder|>" in (tmp_path / "out/export/chat_template.json").read_text()
