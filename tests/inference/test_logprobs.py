@@ -38,7 +38,7 @@ def plain_logprobs(folder, prompt, answer):
     return rows[np.arange(len(answer)), answer]
 
 
-@pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
+@pytest.mark.parametrize("name", cases.TEXT_CASES)
 def test_logprobs_equal_transformers(model, name, monkeypatch):
     monkeypatch.setattr(scheduler, "_SCORED_TOKENS", 7)
     monkeypatch.setattr(scheduler, "PREFILL_CHUNK_TOKENS", 30)

@@ -20,7 +20,7 @@ def answer_ids(row):
 
 
 @pytest.mark.parametrize(("most_rows", "most_tokens"), [slow(1, 10_000), (5, 400), (32, 10_000)])
-@pytest.mark.parametrize("name", cases.TEXT_FAMILIES)
+@pytest.mark.parametrize("name", cases.TEXT_CASES)
 def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
     rows = rows_for(model, cases.PROMPTS, max_new_tokens=cases.ANSWER_LENGTH)
     list(Scheduler(load(cases.family_folder(name)), most_rows, most_tokens).answer(rows))

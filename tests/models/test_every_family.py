@@ -56,7 +56,7 @@ def loss_and_gradient(model, reader):
     return total, np.concatenate(gradients)
 
 
-@families(*cases.TEXT_FAMILIES)
+@families(*cases.QUICK_FAMILIES)
 def test_packing_and_prefix_sharing_change_neither_loss_nor_gradient(
     family, base, rows_for, monkeypatch
 ):

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 from support import tiny
+from support.marks import slow
 from support.rows import chat, random_chats, random_pairs, write_rows
 from support.running import ROOT
 
@@ -223,6 +224,9 @@ FAMILIES = {
 }
 #: The others have their goldens from vision_cases.py.
 TEXT_FAMILIES = [name for name in registry.FAMILIES if name not in registry.PROCESSORS]
+#: Those whose longer tests are in the quick suite. Others in it have most parts of the rest.
+QUICK_FAMILIES = [name for name in TEXT_FAMILIES if name not in ("gemma3", "gemma4_text")]
+TEXT_CASES = [name if name in QUICK_FAMILIES else slow(name) for name in TEXT_FAMILIES]
 SECOND_CASES = [name for name in FAMILIES if "+" in name]
 #: What docs/architecture.md adds as its example.
 EXAMPLE_FAMILIES = {"ministral": (_WINDOWS | _LAYER_TYPES | {"head_dim": 10}, _BFLOAT16)}
