@@ -217,6 +217,15 @@ def bind_matmul(
     return Call(_gemm(left.itemsize), arguments, holding=(left, right, result))
 
 
+def multiply_each(left: Array, right: Array, result: Array, *, adds: bool = False) -> None:
+    """Multiply two stacks of float32 matrices, one pair at a time."""
+    (first, a, lda), (second, b, ldb), (_, c, ldc) = (_matrix(s[0]) for s in (left, right, result))
+    gemm, form = _gemm(4), (first, second, *result.shape[1:], right.shape[1], 1)
+    for _ in range(len(result)):
+        _check(gemm, gemm(*form, a, lda, b, ldb, adds, c, ldc))
+        a, b, c = a + left.strides[0], b + right.strides[0], c + result.strides[0]
+
+
 def _matrix(array: Array) -> tuple[bytes, int, int]:
     """Return BLAS's view of a matrix: the transpose flag, address and leading dimension."""
     (height, width), (down, across) = array.shape, array.strides
