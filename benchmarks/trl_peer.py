@@ -176,7 +176,19 @@ def held_out_loss(model, rows):
     return total / count
 
 
-JOBS = {"prepare": prepare, "train": train, "vision": vision}
+def write_random(options, scratch):
+    """Write a model whose config is `settings` to the folder `data`, with `model`'s tokenizer."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    config = AutoConfig.for_model(
+        eos_token_id=tokenizer.eos_token_id, **json.loads(options.settings)
+    )
+    model = AutoModelForCausalLM.from_config(config).to(torch.bfloat16)
+    model.save_pretrained(options.data)
+    tokenizer.save_pretrained(options.data)
+    return {"parameters": model.num_parameters()}
+
+
+JOBS = {"prepare": prepare, "train": train, "vision": vision, "random": write_random}
 
 
 def main():
