@@ -55,6 +55,10 @@ FAMILIES = {
     "glm4_moe": "models.families.glm4_moe:Glm4Moe",
     "glm4_moe_lite": "models.families.glm4_moe:Glm4MoeLite",
     "deepseek_v3": "models.families.deepseek_v3:DeepseekV3",
+    "qwen3_5_text": "models.families.qwen3_5:Qwen35Text",
+    "qwen3_5_moe_text": "models.families.qwen3_5:Qwen35MoeText",
+    "qwen3_5": "models.families.qwen3_5:Qwen35",
+    "qwen3_5_moe": "models.families.qwen3_5:Qwen35Moe",
     "idefics3": "models.families.smolvlm:Idefics3",
     "smolvlm": "models.families.smolvlm:SmolVLM",
     "paddleocr_vl": "models.families.paddleocr_vl:PaddleOCRVL",
@@ -66,6 +70,8 @@ PROCESSORS = {
     "idefics3": "data.images.family_processors:TileImageProcessor",
     "smolvlm": "data.images.family_processors:TileImageProcessor",
     "paddleocr_vl": "data.images.family_processors:PaddleOCRImageProcessor",
+    "qwen3_5": "data.images.family_processors:QwenImageProcessor",
+    "qwen3_5_moe": "data.images.family_processors:QwenImageProcessor",
     "qwen3_vl": "data.images.family_processors:QwenImageProcessor",
 }
 

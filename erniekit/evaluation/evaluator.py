@@ -42,8 +42,9 @@ from erniekit.evaluation.scoring import (
 )
 from erniekit.evaluation.verdict import Baseline, Evidence, RowScores, get_metrics
 from erniekit.inference.constraints import ConstraintCompiler
-from erniekit.inference.engine import Engine, EngineConfig
+from erniekit.inference.engine import BATCH_SIZE, Engine, EngineConfig
 from erniekit.inference.sampling_params import SamplingParams
+from erniekit.inference.state_cache import requests_within
 from erniekit.losses.base import Loss
 from erniekit.models.model import Model
 from erniekit.utils.text import counted
@@ -82,10 +83,17 @@ class EvalGenerator:
         # At this size, the KV cache fits where a training step's activations were.
         tokens = loader.batch_layout.batch_size * loader.dataset.preprocessor.settings.max_seq_len
         tokens *= 2 if runtime.recompute else 12
-        self._config = EngineConfig(cache_tokens=tokens, trained_answers=trained_answers)
+        self._tokens, self._trained_answers = tokens, trained_answers
 
     def engine(self, model: Model) -> Engine:
-        return Engine.from_model(model, self._processor, self._runtime, self._config)
+        sizes, batch_size = model.config, BATCH_SIZE
+        if sizes.state_size:  # The states may take what the KV cache of attention layers would.
+            room = self._tokens * sizes.num_hidden_layers * sizes.hidden_size // 2
+            batch_size = min(batch_size, requests_within(room // sizes.state_size))
+        config = EngineConfig(
+            batch_size=batch_size, cache_tokens=self._tokens, trained_answers=self._trained_answers
+        )
+        return Engine.from_model(model, self._processor, self._runtime, config)
 
     def answers(
         self,

@@ -2,7 +2,7 @@
 
 Each pass decodes one token for every running request, beside a chunk of the prefill of new ones.
 With prefix caching, a new request reuses the KV cache of the longest prefix that it shares with a
-running or recently finished one.
+running or recently finished one. With recurrent layers, that prefix ends where a state was kept.
 """
 
 from collections import Counter, deque
@@ -53,7 +53,7 @@ class Scheduler:
         """
         self._preempts = preempts
         self._model = model
-        self._cache = KVCache(model)
+        self._cache = KVCache(model, max_requests)
         self._max_requests, self._max_tokens = max_requests, max_tokens
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -111,7 +111,7 @@ class Scheduler:
             self._waiting.extendleft(reversed(unfinished))
             for request in self._waiting:
                 request.slots = request.spare_slots = request.slots[:0]
-            self._cache = KVCache(self._model)
+            self._cache = KVCache(self._model, self._max_requests)
             self._running = []
             self._prefix_cache.clear()
             raise
@@ -124,7 +124,7 @@ class Scheduler:
             return []
         parts = self._schedule()
         # For each request, how many of its part's last positions have logits.
-        counts = {r: part.stop - r.next_position for r, part in parts.items()}
+        counts = {r: len(part.slots) - r.next_position for r, part in parts.items()}
         counts = {request: count for request, count in counts.items() if count > 0}
         logits = self._logits(parts, counts)
         rows = [row for request, count in counts.items() for row in request.sampling_rows(count)]
@@ -133,7 +133,7 @@ class Scheduler:
             for token in islice(tokens, count):
                 request.append(token)
             if request.finish_reason == "error":  # NaN spreads through a mask, to earlier keys too.
-                self._cache.is_filled[request.slots] = False
+                self._cache.invalidate(request.slots)
             if request.finish_reason or request.follow_ups:
                 self._retire(request)
                 # They come first, while the prefix that they share with it is still cached.
@@ -141,9 +141,9 @@ class Scheduler:
         changed = (r.parent or r for r in counts if not r.parent or r.parent.finish_reason)
         return list(dict.fromkeys(changed))
 
-    def _schedule(self) -> dict[Request, slice]:
+    def _schedule(self) -> dict[Request, SequenceSlice]:
         """Choose the positions that this pass computes of each running request."""
-        parts = {}
+        parts, states = {}, self._cache.states
         budget, scoring_budget = PREFILL_CHUNK_TOKENS, _SCORED_TOKENS
         requests = self._running
         if self._preempts:
@@ -153,21 +153,31 @@ class Scheduler:
             if length > len(request.slots):
                 self._allocate_next_slot(request)
             # Skip the cached prefix, but no position whose logits are needed.
-            is_filled = self._cache.is_filled[request.slots[:first_scored]]
-            start = int(np.append(is_filled, False).argmin())
-            end = length
+            filled = self._cache.filled_prefix(request.slots[:first_scored])
+            start, end = len(filled), length
+            if states:
+                state = states.start(request, filled)
+                if not state:
+                    continue
+                start = state.length
             if start < length - 1:  # Decoding never waits for a budget.
                 end = min(length, start + budget, first_scored + max(1, scoring_budget))
             if end > start:
                 self._cache.is_filled[request.slots[start:end]] = True
-                parts[request] = slice(start, end)
+                if states and state:
+                    parts[request] = states.advance(request, state, request.slots[:end])
+                else:
+                    parts[request] = SequenceSlice(request.slots[:end], end - start)
                 budget -= end - start
                 scoring_budget -= max(0, end - first_scored - 1)
+        if states:
+            states.end_pass()
         return parts
 
     def _retire(self, request: Request) -> None:
         """Take a request out of the batch. Its slots stay in the prefix cache."""
         self._running.remove(request)
+        self._cache.release_state(request, request.slots)
         self._cache.release(request.spare_slots)
         request.spare_slots = request.spare_slots[:0]
         # A group keeps one entry, or its many requests would evict those of all others.
@@ -183,6 +193,7 @@ class Scheduler:
         """Send a running request back to wait. Its tokens are computed again later."""
         self._running.remove(request)
         self._waiting.appendleft(request)
+        self._cache.release_state(request, request.slots)
         self._cache.release(np.append(request.slots, request.spare_slots))
         request.slots = request.spare_slots = request.slots[:0]
 
@@ -213,6 +224,8 @@ class Scheduler:
         cacheable = request.ids[: request.next_position]
         prefixes = (other.shared_prefix_slots(cacheable) for other in known)
         shared = max(prefixes, key=len, default=request.slots)
+        if cache.states:
+            shared = cache.states.usable(shared)
         held = self._count_distinct([shared, *(other.slots for other in self._running)])
         needed = held - len(shared) + sum(map(self._reserved, (*self._running, request)))
         if self._running and needed > self._token_limit([*self._running, request]):
@@ -224,6 +237,10 @@ class Scheduler:
             cache.grow(min(max(needed, 2 * cache.capacity), self._max_tokens))
         cache.hold(shared)
         request.slots = np.append(shared, self._take(len(request.ids) - len(shared)))
+        if cache.states:
+            # Where it parts from another request, and where its `n` answers and choices would.
+            for length in {len(shared), request.next_position}:
+                cache.states.want(request.slots[:length])
         return True
 
     def _count_distinct(self, slots: list[Slots]) -> int:
@@ -262,8 +279,11 @@ class Scheduler:
             cache.grow(cache.capacity * 5 // 4 + count)
         return cache.take(count)
 
-    def _logits(self, parts: dict[Request, slice], counts: dict[Request, int]) -> Logits:
-        """Run the model on `parts`. Return the logits of each one's last `counts` positions."""
+    def _logits(
+        self, sequences: dict[Request, SequenceSlice], counts: dict[Request, int]
+    ) -> Logits:
+        """Run the model on the new positions. Return the logits of each one's last `counts`."""
+        parts = {r: slice(len(s.slots) - s.new, len(s.slots)) for r, s in sequences.items()}
         inputs = [request.model_inputs(part) for request, part in parts.items()]
         part_ids, part_positions = zip(*inputs)
         ids = np.concatenate(part_ids)
@@ -275,16 +295,13 @@ class Scheduler:
             for (request, part), first in zip(parts.items(), firsts)
             for image in place_images(request.images, part, first)
         ]
-        sequences = [
-            SequenceSlice(request.slots[: p.stop], p.stop - p.start) for request, p in parts.items()
-        ]
         ends = accumulate(map(len, part_ids))
         wanted = [range(end - counts.get(request, 0), end) for request, end in zip(parts, ends)]
         scored = np.array([position for span in wanted for position in span] or [0])
         flat = FlatBatch.from_sequence(ids)._replace(
             positions=positions if axes > 1 else positions[0], scored=scored, images=images
         )
-        attention = self._cache.prepare(sequences)
+        attention = self._cache.prepare(list(sequences.values()))
         image_inputs = self._model.prepare_images(flat, self._features)
         prepared = HostInput(flat, attention, None, image_inputs)
         with paddle.no_grad(), self._model.ops.inference_mode():

@@ -100,6 +100,11 @@ class MixerConfig:
         """Layers with the same key share one result of `prepare`, and one cache."""
         raise NotImplementedError
 
+    @property
+    def state_size(self) -> int:
+        """For a recurrent mixer, the float32 values in one sequence's state."""
+        return 0
+
     def build(self, model: "ModelConfig", ops: Ops, number: int) -> nn.Layer:
         raise NotImplementedError
 
@@ -266,6 +271,11 @@ class ModelConfig:
     def mixers(self) -> dict[Hashable, MixerConfig]:
         """One mixer for each `layout_key`."""
         return {layer.mixer.layout_key: layer.mixer for layer in self.layers}
+
+    @property
+    def state_size(self) -> int:
+        """The float32 values in one sequence's states, over all recurrent layers."""
+        return sum(layer.mixer.state_size for layer in self.layers)
 
     @property
     def routers(self) -> list[RouterShape]:

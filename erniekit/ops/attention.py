@@ -25,6 +25,8 @@ BLOCK_SCORES = 1 << 24
 
 #: Numbers of slots in the KV cache, or of positions or rows.
 Slots = NDArray[np.int64]
+#: In a recurrent layer's table of states, the row that stays zero, from which a sequence begins.
+ZERO_STATE = 0
 
 
 class AttentionShape(NamedTuple):
@@ -88,6 +90,10 @@ class SequenceSlice(NamedTuple):
 
     slots: Slots
     new: int
+    #: For recurrent layers: the row of their tables with the state before the new positions,
+    reads_state: int = ZERO_STATE
+    #: and for each row that gets a state, the new position after which it does, from 0.
+    writes_states: Mapping[int, int] = {}
 
 
 class AttentionGroup(NamedTuple):

@@ -24,16 +24,15 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
+from paddle.autograd import PyLayer
 from paddle.nn import functional
 
-from erniekit.ops.gradient_checkpointing import gradient_checkpoint
+from erniekit.ops.attention import ZERO_STATE, only_needed
 
 #: The most tokens of a chunk. It is a power of two.
 CHUNK_TOKENS = 64
 #: Added to the squared length of a query or a key.
 NORM_EPSILON = 1e-6
-#: The row of `StateTables` that stays zero, for roots that begin a sequence.
-ZERO_STATE = 0
 
 
 class DeltaShape(NamedTuple):
@@ -187,8 +186,7 @@ class ReferenceGatedDelta:
 
             if not paddle.is_grad_enabled():
                 return compute(*inputs)
-            # Autograd would keep some ten times the inputs.
-            return gradient_checkpoint(compute, *inputs, is_random=False)
+            return _Recomputed.apply(*inputs, compute)
 
         return apply
 
@@ -224,6 +222,31 @@ class ReferenceGatedDelta:
                 paddle.scatter_(tables.matrices, tensors[f"writes {depth}"], written)
         rows = paddle.concat(results).transpose([0, 2, 1, 3]).flatten(0, 1)
         return paddle.gather(rows, tensors["original"])
+
+
+class _Recomputed(PyLayer):
+    """The rule as one node of the graph, which saves only its inputs.
+
+    With a node for each wave, the order of a layer's gradients would depend on the batch, and ZeRO
+    needs the same on all ranks.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        mixed, ctx.conv_weight, log_decay, beta, ctx.compute = arguments
+        ctx.save_for_backward(mixed.contiguous(), log_decay.contiguous(), beta.contiguous())
+        ctx.needs_grad = [not tensor.stop_gradient for tensor in arguments[:-1]]
+        return ctx.compute(*arguments[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        mixed, log_decay, beta = ctx.saved_tensor()
+        inputs = [tensor.detach() for tensor in (mixed, ctx.conv_weight, log_decay, beta)]
+        for tensor in inputs:
+            tensor.stop_gradient = False
+        with paddle.enable_grad(), paddle.amp.auto_cast(False):
+            grads = paddle.grad(ctx.compute(*inputs), inputs, gradient)
+        return only_needed(grads, ctx.needs_grad)
 
 
 def _cut_for_padding(layout: DeltaLayout) -> tuple[int, list[Chunk]]:

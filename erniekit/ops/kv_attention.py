@@ -49,7 +49,7 @@ class KVTables:
 
     def prepare(self, ops: Ops, sequences: Sequence[SequenceSlice]) -> Attention:
         """Prepare one pass's attention: the back end's own if it has one, else the portable one."""
-        written = self.table_rows(np.concatenate([slots[-new:] for slots, new in sequences])).T
+        written = self.table_rows(np.concatenate([s.slots[-s.new :] for s in sequences])).T
         groups = list(_attention_groups(sequences, self.shape.window))
         layout = KVLayout(self, written, groups, self.shape)
         return ops.kv_attention(layout) or _GatheredAttention(self, layout)
@@ -90,7 +90,7 @@ def _attention_groups(
     """
     decoding = {}
     first = 0
-    for slots, new in sequences:
+    for slots, new, *_ in sequences:
         if new == 1:
             decoding[first] = slots[-window:] if window else slots
         else:

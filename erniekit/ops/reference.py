@@ -11,6 +11,7 @@ from paddle.nn import functional
 
 from erniekit.ops import attention
 from erniekit.ops.attention import Attend, Attention, AttentionLayout, KVLayout
+from erniekit.ops.gated_delta import DeltaLayout, DeltaShape, GatedDelta, ReferenceGatedDelta
 from erniekit.ops.gradient_checkpointing import gradient_checkpoint
 from erniekit.ops.logits import Logits
 from erniekit.ops.moe import ExpertSpan, Projection, TokenDispatch, run_experts
@@ -119,6 +120,10 @@ class Ops:
     def kv_attention(self, layout: KVLayout) -> Attention | None:
         """Prepare attention over the KV cache. With None, `kv_attention.py` gathers from it."""
         return None
+
+    def gated_delta(self, layout: DeltaLayout, shape: DeltaShape) -> GatedDelta:
+        """Prepare the gated delta rule of one batch."""
+        return ReferenceGatedDelta(layout, shape.kernel_size)
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Compute a vision encoder's attention within one grid, on [patches, heads, dim]."""

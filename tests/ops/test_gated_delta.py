@@ -6,6 +6,7 @@ import pytest
 
 from erniekit.data.batching.forest import dense_mask
 from erniekit.ops import gated_delta
+from erniekit.ops.attention import ZERO_STATE
 from erniekit.ops.cpu import gated_delta as cpu_gated_delta
 from erniekit.ops.cpu import threads
 from erniekit.ops.cpu.gated_delta import CpuGatedDelta
@@ -130,7 +131,7 @@ def test_generation_starts_from_given_states_and_leaves_the_wanted_ones(seed, mo
     roots = np.flatnonzero(parents < 0).tolist()
     before = [random.normal(size=(60, *size)) for size in shape.state_shapes]
     for table in before:
-        table[gated_delta.ZERO_STATE] = 0
+        table[ZERO_STATE] = 0
     # The first root starts a sequence. Others share a row, or update their own in place.
     reads = {root: 1 if number % 2 else 2 + root for number, root in enumerate(roots[1:])}
     writes = {row: root for root, row in reads.items() if row > 1}

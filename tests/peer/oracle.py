@@ -28,6 +28,13 @@ def load(folder, adapter=None, vocabulary=None):
     return model.eval()
 
 
+def lengthen_memory(model):
+    """Make a recurrent state last from one token to a hundred, by head, as a trained one does."""
+    for key, parameter in model.named_parameters():
+        if key.endswith(".A_log"):
+            parameter.data = torch.linspace(-5, 0, len(parameter))
+
+
 def random_models(folder, models, ids):
     """Save each model, and return its logits and gradients."""
     replies = {}
@@ -36,6 +43,7 @@ def random_models(folder, models, ids):
         model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
         for parameter in model.parameters():
             parameter.data.normal_(float(parameter.ndim == 1), 0.15)
+        lengthen_memory(model)
         for key, buffer in model.named_buffers():
             if "e_score_correction_bias" in key:
                 buffer.normal_(0, 0.15)

@@ -5,7 +5,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 import transformers
-from oracle import main
+from oracle import lengthen_memory, main
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
@@ -79,6 +79,7 @@ def random_models(folder, models, row, length):
         model = AutoModelForImageTextToText.from_config(config)
         for key, parameter in model.named_parameters():
             parameter.data.normal_(float(parameter.ndim == 1 and "bias" not in key), 0.25)
+        lengthen_memory(model)
         model.save_pretrained(folder / name)
         image_processor(name)(**processing).save_pretrained(folder / name)
         model = load(folder / name)

@@ -14,8 +14,10 @@ from erniekit.ops.cpu import decode_graph, layers, mkl, onednn, portable, thread
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, empty_tensor
 from erniekit.ops.cpu.attention import OneDnnAttention, vision_attention
 from erniekit.ops.cpu.decode_graph import TracedTensor
+from erniekit.ops.cpu.gated_delta import CpuGatedDelta
 from erniekit.ops.cpu.kv_attention import InPlaceAttention
 from erniekit.ops.cpu.logits import CpuLogits
+from erniekit.ops.gated_delta import DeltaLayout, DeltaShape, GatedDelta
 from erniekit.ops.reference import Ops, Rotate
 
 #: For fewer values, as in decoding, Paddle's kernels are done before oneDNN's have begun.
@@ -134,6 +136,9 @@ class OneDnnOps(Ops):
 
     def kv_attention(self, layout: KVLayout) -> Attention | None:
         return InPlaceAttention(layout) if mkl.library() and not layout.shape.has_sinks else None
+
+    def gated_delta(self, layout: DeltaLayout, shape: DeltaShape) -> GatedDelta:
+        return CpuGatedDelta(layout)
 
     def label_scores(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
         return layers.LabelLogprobs.apply(hidden, head, self._head_job(head, labels))

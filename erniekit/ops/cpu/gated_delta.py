@@ -15,12 +15,11 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from erniekit.ops import gated_delta
-from erniekit.ops.attention import only_needed
+from erniekit.ops.attention import ZERO_STATE, only_needed
 from erniekit.ops.cpu import onednn, threads
 from erniekit.ops.cpu.arrays import Array, as_array, empty_tensor
 from erniekit.ops.gated_delta import (
     NORM_EPSILON,
-    ZERO_STATE,
     ApplyDelta,
     Chunk,
     DeltaInputs,

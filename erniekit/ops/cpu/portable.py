@@ -21,8 +21,10 @@ from erniekit.ops.attention import Attend, Attention, AttentionLayout, additive_
 from erniekit.ops.cpu import layers, threads
 from erniekit.ops.cpu.arrays import upcast
 from erniekit.ops.cpu.attention import attention_blocks, vision_attention
+from erniekit.ops.cpu.gated_delta import CpuGatedDelta
 from erniekit.ops.cpu.logits import CpuLogits
 from erniekit.ops.cpu.threads import partition, run_on_threads
+from erniekit.ops.gated_delta import DeltaLayout, DeltaShape, GatedDelta
 from erniekit.ops.reference import Ops, Rotate
 
 
@@ -68,6 +70,9 @@ class PortableCpuOps(Ops):
         if layout.shape.window or layout.shape.has_sinks:
             return super().attention(layout)
         return _BlockAttention(layout)
+
+    def gated_delta(self, layout: DeltaLayout, shape: DeltaShape) -> GatedDelta:
+        return CpuGatedDelta(layout)
 
     def cast(self, weight: Tensor, dtype: paddle.dtype) -> Tensor:
         return upcast(weight) if weight.dtype == paddle.bfloat16 else weight
