@@ -7,12 +7,17 @@ import paddle
 import pytest
 from peer import cases
 from support.marks import slow
-from support.models import load, logits, rows_for, spy_on_logits
+from support.models import load, logits, rows_for, sequence, spy_on_logits
 
-from erniekit.inference import scheduler
+from erniekit import Engine
+from erniekit.inference import scheduler, state_cache
 from erniekit.inference.kv_cache import KVCache
+from erniekit.inference.request import ScoringRequest
 from erniekit.inference.scheduler import Scheduler
 from erniekit.ops import kv_attention
+from erniekit.ops.reference import Ops
+
+RECURRENT = cases.family_folder("qwen3_5_text")
 
 
 def answer_ids(row):
@@ -33,7 +38,25 @@ def test_greedy_answers_equal_transformers(model, name, most_rows, most_tokens):
 def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
     model, seed, is_gathered, monkeypatch
 ):
-    draw, loaded = random.Random(seed), load(model)
+    check_random_requests(model, load(model), seed, is_gathered, monkeypatch)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("is_gathered", [False, True])
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_so_do_they_with_recurrent_layers(model, seed, is_gathered, monkeypatch):
+    loaded = load(RECURRENT)
+    if is_gathered:
+        monkeypatch.setattr(loaded.ops, "gated_delta", Ops().gated_delta)
+    monkeypatch.setattr(state_cache, "MIN_SAVED_TOKENS", [1, 3, 16][seed % 3])
+    engine = check_random_requests(model, loaded, seed, is_gathered, monkeypatch)
+    list(engine.answer([]))
+    states = engine._cache.states
+    assert len(states._kept) + len(states._free) == states._rows - 1 <= 2 * engine._max_requests + 2
+
+
+def check_random_requests(model, loaded, seed, is_gathered, monkeypatch):
+    draw = random.Random(seed)
     if is_gathered:
         monkeypatch.setattr(loaded.ops, "kv_attention", lambda layout: None)
     monkeypatch.setattr(scheduler, "_SPARE_SLOTS", 1 + seed)
@@ -61,6 +84,7 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
             context = row.ids[: row.prompt_length + len(row.token_ids) - 1]
             np.testing.assert_allclose(scores, logits(loaded, context)[-1], rtol=0, atol=2e-4)
             checked += 1
+    return engine
 
 
 def test_a_shared_prefix_is_prefilled_once_and_stays_in_the_prefix_cache(model):
@@ -71,6 +95,51 @@ def test_a_shared_prefix_is_prefilled_once_and_stays_in_the_prefix_cache(model):
         )
         list(engine.answer(rows))
     assert engine.computed == 100 + 20 * 2
+
+
+@pytest.mark.parametrize(("most_rows", "times"), [(4, 1), (1, 2)])
+def test_a_shared_prefix_keeps_its_state_while_those_of_other_prompts_are_evicted(
+    model, most_rows, times
+):
+    """Alone in its batch, the first request is past the prefix before the second one shows it."""
+    engine, prefix = Scheduler(load(RECURRENT), most_rows, 999), cases.IDS[:100]
+    prompts = [[*prefix, n, n, n] for n in range(30)]
+    list(engine.answer(rows_for(model, prompts, max_new_tokens=2)))
+    assert engine.computed == times * 100 + 30 * 4
+
+
+@pytest.mark.parametrize("most_rows", [1, 3, 8])
+def test_the_answers_of_one_prompt_and_the_next_turn_start_from_kept_states(model, most_rows):
+    engine = Scheduler(load(RECURRENT), most_rows, 999)
+    rows = rows_for(model, [cases.IDS[:100]] * 8, max_new_tokens=5, temperature=1, seed=0)
+    *_, last = engine.answer(rows)
+    assert engine.computed == 99 + 8 * 5
+    list(engine.answer(rows_for(model, [[*last.ids, 1, 2, 3]], max_new_tokens=1)))
+    assert engine.computed == 99 + 8 * 5 + 3
+
+
+def test_choices_start_from_the_state_after_their_prompt(tmp_path):
+    engine = Engine(cases.with_tokenizer("qwen3_5_text", tmp_path / "model"), device="cpu")
+    questions, choices = [f"{n} the cat sat on " * 20 for n in range(5)], list("abcdef")
+    answers = engine.generate(questions, choices=choices, confidence=True)
+    prompts = sum(engine.check_length(engine.encode(question)) for question in questions)
+    assert engine._scheduler.computed <= prompts + 5 * (1 + 2 * len(choices))
+    for question, answer in zip(questions, answers):
+        scores = engine.score([question] * len(choices), choices)
+        shares = np.exp([sum(token.logprob for token in tokens) for tokens in scores])
+        assert answer.confidence == pytest.approx(shares.max() / shares.sum(), rel=1e-3)
+
+
+def test_a_state_that_is_not_finite_reaches_no_later_request():
+    loaded, prefix = load(cases.family_folder("qwen3_5_moe_text")), cases.IDS[:40]
+    with paddle.no_grad():
+        loaded.stack.embed_tokens.weight[0] = float("nan")
+    engine = Scheduler(loaded, 1, 999)
+    broken, sound = ScoringRequest([*prefix, 5], [0, 1]), ScoringRequest([*prefix, 5], [7])
+    list(engine.answer([broken, sound]))
+    assert broken.finish_reason == "error"
+    expected = loaded(sequence(loaded, [*prefix, 5, 7]))[-2].item()
+    assert sound.logprobs[0].logprob == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_finished_request_is_replaced_in_the_next_pass(model):
@@ -159,12 +228,14 @@ def test_one_clients_many_prompts_hold_up_no_others_prefill(model, monkeypatch):
     assert other.finish_reason
 
 
-def test_a_preempted_request_gets_the_same_answer(model, monkeypatch):
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_a_preempted_request_gets_the_same_answer(model, is_recurrent, monkeypatch):
+    loaded = load(RECURRENT if is_recurrent else model)
     monkeypatch.setattr(scheduler, "_RESERVED_TOKENS", 1)
     answers, computed = [], []
     for most_tokens in (999, 30):
         rows = rows_for(model, [[1], [2], [3]], max_new_tokens=25, temperature=1, seed=0)
-        list((engine := Scheduler(load(model), 3, most_tokens, preempts=True)).answer(rows))
+        list((engine := Scheduler(loaded, 3, most_tokens, preempts=True)).answer(rows))
         answers.append(list(map(answer_ids, rows)))
         computed.append(engine.computed)
     assert answers[0] == answers[1] and computed[0] < computed[1]

@@ -33,7 +33,7 @@ def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     (-model(sequence(model, cases.IDS))[:-1].mean()).backward()
     assert model.trained_parameters().keys() == expected.keys() - {"logits"}
     for key, parameter in model.trained_parameters().items():
-        is_linear = re.search(r"_proj\w*\.weight", key) and parameter.ndim == 2
+        is_linear = re.search(r"(_proj\w*|expert_gate)\.weight", key) and parameter.ndim == 2
         gradient = parameter.grad.numpy().T if is_linear else parameter.grad.numpy()
         np.testing.assert_allclose(gradient, expected[key], rtol=1e-3, atol=1e-5)
 

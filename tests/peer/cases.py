@@ -86,14 +86,17 @@ _LATENT = {
     **{"num_key_value_heads": 4, "q_lora_rank": 13, "kv_lora_rank": 11},
     **{"qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 5},
 }
-_HYBRID = {
+HYBRID = {
     **{"num_hidden_layers": 3, "head_dim": 20, "linear_conv_kernel_dim": 4},
     **{"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
     **{"linear_num_key_heads": 3, "linear_num_value_heads": 6},
-    **{"linear_key_head_dim": 7, "linear_value_head_dim": 5},
+    **{"linear_key_head_dim": 7, "linear_value_head_dim": 11},
     "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.4},
 }
-_SHARED_EXPERT = {"moe_intermediate_size": 12, "shared_expert_intermediate_size": 28}
+WITH_SHARED_EXPERT = {
+    **{"num_experts": 5, "num_experts_per_tok": 2},
+    **{"moe_intermediate_size": 12, "shared_expert_intermediate_size": 28},
+}
 #: model_type -> its settings besides SIZES, and how `transformers` saves it. A name with "+" is
 #: a second case of the family before that.
 FAMILIES = {
@@ -118,11 +121,8 @@ FAMILIES = {
         _BFLOAT16,
     ),
     "mistral": ({"sliding_window": 11, "head_dim": 10}, _BFLOAT16),
-    "qwen3_5_text": (_HYBRID | {"tie_word_embeddings": True, "attention_bias": True}, _BFLOAT16),
-    "qwen3_5_moe_text": (
-        _HYBRID | _SHARED_EXPERT | {"num_experts": 5, "num_experts_per_tok": 2},
-        _BFLOAT16,
-    ),
+    "qwen3_5_text": (HYBRID | {"tie_word_embeddings": True, "attention_bias": True}, _BFLOAT16),
+    "qwen3_5_moe_text": (HYBRID | WITH_SHARED_EXPERT, _BFLOAT16),
     "olmo2": (_NO_TOKENS, _BFLOAT16),
     "olmo3": (
         _NO_TOKENS

@@ -6,6 +6,7 @@ import runpy
 
 import numpy as np
 import safetensors.numpy
+from peer.cases import HYBRID, WITH_SHARED_EXPERT
 from support import images, tiny
 from support.rows import write_rows
 from support.running import ROOT
@@ -41,10 +42,19 @@ def _rope(*sections, **more):
     return {"rope_parameters": {"rope_theta": 50.0, "mrope_section": sections, **more}}
 
 
+def _qwen3_5(experts, **more):
+    rope = _rope(2, 1, 1, mrope_interleaved=True, partial_rotary_factor=0.4)
+    tower = {"depth": 2, "num_heads": 2, "out_hidden_size": 16, "num_position_embeddings": 25}
+    text = _TEXT | HYBRID | rope | experts
+    return {"text_config": text, "vision_config": _TOWER | tower, **more}, _GRID
+
+
 #: model_type -> its settings, and its image processor's.
 FAMILIES = {
     "idefics3": _TILES,
     "smolvlm": _TILES,
+    "qwen3_5": _qwen3_5({}, tie_word_embeddings=True),
+    "qwen3_5_moe": _qwen3_5(WITH_SHARED_EXPERT),
     "paddleocr_vl": (
         {
             "text_config": _TEXT | _rope(2, 3, 3) | {"tie_word_embeddings": False},

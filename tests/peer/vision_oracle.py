@@ -10,6 +10,8 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 _IMAGE_PROCESSORS = {
+    "qwen3_5": "Qwen2VLImageProcessorPil",
+    "qwen3_5_moe": "Qwen2VLImageProcessorPil",
     "idefics3": "Idefics3ImageProcessorPil",
     "smolvlm": "SmolVLMImageProcessorPil",
     "paddleocr_vl": "PaddleOCRVLImageProcessorPil",
@@ -71,6 +73,15 @@ def taught(model, folder, row):
     return given | {"labels": labels[None]}
 
 
+def gradients_of(model):
+    """A stack of experts is named as a layer's weight would be."""
+    return {
+        f"gradient {key}{'.weight' if key.endswith('_proj') else ''}": parameter.grad
+        for key, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
+
+
 def random_models(folder, models, row, length):
     """Saves each model, with its inputs for the row, its loss, gradients and greedy answer."""
     for name, (settings, processing) in models.items():
@@ -86,7 +97,7 @@ def random_models(folder, models, row, length):
         given = taught(model, folder / name, row)
         loss = model(**given).loss
         loss.backward()
-        found = {f"gradient {key}": value.grad for key, value in model.named_parameters()}
+        found = gradients_of(model)
         if "image_grid_thw" in given:
             named = {
                 key: given[key] for key in ("input_ids", "mm_token_type_ids", "image_grid_thw")

@@ -35,6 +35,8 @@ _QWEN = tiny.CHATML.replace(
 TEMPLATES = {"idefics3": _SMOL, "smolvlm": _SMOL, "paddleocr_vl": _PADDLE, "qwen3_vl": _QWEN}
 #: One of each that differ in more than their name.
 KINDS = ("idefics3", "paddleocr_vl", "qwen3_vl")
+TEMPLATES |= {"qwen3_5": _QWEN, "qwen3_5_moe": _QWEN}
+KINDS += ("qwen3_5", "qwen3_5_moe")
 
 
 def write_tokenizer(folder, family):
