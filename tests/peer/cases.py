@@ -92,6 +92,8 @@ HYBRID = {
     **{"linear_num_key_heads": 3, "linear_num_value_heads": 6},
     **{"linear_key_head_dim": 7, "linear_value_head_dim": 11},
     "rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.4},
+    # A random head's result can be near 0, and its norm would then magnify float32's rounding.
+    "rms_norm_eps": 0.01,
 }
 WITH_SHARED_EXPERT = {
     **{"num_experts": 5, "num_experts_per_tok": 2},
