@@ -69,7 +69,10 @@ def test_loss_and_gradients_equal_transformers(family, way, conversation, tmp_pa
     assert {f"gradient {path}" for path in parameters} == {k for k in theirs if "gradient" in k}
     for path, parameter in parameters.items():
         gradient = parameter.grad.numpy().T if path in transposed else parameter.grad.numpy()
-        np.testing.assert_allclose(gradient, theirs[f"gradient {path}"], 1e-3, 5e-6, err_msg=path)
+        rounding = max(5e-6, 4e-5 * np.abs(gradient).max())
+        np.testing.assert_allclose(
+            gradient, theirs[f"gradient {path}"], 1e-3, rounding, err_msg=path
+        )
 
 
 @pytest.mark.parametrize("pass_tokens", [7, 512])

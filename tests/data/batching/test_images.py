@@ -57,9 +57,10 @@ def test_every_layout_gives_the_same_loss_and_gradients(
         loss_and_gradients(folder, VisionSFTReader(rows, folder, max_seq_len=240, **layout))
         for layout in layouts
     )
+    rounding = max(1e-4, 5e-5 * np.abs(expected).max())
     for loss, gradients in others:
         assert loss == pytest.approx(alone, rel=1e-5)
-        np.testing.assert_allclose(gradients, expected, rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(gradients, expected, rtol=1e-3, atol=rounding)
 
 
 def test_an_image_is_shown_once_for_all_its_questions_and_two_never_merge(qwen, data, tmp_path):

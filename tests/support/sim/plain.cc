@@ -134,6 +134,8 @@ const bool added = [] {
   BORROW(layer_norm_grad, kHalf, In, Maybe, Maybe, In, In, In, float, int, Out, Out, Out);
   BORROW(multiply, kHalf, In, In, Out);
   BORROW(multiply_grad, kHalf, In, In, In, int, Out, Out);
+  BORROW(sigmoid, kHalf, In, Out);
+  BORROW(sigmoid_grad, kHalf, In, In, Out);
   BORROW(silu, kHalf, In, Out);
   BORROW(silu_grad, kHalf, In, In, In, Out);
   BORROW(transpose, kHalf, In, Axes, Out);
