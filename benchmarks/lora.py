@@ -9,7 +9,6 @@ from functools import partial
 from measure import ON_ATTENTION, alternate, head_of, our_speed, parser_with, trl_ways
 
 
-
 def main():
     parser = parser_with(__doc__, [1, 2])
     parser.add_argument("--model", required=True)
@@ -22,7 +21,11 @@ def main():
             common = "train", data, "--model", options.model, "--experts", options.experts
             ways = trl_ways(common, options.precisions, options.batch_sizes)
             ours = partial(
-                our_speed, data, f"model_name_or_path={options.model}", "attention_dropout=0", ON_ATTENTION
+                our_speed,
+                data,
+                f"model_name_or_path={options.model}",
+                "attention_dropout=0",
+                ON_ATTENTION,
             )
             alternate(file.stem, ours, ways, options.rounds)
 

@@ -2,7 +2,7 @@
 
 A recurrent layer has one state for a whole prefix, and cannot go back from it. So a request can
 skip a cached prefix only up to a token after which the state was kept. A kept state goes by that
-token's slot in the KV cache, which stands for the prefix until the slot is given out again.
+token's slot in the KV cache, which stands for the prefix for as long as a request holds it.
 
     system prompt . . . . K question one . . . answer F      K  kept, since prompts part there
                            ` question two . . . W            F  kept as a finished request left it
@@ -51,7 +51,7 @@ class StateCache:
         #: The slots whose state is to be kept, by whichever request computes them.
         #: Each has the number of requests that have asked for that.
         self._wanted: Counter[int] = Counter()
-        # The rows that the pass uses which is being scheduled.
+        # The rows that are in use in the pass that is being scheduled.
         self._read: set[int] = set()
         self._written: set[int] = set()
 

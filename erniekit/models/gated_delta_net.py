@@ -81,7 +81,7 @@ class GatedDeltaNetConfig(MixerConfig):
         if step.on_cpu:
             again = 5 * channels + 4 * values + states + 4 * squares
         else:
-            again = 12 * channels + 24 * values + 3 * states + 30 * squares
+            again = 10 * channels + 18 * values + 3 * states + 22 * squares
         return PartMemory(step.positions * kept * step.value_bytes, 4 * step.positions * again)
 
 

@@ -297,7 +297,7 @@ def _convolve(
         paddle.scatter_(
             tables.tails, tensors["writes"], written.reshape([-1, kernel_size - 1, channels])
         )
-    weights = inputs.conv_weight.reshape([channels, -1]).transpose([1, 0]).split(kernel_size)
+    weights = inputs.conv_weight.reshape([channels, -1]).transpose([1, 0]).split([1] * kernel_size)
     total = inputs.mixed * weights[-1]
     for number, weight in enumerate(weights[:-1]):
         total = total + paddle.gather(rows, tensors[f"tap {number}"]) * weight

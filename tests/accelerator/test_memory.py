@@ -5,8 +5,14 @@ import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
+from peer.cases import with_tokenizer
 from support import tiny
 from support.running import run, run_all
+
+from erniekit.checkpoint.loading import empty_model, linear_weights
+from erniekit.checkpoint.model_files import ModelFiles
+from erniekit.config.runtime import Runtime
 
 REPORT_PEAK = """
 import gc, os, paddle
@@ -115,3 +121,22 @@ def test_an_accelerator_that_fills_up_on_one_rank_or_in_chat_is_explained(words,
     assert "Out of memory on sim:" in printed and "Each of these needs less than 6.0 MiB" in printed
     for verb in (["eval"], ["chat", "--prompt", "q"]):
         assert "compute_type=bf16" in run(*verb, *words, exit_code=1, **tight)
+
+
+def test_the_estimate_follows_a_recurrent_models_peak(words, sim, tmp_path):
+    folder = with_tokenizer("qwen3_5_text", tmp_path / "recurrent")
+    settings = json.loads((folder / "config.json").read_text())
+    settings |= {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8}
+    settings |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "layer_types": None}
+    (folder / "config.json").write_text(json.dumps(settings))
+    model = empty_model(ModelFiles(str(folder)), Runtime(device="cpu"))
+    linear, random = linear_weights(model), np.random.default_rng(0)
+    weights = {
+        path: random.normal(0, 0.02, p.shape[:: -1 if path in linear else 1]).astype(np.float32)
+        for path, p in model.named_parameters()
+    }
+    safetensors.numpy.save_file(weights, folder / "model.safetensors")
+    jobs = ["", "compute_type=bf16 fine_tuning=LoRA", "compute_type=bf16 recompute=true"]
+    jobs = [f"model_name_or_path={folder} batch_size=4 {job}" for job in jobs]
+    for job, (estimate, peak) in peaks(words, jobs, 1, tmp_path, sim).items():
+        assert estimate == pytest.approx(peak, rel=0.2), job

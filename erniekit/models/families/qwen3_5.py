@@ -91,10 +91,9 @@ class Qwen35(Qwen3VL):
     class_name = "Qwen3_5ForConditionalGeneration"
     decoder: Family = Qwen35Text()
     defaults = decoder.defaults
-    vision_defaults = {"deepstack_visual_indexes": ()}
     mrope_section = (11, 11, 10)
     implemented = implementing("partial_rotary_factor", "vision_config", **_IMPLEMENTED)
-    implemented_in_vision = {**Qwen3VL.implemented_in_vision, "deepstack_visual_indexes": ((), [])}
+    implemented_in_vision = {**Qwen3VL.implemented_in_vision, "deepstack_visual_indexes": ([],)}
     layer_types = decoder.layer_types
 
     def is_unused(self, config: ModelConfig, name: str) -> bool:
