@@ -41,10 +41,12 @@ def test_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
     check_random_requests(model, load(model), seed, is_gathered, monkeypatch)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("is_gathered", [False, True])
 @pytest.mark.parametrize("seed", range(1, 7))
-def test_so_do_they_with_recurrent_layers(model, seed, is_gathered, monkeypatch):
+def test_recurrent_requests_that_come_and_go_get_the_logits_of_a_plain_pass(
+    model, seed, is_gathered, monkeypatch
+):
     loaded = load(RECURRENT)
     if is_gathered:
         monkeypatch.setattr(loaded.ops, "gated_delta", Ops().gated_delta)
