@@ -219,7 +219,7 @@ class LatentAttention(nn.Layer):
         expanded = self.kv_b_proj(self.kv_a_layernorm(latent)).reshape(by_head)
         key, value = expanded.split([self._plain, config.value_dim], 2)
         rotated_query, shared_key = context.rotate(
-            config.rope, rotated_query, shared_key.unsqueeze(1)
+            config.rope, rotated_query, shared_key.reshape([length, 1, -1])
         )
         query = paddle.concat([query, rotated_query], 2)
         key = paddle.concat([key, paddle.concat([shared_key] * config.num_heads, 1)], 2)

@@ -4,13 +4,11 @@ The plug-in also refuses a product that relies on a broadcast, which XPU gets wr
 kernel's arguments that an accelerator's could not take. So each run on it is a guard for those too.
 """
 
-import itertools
-
 import pytest
 import yaml
 from peer.cases import TEXT_FAMILIES, with_tokenizer
 from support import images
-from support.rows import random_judged, random_pairs
+from support.rows import random_chats, random_judged, random_pairs
 from support.running import ROOT, run_all
 
 from erniekit import registry
@@ -34,6 +32,7 @@ CARDS = {
         ("fused_rms_norm_ext", "flashmask_attention", "flash_attn", "half scatter"),
     ),
 }
+DPO_WITH_LORA = ["stage=DPO", "fine_tuning=LoRA", "lora_dropout=0.1", "recompute=true"]
 
 
 def unlisted(called, card):
@@ -45,68 +44,65 @@ def unlisted(called, card):
     return called - listed
 
 
+def kernels_of(commands, card, sim, folder):
+    """Run each command in a folder of its own, on the plug-in without what that card lacks."""
+    lacking = CARDS[card][1]
+    commands = [[*words, "device=sim", f"output_dir=out-{n}"] for n, words in enumerate(commands)]
+    without = ",".join(["rms_norm", *lacking])
+    log = run_all(commands, cwd=folder, SIM_WITHOUT=without, **sim, **LOGGING)
+    called = {(call.kernel, call.dtype) for call in parse_kernel_calls(log)}
+    assert not {name for name, _ in called} & set(lacking)
+    return called
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, *images.KINDS])
+def test_a_family_calls_only_kernels_that_xpu_lists(config, data, sim, tmp_path, family, card):
+    if family in images.KINDS:
+        model, image = images.write_model(tmp_path / family, family), ["--image", "images/0.png"]
+        rows, pairs = (images.write_mixed(tmp_path, stage) for stage in ("SFT", "DPO"))
+    else:
+        model, image = with_tokenizer(family, tmp_path / family), []
+        rows, pairs = data(random_chats(4)), data(random_pairs(2))
+    # A kernel that XPU lists for half precision is listed for float32 too.
+    precision = {"xpu3": "bf16", "xpu2": "fp16"}[card]
+    common = [config, f"model_name_or_path={model}", f"compute_type={precision}", "max_steps=1"]
+    train = ["train", *common, "do_eval=false", "eval_dataset_path="]
+    commands = [
+        [*train, f"train_dataset_path={rows}", "batch_size=2"],
+        [*train, f"train_dataset_path={pairs}", *DPO_WITH_LORA],
+        ["chat", "--prompt", "the cat", *image, "--max-new-tokens", "2", *common],
+    ]
+    assert unlisted(kernels_of(commands, card, sim, tmp_path), card) <= ON_THE_CPU[card]
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, tmp_path, card):
-    (precisions, lacking), pairs = CARDS[card], data(random_pairs(2))
-    dpo = ["stage=DPO", f"train_dataset_path={pairs}", f"eval_dataset_path={pairs}"]
-    jobs = [["batch_size=2"], [*dpo, "fine_tuning=LoRA", "lora_dropout=0.1", "recompute=true"]]
-    cases = [(family, job) for family in TEXT_FAMILIES for job in jobs]
-    cases += [("ernie4_5_moe", [*jobs[0], "moe_z_loss_lambda=1", "moe_orthogonal_loss_lambda=1"])]
-    cases += [("llama", [*jobs[1], f"loss_type={name}"]) for name in registry.LOSS_TYPES]
-    judged = ["stage=KTO", f"train_dataset_path={data(random_judged(3))}", "eval_dataset_path="]
-    cases += [("llama", [*judged, "fine_tuning=LoRA", "new_special_tokens=yes,<b>"])]
-    models = {family: with_tokenizer(family, tmp_path / family) for family in TEXT_FAMILIES}
-    vision_models = {
-        family: images.write_model(tmp_path / family, family) for family in images.KINDS
-    }
+    (precisions, lacking), pairs = CARDS[card], f"train_dataset_path={data(random_pairs(2))}"
+    judged = ["stage=KTO", f"train_dataset_path={data(random_judged(3))}"]
+    llama, ernie, granite = (
+        f"model_name_or_path={with_tokenizer(family, tmp_path / family)}"
+        for family in ("llama", "ernie4_5_moe", "granitemoe")
+    )
+    jobs = [[ernie, "moe_z_loss_lambda=1", "moe_orthogonal_loss_lambda=1"]]
+    jobs += [[llama, pairs, *DPO_WITH_LORA, f"loss_type={name}"] for name in registry.LOSS_TYPES]
+    jobs += [[llama, *judged, "fine_tuning=LoRA", "new_special_tokens=yes,<b>"]]
+    train = ["train", config, "max_steps=1", "do_eval=false", "eval_dataset_path="]
     commands = []
     for precision in precisions:
-        for family, job in cases:
-            common = [config, "device=sim", f"model_name_or_path={models[family]}", "max_steps=1"]
-            common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
-            commands.append(["train", *common, *job, "do_eval=false", "save_steps=1"])
-            commands.append(["chat", *common, "--prompt", "the cat", "--max-new-tokens", "2"])
-        for family, job in itertools.product(images.KINDS, jobs):
-            rows = images.write_mixed(tmp_path, "DPO" if job is jobs[1] else "SFT")
-            common = [
-                config,
-                "device=sim",
-                f"model_name_or_path={vision_models[family]}",
-                "max_steps=1",
-            ]
-            common += [f"output_dir=out-{len(commands)}", f"compute_type={precision}"]
-            commands.append(["train", *common, *job, "do_eval=false", f"train_dataset_path={rows}"])
-            commands.append(
-                [
-                    "chat",
-                    *common,
-                    "--prompt",
-                    "?",
-                    "--image",
-                    "images/0.png",
-                    "--max-new-tokens",
-                    "2",
-                ]
-            )
-        common = [config, "device=sim", f"compute_type={precision}"]
+        commands += [[*train, *job, f"compute_type={precision}", "save_steps=1"] for job in jobs]
+        common = [config, f"compute_type={precision}"]
         # Rows that decode together, behind a prefix, and the loss with its token accuracy.
         scoring = ["eval_metrics=exact_match", "max_new_tokens=3", f"system={'x' * 140}"]
         commands.append(["eval", *common, *scoring, "max_seq_len=400"])
         drawn = ["--temperature", "9", "--top-p", "0.99", "--repetition-penalty", "2"]
-        commands.append(["chat", *common, "--prompt", "a", "--max-new-tokens", "40", *drawn])
-        commands.append(["chat", *common, "--prompt", "a", "--choices", "a,b", "--confidence"])
-    for family, kind in (("llama", "nf4"), ("granitemoe", "nf4"), ("llama", "wint8")):
-        common = [config, "device=sim", f"model_name_or_path={models[family]}", "max_steps=1"]
-        common += [f"output_dir=out-{len(commands)}", f"compute_type={kind}", "fine_tuning=LoRA"]
-        commands.append(["train", *common, "do_eval=false"])
-    without = ",".join(["rms_norm", *lacking])
-    calls = parse_kernel_calls(
-        run_all(commands, cwd=tmp_path, SIM_WITHOUT=without, **sim, **LOGGING)
-    )
-    called = {(call.kernel, call.dtype) for call in calls}
+        commands.append(["chat", "--prompt", "a", "--max-new-tokens", "40", *drawn, *common])
+        commands.append(["chat", "--prompt", "a", "--choices", "a,b", "--confidence", *common])
+    for model, kind in ((llama, "nf4"), (granite, "nf4"), (llama, "wint8")):
+        commands.append([*train, model, f"compute_type={kind}", "fine_tuning=LoRA"])
+    called = kernels_of(commands, card, sim, tmp_path)
     assert called >= {(name, "float16") for name in FUSED if name not in lacking}
     assert called >= {(name, "float16") for name in ("adamw", "matmul_grad", "embedding_grad")}
-    assert not {name for name, _ in called} & set(lacking)
     assert sorted(unlisted(called, card)) == sorted(ON_THE_CPU[card])
 
 
