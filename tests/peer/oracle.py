@@ -4,8 +4,6 @@ import datetime
 import functools
 import json
 import sys
-from datetime import date
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -30,6 +28,13 @@ def load(folder, adapter=None, vocabulary=None):
     return model.eval()
 
 
+def lengthen_memory(model):
+    """Make a recurrent state last from one token to a hundred, by head, as a trained one does."""
+    for key, parameter in model.named_parameters():
+        if key.endswith(".A_log"):
+            parameter.data = torch.linspace(-5, 0, len(parameter))
+
+
 def random_models(folder, models, ids):
     """Save each model, and return its logits and gradients."""
     replies = {}
@@ -38,6 +43,7 @@ def random_models(folder, models, ids):
         model = AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
         for parameter in model.parameters():
             parameter.data.normal_(float(parameter.ndim == 1), 0.15)
+        lengthen_memory(model)
         for key, buffer in model.named_buffers():
             if "e_score_correction_bias" in key:
                 buffer.normal_(0, 0.15)
@@ -146,16 +152,20 @@ def real_model(folder, name, question, rows, adapter=None, length=40):
     """A greedy answer, and the loss on one-answer rows."""
     model, tokenizer = load(name, adapter), AutoTokenizer.from_pretrained(name)
     # The date that erniekit gives every template.
-    render = partial(tokenizer.apply_chat_template, strftime_now=date(2024, 7, 26).strftime)
-    prompt = render(
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        'strftime_now("%d %B %Y")', '"26 July 2024"'
+    )
+    prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
     )
     ids = model.generate(**prompt, do_sample=False, max_new_tokens=length)
     answer = tokenizer.decode(ids[0, prompt["input_ids"].shape[1] :], True)
     total = count = 0
     for row in rows:
-        start = len(render(row[:-1], add_generation_prompt=True)["input_ids"])
-        ids = torch.tensor(render(row)["input_ids"])
+        start = len(
+            tokenizer.apply_chat_template(row[:-1], add_generation_prompt=True)["input_ids"]
+        )
+        ids = torch.tensor(tokenizer.apply_chat_template(row)["input_ids"])
         if ids[-1] != tokenizer.eos_token_id:  # A line break after the turn.
             ids = ids[:-1]
         scores = model(ids[None]).logits[0, start - 1 : -1].double()

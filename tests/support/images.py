@@ -50,11 +50,16 @@ TEMPLATES = {
     "qwen2_5_vl": _QWEN,
     "qwen3_vl": _QWEN,
     "qwen3_vl_moe": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
     "ernie4_5_vl_moe": _ERNIE,
     "ernie4_5_moe_vl": _ERNIE.replace("<image>", "<|image@placeholder|>"),
 }
 #: One of each that differ in more than their name.
-KINDS = ("idefics3", "paddleocr_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "ernie4_5_vl_moe")
+KINDS = (
+    *("idefics3", "paddleocr_vl", "qwen3_vl", "qwen3_vl_moe", "qwen2_5_vl", "ernie4_5_vl_moe"),
+    *("qwen3_5", "qwen3_5_moe"),
+)
 #: ERNIE-4.5-VL's type in its published files, which `transformers` does not know, and in that.
 FLAT_ERNIE, ERNIE = "ernie4_5_moe_vl", "ernie4_5_vl_moe"
 
