@@ -35,7 +35,7 @@ PARTS = {
     "moe": "benchmarks/lora.py {data}/tutor.jsonl --rounds {rounds} "
     "--precisions {precision} --batch-sizes 1 --model ibm-granite/granite-3.1-1b-a400m-instruct",
     "olmo": "benchmarks/lora.py {data}/tutor.jsonl --rounds {rounds} "
-    "--precisions {precision} --batch-sizes 1 --model allenai/OLMo-2-0425-1B-Instruct",
+    "--precisions {precision} --batch-sizes 1 --model allenai/OLMo-2-0425-1B-Instruct --rows 8",
     "qwen3_5": "benchmarks/qwen3_5.py {data}/math.jsonl",
     "quantised": "benchmarks/quantised.py {data}/math.jsonl {data}/math-eval.jsonl {data}/360M",
     "memory": "-m pytest -q -rP tests/real_estimates.py tests/real_loading.py",
