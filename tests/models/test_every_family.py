@@ -8,7 +8,7 @@ import pytest
 from peer import cases
 from support import images
 from support.marks import slow
-from support.models import inputs, load, logits
+from support.models import load, logits, loss_and_gradient
 from support.rows import chat, random_chats, random_pairs
 from support.running import assert_same_run, metrics, result_bytes, rewind, run_all
 
@@ -43,17 +43,6 @@ def rows_for(family, data, tmp_path):
         return data(random_chats(count) if stage == "SFT" else random_pairs(count))
 
     return write
-
-
-def loss_and_gradient(model, reader):
-    model.clear_gradients()
-    total = 0
-    for batch in inputs(model, reader):
-        loss = -model(batch).sum()
-        loss.backward()
-        total += float(loss)
-    gradients = [p.grad.numpy().ravel() for p in model.trained_parameters().values()]
-    return total, np.concatenate(gradients)
 
 
 @families(*cases.QUICK_FAMILIES)

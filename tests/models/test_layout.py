@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from support.models import inputs, load
+from support.models import inputs, load, loss_and_gradient
 from support.rows import chat, random_chats
 
 from erniekit import SFTReader
@@ -45,16 +45,6 @@ def load_with(model, monkeypatch):
         return load(model)
 
     return load_with
-
-
-def loss_and_gradient(model, reader):
-    model.clear_gradients()
-    total = 0
-    for batch in inputs(model, reader):
-        loss = -model(batch).sum()
-        loss.backward()
-        total += float(loss)
-    return total, np.concatenate([p.grad.numpy().ravel() for p in model.parameters()])
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -52,3 +52,14 @@ def inputs(model, reader):
     """The reader's first epoch, as the trainer would hand it to the model."""
     batches = reader._loader.batches(Position())
     return [model.upload(model.prepare(flatten(batch.forest))) for batch in batches]
+
+
+def loss_and_gradient(model, reader):
+    model.clear_gradients()
+    total = 0
+    for batch in inputs(model, reader):
+        loss = -model(batch).sum()
+        loss.backward()
+        total += float(loss)
+    gradients = [p.grad.numpy().ravel() for p in model.trained_parameters().values()]
+    return total, np.concatenate(gradients)

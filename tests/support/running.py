@@ -32,6 +32,7 @@ from erniekit.evaluation import evaluator
 from erniekit.diagnostics import memory_estimate as estimate
 from erniekit.ops import fused, reference
 from erniekit.training.parallel import data_parallel
+from erniekit.utils.process import exit_process
 
 evaluator.SAMPLE_TOKENS = 3  # The plug-in is slow at generating.
 # Ranks then differ in how many chunks their heads have.
@@ -42,6 +43,7 @@ exec(BEFORE)
 for words in json.load(open("commands.json")):
     assert main(words) == 0, words
     exec(AFTER_EACH)
+exit_process(0)  # As every entry point does, since a rank may crash in Paddle's teardown.
 """
 
 
