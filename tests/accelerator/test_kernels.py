@@ -87,6 +87,8 @@ def test_steps_and_answers_call_only_kernels_that_xpu_lists(config, data, sim, t
     jobs = [[ernie, "moe_z_loss_lambda=1", "moe_orthogonal_loss_lambda=1"]]
     jobs += [[llama, pairs, *DPO_WITH_LORA, f"loss_type={name}"] for name in registry.LOSS_TYPES]
     jobs += [[llama, *judged, "fine_tuning=LoRA", "new_special_tokens=yes,<b>"]]
+    qwen = images.write_model(tmp_path / "qwen", "qwen3_vl")
+    jobs += [[f"model_name_or_path={qwen}", f"train_dataset_path={images.write_mixed(tmp_path)}"]]
     train = ["train", config, "max_steps=1", "do_eval=false", "eval_dataset_path="]
     commands = []
     for precision in precisions:
