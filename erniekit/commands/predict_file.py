@@ -5,6 +5,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from erniekit.commands.predict_job import (
     PredictInput,
     PredictJob,
     PredictResult,
+    Result,
     Row,
     adapter_digests,
+    sorted_windows,
 )
 from erniekit.commands.predict_output import PredictProgress, check_output
 from erniekit.commands.predict_scores import ScoringJob, has_score_head
@@ -34,6 +37,7 @@ from erniekit.evaluation.scoring import AnsweredRow, Scoring, are_classes, defau
 from erniekit.inference.engine import BATCH_SIZE, Engine, EngineConfig, PromptTooLong
 from erniekit.inference.sampling_params import SamplingParams
 from erniekit.inference.targets import ModelLoader, NoteCallback, PathLike, Target, ignore_note
+from erniekit.utils.disk_list import DiskList
 from erniekit.utils.files import json_digest
 from erniekit.utils.text import counted, excerpt, some_of
 
@@ -125,6 +129,8 @@ class _GenerationJob(PredictJob[Prompt]):
         self._loader = ModelLoader(target, on_note, reads_files=True)
         self._engine = Engine.from_loader(self._loader, EngineConfig(batch_size=batch_size))
         self._reply_parser = self._engine.processor.reply_parser
+        #: The places of rows whose prompt is beyond the model's context.
+        self._too_long: list[str] = []
 
     def run(self, given: PredictInput) -> PredictResult:
         """Read and check the rows, answer those that have no stored answer, score and write."""
@@ -132,43 +138,50 @@ class _GenerationJob(PredictJob[Prompt]):
         start = time.perf_counter()
         rows = self._read_rows(given, self._loader.prompt_parser)
         check_output(self._output.path, len(rows))
-        scoring = self._choose_scoring([row.prompt for row in rows if row.prompt])
+        scoring = self._choose_scoring(rows)
         seconds = time.perf_counter() - start
-        rows = self._skip_long_prompts(rows)
-        prompts = {number: row.prompt for number, row in enumerate(rows) if row.prompt}
+        self._warn_of_long_prompts()
         self._check_constraints(rows)
         progress, parser = PredictProgress(self._output.path), self._reply_parser
         with progress.locked():
             decoding = json_digest([sorted(parser.stop_ids), sorted(parser.hidden_ids)])
-            progress.begin(self._fingerprint(prompts), decoding)
-            seconds += self._generate(prompts, progress)
+            progress.begin(self._fingerprint(rows), decoding)
+            seconds += self._generate(rows, progress)
             start = time.perf_counter()
-            metrics = self._score_and_write(rows, progress.answers, scoring)
+            metrics = self._score_and_write(rows, progress, scoring)
             progress.path.unlink()
-        endings = [answer["ended"] for answer in progress.answers.values()]
         return PredictResult(
             output=self._output.path,
             rows=len(rows),
             seconds=seconds + time.perf_counter() - start,
             metrics=metrics,
-            answers=len(endings),
-            answers_cut_off=endings.count("length"),
+            answers=len(progress),
+            answers_cut_off=sum(answer["ended"] == "length" for answer in progress),
             max_new_tokens=self._sampling.max_new_tokens,
         )
 
     def _build_prompt(self, parsed: Parsed) -> Prompt:
         return build_prompt(parsed, self._engine.processor)
 
-    def _choose_scoring(self, prompts: list[Prompt]) -> Scoring:
+    def _fit_to_context(self, row: Row[Prompt]) -> Row[Prompt]:
+        assert row.prompt
+        try:
+            self._engine.check_length(row.prompt)
+        except PromptTooLong as error:
+            self._too_long.append(f"{row.file}:{row.line}")
+            return row._replace(prompt=None, fault=str(error))
+        return row
+
+    def _choose_scoring(self, rows: DiskList[Row[Prompt]]) -> Scoring:
         """Return `eval_metrics`, or else `exact_match` and a run's default for these rows."""
-        references = [prompt.reference for prompt in prompts if prompt.reference]
+        references = [prompt.reference for _, prompt in _prompts(rows) if prompt.reference]
         if not references:
             return Scoring(())
         self._stored_code.check_not_needed("eval_metrics")
         if self._args.eval_metrics:
             scoring = Scoring.from_args(self._args)
         else:
-            has_images = any(prompt.images for prompt in prompts)
+            has_images = any(prompt.images for _, prompt in _prompts(rows))
             scoring = Scoring([*default_metrics(references, has_images=has_images), "exact_match"])
             can_read = self._reply_parser.reads_calls or not scoring.reads_calls
             if not (can_read and scoring.can_score(references)):
@@ -181,7 +194,7 @@ class _GenerationJob(PredictJob[Prompt]):
             self._reply_parser.check_parses_tool_calls()
         return scoring
 
-    def _check_constraints(self, rows: list[Row[Prompt]]) -> None:
+    def _check_constraints(self, rows: DiskList[Row[Prompt]]) -> None:
         """Refuse a constraint that cannot be enforced, and warn of untrained choices."""
         for row in rows:
             try:
@@ -198,32 +211,21 @@ class _GenerationJob(PredictJob[Prompt]):
                 f"classes are {some_of(map(excerpt, self._classes))}, which --choices auto takes."
             )
 
-    def _skip_long_prompts(self, rows: list[Row[Prompt]]) -> list[Row[Prompt]]:
-        """Give a fault to each row beyond the model's context. The others are still answered."""
-        checked, places = [], []
-        for row in rows:
-            try:
-                if row.prompt:
-                    self._engine.check_length(row.prompt)
-                checked.append(row)
-            except PromptTooLong as error:
-                checked.append(row._replace(prompt=None, fault=str(error)))
-                places.append(f"{row.file}:{row.line}")
-        if places:
+    def _warn_of_long_prompts(self) -> None:
+        if places := self._too_long:
             self._on_note(
                 f"Warning: {counted(len(places), 'row')} will have no answer, for a prompt beyond "
                 f"the model's {self._engine.max_model_len:,.0f} tokens: {some_of(places)}."
             )
-        return checked
 
-    def _fingerprint(self, prompts: dict[int, Prompt]) -> str:
+    def _fingerprint(self, rows: DiskList[Row[Prompt]]) -> str:
         """Digest all that decides the sampled tokens.
 
         It is stored with the progress. Changing it, or the name of a field of `SamplingParams`,
         keeps users' interrupted jobs from resuming.
         """
         tokens = xxhash.xxh3_128()
-        for number, prompt in prompts.items():
+        for number, prompt in _prompts(rows):
             tokens.update(f"{number} {len(prompt.token_ids)} ".encode() + prompt.token_ids)
         digests, runtime = adapter_digests(self._loader.paths.adapter), self._loader.runtime
         identity = self._loader.files.identity.items()
@@ -241,22 +243,22 @@ class _GenerationJob(PredictJob[Prompt]):
         }
         return json_digest([tokens.hexdigest(), sampling, weights, runtime.compute_dtype])
 
-    def _generate(self, prompts: dict[int, Prompt], progress: PredictProgress) -> float:
+    def _generate(self, rows: DiskList[Row[Prompt]], progress: PredictProgress) -> float:
         """Add the missing answers to `progress`. Return the seconds, without loading the model."""
-        engine, done = self._engine, len(progress.answers)
-        # Sorted, prompts with a common prefix are in the batch together and share its KV cache.
-        unanswered = prompts.keys() - progress.answers.keys()
-        missing = sorted(unanswered, key=lambda number: prompts[number].token_ids)
+        engine, done, total = self._engine, len(progress), sum(1 for _ in _prompts(rows))
         if done:
-            self._on_note(
-                f"Resuming from {progress.path}: {done:,} of {len(prompts):,} rows are done."
-            )
-        if not missing:
+            self._on_note(f"Resuming from {progress.path}: {done:,} of {total:,} rows are done.")
+        if done == total:
             return 0
         engine.load()
         start = time.perf_counter()
-        requests = (engine.build_requests(prompts[n], self._sampling, n)[0] for n in missing)
-        bar = self._progress_bar("Answering", len(prompts), done)
+        missing = ((number, prompt) for number, prompt in _prompts(rows) if number not in progress)
+        requests = (
+            engine.build_requests(prompt, self._sampling, number)[0]
+            for window in sorted_windows(missing, lambda prompt: prompt.token_ids)
+            for number, prompt in window
+        )
+        bar = self._progress_bar("Answering", total, done)
         with engine.computing(for_long=True), bar:
             for request in engine.run(requests):
                 # The field names of `Reply` are stored keys here.
@@ -271,37 +273,50 @@ class _GenerationJob(PredictJob[Prompt]):
         return time.perf_counter() - start
 
     def _score_and_write(
-        self, rows: list[Row[Prompt]], answers: dict[int, Any], scoring: Scoring
+        self, rows: DiskList[Row[Prompt]], answers: PredictProgress, scoring: Scoring
     ) -> dict[str, Any]:
         """Write the output, and return the metrics. Rows get scores only under `eval_metrics`."""
-        added: list[dict[str, Any]] = []
         scored: dict[int, AnsweredRow] = {}
         for number, row in enumerate(rows):
-            if row.prompt is None:
-                error = row.fault or "The reader leaves it out."
-                added.append({"prediction": None, "error": error})
-                continue
-            reply, reference = Reply(**answers[number]["reply"]), row.prompt.reference
-            added.append({"prediction": reply.text, **_document_fields(reply.text, row.prompt)})
-            if (confidence := answers[number].get("confidence")) is not None:
-                added[-1]["confidence"] = confidence
-            if reference:
-                added[-1]["reference"] = reference.text
-                place, pair = f"{row.file}:{row.line}", Pair(reply, reference)
-                scored[number] = AnsweredRow(place, pair, confidence=confidence)
-            if reply.reasoning:
-                added[-1]["reasoning"] = reply.reasoning
+            if row.prompt and row.prompt.reference:
+                answer, place = answers[number], f"{row.file}:{row.line}"
+                pair = Pair(Reply(**answer["reply"]), row.prompt.reference)
+                scored[number] = AnsweredRow(place, pair, confidence=answer.get("confidence"))
         scores = scoring.score(list(scored.values()))
-        if self._args.eval_metrics:
-            for number, row_scores in zip(scored, scores.rows):
-                added[number] |= {f"eval_{name}": score for name, score in row_scores.items()}
+        row_scores = dict(zip(scored, scores.rows)) if self._args.eval_metrics else {}
+
+        def results() -> Iterator[Result]:
+            for number, row in enumerate(rows):
+                if row.prompt is None:
+                    yield row.fields, {"prediction": None, "error": row.error}
+                    continue
+                own = {f"eval_{name}": score for name, score in row_scores.get(number, {}).items()}
+                yield row.fields, _answer_fields(answers[number], row.prompt) | own
+
         added_names = [*_ADDED_FIELDS, *(f"eval_{name}" for name in scoring.row_metrics)]
         if not self._sampling.confidence:
             added_names.remove("confidence")
-        self._write(rows, added, added_names)
+        self._write(results(), added_names)
         for warning in scores.warnings:
             self._on_note(warning)
         return scores.metrics
+
+
+def _prompts(rows: Iterable[Row[Prompt]]) -> Iterator[tuple[int, Prompt]]:
+    """Yield the number and the prompt of each row that has one."""
+    return ((number, row.prompt) for number, row in enumerate(rows) if row.prompt)
+
+
+def _answer_fields(answer: dict[str, Any], prompt: Prompt) -> dict[str, Any]:
+    reply = Reply(**answer["reply"])
+    fields = {"prediction": reply.text, **_document_fields(reply.text, prompt)}
+    if answer.get("confidence") is not None:
+        fields["confidence"] = answer["confidence"]
+    if prompt.reference:
+        fields["reference"] = prompt.reference.text
+    if reply.reasoning:
+        fields["reasoning"] = reply.reasoning
+    return fields
 
 
 def _document_fields(answer: str, prompt: Prompt) -> dict[str, Any]:

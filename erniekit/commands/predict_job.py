@@ -1,8 +1,9 @@
 """What `predict` does for every kind of model: read a file's rows, and write them with results."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Generic
 
@@ -13,6 +14,7 @@ from erniekit.checkpoint.output_files import OutputFile
 from erniekit.commands.predict_output import write_rows
 from erniekit.data.formats.detection import to_fields
 from erniekit.data.formats.parsers import parse_prompt, parse_with_images
+from erniekit.data.images.processor import ImageProcessor
 from erniekit.data.index.builder import MAX_FAULTS
 from erniekit.data.index.format import RowErrorGroups
 from erniekit.data.samples.builder import Parsed
@@ -24,15 +26,20 @@ from erniekit.data.sources.scans import Page, Scans
 from erniekit.errors import ConfigError, DataError
 from erniekit.hub import CHECKPOINT_STATE, adapter_config, adapter_weight_files
 from erniekit.inference.targets import NoteCallback, Target
+from erniekit.utils.disk_list import DiskList
 from erniekit.utils.files import file_digest
 from erniekit.utils.text import counted, excerpt
 
 _LISTED_FAULTS = 20
 #: So many pages are rendered ahead in threads.
 _PAGES_AT_ONCE = 64
+#: So many prompts are in memory at a time, and are sorted by their tokens.
+_PROMPTS_AT_ONCE = 4096
 
 #: What a model is given of one row.
 Input = TypeVar("Input")
+#: A row's own fields, and those that the output adds to them.
+Result = tuple[dict[str, Any], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +67,11 @@ class Row(NamedTuple, Generic[Input]):
     prompt: Input | None = None
     fault: str | None = None
 
+    @property
+    def error(self) -> str:
+        """Why a row without a prompt has no result."""
+        return self.fault or "The reader leaves it out."
+
 
 class PredictInput(NamedTuple):
     """What `predict` is to answer: a data file, or PDFs and images with the question about each."""
@@ -83,10 +95,17 @@ class PredictJob(Generic[Input]):
     def _build_prompt(self, parsed: Parsed) -> Input:
         raise NotImplementedError
 
-    def _read_rows(self, given: PredictInput, parser: PromptParser) -> list[Row[Input]]:
-        """Read all rows. Faulty ones raise DataError, unless `on_error` is `skip`."""
+    def _fit_to_context(self, row: Row[Input]) -> Row[Input]:
+        """Return a row with a prompt as the model can take it, or else with a fault."""
+        raise NotImplementedError
+
+    def _read_rows(self, given: PredictInput, parser: PromptParser) -> DiskList[Row[Input]]:
+        """Read all rows. Faulty ones raise DataError, unless `on_error` is `skip`.
+
+        A row that is only too long for the model is left unanswered, and stops no other.
+        """
         data, file = self._data, given.name
-        rows: list[Row[Input]] = []
+        rows: DiskList[Row[Input]] = DiskList(by_reference=(ImageProcessor,))
         faults, warnings, faulty = RowErrorGroups(), RowErrorGroups(), 0
         if given.scans:
             remarks, read = given.scans.remarks, self._page_rows(given, parser)
@@ -94,7 +113,7 @@ class PredictJob(Generic[Input]):
             found = find(Source(file), file, "eval")
             remarks, read = found.remarks, self._file_rows(found, parser, warnings)
         for row in read:
-            rows.append(row)
+            rows.append(self._fit_to_context(row) if row.prompt else row)
             if row.fault:
                 faults.add(row.fault, [(row.file, row.line)])
                 faulty += 1
@@ -192,24 +211,21 @@ class PredictJob(Generic[Input]):
             **({} if self._show_progress else {"disable": True}),  # Else TQDM_DISABLE decides.
         )
 
-    def _write(
-        self, rows: list[Row[Input]], added: list[dict[str, Any]], added_names: list[str]
-    ) -> None:
-        """Write each row with the fields that are `added` to it, whose columns come last."""
-        renamed = self._rename_clashing_fields(rows, set(added_names))
-        merged = [
-            {renamed.get(name, name): value for name, value in row.fields.items()} | fields
-            for row, fields in zip(rows, added)
-        ]
+    def _write(self, results: Iterable[Result], added_names: list[str]) -> None:
+        """Write each row's fields with those that are added to it, whose columns come last."""
+        results = DiskList(results)
+        names = {name for fields, _ in results for name in fields}
+        renamed = self._rename_clashing_fields(names, set(added_names))
+        merged = DiskList(
+            {renamed.get(name, name): value for name, value in fields.items()} | added
+            for fields, added in results
+        )
         self._output.check_replaceable()
         write_rows(self._output.path, merged, added_names)
         self._output.note_written()
 
-    def _rename_clashing_fields(
-        self, rows: list[Row[Input]], added_names: set[str]
-    ) -> dict[str, str]:
+    def _rename_clashing_fields(self, names: set[str], added_names: set[str]) -> dict[str, str]:
         """Return a new name for each input field that is named like an added one."""
-        names = {name for row in rows for name in row.fields}
         taken, renamed = {str(name).lower() for name in names}, {}
         for name in sorted(name for name in names if str(name).lower() in added_names):
             renamed[name] = f"input_{name}"
@@ -217,6 +233,15 @@ class PredictJob(Generic[Input]):
                 renamed[name] = f"input_{renamed[name]}"
             self._on_note(f"The input's field {name!r} is written as {renamed[name]!r}.")
         return renamed
+
+
+def sorted_windows(
+    numbered: Iterable[tuple[int, Input]], tokens: Callable[[Input], bytes]
+) -> Iterator[list[tuple[int, Input]]]:
+    """Yield some prompts at a time, sorted so that those with a common prefix are neighbours."""
+    numbered = iter(numbered)
+    while window := list(itertools.islice(numbered, _PROMPTS_AT_ONCE)):
+        yield sorted(window, key=lambda pair: tokens(pair[1]))
 
 
 def adapter_digests(adapter: Path | None) -> list[str]:

@@ -8,19 +8,22 @@ import csv
 import datetime
 import errno
 import io
+import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from erniekit.data.sources.records import Unreadable
 from erniekit.errors import ConfigError
 from erniekit.utils import files
+from erniekit.utils.disk_list import DiskList
 
-Rows = list[dict[str, Any]]
+#: Writers go through them several times.
+Rows = Iterable[dict[str, Any]]
 
 #: Version 1 has no `reading`. That of version 2 hid Qwen's box tokens, so it is not compared.
 PROGRESS_VERSION = 3
@@ -60,12 +63,15 @@ def _write_csv(path: Path, rows: Rows, columns: list[str]) -> None:
             return "'" + cell if _LIKE_A_FORMULA.match(cell) else cell
         return "" if cell is None else _as_json(cell).strip('"')
 
-    lines = (columns, *(map(row.get, columns) for row in rows))
-    table = [list(map(text, values)) for values in lines]
+    def table() -> Iterator[list[str]]:
+        yield list(map(text, columns))
+        for row in rows:
+            yield [text(row.get(name)) for name in columns]
+
     # Excel needs a byte-order mark to read more than ASCII, and some programs misread one.
-    is_plain = all(cell.isascii() for cells in table for cell in cells)
+    is_plain = all(cell.isascii() for cells in table() for cell in cells)
     with path.open("w", encoding="utf-8" if is_plain else "utf-8-sig", newline="") as file:
-        csv.writer(file).writerows(table)
+        csv.writer(file).writerows(table())
 
 
 def _write_xlsx(path: Path, rows: Rows, columns: list[str]) -> None:
@@ -98,14 +104,19 @@ def _fill_sheet(sheet: Any, rows: Rows, columns: list[str]) -> None:
             result.data_type, result.number_format = "s", "@"
         return result
 
-    table = [[list(_excel_cells(_cell_value(row.get(name)))) for name in columns] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*table)]
+    def table() -> Iterator[list[list[Any]]]:
+        for row in rows:
+            yield [list(_excel_cells(_cell_value(row.get(name)))) for name in columns]
+
+    widths = [1] * len(columns)
+    for cells in table():
+        widths = [max(width, len(parts)) for width, parts in zip(widths, cells)]
     sheet.append(
         cell(next(_excel_cells(f"{name} ({number + 1})" if number else str(name))))
         for name, width in zip(columns, widths)
         for number in range(width)
     )
-    for cells in table:
+    for cells in table():
         padded = (parts + [None] * (width - len(parts)) for parts, width in zip(cells, widths))
         sheet.append([cell(part) for parts in padded for part in parts])
 
@@ -163,8 +174,21 @@ class PredictProgress:
 
     def __init__(self, output: Path) -> None:
         self.path = output.with_name(f"{output.name}.partial")
-        #: By row number.
-        self.answers: dict[int, dict[str, Any]] = {}
+        self._answers: DiskList[dict[str, Any]] = DiskList()
+        #: By row number, the answer's place in that list.
+        self._places: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, row: int) -> bool:
+        return row in self._places
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return self._answers[self._places[row]]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, self._places)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -188,8 +212,8 @@ class PredictProgress:
             "reading": decoding,
         }
         is_new = not (self.path.exists() and self.path.stat().st_size)
-        stored: list[Any] = [header] if is_new else files.read_json_lines(self.path) or [None]
-        first, *lines = stored
+        lines = iter([header]) if is_new else files.iter_json_lines(self.path)
+        first: Any = next(lines, None)
         if not (isinstance(first, dict) and first.keys() >= {"format_version", "fingerprint"}):
             raise ConfigError(
                 f"{self.path} is in the way, and erniekit did not write it. Move it, or choose "
@@ -197,15 +221,23 @@ class PredictProgress:
             )
         if first["format_version"] in (1, 2):
             first |= {"format_version": PROGRESS_VERSION, "reading": decoding}
-        if first != header and lines:
+        if first != header and next(lines, None):
             raise ConfigError(
                 f"{self.path} has answers for other rows, weights or settings. Put those back to "
                 "resume, delete the file to start again, or choose another --output."
             )
-        self.answers = {line["row"]: line for line in lines}
-        files.write_text(self.path, "".join(json.dumps(line) + "\n" for line in (header, *lines)))
+        for line in lines:
+            self._remember(line)
+        # Written anew, since a kill may have left half a line at its end.
+        with files.atomic_file(self.path) as partial, partial.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(line) + "\n" for line in itertools.chain([header], self))
 
     def add(self, row: int, answer: dict[str, Any]) -> None:
-        self.answers[row] = answer | {"row": row}
+        line = answer | {"row": row}
         with files.with_filename(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(self.answers[row]) + "\n")
+            file.write(json.dumps(line) + "\n")
+        self._remember(line)
+
+    def _remember(self, line: dict[str, Any]) -> None:
+        self._places[line["row"]] = len(self._answers)
+        self._answers.append(line)

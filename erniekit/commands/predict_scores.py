@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import statistics
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,10 @@ from erniekit.commands.predict_job import (
     PredictInput,
     PredictJob,
     PredictResult,
+    Result,
     Row,
     adapter_digests,
+    sorted_windows,
 )
 from erniekit.commands.predict_output import PredictProgress, check_output
 from erniekit.config.loader import overridden_keys
@@ -38,14 +41,13 @@ from erniekit.evaluation.scoring import AnsweredRow, Scoring
 from erniekit.inference.classifier import SequenceClassifier, likeliest_class
 from erniekit.inference.targets import NoteCallback, Target, with_prompt_defaults
 from erniekit.readers.base import build_preprocessor, reader_class
+from erniekit.utils.disk_list import DiskList
 from erniekit.utils.files import json_digest
 from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 from erniekit.utils.text import counted, excerpt, some_of
 
 #: By the number of a row's sequences, the output's field for each one's reward.
 _SCORE_FIELDS = {1: ("score",), 2: ("score_chosen", "score_rejected")}
-#: This many sequences are packed together, so that progress is stored as the job goes.
-_SEQUENCES_AT_ONCE = 4096
 
 
 def has_score_head(target: Target) -> bool:
@@ -92,38 +94,35 @@ class ScoringJob(PredictJob[_Scored]):
             preprocessor = dataclasses.replace(preprocessor, task=task)
         fallback = parsers.parse_for_score if self._head.is_reward else parsers.parse_prompt
         self._parser = PromptParser(preprocessor, is_strict=True, fallbacks=[fallback])
+        #: The places of rows whose text is cut, and of those that are beyond the model's context.
+        self._trimmed: list[str] = []
+        self._too_long: list[str] = []
 
     def run(self, given: PredictInput) -> PredictResult:
         """Read and check the rows, score those that have no stored scores, and write them."""
         check_output(self._output.path)
         start = time.perf_counter()
         rows = self._read_rows(given, self._parser)
+        self._warn_of_long_rows()
         if not self._head.is_reward:
-            rows = self._trim_long_texts(rows)
             self._warn_of_unknown_classes(rows)
-        rows = self._skip_long_rows(rows)
         check_output(self._output.path, len(rows))
         scoring = self._choose_scoring(rows)
-        sequences = [sequence for row in rows if row.prompt for sequence in row.prompt.sequences]
         progress = PredictProgress(self._output.path)
         with progress.locked():
-            progress.begin(self._fingerprint(sequences), "logits")
-            start += self._add_logits(sequences, progress)
-            stored = (progress.answers[number]["logits"] for number in range(len(sequences)))
-            logits = [
-                [next(stored) for _ in row.prompt.sequences] if row.prompt else [] for row in rows
-            ]
+            progress.begin(self._fingerprint(rows), "logits")
+            start += self._add_logits(rows, progress)
             if self._head.is_reward:
-                metrics = self._write_rewards(rows, logits)
+                metrics = self._write_rewards(rows, progress)
             else:
-                metrics = self._write_classes(rows, logits, scoring)
+                metrics = self._write_classes(rows, progress, scoring)
             progress.path.unlink()
         return PredictResult(
             output=self._output.path,
             rows=len(rows),
             seconds=time.perf_counter() - start,
             metrics=metrics,
-            answers=sum(map(bool, logits)),
+            answers=sum(1 for row in rows if row.prompt),
             answers_cut_off=0,
             max_new_tokens=0,
         )
@@ -162,25 +161,35 @@ class ScoringJob(PredictJob[_Scored]):
         name = to_class_name(answers[0].content) if answers else ""
         return dataclasses.replace(given[0], messages=[text]), self._head.label_for(name) or None
 
-    def _trim_long_texts(self, rows: list[Row[_Scored]]) -> list[Row[_Scored]]:
-        """Cut texts as training and evaluation do, so that their accuracy holds here."""
-        trimmed, places, limit = [], [], self._data.max_seq_len
-        for row in rows:
-            if row.prompt and row.prompt.sequences[0].length > limit:
-                [text], processor = row.prompt.sequences, self._classifier.text_processor
-                with contextlib.suppress(TooLong):  # Then it is read whole.
-                    cut = trim_text(text, processor, self._data)
-                    row = row._replace(prompt=row.prompt._replace(sequences=[cut]))
-                    places.append(f"{row.file}:{row.line}")
-            trimmed.append(row)
-        if places:
+    def _fit_to_context(self, row: Row[_Scored]) -> Row[_Scored]:
+        """A classifier's texts are cut as in training, so that its accuracy holds here."""
+        assert row.prompt
+        sequences, place = row.prompt.sequences, f"{row.file}:{row.line}"
+        if not self._head.is_reward and sequences[0].length > self._data.max_seq_len:
+            with contextlib.suppress(TooLong):  # Then it is read whole.
+                sequences = [trim_text(sequences[0], self._classifier.text_processor, self._data)]
+                self._trimmed.append(place)
+        length, limit = max(s.length for s in sequences), self._classifier.max_length
+        if length > limit:
+            self._too_long.append(place)
+            fault = f"It has {length:,} tokens, and the model takes {limit:,.0f}. Shorten it."
+            return row._replace(prompt=None, fault=fault)
+        return row._replace(prompt=row.prompt._replace(sequences=sequences))
+
+    def _warn_of_long_rows(self) -> None:
+        if places := self._trimmed:
             self._on_note(
                 f"Warning: the text of {counted(len(places), 'row')} is cut to max_seq_len "
-                f"({limit:,}), as in training: {some_of(places)}. To read more, raise that."
+                f"({self._data.max_seq_len:,}), as in training: {some_of(places)}. To read more, "
+                "raise that."
             )
-        return trimmed
+        if places := self._too_long:
+            self._on_note(
+                f"Warning: {counted(len(places), 'row')} will have no result, for a text beyond "
+                f"the model's {self._classifier.max_length:,.0f} tokens: {some_of(places)}."
+            )
 
-    def _warn_of_unknown_classes(self, rows: list[Row[_Scored]]) -> None:
+    def _warn_of_unknown_classes(self, rows: DiskList[Row[_Scored]]) -> None:
         labels = self._head.labels
         references = (row.prompt.reference for row in rows if row.prompt)
         if unknown := [name for name in references if name and name not in labels]:
@@ -190,24 +199,7 @@ class ScoringJob(PredictJob[_Scored]):
                 f"which counts as wrong: {found}. The model has {known}."
             )
 
-    def _skip_long_rows(self, rows: list[Row[_Scored]]) -> list[Row[_Scored]]:
-        """Give a fault to each row beyond the model's context. The others are still scored."""
-        checked, places, limit = [], [], self._classifier.max_length
-        for row in rows:
-            length = max(s.length for s in row.prompt.sequences) if row.prompt else 0
-            if length > limit:
-                fault = f"It has {length:,} tokens, and the model takes {limit:,.0f}. Shorten it."
-                row = row._replace(prompt=None, fault=fault)
-                places.append(f"{row.file}:{row.line}")
-            checked.append(row)
-        if places:
-            self._on_note(
-                f"Warning: {counted(len(places), 'row')} will have no result, for a text beyond "
-                f"the model's {limit:,.0f} tokens: {some_of(places)}."
-            )
-        return checked
-
-    def _choose_scoring(self, rows: list[Row[_Scored]]) -> Scoring:
+    def _choose_scoring(self, rows: DiskList[Row[_Scored]]) -> Scoring:
         """Return a classifier's metrics and `eval_metrics`, if any row has a class."""
         references = [row.prompt.reference for row in rows if row.prompt and row.prompt.reference]
         if not references:
@@ -218,89 +210,102 @@ class ScoringJob(PredictJob[_Scored]):
         scoring.check(list(map(Reply.plain, references)))
         return scoring
 
-    def _fingerprint(self, sequences: list[Branch]) -> str:
+    def _fingerprint(self, rows: DiskList[Row[_Scored]]) -> str:
         """Digest all that decides the logits. It is stored with the progress."""
         tokens, runtime = xxhash.xxh3_128(), self._runtime
-        for sequence in sequences:
+        for sequence in _sequences(rows):
             tokens.update(f"{sequence.length} ".encode() + sequence.ids)
         weights = self._classifier.files.identity, adapter_digests(self._classifier.paths.adapter)
         precision = runtime.compute_dtype, runtime.quantisation, runtime.use_correction_bias
         return json_digest([tokens.hexdigest(), weights, precision])
 
-    def _add_logits(self, sequences: list[Branch], progress: PredictProgress) -> float:
+    def _add_logits(self, rows: DiskList[Row[_Scored]], progress: PredictProgress) -> float:
         """Add the missing logits to `progress`. Return the seconds that loading the model took."""
-        done, device = len(progress.answers), self._runtime.device
+        done, total, device = len(progress), sum(1 for _ in _sequences(rows)), self._runtime.device
         if done:
-            self._on_note(
-                f"Resuming from {progress.path}: {done:,} of {len(sequences):,} scores are done."
-            )
-        # Sorted, sequences with a common prefix are packed together.
-        missing = sorted(
-            set(range(len(sequences))) - progress.answers.keys(), key=lambda n: sequences[n].ids
-        )
-        if not missing:
+            self._on_note(f"Resuming from {progress.path}: {done:,} of {total:,} scores are done.")
+        if done == total:
             return 0
+        missing = (pair for pair in enumerate(_sequences(rows)) if pair[0] not in progress)
         start = time.perf_counter()
         self._on_note(f"Model: {self._classifier.paths}, on {device}. Loading the weights ...")
         with explain_whole_model_oom(device, "the longest rows' length"):
             self._classifier.load()
             seconds = time.perf_counter() - start
-            with self._progress_bar("Scoring", len(sequences), done) as bar:
-                for first in range(0, len(missing), _SEQUENCES_AT_ONCE):
-                    part = missing[first : first + _SEQUENCES_AT_ONCE]
-                    for numbers, logits in self._classifier.score([sequences[n] for n in part]):
+            with self._progress_bar("Scoring", total, done) as bar:
+                for window in sorted_windows(missing, lambda sequence: sequence.ids):
+                    numbers, sequences = zip(*window)
+                    for places, logits in self._classifier.score(sequences):
                         if not np.isfinite(logits).all():
                             raise NotFinite
-                        for number, values in zip(numbers, logits.tolist()):
-                            progress.add(part[number], {"logits": values})
-                        bar.update(len(numbers))
+                        for place, values in zip(places, logits.tolist()):
+                            progress.add(numbers[place], {"logits": values})
+                        bar.update(len(places))
         return seconds
 
-    def _write_rewards(self, rows: list[Row[_Scored]], logits: list[Any]) -> dict[str, Any]:
+    def _write_rewards(
+        self, rows: DiskList[Row[_Scored]], progress: PredictProgress
+    ) -> dict[str, Any]:
         """Write the output. Return the accuracy and the margin, if there are pairs."""
-        added: list[dict[str, Any]] = []
         margins = []
-        for row, values in zip(rows, logits):
-            rewards = [reward for [reward] in values]
-            added.append(
-                dict(zip(_SCORE_FIELDS[len(rewards)], rewards)) if rewards else _error(row)
-            )
-            if len(rewards) == 2:
-                margins.append(rewards[0] - rewards[1])
-        found = {name for fields in added for name in fields}
-        names = [name for names in _SCORE_FIELDS.values() for name in names if name in found]
-        self._write(rows, added, [*names, "error"])
+
+        def results() -> Iterator[Result]:
+            for row, logits in _with_logits(rows, progress):
+                if not (rewards := [reward for [reward] in logits]):
+                    yield row.fields, {"error": row.error}
+                    continue
+                if len(rewards) == 2:
+                    margins.append(rewards[0] - rewards[1])
+                yield row.fields, dict(zip(_SCORE_FIELDS[len(rewards)], rewards))
+
+        counts = sorted({len(row.prompt.sequences) for row in rows if row.prompt})
+        names = [name for count in counts for name in _SCORE_FIELDS[count]]
+        self._write(results(), [*names, "error"])
         if not margins:
             return {}
         accuracy = float(np.mean(np.sign(margins)) + 1) / 2  # As in training, a tie counts half.
         return {"eval_accuracy": accuracy, "eval_margin": statistics.fmean(margins)}
 
     def _write_classes(
-        self, rows: list[Row[_Scored]], logits: list[Any], scoring: Scoring
+        self, rows: DiskList[Row[_Scored]], progress: PredictProgress, scoring: Scoring
     ) -> dict[str, Any]:
         """Write the output, and return the metrics. Rows get scores only under `eval_metrics`."""
-        added: list[dict[str, Any]] = []
         scored: dict[int, AnsweredRow] = {}
-        for number, (row, values) in enumerate(zip(rows, logits)):
-            if row.prompt is None:
-                added.append({"prediction": None, **_error(row)})
-                continue
-            label, confidence = likeliest_class(np.array(values[0]), self._head.labels)
-            added.append({"prediction": label, "confidence": confidence})
-            if reference := row.prompt.reference:
-                added[-1]["reference"] = reference
-                pair = Pair(Reply.plain(label), Reply.plain(reference))
+        for number, (row, logits) in enumerate(_with_logits(rows, progress)):
+            if row.prompt and row.prompt.reference:
+                label, confidence = likeliest_class(np.array(logits[0]), self._head.labels)
+                pair = Pair(Reply.plain(label), Reply.plain(row.prompt.reference))
                 scored[number] = AnsweredRow(f"{row.file}:{row.line}", pair, confidence=confidence)
         scores = scoring.score(list(scored.values()))
-        if self._args.eval_metrics:
-            for number, row_scores in zip(scored, scores.rows):
-                added[number] |= {f"eval_{name}": score for name, score in row_scores.items()}
+        row_scores = dict(zip(scored, scores.rows)) if self._args.eval_metrics else {}
+
+        def results() -> Iterator[Result]:
+            for number, (row, logits) in enumerate(_with_logits(rows, progress)):
+                if row.prompt is None:
+                    yield row.fields, {"prediction": None, "error": row.error}
+                    continue
+                label, confidence = likeliest_class(np.array(logits[0]), self._head.labels)
+                added: dict[str, Any] = {"prediction": label, "confidence": confidence}
+                if row.prompt.reference:
+                    added["reference"] = row.prompt.reference
+                own = {f"eval_{name}": score for name, score in row_scores.get(number, {}).items()}
+                yield row.fields, added | own
+
         metric_names = [f"eval_{name}" for name in scoring.row_metrics]
-        self._write(rows, added, ["prediction", "confidence", "reference", "error", *metric_names])
+        self._write(results(), ["prediction", "confidence", "reference", "error", *metric_names])
         for warning in scores.warnings:
             self._on_note(warning)
         return scores.metrics
 
 
-def _error(row: Row[_Scored]) -> dict[str, Any]:
-    return {"error": row.fault or "The reader leaves it out."}
+def _sequences(rows: Iterable[Row[_Scored]]) -> Iterator[Branch]:
+    return (sequence for row in rows if row.prompt for sequence in row.prompt.sequences)
+
+
+def _with_logits(
+    rows: Iterable[Row[_Scored]], progress: PredictProgress
+) -> Iterator[tuple[Row[_Scored], list[Any]]]:
+    """Yield each row with the logits of each of its sequences."""
+    stored = (progress[number]["logits"] for number in range(len(progress)))
+    for row in rows:
+        yield row, [next(stored) for _ in row.prompt.sequences] if row.prompt else []

@@ -217,13 +217,18 @@ def _flush(path: Path) -> None:
 
 def read_json_lines(path: Path) -> list[Any]:
     """Read a JSON Lines file, if it exists, skipping lines that a kill or a power cut damaged."""
-    if not path.exists():
-        return []
-    entries = []
-    for line in path.read_bytes().splitlines():
-        with suppress(ValueError):
-            entries.append(json.loads(line))
-    return entries
+    return list(iter_json_lines(path)) if path.exists() else []
+
+
+def iter_json_lines(path: Path) -> Iterator[Any]:
+    """Like `read_json_lines`, one line at a time."""
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                entry = json.loads(line)
+            except ValueError:
+                continue
+            yield entry
 
 
 def stat_fingerprint(path: Path) -> list[int] | None:

@@ -1,8 +1,10 @@
 """`erniekit predict`: any file that trains, with or without its answers."""
 
 import csv
+import gc
 import json
 import signal
+import tracemalloc
 
 import openpyxl
 import pytest
@@ -12,6 +14,7 @@ from support.rows import chat, random_chats
 from support.running import finish, start, wait_for
 
 from erniekit import ConfigError, Engine
+from erniekit.commands import predict_job
 from erniekit.commands.predict_file import predict as predict_file
 from erniekit.commands.predict_output import PredictProgress, write_rows
 from erniekit.inference.scheduler import Scheduler
@@ -276,3 +279,34 @@ def test_a_schema_file_is_read_as_users_save_it(predict, cli, pupil, data, tmp_p
         assert words in printed and "Loading" not in printed
     with pytest.raises(ConfigError, match="n: predict does not take it"):
         predict_file(pupil, rows, tmp_path / "b.csv", n=2)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx"])
+def test_the_rows_of_a_large_file_are_not_held_in_memory(
+    model, data, tmp_path, suffix, monkeypatch
+):
+    parse, size = predict_job.PredictJob._parse, 200_000
+    # A parsed row has reference cycles, and Python collects those by their number, not their size.
+    monkeypatch.setattr(
+        predict_job.PredictJob, "_parse", lambda *given: (gc.collect(0), parse(*given))[1]
+    )
+
+    def peak(count):
+        file = data([{"prompt": f"the {n}", "note": f"{n} " + "x" * size} for n in range(count)])
+        tracemalloc.start()
+        try:
+            predict_file(model, file, tmp_path / f"{count}{suffix}", max_new_tokens=1)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    predict_file(model, data([{"prompt": "Imports."}]), tmp_path / f"1{suffix}", max_new_tokens=1)
+    assert peak(50) - peak(10) < 40 * size / 4
+
+
+def test_rows_in_several_windows_get_the_answers_of_one(predict, model, data, monkeypatch):
+    file = data([{"prompt": "the cat " * n} for n in (5, 1, 4, 2, 7, 3, 6)])
+    whole, _ = predict(model, file)
+    monkeypatch.setattr(predict_job, "_PROMPTS_AT_ONCE", 3)
+    assert predict(model, file)[0] == whole

@@ -12,7 +12,7 @@ from support import tiny
 from support.rows import chat
 
 from erniekit import ConfigError, Engine
-from erniekit.commands import predict_scores
+from erniekit.commands import predict_job
 from erniekit.config.runtime import Runtime
 from erniekit.data.formats.conversation import Conversation, alternating
 from erniekit.inference import classifier
@@ -167,7 +167,7 @@ def test_an_interrupted_job_scores_only_what_is_missing(
 ):
     file = data(PAIRS)
     whole, _ = predict(reward_model, file)
-    monkeypatch.setattr(predict_scores, "_SEQUENCES_AT_ONCE", 10)
+    monkeypatch.setattr(predict_job, "_PROMPTS_AT_ONCE", 10)
     score, sizes = SequenceClassifier.score, []
 
     def interrupted_once(self, sequences):
