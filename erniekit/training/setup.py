@@ -213,7 +213,9 @@ def build_trainer(
     resume.check_length(step_counter.total)
     schedule = LRSchedule.from_args(args, step_counter)
     _note_defaults(resolved, evaluator, step_counter.total, emitter)
-    rereads_images = step_counter.repeats() or bool(args.completions_per_prompt)
+    rereads_images = (
+        step_counter.repeats() or bool(args.completions_per_prompt) or loader.dataset.shares_images
+    )
     if processor.image_inputs and (rereads_images or evaluator or loss.needs_reference):
         cache_bytes = int(args.image_cache_gb * (1 << 30))
         trainable.model.cache_image_features(cache_bytes, of_training=rereads_images)

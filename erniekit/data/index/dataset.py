@@ -139,6 +139,12 @@ class Dataset:
         return any(len(source.index.images) for source in self.sources)
 
     @property
+    def shares_images(self) -> bool:
+        """Whether over a tenth of its images are repeats, as with several questions on a page."""
+        digests = np.concatenate([source.index.images["digest"] for source in self.sources])
+        return len(np.unique(digests)) < 0.9 * len(digests)
+
+    @property
     def has_classes(self) -> bool:
         return any(source.index.classes for source in self.sources)
 

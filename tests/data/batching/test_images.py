@@ -6,6 +6,7 @@ import random
 import numpy as np
 import paddle
 import pytest
+from PIL import Image
 from support import images
 from support.marks import slow
 from support.models import inputs, load
@@ -118,14 +119,29 @@ def test_a_frozen_vision_encoder_sees_an_image_once_within_its_budget(
     assert result_bytes(tmp_path / "out") == result_bytes(tmp_path / "other")
 
 
-def test_one_epoch_keeps_nothing_of_its_images(run_config, cli, monkeypatch):
-    caches, offer = set(), ImageFeatureCache.offer
+@pytest.mark.parametrize(("pages", "encoded", "kept"), [([0, 1, 2], 3, 0), ([0, 1, 0], 2, 2)])
+def test_one_epoch_keeps_its_images_only_if_rows_share_them(
+    run_config, cli, data, tmp_path, monkeypatch, pages, encoded, kept
+):
+    caches, offer = [], ImageFeatureCache.offer
     monkeypatch.setattr(
-        ImageFeatureCache, "offer", lambda self, *given: caches.add(self) or offer(self, *given)
+        ImageFeatureCache, "offer", lambda self, *given: caches.append(self) or offer(self, *given)
     )
-    one_epoch = ["max_steps=-1", "num_train_epochs=1", "do_eval=false"]
-    cli("train", run_config, "lora_target_modules=q_proj", *one_epoch)
-    assert [len(cache._arrays) for cache in caches] == [0]
+    for page in pages:
+        Image.new("RGB", (56, 56), (page, 0, 0)).save(tmp_path / f"{page}.png")
+    rows = [
+        {"prompt": f"q{n}", "completion": "a", "images": [f"{page}.png"]}
+        for n, page in enumerate(pages)
+    ]
+    one_epoch = ["max_steps=-1", "num_train_epochs=1", "do_eval=false", "samples_per_step=1"]
+    cli(
+        "train",
+        run_config,
+        "lora_target_modules=q_proj",
+        f"train_dataset_path={data(rows)}",
+        *one_epoch,
+    )
+    assert (len(caches), len(caches[0]._arrays)) == (encoded, kept)
 
 
 @pytest.mark.parametrize("spread", [1, 40])
