@@ -96,7 +96,7 @@ lock:
 		--no-header --no-annotate --quiet --output-file requirements/pinned.txt
 
 # The pins include PaddleNLP and its NumPy 1. Python 3.13 has neither, and so takes no pins.
-.venv/.ready: requirements/pinned.txt setup.cfg
+.venv/.ready: requirements/pinned.txt setup.cfg setup.py $(wildcard erniekit/ops/cpu/csrc/*)
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 10) <= sys.version_info < (3, 14) else "Python 3.10 to 3.13 is needed. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	if $(BIN)/python -c 'import sys; sys.exit(sys.version_info >= (3, 13))'; \

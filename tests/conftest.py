@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import signal
 from collections import Counter
 
@@ -35,6 +36,29 @@ def pytest_collection_modifyitems(items):
         # The plug-in device must be compiled, and runs only in processes of its own.
         if "sim" in item.fixturenames or (quick and cases[item.function] > quick.args[0]):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def compiled_kernels(monkeypatch):
+    """The CPU's compiled kernels, for all that they do under AVX2 alone."""
+    from erniekit.ops.cpu import compiled
+
+    if not (shutil.which("gcc") and cpu.has_instructions(cpu.AVX2)):
+        pytest.skip("They need GCC and AVX2.")
+    assert compiled.library(), "They are not built from these sources. `make test` builds them."
+    monkeypatch.setattr(compiled, "AVX512", -1)
+
+
+@pytest.fixture(params=["compiled", "oneDNN"])
+def cpu_ops(request, monkeypatch):
+    """Each back end that a CPU with AVX2 may get, with a compiler and without."""
+    from erniekit.ops.cpu import backend, compiled
+
+    if request.param == "compiled":
+        request.getfixturevalue("compiled_kernels")
+        return backend.CompiledOps
+    monkeypatch.setattr(compiled, "library", lambda: None)
+    return backend.OneDnnOps
 
 
 @pytest.fixture

@@ -12,11 +12,14 @@ from support.running import ROOT, assert_same_curve, run
 
 from erniekit import DeviceError, SFTReader, load_config
 from erniekit import device as devices
+from erniekit.checkpoint.loading import choose_ops
+from erniekit.config.runtime import Runtime
 from erniekit.diagnostics.kernel_log import LOGGING, parse_kernel_calls
 from erniekit.ops import fused as kernels
-from erniekit.ops.cpu import kv_attention
+from erniekit.ops.cpu import compiled
 from erniekit.ops.cpu.backend import OneDnnOps
 from erniekit.ops.cpu.decode_graph import DecodeGraph
+from erniekit.ops.kv_attention import KVTables
 
 
 @pytest.mark.parametrize("device", ["xpu", "gpu", "gpu:1", "npu"])
@@ -142,7 +145,7 @@ def test_doctor_reports_each_precision_of_an_accelerator(sim):
 @pytest.mark.parametrize(
     "fault",
     [
-        (kv_attention, "MASKED_SCORE", 0),
+        (KVTables, "table_rows", lambda _, slots: np.stack([slots] * 2)),
         (DecodeGraph, "rotate", lambda _, query, key: (query, key)),
     ],
 )
@@ -236,14 +239,20 @@ def test_xpus_own_list_decides_over_what_the_build_registers(monkeypatch):
     ],
 )
 def test_doctor_names_a_wrong_operation(cli, monkeypatch, operation, spoil):
-    assert "agrees with the reference operations" in cli("doctor")
-    right = getattr(OneDnnOps, operation)
-    monkeypatch.setattr(OneDnnOps, operation, lambda *given, **more: spoil(right, *given, **more))
+    ops = type(choose_ops(Runtime(device="cpu")))
+    right = getattr(ops, operation)
+    monkeypatch.setattr(ops, operation, lambda *given, **more: spoil(right, *given, **more))
     also = ", experts" * (operation == "swiglu")  # They use it.
     assert re.search(
         f"DISAGREES.* in (loss, )?gradients, (generation, )?{operation}{also}\n",
         cli("doctor", exit_code=1),
     )
+
+
+def test_doctor_says_whether_the_compiled_kernels_are_missing(cli, cpu_ops):
+    printed = cli("doctor")
+    assert "agrees with the reference operations" in printed
+    assert ("Install gcc" in printed) == (not compiled.library())
 
 
 def test_doctor_names_a_wrong_gradient_of_the_experts(cli, monkeypatch):

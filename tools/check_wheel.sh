@@ -14,7 +14,8 @@ unset PYTHONPATH
 if [ $# -eq 0 ]; then
   # Build from a copy, so that no stale build/ folder can leak into the wheel.
   mkdir source
-  cp -R "$checkout"/{erniekit,configs,examples,setup.cfg,pyproject.toml,README.md,LICENSE} source
+  cp -R "$checkout"/{erniekit,configs,examples,setup.cfg,setup.py,pyproject.toml,README.md,LICENSE} source
+  rm -f source/erniekit/ops/cpu/*.so
   venv/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
   set -- "file://$(echo "$scratch"/dist/*.whl)"
 fi
@@ -26,7 +27,7 @@ diff -r --exclude __pycache__ "$checkout/erniekit/ui" venv/lib/*/site-packages/e
 
 # From a copy, so that they import the wheel and not the checkout.
 cp -R "$checkout"/{tests,pyproject.toml} .
-venv/bin/python -m pytest -q -m "not slow" -k "not paddlenlp" tests/readers/test_state.py \
+venv/bin/python -m pytest -q -m "not slow" -k "not paddlenlp" tests/readers/test_state.py tests/ops/cpu \
   tests/checkpoint/test_{paddle_lora,peft}.py tests/models/test_families.py tests/stored_formats \
   tests/training/test_{initial_adapter,resume}.py
 

@@ -1,7 +1,7 @@
 """Build a model on its device's back end, and load its weights one tensor at a time."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -27,8 +27,9 @@ from erniekit.models.placement import get_placement, padded_to
 from erniekit.models.safetensors_io import view_as_bfloat16
 from erniekit.models.tensor_refs import StackedTensorRef
 from erniekit.ops.collectives import Degrees, ModelGroups
+from erniekit.ops.cpu import compiled
 from erniekit.ops.cpu.arrays import dithered
-from erniekit.ops.cpu.backend import OneDnnOps
+from erniekit.ops.cpu.backend import CompiledOps, OneDnnOps
 from erniekit.ops.cpu.portable import PortableCpuOps
 from erniekit.ops.fused import FusedOps, dtype_name, fused_kernels
 from erniekit.ops.quantization import NF4_BLOCK, QUANTIZED_TYPES, Int8, QuantizedWeight
@@ -36,7 +37,7 @@ from erniekit.ops.reference import Ops
 from erniekit.utils.cpu import AVX2, has_instructions
 from erniekit.utils.text import some_of
 
-#: Upcasting slows generation down, so a dense model with fewer weights is held in float32.
+#: Where upcasting slows generation down, a dense model with fewer weights is held in float32.
 MIN_BF16_WEIGHTS = 1 << 27
 
 
@@ -63,9 +64,11 @@ def assign(tensor: Tensor, array: NDArray[Any], dtype: str | None = None) -> Non
 
 def choose_ops(runtime: Runtime) -> Ops:
     """Return the back end for a device. A model gets one as it is built, and keeps it."""
-    if runtime.device == "cpu":
-        return OneDnnOps(runtime.compute_dtype) if has_instructions(AVX2) else PortableCpuOps()
-    return FusedOps(fused_kernels(runtime), runtime.compute_dtype)
+    if runtime.device != "cpu":
+        return FusedOps(fused_kernels(runtime), runtime.compute_dtype)
+    if not has_instructions(AVX2):
+        return PortableCpuOps()
+    return (CompiledOps if compiled.library() else OneDnnOps)(runtime.compute_dtype)
 
 
 def empty_model(files: ModelFiles, runtime: Runtime) -> Model:
@@ -137,7 +140,11 @@ class WeightLoader:
         """On the CPU, hold frozen layers in bf16 if they are stored or multiplied in it."""
         self._rounds_to_bf16 = compute_dtype == "bfloat16"
         weights = bf16_candidates(self._model, compute_dtype)
-        self._bf16_names = {weight.name for weight in weights if weight.stop_gradient}
+        self.keep_in_bf16(weight for weight in weights if weight.stop_gradient)
+
+    def keep_in_bf16(self, weights: Iterable[Tensor]) -> None:
+        """On the CPU, hold these weights in bf16 if they are stored in it. They must not change."""
+        self._bf16_names |= {weight.name for weight in weights}
 
     def quantise(self, kind: str | None) -> None:
         """Quantise the frozen projections as they load. `kind` is a `compute_type`, or None."""
@@ -247,7 +254,8 @@ def bf16_candidates(model: Model, compute_dtype: str) -> list[Tensor]:
     weights = [layer.weight for layer in layers if isinstance(layer, Linear | GroupedLinear)]
     has_experts = any(isinstance(layer, GroupedLinear) for layer in layers)
     is_large = sum(int(weight.size) for weight in weights) >= MIN_BF16_WEIGHTS
-    return weights if has_experts or is_large or compute_dtype == "bfloat16" else []
+    needs_upcast = compute_dtype != "bfloat16" and not model.ops.reads_bf16_in_place
+    return weights if has_experts or is_large or not needs_upcast else []
 
 
 def linear_weights(model: Model) -> set[str]:

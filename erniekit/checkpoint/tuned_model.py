@@ -24,7 +24,7 @@ from erniekit.config.runtime import Runtime
 from erniekit.errors import ConfigError
 from erniekit.hub import HubName
 from erniekit.models.config import ScoreHeadConfig
-from erniekit.models.layers import get_quantized
+from erniekit.models.layers import Embedding, get_quantized, set_quantized
 from erniekit.models.lora import get_adapters, merge
 from erniekit.models.model import Model
 from erniekit.models.safetensors_io import Arrays
@@ -159,6 +159,11 @@ def load_tuned(
     model, loader = _model_with_adapter(base, adapter, runtime, vocab_size)
     if groups:
         loader.divide(groups)
+    _load_base_weights(model, loader, runtime)
+    return model
+
+
+def _load_base_weights(model: Model, loader: WeightLoader, runtime: Runtime) -> None:
     # Matmuls in float32 are faster on float32 weights, where there is room for those.
     float32_bytes = 4 * sum(int(parameter.size) for parameter in model.parameters())
     is_tight = float32_bytes > host_memory_limit(runtime.dims.local_size) / 2
@@ -172,7 +177,6 @@ def load_tuned(
     loader.fill_all()
     if model.head.weight.stop_gradient:
         model.ops.freeze_head(model.head.weight)
-    return model
 
 
 def load_merged(
@@ -182,12 +186,39 @@ def load_merged(
 
     In half precision the adapter stays unmerged, since rounding would lose it.
     """
-    model = load_tuned(base, adapter, runtime, vocab_size)
-    if runtime.compute_dtype == "float32":
-        for layer in get_adapters(model).values():
-            if layer.weight.dtype == paddle.float32 and not get_quantized(layer.weight):
-                merge(layer)
+    model, loader = _model_with_adapter(base, adapter, runtime, vocab_size)
+    _load_for_inference(model, loader, runtime, merges=True)
     return model
+
+
+def load_for_generation(
+    base: ModelFiles, adapter: Path | None, runtime: Runtime, vocab_size: int, *, merges: bool
+) -> Model:
+    """Like `load_merged`, with weights in whatever form the back end generates fastest from."""
+    model, loader = _model_with_adapter(base, adapter, runtime, vocab_size)
+    is_plain_head = type(model.head) is Embedding and model.head_ops is model.ops
+    if model.ops.reads_bf16_in_place and is_plain_head:
+        loader.keep_in_bf16([model.head.weight])
+    _load_for_inference(model, loader, runtime, merges=merges)
+    for weight in model.projections():
+        if weight.ndim == 2 and not get_quantized(weight) and (packed := model.ops.pack(weight)):
+            set_quantized(weight, packed)
+            weight._clear_data()
+    return model
+
+
+def _load_for_inference(
+    model: Model, loader: WeightLoader, runtime: Runtime, *, merges: bool
+) -> None:
+    merges = merges and runtime.compute_dtype == "float32"
+    to_merge = list(get_adapters(model).values()) if merges else []
+    if model.ops.reads_bf16_in_place:  # Decoding waits for memory, and so reads half as much.
+        changed = {layer.weight.name for layer in to_merge}
+        loader.keep_in_bf16(w for w in model.projections() if w.name not in changed)
+    _load_base_weights(model, loader, runtime)
+    for layer in to_merge:
+        if layer.weight.dtype == paddle.float32 and not get_quantized(layer.weight):
+            merge(layer)
 
 
 def load_frozen(

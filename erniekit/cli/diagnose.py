@@ -80,6 +80,8 @@ def _print_finding(finding: "Installation | Accelerator | DtypeCheck | Timing") 
         print(f"{versions}, {finding.system}")
         print(f"This build supports: {', '.join(finding.device_types)}")
         print(f"Devices: {', '.join(finding.devices)}")
+        if finding.lacks_compiled_kernels:
+            print("The CPU's faster kernels are not built. Install gcc, and then erniekit again.")
     elif isinstance(finding, Accelerator):
         if finding.name:
             print(f"Accelerator: {finding.name}")

@@ -22,6 +22,7 @@ from erniekit.device_memory import Suggestion, parse_bytes
 from erniekit.distributed import ParallelDims
 from erniekit.errors import ErnieKitError
 from erniekit.training import defaults
+from erniekit.utils.cpu import AVX2, has_instructions
 from erniekit.utils.process import CRASH_SIGNALS, preserve_signal_handlers
 
 if TYPE_CHECKING:
@@ -135,6 +136,8 @@ class Installation:
     system: str
     device_types: list[str]
     devices: list[str]
+    #: Whether this processor could run the CPU's compiled kernels, and they are not built.
+    lacks_compiled_kernels: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,6 +191,8 @@ def doctor(
     """
     with preserve_signal_handlers(CRASH_SIGNALS):
         paddle = import_paddle()
+    from erniekit.ops.cpu import compiled
+
     installation = Installation(
         versions={
             "erniekit": __version__,
@@ -197,6 +202,7 @@ def doctor(
         system=f"{platform.system()} {platform.machine()}",
         device_types=["cpu", *accelerator_counts()],
         devices=available_devices(),
+        lacks_compiled_kernels=has_instructions(AVX2) and not compiled.library(),
     )
     on_finding(installation)
     device = prepare_device(device)

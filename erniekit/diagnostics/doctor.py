@@ -97,7 +97,9 @@ def _quantized_linear(ops: Ops, hidden: Tensor) -> Tensor:
     matrix[:, 0] = 127
     weight = ops.quantize("wint8", (matrix / 128).astype(np.float32))
     parts = hidden.split([2, LENGTH - 2])
-    return paddle.concat([weight.linear(part, ops.matmul) for part in parts])
+    with paddle.no_grad(), ops.inference_mode():  # The CPU has another for generation.
+        generating = weight.linear(hidden, ops.matmul)
+    return paddle.concat([generating, *(weight.linear(part, ops.matmul) for part in parts)])
 
 
 _QUERIES, _KEYS = (LENGTH, HEADS, HEAD_DIM), (LENGTH, KV_HEADS, HEAD_DIM)

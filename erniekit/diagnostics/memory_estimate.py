@@ -450,7 +450,7 @@ class _StepMemory:
             copies = min(2, math.ceil(labels / chunk)) if self._trains_head else 0
             return min(labels, chunk) * 3 * vocab_size * 4 + copies * head * self._value_bytes
         is_bf16 = self._operand_bytes == 2
-        kept = min(labels, chunk * KEPT_CHUNKS)
+        kept = min(labels, chunk * KEPT_CHUNKS if self._trains_head else chunk * is_bf16)
         temporary = min(labels, chunk) if is_bf16 or labels > kept else 0
         head_bytes = (4 if self._trains_head else 0) + (2 if is_bf16 else 0)
         return (kept * self._operand_bytes + temporary * 4) * vocab_size + head_bytes * head

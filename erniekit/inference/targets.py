@@ -174,13 +174,14 @@ class ModelLoader:
 
     def load(self, *, merge_adapter: bool) -> "Model":
         """Load the weights onto the device."""
-        from erniekit.checkpoint.tuned_model import load_merged, load_tuned
+        from erniekit.checkpoint.tuned_model import load_for_generation
 
         self._on_note(f"Model: {self.paths}, on {self.device}. Loading the weights ...")
-        load = load_merged if merge_adapter else load_tuned
         vocab_size = self.files.config.vocab_size
         with explain_whole_model_oom(prepare_device(self.device)):
-            return load(self._base_files, self.paths.adapter, self.runtime, vocab_size)
+            return load_for_generation(
+                self._base_files, self.paths.adapter, self.runtime, vocab_size, merges=merge_adapter
+            )
 
 
 def with_prompt_defaults(

@@ -78,7 +78,9 @@ class Embedding(ParallelLayer):
         """Return the tokens' rows, from the tensor-parallel rank that has each."""
         group = self.groups.tensor
         if group.size == 1:
-            return functional.embedding(ids, table)
+            embedded = functional.embedding(ids, table)
+            # The CPU computes in float32, also where it holds a table in bf16.
+            return embedded.astype("float32") if table.place.is_cpu_place() else embedded
         rows, is_own = own_tokens(ids, table.shape[0], group)
         embedded = functional.embedding(rows, table)
         return group.reduce(embedded * is_own.unsqueeze(1).astype(embedded.dtype))
@@ -108,14 +110,17 @@ class Linear(nn.Linear, ParallelLayer):
 
     def forward(self, hidden: Tensor, product: Tensor | None = None) -> Tensor:
         """`product` is that of `hidden` and the weight, if it was made together with others."""
-        bias = self.bias
-        if bias is not None and get_placement(self.weight).axis == 0:
-            bias = scale(bias, 1 / self.groups.tensor.size)  # Every rank's term has a share.
+        bias = self._own_bias()
         if product is None and (packed := get_quantized(self.weight)):
             product = packed.linear(hidden, self.ops.matmul)
         if product is None:
             return self.ops.linear(hidden, self.weight, bias)
         return product if bias is None else product + bias
+
+    def _own_bias(self) -> Tensor | None:
+        if self.bias is not None and get_placement(self.weight).axis == 0:
+            return scale(self.bias, 1 / self.groups.tensor.size)  # Every rank's term has a share.
+        return self.bias
 
 
 class WithProjections(ParallelLayer):

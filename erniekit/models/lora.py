@@ -15,6 +15,7 @@ from erniekit.models.model import Model
 from erniekit.models.placement import PARTIAL_GRADIENT, get_placement, placed
 from erniekit.ops.fused import dtype_name
 from erniekit.ops.moe import Projection
+from erniekit.ops.reference import LoRAWeights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +74,16 @@ class LoRALinear(Linear):
         placed(self.lora_B, self.placement_of_outputs(1))
 
     def forward(self, hidden: Tensor, product: Tensor | None = None) -> Tensor:
-        result = super().forward(hidden, product)
         if not self.is_on:
-            return result
-        if self.training and self.lora.dropout:
+            return super().forward(hidden, product)
+        lora = LoRAWeights(self.lora_A, self.lora_B, self.lora.scale)
+        has_dropout = self.training and self.lora.dropout
+        if product is None and not (has_dropout or get_quantized(self.weight)):
+            return self.ops.linear_with_lora(hidden, self.weight, self._own_bias(), lora)
+        result = super().forward(hidden, product)
+        if has_dropout:
             hidden = functional.dropout(hidden, self.lora.dropout)
-        # The scale goes on the smallest tensor.
-        low_rank = self.ops.linear(hidden, self.lora_A) * self.lora.scale
-        return result + self.ops.linear(low_rank, self.lora_B)
+        return result + self.ops.lora_update(hidden, lora)
 
     def update(self) -> Tensor:
         """Return the adapter's change of the weight, before scaling."""

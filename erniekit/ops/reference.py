@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from numpy.typing import NDArray
@@ -32,6 +32,14 @@ LayerFn = Callable[[Tensor, Rotate, Attend], Tensor]
 CapturedLayers = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
 
 
+class LoRAWeights(NamedTuple):
+    """A linear layer's adapter, which adds `scale * hidden @ a @ b`."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
 class Ops:
     """The reference back end. The others subclass it, and override what they do faster.
 
@@ -55,6 +63,8 @@ class Ops:
     has_grouped_matmul = False
     #: Whether one call updates many weights.
     has_fused_adamw = False
+    #: Whether a float32 matmul takes a bf16 weight as it is, and is no slower for that.
+    reads_bf16_in_place = False
     #: A frozen vision encoder takes grids together up to this many patches. 0 for one at a time.
     patches_per_pass = 0
 
@@ -81,9 +91,23 @@ class Ops:
             return paddle.matmul(hidden, weight)
         return functional.linear(hidden, weight, bias)
 
+    def lora_update(self, hidden: Tensor, lora: LoRAWeights) -> Tensor:
+        """Return what an adapter adds to a linear layer's result."""
+        # The scale goes on the smallest tensor.
+        return self.linear(self.linear(hidden, lora.a) * lora.scale, lora.b)
+
+    def linear_with_lora(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, lora: LoRAWeights
+    ) -> Tensor:
+        return self.linear(hidden, weight, bias) + self.lora_update(hidden, lora)
+
     def quantize(self, kind: str, matrix: NDArray[Any]) -> QuantizedWeight:
         """Quantise a linear layer's [out, in] matrix. `kind` is a `compute_type`."""
         return QUANTIZED_TYPES[kind](matrix)
+
+    def pack(self, weight: Tensor) -> QuantizedWeight | None:
+        """Return a linear layer's weight in a layout that generates faster, if there is one."""
+        return None
 
     def matmul(
         self, left: Tensor, right: Tensor, transpose_x: bool = False, transpose_y: bool = False

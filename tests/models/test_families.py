@@ -15,13 +15,22 @@ from erniekit.checkpoint import loading, saving
 from erniekit.checkpoint.loading import to_array
 from erniekit.checkpoint.model_files import ModelFiles
 from erniekit.checkpoint.peft import transposed_weights
+from erniekit.config.runtime import Runtime
 from erniekit.ops import reference
 from erniekit.ops.cpu import layers
 from erniekit.ops.cpu.backend import OneDnnOps
 from erniekit.ops.cpu.portable import PortableCpuOps
 
+#: The first is the one with compiled kernels, if those are built.
+BACK_ENDS = [
+    loading.choose_ops(Runtime(device="cpu")),
+    OneDnnOps("float32"),
+    PortableCpuOps(),
+    reference.Ops(),
+]
 
-@pytest.mark.parametrize("ops", [OneDnnOps("float32"), PortableCpuOps(), reference.Ops()], ids=type)
+
+@pytest.mark.parametrize("ops", BACK_ENDS, ids=type)
 @pytest.mark.parametrize("name", [*cases.TEXT_FAMILIES, *cases.SECOND_CASES])
 def test_logits_and_gradients_equal_transformers(name, ops, monkeypatch):
     monkeypatch.setattr(reference, "CHUNK_LOGITS", 96 * 32)  # Some are kept, and some recomputed.

@@ -8,6 +8,7 @@ from support.rows import chat, random_chats
 
 from erniekit import SFTReader
 from erniekit.checkpoint import loading
+from erniekit.config.runtime import Runtime
 from erniekit.data.batching.forest import flatten
 from erniekit.data.batching.loader import Position
 from erniekit.ops import fused
@@ -64,7 +65,7 @@ def test_layout_changes_neither_loss_nor_gradient(model, data, load_with, seed, 
         assert loss == pytest.approx(expected[0], rel=1e-5)
         np.testing.assert_allclose(gradient, expected[1], rtol=1e-3, atol=1e-3)
 
-    for ops in (PortableCpuOps(), OneDnnOps("float32")):
+    for ops in (PortableCpuOps(), OneDnnOps("float32"), loading.choose_ops(Runtime(device="cpu"))):
         check(ops)
         check(ops, share_prefixes=False, batch_size=3)
         check(ops, gradient_accumulation_steps=8)

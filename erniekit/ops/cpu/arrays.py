@@ -13,7 +13,7 @@ from paddle import Tensor
 Array = NDArray[Any]
 
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)
-_TYPES = {paddle.float32: FLOAT32, paddle.bfloat16: BFLOAT16}
+_TYPES = {paddle.float32: FLOAT32, paddle.bfloat16: BFLOAT16, paddle.int8: np.dtype(np.int8)}
 _HOST, _CACHE_LINE = paddle.CPUPlace(), 64
 #: A prime, so that no two rows have the same thresholds. That many values stay in the CPU cache.
 _DITHER_PERIOD = 65521
@@ -33,7 +33,7 @@ class _Memory:
 
 
 def as_array(tensor: Tensor) -> Array:
-    """View a float32 or bf16 tensor as an array. A tensor that is not contiguous is copied."""
+    """View a float32, bf16 or int8 tensor as an array. One that is not contiguous is copied."""
     dtype = _TYPES[tensor.dtype]
     return np.asarray(_Memory(tensor.contiguous(), dtype)).view(dtype)
 

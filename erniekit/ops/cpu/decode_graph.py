@@ -17,16 +17,22 @@ from paddle import Tensor
 
 from erniekit.ops.attention import Attend
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, as_tensor, empty
-from erniekit.ops.cpu.layers import swap_matrix
-from erniekit.ops.cpu.onednn import bind_copy, bind_matmul, bind_rms_norm, bind_swiglu
+from erniekit.ops.cpu.kernels import Call, Kernels
+from erniekit.ops.cpu.onednn import bind_copy
 from erniekit.ops.reference import CapturedLayers, LayerFn
 
 
 def capture(
-    layers: Sequence[LayerFn], rows: int, width: int, dim: int, *, interleaved: bool
+    kernels: Kernels,
+    layers: Sequence[LayerFn],
+    rows: int,
+    width: int,
+    dim: int,
+    *,
+    interleaved: bool,
 ) -> CapturedLayers | None:
     """Trace the layers, or return None if one uses an operation that the graph lacks."""
-    graph = DecodeGraph(rows, width, dim, interleaved=interleaved)
+    graph = DecodeGraph(kernels, rows, width, dim, interleaved=interleaved)
     try:
         for layer in layers:
             graph.trace(layer)
@@ -60,32 +66,29 @@ class TracedTensor:
 
     def linear(self, weight: Tensor, bias: Tensor | None, dtype: np.dtype[Any]) -> "TracedTensor":
         graph, left, right = self._graph, self.array, as_array(weight)
-        if dtype == FLOAT32:
-            right = graph.upcast(right)
-        else:
+        if dtype != FLOAT32:
             if dtype not in self._operands:
                 self._operands[dtype] = graph.buffer(self.shape, dtype)
                 graph.record(bind_copy(left.ravel(), self._operands[dtype].ravel()))
             left = self._operands[dtype]
         result = graph.buffer((self.shape[0], right.shape[1]))
-        graph.record(bind_matmul(left, right, result))
+        graph.record(graph.kernels.bind_matmul(left, right, result))
         if bias is not None:
             graph.record(partial(np.add, result, as_array(bias), result))
         return TracedTensor(graph, result)
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> "TracedTensor":
-        rows = self.array.reshape(-1, self.shape[-1])
-        squares, result = self._graph.buffer(rows.shape[:1]), self._graph.buffer(rows.shape)
-        self._graph.record(
-            partial(np.einsum, "ij,ij->i", rows, rows, out=squares),
-            partial(np.divide, squares, np.float32(rows.shape[1]), squares),
-            bind_rms_norm(rows, squares, as_array(weight), epsilon, result),
-        )
-        return TracedTensor(self._graph, result.reshape(self.shape))
+        bind = partial(self._graph.kernels.bind_rms_norm, weight=as_array(weight), epsilon=epsilon)
+        rows = self.reshape([-1, self.shape[-1]])
+        return rows.apply(bind, rows.shape).reshape(self.shape)
 
     def swiglu(self, up: "TracedTensor") -> "TracedTensor":
-        result = self._graph.buffer(self.shape)
-        self._graph.record(bind_swiglu(self.array, up.array, result))
+        return self.apply(partial(self._graph.kernels.bind_swiglu, up=up.array), self.shape)
+
+    def apply(self, bind: Callable[..., Call], shape: Sequence[int]) -> "TracedTensor":
+        """Record a kernel. `bind` takes this tensor's array, and a `result` of this shape."""
+        result = self._graph.buffer(shape)
+        self._graph.record(bind(self.array, result=result))
         return TracedTensor(self._graph, result)
 
     def _elementwise(self, function: np.ufunc, other: float | Array) -> "TracedTensor":
@@ -100,11 +103,13 @@ class TracedTensor:
 class DecodeGraph:
     """The recorded calls. They read the weights in place, so none may be replaced afterwards."""
 
-    def __init__(self, rows: int, width: int, dim: int, *, interleaved: bool) -> None:
-        self.traced_layers = 0
-        self._hidden, self._angles = empty((rows, width)), empty((2, rows, 1, dim))
-        self._swap = swap_matrix(dim, interleaved)
-        self._calls: list[Callable[[], object]] = []
+    def __init__(
+        self, kernels: Kernels, rows: int, width: int, dim: int, *, interleaved: bool
+    ) -> None:
+        self.kernels, self.traced_layers = kernels, 0
+        self._hidden, self._angles = empty((rows, width)), empty((2, rows, dim))
+        self._bind_rope = partial(kernels.bind_rope, angles=self._angles, interleaved=interleaved)
+        self._calls: list[Call] = []
         #: All layers use the same buffers, which so stay in the CPU cache.
         self._buffers: dict[Any, Array] = {}
         self._used: Counter[Any] = Counter()
@@ -120,7 +125,7 @@ class DecodeGraph:
 
     def replay(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         self._hidden[:] = as_array(hidden)
-        self._angles[:, :, 0] = [as_array(cos), as_array(sin)]
+        self._angles[:] = [as_array(cos), as_array(sin)]
         self._attends[:] = [attend]
         try:
             for call in self._calls:
@@ -129,7 +134,7 @@ class DecodeGraph:
             self._attends.clear()  # Or a KV cache that did not fit in memory would stay alive.
         return as_tensor(self._hidden).clone()
 
-    def record(self, *calls: Callable[[], object]) -> None:
+    def record(self, *calls: Call) -> None:
         self._calls += calls
 
     def buffer(self, shape: Sequence[int], dtype: np.dtype[Any] = FLOAT32) -> Array:
@@ -141,22 +146,8 @@ class DecodeGraph:
             self._buffers[key] = empty(shape, dtype)
         return self._buffers[key]
 
-    def upcast(self, weight: Array) -> Array:
-        """Return a weight in float32, valid until the next weight of its size is upcast."""
-        if weight.dtype == FLOAT32:
-            return weight
-        if weight.size not in self._buffers:
-            self._buffers[weight.size] = empty([weight.size])
-        self.record(bind_copy(weight.ravel(), self._buffers[weight.size]))
-        return self._buffers[weight.size].reshape(weight.shape)
-
     def rotate(self, query: Any, key: Any) -> tuple[Any, Any]:
-        return self._rotate_heads(query), self._rotate_heads(key)
-
-    def _rotate_heads(self, heads: TracedTensor) -> TracedTensor:
-        cos, sin = self._angles
-        swapped = heads.reshape([-1, heads.shape[2]]).linear(self._swap, None, FLOAT32)
-        return heads * cos + swapped.reshape(heads.shape) * sin
+        return query.apply(self._bind_rope, query.shape), key.apply(self._bind_rope, key.shape)
 
     def attend(self, layer: int, query: Any, key: Any, value: Any) -> Any:
         tensors = [as_tensor(traced.array) for traced in (query, key, value)]

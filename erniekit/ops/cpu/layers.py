@@ -1,4 +1,4 @@
-"""Linear layers, RMSNorm, SwiGLU, RoPE and the LM head on oneDNN, with their backward passes.
+"""Linear layers, RMSNorm, SwiGLU, RoPE and the LM head on the CPU, with their backward passes.
 
 The operands of a matmul are rounded to the compute dtype. Everything else is float32.
 
@@ -7,22 +7,29 @@ nothing but the tensor. Only `shared_operand`, `set_recompute` and `_get_recompu
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from erniekit.ops.attention import only_needed
 from erniekit.ops.cpu import onednn
-from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, as_tensor, dithered, empty_tensor
-from erniekit.ops.cpu.onednn import cast, elementwise_multiply, multiply
-from erniekit.ops.reference import Rotate
+from erniekit.ops.cpu.arrays import (
+    FLOAT32,
+    Array,
+    as_array,
+    as_tensor,
+    dithered,
+    empty,
+    empty_tensor,
+)
+from erniekit.ops.cpu.kernels import Kernels
+from erniekit.ops.cpu.onednn import cast
 
-#: The head keeps this many chunks' probabilities (400 MB) for the backward pass, and recomputes
-#: the rest.
+#: A trained head keeps this many chunks' probabilities (400 MB) for the backward pass, and
+#: recomputes the rest.
 KEPT_CHUNKS = 3
 
 
@@ -54,82 +61,123 @@ def operand(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
 
 
 def weight_operand(weight: Tensor, dtype: np.dtype[Any]) -> Array:
-    """Return a weight in `dtype`, dithered if that has less precision."""
+    """Return a weight for a matmul in `dtype`: dithered if that has less precision, else as is."""
     values = as_array(weight)
-    return dithered(values) if values.itemsize > dtype.itemsize else cast(values, dtype)
+    return dithered(values) if values.itemsize > dtype.itemsize else values
 
 
-def matmul(left: Array, right: Array, bias: Tensor | None = None) -> Tensor:
+def matmul(
+    kernels: Kernels, left: Array, right: Array, bias: Tensor | None = None, scale: float = 1
+) -> Tensor:
     result, values = empty_tensor((len(left), right.shape[1]))
     if bias is not None:
         values[:] = as_array(bias)
-    multiply(left, right, values, adds=bias is not None)
+    kernels.multiply(left, right, values, scale=scale, adds=bias is not None)
     return result
 
 
+def add_low_rank(
+    kernels: Kernels, result: Tensor, rows: Array, first: Array, second: Array, scale: float
+) -> Array:
+    """Add `scale * rows @ first @ second` to `result`, and return the scaled first product."""
+    low_rank = operand(matmul(kernels, rows, first, scale=scale), rows.dtype)
+    kernels.multiply(low_rank, second, as_array(result), adds=True)
+    return low_rank
+
+
 class Linear(PyLayer):
-    """A linear layer's matmul. Under a frozen weight, nothing of the input is saved."""
+    """A linear layer, with LoRA's A and B or without. If all is frozen, its input is not saved."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, dtype: np.dtype[Any]
+        ctx: Any,
+        kernels: Kernels,
+        scale: float,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *lora: Tensor,
     ) -> Tensor:
+        dtype = kernels.dtype
         inputs = shared_operand(hidden, dtype)
-        ctx.needs_grad = [not t.stop_gradient for t in (hidden, weight, bias) if t is not None]
+        ctx.kernels, ctx.scale, ctx.weights = kernels, scale, (weight, *lora)
+        ctx.needs_grad = [
+            None if t is None else not t.stop_gradient for t in (hidden, weight, bias, *lora)
+        ]
         ctx.recompute, sources = _get_recompute(hidden) or (lambda x: x, (as_tensor(inputs),))
-        ctx.weight, ctx.dtype = weight, dtype
-        if not weight.stop_gradient:
+        if not all(matrix.stop_gradient for matrix in ctx.weights):
             ctx.save_for_backward(*sources)
-        return matmul(inputs, weight_operand(weight, dtype), bias)
+        result = matmul(kernels, inputs, weight_operand(weight, dtype), bias)
+        if lora:
+            first, second = (weight_operand(matrix, dtype) for matrix in lora)
+            ctx.low_rank = add_low_rank(kernels, result, inputs, first, second, scale)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        dtype = ctx.dtype
-        grad = operand(gradient, dtype)
+        kernels, dtype = ctx.kernels, ctx.kernels.dtype
+        grad, (weight, *lora) = operand(gradient, dtype), ctx.weights
+
+        @cache
+        def inputs() -> Array:
+            return operand(ctx.recompute(*ctx.saved_tensor()), dtype)
+
+        @cache
+        def low_rank_grad() -> Array:
+            second = weight_operand(lora[1], dtype)
+            return operand(matmul(kernels, grad, second.T, scale=ctx.scale), dtype)
+
+        def hidden_grad() -> Tensor:
+            result = matmul(kernels, grad, weight_operand(weight, dtype).T)
+            if lora:
+                first = weight_operand(lora[0], dtype)
+                kernels.multiply(low_rank_grad(), first.T, as_array(result), adds=True)
+            return result
+
         grads = (
-            lambda: matmul(grad, weight_operand(ctx.weight, dtype).T),
-            lambda: matmul(operand(ctx.recompute(*ctx.saved_tensor()), dtype).T, grad),
+            hidden_grad,
+            lambda: matmul(kernels, inputs().T, grad),
             lambda: gradient.sum(0),
+            lambda: matmul(kernels, inputs().T, low_rank_grad()),
+            lambda: matmul(kernels, ctx.low_rank.T, grad),
         )
         return tuple(
             make_grad() if is_needed else None
             for make_grad, is_needed in zip(grads, ctx.needs_grad)
+            if is_needed is not None
         )
 
 
-def mean_squares(hidden: Tensor) -> Array:
-    rows = as_array(hidden)
-    return np.einsum("ij,ij->i", rows, rows) / np.float32(rows.shape[1])
-
-
-def rms_norm(hidden: Tensor, *, weight: Tensor, squares: Array, epsilon: float) -> Tensor:
+def rms_norm(kernels: Kernels, weight: Tensor, epsilon: float, hidden: Tensor) -> Tensor:
     result, values = empty_tensor(hidden.shape)
-    onednn.bind_rms_norm(as_array(hidden), squares, as_array(weight), epsilon, values)()
+    kernels.bind_rms_norm(as_array(hidden), as_array(weight), epsilon, values)()
     return result
 
 
 class RMSNorm(PyLayer):
-    """RMSNorm, given the rows' mean squares. It saves only its input."""
+    """RMSNorm on [rows, width]. It saves only its input."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, squares: Array, epsilon: float) -> Tensor:
+    def forward(
+        ctx: Any, kernels: Kernels, hidden: Tensor, weight: Tensor, epsilon: float
+    ) -> Tensor:
         ctx.save_for_backward(hidden.contiguous())
-        ctx.arguments = weight, squares, epsilon
+        ctx.arguments = kernels, weight, epsilon
         ctx.needs_grad = not hidden.stop_gradient, not weight.stop_gradient
-        return rms_norm(hidden, weight=weight, squares=squares, epsilon=epsilon)
+        return rms_norm(kernels, weight, epsilon, hidden)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, grad = as_array(*ctx.saved_tensor()), as_array(gradient)
-        weight, squares, epsilon = ctx.arguments
+        kernels, weight, epsilon = ctx.arguments
         results, values = zip(empty_tensor(rows.shape), empty_tensor(weight.shape))
-        onednn.rms_norm_backward(rows, squares, as_array(weight), epsilon, grad, *values)
+        kernels.rms_norm_backward(rows, as_array(weight), epsilon, grad, *values)
         return only_needed(results, ctx.needs_grad)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def swiglu(kernels: Kernels, gate: Tensor, up: Tensor) -> Tensor:
     result, values = empty_tensor(gate.shape)
-    onednn.bind_swiglu(as_array(gate), as_array(up), values)()
+    kernels.bind_swiglu(as_array(gate), as_array(up), values)()
     return result
 
 
@@ -137,130 +185,134 @@ class SwiGLU(PyLayer):
     """`silu(gate) * up`. It saves only its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: Kernels, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate.contiguous(), up.contiguous())
-        ctx.needs_grad = not gate.stop_gradient, not up.stop_gradient
-        return swiglu(gate, up)
+        ctx.kernels, ctx.needs_grad = kernels, (not gate.stop_gradient, not up.stop_gradient)
+        return swiglu(kernels, gate, up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up = ctx.saved_tensor()
-        gate_grad, values = empty_tensor(gate.shape)
-        elementwise_multiply(as_array(gradient), as_array(up), values)
-        onednn.silu_backward(as_array(gate), values, values)
-        return only_needed((gate_grad, swiglu(gate, gradient)), ctx.needs_grad)
-
-
-def build_rope(
-    cos: Tensor, sin: Tensor, interleaved: bool, rotate_rows: Callable[[Tensor, Any], Tensor]
-) -> Rotate:
-    """Build RoPE from a kernel that takes [positions x heads, dim] and (cos, sin, swap)."""
-    dim = cos.shape[1]
-
-    @cache
-    def tables(heads: int) -> tuple[Tensor, ...]:
-        # A row for each head, since broadcasting one in every layer is slower.
-        rows = (table.tile([1, heads]).reshape([-1, dim]) for table in (cos, sin))
-        return *rows, swap_matrix(dim, interleaved)
-
-    def rotate(heads: Tensor) -> Tensor:
-        return rotate_rows(heads.reshape([-1, dim]), tables(heads.shape[1])).reshape(heads.shape)
-
-    return lambda query, key: (rotate(query), rotate(key))
-
-
-@cache
-def swap_matrix(dim: int, interleaved: bool) -> Tensor:
-    """Return the matrix that takes each of RoPE's pairs (a, b) to (-b, a)."""
-    channels = np.arange(dim)
-    first, second = channels.reshape(-1, 2).T if interleaved else channels.reshape(2, -1)
-    swap = np.zeros((dim, dim), np.float32)
-    swap[second, first], swap[first, second] = -1, 1
-    return paddle.to_tensor(swap)
+        results, values = zip(empty_tensor(gradient.shape), empty_tensor(gradient.shape))
+        ctx.kernels.swiglu_backward(*map(as_array, (*ctx.saved_tensor(), gradient)), *values)
+        return only_needed(results, ctx.needs_grad)
 
 
 class RoPE(PyLayer):
-    """RoPE on rows of single heads. The backward pass rotates the other way."""
+    """RoPE on [positions, heads, dim]. The backward pass rotates the other way."""
 
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, tables: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        ctx.tables = tables
-        return _rotated(heads, tables, 1)
+    def forward(
+        ctx: Any, kernels: Kernels, heads: Tensor, angles: Array, interleaved: bool
+    ) -> Tensor:
+        ctx.rotate = partial(_rotated, kernels, angles, interleaved)
+        return ctx.rotate(heads, 1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _rotated(gradient, ctx.tables, -1)
+        return ctx.rotate(gradient, -1)
 
 
-def _rotated(heads: Tensor, tables: tuple[Tensor, ...], direction: int) -> Tensor:
-    rows, cos, sin, swap = map(as_array, (heads, *tables))
-    result, values = empty_tensor(rows.shape)
-    multiply(rows, swap, values, scale=direction)
-    elementwise_multiply(values, sin, values)
-    elementwise_multiply(rows, cos, values, adds=True)
+def _rotated(
+    kernels: Kernels, angles: Array, interleaved: bool, heads: Tensor, direction: int
+) -> Tensor:
+    result, values = empty_tensor(heads.shape)
+    kernels.bind_rope(
+        as_array(heads), angles, values, interleaved=interleaved, direction=direction
+    )()
     return result
 
 
 class HeadJob(NamedTuple):
-    """The labels to score, the chunks to take them in, and the matmuls' dtype."""
+    """The labels to score, the chunks to take them in, and the kernels to do it with."""
 
     labels: Array
     chunks: list[slice]
-    dtype: np.dtype[Any]
-    has_backward: bool = False
+    kernels: Kernels
 
 
 def label_results(hidden: Tensor, head: Tensor, job: HeadJob) -> Tensor:
     """Compute `Ops.label_results`."""
-    states, table = operand(hidden, job.dtype), weight_operand(head, job.dtype)
+    states, table = operand(hidden, job.kernels.dtype), weight_operand(head, job.kernels.dtype)
     result, values = empty_tensor((2, len(states)))
     for rows in job.chunks:
-        _, *values[:, rows] = _score_chunk(states[rows], table, job.labels[rows])
+        values[:, rows] = _score_chunk(job.kernels, states[rows], table, job.labels[rows])[1:]
     return result
 
 
-class LabelLogprobs(PyLayer):
+class FrozenHeadLogprobs(PyLayer):
+    """The labels' logprobs under a frozen head, which saves no logits.
+
+    A logprob depends on its own row alone. So the forward pass already makes each row's gradient,
+    and the backward pass only scales it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, job: HeadJob) -> Tensor:
+        labels, chunks, kernels = job
+        states, table = operand(hidden, kernels.dtype), weight_operand(weight, kernels.dtype)
+        result, logprobs = empty_tensor([len(states)])
+        ctx.by_row = empty(hidden.shape)
+        for rows in chunks:
+            logit_grads, logprobs[rows], _ = _score_chunk(
+                kernels, states[rows], table, labels[rows]
+            )
+            kernels.multiply(cast(logit_grads, kernels.dtype), table, ctx.by_row[rows])
+            del logit_grads
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        result, values = empty_tensor(ctx.by_row.shape)
+        np.multiply(ctx.by_row, -as_array(gradient)[:, None], values)
+        return result, None
+
+
+class TrainedHeadLogprobs(PyLayer):
     """The LM head and the labels' logprobs, in chunks, so that all logits never exist at once."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, job: HeadJob) -> Tensor:
         ctx.save_for_backward(hidden.contiguous())
         ctx.weight, ctx.job, ctx.kept = weight, job, {}
-        ctx.needs_grad = not hidden.stop_gradient, not weight.stop_gradient
-        states, table = operand(hidden, job.dtype), weight_operand(weight, job.dtype)
+        ctx.needs_grad = not hidden.stop_gradient, True
+        labels, chunks, kernels = job
+        states, table = operand(hidden, kernels.dtype), weight_operand(weight, kernels.dtype)
         result, logprobs = empty_tensor([len(states)])
-        for number, rows in enumerate(job.chunks):
-            logit_grads, logprobs[rows], _ = _score_chunk(states[rows], table, job.labels[rows])
-            if job.has_backward and number < KEPT_CHUNKS:
-                ctx.kept[number] = cast(logit_grads, job.dtype)
+        for number, rows in enumerate(chunks):
+            logit_grads, logprobs[rows], _ = _score_chunk(
+                kernels, states[rows], table, labels[rows]
+            )
+            if number < KEPT_CHUNKS:
+                ctx.kept[number] = cast(logit_grads, kernels.dtype)
             del logit_grads
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         [hidden] = ctx.saved_tensor()
-        labels, chunks, dtype, _ = ctx.job
-        table, trains_weight = weight_operand(ctx.weight, dtype), ctx.needs_grad[1]
+        labels, chunks, kernels = ctx.job
+        dtype = kernels.dtype
+        table = weight_operand(ctx.weight, dtype)
         # The gradient scales the small side of each matmul, not the logits.
         scales = -as_array(gradient)[:, None]
         scaled = cast(as_array(hidden) * scales, dtype)
-        hidden_grad, by_row = empty_tensor(hidden.shape)
-        weight_grad, by_token = empty_tensor(table.shape) if trains_weight else (None, table)
+        grads, (by_row, by_token) = zip(empty_tensor(hidden.shape), empty_tensor(table.shape))
         for number, rows in enumerate(chunks):
             logit_grads = ctx.kept.pop(number, None)
             if logit_grads is None:
                 states = cast(as_array(hidden)[rows], dtype)
-                logit_grads = cast(_score_chunk(states, table, labels[rows])[0], dtype)
-            multiply(logit_grads, table, by_row[rows])
-            if trains_weight:
-                multiply(logit_grads.T, scaled[rows], by_token, adds=number > 0)
+                logit_grads = cast(_score_chunk(kernels, states, table, labels[rows])[0], dtype)
+            kernels.multiply(logit_grads, table, by_row[rows])
+            kernels.multiply(logit_grads.T, scaled[rows], by_token, adds=number > 0)
         by_row *= scales
-        return hidden_grad if ctx.needs_grad[0] else None, weight_grad
+        return only_needed(grads, ctx.needs_grad)
 
 
-def _score_chunk(states: Array, table: Array, labels: Array) -> tuple[Array, Array, Array]:
+def _score_chunk(
+    kernels: Kernels, states: Array, table: Array, labels: Array
+) -> tuple[Array, Array, Array]:
     """Return the probabilities less 1 at each label, the logprobs, and which labels are top-1."""
-    values = as_array(matmul(states, table.T))
+    values = as_array(matmul(kernels, states, table.T))
     rows = np.arange(len(labels))
     likeliest = values.argmax(1)
     with np.errstate(all="ignore"):  # A run that diverges says so itself.

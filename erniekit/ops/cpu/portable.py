@@ -8,6 +8,7 @@ calls some of this too, for inputs that are too small for oneDNN.
 import itertools
 import math
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +20,10 @@ from paddle.nn import functional
 
 from erniekit.ops.attention import Attend, Attention, AttentionLayout, additive_mask, only_needed
 from erniekit.ops.cpu import layers, threads
-from erniekit.ops.cpu.arrays import upcast
+from erniekit.ops.cpu.arrays import as_tensor, upcast
 from erniekit.ops.cpu.attention import attention_blocks, vision_attention
 from erniekit.ops.cpu.gated_delta import CpuGatedDelta
+from erniekit.ops.cpu.kernels import swap_matrix
 from erniekit.ops.cpu.logits import CpuLogits
 from erniekit.ops.cpu.threads import partition, run_on_threads
 from erniekit.ops.gated_delta import DeltaLayout, DeltaShape, GatedDelta
@@ -64,7 +66,19 @@ class PortableCpuOps(Ops):
         return _gate_derivative(sigmoid, activated, up), activated
 
     def rope(self, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Rotate:
-        return layers.build_rope(cos, sin, interleaved, RoPE.apply)
+        dim = cos.shape[1]
+        swap = as_tensor(swap_matrix(dim, interleaved))
+
+        @cache
+        def tables(heads: int) -> tuple[Tensor, ...]:
+            # A row for each head, since broadcasting one in every layer is slower.
+            return *(table.tile([1, heads]).reshape([-1, dim]) for table in (cos, sin)), swap
+
+        def rotate(heads: Tensor) -> Tensor:
+            rows = _RoPE.apply(heads.reshape([-1, dim]), tables(heads.shape[1]))
+            return rows.reshape(heads.shape)
+
+        return lambda query, key: (rotate(query), rotate(key))
 
     def attention(self, layout: AttentionLayout) -> Attention:
         if layout.shape.window or layout.shape.has_sinks:
@@ -157,7 +171,7 @@ def _gate_derivative(sigmoid: Tensor, activated: Tensor, up: Tensor) -> Tensor:
     return (activated + sigmoid).subtract_(activated * sigmoid).multiply_(up)
 
 
-class RoPE(PyLayer):
+class _RoPE(PyLayer):
     """RoPE on rows of single heads. The matrix `swap` takes each pair (a, b) to (-b, a)."""
 
     @staticmethod

@@ -20,6 +20,7 @@ from erniekit.models.decoder import Decoder, DecoderLayer
 from erniekit.models.layers import select_rows
 from erniekit.models.lora import LoRA, add_adapters, get_adapters
 from erniekit.ops.attention import SequenceSlice
+from erniekit.ops.cpu.compiled_attention import CachedAttention
 from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kv_attention import InPlaceAttention
 from erniekit.ops.fused import dtype_name
@@ -54,7 +55,8 @@ def adapted(folder, stored, computed):
     add_adapters(model, dict.fromkeys(paths, LoRA(rank=2, alpha=3)))
     for layer in get_adapters(model).values():
         layer.lora_B.set_value(paddle.randn(layer.lora_B.shape) / 10)
-    loader.keep_frozen_in_bf16(stored)
+    if stored == "bfloat16":
+        loader.keep_frozen_in_bf16(stored)
     loader.fill_all()
     assert dtype_name(model.projections()[0]) == stored
     return model
@@ -65,7 +67,7 @@ def adapted(folder, stored, computed):
 )
 @pytest.mark.parametrize("name", CAPTURED)
 def test_a_decode_graph_with_adapters_gives_the_logits_of_a_plain_pass(
-    model, bfloat16, name, stored, computed, graphs, monkeypatch
+    model, bfloat16, cpu_ops, name, stored, computed, graphs, monkeypatch
 ):
     loaded = adapted(cases.family_folder(name), stored, computed)
     drawn = spy_on_logits(monkeypatch, itertools.cycle(range(3)).__next__)
@@ -158,7 +160,7 @@ def test_a_decoder_with_its_own_hidden_states_generates_the_references_tokens(mo
     assert_falls_back(model, graphs, decoder=Negated)
 
 
-def test_a_sequence_with_nans_harms_no_other(model):
+def test_a_sequence_with_nans_harms_no_other(model, cpu_ops):
     loaded = load(model)
     config = loaded.config.layers[0].mixer
     cache = KVCache(loaded)
@@ -169,7 +171,7 @@ def test_a_sequence_with_nans_harms_no_other(model):
         array[:40] = np.nan
     sequences = [SequenceSlice(cache.take(new), new) for new in (40, 8, 1)]
     attention = cache.prepare(sequences)
-    assert isinstance(attention, InPlaceAttention)
+    assert isinstance(attention, InPlaceAttention | CachedAttention)
     attend = attention.on_device({})
     np.testing.assert_allclose(attend(0, *map(paddle.to_tensor, given)).numpy()[40:], 1, atol=1e-6)
 

@@ -17,7 +17,7 @@ from erniekit.ops.attention import AttentionLayout, AttentionShape
 from erniekit.ops.cpu import onednn, threads
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, as_array, dithered, empty_tensor
 from erniekit.ops.cpu.backend import OneDnnOps
-from erniekit.ops.reference import Ops
+from erniekit.ops.reference import LoRAWeights, Ops
 from erniekit.utils import cpu
 
 
@@ -65,16 +65,17 @@ def random_forest(random, length):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_two_layers_of_attention_on_any_forest_equal_the_reference(dtype, seed, monkeypatch):
+def test_two_layers_of_attention_on_any_forest_equal_the_reference(
+    cpu_ops, dtype, seed, monkeypatch
+):
     monkeypatch.setattr(threads, "max_workers", lambda: 1 + seed % 3)
     random = np.random.default_rng(seed)
     length, (heads, kv_heads) = (
         int(random.choice([3, 200, 500])),
         [(4, 2), (3, 1), (2, 2)][seed % 3],
     )
-    layout = AttentionLayout(
-        random_forest(random, length), [length], AttentionShape(heads, kv_heads, 8)
-    )
+    shape = AttentionShape(heads, kv_heads, 8, window=[None, 20][seed // 4])
+    layout = AttentionLayout(random_forest(random, length), [length], shape)
     values = [random.normal(size=(length, n, 8)) for n in (heads, kv_heads, kv_heads, heads)]
 
     def run(ops):
@@ -87,7 +88,7 @@ def test_two_layers_of_attention_on_any_forest_equal_the_reference(dtype, seed, 
         (result * result_grad).sum().backward()
         return [part.numpy() for part in (result, query.grad, key.grad, value.grad)]
 
-    error = worst_error(run(OneDnnOps(dtype.name)), run(Ops()))
+    error = worst_error(run(cpu_ops(dtype.name)), run(Ops()))
     assert error < 1e-5 if dtype == FLOAT32 else 1e-4 < error < 3e-2
 
 
@@ -97,9 +98,9 @@ def test_a_label_far_below_the_likeliest_keeps_its_logprob(dtype):
     assert results.tolist() == [[-512, 0], [0, 1]]
 
 
-def test_a_gate_far_from_zero_has_a_finite_gradient():
+def test_a_gate_far_from_zero_has_a_finite_gradient(cpu_ops):
     gate = paddle.to_tensor([[-200.0, 200.0]], stop_gradient=False)
-    OneDnnOps("float32").swiglu(gate, paddle.ones([1, 2])).sum().backward()
+    cpu_ops("float32").swiglu(gate, paddle.ones([1, 2])).sum().backward()
     assert gate.grad.tolist() == [[0, 1]]
 
 
@@ -130,11 +131,28 @@ def test_a_step_that_the_nearest_value_would_lose_shows_in_the_mean(weight, step
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (2, 3, 4)])
-def test_a_linear_layer_takes_what_paddles_does(dtype, shape):
-    hidden, weight, ops = paddle.ones(shape), paddle.ones([4, 5]), OneDnnOps(dtype.name)
+def test_a_linear_layer_takes_what_paddles_does(cpu_ops, dtype, shape):
+    hidden, weight, ops = paddle.ones(shape), paddle.ones([4, 5]), cpu_ops(dtype.name)
     result = ops.linear(hidden, weight)
     np.testing.assert_array_equal(result.numpy(), np.full((*shape[:-1], 5), 4))
     assert ops.swiglu(result, result).shape == result.shape
+
+
+@pytest.mark.parametrize("trained", ["hidden a b", "a b", "hidden weight bias a b", "bias b"])
+def test_a_linear_layer_with_lora_has_the_references_gradients(cpu_ops, dtype, trained):
+    shapes = {"hidden": (70, 24), "weight": (24, 40), "bias": (40,), "a": (24, 4), "b": (4, 40)}
+
+    def run(ops):
+        paddle.seed(0)
+        given = {name: paddle.randn(shape) for name, shape in shapes.items()}
+        for name in trained.split():
+            given[name].stop_gradient = False
+        hidden, weight, bias, a, b = given.values()
+        result = ops.linear_with_lora(hidden, weight, bias, LoRAWeights(a, b, 1.5))
+        (result * paddle.randn(result.shape)).sum().backward()
+        return [result.numpy(), *(given[name].grad.numpy() for name in trained.split())]
+
+    assert worst_error(run(cpu_ops(dtype.name)), run(Ops())) < (1e-6 if dtype == FLOAT32 else 1e-2)
 
 
 def test_an_input_that_changes_in_place_is_read_again(dtype):
@@ -163,7 +181,8 @@ def test_with_avx2_no_kernel_is_one_of_the_slow_fallbacks(config, tmp_path):
 import erniekit.device
 erniekit.device.import_paddle()
 from erniekit.checkpoint import loading
-from erniekit.ops.cpu import onednn
+from erniekit.ops.cpu import compiled, onednn
+compiled.library = lambda: None
 loading.MIN_BF16_WEIGHTS = onednn._MIN_CAST_VALUES = 0
 """
     folder = tiny.write_model(tmp_path / "narrow")
