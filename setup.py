@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 files = sorted(Path("erniekit/ops/cpu/csrc").glob("*.[ch]"))
-# As in erniekit/ops/cpu/compiled.py. A checkout so never loads a build of other sources.
+# compiled.py looks for this name, so it does not load a build that is older than the sources.
 checksum = zlib.crc32(b"".join(file.read_bytes() for file in files))
 kernels = Extension(
     f"erniekit.ops.cpu._kernels_{checksum:08x}",

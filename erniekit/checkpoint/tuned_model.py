@@ -201,7 +201,7 @@ def load_for_generation(
         loader.keep_in_bf16([model.head.weight])
     _load_for_inference(model, loader, runtime, merges=merges)
     for weight in model.projections():
-        if weight.ndim == 2 and not get_quantized(weight) and (packed := model.ops.pack(weight)):
+        if weight.ndim == 2 and not get_quantized(weight) and (packed := model.ops.prepack(weight)):
             set_quantized(weight, packed)
             weight._clear_data()
     return model
@@ -212,7 +212,7 @@ def _load_for_inference(
 ) -> None:
     merges = merges and runtime.compute_dtype == "float32"
     to_merge = list(get_adapters(model).values()) if merges else []
-    if model.ops.reads_bf16_in_place:  # Decoding waits for memory, and so reads half as much.
+    if model.ops.reads_bf16_in_place:  # Decoding is bound by the bytes that it reads.
         changed = {layer.weight.name for layer in to_merge}
         loader.keep_in_bf16(w for w in model.projections() if w.name not in changed)
     _load_base_weights(model, loader, runtime)

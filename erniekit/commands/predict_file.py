@@ -17,7 +17,6 @@ from erniekit.commands.predict_job import (
     PredictInput,
     PredictJob,
     PredictResult,
-    Result,
     Row,
     adapter_digests,
     sorted_windows,
@@ -285,18 +284,18 @@ class _GenerationJob(PredictJob[Prompt]):
         scores = scoring.score(list(scored.values()))
         row_scores = dict(zip(scored, scores.rows)) if self._args.eval_metrics else {}
 
-        def results() -> Iterator[Result]:
+        def results() -> Iterator[dict[str, Any]]:
             for number, row in enumerate(rows):
                 if row.prompt is None:
-                    yield row.fields, {"prediction": None, "error": row.error}
+                    yield {"prediction": None, "error": row.error}
                     continue
                 own = {f"eval_{name}": score for name, score in row_scores.get(number, {}).items()}
-                yield row.fields, _answer_fields(answers[number], row.prompt) | own
+                yield _answer_fields(answers[number], row.prompt) | own
 
         added_names = [*_ADDED_FIELDS, *(f"eval_{name}" for name in scoring.row_metrics)]
         if not self._sampling.confidence:
             added_names.remove("confidence")
-        self._write(results(), added_names)
+        self._write(rows, results(), added_names)
         for warning in scores.warnings:
             self._on_note(warning)
         return scores.metrics

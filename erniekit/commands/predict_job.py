@@ -38,8 +38,6 @@ _PROMPTS_AT_ONCE = 4096
 
 #: What a model is given of one row.
 Input = TypeVar("Input")
-#: A row's own fields, and those that the output adds to them.
-Result = tuple[dict[str, Any], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,6 +77,20 @@ class PredictInput(NamedTuple):
     name: str
     scans: Scans | None = None
     question: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _OutputRows:
+    """The input's rows with their added fields, joined anew for each pass over them."""
+
+    rows: DiskList[Row[Any]]
+    added: DiskList[dict[str, Any]]
+    #: New names for the input's fields.
+    renamed: dict[str, str]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for row, added in zip(self.rows, self.added):
+            yield {self.renamed.get(name, name): v for name, v in row.fields.items()} | added
 
 
 class PredictJob(Generic[Input]):
@@ -211,14 +223,13 @@ class PredictJob(Generic[Input]):
             **({} if self._show_progress else {"disable": True}),  # Else TQDM_DISABLE decides.
         )
 
-    def _write(self, results: Iterable[Result], added_names: list[str]) -> None:
-        """Write each row's fields with those that are added to it, whose columns come last."""
-        results = DiskList(results)
-        names = {name for fields, _ in results for name in fields}
-        renamed = self._rename_clashing_fields(names, set(added_names))
-        merged = DiskList(
-            {renamed.get(name, name): value for name, value in fields.items()} | added
-            for fields, added in results
+    def _write(
+        self, rows: DiskList[Row[Input]], added: Iterable[dict[str, Any]], added_names: list[str]
+    ) -> None:
+        """Write each row with the fields that are `added` to it, whose columns come last."""
+        names = {name for row in rows for name in row.fields}
+        merged = _OutputRows(
+            rows, DiskList(added), self._rename_clashing_fields(names, set(added_names))
         )
         self._output.check_replaceable()
         write_rows(self._output.path, merged, added_names)

@@ -15,7 +15,6 @@ from erniekit.commands.predict_job import (
     PredictInput,
     PredictJob,
     PredictResult,
-    Result,
     Row,
     adapter_digests,
     sorted_windows,
@@ -249,18 +248,18 @@ class ScoringJob(PredictJob[_Scored]):
         """Write the output. Return the accuracy and the margin, if there are pairs."""
         margins = []
 
-        def results() -> Iterator[Result]:
+        def results() -> Iterator[dict[str, Any]]:
             for row, logits in _with_logits(rows, progress):
                 if not (rewards := [reward for [reward] in logits]):
-                    yield row.fields, {"error": row.error}
+                    yield {"error": row.error}
                     continue
                 if len(rewards) == 2:
                     margins.append(rewards[0] - rewards[1])
-                yield row.fields, dict(zip(_SCORE_FIELDS[len(rewards)], rewards))
+                yield dict(zip(_SCORE_FIELDS[len(rewards)], rewards))
 
         counts = sorted({len(row.prompt.sequences) for row in rows if row.prompt})
         names = [name for count in counts for name in _SCORE_FIELDS[count]]
-        self._write(results(), [*names, "error"])
+        self._write(rows, results(), [*names, "error"])
         if not margins:
             return {}
         accuracy = float(np.mean(np.sign(margins)) + 1) / 2  # As in training, a tie counts half.
@@ -279,20 +278,22 @@ class ScoringJob(PredictJob[_Scored]):
         scores = scoring.score(list(scored.values()))
         row_scores = dict(zip(scored, scores.rows)) if self._args.eval_metrics else {}
 
-        def results() -> Iterator[Result]:
+        def results() -> Iterator[dict[str, Any]]:
             for number, (row, logits) in enumerate(_with_logits(rows, progress)):
                 if row.prompt is None:
-                    yield row.fields, {"prediction": None, "error": row.error}
+                    yield {"prediction": None, "error": row.error}
                     continue
                 label, confidence = likeliest_class(np.array(logits[0]), self._head.labels)
                 added: dict[str, Any] = {"prediction": label, "confidence": confidence}
                 if row.prompt.reference:
                     added["reference"] = row.prompt.reference
                 own = {f"eval_{name}": score for name, score in row_scores.get(number, {}).items()}
-                yield row.fields, added | own
+                yield added | own
 
         metric_names = [f"eval_{name}" for name in scoring.row_metrics]
-        self._write(results(), ["prediction", "confidence", "reference", "error", *metric_names])
+        self._write(
+            rows, results(), ["prediction", "confidence", "reference", "error", *metric_names]
+        )
         for warning in scores.warnings:
             self._on_note(warning)
         return scores.metrics

@@ -235,7 +235,7 @@ def set_quantized(weight: Tensor, packed: quantization.QuantizedWeight) -> None:
 
 
 def get_quantized(weight: Tensor) -> quantization.QuantizedWeight | None:
-    """Return the values of a quantised weight, or None for any other."""
+    """Return the values of a weight that is quantised or prepacked, or None for any other."""
     return getattr(weight, "packed", None)
 
 

@@ -105,7 +105,7 @@ class Ops:
         """Quantise a linear layer's [out, in] matrix. `kind` is a `compute_type`."""
         return QUANTIZED_TYPES[kind](matrix)
 
-    def pack(self, weight: Tensor) -> QuantizedWeight | None:
+    def prepack(self, weight: Tensor) -> QuantizedWeight | None:
         """Return a linear layer's weight in a layout that generates faster, if there is one."""
         return None
 

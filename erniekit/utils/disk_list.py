@@ -38,6 +38,7 @@ class DiskList(Generic[Item]):
         return len(self._offsets) - 1
 
     def __getitem__(self, number: int) -> Item:
+        number = range(len(self))[number]
         start, end = self._offsets[number], self._offsets[number + 1]
         content = os.pread(self._file.fileno(), end - start, start)
         return _Unpickler(io.BytesIO(content), self._referenced).load()

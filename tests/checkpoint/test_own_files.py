@@ -157,7 +157,8 @@ def test_predict_clears_its_own_leftovers_alone(cli, model, data, tmp_path):
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["a.xlsx", "a.jsonl", "a.csv", "my-model"])
 def test_a_failed_write_is_one_line_with_the_files_name(model, data, tmp_path, name):
-    rows = data([chat("q", "a") | {"note": os.urandom(3000).hex()} for _ in range(9)])
+    # Every format escapes these, so the output is beyond the limit, and the temporary file is not.
+    rows = data([chat("q", "a") | {"note": '"\x01' * 1200} for _ in range(9)])
     words = ["predict", model, rows, "--max-new-tokens", 1] if "." in name else ["export", model]
     limited = ["bash", "-c", 'ulimit -f 30; exec "$@"', "bash", sys.executable, "-m", "erniekit"]
     printed = run(*words, "-o", tmp_path / name, command=limited, exit_code=1)

@@ -32,8 +32,8 @@ from erniekit.ops.reference import CapturedLayers, LayerFn, LoRAWeights, Ops, Ro
 
 #: For fewer rows, rounding a float32 weight takes longer than its matmul.
 _MIN_ROWS_TO_ROUND = 64
-#: The operations that are compiled only where our matmul is as fast as oneDNN's.
-_NEED_FULL_SPEED = ("attention", "tower_attention", "experts")
+#: The operations that are compiled only under `CompiledKernels.matches_onednn`.
+_MOSTLY_MATMULS = ("attention", "tower_attention", "experts")
 
 
 class OneDnnOps(Ops):
@@ -207,9 +207,9 @@ class CompiledOps(OneDnnOps):
 
     def __init__(self, dtype: str) -> None:
         super().__init__(dtype)
-        self.reads_bf16_in_place = self._kernels.has_full_speed
-        if not self._kernels.has_full_speed:
-            kept = {key: OneDnnOps.implementations[key] for key in _NEED_FULL_SPEED}
+        self.reads_bf16_in_place = self._kernels.matches_onednn
+        if not self._kernels.matches_onednn:
+            kept = {key: OneDnnOps.implementations[key] for key in _MOSTLY_MATMULS}
             self.implementations = {**self.implementations, **kept}
 
     def quantize(self, kind: str, matrix: Array) -> QuantizedWeight:
@@ -217,11 +217,11 @@ class CompiledOps(OneDnnOps):
             return _CompiledInt8(matrix, self)
         return super().quantize(kind, matrix)
 
-    def pack(self, weight: Tensor) -> QuantizedWeight | None:
-        return _PackedWeight(weight, self._kernels) if self._kernels.has_full_speed else None
+    def prepack(self, weight: Tensor) -> QuantizedWeight | None:
+        return _PrepackedWeight(weight, self._kernels) if self._kernels.matches_onednn else None
 
     def attention(self, layout: AttentionLayout) -> Attention:
-        if layout.shape.has_sinks or not self._kernels.has_full_speed:
+        if layout.shape.has_sinks or not self._kernels.matches_onednn:
             return super().attention(layout)
         return compiled_attention.ForestAttention(layout)
 
@@ -229,12 +229,12 @@ class CompiledOps(OneDnnOps):
         return None if layout.shape.has_sinks else compiled_attention.CachedAttention(layout)
 
     def tower_attention(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if not self._kernels.has_full_speed:
+        if not self._kernels.matches_onednn:
             return vision_attention(query, key, value)
         return compiled_attention.vision_attention(query, key, value)
 
     def _unrounded_logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        if paddle.is_grad_enabled():
+        if paddle.is_grad_enabled() or not hidden.size:
             return super()._unrounded_logits(hidden, self._paddle_ops.cast(head, hidden.dtype))
         return layers.matmul(self._kernels, as_array(hidden), as_array(head).T)
 
@@ -254,21 +254,25 @@ class _CompiledInt8(Int8):
         return super().linear(hidden, matmul)
 
 
-class _PackedWeight(QuantizedWeight):
-    """A weight's exact values, in the order in which the matmul reads them. It has no gradient."""
+class _PrepackedWeight(QuantizedWeight):
+    """A weight's exact values, in the order in which the matmul reads them.
+
+    It stands where a quantised weight would, and only multiplies, without a gradient.
+    """
 
     def __init__(self, weight: Tensor, kernels: compiled.CompiledKernels) -> None:
-        self._height = weight.shape[1]
-        self._bind = partial(kernels.bind_packed_matmul, panels=compiled.pack(as_array(weight)))
+        self._outputs, panels = weight.shape[1], compiled.prepack(as_array(weight))
+        self._bind = partial(kernels.bind_prepacked_matmul, panels=panels)
 
     def linear(self, hidden: Tensor, matmul: Callable[..., Tensor]) -> Tensor:
-        return _multiplied(self._bind, hidden, self._height)
+        return _multiplied(self._bind, hidden, self._outputs)
 
 
 def _multiplied(bind: Callable[..., Call], hidden: Tensor, outputs: int) -> Tensor:
-    shape = hidden.shape[0], outputs
+    """Run a matmul with a weight that `bind` has, or record it in a decode graph."""
     if isinstance(hidden, TracedTensor):
-        return hidden.apply(bind, shape)
-    result, values = empty_tensor(shape)
-    bind(as_array(hidden), result=values)()
+        return hidden.apply(bind, (hidden.shape[0], outputs))
+    result, values = empty_tensor((*hidden.shape[:-1], outputs))
+    if values.size:
+        bind(as_array(hidden).reshape(-1, hidden.shape[-1]), result=values.reshape(-1, outputs))()
     return result

@@ -47,7 +47,10 @@ def library() -> Any:
     built = importlib.util.find_spec(f"{__package__}._kernels_{checksum:08x}")
     if not (built and has_instructions(AVX2)):
         return None
-    kernels = ctypes.CDLL(built.origin)
+    try:
+        kernels = ctypes.CDLL(built.origin)
+    except OSError:  # It was built on a system with another C library.
+        return None
     kernels.use_openmp(*(getattr(_openmp(), name) for name in _OPENMP_FUNCTIONS))
     return kernels
 
@@ -96,7 +99,7 @@ def suits_int8_matmul(shape: tuple[int, ...]) -> bool:
     return all(side % _INT8_MULTIPLE == 0 for side in shape)
 
 
-def pack(weight: Array) -> Array:
+def prepack(weight: Array) -> Array:
     """Lay out a weight, [inputs, outputs], in the order in which a matmul reads it."""
     if padding := -weight.shape[1] % _PANEL_WIDTH:
         weight = np.pad(weight, [(0, 0), (0, padding)])
@@ -118,8 +121,8 @@ class CompiledKernels(Kernels):
 
     def __init__(self, dtype: str) -> None:
         super().__init__(dtype)
-        #: Whether our matmul, which attention uses too, is about as fast as oneDNN's on many rows.
-        self.has_full_speed = self.dtype == FLOAT32 and not has_instructions(AVX512)
+        #: Whether our matmul, which attention uses too, is as fast as oneDNN's on many rows.
+        self.matches_onednn = self.dtype == FLOAT32 and not has_instructions(AVX512)
 
     def bind_matmul(
         self, left: Array, right: Array, result: Array, *, scale: float = 1, adds: bool = False
@@ -134,18 +137,18 @@ class CompiledKernels(Kernels):
     def _is_faster(self, left: Array, right: Array) -> bool:
         if left.dtype != FLOAT32 or not (left.size and right.size):
             return False
-        if not self.has_full_speed:
+        if not self.matches_onednn:
             return len(left) <= _FEW_ROWS
         if min(len(left), *right.shape) <= _THIN:
             return True
         return left.flags.c_contiguous and (len(left) < _MANY_ROWS or right.dtype == BFLOAT16)
 
-    def bind_packed_matmul(self, rows: Array, panels: Array, result: Array) -> Call:
-        """Multiply by what `pack` has returned."""
+    def bind_prepacked_matmul(self, rows: Array, panels: Array, result: Array) -> Call:
+        """Multiply by what `prepack` has returned."""
         (height, depth), width = rows.shape, result.shape[1]
         assert panels.shape == (math.ceil(width / _PANEL_WIDTH), depth, _PANEL_WIDTH)
         assert len(result) == height and rows.dtype == FLOAT32
-        return bind("matmul_packed", rows, panels, result, panels.itemsize, height, depth, width)
+        return bind("matmul_prepacked", rows, panels, result, panels.itemsize, height, depth, width)
 
     def bind_int8_matmul(self, rows: Array, codes: Array, scales: Array, result: Array) -> Call:
         """Multiply by int8 `codes`, [outputs, inputs], each row of which has a scale."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
+from paddle.base.framework import EagerParamBase
 
 from erniekit.ops.attention import Attend
 from erniekit.ops.cpu.arrays import FLOAT32, Array, as_array, as_tensor, empty
@@ -58,8 +59,13 @@ class TracedTensor:
     def reshape(self, shape: Sequence[int]) -> "TracedTensor":
         return TracedTensor(self._graph, self.array.reshape(shape))
 
-    def __add__(self, other: "TracedTensor") -> "TracedTensor":
-        return self._elementwise(np.add, other.array)
+    def __add__(self, other: "TracedTensor | Tensor") -> "TracedTensor":
+        """A tensor must be a parameter, such as a bias, since it is read again in each replay."""
+        if isinstance(other, TracedTensor):
+            return self._elementwise(np.add, other.array)
+        if not isinstance(other, EagerParamBase):
+            raise TypeError(f"The decode graph cannot add {type(other)}.")
+        return self._elementwise(np.add, as_array(other))
 
     def __mul__(self, factor: float | Array) -> "TracedTensor":
         return self._elementwise(np.multiply, factor)

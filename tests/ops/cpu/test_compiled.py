@@ -20,6 +20,7 @@ from erniekit.ops.attention import AttentionShape, SequenceSlice
 from erniekit.ops.cpu import compiled
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32
 from erniekit.ops.cpu.backend import CompiledOps, OneDnnOps
+from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kernels import Kernels
 from erniekit.ops.kv_attention import KVTables
 from erniekit.ops.reference import Ops
@@ -67,14 +68,14 @@ def test_a_matmul_of_any_shape_strides_and_dtype_equals_numpy(kernels, monkeypat
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
-def test_a_packed_weight_gives_the_product_of_the_plain_one(kernels, dtype):
+def test_a_prepacked_weight_gives_the_product_of_the_plain_one(kernels, dtype):
     random = np.random.default_rng(1)
     for height in [0, *HEIGHTS] * 2:
         depth, width = random.choice(SIDES, 2)
         rows = random.standard_normal((height, depth), np.float32)
         weight = random.standard_normal((depth, width), np.float32).astype(dtype)
         memory = np.full((height + 1, width), np.nan, np.float32)
-        kernels.bind_packed_matmul(rows, compiled.pack(weight), memory[:-1])()
+        kernels.bind_prepacked_matmul(rows, compiled.prepack(weight), memory[:-1])()
         np.testing.assert_allclose(memory[:-1], rows @ weight.astype(float), atol=2e-4)
         assert np.isnan(memory[-1]).all()
 
@@ -170,7 +171,7 @@ def test_attention_over_scattered_slots_equals_the_reference(kernels, seed):
 
 
 @pytest.mark.parametrize("quantisation", [None, "wint8"])
-@pytest.mark.parametrize("name", ["qwen2", "mistral"])  # Stored in bf16 or float32.
+@pytest.mark.parametrize("name", ["qwen2", "mistral"])  # With biases and without.
 def test_weights_that_are_laid_out_for_generation_give_the_logits_of_a_plain_pass(
     model, name, quantisation, monkeypatch
 ):
@@ -178,8 +179,11 @@ def test_weights_that_are_laid_out_for_generation_give_the_logits_of_a_plain_pas
     runtime = Runtime(device="cpu", quantisation=quantisation)
     fast = load_for_generation(files, None, runtime, 0, merges=True)
     assert not any(weight._is_initialized() for weight in fast.projections())
+    replays, replay = [], DecodeGraph.replay
+    monkeypatch.setattr(DecodeGraph, "replay", lambda *given: replays.append(1) or replay(*given))
     drawn = spy_on_logits(monkeypatch, lambda: 1)
     [request] = Scheduler(fast, 1, 99).answer(rows_for(model, [cases.IDS[:9]], max_new_tokens=3))
+    assert len(replays) == 2
     plain = fast if quantisation else load(cases.family_folder(name))
     np.testing.assert_allclose(
         drawn, logits(plain, request.ids[:11])[8:], atol=2e-3 if quantisation else 1e-4

@@ -38,8 +38,9 @@ static Buffers buffers_of_this_thread(const Shape *shape) {
     float *queries = shape->scratch + omp_get_thread_num() * shape->scratch_size;
     float *gathered = queries + 2 * by_query, *scores = gathered + 3 * by_key;
     Size *lists = (Size *)(scores + 2 * rows * keys);
-    return (Buffers){queries, queries + by_query, gathered, gathered + by_key, gathered + 2 * by_key,
-                     scores, scores + rows * keys, lists, lists + shape->max_queries};
+    return (Buffers){
+        queries, queries + by_query,   gathered, gathered + by_key,         gathered + 2 * by_key,
+        scores,  scores + rows * keys, lists,    lists + shape->max_queries};
 }
 
 INLINE Matrix matrix(float *values, Size height, Size width, Size down) {
@@ -57,7 +58,8 @@ INLINE void copy(float *to, const float *from, Size count) {
 }
 
 // Gather `width` values from each listed row of a table.
-static void gather(float *to, const float *table, Size down, const Size *list, Size count, Size width) {
+static void gather(float *to, const float *table, Size down, const Size *list, Size count,
+                   Size width) {
     for (Size i = 0; i < count; i++) {
         const float *later = table + list[MIN(i + ROWS_AHEAD, count - 1)] * down;
         for (Size j = 0; j < width; j += CACHE_LINE / sizeof(float)) __builtin_prefetch(later + j);
@@ -65,11 +67,13 @@ static void gather(float *to, const float *table, Size down, const Size *list, S
     }
 }
 
-static void scatter(const float *from, float *table, Size down, const Size *list, Size count, Size width) {
+static void scatter(const float *from, float *table, Size down, const Size *list, Size count,
+                    Size width) {
     for (Size i = 0; i < count; i++) copy(table + list[i] * down, from + i * width, width);
 }
 
-static Matrix gather_padded(float *to, const float *table, Size down, const Size *list, Size count, Size dim) {
+static Matrix gather_padded(float *to, const float *table, Size down, const Size *list, Size count,
+                            Size dim) {
     Size padded = round_up(count, KEY_MULTIPLE);
     gather(to, table, down, list, count, dim);
     memset(to + count * dim, 0, (padded - count) * dim * sizeof(float));
@@ -95,9 +99,11 @@ static void softmax(float *scores, Size width) {
 // Turn the gradient of softmax's result into that of its input.
 static void softmax_backward(const float *weights, float *grads, Size width) {
     Vector mean = splat(0);
-    for (Size i = 0; i < width; i += LANES) mean = multiply_add(load(weights + i), load(grads + i), mean);
+    for (Size i = 0; i < width; i += LANES)
+        mean = multiply_add(load(weights + i), load(grads + i), mean);
     mean = splat(sum_lanes(mean));
-    for (Size i = 0; i < width; i += LANES) store(grads + i, load(weights + i) * (load(grads + i) - mean));
+    for (Size i = 0; i < width; i += LANES)
+        store(grads + i, load(weights + i) * (load(grads + i) - mean));
 }
 
 typedef struct {
@@ -132,7 +138,8 @@ static Size list_keys(const Forest *forest, Size start, Size end, Size *list) {
     for (Size key = 0; key < end; key++) {
         Size until = forest->visible_until[key];
         if (until <= start) key = until - 1;  // Its whole subtree ends before the block.
-        else if (!forest->window || min_depth - forest->depths[key] < forest->window) list[count++] = key;
+        else if (!forest->window || min_depth - forest->depths[key] < forest->window)
+            list[count++] = key;
     }
     return count;
 }
@@ -171,13 +178,14 @@ void attend(const Shape *shape, const Forest *forest, const float *query, const 
     Size blocks = divide_up(forest->length, shape->max_queries), next = 0;
     Size width = shape->heads / shape->kv_heads * shape->dim, down = shape->heads * shape->dim;
 #pragma omp parallel
-    FOR_EACH_TASK(task, next, blocks * shape->kv_heads) {
+    FOR_EACH_TASK (task, next, blocks * shape->kv_heads) {
         Buffers buffers = buffers_of_this_thread(shape);
         Size head = task / blocks, start = task % blocks * shape->max_queries;
         Block block = weigh_block(shape, forest, buffers, start, head, query, key, value);
         Matrix results = matrix(buffers.results, block.queries.height, shape->dim, shape->dim);
         multiply(block.weights, block.values, results, 1, 0);
-        scatter(buffers.results, result + head * width, down, buffers.query_list, block.query_count, width);
+        scatter(buffers.results, result + head * width, down, buffers.query_list, block.query_count,
+                width);
     }
 }
 
@@ -202,7 +210,7 @@ void attend_backward(const Shape *shape, const Forest *forest, const float *quer
     Size down = shape->heads * dim, kv_down = shape->kv_heads * dim, step = shape->max_queries;
     float scale = 1 / sqrtf(dim);
 #pragma omp parallel
-    FOR_EACH_TASK(task, next, parts * shape->kv_heads) {
+    FOR_EACH_TASK (task, next, parts * shape->kv_heads) {
         Buffers buffers = buffers_of_this_thread(shape);
         Size head = task / parts, part = task % parts;
         Size offset = part * forest->length * kv_down + head * dim;
@@ -210,14 +218,18 @@ void attend_backward(const Shape *shape, const Forest *forest, const float *quer
             Block block = weigh_block(shape, forest, buffers, start, head, query, key, value);
             Matrix grads = block.queries, score_grads = block.weights;
             grads.values = buffers.results, score_grads.values = buffers.score_grads;
-            gather(grads.values, result_grad + head * width, down, buffers.query_list, block.query_count, width);
-            add_to_keys(value_grads + offset, kv_down, buffers, block.key_count, block.weights, grads, 1);
+            gather(grads.values, result_grad + head * width, down, buffers.query_list,
+                   block.query_count, width);
+            add_to_keys(value_grads + offset, kv_down, buffers, block.key_count, block.weights,
+                        grads, 1);
             multiply(grads, transposed(block.values), score_grads, 1, 0);
             for (Size at = 0; at < score_grads.height * score_grads.width; at += score_grads.width)
                 softmax_backward(buffers.scores + at, buffers.score_grads + at, score_grads.width);
-            add_to_keys(key_grads + offset, kv_down, buffers, block.key_count, score_grads, block.queries, scale);
+            add_to_keys(key_grads + offset, kv_down, buffers, block.key_count, score_grads,
+                        block.queries, scale);
             multiply(score_grads, block.keys, grads, scale, 0);
-            scatter(grads.values, query_grad + head * width, down, buffers.query_list, block.query_count, width);
+            scatter(grads.values, query_grad + head * width, down, buffers.query_list,
+                    block.query_count, width);
         }
     }
 }
@@ -231,7 +243,8 @@ typedef struct {
 // `keys` and `values` are one KV head's part of the cache.
 static void attend_to_cached_block(const Shape *shape, const CachedBlock *block, Buffers buffers,
                                    const float *keys, const float *values) {
-    Size dim = shape->dim, group = shape->heads / shape->kv_heads, rows = block->query_count * group;
+    Size dim = shape->dim, group = shape->heads / shape->kv_heads,
+         rows = block->query_count * group;
     Size max_seen = 0;
     for (Size i = 0; i < block->query_count; i++) max_seen = MAX(max_seen, block->seen[i]);
     // A row of scores has the common keys and then the query's own, each with their padding.
@@ -241,7 +254,8 @@ static void attend_to_cached_block(const Shape *shape, const CachedBlock *block,
     float scale = 1 / sqrtf(dim);
     if (common) {
         Matrix gathered = gather_padded(buffers.keys, keys, dim, block->common, common, dim);
-        multiply(matrix(buffers.queries, rows, dim, dim), transposed(gathered), common_scores, scale, 0);
+        multiply(matrix(buffers.queries, rows, dim, dim), transposed(gathered), common_scores,
+                 scale, 0);
     }
     for (Size i = 0; i < block->query_count; i++) {
         Size own = MAX(0, block->seen[i] - common), end = own_start + round_up(own, KEY_MULTIPLE);
@@ -260,7 +274,9 @@ static void attend_to_cached_block(const Shape *shape, const CachedBlock *block,
             mask(row, own_start + own, end);
             softmax(row, end);
         }
-        if (own) multiply(own_scores, gather_padded(buffers.keys, values, dim, slots, own, dim), results, 1, 0);
+        if (own)
+            multiply(own_scores, gather_padded(buffers.keys, values, dim, slots, own, dim), results,
+                     1, 0);
         else memset(results.values, 0, group * dim * sizeof(float));
     }
     if (common) {
@@ -279,12 +295,15 @@ void attend_to_cache(const Shape *shape, const CachedBlock *blocks, Size block_c
     scatter(key, keys, dim, written, written_count, dim);
     scatter(value, values, dim, written, written_count, dim);
 #pragma omp parallel
-    FOR_EACH_TASK(task, next, block_count * shape->kv_heads) {
+    FOR_EACH_TASK (task, next, block_count * shape->kv_heads) {
         Buffers buffers = buffers_of_this_thread(shape);
         const CachedBlock *block = blocks + task / shape->kv_heads;
-        Size head = task % shape->kv_heads, down = shape->heads * dim, offset = head * capacity * dim;
-        gather(buffers.queries, query + head * width, down, block->queries, block->query_count, width);
+        Size head = task % shape->kv_heads, down = shape->heads * dim,
+             offset = head * capacity * dim;
+        gather(buffers.queries, query + head * width, down, block->queries, block->query_count,
+               width);
         attend_to_cached_block(shape, block, buffers, keys + offset, values + offset);
-        scatter(buffers.results, result + head * width, down, block->queries, block->query_count, width);
+        scatter(buffers.results, result + head * width, down, block->queries, block->query_count,
+                width);
     }
 }

@@ -6,7 +6,7 @@
 enum {
     TILE_ROWS = 2,
     TILE_COLUMNS = 4,
-    STEP = 2 * LANES,
+    INPUTS_PER_STEP = 2 * LANES,
     // A lane then sums 512 products of at most 32,767 x 127, which fit into 32 bits.
     MAX_DEPTH = 4096,
     TASK_COLUMNS = 96,
@@ -25,7 +25,8 @@ static float round_row(const float *row, Size width, int16_t *rounded) {
     for (Size k = 0; k < width; k += LANES) {
         __m256i wide = _mm256_cvtps_epi32(load(row + k) * splat(1 / scale));
         __m128i upper = _mm256_extracti128_si256(wide, 1);
-        _mm_storeu_si128((void *)(rounded + k), _mm_packs_epi32(_mm256_castsi256_si128(wide), upper));
+        _mm_storeu_si128((void *)(rounded + k),
+                         _mm_packs_epi32(_mm256_castsi256_si128(wide), upper));
     }
     return scale + sum_lanes(zeros);
 }
@@ -35,29 +36,36 @@ INLINE Vector dot_tile(int rows, const int16_t *inputs, const int8_t *codes, Siz
     Vector dots = splat(0);
     for (Size start = 0; start < width; start += MAX_DEPTH) {
         __m256i sums[TILE_ROWS][TILE_COLUMNS] = {0};
-        for (Size k = start; k < MIN(width, start + MAX_DEPTH); k += STEP) {
+        for (Size k = start; k < MIN(width, start + MAX_DEPTH); k += INPUTS_PER_STEP) {
             __builtin_prefetch(codes + COLUMNS_AHEAD * width + TILE_COLUMNS * k, 0, 2);
-            UNROLL for (int column = 0; column < TILE_COLUMNS; column++) {
-                __m256i weights = _mm256_cvtepi8_epi16(_mm_loadu_si128((void *)(codes + column * width + k)));
-                UNROLL for (int row = 0; row < rows; row++) {
+            UNROLL
+            for (int column = 0; column < TILE_COLUMNS; column++) {
+                __m256i weights =
+                    _mm256_cvtepi8_epi16(_mm_loadu_si128((void *)(codes + column * width + k)));
+                UNROLL
+                for (int row = 0; row < rows; row++) {
                     __m256i values = _mm256_loadu_si256((void *)(inputs + row * width + k));
-                    sums[row][column] = _mm256_add_epi32(sums[row][column], _mm256_madd_epi16(values, weights));
+                    sums[row][column] =
+                        _mm256_add_epi32(sums[row][column], _mm256_madd_epi16(values, weights));
                 }
             }
         }
         Vector halves[TILE_ROWS];
-        UNROLL for (int row = 0; row < TILE_ROWS; row++) {
+        UNROLL
+        for (int row = 0; row < TILE_ROWS; row++) {
             Vector floats[TILE_COLUMNS];
-            UNROLL for (int i = 0; i < TILE_COLUMNS; i++) floats[i] = _mm256_cvtepi32_ps(sums[row][i]);
+            UNROLL
+            for (int i = 0; i < TILE_COLUMNS; i++) floats[i] = _mm256_cvtepi32_ps(sums[row][i]);
             halves[row] = sum_halves(floats);
         }
-        dots += _mm256_blend_ps(halves[0], halves[1], 0xF0) + _mm256_permute2f128_ps(halves[0], halves[1], 0x21);
+        dots += _mm256_blend_ps(halves[0], halves[1], 0xF0) +
+                _mm256_permute2f128_ps(halves[0], halves[1], 0x21);
     }
     return dots;
 }
 
-// result = inputs @ (codes * scales).T, where `width` and `outputs` are multiples of STEP.
-// `rounded` and `row_scales` are scratch for the inputs.
+// result = inputs @ (codes * scales).T, where `width` and `outputs` are multiples of
+// INPUTS_PER_STEP. `rounded` and `row_scales` are scratch for the inputs.
 void matmul_int8(const float *inputs, const int8_t *codes, const float *scales, float *result,
                  int16_t *rounded, float *row_scales, Size height, Size width, Size outputs) {
 #pragma omp parallel for if (height > TILE_ROWS)
@@ -74,10 +82,13 @@ void matmul_int8(const float *inputs, const int8_t *codes, const float *scales, 
                 const int8_t *weights = codes + column * width;
                 float *to = result + row * outputs + column;
                 int is_pair = row + 1 < bottom;
-                Vector dots = is_pair ? dot_tile(2, values, weights, width) : dot_tile(1, values, weights, width);
+                Vector dots = is_pair ? dot_tile(2, values, weights, width)
+                                      : dot_tile(1, values, weights, width);
                 __m128 factors = _mm_loadu_ps(scales + column);
                 _mm_storeu_ps(to, _mm256_castps256_ps128(dots) * factors * row_scales[row]);
-                if (is_pair) _mm_storeu_ps(to + outputs, _mm256_extractf128_ps(dots, 1) * factors * row_scales[row + 1]);
+                if (is_pair)
+                    _mm_storeu_ps(to + outputs,
+                                  _mm256_extractf128_ps(dots, 1) * factors * row_scales[row + 1]);
             }
     }
 }

@@ -9,6 +9,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -65,8 +66,10 @@ INLINE float sum_lanes(Vector values) {
 
 // Lane i of each half of the result is the sum of that half of vectors[i].
 INLINE Vector sum_halves(const Vector vectors[4]) {
-    Vector first = _mm256_unpacklo_ps(vectors[0], vectors[1]) + _mm256_unpackhi_ps(vectors[0], vectors[1]);
-    Vector second = _mm256_unpacklo_ps(vectors[2], vectors[3]) + _mm256_unpackhi_ps(vectors[2], vectors[3]);
+    Vector first =
+        _mm256_unpacklo_ps(vectors[0], vectors[1]) + _mm256_unpackhi_ps(vectors[0], vectors[1]);
+    Vector second =
+        _mm256_unpacklo_ps(vectors[2], vectors[3]) + _mm256_unpackhi_ps(vectors[2], vectors[3]);
     return _mm256_shuffle_ps(first, second, 0x44) + _mm256_shuffle_ps(first, second, 0xEE);
 }
 
@@ -87,7 +90,8 @@ INLINE Vector exponential(Vector x) {
     r = multiply_add(n, splat((float)M_LN2 - M_LN2), r);
     static const float taylor[] = {1. / 720, 1. / 120, 1. / 24, 1. / 6, 1. / 2, 1, 1};
     Vector series = splat(1. / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
+    UNROLL
+    for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
     __m256i exponent = _mm256_add_epi32(_mm256_cvtps_epi32(n), _mm256_set1_epi32(127));
     return _mm256_andnot_ps(is_tiny, series * (Vector)_mm256_slli_epi32(exponent, 23));
 }

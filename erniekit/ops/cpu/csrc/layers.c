@@ -61,8 +61,8 @@ void swiglu(const float *gate, const float *up, float *result, Size size) {
     }
 }
 
-void swiglu_backward(const float *gate, const float *up, const float *result_grad,
-                     float *gate_grad, float *up_grad, Size size) {
+void swiglu_backward(const float *gate, const float *up, const float *result_grad, float *gate_grad,
+                     float *up_grad, Size size) {
 #pragma omp parallel for if (size >= MIN_PARALLEL_VALUES)
     for (Size i = 0; i < size; i += LANES) {
         Vector x = load_some(gate + i, size - i), grad = load_some(result_grad + i, size - i);
@@ -88,12 +88,15 @@ void rope(const float *source, const float *cos, const float *sin, float *restri
           Size positions, Size heads, Size dim, Size interleaved, float direction) {
 #pragma omp parallel for if (positions * heads * dim >= MIN_PARALLEL_VALUES)
     for (Size row = 0; row < positions * heads; row++) {
-        const float *x = source + row * dim, *c = cos + row / heads * dim, *s = sin + row / heads * dim;
+        const float *x = source + row * dim, *c = cos + row / heads * dim,
+                    *s = sin + row / heads * dim;
         float *restrict y = result + row * dim;
 #define ROTATE(a, b) \
     y[a] = x[a] * c[a] - direction * x[b] * s[a], y[b] = x[b] * c[b] + direction * x[a] * s[b]
-        if (interleaved) for (Size i = 0; i < dim; i += 2) ROTATE(i, i + 1);
-        else for (Size i = 0; i < dim / 2; i++) ROTATE(i, i + dim / 2);
+        if (interleaved)
+            for (Size i = 0; i < dim; i += 2) ROTATE(i, i + 1);
+        else
+            for (Size i = 0; i < dim / 2; i++) ROTATE(i, i + dim / 2);
 #undef ROTATE
     }
 }

@@ -2,7 +2,7 @@
 //
 // A BLAS first copies that operand, which in decoding takes as long as multiplying it. Here, a few
 // rows multiply it as it streams from memory. More rows go through it one panel at a time, and
-// prefetch a later panel while they compute. A weight that only generates is packed into panels once.
+// prefetch a later panel while they compute. A weight that only generates is prepacked into panels.
 
 #include "kernels.h"
 
@@ -14,7 +14,7 @@ enum {
     PANEL_DEPTH = 576,
     TASK_ROWS = 288,
     TASK_COLUMNS = 768,
-    PACKED_TASK_VALUES = 1 << 16,
+    PREPACKED_TASK_VALUES = 1 << 16,
     // Few rows wait for memory, which is faster where they read fewer places at once.
     FEW_ROWS = 64,
     SHORT_PANEL_DEPTH = 96,
@@ -54,38 +54,45 @@ INLINE float read_as_float(const char *from, int item_size) {
 
 INLINE void transpose_8x8(Vector rows[LANES]) {
     Vector pairs[LANES], fours[LANES];
-    UNROLL for (int i = 0; i < LANES; i += 2) {
+    UNROLL
+    for (int i = 0; i < LANES; i += 2) {
         pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
         pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
     }
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
         int first = i / 2 * 4 + i % 2;
         fours[2 * i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
         fours[2 * i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
     }
-    UNROLL for (int i = 0; i < 4; i++) {
+    UNROLL
+    for (int i = 0; i < 4; i++) {
         rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
         rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
     }
 }
 
 // Copy a part of `right` into a panel: contiguous float32, padded with zeros to PANEL_WIDTH.
-INLINE void pack(int item_size, Matrix source, float *panel) {
+INLINE void copy_to_panel(int item_size, Matrix source, float *panel) {
     Size k = 0;
     if (source.width == PANEL_WIDTH && source.across == 1) {
-        for (; k < source.height; k++)
-            UNROLL for (int half = 0; half < PANEL_WIDTH; half += LANES) {
+        for (; k < source.height; k++) {
+            UNROLL
+            for (int half = 0; half < PANEL_WIDTH; half += LANES) {
                 const char *from = address(source, k, 0) + half * item_size;
                 store(panel + k * PANEL_WIDTH + half, load_as_floats(from, item_size));
             }
+        }
     } else if (source.width == PANEL_WIDTH) {
         for (; k + LANES <= source.height; k += LANES)
             for (int half = 0; half < PANEL_WIDTH; half += LANES) {
                 Vector block[LANES];
-                UNROLL for (int i = 0; i < LANES; i++)
+                UNROLL
+                for (int i = 0; i < LANES; i++)
                     block[i] = load_as_floats(address(source, k, half + i), item_size);
                 transpose_8x8(block);
-                UNROLL for (int i = 0; i < LANES; i++)
+                UNROLL
+                for (int i = 0; i < LANES; i++)
                     store(panel + (k + i) * PANEL_WIDTH + half, block[i]);
             }
     }
@@ -112,7 +119,8 @@ INLINE Size list_lines(Matrix part, const char **lines) {
 // needs a register of its own.
 INLINE void accumulate(int rows, Vector sums[TILE_ROWS][2], const float *upper, const float *lower,
                        Size down, Vector first, Vector second) {
-    UNROLL for (int row = 0; row < rows; row++) {
+    UNROLL
+    for (int row = 0; row < rows; row++) {
         Vector factor = splat((row < 3 ? upper : lower)[row % 3 * down]);
         sums[row][0] = multiply_add(factor, first, sums[row][0]);
         sums[row][1] = multiply_add(factor, second, sums[row][1]);
@@ -130,7 +138,8 @@ typedef struct {
 INLINE void multiply_tile(int rows, Matrix left, const float *panel, Matrix result, float scale,
                           int adds, Prefetch *prefetch) {
     Vector sums[TILE_ROWS][2] = {0};
-    UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(floats_at(result, row, 0));
+    UNROLL
+    for (int row = 0; row < rows; row++) __builtin_prefetch(floats_at(result, row, 0));
     const float *upper = left.values, *lower = upper + 3 * left.down;
     Size line_count = MIN(prefetch->share, prefetch->count);
 #define STEP                                                                           \
@@ -138,18 +147,23 @@ INLINE void multiply_tile(int rows, Matrix left, const float *panel, Matrix resu
         panel += PANEL_WIDTH, upper += left.across, lower += left.across;
     for (Size line = 0; line < line_count; line++) {
         __builtin_prefetch(prefetch->lines[line], 0, 2);
-        UNROLL for (int i = 0; i < STEPS_PER_PREFETCH; i++) STEP
+        UNROLL
+        for (int i = 0; i < STEPS_PER_PREFETCH; i++) STEP
     }
-    _Pragma("GCC unroll 4") for (Size k = line_count * STEPS_PER_PREFETCH; k < left.width; k++) STEP
+    UNROLL_BY_4
+    for (Size k = line_count * STEPS_PER_PREFETCH; k < left.width; k++) STEP
 #undef STEP
     prefetch->lines += line_count, prefetch->count -= line_count;
-    UNROLL for (int row = 0; row < rows; row++)
-        UNROLL for (int half = 0; half < 2; half++) {
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int half = 0; half < 2; half++) {
             float *to = (float *)result.values + row * result.down + half * LANES;
             Size count = result.width - half * LANES;
             Vector before = adds ? load_some(to, count) : splat(0);
             store_some(to, count, multiply_add(sums[row][half], splat(scale), before));
         }
+    }
 }
 
 // Multiply whole tiles, and leave a rest of 7 or 8 rows for two even ones.
@@ -164,8 +178,9 @@ INLINE void multiply_whole_tiles(Matrix *left, const float *panel, Matrix *resul
     }
 }
 
-static __attribute__((noinline)) void multiply_panel(Matrix left, const float *panel, Matrix result, float scale, int adds,
-                           const char **lines, Size line_count) {
+static __attribute__((noinline)) void multiply_panel(Matrix left, const float *panel, Matrix result,
+                                                     float scale, int adds, const char **lines,
+                                                     Size line_count) {
     Size share = divide_up(line_count, divide_up(left.height, TILE_ROWS));
     Prefetch prefetch = {lines, line_count, MIN(share, left.width / STEPS_PER_PREFETCH)};
     // The compiler makes faster code of the usual cases, where it knows these values.
@@ -179,8 +194,14 @@ static __attribute__((noinline)) void multiply_panel(Matrix left, const float *p
     while (left.height) {
         Size rows = divide_up(left.height, divide_up(left.height, TILE_ROWS));
         switch (rows) {
-#define TILE(n) case n: multiply_tile(n, left, panel, result, scale, adds, &prefetch); break;
-            TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
+#define TILE(n) \
+    case n: multiply_tile(n, left, panel, result, scale, adds, &prefetch); break;
+            TILE(1)
+            TILE(2)
+            TILE(3)
+            TILE(4)
+            TILE(5)
+            TILE(6)
 #undef TILE
         }
         left.values = floats_at(left, rows, 0), result.values = floats_at(result, rows, 0);
@@ -209,8 +230,8 @@ static void multiply_by_panels(Matrix left, Matrix right, Matrix result, float s
             line_count = list_lines(later, lines);
         }
         Matrix source = numbered_panel(right, depth, number, &k, &column);
-        if (source.item_size == FLOAT32) pack(FLOAT32, source, panel);
-        else pack(BFLOAT16, source, panel);
+        if (source.item_size == FLOAT32) copy_to_panel(FLOAT32, source, panel);
+        else copy_to_panel(BFLOAT16, source, panel);
         multiply_panel(part_of(left, 0, left.height, k, source.height), panel,
                        part_of(result, 0, left.height, column, source.width), scale, adds || k,
                        lines, line_count);
@@ -223,13 +244,15 @@ INLINE void stream_rows(int item_size, Matrix left, Matrix right, Matrix result,
     for (Size k = 0; k < right.height; k += LANES)
         for (Size row = 0; row < left.height; row++) {
             Vector factors[LANES];
-            UNROLL for (int i = 0; i < LANES; i++)
+            UNROLL
+            for (int i = 0; i < LANES; i++)
                 factors[i] = splat(scale * *floats_at(left, row, k + i));
             float *to = floats_at(result, row, 0);
             for (Size column = 0; column < right.width; column += PANEL_WIDTH) {
                 const char *from = address(right, k, 0) + column * item_size;
                 Vector first = load(to + column), second = load(to + column + LANES);
-                UNROLL for (int i = 0; i < LANES; i++, from += down) {
+                UNROLL
+                for (int i = 0; i < LANES; i++, from += down) {
                     __builtin_prefetch(from + ROWS_AHEAD * down, 0, 2);
                     const char *next = from + LANES * item_size;
                     first = multiply_add(factors[i], load_as_floats(from, item_size), first);
@@ -249,9 +272,11 @@ INLINE void stream_columns(int item_size, Matrix left, Matrix right, Matrix resu
             const char *from = address(right, 0, column), *later = from + ROWS_AHEAD * across;
             const float *factors = floats_at(left, row, 0);
             for (Size k = 0; k < right.height; k += LANES, from += LANES * item_size) {
-                UNROLL for (int line = 0; line < item_size / 2; line++, later += CACHE_LINE)
+                UNROLL
+                for (int line = 0; line < item_size / 2; line++, later += CACHE_LINE)
                     __builtin_prefetch(later, 0, 2);
-                UNROLL for (int i = 0; i < 4; i++) {
+                UNROLL
+                for (int i = 0; i < 4; i++) {
                     Vector values = load_as_floats(from + i * across, item_size);
                     sums[i] = multiply_add(load(factors + k), values, sums[i]);
                 }
@@ -287,7 +312,7 @@ void matmul(const Matrix *left, const Matrix *right, const Matrix *result, float
     Size row_parts = divide_up(height, TASK_ROWS);
     if (column_parts < threads) row_parts = MIN(height, round_up(row_parts, threads));
 #pragma omp parallel if (threads > 1)
-    FOR_EACH_TASK(task, next, row_parts * column_parts) {
+    FOR_EACH_TASK (task, next, row_parts * column_parts) {
         Size i = task / column_parts, j = task % column_parts;
         Size top = height * i / row_parts, rows = height * (i + 1) / row_parts - top;
         Size start = panels * j / column_parts * PANEL_WIDTH;
@@ -297,13 +322,15 @@ void matmul(const Matrix *left, const Matrix *right, const Matrix *result, float
     }
 }
 
-// Like `multiply_tile`, for a whole panel of a packed weight. It prefetches `stride` bytes a step.
-INLINE void multiply_packed_tile(int rows, int item_size, const float *left, Size depth,
-                                 const char *panel, float *result, Size down, Size width,
-                                 const char *later, Size stride) {
+// Like `multiply_tile`, for a whole panel of a prepacked weight. It prefetches `stride` bytes a
+// step.
+INLINE void multiply_prepacked_tile(int rows, int item_size, const float *left, Size depth,
+                                    const char *panel, float *result, Size down, Size width,
+                                    const char *later, Size stride) {
     Vector sums[TILE_ROWS][2] = {0};
     const float *upper = left, *lower = left + 3 * depth;
-    _Pragma("GCC unroll 4") for (Size k = 0; k < depth; k++) {
+    UNROLL_BY_4
+    for (Size k = 0; k < depth; k++) {
         __builtin_prefetch(later, 0, 2);
         Vector first = load((const float *)panel), second;
         if (item_size == FLOAT32) {
@@ -315,34 +342,48 @@ INLINE void multiply_packed_tile(int rows, int item_size, const float *left, Siz
         accumulate(rows, sums, upper++, lower++, depth, first, second);
         panel += PANEL_WIDTH * item_size, later += stride;
     }
-    UNROLL for (int row = 0; row < rows; row++)
-        UNROLL for (int half = 0; half < 2; half++)
+    UNROLL
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int half = 0; half < 2; half++)
             store_some(result + row * down + half * LANES, width - half * LANES, sums[row][half]);
+    }
 }
 
-// result = left @ weight, for a weight that `compiled.pack` has laid out as whole panels.
-void matmul_packed(const float *left, const char *panels, float *result, Size item_size,
-                   Size height, Size depth, Size width) {
+// result = left @ weight, for a weight that `compiled.prepack` has laid out as whole panels.
+void matmul_prepacked(const float *left, const char *panels, float *result, Size item_size,
+                      Size height, Size depth, Size width) {
     Size count = divide_up(width, PANEL_WIDTH), panel_bytes = depth * PANEL_WIDTH * item_size;
-    Size row_parts = divide_up(height, MAX(FEW_ROWS, PACKED_TASK_VALUES / depth)), next = 0;
+    Size row_parts = divide_up(height, MAX(FEW_ROWS, PREPACKED_TASK_VALUES / depth)), next = 0;
     Size column_parts = MIN(count, round_up(divide_up(width, TASK_COLUMNS), omp_get_max_threads()));
 #pragma omp parallel
-    FOR_EACH_TASK(task, next, row_parts * column_parts) {
+    FOR_EACH_TASK (task, next, row_parts * column_parts) {
         Size i = task / column_parts, j = task % column_parts;
         Size top = height * i / row_parts, bottom = height * (i + 1) / row_parts;
-        Size tiles = divide_up(bottom - top, TILE_ROWS), stride = divide_up(PANEL_WIDTH * item_size, tiles);
-        for (Size number = count * j / column_parts; number < count * (j + 1) / column_parts; number++) {
+        Size tiles = divide_up(bottom - top, TILE_ROWS),
+             stride = divide_up(PANEL_WIDTH * item_size, tiles);
+        for (Size number = count * j / column_parts; number < count * (j + 1) / column_parts;
+             number++) {
             const char *panel = panels + number * panel_bytes;
-            // The tiles share the prefetching of the next panel. A single one stays just ahead of itself.
+            // The tiles share the prefetching of the next panel. A single one stays just ahead of
+            // itself.
             const char *later = panel + (tiles > 1 ? panel_bytes : BYTES_AHEAD);
             for (Size row = top, tile = 0; tile < tiles; tile++, later += stride * depth) {
                 Size rows = divide_up(bottom - row, tiles - tile), column = number * PANEL_WIDTH;
-#define TILE(n, size)                                                                           \
-    if (rows == n && item_size == size)                                                         \
-        multiply_packed_tile(n, size, left + row * depth, depth, panel,                         \
-                             result + row * width + column, width, width - column, later, stride);
-#define TILES(size) TILE(1, size) TILE(2, size) TILE(3, size) TILE(4, size) TILE(5, size) TILE(6, size)
-                TILES(FLOAT32) TILES(BFLOAT16)
+#define TILE(n, size)                                                                        \
+    if (rows == n && item_size == size)                                                      \
+        multiply_prepacked_tile(n, size, left + row * depth, depth, panel,                   \
+                                result + row * width + column, width, width - column, later, \
+                                stride);
+#define TILES(size) \
+    TILE(1, size)   \
+    TILE(2, size)   \
+    TILE(3, size)   \
+    TILE(4, size)   \
+    TILE(5, size)   \
+    TILE(6, size)
+                TILES(FLOAT32)
+                TILES(BFLOAT16)
 #undef TILES
 #undef TILE
                 row += rows;
