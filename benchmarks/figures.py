@@ -13,15 +13,22 @@ from pathlib import Path
 from measure import AVX2_ALONE, HERE, MODEL, precisions
 from workloads import write_workloads
 
+#: A built copy of llama.cpp's source. Its part is left out without one.
+LLAMA_CPP = os.getenv("LLAMA_CPP")
 #: Part -> Python's arguments. {data} is the folder of the workloads.
 PARTS = {
-    "train": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "limits": "benchmarks/limits.py {data}/math.jsonl {data}/tutor.jsonl",
+    "lora": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} --lora "
     "--chart {data}/speed.png",
+    "train": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds}",
     "train-avx2": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
     "--batch-sizes 1",
     "quality": "benchmarks/quality.py {data}/math.jsonl {data}/math-eval.jsonl",
     "predict": "benchmarks/predict.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
     "--precisions {precision}",
+    "llama-cpp": "benchmarks/llama_cpp.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "--llama-cpp {llama_cpp}",
+    "predict-scale": "benchmarks/predict_scale.py",
     "decoding": "benchmarks/decoding.py",
     "prepare": "benchmarks/prepare.py {data}/corpus.jsonl --rounds {rounds}",
     "plan": "benchmarks/plan.py",
@@ -58,6 +65,7 @@ PARTS = {
 
 def run_part(name, folder, rounds):
     given = {"data": folder, "rounds": rounds, "precision": precisions()[0]}
+    given["llama_cpp"] = LLAMA_CPP
     command = [sys.executable, *(word.format(**given) for word in shlex.split(PARTS[name]))]
     environment = os.environ | (AVX2_ALONE if name.endswith("avx2") else {})
     unfinished = folder / f"{name}.partial"
@@ -83,6 +91,10 @@ def main():
     write_workloads(folder := options.folder.resolve())
     # Without bfloat16, `train` is the run in float32 already.
     every = [name for name in PARTS if "bfloat16" in precisions() or not name.endswith("avx2")]
+    if not LLAMA_CPP:
+        if "llama-cpp" in options.parts:
+            parser.error("Set LLAMA_CPP to the folder of llama.cpp's source, built in its build/.")
+        every.remove("llama-cpp")
     for name in options.parts or every:
         print(f"\n{name}:", flush=True)
         if not (folder / f"{name}.txt").exists():

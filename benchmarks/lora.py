@@ -19,6 +19,7 @@ def main():
         for file in options.files:
             data = head_of(file, options.rows, folder)
             common = "train", data, "--model", options.model, "--experts", options.experts
+            common += "--lora-rank", 8, "--lora-modules", ".*[qkvo]_proj"
             ways = trl_ways(common, options.precisions, options.batch_sizes)
             ours = partial(
                 our_speed,

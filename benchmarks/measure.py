@@ -130,18 +130,27 @@ def parser_with(description, batch_sizes):
     return parser
 
 
-def trained(data, *settings):
+def trained(data, *settings, common=AS_THE_PEER):
     """Train, and return the measurement and the lines of metrics.jsonl."""
     with tempfile.TemporaryDirectory() as out:
         given = (f"train_dataset_path={data}", f"output_dir={out}", "device=cpu")
-        run = measure(*ERNIEKIT, "train", *given, "save_strategy=no", *AS_THE_PEER, *settings)
+        run = measure(*ERNIEKIT, "train", *given, "save_strategy=no", *common, *settings)
         return run, list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
 
 
-def our_speed(data, *settings):
+def our_speed(data, *settings, common=AS_THE_PEER):
     """Rows a second over all steps, without loading and saving; and peak memory."""
-    run, steps = trained(data, *settings)
+    run, steps = trained(data, *settings, common=common)
     return sum(s["samples"] for s in steps) / sum(s["seconds"] for s in steps), run.peak_gb
+
+
+def predicted(model, data, max_new_tokens, compute_type):
+    """Return `predict`'s answers, its rows a second without loading the model, and peak memory."""
+    output = data.with_suffix(".answers.jsonl")
+    arguments = "-o", output, "--max-new-tokens", max_new_tokens, "--device", "cpu", "--json"
+    run = measure(*ERNIEKIT, "predict", model, data, *arguments, f"compute_type={compute_type}")
+    answers = [json.loads(row)["prediction"] for row in output.read_bytes().splitlines()]
+    return answers, run.reply["rows"] / run.reply["seconds"], run.peak_gb
 
 
 def their_speed(*arguments):

@@ -4,11 +4,10 @@ python benchmarks/predict.py math.jsonl tutor.jsonl
 """
 
 import itertools
-import json
 import tempfile
 from functools import partial
 
-from measure import ERNIEKIT, HERE, MODEL, PEER_PYTHON, alternate, head_of, measure, parser_with
+from measure import HERE, MODEL, PEER_PYTHON, alternate, head_of, measure, parser_with, predicted
 
 
 def compare(data, precision, options):
@@ -16,15 +15,8 @@ def compare(data, precision, options):
     answers = {}
 
     def run_erniekit():
-        output = data.with_suffix(".answers.jsonl")
-        arguments = "-o", output, "--max-new-tokens", options.max_new_tokens, "--device", "cpu"
-        run = measure(
-            *ERNIEKIT, "predict", MODEL, data, *arguments, f"compute_type={precision}", "--json"
-        )
-        answers["erniekit"] = [
-            json.loads(row)["prediction"] for row in output.read_bytes().splitlines()
-        ]
-        return run.reply["rows"] / run.reply["seconds"], run.peak_gb
+        answers["erniekit"], *figures = predicted(MODEL, data, options.max_new_tokens, precision)
+        return figures
 
     def run_transformers(size):
         arguments = data, MODEL, precision, size, options.max_new_tokens

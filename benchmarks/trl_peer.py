@@ -91,13 +91,14 @@ def train(options, scratch):
     if options.batch_size > 1:  # Rows of like length need the least padding.
         settings["train_sampling_strategy"] = "group_by_length"
     loading, adapter = {"dtype": torch.float32}, None
-    if options.experts:
+    if options.lora_rank:
         import peft
 
         # Frozen weights need no float32 copy. TRL would add the config's balance loss.
         loading = {"dtype": options.precision, "experts_implementation": options.experts}
         settings |= {"router_aux_loss_coef": 0.0}
-        adapter = peft.LoraConfig(r=8, lora_alpha=16, target_modules=r".*[qkvo]_proj")
+        rank, modules = options.lora_rank, options.lora_modules
+        adapter = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=modules)
     model = AutoModelForCausalLM.from_pretrained(options.model, **loading)
     trainer = SFTTrainer(
         model,
@@ -237,7 +238,9 @@ def main():
     parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--rows-per-step", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--experts", help="a way to compute them; trains LoRA on the attention")
+    parser.add_argument("--lora-rank", type=int, help="default: full fine-tuning")
+    parser.add_argument("--lora-modules", default="all-linear", help="or a regular expression")
+    parser.add_argument("--experts", default="eager", help="a way to compute them, under LoRA")
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--eval-data")
     parser.add_argument("--reward", help="file.py:function")

@@ -9,13 +9,15 @@ from measure import ON_ATTENTION, alternate, our_speed, parser_with, trl_ways
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SETTINGS = (f"model_name_or_path={MODEL}", ON_ATTENTION, "max_pixels=262144")
+#: As many rows in a step as TRL has.
+STEP = "samples_per_step=8"
 
 
 def main():
     options, best = parser_with(__doc__, [2, 1, 4]).parse_args(), None
     for file in options.files:
         ways = trl_ways(("vision", file, "--model", MODEL), options.precisions, options.batch_sizes)
-        ours, ways = partial(our_speed, file, *SETTINGS), {best: ways[best]} if best else ways
+        ours, ways = partial(our_speed, file, *SETTINGS, STEP), {best: ways[best]} if best else ways
         best, *_ = alternate(file.stem, ours, ways, options.rounds)
 
 

@@ -170,12 +170,14 @@ def test_attention_over_scattered_slots_equals_the_reference(kernels, seed):
         np.testing.assert_allclose(actual.numpy(), expected.numpy(), atol=1e-5)
 
 
-@pytest.mark.parametrize("quantisation", [None, "wint8"])
-@pytest.mark.parametrize("name", ["qwen2", "mistral"])  # With biases and without.
+@pytest.mark.parametrize(
+    ("name", "quantisation"), [("qwen2", None), ("mistral", None), (None, "wint8")]
+)
 def test_weights_that_are_laid_out_for_generation_give_the_logits_of_a_plain_pass(
     model, name, quantisation, monkeypatch
 ):
-    files = ModelFiles(str(cases.family_folder(name)))
+    # The families' sizes are no multiples of 16, which the int8 kernel needs.
+    files = ModelFiles(str(cases.family_folder(name) if name else model))
     runtime = Runtime(device="cpu", quantisation=quantisation)
     fast = load_for_generation(files, None, runtime, 0, merges=True)
     assert not any(weight._is_initialized() for weight in fast.projections())
