@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import resource
 import sys
+import threading
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,9 @@ from erniekit.utils.process import host_memory_limit, usable_cores
 AVX2, AVX512, AVX512_BF16 = 0x7, 0x27, 0xE7
 #: The options of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
+_SIGNAL_STACK_BYTES = 1 << 16
+
+_this_thread = threading.local()
 
 
 def cpu_environment(processes: int) -> dict[str, str]:
@@ -47,6 +51,39 @@ def onednn() -> Any:
     """Load oneDNN, or return None if it lacks the bf16 matmul, an undocumented export."""
     library = bundled("libdnnl.so.3")
     return library if hasattr(library, "dnnl_gemm_bf16bf16f32") else None
+
+
+def openmp() -> Any:
+    """Return the library whose OpenMP oneDNN runs on: Intel's, if Paddle's wheel has that."""
+    return bundled("libiomp5.so") or onednn()
+
+
+class _SignalStack(ctypes.Structure):
+    """Linux's `stack_t`."""
+
+    _fields_ = (("address", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
+
+
+def ensure_signal_stacks() -> None:
+    """Have signal handlers run on a stack of their own, in this thread and its OpenMP threads.
+
+    oneDNN's matmul points the stack pointer into the heap, so a handler on the ordinary stack
+    would overwrite what lies there (github.com/uxlfoundation/oneDNN/issues/4845).
+    """
+    if not hasattr(_this_thread, "has_signal_stacks"):
+        _this_thread.has_signal_stacks = True
+        openmp().GOMP_parallel(_install_signal_stack, None, 0, 0)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _install_signal_stack(_: int | None) -> None:
+    library, current = ctypes.CDLL(None), _SignalStack()
+    library.sigaltstack(None, ctypes.byref(current))
+    if not current.size:
+        library.malloc.restype = ctypes.c_void_p
+        # Never freed, since OpenMP's threads outlive the one that started them.
+        if address := library.malloc(_SIGNAL_STACK_BYTES):
+            library.sigaltstack(ctypes.byref(_SignalStack(address, 0, _SIGNAL_STACK_BYTES)), None)
 
 
 def has_instructions(wanted: int) -> bool:

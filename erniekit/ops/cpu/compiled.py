@@ -16,7 +16,7 @@ import numpy as np
 
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, Array, empty
 from erniekit.ops.cpu.kernels import Call, Kernels
-from erniekit.utils.cpu import AVX2, AVX512, bundled, has_instructions, onednn
+from erniekit.utils.cpu import AVX2, AVX512, has_instructions, openmp
 
 #: The int8 kernel takes only weights whose sides are multiples of this.
 _INT8_MULTIPLE = 16
@@ -51,18 +51,13 @@ def library() -> Any:
         kernels = ctypes.CDLL(built.origin)
     except OSError:  # It was built on a system with another C library.
         return None
-    kernels.use_openmp(*(getattr(_openmp(), name) for name in _OPENMP_FUNCTIONS))
+    kernels.use_openmp(*(getattr(openmp(), name) for name in _OPENMP_FUNCTIONS))
     return kernels
-
-
-def _openmp() -> Any:
-    """Return the library whose OpenMP oneDNN runs on."""
-    return bundled("libiomp5.so") or onednn()
 
 
 def max_threads() -> int:
     """Return how many threads a kernel would have, if this thread called it now."""
-    return _openmp().omp_get_max_threads()
+    return openmp().omp_get_max_threads()
 
 
 def bind(name: str, *arguments: Array | int | float | ctypes.Array[Any]) -> Call:

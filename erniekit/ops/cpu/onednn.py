@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from erniekit.ops.cpu.arrays import Array, empty
-from erniekit.utils.cpu import AVX512, has_instructions, onednn
+from erniekit.utils.cpu import AVX512, ensure_signal_stacks, has_instructions, onednn
 
 _CPU = _IN_ORDER = _OUR_SCRATCH = _OUT_OF_MEMORY = 1
 _SCRATCH_QUERY, _POST_OP_ROLES = 136, 32768
@@ -59,6 +59,7 @@ class Call:
         self._function, self._arguments, self._holding = function, arguments, holding
 
     def __call__(self) -> None:
+        ensure_signal_stacks()
         _check(self._function, self._function(*self._arguments))
 
 
@@ -221,6 +222,7 @@ def multiply_each(left: Array, right: Array, result: Array, *, adds: bool = Fals
     """Multiply two stacks of float32 matrices, one pair at a time."""
     (first, a, lda), (second, b, ldb), (_, c, ldc) = (_matrix(s[0]) for s in (left, right, result))
     gemm, form = _gemm(4), (first, second, *result.shape[1:], right.shape[1], 1)
+    ensure_signal_stacks()
     for _ in range(len(result)):
         _check(gemm, gemm(*form, a, lda, b, ldb, adds, c, ldc))
         a, b, c = a + left.strides[0], b + right.strides[0], c + result.strides[0]

@@ -24,6 +24,7 @@ from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kernels import Kernels
 from erniekit.ops.kv_attention import KVTables
 from erniekit.ops.reference import Ops
+from erniekit.utils.cpu import openmp
 
 pytestmark = pytest.mark.usefixtures("compiled_kernels")
 #: On both sides of each of the kernels' tiles and blocks.
@@ -34,9 +35,9 @@ SIDES = [1, 7, 8, 16, 17, 48, 100, 592, 800]
 @pytest.fixture(params=[1, 3], ids="{} threads".format)
 def kernels(request):
     before = compiled.max_threads()
-    compiled._openmp().omp_set_num_threads(request.param)
+    openmp().omp_set_num_threads(request.param)
     yield compiled.CompiledKernels("float32")
-    compiled._openmp().omp_set_num_threads(before)
+    openmp().omp_set_num_threads(before)
 
 
 def within_nans(values):

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import sys
 import weakref
 
 import numpy as np
@@ -10,7 +11,7 @@ import paddle
 import pytest
 from safetensors.numpy import load_file, save_file
 from support import tiny
-from support.running import run_all
+from support.running import run, run_all
 
 from erniekit.diagnostics.doctor import worst_error
 from erniekit.ops.attention import AttentionLayout, AttentionShape
@@ -159,6 +160,33 @@ def test_an_input_that_changes_in_place_is_read_again(dtype):
     hidden, weight, ops = paddle.ones([2, 4]), paddle.ones([4, 1]), OneDnnOps(dtype.name)
     assert ops.linear(hidden, weight).tolist() == [[4], [4]]
     assert ops.linear(hidden.scale_(2), weight).tolist() == [[8], [8]]
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("is_blocked", [True, False], ids=["in an OpenMP thread", "in this one"])
+def test_signals_during_a_matmul_leave_the_heap_intact(is_blocked):
+    program = f"""
+import os, signal, erniekit.device, numpy as np
+erniekit.device.import_paddle()
+signal.signal(signal.SIGABRT, signal.SIG_DFL)  # Paddle's handlers hang on a damaged heap.
+signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+from erniekit.ops.cpu import onednn
+from erniekit.utils.cpu import freed_memory_kept
+left, right, result = (np.ones(s, "f") for s in [(2043, 576), (576, 192), (2043, 192)])
+onednn.multiply(left, right, result)
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM] * {is_blocked})
+signal.setitimer(signal.ITIMER_REAL, 3e-4, 3e-4)
+with freed_memory_kept(for_long=False):
+    kept = []
+    for number in range(24):  # oneDNN's buffer lies among these.
+        kept.extend(np.ones(30_000 + 170 * number, np.uint8) for _ in range(20))
+        onednn.multiply(left, right, result)
+    assert all(block.all() for block in kept)
+os._exit(0)
+"""
+    threads = {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    run("-c", program, command=[sys.executable], **threads)
 
 
 def test_kernels_of_earlier_shapes_are_freed():
