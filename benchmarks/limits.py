@@ -32,7 +32,7 @@ def best_rate(function, count, values):
 
 def print_limits(folder):
     built = Path(folder, "limits.so")
-    flags = "-O2", "-mavx2", "-mfma", "-fopenmp", "-shared", "-fPIC"
+    flags = "-O2", "-march=native", "-fopenmp", "-shared", "-fPIC"
     subprocess.run(["gcc", *flags, HERE / "limits.c", "-o", built], check=True)
     library, values = ctypes.CDLL(str(built)), np.full(1 << 28, 0.5, np.float32)
     print(f"float32: {best_rate(library.multiply_and_add, 10**8, values):.0f} GFLOP/s")
