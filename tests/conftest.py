@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def compiled_kernels(monkeypatch):
-    """The CPU's compiled kernels, for all that they do under AVX2 alone."""
+    """The CPU's compiled kernels, also for what a processor may leave to oneDNN."""
     from erniekit.ops.cpu import compiled
 
     if not (shutil.which("gcc") and cpu.has_instructions(cpu.AVX2)):

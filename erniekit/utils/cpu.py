@@ -14,7 +14,7 @@ from typing import Any
 from erniekit.utils.process import host_memory_limit, usable_cores
 
 #: oneDNN's numbers for sets of instructions, each of which includes those before it.
-AVX2, AVX512, AVX512_BF16 = 0x7, 0x27, 0xE7
+AVX2, AVX512, AVX512_VNNI, AVX512_BF16 = 0x7, 0x27, 0x67, 0xE7
 #: The options of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8
 _SIGNAL_STACK_BYTES = 1 << 16

@@ -1,6 +1,7 @@
 """Our own kernels in C (`csrc/`), which installing builds if GCC is there.
 
-They need AVX2. They trust their arguments, so shapes and dtypes are checked here.
+There is a build for AVX2 and one for AVX-512. They trust their arguments, so shapes and dtypes are
+checked here.
 """
 
 import ctypes
@@ -16,17 +17,15 @@ import numpy as np
 
 from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, Array, empty
 from erniekit.ops.cpu.kernels import Call, Kernels
-from erniekit.utils.cpu import AVX2, AVX512, has_instructions, openmp
+from erniekit.utils.cpu import AVX2, AVX512, AVX512_VNNI, has_instructions, openmp
 
-#: The int8 kernel takes only weights whose sides are multiples of this.
-_INT8_MULTIPLE = 16
-#: As in csrc/matmul.c.
-_PANEL_WIDTH = 16
+#: As in csrc/int8.c.
+_INT8_TILE_COLUMNS = 4
 #: A matmul with a side of at most this, such as LoRA's rank, is bound by memory.
 _THIN = 64
 #: From this many rows on, oneDNN's copy of a float32 weight pays.
 _MANY_ROWS = 1024
-#: With AVX-512, oneDNN's vectors are twice as wide. Ours is ahead only up to so many rows.
+#: Where oneDNN has bf16 or wider vectors, ours is ahead only up to so many rows.
 _FEW_ROWS = 16
 #: The weight's gradient of a norm is summed in so many parts, whatever the number of threads.
 _NORM_PARTS = 16
@@ -40,11 +39,22 @@ _OPENMP_FUNCTIONS = (
 
 
 @cache
+def _has_wide_vectors() -> bool:
+    return has_instructions(AVX512_VNNI)
+
+
+def panel_width() -> int:
+    """Return how many floats two vectors hold, which is the unit of the kernels' sizes."""
+    return 32 if _has_wide_vectors() else 16
+
+
+@cache
 def library() -> Any:
     """Load them, or return None if they are not built or cannot run. Import Paddle first."""
     sources = sorted(Path(__file__).with_name("csrc").glob("*.[ch]"))
     checksum = zlib.crc32(b"".join(file.read_bytes() for file in sources))  # As in setup.py.
-    built = importlib.util.find_spec(f"{__package__}._kernels_{checksum:08x}")
+    instructions = "avx512" if _has_wide_vectors() else "avx2"
+    built = importlib.util.find_spec(f"{__package__}._kernels_{instructions}_{checksum:08x}")
     if not (built and has_instructions(AVX2)):
         return None
     try:
@@ -91,15 +101,16 @@ def _matrix(array: Array) -> ctypes.Array[c_int64]:
 
 
 def suits_int8_matmul(shape: tuple[int, ...]) -> bool:
-    return all(side % _INT8_MULTIPLE == 0 for side in shape)
+    outputs, inputs = shape
+    return outputs % _INT8_TILE_COLUMNS == 0 and inputs % panel_width() == 0
 
 
 def prepack(weight: Array) -> Array:
     """Lay out a weight, [inputs, outputs], in the order in which a matmul reads it."""
-    if padding := -weight.shape[1] % _PANEL_WIDTH:
+    if padding := -weight.shape[1] % panel_width():
         weight = np.pad(weight, [(0, 0), (0, padding)])
-    halves = weight.reshape(len(weight), -1, 2, _PANEL_WIDTH // 2).swapaxes(0, 1)
-    panels = empty((len(halves), len(weight), _PANEL_WIDTH), weight.dtype)
+    halves = weight.reshape(len(weight), -1, 2, panel_width() // 2).swapaxes(0, 1)
+    panels = empty((len(halves), len(weight), panel_width()), weight.dtype)
     if weight.dtype == FLOAT32:
         panels.reshape(halves.shape)[:] = halves
     else:  # One load then has both halves of a row, and a shift or a mask upcasts each.
@@ -117,7 +128,9 @@ class CompiledKernels(Kernels):
     def __init__(self, dtype: str) -> None:
         super().__init__(dtype)
         #: Whether our matmul, which attention uses too, is as fast as oneDNN's on many rows.
-        self.matches_onednn = self.dtype == FLOAT32 and not has_instructions(AVX512)
+        self.matches_onednn = self.dtype == FLOAT32 and (
+            _has_wide_vectors() or not has_instructions(AVX512)
+        )
 
     def bind_matmul(
         self, left: Array, right: Array, result: Array, *, scale: float = 1, adds: bool = False
@@ -141,7 +154,7 @@ class CompiledKernels(Kernels):
     def bind_prepacked_matmul(self, rows: Array, panels: Array, result: Array) -> Call:
         """Multiply by what `prepack` has returned."""
         (height, depth), width = rows.shape, result.shape[1]
-        assert panels.shape == (math.ceil(width / _PANEL_WIDTH), depth, _PANEL_WIDTH)
+        assert panels.shape == (math.ceil(width / panel_width()), depth, panel_width())
         assert len(result) == height and rows.dtype == FLOAT32
         return bind("matmul_prepacked", rows, panels, result, panels.itemsize, height, depth, width)
 

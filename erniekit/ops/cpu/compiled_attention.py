@@ -19,14 +19,12 @@ from erniekit.ops.attention import (
     only_needed,
 )
 from erniekit.ops.cpu.arrays import Array, as_array, empty, empty_tensor
-from erniekit.ops.cpu.compiled import as_struct, bind, max_threads
+from erniekit.ops.cpu.compiled import as_struct, bind, max_threads, panel_width
 
 #: A block has about this many rows of scores, one for each query and head of a group.
 _BLOCK_ROWS = 96
 #: Decoding queries go into smaller blocks, so that the threads get even shares.
 _DECODING_QUERIES = 16
-#: As in csrc/attention.c.
-_KEY_MULTIPLE = 16
 #: Each part of the backward pass has its own sums for all keys and values.
 _MAX_PARTS = 8
 
@@ -37,12 +35,12 @@ def _block_queries(shape: AttentionShape) -> int:
 
 def _shape_with_scratch(shape: AttentionShape, queries: int, keys: int) -> Any:
     """Return the kernels' `Shape` for blocks of up to so many queries and keys."""
-    heads, kv_heads, dim, *_ = shape
+    (heads, kv_heads, dim, *_), multiple = shape, panel_width()
     # The keys of a block that decodes are in two runs, each with its padding.
-    keys = (math.ceil(keys / _KEY_MULTIPLE) + 1) * _KEY_MULTIPLE
+    keys = (math.ceil(keys / multiple) + 1) * multiple
     rows = queries * heads // kv_heads
-    size = 2 * (rows * dim + _KEY_MULTIPLE) + (3 * dim + 2 * rows) * keys + 2 * (queries + keys)
-    scratch = empty((max_threads(), math.ceil(size / _KEY_MULTIPLE) * _KEY_MULTIPLE))
+    size = 2 * (rows * dim + multiple) + (3 * dim + 2 * rows) * keys + 2 * (queries + keys)
+    scratch = empty((max_threads(), math.ceil(size / multiple) * multiple))
     struct = as_struct(heads, kv_heads, dim, queries, keys, scratch.shape[1], scratch.ctypes.data)
     struct.holding = scratch  # type: ignore[attr-defined]
     return struct

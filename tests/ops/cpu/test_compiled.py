@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +25,20 @@ from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kernels import Kernels
 from erniekit.ops.kv_attention import KVTables
 from erniekit.ops.reference import Ops
-from erniekit.utils.cpu import openmp
+from erniekit.utils.cpu import AVX512_VNNI, has_instructions, openmp
 
-pytestmark = pytest.mark.usefixtures("compiled_kernels")
 #: On both sides of each of the kernels' tiles and blocks.
-HEIGHTS = [1, 2, 4, 5, 6, 7, 8, 13, 64, 65, 300]
-SIDES = [1, 7, 8, 16, 17, 48, 100, 592, 800]
+HEIGHTS = [*range(1, 18), 25, 64, 65, 300]
+SIDES = [1, 7, 8, 16, 17, 32, 48, 100, 592, 800]
+
+
+@pytest.fixture(params=["AVX2", "AVX-512"], autouse=True)
+def build(request, compiled_kernels, monkeypatch):
+    is_wide = request.param == "AVX-512"
+    if is_wide and not has_instructions(AVX512_VNNI):
+        pytest.skip("This processor cannot run it.")
+    monkeypatch.setattr(compiled, "_has_wide_vectors", lambda: is_wide)
+    monkeypatch.setattr(compiled, "library", cache(compiled.library.__wrapped__))
 
 
 @pytest.fixture(params=[1, 3], ids="{} threads".format)
@@ -90,9 +99,9 @@ def int8_product(kernels, rows, codes, scales):
 @pytest.mark.parametrize("height", [1, 2, 7, 70])
 def test_int8_rounds_its_input_far_less_than_its_weights_were(kernels, height):
     random = np.random.default_rng(height)
-    rows = random.standard_normal((height, 208), np.float32)
+    rows = random.standard_normal((height, 224), np.float32)
     rows[0, 5] = 3000  # Real models have such outliers.
-    weight = random.standard_normal((112, 208))
+    weight = random.standard_normal((108, 224))
     scales = (np.abs(weight).max(1) / 127).astype(np.float32)
     codes = np.rint(weight / scales[:, None]).astype(np.int8)
     expected = rows @ (codes * scales[:, None].astype(float)).T
@@ -103,7 +112,7 @@ def test_int8_rounds_its_input_far_less_than_its_weights_were(kernels, height):
 def test_int8_neither_overflows_nor_hides_what_is_not_finite(kernels):
     rows = np.ones((4, 20_000), np.float32)
     rows[1], rows[2, 9], rows[3, 9] = 0, np.nan, np.inf
-    result = int8_product(kernels, rows, np.full((16, 20_000), 127, np.int8), np.ones(16, "f"))
+    result = int8_product(kernels, rows, np.full((32, 20_000), 127, np.int8), np.ones(32, "f"))
     np.testing.assert_allclose(result[:, 0], [127 * 20_000, 0, np.nan, np.nan], rtol=1e-6)
 
 
@@ -177,7 +186,7 @@ def test_attention_over_scattered_slots_equals_the_reference(kernels, seed):
 def test_weights_that_are_laid_out_for_generation_give_the_logits_of_a_plain_pass(
     model, name, quantisation, monkeypatch
 ):
-    # The families' sizes are no multiples of 16, which the int8 kernel needs.
+    # The families' sizes are too odd for the int8 kernel.
     files = ModelFiles(str(cases.family_folder(name) if name else model))
     runtime = Runtime(device="cpu", quantisation=quantisation)
     fast = load_for_generation(files, None, runtime, 0, merges=True)

@@ -86,7 +86,7 @@ static void mask(float *scores, Size start, Size end) {
 
 static void softmax(float *scores, Size width) {
     Vector largest = splat(-INFINITY), total = splat(0);
-    for (Size i = 0; i < width; i += LANES) largest = _mm256_max_ps(largest, load(scores + i));
+    for (Size i = 0; i < width; i += LANES) largest = maximum(largest, load(scores + i));
     largest = splat(max_lanes(largest));
     for (Size i = 0; i < width; i += LANES) {
         Vector weights = exponential(load(scores + i) - largest);

@@ -48,10 +48,7 @@ void rms_norm_backward(const float *rows, const float *weight, const float *resu
 }
 
 // exp levels off, so far below 0 the quotient would be tiny and not 0.
-INLINE Vector sigmoid(Vector x) {
-    Vector is_tiny = _mm256_cmp_ps(x, splat(-80), _CMP_LT_OQ);
-    return _mm256_andnot_ps(is_tiny, 1 / (1 + exponential(-x)));
-}
+INLINE Vector sigmoid(Vector x) { return zero_where(x < -80, 1 / (1 + exponential(-x))); }
 
 void swiglu(const float *gate, const float *up, float *result, Size size) {
 #pragma omp parallel for if (size >= MIN_PARALLEL_VALUES)

@@ -7,8 +7,11 @@
 #include "kernels.h"
 
 enum {
-    // A tile of the result fills 12 of the 16 vector registers.
-    TILE_ROWS = 6,
+    // A tile of the result fills three quarters of the vector registers.
+    TILE_ROWS = LANES * 3 / 4,
+    // With a pointer for every three rows of a tile, no row's address needs a register of its own.
+    ROWS_PER_POINTER = 3,
+    POINTERS = TILE_ROWS / ROWS_PER_POINTER,
     PANEL_WIDTH = 2 * LANES,
     // A panel and a task's part of `left` stay in the processor's caches.
     PANEL_DEPTH = 576,
@@ -19,6 +22,7 @@ enum {
     FEW_ROWS = 64,
     SHORT_PANEL_DEPTH = 96,
     STREAMING_ROWS = 4,
+    STREAMING_DEPTH = 8,
     // How far the prefetches are ahead.
     PANELS_AHEAD = 2,
     ROWS_AHEAD = 16,
@@ -27,6 +31,14 @@ enum {
     // A smaller product is done before a second thread has started.
     MIN_PARALLEL_PRODUCTS = 1 << 15,
 };
+
+// Code for each number of rows that a tile may have.
+#define UP_TO_6(CASE) CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
+#if LANES == 8
+#define EACH_TILE_HEIGHT UP_TO_6
+#else
+#define EACH_TILE_HEIGHT(CASE) UP_TO_6(CASE) CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+#endif
 
 INLINE char *address(Matrix matrix, Size row, Size column) {
     return (char *)matrix.values + (row * matrix.down + column * matrix.across) * matrix.item_size;
@@ -42,61 +54,40 @@ INLINE Matrix part_of(Matrix matrix, Size row, Size height, Size column, Size wi
 }
 
 INLINE Vector load_as_floats(const char *from, int item_size) {
-    if (item_size == FLOAT32) return load((const float *)from);
-    return (Vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((void *)from)), 16);
+    return item_size == FLOAT32 ? load((const float *)from) : load_bfloat16(from);
 }
 
 INLINE float read_as_float(const char *from, int item_size) {
-    float value = 0;  // A bfloat16 is the upper half of a float32.
+    float value = 0;
     memcpy((char *)&value + FLOAT32 - item_size, from, item_size);
     return value;
 }
 
-INLINE void transpose_8x8(Vector rows[LANES]) {
-    Vector pairs[LANES], fours[LANES];
-    UNROLL
-    for (int i = 0; i < LANES; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    }
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-        int first = i / 2 * 4 + i % 2;
-        fours[2 * i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
-        fours[2 * i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
-    }
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-        rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-        rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-    }
-}
-
 // Copy a part of `right` into a panel: contiguous float32, padded with zeros to PANEL_WIDTH.
 INLINE void copy_to_panel(int item_size, Matrix source, float *panel) {
+    if (source.width < PANEL_WIDTH) memset(panel, 0, source.height * PANEL_WIDTH * sizeof(float));
     Size k = 0;
-    if (source.width == PANEL_WIDTH && source.across == 1) {
+    if (source.width % LANES == 0 && source.across == 1) {
         for (; k < source.height; k++) {
-            UNROLL
-            for (int half = 0; half < PANEL_WIDTH; half += LANES) {
-                const char *from = address(source, k, 0) + half * item_size;
-                store(panel + k * PANEL_WIDTH + half, load_as_floats(from, item_size));
-            }
+            const char *from = address(source, k, 0);
+            store(panel + k * PANEL_WIDTH, load_as_floats(from, item_size));
+            if (source.width == PANEL_WIDTH)
+                store(panel + k * PANEL_WIDTH + LANES,
+                      load_as_floats(from + LANES * item_size, item_size));
         }
-    } else if (source.width == PANEL_WIDTH) {
+    } else if (source.width % LANES == 0) {
         for (; k + LANES <= source.height; k += LANES)
-            for (int half = 0; half < PANEL_WIDTH; half += LANES) {
+            for (int half = 0; half < source.width; half += LANES) {
                 Vector block[LANES];
                 UNROLL
                 for (int i = 0; i < LANES; i++)
                     block[i] = load_as_floats(address(source, k, half + i), item_size);
-                transpose_8x8(block);
+                transpose(block);
                 UNROLL
                 for (int i = 0; i < LANES; i++)
                     store(panel + (k + i) * PANEL_WIDTH + half, block[i]);
             }
     }
-    memset(panel + k * PANEL_WIDTH, 0, (source.height - k) * PANEL_WIDTH * sizeof(float));
     for (; k < source.height; k++)
         for (Size i = 0; i < source.width; i++)
             panel[k * PANEL_WIDTH + i] = read_as_float(address(source, k, i), item_size);
@@ -106,7 +97,10 @@ INLINE void copy_to_panel(int item_size, Matrix source, float *panel) {
 INLINE Size list_lines(Matrix part, const char **lines) {
     Size count = 0;
     if (part.across == 1) {
-        for (; count < part.height; count++) lines[count] = address(part, count, part.width - 1);
+        // A row's first line, if it is not whole, was the last of the panel before.
+        for (Size row = 0; row < part.height; row++)
+            for (Size end = part.width * part.item_size; end > 0; end -= CACHE_LINE)
+                lines[count++] = address(part, row, 0) + end - 1;
         return count;
     }
     for (Size column = 0; column < part.width; column++)
@@ -115,16 +109,31 @@ INLINE Size list_lines(Matrix part, const char **lines) {
     return count;
 }
 
-// One step along the depth of a tile. With the two pointers, three rows apart, no row's address
-// needs a register of its own.
-INLINE void accumulate(int rows, Vector sums[TILE_ROWS][2], const float *upper, const float *lower,
-                       Size down, Vector first, Vector second) {
+// A tile of the result, of two vectors in each row or one, and how far its rows of `left` are read.
+typedef struct {
+    Vector sums[TILE_ROWS][2];
+    const float *pointers[POINTERS];
+} Tile;
+
+INLINE Tile new_tile(const float *left, Size down) {
+    Tile tile = {0};
+    UNROLL
+    for (int i = 0; i < POINTERS; i++) tile.pointers[i] = left + i * ROWS_PER_POINTER * down;
+    return tile;
+}
+
+// One step along the depth of a tile.
+INLINE void accumulate(int rows, int vectors, Tile *tile, Size down, Size across, Vector first,
+                       Vector second) {
     UNROLL
     for (int row = 0; row < rows; row++) {
-        Vector factor = splat((row < 3 ? upper : lower)[row % 3 * down]);
-        sums[row][0] = multiply_add(factor, first, sums[row][0]);
-        sums[row][1] = multiply_add(factor, second, sums[row][1]);
+        Vector factor =
+            splat(tile->pointers[row / ROWS_PER_POINTER][row % ROWS_PER_POINTER * down]);
+        tile->sums[row][0] = multiply_add(factor, first, tile->sums[row][0]);
+        if (vectors == 2) tile->sums[row][1] = multiply_add(factor, second, tile->sums[row][1]);
     }
+    UNROLL
+    for (int i = 0; i < POINTERS; i++) tile->pointers[i] += across;
 }
 
 // The cache lines that a later panel will read.
@@ -135,16 +144,19 @@ typedef struct {
 } Prefetch;
 
 // Multiply `rows` rows by a panel, and meanwhile prefetch some lines.
-INLINE void multiply_tile(int rows, Matrix left, const float *panel, Matrix result, float scale,
-                          int adds, Prefetch *prefetch) {
-    Vector sums[TILE_ROWS][2] = {0};
+INLINE void multiply_tile(int rows, int vectors, Matrix left, const float *panel, Matrix result,
+                          float scale, int adds, Prefetch *prefetch) {
+    Tile tile = new_tile(left.values, left.down);
     UNROLL
-    for (int row = 0; row < rows; row++) __builtin_prefetch(floats_at(result, row, 0));
-    const float *upper = left.values, *lower = upper + 3 * left.down;
+    for (int row = 0; row < rows; row++) {
+        UNROLL
+        for (int i = 0; i < vectors * LANES; i += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(floats_at(result, row, 0) + i);
+    }
     Size line_count = MIN(prefetch->share, prefetch->count);
-#define STEP                                                                           \
-    accumulate(rows, sums, upper, lower, left.down, load(panel), load(panel + LANES)), \
-        panel += PANEL_WIDTH, upper += left.across, lower += left.across;
+#define STEP                                                                                    \
+    accumulate(rows, vectors, &tile, left.down, left.across, load(panel), load(panel + LANES)), \
+        panel += PANEL_WIDTH;
     for (Size line = 0; line < line_count; line++) {
         __builtin_prefetch(prefetch->lines[line], 0, 2);
         UNROLL
@@ -157,22 +169,22 @@ INLINE void multiply_tile(int rows, Matrix left, const float *panel, Matrix resu
     UNROLL
     for (int row = 0; row < rows; row++) {
         UNROLL
-        for (int half = 0; half < 2; half++) {
+        for (int half = 0; half < vectors; half++) {
             float *to = (float *)result.values + row * result.down + half * LANES;
             Size count = result.width - half * LANES;
             Vector before = adds ? load_some(to, count) : splat(0);
-            store_some(to, count, multiply_add(sums[row][half], splat(scale), before));
+            store_some(to, count, multiply_add(tile.sums[row][half], splat(scale), before));
         }
     }
 }
 
-// Multiply whole tiles, and leave a rest of 7 or 8 rows for two even ones.
-INLINE void multiply_whole_tiles(Matrix *left, const float *panel, Matrix *result, float scale,
-                                 int adds, Prefetch *prefetch) {
+// Multiply whole tiles. A small rest is left with one more tile's rows, for two even ones.
+INLINE void multiply_whole_tiles(int vectors, Matrix *left, const float *panel, Matrix *result,
+                                 float scale, int adds, Prefetch *prefetch) {
     Size rest = left->height % TILE_ROWS;
-    if (rest == 1 || rest == 2) rest += TILE_ROWS;
+    if (rest && rest <= TILE_ROWS / 3) rest += TILE_ROWS;
     for (; left->height > rest; left->height -= TILE_ROWS) {
-        multiply_tile(TILE_ROWS, *left, panel, *result, scale, adds, prefetch);
+        multiply_tile(TILE_ROWS, vectors, *left, panel, *result, scale, adds, prefetch);
         left->values = floats_at(*left, TILE_ROWS, 0);
         result->values = floats_at(*result, TILE_ROWS, 0);
     }
@@ -184,26 +196,22 @@ static __attribute__((noinline)) void multiply_panel(Matrix left, const float *p
     Size share = divide_up(line_count, divide_up(left.height, TILE_ROWS));
     Prefetch prefetch = {lines, line_count, MIN(share, left.width / STEPS_PER_PREFETCH)};
     // The compiler makes faster code of the usual cases, where it knows these values.
-#define WHOLE_TILES(adds) multiply_whole_tiles(&left, panel, &result, scale, adds, &prefetch)
+#define WHOLE_TILES(vectors, adds) \
+    multiply_whole_tiles(vectors, &left, panel, &result, scale, adds, &prefetch)
     if (result.width == PANEL_WIDTH) {
-        if (left.across != 1) WHOLE_TILES(adds);
-        else if (adds) WHOLE_TILES(1);
-        else WHOLE_TILES(0);
+        if (left.across != 1) WHOLE_TILES(2, adds);
+        else if (adds) WHOLE_TILES(2, 1);
+        else WHOLE_TILES(2, 0);
+    } else if (result.width <= LANES) {  // As for LoRA's rank.
+        WHOLE_TILES(1, adds);
     }
 #undef WHOLE_TILES
     while (left.height) {
         Size rows = divide_up(left.height, divide_up(left.height, TILE_ROWS));
-        switch (rows) {
 #define TILE(n) \
-    case n: multiply_tile(n, left, panel, result, scale, adds, &prefetch); break;
-            TILE(1)
-            TILE(2)
-            TILE(3)
-            TILE(4)
-            TILE(5)
-            TILE(6)
+    if (rows == n) multiply_tile(n, 2, left, panel, result, scale, adds, &prefetch);
+        EACH_TILE_HEIGHT(TILE)
 #undef TILE
-        }
         left.values = floats_at(left, rows, 0), result.values = floats_at(result, rows, 0);
         left.height -= rows;
     }
@@ -219,7 +227,7 @@ INLINE Matrix numbered_panel(Matrix right, Size depth, Size number, Size *row, S
 
 static void multiply_by_panels(Matrix left, Matrix right, Matrix result, float scale, int adds) {
     float panel[PANEL_DEPTH * PANEL_WIDTH] __attribute__((aligned(CACHE_LINE)));
-    const char *lines[PANEL_DEPTH];
+    const char *lines[sizeof(panel) / CACHE_LINE];
     Size limit = left.height <= FEW_ROWS && right.across == 1 ? SHORT_PANEL_DEPTH : PANEL_DEPTH;
     Size depth = round_up(divide_up(right.height, divide_up(right.height, limit)), LANES);
     Size count = divide_up(right.height, depth) * divide_up(right.width, PANEL_WIDTH);
@@ -238,22 +246,22 @@ static void multiply_by_panels(Matrix left, Matrix right, Matrix result, float s
     }
 }
 
-// Add eight rows of `right` at a time to each row of the result.
+// Add a few rows of `right` at a time to each row of the result.
 INLINE void stream_rows(int item_size, Matrix left, Matrix right, Matrix result, float scale) {
     Size down = right.down * item_size;
-    for (Size k = 0; k < right.height; k += LANES)
+    for (Size k = 0; k < right.height; k += STREAMING_DEPTH)
         for (Size row = 0; row < left.height; row++) {
-            Vector factors[LANES];
+            Vector factors[STREAMING_DEPTH];
             UNROLL
-            for (int i = 0; i < LANES; i++)
+            for (int i = 0; i < STREAMING_DEPTH; i++)
                 factors[i] = splat(scale * *floats_at(left, row, k + i));
             float *to = floats_at(result, row, 0);
             for (Size column = 0; column < right.width; column += PANEL_WIDTH) {
                 const char *from = address(right, k, 0) + column * item_size;
                 Vector first = load(to + column), second = load(to + column + LANES);
                 UNROLL
-                for (int i = 0; i < LANES; i++, from += down) {
-                    __builtin_prefetch(from + ROWS_AHEAD * down, 0, 2);
+                for (int i = 0; i < STREAMING_DEPTH; i++, from += down) {
+                    prefetch_bytes(from + ROWS_AHEAD * down, PANEL_WIDTH * item_size);
                     const char *next = from + LANES * item_size;
                     first = multiply_add(factors[i], load_as_floats(from, item_size), first);
                     second = multiply_add(factors[i], load_as_floats(next, item_size), second);
@@ -272,19 +280,15 @@ INLINE void stream_columns(int item_size, Matrix left, Matrix right, Matrix resu
             const char *from = address(right, 0, column), *later = from + ROWS_AHEAD * across;
             const float *factors = floats_at(left, row, 0);
             for (Size k = 0; k < right.height; k += LANES, from += LANES * item_size) {
-                UNROLL
-                for (int line = 0; line < item_size / 2; line++, later += CACHE_LINE)
-                    __builtin_prefetch(later, 0, 2);
+                prefetch_bytes(later, 4 * LANES * item_size), later += 4 * LANES * item_size;
                 UNROLL
                 for (int i = 0; i < 4; i++) {
                     Vector values = load_as_floats(from + i * across, item_size);
                     sums[i] = multiply_add(load(factors + k), values, sums[i]);
                 }
             }
-            Vector fours = sum_halves(sums);
-            __m128 dots = _mm256_castps256_ps128(fours) + _mm256_extractf128_ps(fours, 1);
             float *to = floats_at(result, row, column);
-            _mm_storeu_ps(to, _mm_loadu_ps(to) + dots * scale);
+            _mm_storeu_ps(to, _mm_loadu_ps(to) + sum_each(sums) * scale);
         }
 }
 
@@ -327,26 +331,26 @@ void matmul(const Matrix *left, const Matrix *right, const Matrix *result, float
 INLINE void multiply_prepacked_tile(int rows, int item_size, const float *left, Size depth,
                                     const char *panel, float *result, Size down, Size width,
                                     const char *later, Size stride) {
-    Vector sums[TILE_ROWS][2] = {0};
-    const float *upper = left, *lower = left + 3 * depth;
+    Tile tile = new_tile(left, depth);
     UNROLL_BY_4
     for (Size k = 0; k < depth; k++) {
-        __builtin_prefetch(later, 0, 2);
+        prefetch_bytes(later, PANEL_WIDTH * item_size);
         Vector first = load((const float *)panel), second;
         if (item_size == FLOAT32) {
             second = load((const float *)panel + LANES);
         } else {  // Each lane has a value of both halves.
-            second = _mm256_and_ps(first, (Vector)_mm256_set1_epi32(0xFFFF0000));
-            first = (Vector)_mm256_slli_epi32((__m256i)first, 16);
+            second = (Vector)((Integers)first & ~0xFFFF);
+            first = (Vector)((Integers)first << 16);
         }
-        accumulate(rows, sums, upper++, lower++, depth, first, second);
+        accumulate(rows, 2, &tile, depth, 1, first, second);
         panel += PANEL_WIDTH * item_size, later += stride;
     }
     UNROLL
     for (int row = 0; row < rows; row++) {
         UNROLL
         for (int half = 0; half < 2; half++)
-            store_some(result + row * down + half * LANES, width - half * LANES, sums[row][half]);
+            store_some(result + row * down + half * LANES, width - half * LANES,
+                       tile.sums[row][half]);
     }
 }
 
@@ -375,15 +379,10 @@ void matmul_prepacked(const float *left, const char *panels, float *result, Size
         multiply_prepacked_tile(n, size, left + row * depth, depth, panel,                   \
                                 result + row * width + column, width, width - column, later, \
                                 stride);
-#define TILES(size) \
-    TILE(1, size)   \
-    TILE(2, size)   \
-    TILE(3, size)   \
-    TILE(4, size)   \
-    TILE(5, size)   \
-    TILE(6, size)
-                TILES(FLOAT32)
-                TILES(BFLOAT16)
+#define TILES(n)     \
+    TILE(n, FLOAT32) \
+    TILE(n, BFLOAT16)
+                EACH_TILE_HEIGHT(TILES)
 #undef TILES
 #undef TILE
                 row += rows;
