@@ -36,6 +36,8 @@ def print_limits(folder):
     subprocess.run(["gcc", *flags, HERE / "limits.c", "-o", built], check=True)
     library, values = ctypes.CDLL(str(built)), np.full(1 << 28, 0.5, np.float32)
     print(f"float32: {best_rate(library.multiply_and_add, 10**8, values):.0f} GFLOP/s")
+    if in_bfloat16 := getattr(library, "multiply_and_add_bfloat16", None):
+        print(f"bfloat16: {best_rate(in_bfloat16, 10**8, values):.0f} GFLOP/s")
     print(f"Reading memory: {best_rate(library.read_memory, len(values), values):.1f} GB/s")
 
 
