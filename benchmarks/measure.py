@@ -126,7 +126,9 @@ def parser_with(description, batch_sizes):
     parser.add_argument(
         "--batch-sizes", type=int, nargs="+", default=batch_sizes, help="the peer's"
     )
-    parser.add_argument("--precisions", nargs="+", default=precisions(), help="the peer's")
+    parser.add_argument(
+        "--precisions", nargs="+", default=precisions(), help="the peer's; ours is the first"
+    )
     return parser
 
 

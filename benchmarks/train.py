@@ -21,19 +21,20 @@ def main():
     parser.add_argument("--lora", action="store_true", help="the default job, and not full tuning")
     parser.add_argument("--chart", help="write this PNG")
     options, best, rates = parser.parse_args(), None, {}
+    precision = f"compute_type={options.precisions[0]}"
     with tempfile.TemporaryDirectory() as folder:
         for file in options.files:
             data = head_of(file, options.rows, folder)
             common = "train", data, "--model", MODEL
-            ours = partial(our_speed, data, *FULL)
+            ours = partial(our_speed, data, *FULL, precision)
             if options.lora:
                 common += "--lora-rank", DEFAULT_RANK
-                ours = partial(our_speed, data, common=DEFAULT_JOB)
+                ours = partial(our_speed, data, precision, common=DEFAULT_JOB)
             ways = trl_ways(common, options.precisions, options.batch_sizes)
             ways = {best: ways[best]} if best else ways
             best, own, theirs = alternate(file.stem, ours, ways, options.rounds)
             if options.lora:
-                rate, peak = our_speed(data, common=FULL_PACKS)
+                rate, peak = our_speed(data, precision, common=FULL_PACKS)
                 print(f"{file.stem}, erniekit with full packs: {rate:.3f} rows/s, {peak:.2f} GB")
             rates[file.stem] = {"erniekit": own[0], best: theirs[0]}
     if options.chart:

@@ -17,7 +17,8 @@ def main():
     options, best = parser_with(__doc__, [2, 1, 4]).parse_args(), None
     for file in options.files:
         ways = trl_ways(("vision", file, "--model", MODEL), options.precisions, options.batch_sizes)
-        ours, ways = partial(our_speed, file, *SETTINGS, STEP), {best: ways[best]} if best else ways
+        ways = {best: ways[best]} if best else ways
+        ours = partial(our_speed, file, *SETTINGS, STEP, f"compute_type={options.precisions[0]}")
         best, *_ = alternate(file.stem, ours, ways, options.rounds)
 
 
