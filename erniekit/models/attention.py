@@ -123,9 +123,8 @@ class AttentionConfig(MixerConfig):
     def memory(self, model: ModelConfig, step: StepSizes) -> PartMemory:
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         values = (queries + keys) * self.qk_norm + 2 * queries * self.gates_output
-        saved = step.positions * (
-            2 * (queries + keys) * step.operand_bytes + values * step.value_bytes
-        )
+        values += queries + 2 * keys
+        saved = step.positions * (queries * step.operand_bytes + values * step.value_bytes)
         if step.has_flashmask and suits_flashmask(self.shape):
             return PartMemory(saved)
         if step.on_cpu and not self.has_sinks:

@@ -207,7 +207,7 @@ class CompiledOps(OneDnnOps):
 
     def __init__(self, dtype: str) -> None:
         super().__init__(dtype)
-        self.reads_bf16_in_place = self._kernels.matches_onednn
+        self.reads_bf16_in_place = self._kernels.matches_onednn and self._dtype == FLOAT32
         if not self._kernels.matches_onednn:
             kept = {key: OneDnnOps.implementations[key] for key in _MOSTLY_MATMULS}
             self.implementations = {**self.implementations, **kept}
@@ -218,7 +218,7 @@ class CompiledOps(OneDnnOps):
         return super().quantize(kind, matrix)
 
     def prepack(self, weight: Tensor) -> QuantizedWeight | None:
-        return _PrepackedWeight(weight, self._kernels) if self._kernels.matches_onednn else None
+        return _PrepackedWeight(weight, self._kernels) if self.reads_bf16_in_place else None
 
     def attention(self, layout: AttentionLayout) -> Attention:
         if layout.shape.has_sinks or not self._kernels.matches_onednn:

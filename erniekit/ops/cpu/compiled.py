@@ -25,7 +25,7 @@ _INT8_TILE_COLUMNS = 4
 _THIN = 64
 #: From this many rows on, oneDNN's copy of a float32 weight pays.
 _MANY_ROWS = 1024
-#: Where oneDNN has bf16 or wider vectors, ours is ahead only up to so many rows.
+#: Where oneDNN has wider vectors, ours is ahead only up to so many rows.
 _FEW_ROWS = 16
 #: The weight's gradient of a norm is summed in so many parts, whatever the number of threads.
 _NORM_PARTS = 16
@@ -127,10 +127,8 @@ class CompiledKernels(Kernels):
 
     def __init__(self, dtype: str) -> None:
         super().__init__(dtype)
-        #: Whether our matmul, which attention uses too, is as fast as oneDNN's on many rows.
-        self.matches_onednn = self.dtype == FLOAT32 and (
-            _has_wide_vectors() or not has_instructions(AVX512)
-        )
+        #: Whether our float32 matmul, which attention uses too, is as fast as oneDNN's.
+        self.matches_onednn = _has_wide_vectors() or not has_instructions(AVX512)
 
     def bind_matmul(
         self, left: Array, right: Array, result: Array, *, scale: float = 1, adds: bool = False

@@ -90,7 +90,8 @@ def test_two_layers_of_attention_on_any_forest_equal_the_reference(
         return [part.numpy() for part in (result, query.grad, key.grad, value.grad)]
 
     error = worst_error(run(cpu_ops(dtype.name)), run(Ops()))
-    assert error < 1e-5 if dtype == FLOAT32 else 1e-4 < error < 3e-2
+    is_rounded = dtype == BFLOAT16 and cpu_ops is OneDnnOps  # Our kernel is always in float32.
+    assert 1e-4 < error < 3e-2 if is_rounded else error < 1e-5
 
 
 def test_a_label_far_below_the_likeliest_keeps_its_logprob(dtype):
