@@ -75,7 +75,7 @@ def dithered(weight: Array) -> Array:
     a tenth of them go up by a whole spacing, which a matmul's sum evens out. The thresholds are
     fixed, and a value that bf16 can hold stays as it is.
     """
-    bits, thresholds = weight.reshape(-1).view(np.uint32), _thresholds()
+    bits, thresholds = weight.reshape(-1).view(np.uint32), dither_thresholds()
     result, sums = np.empty(len(bits), np.uint16), np.empty_like(thresholds)
     for start in range(0, len(bits), _DITHER_PERIOD):
         chunk = bits[start : start + _DITHER_PERIOD]
@@ -86,5 +86,5 @@ def dithered(weight: Array) -> Array:
 
 
 @cache
-def _thresholds() -> Array:
+def dither_thresholds() -> Array:
     return np.random.RandomState(0).randint(1 << 16, size=_DITHER_PERIOD, dtype=np.uint32)

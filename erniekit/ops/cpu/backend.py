@@ -75,11 +75,11 @@ class OneDnnOps(Ops):
 
     def freeze_head(self, head: Tensor) -> None:
         if self._dtype != FLOAT32:  # It is rounded at its first use, which writes any trained rows.
-            self._rounded_head = cache(partial(layers.weight_operand, head, self._dtype))
+            self._rounded_head = cache(partial(layers.weight_operand, self._kernels, head))
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(hidden, TracedTensor):
-            dtype = FLOAT32 if weight.dtype == paddle.float32 else self._dtype
+            dtype = FLOAT32 if self._decodes_in_float32(weight) else self._dtype
             return hidden.linear(weight, bias, dtype)
         if hidden.ndim != 2:
             rows = self.linear(hidden.flatten(0, -2), weight, bias)
@@ -88,10 +88,11 @@ class OneDnnOps(Ops):
             return self._paddle_ops.linear(hidden, weight, bias)
         if paddle.is_grad_enabled():
             return layers.Linear.apply(self._kernels, 1.0, hidden, weight, bias)
-        is_decoding = self._is_generating and hidden.shape[0] < _MIN_ROWS_TO_ROUND
-        dtype = FLOAT32 if is_decoding and weight.dtype == paddle.float32 else self._dtype
-        inputs = layers.shared_operand(hidden, dtype)
-        return layers.matmul(self._kernels, inputs, layers.weight_operand(weight, dtype), bias)
+        kernels = self._kernels
+        if self._is_decoding(hidden) and self._decodes_in_float32(weight):
+            return layers.matmul(kernels, as_array(hidden), as_array(weight), bias)
+        inputs = layers.shared_operand(kernels, hidden)
+        return layers.matmul(kernels, inputs, layers.weight_operand(kernels, weight), bias)
 
     def linear_with_lora(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, lora: LoRAWeights
@@ -104,8 +105,8 @@ class OneDnnOps(Ops):
     def matmul(
         self, left: Tensor, right: Tensor, transpose_x: bool = False, transpose_y: bool = False
     ) -> Tensor:
-        first = layers.operand(left, self._dtype)
-        second = as_array(right) if self._dtype == FLOAT32 else layers.operand(right, self._dtype)
+        first = layers.operand(self._kernels, left)
+        second = as_array(right) if self._dtype == FLOAT32 else layers.operand(self._kernels, right)
         first, second = first.T if transpose_x else first, second.T if transpose_y else second
         return layers.matmul(self._kernels, first, second)
 
@@ -113,7 +114,7 @@ class OneDnnOps(Ops):
         if weight.dtype == paddle.bfloat16 or self._dtype == FLOAT32:
             return weight
         result, values = empty_tensor(weight.shape, self._dtype)
-        values[:] = layers.weight_operand(weight, self._dtype)
+        values[:] = layers.weight_operand(self._kernels, weight)
         return result
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -179,7 +180,7 @@ class OneDnnOps(Ops):
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
         if not self._rounded_head:
             return self._unrounded_logits(hidden, head)
-        states = layers.operand(hidden, self._dtype)
+        states = layers.operand(self._kernels, hidden)
         return layers.matmul(self._kernels, states, self._rounded_head().T)
 
     def label_results(self, hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
@@ -191,6 +192,12 @@ class OneDnnOps(Ops):
     def _head_job(self, head: Tensor, labels: Tensor) -> layers.HeadJob:
         chunks = self.chunks(labels.shape[0], head.shape[0])
         return layers.HeadJob(labels.numpy(), chunks, self._kernels)
+
+    def _is_decoding(self, hidden: Tensor) -> bool:
+        return self._is_generating and hidden.shape[0] < _MIN_ROWS_TO_ROUND
+
+    def _decodes_in_float32(self, weight: Tensor) -> bool:
+        return weight.dtype == paddle.float32
 
     def _is_small(self, tensor: Tensor) -> bool:
         """Whether it has too few values for the kernels, in a pass without gradients."""

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, Array, empty
+from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, Array, dither_thresholds, empty
 from erniekit.ops.cpu.kernels import Call, Kernels
 from erniekit.utils.cpu import AVX2, AVX512, AVX512_VNNI, has_instructions, openmp
 
@@ -129,6 +129,19 @@ class CompiledKernels(Kernels):
         super().__init__(dtype)
         #: Whether our float32 matmul, which attention uses too, is as fast as oneDNN's.
         self.matches_onednn = _has_wide_vectors() or not has_instructions(AVX512)
+
+    def rounded(self, values: Array) -> Array:
+        if (values.dtype, self.dtype) != (FLOAT32, BFLOAT16):
+            return super().rounded(values)
+        result = empty(values.shape, BFLOAT16)
+        bind("round_to_bfloat16", values, result, values.size)()
+        return result
+
+    def dithered(self, weight: Array) -> Array:
+        assert weight.dtype == FLOAT32
+        result, thresholds = empty(weight.shape, BFLOAT16), dither_thresholds()
+        bind("dither", weight, result, weight.size, thresholds, len(thresholds))()
+        return result
 
     def bind_matmul(
         self, left: Array, right: Array, result: Array, *, scale: float = 1, adds: bool = False

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from erniekit.ops.cpu import onednn
-from erniekit.ops.cpu.arrays import Array, empty
+from erniekit.ops.cpu.arrays import Array, dithered, empty
 
 Call = Callable[[], object]
 
@@ -22,6 +22,13 @@ class Kernels:
     def __init__(self, dtype: str) -> None:
         #: What a matmul's operands are rounded to.
         self.dtype: np.dtype[Any] = np.dtype(dtype)
+
+    def rounded(self, values: Array) -> Array:
+        """Round to the nearest value in `dtype`. What has that dtype already is not copied."""
+        return onednn.cast(values, self.dtype)
+
+    def dithered(self, weight: Array) -> Array:
+        return dithered(weight)
 
     def multiply(self, left: Array, right: Array, result: Array, **options: Any) -> None:
         self.bind_matmul(left, right, result, **options)()

@@ -21,24 +21,22 @@ from erniekit.ops.cpu.arrays import (
     Array,
     as_array,
     as_tensor,
-    dithered,
     empty,
     empty_tensor,
 )
 from erniekit.ops.cpu.kernels import Kernels
-from erniekit.ops.cpu.onednn import cast
 
 #: A trained head keeps this many chunks' probabilities (400 MB) for the backward pass, and
 #: recomputes the rest.
 KEPT_CHUNKS = 3
 
 
-def shared_operand(hidden: Tensor, dtype: np.dtype[Any]) -> Array:
-    """Return an input in `dtype`, rounded once for all the linear layers that take it."""
-    if dtype == FLOAT32:
+def shared_operand(kernels: Kernels, hidden: Tensor) -> Array:
+    """Like `operand`, but rounded once for all the linear layers that take it."""
+    if kernels.dtype == FLOAT32:
         return as_array(hidden)
     if vars(hidden).get("rounded_at") != hidden.inplace_version:
-        hidden.rounded, hidden.rounded_at = operand(hidden, dtype), hidden.inplace_version
+        hidden.rounded, hidden.rounded_at = operand(kernels, hidden), hidden.inplace_version
     return hidden.rounded
 
 
@@ -55,15 +53,15 @@ def _get_recompute(hidden: Tensor) -> tuple[Callable[..., Tensor], tuple[Tensor,
     return None if hidden.inplace_version else vars(hidden).get("recompute")
 
 
-def operand(tensor: Tensor, dtype: np.dtype[Any]) -> Array:
-    """Return an activation in `dtype`, rounded to the nearest value."""
-    return cast(as_array(tensor), dtype)
+def operand(kernels: Kernels, tensor: Tensor) -> Array:
+    """Return an activation in the compute dtype, rounded to the nearest value."""
+    return kernels.rounded(as_array(tensor))
 
 
-def weight_operand(weight: Tensor, dtype: np.dtype[Any]) -> Array:
-    """Return a weight for a matmul in `dtype`: dithered if that has less precision, else as is."""
+def weight_operand(kernels: Kernels, weight: Tensor) -> Array:
+    """Return a weight for a matmul: dithered if the compute dtype is narrower, else as it is."""
     values = as_array(weight)
-    return dithered(values) if values.itemsize > dtype.itemsize else values
+    return kernels.dithered(values) if values.itemsize > kernels.dtype.itemsize else values
 
 
 def matmul(
@@ -80,7 +78,7 @@ def add_low_rank(
     kernels: Kernels, result: Tensor, rows: Array, first: Array, second: Array, scale: float
 ) -> Array:
     """Add `scale * rows @ first @ second` to `result`, and return the scaled first product."""
-    low_rank = operand(matmul(kernels, rows, first, scale=scale), rows.dtype)
+    low_rank = operand(kernels, matmul(kernels, rows, first, scale=scale))
     kernels.multiply(low_rank, second, as_array(result), adds=True)
     return low_rank
 
@@ -98,8 +96,7 @@ class Linear(PyLayer):
         bias: Tensor | None,
         *lora: Tensor,
     ) -> Tensor:
-        dtype = kernels.dtype
-        inputs = shared_operand(hidden, dtype)
+        inputs = shared_operand(kernels, hidden)
         ctx.kernels, ctx.scale, ctx.weights = kernels, scale, (weight, *lora)
         ctx.needs_grad = [
             None if t is None else not t.stop_gradient for t in (hidden, weight, bias, *lora)
@@ -107,30 +104,30 @@ class Linear(PyLayer):
         ctx.recompute, sources = _get_recompute(hidden) or (lambda x: x, (as_tensor(inputs),))
         if not all(matrix.stop_gradient for matrix in ctx.weights):
             ctx.save_for_backward(*sources)
-        result = matmul(kernels, inputs, weight_operand(weight, dtype), bias)
+        result = matmul(kernels, inputs, weight_operand(kernels, weight), bias)
         if lora:
-            first, second = (weight_operand(matrix, dtype) for matrix in lora)
+            first, second = (weight_operand(kernels, matrix) for matrix in lora)
             ctx.low_rank = add_low_rank(kernels, result, inputs, first, second, scale)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, dtype = ctx.kernels, ctx.kernels.dtype
-        grad, (weight, *lora) = operand(gradient, dtype), ctx.weights
+        kernels = ctx.kernels
+        grad, (weight, *lora) = operand(kernels, gradient), ctx.weights
 
         @cache
         def inputs() -> Array:
-            return operand(ctx.recompute(*ctx.saved_tensor()), dtype)
+            return operand(kernels, ctx.recompute(*ctx.saved_tensor()))
 
         @cache
         def low_rank_grad() -> Array:
-            second = weight_operand(lora[1], dtype)
-            return operand(matmul(kernels, grad, second.T, scale=ctx.scale), dtype)
+            second = weight_operand(kernels, lora[1])
+            return operand(kernels, matmul(kernels, grad, second.T, scale=ctx.scale))
 
         def hidden_grad() -> Tensor:
-            result = matmul(kernels, grad, weight_operand(weight, dtype).T)
+            result = matmul(kernels, grad, weight_operand(kernels, weight).T)
             if lora:
-                first = weight_operand(lora[0], dtype)
+                first = weight_operand(kernels, lora[0])
                 kernels.multiply(low_rank_grad(), first.T, as_array(result), adds=True)
             return result
 
@@ -232,7 +229,7 @@ class HeadJob(NamedTuple):
 
 def label_results(hidden: Tensor, head: Tensor, job: HeadJob) -> Tensor:
     """Compute `Ops.label_results`."""
-    states, table = operand(hidden, job.kernels.dtype), weight_operand(head, job.kernels.dtype)
+    states, table = operand(job.kernels, hidden), weight_operand(job.kernels, head)
     result, values = empty_tensor((2, len(states)))
     for rows in job.chunks:
         values[:, rows] = _score_chunk(job.kernels, states[rows], table, job.labels[rows])[1:]
@@ -249,14 +246,14 @@ class FrozenHeadLogprobs(PyLayer):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, job: HeadJob) -> Tensor:
         labels, chunks, kernels = job
-        states, table = operand(hidden, kernels.dtype), weight_operand(weight, kernels.dtype)
+        states, table = operand(kernels, hidden), weight_operand(kernels, weight)
         result, logprobs = empty_tensor([len(states)])
         ctx.by_row = empty(hidden.shape)
         for rows in chunks:
             logit_grads, logprobs[rows], _ = _score_chunk(
                 kernels, states[rows], table, labels[rows]
             )
-            kernels.multiply(cast(logit_grads, kernels.dtype), table, ctx.by_row[rows])
+            kernels.multiply(kernels.rounded(logit_grads), table, ctx.by_row[rows])
             del logit_grads
         return result
 
@@ -276,14 +273,14 @@ class TrainedHeadLogprobs(PyLayer):
         ctx.weight, ctx.job, ctx.kept = weight, job, {}
         ctx.needs_grad = not hidden.stop_gradient, True
         labels, chunks, kernels = job
-        states, table = operand(hidden, kernels.dtype), weight_operand(weight, kernels.dtype)
+        states, table = operand(kernels, hidden), weight_operand(kernels, weight)
         result, logprobs = empty_tensor([len(states)])
         for number, rows in enumerate(chunks):
             logit_grads, logprobs[rows], _ = _score_chunk(
                 kernels, states[rows], table, labels[rows]
             )
             if number < KEPT_CHUNKS:
-                ctx.kept[number] = cast(logit_grads, kernels.dtype)
+                ctx.kept[number] = kernels.rounded(logit_grads)
             del logit_grads
         return result
 
@@ -291,17 +288,16 @@ class TrainedHeadLogprobs(PyLayer):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         [hidden] = ctx.saved_tensor()
         labels, chunks, kernels = ctx.job
-        dtype = kernels.dtype
-        table = weight_operand(ctx.weight, dtype)
+        table = weight_operand(kernels, ctx.weight)
         # The gradient scales the small side of each matmul, not the logits.
         scales = -as_array(gradient)[:, None]
-        scaled = cast(as_array(hidden) * scales, dtype)
+        scaled = kernels.rounded(as_array(hidden) * scales)
         grads, (by_row, by_token) = zip(empty_tensor(hidden.shape), empty_tensor(table.shape))
         for number, rows in enumerate(chunks):
             logit_grads = ctx.kept.pop(number, None)
             if logit_grads is None:
-                states = cast(as_array(hidden)[rows], dtype)
-                logit_grads = cast(_score_chunk(kernels, states, table, labels[rows])[0], dtype)
+                states = kernels.rounded(as_array(hidden)[rows])
+                logit_grads = kernels.rounded(_score_chunk(kernels, states, table, labels[rows])[0])
             kernels.multiply(logit_grads, table, by_row[rows])
             kernels.multiply(logit_grads.T, scaled[rows], by_token, adds=number > 0)
         by_row *= scales

@@ -19,7 +19,7 @@ from erniekit.config.runtime import Runtime
 from erniekit.inference.scheduler import Scheduler
 from erniekit.ops.attention import AttentionShape, SequenceSlice
 from erniekit.ops.cpu import compiled
-from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32
+from erniekit.ops.cpu.arrays import BFLOAT16, FLOAT32, dithered
 from erniekit.ops.cpu.backend import CompiledOps, OneDnnOps
 from erniekit.ops.cpu.decode_graph import DecodeGraph
 from erniekit.ops.cpu.kernels import Kernels
@@ -88,6 +88,18 @@ def test_a_prepacked_weight_gives_the_product_of_the_plain_one(kernels, dtype):
         kernels.bind_prepacked_matmul(rows, compiled.prepack(weight), memory[:-1])()
         np.testing.assert_allclose(memory[:-1], rows @ weight.astype(float), atol=2e-4)
         assert np.isnan(memory[-1]).all()
+
+
+@pytest.mark.parametrize("size", [0, 5, 300_001])
+def test_rounding_gives_the_bits_that_numpy_does(kernels, size):
+    bits = np.random.default_rng(size).integers(1 << 32, size=size, dtype=np.uint32)
+    bits[::3] = bits[::3] & 0xFFFF0000 | 0x8000  # Ties.
+    bits[:4] = [0x7F800001, 0xFFFFFFFF, 0x7F800000, 0x7F7FFFFF][:size]  # NaNs, and infinities.
+    values, in_bf16 = bits.view(np.float32), compiled.CompiledKernels("bfloat16")
+    with np.errstate(invalid="ignore"):
+        expected = values.astype(BFLOAT16).astype(np.float32)
+    np.testing.assert_array_equal(in_bf16.rounded(values).astype(np.float32), expected)
+    assert in_bf16.dithered(values).tobytes() == dithered(values).tobytes()
 
 
 def int8_product(kernels, rows, codes, scales):

@@ -1,4 +1,4 @@
-// RMSNorm, SwiGLU, GELU and RoPE on contiguous float32, each in one pass over memory.
+// RMSNorm, SwiGLU, GELU, RoPE and rounding on contiguous float32, each in one pass over memory.
 
 #include "kernels.h"
 
@@ -96,4 +96,23 @@ void rope(const float *source, const float *cos, const float *sin, float *restri
             for (Size i = 0; i < dim / 2; i++) ROTATE(i, i + dim / 2);
 #undef ROTATE
     }
+}
+
+// Round to the nearest bfloat16, and ties to even. `source` has the bits of floats.
+void round_to_bfloat16(const uint32_t *source, uint16_t *result, Size size) {
+#pragma omp parallel for if (size >= MIN_PARALLEL_VALUES)
+    for (Size i = 0; i < size; i++) {
+        uint32_t bits = source[i];
+        int is_nan = (bits & 0x7FFFFFFF) > 0x7F800000;
+        result[i] = (is_nan ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+}
+
+// As `arrays.dithered`, whose thresholds repeat after `period` values.
+void dither(const uint32_t *source, uint16_t *result, Size size, const uint32_t *thresholds,
+            Size period) {
+#pragma omp parallel for if (size > period)
+    for (Size start = 0; start < size; start += period)
+        for (Size i = 0; i < MIN(period, size - start); i++)
+            result[start + i] = (source[start + i] + thresholds[i]) >> 16;
 }
