@@ -79,7 +79,7 @@ class OneDnnOps(Ops):
 
     def linear(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(hidden, TracedTensor):
-            dtype = FLOAT32 if self._decodes_in_float32(weight) else self._dtype
+            dtype = FLOAT32 if weight.dtype == paddle.float32 else self._dtype
             return hidden.linear(weight, bias, dtype)
         if hidden.ndim != 2:
             rows = self.linear(hidden.flatten(0, -2), weight, bias)
@@ -89,7 +89,8 @@ class OneDnnOps(Ops):
         if paddle.is_grad_enabled():
             return layers.Linear.apply(self._kernels, 1.0, hidden, weight, bias)
         kernels = self._kernels
-        if self._is_decoding(hidden) and self._decodes_in_float32(weight):
+        is_decoding = self._is_generating and hidden.shape[0] < _MIN_ROWS_TO_ROUND
+        if is_decoding and weight.dtype == paddle.float32:
             return layers.matmul(kernels, as_array(hidden), as_array(weight), bias)
         inputs = layers.shared_operand(kernels, hidden)
         return layers.matmul(kernels, inputs, layers.weight_operand(kernels, weight), bias)
@@ -192,12 +193,6 @@ class OneDnnOps(Ops):
     def _head_job(self, head: Tensor, labels: Tensor) -> layers.HeadJob:
         chunks = self.chunks(labels.shape[0], head.shape[0])
         return layers.HeadJob(labels.numpy(), chunks, self._kernels)
-
-    def _is_decoding(self, hidden: Tensor) -> bool:
-        return self._is_generating and hidden.shape[0] < _MIN_ROWS_TO_ROUND
-
-    def _decodes_in_float32(self, weight: Tensor) -> bool:
-        return weight.dtype == paddle.float32
 
     def _is_small(self, tensor: Tensor) -> bool:
         """Whether it has too few values for the kernels, in a pass without gradients."""
