@@ -21,11 +21,14 @@ PARTS = {
     "lora": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} --lora "
     "--chart {data}/speed.png",
     "train": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds}",
+    "lora-float32": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "--lora --precisions float32 --batch-sizes 1",
+    "train-float32": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
+    "--precisions float32 --batch-sizes 1",
     "train-avx2": "benchmarks/train.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
     "--batch-sizes 1",
     "quality": "benchmarks/quality.py {data}/math.jsonl {data}/math-eval.jsonl",
-    "predict": "benchmarks/predict.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
-    "--precisions {precision}",
+    "predict": "benchmarks/predict.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds}",
     "llama-cpp": "benchmarks/llama_cpp.py {data}/math.jsonl {data}/tutor.jsonl --rounds {rounds} "
     "--llama-cpp {llama_cpp}",
     "predict-scale": "benchmarks/predict_scale.py",
@@ -89,8 +92,9 @@ def main():
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"There is no part {min(unknown)}.")
     write_workloads(folder := options.folder.resolve())
-    # Without bfloat16, `train` is the run in float32 already.
-    every = [name for name in PARTS if "bfloat16" in precisions() or not name.endswith("avx2")]
+    every = list(PARTS)
+    if "bfloat16" not in precisions():  # `lora` and `train` are then in float32 already.
+        every = [name for name in every if not name.endswith(("float32", "avx2"))]
     if not LLAMA_CPP:
         if "llama-cpp" in options.parts:
             parser.error("Set LLAMA_CPP to the folder of llama.cpp's source, built in its build/.")
