@@ -144,8 +144,9 @@ def test_a_paddle_without_onednn_trains_in_float32(cli, bfloat16, config, operan
     )
 
 
-def test_doctor_and_estimate_report_bf16(cli, bfloat16, config):
-    assert "cpu in bfloat16, attention by blocks: agrees" in cli("doctor")
+def test_doctor_and_estimate_report_bf16(cli, bfloat16, cpu_ops, config):
+    kernel = cpu_ops.implementations["attention"]
+    assert f"cpu in bfloat16, attention by {kernel}: agrees" in cli("doctor")
     assert json.loads(cli("estimate", config, "--json"))["compute_type"] == "bfloat16"
 
 
