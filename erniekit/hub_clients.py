@@ -36,9 +36,13 @@ class HuggingFace(HubClient):
 
         _, repository, revision = self.name
         try:
-            return Path(snapshot_download(repository, revision=revision, local_files_only=True))
+            # Without patterns, newer releases refuse a folder that lacks any file, even the README.
+            folder = snapshot_download(
+                repository, revision=revision, local_files_only=True, allow_patterns=[]
+            )
         except (OSError, ValueError):
             return None
+        return Path(folder)
 
     def newest_commit(self) -> str | None:
         from huggingface_hub import model_info

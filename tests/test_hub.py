@@ -84,6 +84,16 @@ def test_a_download_that_breaks_off_is_not_taken_for_the_file(hubs, model, tmp_p
     assert file.read_bytes() == (model / "model.safetensors").read_bytes()
 
 
+def test_a_cached_model_is_found_without_the_files_that_it_does_not_need(hubs, tmp_path):
+    """Newer releases of the library keep this listing. `make wheel-check` installs the newest."""
+    assert "got ['model.safetensors']" in fetch(hubs, tmp_path, NAME)
+    [snapshot] = tmp_path.glob("HF_HUB_CACHE/*/snapshots/*")
+    listing = {"format_version": 1, "files": {"README.md": {"size": 1, "blob_id": "0" * 40}}}
+    (trees := snapshot.parents[1] / "trees").mkdir(exist_ok=True)
+    (trees / f"{snapshot.name}.json").write_text(json.dumps(listing))
+    assert "got ['model.safetensors']" in fetch(hubs, tmp_path, NAME, HF_HUB_OFFLINE="1")
+
+
 def test_an_unreachable_hub_gets_the_other_hubs_and_a_mirror_named(hubs, tmp_path):
     printed = fetch(hubs, tmp_path, NAME, HF_ENDPOINT=f"http://127.0.0.1:{free_port()}")
     assert "download_hub to modelscope or aistudio" in printed and "HF_ENDPOINT" in printed

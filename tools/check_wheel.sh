@@ -29,7 +29,8 @@ diff -r --exclude __pycache__ "$checkout/erniekit/ui" venv/lib/*/site-packages/e
 cp -R "$checkout"/{tests,pyproject.toml} .
 venv/bin/python -m pytest -q -m "not slow" -k "not paddlenlp" tests/readers/test_state.py tests/ops/cpu \
   tests/checkpoint/test_{paddle_lora,peft}.py tests/models/test_families.py tests/stored_formats \
-  tests/training/test_{initial_adapter,resume}.py
+  tests/training/test_{initial_adapter,resume}.py \
+  tests/test_hub.py::test_a_cached_model_is_found_without_the_files_that_it_does_not_need
 
 export ERNIEKIT_CACHE=$scratch/cache
 venv/bin/erniekit init project
