@@ -55,9 +55,11 @@ class ModelFiles:
             hf_config = self.family.with_defaults(config_json)
             unknown += self.family.unsupported_options(hf_config)
             if unknown:
+                remedy = "Use another model, or turn the option off in a copy of its folder."
+                if any(option.startswith("quantization_config") for option in unknown):
+                    remedy = "Use the model's unquantised weights, with compute_type=nf4 or wint8."
                 raise ConfigError(
-                    f"{path} asks for {', '.join(unknown)}, which is not implemented. "
-                    "Use another model, or turn the option off in a copy of the model's folder."
+                    f"{path} asks for {', '.join(unknown)}, which is not implemented. {remedy}"
                 )
             self.config = self.family.read_config(hf_config)
             if head:

@@ -91,7 +91,7 @@ def test_half_precision_weights_load_and_save(tmp_path):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act: gelu"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config.*unquantised weights"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
         ({"num_hidden_layers": 1}, "unexpected model.layers.1"),
         ({"tie_word_embeddings": False}, "lacks lm_head.weight"),
