@@ -31,7 +31,9 @@ _DROP_REASONS = {
 
 def add_init_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="where to write; made if missing")
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="more for that config")
+    parser.add_argument(
+        "settings", nargs="*", default=[], metavar="key=value", help="more for that config"
+    )
     parser.add_argument("--data", metavar="FILE", help="write DIR/train.yaml for this file")
     parser.add_argument("--model", help=f"a hub name or a folder; default: {TEXT_MODEL}")
 

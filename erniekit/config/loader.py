@@ -151,7 +151,8 @@ def read_config_file(name: str | os.PathLike[str]) -> bytes:
             content = file.read(MAX_CONFIG_BYTES + 1)
     except OSError as error:
         raise ConfigError(
-            f"Cannot read the config {path}: {error.strerror}. `erniekit init DIR` writes one."
+            f"Cannot read the config {path}: {error.strerror}. `erniekit init DIR` writes starter "
+            "configs for text, and a clone of the project has more."
         ) from None
     if len(content) > MAX_CONFIG_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, so it is no config. Name a YAML file.")
