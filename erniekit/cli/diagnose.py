@@ -49,6 +49,8 @@ def _estimate_lines(estimate: MemoryEstimate, config: Config) -> Iterator[str]:
     yield from (f"  {name:12}{format_bytes(size):>12}" for name, size in estimate.parts.items())
     if not estimate.parts["gradients"]:
         yield "The peak comes before the gradients, which take the activations' place."
+    elif not estimate.parts["activations"]:
+        yield "The peak comes after the backward pass, which has freed the activations."
     if not estimate.has_device:
         yield "This machine has no such device, so the estimate assumes bfloat16 and FlashMask."
     if estimate.memory_bytes is None:
