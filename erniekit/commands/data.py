@@ -333,8 +333,10 @@ def defaults_to_resume_with(config: Config) -> defaults.Settings:
     run_dir = RunDir(config.finetuning.output_dir)
     if config.finetuning.overwrite_output_dir or not (run_dir.has_run and run_dir.weight_folders()):
         return {}
-    # `output_dir` may be the default, and hold a run on other data.
-    if run_dir.settings().get("train_dataset_path") != list(config.data.train_dataset_path):
+    # `output_dir` may be the default, and hold a run on other data or a trial on a few rows.
+    stored, settings = run_dir.settings(), config.flat()
+    keys = "train_dataset_path", "train_dataset_prob", "mix_strategy", "max_samples", "eval_split"
+    if any(stored.get(key, settings[key]) != settings[key] for key in keys):
         return {}
     return defaults.defaults_to_keep(config, defaults.stored_defaults(run_dir))
 

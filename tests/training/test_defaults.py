@@ -235,3 +235,12 @@ def test_chosen_packs_need_not_divide_among_the_ranks(model):
         return list(map(sorted, steps))
 
     assert keys_by_step(1) == keys_by_step(3)
+
+
+def test_prepare_does_not_keep_the_choices_of_a_trial_on_fewer_rows(cli, model, data, tmp_path):
+    rows = data([{"prompt": f"q{n}", "completion": "ab"[n % 2]} for n in range(60)])
+    words = [f"model_name_or_path={model}", f"train_dataset_path={rows}", "device=cpu"]
+    words.append(f"output_dir={tmp_path / 'trial'}")
+    steps = json.loads(cli("prepare", *words, "--json"))["steps"]
+    cli("train", *words, "max_steps=1", "max_samples=12")
+    assert json.loads(cli("prepare", *words, "--json"))["steps"] == steps
