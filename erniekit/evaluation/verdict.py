@@ -200,7 +200,7 @@ def _by_loss(evidence: Evidence) -> tuple[str, list[str]]:
     elif evidence.loss_change < 0:
         outcome = "better" if evidence.rows >= MIN_ROWS else "unclear"
     else:
-        outcome = "worse"
+        outcome = "worse" if evidence.rows >= MIN_ROWS else "unchanged"
     if (accuracy := evidence.after.get("eval_reward_accuracy")) is not None:
         sentences.append(f"The chosen answer has the higher reward in {accuracy:.0%} of them.")
         if outcome == "better" and accuracy <= 0.5:
@@ -232,8 +232,8 @@ def _advice(evidence: Evidence, outcome: str) -> Iterator[str]:
         yield "Hold out rows with other answers too."
     elif outcome == "unclear" or evidence.rows < MIN_ROWS:
         yield "More held-out rows would tell a change from chance."
-    if scored and scored.is_accuracy and all(scored.after):
-        if all(scored.before):
+    if scored and scored.is_accuracy and min(scored.after) == 1:  # A tie scores 0.5.
+        if min(scored.before) == 1:
             yield "The model got these rows right already. Hold out harder ones."
     else:
         yield from _training_advice(evidence, outcome)

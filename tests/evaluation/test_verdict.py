@@ -83,6 +83,18 @@ def test_the_advice_fits_the_result():
     assert "More held-out rows" in advice("abab", "abab", "????")
 
 
+def test_a_tie_is_not_an_answer_that_was_right_already():
+    scored = RowScores(
+        metric="exact_match",
+        lower_is_better=False,
+        before=[0.5] * 2,
+        after=[1.0] * 2,
+        baseline=None,
+    )
+    verdict = build_verdict(Evidence(scored=scored, rows=2, before={}, after={}))
+    assert verdict.advice == ["More held-out rows would tell a change from chance."]
+
+
 def test_guessing_is_seldom_called_better():
     generator, outcomes = random.Random(0), []
     for _ in range(300):
@@ -102,7 +114,13 @@ def test_a_lower_distance_is_better():
 
 @pytest.mark.parametrize(
     ("after", "rows", "outcome"),
-    [(1, 9, "better"), (1, 2, "unclear"), (1.999, 9, "unchanged"), (3, 9, "worse")],
+    [
+        (1, 9, "better"),
+        (1, 2, "unclear"),
+        (1.999, 9, "unchanged"),
+        (3, 9, "worse"),
+        (3, 2, "unchanged"),
+    ],
 )
 def test_without_answers_the_loss_decides(after, rows, outcome):
     evidence = Evidence(before={"eval_loss": 2}, after={"eval_loss": after}, rows=rows)
