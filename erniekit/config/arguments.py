@@ -304,7 +304,7 @@ class FinetuningArguments(Section):
     learning_rate: valid.Amount | None = setting(None, f"AdamW's peak learning rate. {_BY_METHOD}")
     lr_scheduler_type: valid.Scheduler | None = setting(
         None,
-        f"The schedule: `linear`, `cosine`, `constant` or `constant_with_warmup`. {_BY_METHOD}",
+        "The schedule: `linear` (the default), `cosine`, `constant` or `constant_with_warmup`.",
     )
     warmup_steps: valid.Whole | None = setting(
         None, "Learning rate warm-up, in steps. If unset, only the default schedule has one."

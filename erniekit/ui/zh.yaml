@@ -341,8 +341,8 @@ settings:
   Micro-batches per device in a step. By default 1, or what `global_batch_size` needs.: 每步中每个设备的微批数。默认为 1，或按 `global_batch_size` 推算。
   Packs in one optimizer step, over all ranks.: 每个优化器步的打包序列数，为所有进程之和。
   AdamW's peak learning rate. The default [depends on the method](defaults.md#rate-schedule-and-rank).: AdamW 的峰值学习率。默认值取决于训练方法。
-  ? 'The schedule: `linear`, `cosine`, `constant` or `constant_with_warmup`. The default [depends on the method](defaults.md#rate-schedule-and-rank).'
-  : 学习率调度：`linear`、`cosine`、`constant` 或 `constant_with_warmup`。默认值取决于训练方法。
+  ? 'The schedule: `linear` (the default), `cosine`, `constant` or `constant_with_warmup`.'
+  : 学习率调度：`linear`（默认）、`cosine`、`constant` 或 `constant_with_warmup`。
   Learning rate warm-up, in steps. If unset, only the default schedule has one.: 学习率预热的步数。不设置时，只有默认的调度带预热。
   The warm-up as a fraction of all steps, if `warmup_steps` is 0 or not set.: 预热占总步数的比例，在 `warmup_steps` 为 0 或未设置时生效。
   The final learning rate of `linear` and `cosine`.: '`linear` 和 `cosine` 的最终学习率。'
