@@ -20,13 +20,13 @@ optimizer = paddle.optimizer.AdamW(0.05, parameters=model.parameters())
 for epoch in range(2):
     reader.set_epoch(epoch)
     epoch_loss = 0.0
-    for number, batch in enumerate(reader, 1):
+    for batch in reader:
         logits = model(batch["input_ids"])  # The labels are already shifted.
         total = paddle.nn.functional.cross_entropy(logits, batch["labels"], reduction="sum")
         loss = total / reader.step_tokens  # The mean over the whole step, however it is split.
         loss.backward()
         epoch_loss += float(loss)
-        if number % 2 == 0:
+        if reader.ends_step:
             optimizer.step()
             optimizer.clear_grad()
     print(f"epoch {epoch}: loss {epoch_loss / (len(reader) / 2):.3f}")
